@@ -1,0 +1,58 @@
+# Builds liblpcoll and its C tests or, under the Python build back end, the cffi module.
+cmake_minimum_required(VERSION 3.18)
+
+file(STRINGS native/include/lpcoll.h version REGEX "^#define LPCOLL_VERSION_")
+list(TRANSFORM version REPLACE ".* " "")
+list(JOIN version "." version)
+project(lpcoll VERSION ${version} LANGUAGES C)
+
+option(LPCOLL_WERROR "Treat warnings as errors" OFF)
+option(LPCOLL_TESTS "Build the C tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+find_package(Threads REQUIRED)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE native native/include)
+target_compile_definitions(settings INTERFACE _GNU_SOURCE)
+# A fused multiply-add rounds differently, and results must not depend on the processor.
+target_compile_options(settings INTERFACE
+  -ffp-contract=off -fno-math-errno -fno-semantic-interposition
+  -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
+  $<$<BOOL:${LPCOLL_WERROR}>:-Werror>)
+target_link_libraries(settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} m)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.c)
+add_library(core OBJECT ${sources})
+target_link_libraries(core PUBLIC settings)
+
+if(SKBUILD)
+  add_subdirectory(binding)
+  return()
+endif()
+
+add_library(lpcoll SHARED)
+target_link_libraries(lpcoll PRIVATE core)
+target_link_options(lpcoll PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/native/lpcoll.map)
+set_target_properties(lpcoll PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+configure_file(native/lpcoll.pc.in lpcoll.pc @ONLY)
+install(TARGETS lpcoll LIBRARY DESTINATION lib)
+install(FILES native/include/lpcoll.h DESTINATION include)
+install(FILES ${PROJECT_BINARY_DIR}/lpcoll.pc DESTINATION lib/pkgconfig)
+
+if(LPCOLL_TESTS)
+  enable_testing()
+  file(GLOB tests CONFIGURE_DEPENDS tests/native/test_*.c)
+  foreach(source ${tests})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE core)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 240)
+  endforeach()
+endif()

@@ -1,0 +1,17 @@
+# The cffi module, with the core linked in. It sits beside the package and not inside it, so that
+# an installed build also serves Python started in a checkout, where ./lpcoll comes first.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+file(GLOB private_headers CONFIGURE_DEPENDS *.h)
+set(headers ${PROJECT_SOURCE_DIR}/native/include/lpcoll.h ${private_headers})
+add_custom_command(
+  OUTPUT _lpcoll.c
+  COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate.py _lpcoll.c ${headers}
+  DEPENDS generate.py ${headers})
+
+Python_add_library(_lpcoll MODULE WITH_SOABI _lpcoll.c)
+target_link_libraries(_lpcoll PRIVATE core)
+target_compile_options(_lpcoll PRIVATE -w)  # generated code
+# Bind to this copy of the core even if the process has loaded a liblpcoll as well.
+target_link_options(_lpcoll PRIVATE -Wl,-Bsymbolic)
+install(TARGETS _lpcoll LIBRARY DESTINATION .)

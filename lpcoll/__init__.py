@@ -1,0 +1,5 @@
+"""Collective communication with quantized all-reduce."""
+
+from lpcoll._errors import Error, MismatchError, PeerError, TimeoutError
+
+__all__ = ["Error", "MismatchError", "PeerError", "TimeoutError"]

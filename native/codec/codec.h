@@ -1,0 +1,61 @@
+/* Lossy codecs: a tile of numbers to bytes and back. */
+#ifndef LP_CODEC_CODEC_H
+#define LP_CODEC_CODEC_H
+
+#include <stdbool.h>
+
+#include "lpcoll.h"
+
+enum {
+    LP_TILE_VALUES = 16384,
+    /* No codec's payload for one tile is larger: float64 values, and a little for headers. */
+    LP_TILE_MAX_BYTES = 8 * LP_TILE_VALUES + 4096,
+    LP_CODEC_SCRATCH_BYTES = 4 * 8 * LP_TILE_VALUES,
+    LP_CODEC_NAME_BYTES = 112,
+};
+
+/* A parsed codec string. Plain data: it may be copied. */
+struct lp_codec {
+    char name[LP_CODEC_NAME_BYTES]; /* canonical: the same for strings that mean the same */
+    uint64_t digest;                /* a hash of the name */
+    bool exact;                     /* if so, there is nothing to encode or decode */
+    bool aps;                       /* ranks must agree on lp_tile.shift before they encode */
+    uint32_t block;                 /* values that share a scale; divides LP_TILE_VALUES */
+    double tolerance;               /* tol=, or 0 */
+};
+
+/* All that an encoding depends on, besides the codec and the values. */
+struct lp_tile {
+    size_t count;      /* 1 to LP_TILE_VALUES */
+    lpcoll_dtype wide; /* the values' type: LPCOLL_FLOAT32 or LPCOLL_FLOAT64 */
+    uint64_t key;      /* selects the random numbers, with the codec's seed */
+    int shift;         /* scale=aps: values are multiplied by 2^shift before the cast */
+    double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
+    void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
+};
+
+lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec);
+
+/* The largest payload for `count` values, at most LP_TILE_MAX_BYTES. It never falls as `count`
+ * grows. */
+size_t lp_codec_bound(const struct lp_codec *codec, lpcoll_dtype wide, size_t count);
+
+/* Returns the payload's size, and adds the sum of the squared rounding errors to *squared_error.
+ * `payload` is aligned to 8 bytes. */
+size_t lp_codec_encode(const struct lp_codec *codec, const struct lp_tile *tile, const void *values,
+                       void *payload, double *squared_error);
+
+/* out = addend + the decoded values; `addend` may be NULL or equal to `out`. Returns false if the
+ * payload is malformed. It never reads more than `bytes` bytes. */
+bool lp_codec_decode(const struct lp_codec *codec, const struct lp_tile *tile, const void *payload,
+                     size_t bytes, const void *addend, void *out);
+
+/* Auto Precision Scaling. Each rank computes the exponent of `terms` times its largest magnitude;
+ * the maximum of those over the ranks gives the shift. */
+int32_t lp_aps_exponent(double largest, int terms);
+int lp_aps_shift(const struct lp_codec *codec, int32_t exponent);
+
+/* The kernels in use, such as "avx2" or "scalar". */
+const char *lp_vector_path(void);
+
+#endif
