@@ -1,0 +1,35 @@
+/* Keeps track of which pages of a sender's pool hold frames.
+ *
+ * Frames are freed in any order, so a slow peer holds only its own. The lowest free pages are used
+ * first, which keeps a lightly loaded pool in cache. */
+#ifndef LP_TRANSPORT_PAGES_H
+#define LP_TRANSPORT_PAGES_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    LP_PAGE_BYTES = 4096,
+    LP_POOL_PAGES = 176, /* five of the largest frames */
+    LP_POOL_BYTES = LP_POOL_PAGES * LP_PAGE_BYTES,
+    LP_NO_ROOM = -1,
+};
+
+/* All zero when the pool is empty. */
+struct lp_pages {
+    uint8_t busy[LP_POOL_PAGES];
+};
+
+/* The place of one frame in the pool. */
+struct lp_extent {
+    uint32_t offset;
+    uint32_t bytes;
+};
+
+/* The offset of a free run of `bytes` bytes, or LP_NO_ROOM. The run stays free until taken. */
+int lp_pages_find(const struct lp_pages *pages, size_t bytes);
+
+void lp_pages_take(struct lp_pages *pages, struct lp_extent extent);
+void lp_pages_free(struct lp_pages *pages, struct lp_extent extent);
+
+#endif

@@ -1,0 +1,347 @@
+/* What transport.h promises, checked on every transport with real processes.
+ *
+ * Arguments name the transports to test; the default is all. Without a device verbs is skipped,
+ * unless LPCOLL_TEST_REQUIRE_VERBS=1. */
+#include <dirent.h>
+#include <sys/resource.h>
+
+#include "base/clock.h"
+#include "transport_job.h"
+
+static const struct subject {
+    const struct lp_transport_ops *ops;
+    int crowd;  /* the most ranks to test with */
+    int effort; /* scales the number of frames */
+} subjects[] = {
+    {&lp_transport_shm, 64, 10},
+};
+
+static const struct subject *subject;
+
+/* Seeded; as likely to be tiny, middling or large. */
+static size_t random_size(uint64_t seed)
+{
+    static const size_t limits[] = {300, 300, 5000, LP_FRAME_MAX_BYTES};
+    uint64_t random = lp_hash(1, seed);
+    return 1 + (random >> 8) % limits[random % LP_LENGTH(limits)];
+}
+
+static struct transfer *allocate_order(size_t count)
+{
+    struct transfer *order = calloc(count, sizeof *order);
+    CHECK(order, "out of memory");
+    return order;
+}
+
+static void every_size_arrives_whole_and_in_order(struct rank *self)
+{
+    struct transfer order[2048];
+    size_t count = 0;
+    for (size_t bytes = 1; bytes <= 520; bytes++)
+        order[count++] = (struct transfer){0, 1, bytes};
+    for (size_t power = 1024; power < LP_FRAME_MAX_BYTES; power *= 2)
+        for (size_t bytes = power - 1; bytes <= power + 1; bytes++)
+            order[count++] = (struct transfer){0, 1, bytes};
+    order[count++] = (struct transfer){0, 1, LP_FRAME_MAX_BYTES - 1};
+    order[count++] = (struct transfer){0, 1, LP_FRAME_MAX_BYTES};
+    connect_all(self);
+    run_transfers(self, order, count);
+}
+
+/* Fills the link to a peer that is not receiving, and has that peer check all that was accepted. */
+static void fill_then_drain(struct rank *self, size_t bytes)
+{
+    size_t accepted = 0;
+    if (self->rank == 0) {
+        while (try_send(self, 1, bytes))
+            CHECK(++accepted * bytes <= 64 << 20, "the transport buffers without bound");
+        CHECK(accepted > 0, "an idle link takes no frame");
+        tell(self, 1, &accepted, sizeof accepted);
+        run_transfers(self, NULL, 0);
+    } else {
+        hear(self, 0, &accepted, sizeof accepted);
+        for (size_t i = 0; i < accepted; i++)
+            run_transfer(self, 0, 1, bytes);
+    }
+    run_transfer(self, 0, 1, bytes);
+    run_transfer(self, 1, 0, bytes);
+}
+
+static void a_slow_receiver_holds_the_sender_back(struct rank *self)
+{
+    connect_all(self);
+    fill_then_drain(self, 100);
+    fill_then_drain(self, 3000);
+    fill_then_drain(self, LP_FRAME_MAX_BYTES);
+}
+
+static void no_wake_up_is_lost(struct rank *self)
+{
+    connect_all(self);
+    for (int turn = 0; turn < 1000 * subject->effort; turn++)
+        run_transfer(self, turn % 2, 1 - turn % 2, 8);
+}
+
+static void an_idle_link_lets_a_rank_sleep(struct rank *self)
+{
+    connect_all(self);
+    run_transfer(self, 0, 1, 8);
+    run_transfer(self, 1, 0, 8);
+    int wakes = 0;
+    for (int woken = 1; woken; wakes++) {
+        CHECK(wakes < 10, "the event stays ready with nothing to do");
+        struct pollfd events[2];
+        CHECK_OK(self->ops->arm(self->transport, 1 - self->rank, &events[0]));
+        CHECK_OK(self->ops->arm(self->transport, LP_SENDING, &events[1]));
+        CHECK(!try_receive(self, 1 - self->rank, 0), "a frame came from nowhere");
+        CHECK(try_flush(self), "a delivered frame is still pending");
+        woken = poll(events, 2, 20);
+        if (self->ops->disarm)
+            self->ops->disarm(self->transport);
+    }
+    meet_all(self);
+}
+
+static void random_traffic_in_one_global_order(struct rank *self)
+{
+    size_t count = 1000 * (size_t)subject->effort;
+    struct transfer *order = allocate_order(count);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t random = lp_hash(2, i / 3); /* in short bursts */
+        int from = (int)(random % (uint64_t)self->size);
+        int distance = 1 + (int)((random >> 32) % (uint64_t)(self->size - 1));
+        order[i] = (struct transfer){from, (from + distance) % self->size, random_size(i)};
+    }
+    connect_all(self);
+    run_transfers(self, order, count);
+    free(order);
+}
+
+static void all_to_all(struct rank *self)
+{
+    size_t count = 0;
+    struct transfer *order = allocate_order(2 * (size_t)self->size * (size_t)self->size);
+    for (int round = 0; round < 2; round++)
+        for (int distance = 1; distance < self->size; distance++)
+            for (int from = 0; from < self->size; from++, count++)
+                order[count] =
+                    (struct transfer){from, (from + distance) % self->size, random_size(count)};
+    connect_all(self);
+    run_transfers(self, order, count);
+    free(order);
+}
+
+/* Rank 1 starts only once the others have had time to claim all of rank 0's buffers. */
+static void the_awaited_peer_gets_through_a_crowd(struct rank *self)
+{
+    enum { EACH = 12 };
+    size_t count = 0;
+    struct transfer order[EACH * MAX_RANKS];
+    for (int from = 1; from < self->size; from++)
+        for (int i = 0; i < EACH; i++)
+            order[count++] = (struct transfer){from, 0, i % 4 == 0 ? 8 : LP_FRAME_MAX_BYTES};
+    connect_all(self);
+    if (self->rank == 1)
+        usleep(200000);
+    run_transfers(self, order, count);
+}
+
+enum { FRAMES_PER_PAIR = 40 };
+
+/* As point-to-point messages do: no global order, but whatever arrives is taken. */
+static struct attempt attempt_any_peer(struct rank *self, void *context)
+{
+    (void)context;
+    struct attempt attempt = {0};
+    bool all_sent = true;
+    for (int peer = 0; peer < self->size; peer++) {
+        if (peer == self->rank)
+            continue;
+        if (self->sent[peer] < FRAMES_PER_PAIR) {
+            attempt.advanced |= try_send(self, peer, random_size(self->sent[peer]));
+            all_sent = false;
+        }
+        if (self->received[peer] < FRAMES_PER_PAIR) {
+            attempt.advanced |= try_receive(self, peer, random_size(self->received[peer]));
+            attempt.awaited[attempt.awaited_count++] = peer;
+        }
+    }
+    attempt.finished = try_flush(self) && all_sent && attempt.awaited_count == 0;
+    return attempt;
+}
+
+static void several_peers_can_be_awaited_at_once(struct rank *self)
+{
+    connect_all(self);
+    drive(self, attempt_any_peer, NULL);
+}
+
+static void frames_outlive_their_sender(struct rank *self)
+{
+    enum { FRAMES = 6 };
+    connect_all(self);
+    if (self->rank == 1)
+        meet(self, 0);
+    for (int i = 0; i < FRAMES; i++)
+        run_transfer(self, 0, 1, 200);
+    if (self->rank == 0) {
+        close_transport(self);
+        meet(self, 1);
+    }
+}
+
+static void large_frames_survive_an_immediate_close(struct rank *self)
+{
+    struct transfer order[20];
+    for (size_t i = 0; i < LP_LENGTH(order); i++)
+        order[i] = (struct transfer){0, 1, LP_FRAME_MAX_BYTES};
+    connect_all(self);
+    run_transfers(self, order, LP_LENGTH(order));
+}
+
+/* Rank 2 gives up on rank 0 first, so that the frames which rank 0 then sends it are stuck. */
+static void a_withdrawn_pair_leaves_the_others_alone(struct rank *self)
+{
+    connect_all(self);
+    if (self->rank == 2 && self->ops->withdraw)
+        self->ops->withdraw(self->transport, 0);
+    meet_all(self);
+    if (self->rank == 0 && self->ops->withdraw) {
+        CHECK(try_send(self, 2, 8), "an idle link takes no frame");
+        while (try_send(self, 2, LP_FRAME_MAX_BYTES))
+            continue;
+        self->ops->withdraw(self->transport, 2);
+    }
+    for (int i = 0; i < 20; i++) {
+        run_transfer(self, 0, 1, LP_FRAME_MAX_BYTES);
+        run_transfer(self, 1, 2, random_size((uint64_t)i));
+    }
+}
+
+static void a_forked_child_leaves_the_links_alone(struct rank *self)
+{
+    connect_all(self);
+    for (int round = 0; round < 3; round++) {
+        bool sent = try_send(self, 1 - self->rank, 1000);
+        pid_t child = fork();
+        if (child == 0) {
+            close_transport(self);
+            _exit(EXIT_SUCCESS);
+        }
+        /* Written while the child lives, these pages would be copied if they were shared. */
+        if (!sent)
+            run_transfer(self, self->rank, 1 - self->rank, 1000);
+        run_transfer(self, 1 - self->rank, self->rank, 1000);
+        run_transfer(self, 0, 1, LP_FRAME_MAX_BYTES);
+        run_transfer(self, 1, 0, LP_FRAME_MAX_BYTES);
+        expect_clean_exit(child);
+    }
+}
+
+static int count_descriptors(void)
+{
+    int count = 0;
+    DIR *directory = opendir("/proc/self/fd");
+    CHECK(directory, "no /proc");
+    while (readdir(directory))
+        count++;
+    closedir(directory);
+    return count;
+}
+
+static void closing_returns_every_descriptor(struct rank *self)
+{
+    int after_first = 0;
+    for (int cycle = 0; cycle < 4; cycle++) {
+        connect_all(self);
+        run_transfer(self, 0, 1, 5000);
+        meet_all(self);
+        close_transport(self);
+        if (cycle == 0)
+            after_first = count_descriptors();
+    }
+    CHECK(count_descriptors() == after_first, "%d became %d", after_first, count_descriptors());
+}
+
+enum { CROWD = 0 };
+
+#define CASE(body, ranks)                                                                          \
+    {                                                                                              \
+#body, body, ranks                                                                         \
+    }
+
+static const struct {
+    const char *name;
+    void (*body)(struct rank *self);
+    int ranks;
+} cases[] = {
+    CASE(every_size_arrives_whole_and_in_order, 2),
+    CASE(every_size_arrives_whole_and_in_order, 7),
+    CASE(a_slow_receiver_holds_the_sender_back, 2),
+    CASE(no_wake_up_is_lost, 2),
+    CASE(an_idle_link_lets_a_rank_sleep, 2),
+    CASE(random_traffic_in_one_global_order, 2),
+    CASE(random_traffic_in_one_global_order, 5),
+    CASE(all_to_all, CROWD),
+    CASE(the_awaited_peer_gets_through_a_crowd, 6),
+    CASE(several_peers_can_be_awaited_at_once, 5),
+    CASE(frames_outlive_their_sender, 2),
+    CASE(large_frames_survive_an_immediate_close, 2),
+    CASE(large_frames_survive_an_immediate_close, 4),
+    CASE(a_withdrawn_pair_leaves_the_others_alone, 3),
+    CASE(a_forked_child_leaves_the_links_alone, 2),
+    CASE(closing_returns_every_descriptor, 2),
+};
+
+static bool is_available(const struct lp_transport_ops *ops)
+{
+    struct rank probe = {.ops = ops, .size = 2};
+    if (open_transport(&probe) == LPCOLL_SUCCESS) {
+        close_transport(&probe);
+        return true;
+    }
+    const char *required = getenv("LPCOLL_TEST_REQUIRE_VERBS");
+    CHECK(strcmp(ops->name, "verbs") == 0 && !(required && strcmp(required, "1") == 0), "%s",
+          lpcoll_last_error());
+    printf("%-5s skipped: %s\n", ops->name, lpcoll_last_error());
+    return false;
+}
+
+/* The most ranks whose sockets one process can hold. */
+static int largest_job(void)
+{
+    struct rlimit files;
+    CHECK(getrlimit(RLIMIT_NOFILE, &files) == 0, "no limit on files");
+    files.rlim_cur = LP_MIN(files.rlim_max, 2 * MAX_RANKS * MAX_RANKS);
+    CHECK(setrlimit(RLIMIT_NOFILE, &files) == 0, "cannot set the limit on files");
+    rlim_t ranks = MAX_RANKS;
+    while (2 * ranks * ranks > files.rlim_cur)
+        ranks--;
+    return (int)ranks;
+}
+
+static bool is_chosen(const char *name, int argc, char **argv)
+{
+    for (int i = 1; i < argc; i++)
+        if (strcmp(argv[i], name) == 0)
+            return true;
+    return argc == 1;
+}
+
+int main(int argc, char **argv)
+{
+    int largest = largest_job();
+    int tested = 0;
+    for (subject = subjects; subject < subjects + LP_LENGTH(subjects); subject++) {
+        if (!is_chosen(subject->ops->name, argc, argv) || !is_available(subject->ops))
+            continue;
+        for (size_t i = 0; i < LP_LENGTH(cases); i++, tested++) {
+            int ranks = cases[i].ranks == CROWD ? LP_MIN(subject->crowd, largest) : cases[i].ranks;
+            printf("%-5s %2d ranks  %-42s", subject->ops->name, ranks, cases[i].name);
+            double start = lp_now();
+            run_job(subject->ops, ranks, cases[i].body);
+            printf("ok  %.2f s\n", lp_now() - start);
+        }
+    }
+    return tested ? EXIT_SUCCESS : EXIT_SKIPPED;
+}

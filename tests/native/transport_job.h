@@ -1,0 +1,293 @@
+/* Runs a test body on several processes that are connected by one transport, and drives that
+ * transport as the engine does. */
+#ifndef LP_TESTS_TRANSPORT_JOB_H
+#define LP_TESTS_TRANSPORT_JOB_H
+
+#include <signal.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/util.h"
+#include "check.h"
+#include "transport/transport.h"
+
+enum {
+    MAX_RANKS = 64,
+    PATIENCE_MS = 60000, /* a longer sleep is a lost wake-up or a deadlock */
+};
+
+struct rank {
+    const struct lp_transport_ops *ops;
+    struct lp_transport *transport;
+    int rank;
+    int size;
+    int host_of[MAX_RANKS];
+    int frame_sockets[MAX_RANKS]; /* for the transport */
+    int side_sockets[MAX_RANKS];  /* for the test */
+    uint64_t sent[MAX_RANKS];
+    uint64_t received[MAX_RANKS];
+};
+
+/* ---- Beside the transport ---- */
+
+static inline void tell(struct rank *self, int peer, const void *data, size_t bytes)
+{
+    CHECK(write(self->side_sockets[peer], data, bytes) == (ssize_t)bytes, "rank %d is gone", peer);
+}
+
+static inline void hear(struct rank *self, int peer, void *data, size_t bytes)
+{
+    CHECK(recv(self->side_sockets[peer], data, bytes, MSG_WAITALL) == (ssize_t)bytes,
+          "rank %d is gone", peer);
+}
+
+static inline void meet(struct rank *self, int peer)
+{
+    char token = 0;
+    tell(self, peer, &token, 1);
+    hear(self, peer, &token, 1);
+}
+
+static inline void meet_all(struct rank *self)
+{
+    for (int peer = 0; peer < self->size; peer++)
+        if (peer != self->rank)
+            meet(self, peer);
+}
+
+/* ---- Set-up ---- */
+
+static inline lpcoll_result open_transport(struct rank *self)
+{
+    struct lp_transport_config config = {self->rank, self->size, self->host_of, .named = true};
+    return self->ops->open(&config, &self->transport);
+}
+
+static inline lpcoll_result make_offer(struct rank *self, int peer, struct lp_offer *offer)
+{
+    struct lp_pair_socket socket = {self->frame_sockets[peer], .infiniband = true};
+    *offer = (struct lp_offer){0};
+    return self->ops->offer(self->transport, peer, &socket, offer);
+}
+
+static inline void connect_all(struct rank *self)
+{
+    struct lp_offer offer;
+    CHECK_OK(open_transport(self));
+    for (int peer = 0; peer < self->size; peer++) {
+        if (peer == self->rank)
+            continue;
+        CHECK_OK(make_offer(self, peer, &offer));
+        tell(self, peer, &offer, sizeof offer);
+    }
+    for (int peer = 0; peer < self->size; peer++) {
+        if (peer == self->rank)
+            continue;
+        hear(self, peer, &offer, sizeof offer);
+        CHECK_OK(self->ops->connect(self->transport, peer, &offer));
+    }
+    meet_all(self);
+}
+
+static inline void close_transport(struct rank *self)
+{
+    if (self->transport)
+        self->ops->close(self->transport);
+    self->transport = NULL;
+}
+
+/* ---- Frames whose every byte depends on the pair and on their place in its stream ---- */
+
+static inline void fill_frame(void *frame, size_t bytes, int from, int to, uint64_t number)
+{
+    uint64_t word = lp_hash(lp_hash((uint64_t)from, (uint64_t)to), number);
+    size_t done = 0;
+    for (; done + sizeof word <= bytes; done += sizeof word, word += 0x9e3779b97f4a7c15U)
+        memcpy((char *)frame + done, &word, sizeof word);
+    memcpy((char *)frame + done, &word, bytes - done);
+}
+
+static inline bool succeeded(lpcoll_result result)
+{
+    CHECK(result == LPCOLL_SUCCESS || result == LPCOLL_PENDING, "%s", lpcoll_last_error());
+    return result == LPCOLL_SUCCESS;
+}
+
+static inline bool try_send(struct rank *self, int peer, size_t bytes)
+{
+    /* Like a codec, at times ask for more room than the frame takes. */
+    size_t capacity = self->sent[peer] % 3 == 2 ? LP_MIN(2 * bytes, LP_FRAME_MAX_BYTES) : bytes;
+    void *frame = NULL;
+    if (!succeeded(self->ops->acquire(self->transport, peer, capacity, &frame)))
+        return false;
+    CHECK((uintptr_t)frame % 16 == 0, "lent %p", frame);
+    memset(frame, 0xee, capacity);
+    fill_frame(frame, bytes, self->rank, peer, self->sent[peer]++);
+    CHECK_OK(self->ops->commit(self->transport, peer, bytes));
+    return true;
+}
+
+static inline bool try_receive(struct rank *self, int peer, size_t expected_bytes)
+{
+    static char expected[LP_FRAME_MAX_BYTES];
+    const void *frame = NULL;
+    size_t bytes = 0;
+    if (!succeeded(self->ops->receive(self->transport, peer, &frame, &bytes)))
+        return false;
+    CHECK((uintptr_t)frame % 16 == 0, "lent %p", frame);
+    CHECK(bytes == expected_bytes, "got %zu bytes, not %zu", bytes, expected_bytes);
+    fill_frame(expected, bytes, peer, self->rank, self->received[peer]++);
+    CHECK(memcmp(frame, expected, bytes) == 0, "a frame of %zu bytes from rank %d differs", bytes,
+          peer);
+    CHECK_OK(self->ops->release(self->transport, peer));
+    return true;
+}
+
+static inline bool try_flush(struct rank *self)
+{
+    return succeeded(self->ops->progress(self->transport));
+}
+
+/* ---- Waiting ---- */
+
+/* What an attempt to get on came to, and whom it waits for besides the sending side. */
+struct attempt {
+    bool advanced;
+    bool finished;
+    int awaited[MAX_RANKS];
+    int awaited_count;
+};
+
+typedef struct attempt attempt_fn(struct rank *self, void *context);
+
+/* Repeats an attempt until it finishes. It never spins, so that every wait tests a wake-up. */
+static inline void drive(struct rank *self, attempt_fn *try, void *context)
+{
+    for (struct attempt last = try(self, context); !last.finished;) {
+        if (last.advanced) {
+            last = try(self, context);
+            continue;
+        }
+        struct pollfd events[MAX_RANKS + 1];
+        int count = last.awaited_count;
+        for (int i = 0; i < count; i++)
+            CHECK_OK(self->ops->arm(self->transport, last.awaited[i], &events[i]));
+        CHECK_OK(self->ops->arm(self->transport, LP_SENDING, &events[count++]));
+        last = try(self, context);
+        if (!last.advanced && !last.finished)
+            CHECK(poll(events, (nfds_t)count, PATIENCE_MS) > 0, "rank %d never woke", self->rank);
+        if (self->ops->disarm)
+            self->ops->disarm(self->transport);
+    }
+}
+
+/* A global order of frames, of which each rank sends and receives its own. */
+struct transfer {
+    int from;
+    int to;
+    size_t bytes;
+};
+
+struct cursors {
+    const struct transfer *send;
+    const struct transfer *receive;
+    const struct transfer *end;
+};
+
+static inline struct attempt attempt_transfers(struct rank *self, void *context)
+{
+    struct cursors *at = context;
+    struct attempt attempt = {0};
+    while (at->send < at->end && at->send->from != self->rank)
+        at->send++;
+    while (at->receive < at->end && at->receive->to != self->rank)
+        at->receive++;
+    if (at->send < at->end && try_send(self, at->send->to, at->send->bytes)) {
+        at->send++;
+        attempt.advanced = true;
+    }
+    if (at->receive < at->end) {
+        attempt.awaited[attempt.awaited_count++] = at->receive->from;
+        if (try_receive(self, at->receive->from, at->receive->bytes)) {
+            at->receive++;
+            attempt.advanced = true;
+        }
+    }
+    if (!attempt.advanced)
+        attempt.finished = try_flush(self) && at->send == at->end && at->receive == at->end;
+    return attempt;
+}
+
+static inline void run_transfers(struct rank *self, const struct transfer *order, size_t count)
+{
+    drive(self, attempt_transfers, &(struct cursors){order, order, order + count});
+}
+
+static inline void run_transfer(struct rank *self, int from, int to, size_t bytes)
+{
+    run_transfers(self, &(struct transfer){from, to, bytes}, 1);
+}
+
+/* ---- Processes ---- */
+
+static inline void join_sockets(int *one, int *other, int flags)
+{
+    int ends[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM | flags, 0, ends) == 0, "too few descriptors");
+    *one = ends[0];
+    *other = ends[1];
+}
+
+static inline void close_sockets(const struct rank *rank)
+{
+    for (int peer = 0; peer < rank->size; peer++) {
+        if (peer != rank->rank) {
+            close(rank->frame_sockets[peer]);
+            close(rank->side_sockets[peer]);
+        }
+    }
+}
+
+static inline void expect_clean_exit(pid_t child)
+{
+    int status = 0;
+    CHECK(waitpid(child, &status, 0) > 0 && status == 0, "a process ended with status %#x", status);
+}
+
+/* Runs `body` on `size` processes, which have sockets to each other but no transport yet. */
+static inline void run_job(const struct lp_transport_ops *ops, int size,
+                           void (*body)(struct rank *self))
+{
+    static struct rank ranks[MAX_RANKS];
+    for (int rank = 0; rank < size; rank++) {
+        ranks[rank] = (struct rank){.ops = ops, .rank = rank, .size = size};
+        for (int peer = 0; peer < rank; peer++) {
+            join_sockets(&ranks[rank].frame_sockets[peer], &ranks[peer].frame_sockets[rank],
+                         SOCK_NONBLOCK);
+            join_sockets(&ranks[rank].side_sockets[peer], &ranks[peer].side_sockets[rank], 0);
+        }
+    }
+    fflush(NULL);
+    for (int rank = 0; rank < size; rank++) {
+        pid_t child = fork();
+        CHECK(child >= 0, "cannot fork");
+        if (child > 0)
+            continue;
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        for (int other = 0; other < size; other++)
+            if (other != rank)
+                close_sockets(&ranks[other]);
+        body(&ranks[rank]);
+        close_transport(&ranks[rank]);
+        exit(EXIT_SUCCESS);
+    }
+    for (int rank = 0; rank < size; rank++)
+        close_sockets(&ranks[rank]);
+    for (int rank = 0; rank < size; rank++)
+        expect_clean_exit(-1);
+}
+
+#endif
