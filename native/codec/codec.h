@@ -14,6 +14,17 @@ enum {
     LP_CODEC_NAME_BYTES = 112,
 };
 
+enum lp_rounding { LP_NEAREST, LP_STOCHASTIC, LP_DITHER };
+
+/* How the values of a float format are brought into its range. */
+enum lp_scaling {
+    LP_SCALE_BLOCK, /* by a power of two per block, with which the largest value fits */
+    LP_SCALE_MX,    /* by OCP's rule, under which the largest value may saturate */
+    LP_SCALE_APS,   /* by lp_tile.shift */
+    LP_SCALE_NONE,  /* not at all: what is too large becomes Inf */
+    LP_SCALE_CLAMP, /* not at all: what is too large saturates */
+};
+
 /* A parsed codec string. Plain data: it may be copied. */
 struct lp_codec {
     char name[LP_CODEC_NAME_BYTES]; /* canonical: the same for strings that mean the same */
@@ -22,6 +33,17 @@ struct lp_codec {
     bool aps;                       /* ranks must agree on lp_tile.shift before they encode */
     uint32_t block;                 /* values that share a scale; divides LP_TILE_VALUES */
     double tolerance;               /* tol=, or 0 */
+
+    /* The rest is private to codec/. */
+    const struct lp_family *family;
+    const struct lp_kernels *kernels;
+    int width;         /* bits per value of an integer or float format */
+    int mantissa_bits; /* of a float format */
+    enum lp_scaling scaling;
+    double bits; /* bits=, or 0 */
+    enum lp_rounding rounding;
+    uint64_t seed;
+    int refine;
 };
 
 /* All that an encoding depends on, besides the codec and the values. */
@@ -34,6 +56,7 @@ struct lp_tile {
     void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
 };
 
+/* Also fails if LPCOLL_VECTOR names no path that this processor can run. */
 lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec);
 
 /* The largest payload for `count` values, at most LP_TILE_MAX_BYTES. It never falls as `count`

@@ -1,0 +1,134 @@
+#include "codec/array.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/util.h"
+
+struct lp_array_buffers {
+    uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
+    uint8_t payload[LP_TILE_MAX_BYTES];
+    float widened[LP_TILE_VALUES]; /* a tile of 16-bit floats */
+};
+
+lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
+                                const char *codec)
+{
+    *coder = (struct lp_array_coder){.dtype = lp_dtype_info(dtype)};
+    if (!coder->dtype)
+        return lp_fail_argument("dtype %d is not an lpcoll_dtype", (int)dtype);
+    LP_TRY(lp_codec_parse(codec, &coder->codec));
+    if (!coder->codec.exact && !coder->dtype->is_float)
+        return lp_fail_argument("codec '%s' is lossy and needs a float or complex array, not %s; "
+                                "use 'exact'",
+                                coder->codec.name, coder->dtype->name);
+    /* This leaves room for a payload several times the size of the array. */
+    if (count > SIZE_MAX / 64)
+        return lp_fail_argument("a count of %" PRIu64 " is more than memory can hold", count);
+    coder->bytes = count * coder->dtype->size;
+    coder->values = coder->bytes / lp_dtype_info(coder->dtype->value)->size;
+    coder->tiles = lp_divide_up(coder->values, LP_TILE_VALUES);
+    return LPCOLL_SUCCESS;
+}
+
+static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
+{
+    return (struct lp_tile){
+        .count = LP_MIN(coder->values - index * LP_TILE_VALUES, (size_t)LP_TILE_VALUES),
+        .wide = coder->dtype->wide,
+        .key = index,
+        .shift = coder->shift,
+        .tolerance = coder->codec.tolerance,
+        .scratch = coder->buffers->scratch,
+    };
+}
+
+static size_t offset_of(const struct lp_array_coder *coder, size_t index)
+{
+    return index * LP_TILE_VALUES * lp_dtype_info(coder->dtype->value)->size;
+}
+
+static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
+{
+    const void *values = (const char *)input + offset_of(coder, index);
+    if (coder->dtype->value == coder->dtype->wide)
+        return values;
+    lp_convert(coder->dtype->value, values, LPCOLL_FLOAT32, coder->buffers->widened,
+               tile_at(coder, index).count);
+    return coder->buffers->widened;
+}
+
+lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
+{
+    coder->buffers = aligned_alloc(64, sizeof *coder->buffers);
+    if (!coder->buffers)
+        return lp_fail_errno("cannot allocate the codec's buffers");
+    coder->callers_mode = lp_float_mode_enter();
+    if (input && coder->codec.aps) {
+        double largest = 0;
+        for (size_t i = 0; i < coder->tiles; i++) {
+            double peak = lp_max_finite(coder->dtype->wide, wide_values(coder, input, i),
+                                        tile_at(coder, i).count);
+            largest = LP_MAX(largest, peak);
+        }
+        coder->shift = lp_aps_shift(&coder->codec, lp_aps_exponent(largest, 1));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+void lp_array_close(struct lp_array_coder *coder)
+{
+    lp_float_mode_leave(coder->callers_mode);
+    free(coder->buffers);
+    coder->buffers = NULL;
+}
+
+const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input, size_t index,
+                                 size_t *bytes)
+{
+    struct lp_tile tile = tile_at(coder, index);
+    double squared_error = 0;
+    *bytes = lp_codec_encode(&coder->codec, &tile, wide_values(coder, input, index),
+                             coder->buffers->payload, &squared_error);
+    return coder->buffers->payload;
+}
+
+bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
+                          size_t index, void *output)
+{
+    struct lp_tile tile = tile_at(coder, index);
+    void *out = (char *)output + offset_of(coder, index);
+    void *wide = coder->dtype->value == tile.wide ? out : coder->buffers->widened;
+    if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, wide))
+        return false;
+    lp_convert(tile.wide, wide, coder->dtype->value, out, tile.count);
+    return true;
+}
+
+lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
+                              const char *codec)
+{
+    struct lp_array_coder coder;
+    LP_TRY(lp_array_describe(&coder, count, dtype, codec));
+    if (count == 0)
+        return LPCOLL_SUCCESS;
+    if (!input || !output)
+        return lp_fail_argument("the input and the output must not be NULL");
+    uintptr_t from = (uintptr_t)input, to = (uintptr_t)output;
+    if (from != to && from < to + coder.bytes && to < from + coder.bytes)
+        return lp_fail_argument("the output must equal the input or not overlap it");
+    if (coder.codec.exact) {
+        memmove(output, input, coder.bytes);
+        return LPCOLL_SUCCESS;
+    }
+    LP_TRY(lp_array_open(&coder, input));
+    for (size_t i = 0; i < coder.tiles; i++) {
+        size_t bytes;
+        const void *payload = lp_array_encode_tile(&coder, input, i, &bytes);
+        lp_array_decode_tile(&coder, payload, bytes, i, output);
+    }
+    lp_array_close(&coder);
+    return LPCOLL_SUCCESS;
+}

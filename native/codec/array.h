@@ -1,0 +1,37 @@
+/* A whole array as a sequence of tiles, coded as by a single rank. */
+#ifndef LP_CODEC_ARRAY_H
+#define LP_CODEC_ARRAY_H
+
+#include "codec/arith.h"
+#include "codec/codec.h"
+
+struct lp_array_coder {
+    struct lp_codec codec;
+    const struct lp_dtype_info *dtype;
+    size_t bytes;  /* of the array */
+    size_t values; /* its real values: two per complex element */
+    size_t tiles;
+    int shift; /* scale=aps */
+    /* These two are valid from open to close. */
+    struct lp_array_buffers *buffers;
+    uint64_t callers_mode;
+};
+
+/* Checks the arguments, and sets all that follows from them. */
+lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
+                                const char *codec);
+
+/* The functions below are for lossy codecs. Open allocates and sets the float mode. `input` gives
+ * the shift, and is NULL when decoding. */
+lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input);
+void lp_array_close(struct lp_array_coder *coder);
+
+/* Returns the payload of tile `index` of `input`, which is valid until the next call. */
+const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input, size_t index,
+                                 size_t *bytes);
+
+/* Fills tile `index` of `output`. Returns false if the payload is malformed. */
+bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
+                          size_t index, void *output);
+
+#endif

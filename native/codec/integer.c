@@ -1,0 +1,39 @@
+/* int2 to int16: symmetric integers, with a bfloat16 step per block. */
+#include <string.h>
+
+#include "codec/packed.h"
+
+enum { SCALE_BYTES = 2 };
+
+static unsigned match(const char *name, struct lp_codec *codec)
+{
+    if (strncmp(name, "int", 3) != 0)
+        return 0;
+    name += 3;
+    int width = lp_read_digits(&name);
+    if (*name || width < 2 || width > 16)
+        return 0;
+    codec->width = width;
+    return LP_OPTION_BLOCK | LP_OPTIONS_COMMON;
+}
+
+static size_t bound(const struct lp_codec *codec, size_t count)
+{
+    return lp_packed_bound(codec, SCALE_BYTES, count);
+}
+
+static size_t encode(const struct lp_codec *codec, const struct lp_pass *pass, const float *values,
+                     uint8_t *payload, double *squared_error)
+{
+    return lp_packed_encode(codec, SCALE_BYTES, codec->kernels->integer_encode, pass, values,
+                            payload, squared_error);
+}
+
+static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
+                     const uint8_t *payload, size_t bytes, const float *addend, float *out)
+{
+    return lp_packed_decode(codec, SCALE_BYTES, codec->kernels->integer_decode, pass, payload,
+                            bytes, addend, out);
+}
+
+const struct lp_family lp_integer_family = {"int2 to int16", match, bound, encode, decode};

@@ -1,0 +1,112 @@
+/* The operations of lanes.h for AVX2. */
+#include "codec/kernels/kernels.h"
+
+#ifdef __x86_64__
+
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2"))), apply_to = function)
+#else
+#pragma GCC target("avx2")
+#endif
+
+enum { LANES = 8 };
+#include "codec/kernels/x86.h"
+
+LP_INLINE vint to_nearest(vfloat v)
+{
+    return (vint)_mm256_cvtps_epi32(v);
+}
+
+LP_INLINE vint min_int(vint a, vint b)
+{
+    return (vint)_mm256_min_epi32((__m256i)a, (__m256i)b);
+}
+
+LP_INLINE vint max_int(vint a, vint b)
+{
+    return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+LP_INLINE vfloat min_float(vfloat a, vfloat b)
+{
+    return _mm256_min_ps(a, b);
+}
+
+LP_INLINE vfloat max_float(vfloat a, vfloat b)
+{
+    return _mm256_max_ps(a, b);
+}
+
+LP_INLINE vfloat swap_lanes(vfloat v, int stride)
+{
+    if (stride == 1)
+        return _mm256_permute_ps(v, 0xb1);
+    if (stride == 2)
+        return _mm256_permute_ps(v, 0x4e);
+    return _mm256_permute2f128_ps(v, v, 1);
+}
+
+LP_INLINE int32_t max_across(vint v)
+{
+    for (int stride = LANES / 2; stride > 0; stride /= 2)
+        v = max_int(v, (vint)swap_lanes((vfloat)v, stride));
+    return v[0];
+}
+
+LP_INLINE float sum_across(vfloat v)
+{
+    for (int stride = LANES / 2; stride > 0; stride /= 2)
+        v += swap_lanes(v, stride);
+    return v[0];
+}
+
+LP_INLINE __m256i to_shorts(const vint *group)
+{
+    return _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)group[0], (__m256i)group[1]),
+                                    0xd8);
+}
+
+LP_INLINE void pack_group(const vint *group, int width, uint8_t *bytes)
+{
+    pack_shorts(to_shorts(group), width, bytes);
+}
+
+LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)
+{
+    __m256i shorts = to_shorts(group);
+    if (width == 16)
+        _mm256_storeu_si256((__m256i *)bytes, shorts);
+    else
+        _mm_storeu_si128((__m128i *)bytes, _mm_packus_epi16(_mm256_castsi256_si128(shorts),
+                                                            _mm256_extracti128_si256(shorts, 1)));
+}
+
+LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
+{
+    vint first_bit = (vint){0, 1, 2, 3, 4, 5, 6, 7} * width;
+    for (int i = 0; i < 2; i++, bytes += width) {
+        __m256i both = _mm256_broadcastsi128_si256(load_bytes(bytes));
+        vint around = (vint)_mm256_shuffle_epi8(both, (__m256i)bytes_around(first_bit));
+        group[i] = around >> (first_bit & 7) & ((1 << width) - 1);
+    }
+}
+
+LP_INLINE void unpack_whole(const uint8_t *bytes, int width, vint *group)
+{
+    for (int i = 0; i < 2; i++, bytes += width)
+        group[i] = (vint)(width == 16 ? _mm256_cvtepu16_epi32(load_bytes(bytes))
+                                      : _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes)));
+}
+
+#define KERNELS lp_avx2_kernels
+#include "codec/kernels/table.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+#endif

@@ -1,0 +1,60 @@
+/* Floats as their bit patterns. For magnitudes, the order of the patterns is that of the values. */
+#ifndef LP_CODEC_KERNELS_FLOAT_BITS_H
+#define LP_CODEC_KERNELS_FLOAT_BITS_H
+
+#include <stdint.h>
+#include <string.h>
+
+/* For what must be inlined to be fast: its arguments are often constants. */
+#define LP_INLINE static inline __attribute__((always_inline, unused))
+
+enum {
+    LP_FLOAT_MIN_NORMAL = 0x00800000,
+    LP_FLOAT_MAX = 0x7f7fffff,
+    LP_FLOAT_INF = 0x7f800000, /* also the mask of the exponent */
+    LP_FLOAT_NAN = 0x7fc00000, /* the canonical one */
+    LP_FLOAT_MAGNITUDE = 0x7fffffff,
+};
+
+LP_INLINE uint32_t lp_float_bits(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+LP_INLINE float lp_float_from(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+LP_INLINE uint64_t lp_double_bits(double value)
+{
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+LP_INLINE double lp_double_from(uint64_t bits)
+{
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* 2^exponent, for exponents from -149 to 127. */
+LP_INLINE float lp_float_power(int exponent)
+{
+    return lp_float_from(exponent >= -126 ? (uint32_t)(exponent + 127) << 23
+                                          : 1U << (exponent + 149));
+}
+
+/* 2^exponent, for exponents from -1022 to 1023. */
+LP_INLINE double lp_double_power(int exponent)
+{
+    return lp_double_from((uint64_t)(exponent + 1023) << 52);
+}
+
+#endif

@@ -1,0 +1,186 @@
+/* What kernels build on. C's operators act on each lane; the file of an instruction set adds:
+ *
+ *   LANES                     1, 4, 8 or 16
+ *   vfloat, vint, vuint       that many float, int32_t and uint32_t
+ *   mask_of(comparison)       all ones where it holds
+ *   to_float, to_nearest, to_truncated      conversions, of values that fit
+ *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0
+ *   max_across, sum_across    of all lanes; the order of the sum is free
+ *   swap_lanes(v, stride)     lane i takes lane i ^ stride
+ *   pack_group, unpack_group  LP_GROUP codes of up to 16 bits, laid out as in bit_stream.h
+ *   pack_whole, unpack_whole  the same for widths of 8 and 16, and without LP_CODE_SLACK */
+#ifndef LP_CODEC_KERNELS_LANES_H
+#define LP_CODEC_KERNELS_LANES_H
+
+#include "base/util.h"
+#include "codec/kernels/bit_stream.h"
+#include "codec/kernels/float_bits.h"
+#include "codec/kernels/kernels.h"
+
+enum { GROUP_VECTORS = LP_GROUP / LANES };
+
+LP_INLINE vfloat load(const float *values)
+{
+    vfloat v;
+    memcpy(&v, values, sizeof v);
+    return v;
+}
+
+LP_INLINE void store(float *values, vfloat v)
+{
+    memcpy(values, &v, sizeof v);
+}
+
+LP_INLINE vint bits_of(vfloat v)
+{
+    vint bits;
+    memcpy(&bits, &v, sizeof bits);
+    return bits;
+}
+
+LP_INLINE vfloat from_bits(vint bits)
+{
+    vfloat v;
+    memcpy(&v, &bits, sizeof v);
+    return v;
+}
+
+LP_INLINE vfloat all_floats(float value)
+{
+    return value - (vfloat){0};
+}
+
+LP_INLINE vint all_ints(int32_t value)
+{
+    return value + (vint){0};
+}
+
+LP_INLINE vint lane_numbers(void)
+{
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    vint v;
+    memcpy(&v, numbers, sizeof v);
+    return v;
+}
+
+LP_INLINE vint shift_left(vint v, int count)
+{
+    return (vint)((vuint)v << count);
+}
+
+LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
+{
+    return (mask & chosen) | (~mask & otherwise);
+}
+
+LP_INLINE vfloat select_float(vint mask, vfloat chosen, vfloat otherwise)
+{
+    return from_bits(select_int(mask, bits_of(chosen), bits_of(otherwise)));
+}
+
+LP_INLINE vint magnitude_bits(vfloat v)
+{
+    return bits_of(v) & LP_FLOAT_MAGNITUDE;
+}
+
+LP_INLINE vfloat magnitude(vfloat v)
+{
+    return from_bits(magnitude_bits(v));
+}
+
+/* Negates the lanes where the top bit of `signs` is set. */
+LP_INLINE vfloat flip_signs(vfloat v, vint signs)
+{
+    return from_bits(bits_of(v) ^ (signs & INT32_MIN));
+}
+
+LP_INLINE vfloat clamp(vfloat v, float limit)
+{
+    return max_float(min_float(v, all_floats(limit)), all_floats(-limit));
+}
+
+/* The bits of the largest magnitude: LP_FLOAT_INF or more if any value is not finite. */
+LP_INLINE int32_t peak_bits(const float *values, size_t count)
+{
+    vint peak = all_ints(0);
+    for (size_t group = 0; group < count; group += LP_GROUP)
+        for (size_t i = 0; i < LP_GROUP; i += LANES)
+            peak = max_int(peak, magnitude_bits(load(values + group + i)));
+    return max_across(peak);
+}
+
+/* out[at] = addend[at] + v. Processors disagree on which NaN a sum gives, so it is replaced. */
+LP_INLINE void deliver(vfloat v, const float *addend, float *out, size_t at)
+{
+    if (addend) {
+        v += load(addend + at);
+        v = select_float(mask_of(v != v), from_bits(all_ints(LP_FLOAT_NAN)), v);
+    }
+    store(out + at, v);
+}
+
+LP_INLINE void deliver_constant(float value, const float *addend, float *out, size_t start,
+                                size_t end)
+{
+    for (size_t at = start; at < end; at += LANES)
+        deliver(all_floats(value), addend, out, at);
+}
+
+/* Numbers in [0, 1) for the positions from `at` on. Each depends on the key and position alone. */
+LP_INLINE vfloat uniform(uint64_t key, size_t at)
+{
+    vuint hash = ((vuint)lane_numbers() + (uint32_t)(key + at)) * 0x9e3779b1U;
+    hash = (hash ^ (hash >> 16) ^ (uint32_t)(key >> 32)) * 0x85ebca6bU;
+    hash = (hash ^ (hash >> 13)) * 0xc2b2ae35U;
+    return to_float((vint)(hash >> 8)) * 0x1p-24F;
+}
+
+/* Rounds up where the fraction exceeds `random`, else down. That is unbiased. */
+LP_INLINE vint to_stochastic(vfloat v, vfloat random)
+{
+    vint below = to_truncated(v);
+    below += mask_of(v < to_float(below));
+    return below - mask_of(random < v - to_float(below));
+}
+
+/* Added to a value that was rounded with `random`, this leaves an error of half a step at most. */
+LP_INLINE vfloat dither_offset(vfloat random)
+{
+    return random - 0.5F;
+}
+
+/* Stores the group of codes that starts at position `at` of a stream of any width. */
+LP_INLINE void put_group(const vint *group, int width, uint8_t *codes, size_t at)
+{
+    uint8_t *bytes = codes + at / 8 * (size_t)width;
+    if (width == 8 || width == 16) {
+        pack_whole(group, width, bytes);
+    } else if (width < 16) {
+        pack_group(group, width, bytes);
+    } else {
+        uint32_t plain[LP_GROUP];
+        memcpy(plain, group, sizeof plain);
+        lp_pack_codes(plain, LP_GROUP, width, bytes);
+    }
+}
+
+LP_INLINE void get_group(const uint8_t *codes, size_t at, int width, vint *group)
+{
+    const uint8_t *bytes = codes + at / 8 * (size_t)width;
+    if (width == 8 || width == 16) {
+        unpack_whole(bytes, width, group);
+    } else if (width < 16) {
+        unpack_group(bytes, width, group);
+    } else {
+        uint32_t plain[LP_GROUP];
+        lp_unpack_codes(bytes, LP_GROUP, width, plain);
+        memcpy(group, plain, sizeof plain);
+    }
+}
+
+LP_INLINE void clear_codes(int width, uint8_t *codes, size_t start, size_t end)
+{
+    memset(codes + start / 8 * (size_t)width, 0, (end - start) / 8 * (size_t)width);
+}
+
+#endif

@@ -1,0 +1,240 @@
+/* The kernels of float formats. A code is a sign bit above a magnitude: exponent, then mantissa. */
+#ifndef LP_CODEC_KERNELS_MINIFLOAT_H
+#define LP_CODEC_KERNELS_MINIFLOAT_H
+
+#include <math.h>
+
+#include "codec/kernels/lanes.h"
+
+enum { SCALE_BIAS = 127, SCALE_NAN = 255 }; /* a block's scale is OCP's E8M0 */
+
+struct minifloat {
+    int width, mantissa_bits;
+    enum lp_scaling scaling;
+    enum lp_rounding rounding;
+    int bias;
+    bool has_blocks;
+    int32_t largest, infinity, nan; /* magnitudes; the last two are the same if it lacks one */
+};
+
+LP_INLINE struct minifloat minifloat_of(int width, int mantissa_bits, enum lp_scaling scaling,
+                                        enum lp_rounding rounding)
+{
+    int exponent_bits = width - 1 - mantissa_bits;
+    int32_t all_ones = (int32_t)((1U << (width - 1)) - 1);
+    struct minifloat format = {
+        .width = width,
+        .mantissa_bits = mantissa_bits,
+        .scaling = scaling,
+        .rounding = rounding,
+        .bias = (1 << (exponent_bits - 1)) - 1,
+        .has_blocks = scaling == LP_SCALE_BLOCK || scaling == LP_SCALE_MX,
+        .infinity = all_ones >> mantissa_bits << mantissa_bits,
+    };
+    format.nan = format.infinity | (1 << mantissa_bits >> 1);
+    if (exponent_bits == 4 && mantissa_bits == 3 && scaling != LP_SCALE_APS)
+        format.infinity = format.nan = all_ones;               /* E4M3FN */
+    bool is_all_finite = scaling == LP_SCALE_MX && width == 4; /* E2M1 */
+    format.largest = is_all_finite ? all_ones : format.infinity - 1;
+    return format;
+}
+
+/* The float32 bits of a normal magnitude. */
+LP_INLINE int32_t normal_bits(struct minifloat format, int32_t code)
+{
+    return (code << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23);
+}
+
+/* The float32 bits of the power of two that starts the binade of `bits`. The subnormal range
+ * counts as part of the lowest binade, since its step is the same. */
+LP_INLINE vint binade_of(struct minifloat format, vint bits)
+{
+    return max_int(bits & LP_FLOAT_INF, all_ints((128 - format.bias) << 23));
+}
+
+/* Rounds finite float32 magnitudes that are within the format's range. */
+LP_INLINE vint minifloat_round(struct minifloat format, vint bits, vfloat random)
+{
+    int dropped = 23 - format.mantissa_bits;
+    if (format.bias == 127 && format.rounding == LP_NEAREST && dropped > 0 && dropped < 23)
+        return (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
+
+    vint binade = binade_of(format, bits);
+    vfloat steps = from_bits(bits) * from_bits(LP_FLOAT_INF - binade) *
+                   lp_float_power(format.mantissa_bits - 1);
+    vint base = (binade - ((128 - format.bias) << 23)) >> dropped;
+    if (format.rounding == LP_NEAREST)
+        return base + to_nearest(steps);
+    if (format.rounding == LP_DITHER) {
+        /* The dither is one step wider at the upper end of a binade's last cell, and of the cell
+         * above zero. This threshold takes out the bias which that would cause. */
+        vint cell = to_truncated(steps);
+        vint widens = mask_of(cell == 0) | mask_of(cell == (2 << format.mantissa_bits) - 1);
+        random = select_float(widens, random * (random + 1) * 0.5F, random);
+    }
+    return base + to_stochastic(steps, random);
+}
+
+/* The value of a finite magnitude. */
+LP_INLINE vfloat minifloat_value(struct minifloat format, vint code, vfloat random)
+{
+    vint bits = shift_left(code, 23 - format.mantissa_bits);
+    vfloat value = from_bits(bits);
+    if (format.bias != 127) {
+        float least = lp_float_power(1 - format.bias - format.mantissa_bits);
+        value = select_float(mask_of(code < 1 << format.mantissa_bits), to_float(code) * least,
+                             from_bits(bits + ((127 - format.bias) << 23)));
+    }
+    if (format.rounding == LP_DITHER) {
+        vfloat binade = from_bits(binade_of(format, bits_of(value)) & mask_of(code != 0));
+        value += dither_offset(random) * lp_float_power(-format.mantissa_bits) * binade;
+    }
+    return value;
+}
+
+/* The exponent of the scale of a finite block. */
+LP_INLINE int minifloat_scale(struct minifloat format, int32_t peak)
+{
+    int32_t largest = normal_bits(format, format.largest);
+    int exponent = (peak >> 23) - (largest >> 23);
+    /* Saturating would bias random rounding, but in float32's top binade it avoids an overflow. */
+    bool saturates = (format.scaling == LP_SCALE_MX && format.rounding == LP_NEAREST) ||
+                     peak >> 23 == LP_FLOAT_MAX >> 23;
+    exponent += !saturates && (peak & 0x7fffff) > (largest & 0x7fffff);
+    return LP_MAX(exponent, -SCALE_BIAS);
+}
+
+/* The float32 bits at which scaled magnitudes are cut off before they are rounded. */
+LP_INLINE int32_t minifloat_limit(struct minifloat format, int shift)
+{
+    if (format.scaling == LP_SCALE_NONE)
+        return LP_MIN(normal_bits(format, format.infinity), (int32_t)LP_FLOAT_MAX);
+    int dropped = 23 - format.mantissa_bits;
+    int32_t still_finite = (LP_FLOAT_MAX >> dropped << dropped) + LP_MIN(shift, 0) * (1 << 23);
+    return LP_MIN(normal_bits(format, format.largest), still_finite);
+}
+
+/* Encodes the values from `start` to `end`, which have the scale 2^exponent and the largest
+ * magnitude `peak`. Returns their squared error. */
+LP_INLINE double minifloat_encode_block(struct minifloat format, struct lp_pass pass,
+                                        const float *values, size_t start, size_t end, int32_t peak,
+                                        int exponent, uint8_t *codes)
+{
+    float scale = lp_float_power(exponent), inverse = lp_float_power(-exponent);
+    vint limit = all_ints(minifloat_limit(format, pass.shift));
+    /* Errors are squared in units of the peak, where they neither overflow nor vanish. */
+    int unit = LP_MIN(LP_MAX(peak >> 23, 1), 253) - 127;
+    vfloat squares = all_floats(0);
+    for (size_t first = start; first < end; first += LP_GROUP) {
+        vint group[GROUP_VECTORS];
+        for (size_t i = 0; i < GROUP_VECTORS; i++) {
+            size_t at = first + i * LANES;
+            vfloat value = load(values + at), random = uniform(pass.noise, at);
+            vint scaled = min_int(magnitude_bits(value * inverse), limit);
+            vint code = minifloat_round(format, scaled, random);
+            vfloat error = minifloat_value(format, code, random) * scale - magnitude(value);
+            error *= lp_float_power(-unit);
+            squares += error * error;
+            if (!format.has_blocks && peak >= LP_FLOAT_INF) {
+                vint bits = magnitude_bits(value);
+                code = select_int(mask_of(bits == LP_FLOAT_INF), all_ints(format.infinity), code);
+                code = select_int(mask_of(bits > LP_FLOAT_INF), all_ints(format.nan), code);
+            }
+            group[i] = code | shift_left((vint)((vuint)bits_of(value) >> 31), format.width - 1);
+        }
+        put_group(group, format.width, codes, first);
+    }
+    float sum = sum_across(squares);
+    return isfinite(sum) ? sum * lp_double_power(2 * unit) : 0;
+}
+
+LP_INLINE double minifloat_encode_as(struct minifloat format, size_t block, struct lp_pass pass,
+                                     const float *values, uint8_t *codes, uint8_t *scales)
+{
+    double squared_error = 0;
+    for (size_t start = 0; start < pass.count; start += block) {
+        size_t end = LP_MIN(start + block, pass.count);
+        int32_t peak = peak_bits(values + start, end - start);
+        int exponent = format.scaling == LP_SCALE_APS ? -pass.shift : 0;
+        if (format.has_blocks) {
+            if (peak >= LP_FLOAT_INF) {
+                *scales++ = SCALE_NAN;
+                clear_codes(format.width, codes, start, end);
+                continue;
+            }
+            exponent = minifloat_scale(format, peak);
+            *scales++ = (uint8_t)(exponent + SCALE_BIAS);
+        }
+        squared_error +=
+            minifloat_encode_block(format, pass, values, start, end, peak, exponent, codes);
+    }
+    return squared_error;
+}
+
+LP_INLINE vfloat minifloat_decode_codes(struct minifloat format, vint codes, float scale,
+                                        vfloat random)
+{
+    vint code = codes & (int32_t)((1U << (format.width - 1)) - 1);
+    vfloat value = minifloat_value(format, code, random) * scale;
+    vint signs = shift_left(codes, 32 - format.width);
+    if (format.has_blocks)
+        return flip_signs(value, signs);
+    value = select_float(mask_of(code > format.largest), all_floats(INFINITY), value);
+    vint is_nan = mask_of(code > format.infinity);
+    if (format.mantissa_bits > 0)
+        is_nan |= mask_of(code == format.nan);
+    return select_float(is_nan, from_bits(all_ints(LP_FLOAT_NAN)), flip_signs(value, signs));
+}
+
+LP_INLINE void minifloat_decode_as(struct minifloat format, size_t block, struct lp_pass pass,
+                                   const uint8_t *codes, const uint8_t *scales, const float *addend,
+                                   float *out)
+{
+    for (size_t start = 0; start < pass.count; start += block) {
+        size_t end = LP_MIN(start + block, pass.count);
+        int exponent = format.scaling == LP_SCALE_APS ? -pass.shift : 0;
+        if (format.has_blocks)
+            exponent = *scales++ - SCALE_BIAS;
+        if (exponent == SCALE_NAN - SCALE_BIAS) {
+            deliver_constant(lp_float_from(LP_FLOAT_NAN), addend, out, start, end);
+            continue;
+        }
+        float scale = lp_float_power(exponent);
+        for (size_t first = start; first < end; first += LP_GROUP) {
+            vint group[GROUP_VECTORS];
+            get_group(codes, first, format.width, group);
+            for (size_t i = 0; i < GROUP_VECTORS; i++) {
+                size_t at = first + i * LANES;
+                deliver(minifloat_decode_codes(format, group[i], scale, uniform(pass.noise, at)),
+                        addend, out, at);
+            }
+        }
+    }
+}
+
+/* The common cases get copies in which their parameters are constants. */
+#define WITH_FORMAT(function, codec, ...)                                                          \
+    ((codec)->rounding != LP_NEAREST                                                               \
+         ? function(minifloat_of((codec)->width, (codec)->mantissa_bits, (codec)->scaling,         \
+                                 (codec)->rounding),                                               \
+                    __VA_ARGS__)                                                                   \
+     : (codec)->scaling == LP_SCALE_CLAMP                                                          \
+         ? function(minifloat_of(16, 7, LP_SCALE_CLAMP, LP_NEAREST), __VA_ARGS__)                  \
+         : function(                                                                               \
+               minifloat_of((codec)->width, (codec)->mantissa_bits, (codec)->scaling, LP_NEAREST), \
+               __VA_ARGS__))
+
+static double minifloat_encode(const struct lp_codec *codec, const struct lp_pass *pass,
+                               const float *values, uint8_t *codes, uint8_t *scales)
+{
+    return WITH_FORMAT(minifloat_encode_as, codec, codec->block, *pass, values, codes, scales);
+}
+
+static void minifloat_decode(const struct lp_codec *codec, const struct lp_pass *pass,
+                             const uint8_t *codes, const uint8_t *scales, const float *addend,
+                             float *out)
+{
+    WITH_FORMAT(minifloat_decode_as, codec, codec->block, *pass, codes, scales, addend, out);
+}
+
+#endif

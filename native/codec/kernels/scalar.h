@@ -1,0 +1,85 @@
+/* The operations of lanes.h on one lane, which make the kernels plain C. */
+#ifndef LP_CODEC_KERNELS_SCALAR_H
+#define LP_CODEC_KERNELS_SCALAR_H
+
+#include "base/util.h"
+#include "codec/kernels/bit_stream.h"
+#include "codec/kernels/float_bits.h"
+#include "codec/kernels/kernels.h"
+
+enum { LANES = 1 };
+typedef float vfloat;
+typedef int32_t vint;
+typedef uint32_t vuint;
+
+LP_INLINE vint mask_of(vint comparison)
+{
+    return -comparison;
+}
+
+LP_INLINE vfloat to_float(vint v)
+{
+    return (float)v;
+}
+
+LP_INLINE vint to_nearest(vfloat v)
+{
+    /* The sum has no bits left for a fraction, so it rounds, with ties to even. */
+    return (int32_t)((v + 0x1.8p52) - 0x1.8p52);
+}
+
+LP_INLINE vint to_truncated(vfloat v)
+{
+    return (int32_t)v;
+}
+
+LP_INLINE vint min_int(vint a, vint b)
+{
+    return LP_MIN(a, b);
+}
+
+LP_INLINE vint max_int(vint a, vint b)
+{
+    return LP_MAX(a, b);
+}
+
+LP_INLINE vfloat min_float(vfloat a, vfloat b)
+{
+    return LP_MIN(a, b);
+}
+
+LP_INLINE vfloat max_float(vfloat a, vfloat b)
+{
+    return LP_MAX(a, b);
+}
+
+LP_INLINE int32_t max_across(vint v)
+{
+    return v;
+}
+
+LP_INLINE float sum_across(vfloat v)
+{
+    return v;
+}
+
+LP_INLINE vfloat swap_lanes(vfloat v, int stride)
+{
+    (void)stride;
+    return v;
+}
+
+LP_INLINE void pack_group(const vint *group, int width, uint8_t *bytes)
+{
+    lp_pack_codes((const uint32_t *)group, LP_GROUP, width, bytes);
+}
+
+LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
+{
+    lp_unpack_codes(bytes, LP_GROUP, width, (uint32_t *)group);
+}
+
+#define pack_whole pack_group
+#define unpack_whole unpack_group
+
+#endif

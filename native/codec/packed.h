@@ -1,0 +1,19 @@
+/* The layout that integer and float formats share: codes of one width, then a scale per block. */
+#ifndef LP_CODEC_PACKED_H
+#define LP_CODEC_PACKED_H
+
+#include "codec/family.h"
+#include "codec/kernels/kernels.h"
+
+/* `scale_bytes` is the size of one block's scale, which may be 0. */
+size_t lp_packed_bound(const struct lp_codec *codec, size_t scale_bytes, size_t count);
+
+size_t lp_packed_encode(const struct lp_codec *codec, size_t scale_bytes, lp_encode_kernel *kernel,
+                        const struct lp_pass *pass, const float *values, uint8_t *payload,
+                        double *squared_error);
+
+size_t lp_packed_decode(const struct lp_codec *codec, size_t scale_bytes, lp_decode_kernel *kernel,
+                        const struct lp_pass *pass, const uint8_t *payload, size_t bytes,
+                        const float *addend, float *out);
+
+#endif
