@@ -14,6 +14,7 @@ static const struct subject {
     int effort; /* scales the number of frames */
 } subjects[] = {
     {&lp_transport_shm, 64, 10},
+    {&lp_transport_verbs, 12, 1},
 };
 
 static const struct subject *subject;

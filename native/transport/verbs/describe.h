@@ -1,0 +1,9 @@
+#ifndef LP_TRANSPORT_VERBS_DESCRIBE_H
+#define LP_TRANSPORT_VERBS_DESCRIBE_H
+
+#include <stdio.h>
+
+/* This host's ports, their GIDs, the choice among them and the limit on pinned memory. */
+void lp_verbs_describe(FILE *report);
+
+#endif

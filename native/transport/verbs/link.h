@@ -1,0 +1,99 @@
+/* The protocol on one queue pair.
+ *
+ * Every message is a write with immediate. It may carry a frame, and its immediate word carries
+ * the frame's length and the flow control for both directions.
+ *
+ * A frame that fits goes into the next of the cells that the receiver keeps for this link alone.
+ * Each takes a credit, which comes back when the frame is released. For a larger frame the sender
+ * requests one of the slots that all of the receiver's links share, and writes once it is granted.
+ * Until the card has sent it, a frame stays in the sender's pool, where it was filled. */
+#ifndef LP_TRANSPORT_VERBS_LINK_H
+#define LP_TRANSPORT_VERBS_LINK_H
+
+#include "transport/pages.h"
+#include "transport/transport.h"
+#include "transport/verbs/card.h"
+
+enum {
+    LP_VERBS_CELLS = 8,
+    LP_VERBS_SLOTS = 6,
+    LP_VERBS_OUTBOX_FRAMES = 8,
+    LP_VERBS_NO_SLOT = -1,
+};
+
+/* Where a rank takes one peer's frames: addresses in its own process, and the key to them. */
+struct lp_verbs_landing {
+    uint64_t slots;
+    uint64_t cells;
+    uint32_t cell_bytes;
+    uint32_t key;
+};
+
+/* Counters only grow, and index the arrays modulo their length. */
+struct lp_verbs_outbox {
+    struct lp_extent frames[LP_VERBS_OUTBOX_FRAMES];
+    uint64_t committed, posted, completed;
+    uint64_t requested; /* frames from `posted` up to here are large, and their slots requested */
+    uint8_t grants[LP_VERBS_SLOTS];
+    uint64_t grants_heard, grants_used;
+    uint64_t cells_written, cells_returned;
+};
+
+struct lp_verbs_arrival {
+    const unsigned char *frame;
+    uint32_t bytes;
+    int slot; /* or LP_VERBS_NO_SLOT */
+};
+
+struct lp_verbs_inbox {
+    struct lp_verbs_arrival frames[LP_VERBS_CELLS + LP_VERBS_SLOTS];
+    uint64_t arrived, released;
+    uint64_t requests_heard;
+    uint8_t grants[LP_VERBS_SLOTS];
+    uint64_t grants_made, grants_told, grants_filled;
+    uint64_t cells_filled, cells_released, cells_returned;
+};
+
+/* All zero until it is opened, and again once it is closed. */
+struct lp_verbs_link {
+    int peer;
+    struct lp_verbs_card *card;
+    struct lp_pages *pool; /* the use of card->outgoing */
+    struct lp_verbs_queue_pair pair;
+    unsigned char *cells;
+    uint32_t cell_bytes;
+    struct lp_verbs_landing theirs;
+    struct lp_verbs_outbox out;
+    struct lp_verbs_inbox in;
+    int sends_in_flight;
+    const char *failure; /* the first, in words; frames that arrived before it are still good */
+    int failure_status;
+    uint32_t failure_vendor_code;
+};
+
+/* `peer`, `card`, `pool` and the cells must be set. Close the link even if this fails. */
+lpcoll_result lp_verbs_link_open(struct lp_verbs_link *link);
+
+/* Drops whatever is under way. */
+void lp_verbs_link_close(struct lp_verbs_link *link);
+
+/* The peer whose link a completion belongs to. */
+int lp_verbs_completion_peer(const struct lp_ibv_wc *completion);
+
+/* These four only change the link's state; lp_verbs_link_transmit() acts on it. */
+void lp_verbs_link_complete(struct lp_verbs_link *link, const struct lp_ibv_wc *completion);
+void lp_verbs_link_commit(struct lp_verbs_link *link, struct lp_extent frame);
+void lp_verbs_link_grant(struct lp_verbs_link *link, int slot);
+/* Returns the slot that the oldest frame held, or LP_VERBS_NO_SLOT. */
+int lp_verbs_link_release(struct lp_verbs_link *link);
+
+/* Posts all that can be posted. True if nothing is left for later calls and no frame was lost. */
+bool lp_verbs_link_transmit(struct lp_verbs_link *link);
+
+/* The oldest frame that has arrived and is not released, or NULL. */
+const struct lp_verbs_arrival *lp_verbs_link_peek(const struct lp_verbs_link *link);
+
+/* Records the link's failure as this thread's error. */
+lpcoll_result lp_verbs_link_raise(const struct lp_verbs_link *link);
+
+#endif

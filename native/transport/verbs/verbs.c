@@ -1,0 +1,378 @@
+/* Frames over InfiniBand and RoCE: the transport's functions, and what its links share. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/fd.h"
+#include "base/util.h"
+#include "transport/verbs/describe.h"
+#include "transport/verbs/link.h"
+
+enum {
+    SLOTS_BYTES = LP_VERBS_SLOTS * LP_FRAME_MAX_BYTES, /* the incoming region starts with these */
+    PEERS_BUDGET = 1536 * 1024, /* pinned for all peers' cells and queues, while that suffices */
+    CELL_UNIT = 256,
+    COMPLETION_BATCH = 16,
+};
+
+/* Long enough for a lost packet to be sent again. */
+static const double LINGER_SECONDS = 3;
+
+struct offer {
+    struct lp_verbs_endpoint endpoint;
+    struct lp_verbs_landing landing;
+};
+
+_Static_assert(sizeof(struct offer) <= LP_OFFER_BYTES, "an offer fits");
+
+struct peer {
+    struct lp_verbs_link link;
+    bool unsettled;         /* progress() cannot succeed because of this link */
+    uint64_t place_in_line; /* for a slot; 0 if it wants none */
+};
+
+struct verbs {
+    struct lp_transport base;
+    unsigned fork_generation;
+    int rank;
+    int size;
+    struct lp_verbs_card card;
+    uint32_t cell_bytes;
+    struct peer *peers; /* by rank */
+    int unsettled_peers;
+    bool any_failure;
+
+    struct lp_pages pool;
+    uint32_t acquired_offset;
+
+    struct peer *slot_holders[LP_VERBS_SLOTS]; /* NULL if free */
+    int free_slots;
+    int peers_in_line;
+    uint64_t last_place_in_line;
+    struct peer *awaited;
+
+    bool armed;
+};
+
+static struct verbs *verbs_of(struct lp_transport *self)
+{
+    return (struct verbs *)self;
+}
+
+/* ---- Keeping the links going ---- */
+
+static void update_summary(struct verbs *verbs, struct peer *peer, bool unsettled)
+{
+    const struct lp_verbs_link *link = &peer->link;
+    verbs->unsettled_peers += unsettled - peer->unsettled;
+    peer->unsettled = unsettled;
+    verbs->any_failure |= link->failure != NULL;
+
+    bool wants_slot = !link->failure && link->in.grants_made < link->in.requests_heard;
+    if (wants_slot != (peer->place_in_line != 0)) {
+        verbs->peers_in_line += wants_slot ? 1 : -1;
+        peer->place_in_line = wants_slot ? ++verbs->last_place_in_line : 0;
+    }
+}
+
+/* Follows every change to a link. */
+static void serve(struct verbs *verbs, struct peer *peer)
+{
+    update_summary(verbs, peer, !lp_verbs_link_transmit(&peer->link));
+}
+
+static void grant_slot(struct verbs *verbs, struct peer *peer)
+{
+    int slot = 0;
+    while (verbs->slot_holders[slot])
+        slot++;
+    verbs->slot_holders[slot] = peer;
+    verbs->free_slots--;
+    lp_verbs_link_grant(&peer->link, slot);
+    peer->place_in_line = ++verbs->last_place_in_line;
+    serve(verbs, peer);
+}
+
+static void free_slot(struct verbs *verbs, int slot)
+{
+    verbs->slot_holders[slot] = NULL;
+    verbs->free_slots++;
+}
+
+static struct peer *first_in_line(struct verbs *verbs)
+{
+    if (verbs->awaited && verbs->awaited->place_in_line)
+        return verbs->awaited;
+    struct peer *first = NULL;
+    for (struct peer *peer = verbs->peers; peer < verbs->peers + verbs->size; peer++)
+        if (peer->place_in_line && (!first || peer->place_in_line < first->place_in_line))
+            first = peer;
+    return first;
+}
+
+/* These slots may hold frames that are not needed for a long time, so the last is kept back. */
+static void grant_spare_slots(struct verbs *verbs)
+{
+    while (verbs->peers_in_line > 0 && verbs->free_slots > 1)
+        grant_slot(verbs, first_in_line(verbs));
+}
+
+/* Empties the completion queue, so that whatever happens next raises an event. */
+static lpcoll_result poll_card(struct verbs *verbs)
+{
+    struct lp_verbs_card *card = &verbs->card;
+    struct lp_ibv_wc completions[COMPLETION_BATCH];
+    for (int count = COMPLETION_BATCH; count == COMPLETION_BATCH;) {
+        count = card->context->poll_cq(card->completions, COMPLETION_BATCH, completions);
+        if (count < 0)
+            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                           "the completion queue of %s failed; see the kernel's log",
+                           card->choice.device);
+        for (int i = 0; i < count; i++) {
+            struct peer *peer = &verbs->peers[lp_verbs_completion_peer(&completions[i])];
+            const struct lp_ibv_qp *handle = peer->link.pair.handle;
+            if (!handle || handle->qp_num != completions[i].qp_num)
+                continue; /* left over from a withdrawn link */
+            lp_verbs_link_complete(&peer->link, &completions[i]);
+            serve(verbs, peer);
+        }
+    }
+    grant_spare_slots(verbs);
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- Set-up ---- */
+
+/* With few peers the cells take whole frames, and no frame waits for a grant. */
+static uint32_t choose_cell_bytes(int peers)
+{
+    int share = (PEERS_BUDGET / LP_MAX(peers, 1) - LP_VERBS_QUEUE_BYTES) / LP_VERBS_CELLS;
+    return (uint32_t)LP_MIN(LP_MAX(share / CELL_UNIT, 1) * CELL_UNIT, LP_FRAME_MAX_BYTES);
+}
+
+static void verbs_withdraw(struct lp_transport *self, int rank)
+{
+    struct verbs *verbs = verbs_of(self);
+    struct peer *peer = &verbs->peers[rank];
+    lp_verbs_link_close(&peer->link);
+    update_summary(verbs, peer, false);
+    for (int slot = 0; slot < LP_VERBS_SLOTS; slot++)
+        if (verbs->slot_holders[slot] == peer)
+            free_slot(verbs, slot);
+}
+
+static bool has_frames_in_flight(const struct verbs *verbs)
+{
+    for (const struct peer *peer = verbs->peers; peer < verbs->peers + verbs->size; peer++)
+        if (!peer->link.failure && peer->link.out.completed < peer->link.out.posted)
+            return true;
+    return false;
+}
+
+/* Destroying a queue pair drops what the card has not sent yet. */
+static void linger(struct verbs *verbs)
+{
+    double deadline = lp_now() + LINGER_SECONDS;
+    while (has_frames_in_flight(verbs) && lp_now() < deadline) {
+        if (lp_verbs_card_notify(&verbs->card) != LPCOLL_SUCCESS ||
+            poll_card(verbs) != LPCOLL_SUCCESS)
+            return;
+        if (has_frames_in_flight(verbs))
+            poll(&(struct pollfd){.fd = verbs->card.channel->fd, .events = POLLIN}, 1, 100);
+    }
+}
+
+static void verbs_close(struct lp_transport *self)
+{
+    struct verbs *verbs = verbs_of(self);
+    /* A forked child shares the parent's handles, and would destroy the parent's connections. */
+    if (verbs->peers && verbs->fork_generation == lp_fork_generation()) {
+        linger(verbs);
+        for (int rank = 0; rank < verbs->size; rank++)
+            lp_verbs_link_close(&verbs->peers[rank].link);
+        lp_verbs_card_close(&verbs->card);
+    }
+    free(verbs->peers);
+    free(verbs);
+}
+
+static lpcoll_result verbs_open(const struct lp_transport_config *config,
+                                struct lp_transport **self)
+{
+    struct verbs *verbs = lp_allocate(1, sizeof *verbs);
+    if (!verbs)
+        return LPCOLL_ERROR_SYSTEM;
+    int peers = config->size - 1;
+    *verbs = (struct verbs){
+        .base.ops = &lp_transport_verbs,
+        .fork_generation = lp_fork_generation(),
+        .rank = config->rank,
+        .size = config->size,
+        .cell_bytes = choose_cell_bytes(peers),
+        .peers = lp_allocate((size_t)config->size, sizeof(struct peer)),
+        .free_slots = LP_VERBS_SLOTS,
+    };
+    size_t incoming_bytes = SLOTS_BYTES + (size_t)peers * LP_VERBS_CELLS * verbs->cell_bytes;
+    lpcoll_result result =
+        verbs->peers ? lp_verbs_card_open(&verbs->card, peers, LP_POOL_BYTES, incoming_bytes)
+                     : LPCOLL_ERROR_SYSTEM;
+    if (result == LPCOLL_SUCCESS)
+        *self = &verbs->base;
+    else
+        verbs_close(&verbs->base);
+    return result;
+}
+
+static lpcoll_result verbs_offer(struct lp_transport *self, int rank,
+                                 const struct lp_pair_socket *socket, struct lp_offer *mine)
+{
+    (void)socket;
+    struct verbs *verbs = verbs_of(self);
+    const struct lp_verbs_region *incoming = &verbs->card.incoming;
+    size_t place = (size_t)(rank < verbs->rank ? rank : rank - 1);
+    struct lp_verbs_link *link = &verbs->peers[rank].link;
+    *link = (struct lp_verbs_link){
+        .peer = rank,
+        .card = &verbs->card,
+        .pool = &verbs->pool,
+        .cells = incoming->memory + SLOTS_BYTES + place * LP_VERBS_CELLS * verbs->cell_bytes,
+        .cell_bytes = verbs->cell_bytes,
+    };
+    lpcoll_result result = lp_verbs_link_open(link);
+    if (result != LPCOLL_SUCCESS) {
+        lp_verbs_link_close(link);
+        return result;
+    }
+    struct offer offer = {
+        .endpoint = link->pair.endpoint,
+        .landing.slots = (uintptr_t)incoming->memory,
+        .landing.cells = (uintptr_t)link->cells,
+        .landing.cell_bytes = link->cell_bytes,
+        .landing.key = incoming->keys->rkey,
+    };
+    memcpy(mine->bytes, &offer, sizeof offer);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result verbs_connect(struct lp_transport *self, int rank,
+                                   const struct lp_offer *theirs)
+{
+    struct verbs *verbs = verbs_of(self);
+    struct lp_verbs_link *link = &verbs->peers[rank].link;
+    struct offer offer;
+    memcpy(&offer, theirs->bytes, sizeof offer);
+    int mtu = offer.endpoint.address.mtu;
+    if (offer.landing.cell_bytes != verbs->cell_bytes || mtu < LP_IBV_MTU_256 ||
+        mtu > LP_IBV_MTU_4096)
+        return lp_fail(LPCOLL_ERROR_PEER, rank, "rank %d made an impossible verbs offer", rank);
+    link->theirs = offer.landing;
+    return lp_verbs_queue_pair_connect(&verbs->card, &link->pair, &offer.endpoint);
+}
+
+/* ---- Frames ---- */
+
+static lpcoll_result verbs_acquire(struct lp_transport *self, int rank, size_t capacity,
+                                   void **frame)
+{
+    struct verbs *verbs = verbs_of(self);
+    const struct lp_verbs_link *link = &verbs->peers[rank].link;
+    LP_TRY(poll_card(verbs));
+    if (link->failure)
+        return lp_verbs_link_raise(link);
+    int offset = lp_pages_find(&verbs->pool, capacity);
+    if (offset == LP_NO_ROOM || link->out.committed - link->out.completed == LP_VERBS_OUTBOX_FRAMES)
+        return LPCOLL_PENDING;
+    verbs->acquired_offset = (uint32_t)offset;
+    *frame = verbs->card.outgoing.memory + offset;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result verbs_commit(struct lp_transport *self, int rank, size_t bytes)
+{
+    struct verbs *verbs = verbs_of(self);
+    struct peer *peer = &verbs->peers[rank];
+    lp_verbs_link_commit(&peer->link, (struct lp_extent){verbs->acquired_offset, (uint32_t)bytes});
+    serve(verbs, peer);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result verbs_receive(struct lp_transport *self, int rank, const void **frame,
+                                   size_t *bytes)
+{
+    struct verbs *verbs = verbs_of(self);
+    struct peer *peer = &verbs->peers[rank];
+    const struct lp_verbs_link *link = &peer->link;
+    verbs->awaited = peer;
+    LP_TRY(poll_card(verbs));
+    const struct lp_verbs_arrival *arrival = lp_verbs_link_peek(link);
+    if (arrival) {
+        *frame = arrival->frame;
+        *bytes = arrival->bytes;
+        return LPCOLL_SUCCESS;
+    }
+    /* Only the awaited frame itself may have the last slot, which it gives back at once. */
+    if (peer->place_in_line && link->in.grants_filled == link->in.grants_made &&
+        verbs->free_slots > 0)
+        grant_slot(verbs, peer);
+    return link->failure ? lp_verbs_link_raise(link) : LPCOLL_PENDING;
+}
+
+static lpcoll_result verbs_release(struct lp_transport *self, int rank)
+{
+    struct verbs *verbs = verbs_of(self);
+    struct peer *peer = &verbs->peers[rank];
+    int slot = lp_verbs_link_release(&peer->link);
+    if (slot != LP_VERBS_NO_SLOT)
+        free_slot(verbs, slot);
+    grant_spare_slots(verbs);
+    serve(verbs, peer);
+    return LPCOLL_SUCCESS;
+}
+
+/* A posted frame is the card's business, so this does not wait for its acknowledgement. */
+static lpcoll_result verbs_progress(struct lp_transport *self)
+{
+    struct verbs *verbs = verbs_of(self);
+    LP_TRY(poll_card(verbs));
+    if (verbs->unsettled_peers == 0)
+        return LPCOLL_SUCCESS;
+    for (int rank = 0; verbs->any_failure && rank < verbs->size; rank++)
+        if (verbs->peers[rank].unsettled && verbs->peers[rank].link.failure)
+            return lp_verbs_link_raise(&verbs->peers[rank].link);
+    return LPCOLL_PENDING;
+}
+
+/* One completion queue serves all peers and both directions. */
+static lpcoll_result verbs_arm(struct lp_transport *self, int rank, struct pollfd *event)
+{
+    (void)rank;
+    struct verbs *verbs = verbs_of(self);
+    if (!verbs->armed)
+        LP_TRY(lp_verbs_card_notify(&verbs->card));
+    verbs->armed = true;
+    *event = (struct pollfd){.fd = verbs->card.channel->fd, .events = POLLIN};
+    return LPCOLL_SUCCESS;
+}
+
+static void verbs_disarm(struct lp_transport *self)
+{
+    verbs_of(self)->armed = false;
+}
+
+const struct lp_transport_ops lp_transport_verbs = {
+    .name = "verbs",
+    .open = verbs_open,
+    .offer = verbs_offer,
+    .connect = verbs_connect,
+    .withdraw = verbs_withdraw,
+    .close = verbs_close,
+    .acquire = verbs_acquire,
+    .commit = verbs_commit,
+    .receive = verbs_receive,
+    .release = verbs_release,
+    .progress = verbs_progress,
+    .arm = verbs_arm,
+    .disarm = verbs_disarm,
+    .describe = lp_verbs_describe,
+};
