@@ -116,8 +116,7 @@ lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, l
         return LPCOLL_SUCCESS;
     if (!input || !output)
         return lp_fail_argument("the input and the output must not be NULL");
-    uintptr_t from = (uintptr_t)input, to = (uintptr_t)output;
-    if (from != to && from < to + coder.bytes && to < from + coder.bytes)
+    if (input != output && lp_overlap(input, coder.bytes, output, coder.bytes))
         return lp_fail_argument("the output must equal the input or not overlap it");
     if (coder.codec.exact) {
         memmove(output, input, coder.bytes);

@@ -17,6 +17,12 @@ struct lp_array_coder {
     uint64_t callers_mode;
 };
 
+static inline bool lp_overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes)
+{
+    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
+           (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
 /* Checks the arguments, and sets all that follows from them. */
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
                                 const char *codec);

@@ -59,6 +59,9 @@ struct lp_tile {
 /* Also fails if LPCOLL_VECTOR names no path that this processor can run. */
 lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec);
 
+/* Copies the canonical name of a codec string, for callers that cannot see into lp_codec. */
+lpcoll_result lp_codec_canonical(const char *text, char *name, size_t capacity);
+
 /* The largest payload for `count` values, at most LP_TILE_MAX_BYTES. It never falls as `count`
  * grows. */
 size_t lp_codec_bound(const struct lp_codec *codec, lpcoll_dtype wide, size_t count);

@@ -253,3 +253,11 @@ lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec)
     *codec = parsed;
     return LPCOLL_SUCCESS;
 }
+
+lpcoll_result lp_codec_canonical(const char *text, char *name, size_t capacity)
+{
+    struct lp_codec codec;
+    LP_TRY(lp_codec_parse(text, &codec));
+    snprintf(name, capacity, "%s", codec.name);
+    return LPCOLL_SUCCESS;
+}

@@ -1,0 +1,136 @@
+"""Codecs, and their use without a network."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from _lpcoll import ffi, lib
+
+from lpcoll import _arrays
+from lpcoll._errors import check
+
+_NAME_BYTES = 256
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Codec:
+    """A checked, immutable codec: `Codec("adaptive", bits=4.5)` or `Codec("adaptive:bits=4.5")`.
+
+    The keywords are the options of a codec string. `str()` gives the canonical string, and
+    codecs with the same one are equal.
+    """
+
+    __module__ = "lpcoll"
+
+    _text: str
+
+    def __init__(
+        self,
+        name: "str | Codec",
+        *,
+        bits: float | None = None,
+        tol: float | None = None,
+        block: int | None = None,
+        scale: str | None = None,
+        rounding: str | None = None,
+        seed: int | None = None,
+        refine: int | None = None,
+    ) -> None:
+        options = (
+            _option("bits", bits, numbers.Real),
+            _option("tol", tol, numbers.Real),
+            _option("block", block, numbers.Integral),
+            _option("scale", scale, str),
+            _option("rounding", rounding, str),
+            _option("seed", seed, numbers.Integral),
+            _option("refine", refine, numbers.Integral),
+        )
+        text = codec_text(name) + codec_text("".join(options))
+        canonical = ffi.new("char[]", _NAME_BYTES)
+        check(lib.lp_codec_canonical(text, canonical, _NAME_BYTES))
+        object.__setattr__(self, "_text", ffi.string(canonical).decode())
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Codec({self._text!r})"
+
+    def __reduce__(self) -> tuple[type["Codec"], tuple[str]]:
+        return Codec, (self._text,)
+
+
+def _option(key: str, value: Any, kind: type) -> str:
+    """Return a keyword as its part of a codec string."""
+    if value is None:
+        return ""
+    if not isinstance(value, kind) or isinstance(value, bool):
+        wanted = {numbers.Real: "a number", numbers.Integral: "an integer", str: "a string"}[kind]
+        raise TypeError(f"{key} must be {wanted}, not {type(value).__name__}")
+    return f":{key}={float(value) if kind is numbers.Real else value}"
+
+
+def codec_text(codec: str | Codec) -> bytes:
+    """Return a codec as the core takes it. The core checks what it says."""
+    if isinstance(codec, Codec):
+        codec = str(codec)
+    elif not isinstance(codec, str):
+        raise TypeError(
+            f"a codec is a string such as 'int8' or an lpcoll.Codec, not {type(codec).__name__}"
+        )
+    # The core would take a NUL for the end of the string, and accept what came before it.
+    return codec.replace("\0", "\\0").encode(errors="backslashreplace")
+
+
+def quantize(x: Any, codec: str | Codec) -> Any:
+    """Return a new array of the kind, shape and dtype of `x`: `x` after one encode and decode."""
+    text = codec_text(codec)
+    source = _arrays.view(x).dense()
+    result = _arrays.new_like(x)
+    target = _arrays.view(result)
+    dense = target if target.is_dense else target.empty_like()
+    count = source.values.size
+    check(lib.lpcoll_quantize(source.pointer(), dense.pointer(), count, source.dtype, text))
+    if dense is not target:
+        target.assign(dense)
+    return result
+
+
+def encode(x: Any, codec: str | Codec) -> bytes:
+    """Return `x`, in C order, as a versioned payload that names its codec, dtype and count."""
+    text = codec_text(codec)
+    source = _arrays.view(x).dense()
+    count, size = source.values.size, ffi.new("size_t *")
+    check(lib.lpcoll_encode_bound(count, source.dtype, text, size))
+    payload = np.empty(size[0], np.uint8)
+    check(
+        lib.lpcoll_encode(
+            source.pointer(), count, source.dtype, text, ffi.from_buffer(payload), size[0], size
+        )
+    )
+    return payload[: size[0]].tobytes()
+
+
+def decode(payload: bytes | bytearray | memoryview, out: Any = None) -> Any:
+    """Return the values of a payload from `encode`: as a flat NumPy array, or in `out`.
+
+    `out` may have any shape, but must have the payload's dtype and count. A truncated or corrupt
+    payload raises ValueError, and leaves `out` as it was.
+    """
+    try:
+        data = ffi.from_buffer(payload)
+    except (TypeError, ValueError, BufferError):
+        raise TypeError(
+            f"a payload is contiguous bytes from lpcoll.encode, not {type(payload).__name__}"
+        ) from None
+    count, dtype = ffi.new("uint64_t *"), ffi.new("lpcoll_dtype *")
+    if out is None:
+        check(lib.lpcoll_payload_info(data, len(data), count, dtype))
+        out = np.empty(count[0], _arrays.numpy_dtype(dtype[0]))
+    target = _arrays.writable_view(out)
+    dense = target if target.is_dense else target.empty_like()
+    check(lib.lpcoll_decode(data, len(data), dense.pointer(), dense.values.size, dense.dtype))
+    if dense is not target:
+        target.assign(dense)
+    return out
