@@ -294,20 +294,6 @@ static const struct {
     CASE(closing_returns_every_descriptor, 2),
 };
 
-static bool is_available(const struct lp_transport_ops *ops)
-{
-    struct rank probe = {.ops = ops, .size = 2};
-    if (open_transport(&probe) == LPCOLL_SUCCESS) {
-        close_transport(&probe);
-        return true;
-    }
-    const char *required = getenv("LPCOLL_TEST_REQUIRE_VERBS");
-    CHECK(strcmp(ops->name, "verbs") == 0 && !(required && strcmp(required, "1") == 0), "%s",
-          lpcoll_last_error());
-    printf("%-5s skipped: %s\n", ops->name, lpcoll_last_error());
-    return false;
-}
-
 /* The most ranks whose sockets one process can hold. */
 static int largest_job(void)
 {

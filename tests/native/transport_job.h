@@ -19,6 +19,9 @@ enum {
     PATIENCE_MS = 60000, /* a longer sleep is a lost wake-up or a deadlock */
 };
 
+#define CHECK_ERROR(call, code, words)                                                             \
+    CHECK((call) == (code) && strstr(lpcoll_last_error(), words), "%s", lpcoll_last_error())
+
 struct rank {
     const struct lp_transport_ops *ops;
     struct lp_transport *transport;
@@ -97,6 +100,21 @@ static inline void close_transport(struct rank *self)
     if (self->transport)
         self->ops->close(self->transport);
     self->transport = NULL;
+}
+
+/* Only verbs may be missing, and not even that under LPCOLL_TEST_REQUIRE_VERBS=1. */
+static inline bool is_available(const struct lp_transport_ops *ops)
+{
+    struct rank probe = {.ops = ops, .size = 2};
+    if (open_transport(&probe) == LPCOLL_SUCCESS) {
+        close_transport(&probe);
+        return true;
+    }
+    const char *required = getenv("LPCOLL_TEST_REQUIRE_VERBS");
+    CHECK(strcmp(ops->name, "verbs") == 0 && !(required && strcmp(required, "1") == 0), "%s",
+          lpcoll_last_error());
+    printf("%-5s skipped: %s\n", ops->name, lpcoll_last_error());
+    return false;
 }
 
 /* ---- Frames whose every byte depends on the pair and on their place in its stream ---- */
@@ -232,6 +250,31 @@ static inline void run_transfer(struct rank *self, int from, int to, size_t byte
 }
 
 /* ---- Processes ---- */
+
+/* Gives up root, which is exempt from limits and may look into any process. */
+static inline void become_user(uid_t user)
+{
+    CHECK(geteuid() != 0 || setuid(user) == 0, "cannot become user %u", user);
+    /* The kernel resets both when the user changes. */
+    prctl(PR_SET_DUMPABLE, 1);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+/* The total size of this process's mappings whose line in /proc/self/maps contains `name`. */
+static inline size_t mapped_bytes(const char *name)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps, "no /proc");
+    size_t total = 0;
+    for (char line[1024]; fgets(line, sizeof line, maps);) {
+        char *dash = NULL;
+        size_t start = strtoul(line, &dash, 16);
+        if (strstr(line, name))
+            total += strtoul(dash + 1, NULL, 16) - start;
+    }
+    fclose(maps);
+    return total;
+}
 
 static inline void join_sockets(int *one, int *other, int flags)
 {

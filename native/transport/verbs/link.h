@@ -29,6 +29,13 @@ struct lp_verbs_landing {
     uint32_t key;
 };
 
+struct lp_verbs_offer {
+    struct lp_verbs_endpoint endpoint;
+    struct lp_verbs_landing landing;
+};
+
+_Static_assert(sizeof(struct lp_verbs_offer) <= LP_OFFER_BYTES, "an offer fits");
+
 /* Counters only grow, and index the arrays modulo their length. */
 struct lp_verbs_outbox {
     struct lp_extent frames[LP_VERBS_OUTBOX_FRAMES];

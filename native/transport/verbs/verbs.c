@@ -19,13 +19,6 @@ enum {
 /* Long enough for a lost packet to be sent again. */
 static const double LINGER_SECONDS = 3;
 
-struct offer {
-    struct lp_verbs_endpoint endpoint;
-    struct lp_verbs_landing landing;
-};
-
-_Static_assert(sizeof(struct offer) <= LP_OFFER_BYTES, "an offer fits");
-
 struct peer {
     struct lp_verbs_link link;
     bool unsettled;         /* progress() cannot succeed because of this link */
@@ -244,7 +237,7 @@ static lpcoll_result verbs_offer(struct lp_transport *self, int rank,
         lp_verbs_link_close(link);
         return result;
     }
-    struct offer offer = {
+    struct lp_verbs_offer offer = {
         .endpoint = link->pair.endpoint,
         .landing.slots = (uintptr_t)incoming->memory,
         .landing.cells = (uintptr_t)link->cells,
@@ -260,7 +253,7 @@ static lpcoll_result verbs_connect(struct lp_transport *self, int rank,
 {
     struct verbs *verbs = verbs_of(self);
     struct lp_verbs_link *link = &verbs->peers[rank].link;
-    struct offer offer;
+    struct lp_verbs_offer offer;
     memcpy(&offer, theirs->bytes, sizeof offer);
     int mtu = offer.endpoint.address.mtu;
     if (offer.landing.cell_bytes != verbs->cell_bytes || mtu < LP_IBV_MTU_256 ||

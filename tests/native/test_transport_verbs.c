@@ -1,0 +1,175 @@
+/* What verbs promises beyond the conformance suite. Needs a device: see tools/test-rdma. */
+#include <arpa/inet.h>
+#include <sys/resource.h>
+
+#include "transport/verbs/library.h"
+#include "transport/verbs/link.h"
+#include "transport_job.h"
+
+static size_t pinned_bytes(void)
+{
+    FILE *status = fopen("/proc/self/status", "re");
+    CHECK(status, "no /proc");
+    size_t kibibytes = 0;
+    for (char line[256]; fgets(line, sizeof line, status);)
+        if (strncmp(line, "VmPin:", 6) == 0)
+            kibibytes = strtoul(line + 6, NULL, 10);
+    fclose(status);
+    return 1024 * kibibytes;
+}
+
+/* Sets up one rank of a job with all its queue pairs; the other ranks need not exist for that. */
+static lpcoll_result offer_to_all(struct rank *alone)
+{
+    struct lp_offer offer;
+    lpcoll_result result = open_transport(alone);
+    for (int peer = 1; peer < alone->size && result == LPCOLL_SUCCESS; peer++)
+        result = make_offer(alone, peer, &offer);
+    return result;
+}
+
+/* Soft-RoCE keeps its queues in the kernel and maps them, so they are not counted as pinned. */
+static void pins_at_most_6_mebibytes(struct rank *self)
+{
+    static const int sizes[] = {2, 4, 16, 64};
+    for (size_t i = 0; i < LP_LENGTH(sizes); i++) {
+        struct rank alone = {.ops = self->ops, .size = sizes[i]};
+        CHECK_OK(offer_to_all(&alone));
+        size_t pinned = pinned_bytes();
+        size_t queues = mapped_bytes("/dev/infiniband/");
+        printf("%2d ranks: %zu KiB pinned, and %zu KiB of mapped queues\n", alone.size,
+               pinned / 1024, queues / 1024);
+        CHECK(pinned > LP_POOL_BYTES && pinned <= 3 << 20 && pinned + queues <= 6 << 20,
+              "too much");
+        close_transport(&alone);
+        CHECK(pinned_bytes() == 0, "%zu bytes stay pinned", pinned_bytes());
+    }
+}
+
+static void limit_locked_memory(size_t kibibytes)
+{
+    struct rlimit limit = {.rlim_cur = 1024 * kibibytes, .rlim_max = 4 << 20};
+    CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0, "cannot set the limit on locked memory");
+}
+
+static void a_low_limit_is_explained_and_the_stated_need_suffices(struct rank *self)
+{
+    struct rank alone = {.ops = self->ops, .size = 64};
+    CHECK_OK(lp_ibv_load());
+    limit_locked_memory(64);
+    become_user(60001);
+    CHECK_ERROR(offer_to_all(&alone), LPCOLL_ERROR_SYSTEM, "the limit on locked memory is 64 KiB");
+    close_transport(&alone);
+    const char *need = strstr(lpcoll_last_error(), "needs ");
+    CHECK(need && strstr(need, "ulimit -l unlimited"), "%s", lpcoll_last_error());
+    limit_locked_memory(strtoul(need + strlen("needs "), NULL, 10));
+    CHECK_OK(offer_to_all(&alone));
+    close_transport(&alone);
+}
+
+/* Waits until `peer`'s link is reported as failed, with `words` in the message. */
+static void expect_failure(struct rank *self, int peer, const char *words)
+{
+    const void *frame = NULL;
+    size_t bytes = 0;
+    lpcoll_result result = LPCOLL_PENDING;
+    while (result == LPCOLL_PENDING) {
+        struct pollfd event;
+        CHECK_OK(self->ops->arm(self->transport, peer, &event));
+        result = self->ops->receive(self->transport, peer, &frame, &bytes);
+        CHECK(result != LPCOLL_PENDING || poll(&event, 1, PATIENCE_MS) == 1, "it never failed");
+        self->ops->disarm(self->transport);
+    }
+    CHECK_ERROR(result, LPCOLL_ERROR_PEER, words);
+    CHECK(lpcoll_last_error_rank() == peer, "it blames rank %d", lpcoll_last_error_rank());
+}
+
+/* There is no control link here, so it is the card that gives up. */
+static void a_vanished_peer_is_reported_in_words(struct rank *self)
+{
+    connect_all(self);
+    if (self->rank == 2)
+        close_transport(self);
+    meet_all(self);
+    if (self->rank == 0) {
+        CHECK(try_send(self, 2, 8), "an idle link takes no frame");
+        expect_failure(self, 2, "its card does not answer");
+        CHECK_ERROR(self->ops->progress(self->transport), LPCOLL_ERROR_PEER, "rank 2");
+        self->ops->withdraw(self->transport, 2);
+    }
+    if (self->rank != 2)
+        run_transfer(self, 0, 1, LP_FRAME_MAX_BYTES);
+}
+
+/* ---- A faulty rank 1, built from the transport's own parts ---- */
+
+static struct fault {
+    uint32_t immediate;
+    int64_t offset; /* from the first slot */
+    const char *words;
+} fault;
+
+static void write_faultily(struct rank *self, struct lp_verbs_link *link)
+{
+    struct lp_verbs_offer theirs;
+    struct lp_offer offer;
+    hear(self, 0, &offer, sizeof offer);
+    memcpy(&theirs, offer.bytes, sizeof theirs);
+    CHECK_OK(lp_verbs_queue_pair_connect(link->card, &link->pair, &theirs.endpoint));
+    struct lp_verbs_offer mine = {link->pair.endpoint, theirs.landing};
+    memcpy(offer.bytes, &mine, sizeof mine);
+    tell(self, 0, &offer, sizeof offer);
+    meet_all(self);
+
+    struct lp_ibv_sge source = {(uintptr_t)link->card->outgoing.memory, 8,
+                                link->card->outgoing.keys->lkey};
+    struct lp_ibv_send_wr *refused = NULL;
+    struct lp_ibv_send_wr work = {
+        .sg_list = &source,
+        .num_sge = 1,
+        .opcode = LP_IBV_WR_RDMA_WRITE_WITH_IMM,
+        .imm_data = htonl(fault.immediate),
+        .remote_addr = theirs.landing.slots + (uint64_t)fault.offset,
+        .rkey = theirs.landing.key,
+    };
+    CHECK(link->card->context->post_send(link->pair.handle, &work, &refused) == 0, "refused");
+    meet_all(self);
+}
+
+static void a_faulty_peer_is_refused(struct rank *self)
+{
+    if (self->rank == 0) {
+        connect_all(self);
+        expect_failure(self, 1, fault.words);
+        meet_all(self);
+        return;
+    }
+    struct lp_verbs_card card = {0};
+    struct lp_verbs_link link = {.card = &card};
+    CHECK_OK(lp_verbs_card_open(&card, 1, LP_PAGE_BYTES, LP_PAGE_BYTES));
+    CHECK_OK(lp_verbs_link_open(&link));
+    write_faultily(self, &link);
+    lp_verbs_link_close(&link);
+    lp_verbs_card_close(&card);
+}
+
+int main(void)
+{
+    static const struct fault faults[] = {
+        {LP_FRAME_MAX_BYTES + 1, 0, "does not allow"}, /* too long a frame */
+        {1U << 20, 0, "does not allow"},               /* a credit for no frame */
+        {15U << 24, 0, "does not allow"},              /* too many requests */
+        {1U << 28, 0, "does not allow"},               /* a grant that was not requested */
+        {8, -8, "to rank 1 failed"},                   /* a write just outside the slots */
+    };
+    if (!is_available(&lp_transport_verbs))
+        return EXIT_SKIPPED;
+    run_job(&lp_transport_verbs, 1, pins_at_most_6_mebibytes);
+    run_job(&lp_transport_verbs, 1, a_low_limit_is_explained_and_the_stated_need_suffices);
+    for (size_t i = 0; i < LP_LENGTH(faults); i++) {
+        fault = faults[i];
+        run_job(&lp_transport_verbs, 2, a_faulty_peer_is_refused);
+    }
+    run_job(&lp_transport_verbs, 3, a_vanished_peer_is_reported_in_words);
+    return EXIT_SUCCESS;
+}
