@@ -14,6 +14,7 @@
 static const struct lp_family *const families[] = {
     &lp_integer_family,
     &lp_minifloat_family,
+    &lp_adaptive_family,
 };
 
 enum { DEFAULT_BLOCK = 64, MAX_REFINE = 7, MAX_TEXT = 200, VALUE_BYTES = 32 };

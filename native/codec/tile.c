@@ -32,12 +32,14 @@ size_t lp_codec_bound(const struct lp_codec *codec, lpcoll_dtype wide, size_t co
 {
     if (codec->exact)
         return count * lp_dtype_info(wide)->size;
+    if (codec->tolerance > 0)
+        return lp_tolerance_bound(wide, count);
     return (size_t)(codec->refine + 1) * codec->family->bound(codec, count);
 }
 
-/* Sets out = addend + pass number `index`, in the tile's type. Returns the pass's size, or 0. */
-static size_t decode_pass(const struct lp_codec *codec, const struct lp_tile *tile, int index,
-                          const uint8_t *payload, size_t bytes, const void *addend, void *out)
+size_t lp_tile_decode_pass(const struct lp_codec *codec, const struct lp_tile *tile, int index,
+                           double factor, const uint8_t *payload, size_t bytes, const void *addend,
+                           void *out)
 {
     struct lp_pass pass = lp_tile_pass(codec, tile, index);
     if (tile->wide == LPCOLL_FLOAT32)
@@ -45,7 +47,7 @@ static size_t decode_pass(const struct lp_codec *codec, const struct lp_tile *ti
     struct lp_workspace *work = tile->scratch;
     size_t size = codec->family->decode(codec, &pass, payload, bytes, NULL, work->narrow);
     if (size)
-        codec->kernels->widen_scaled(work->narrow, 1, addend, out, tile->count);
+        codec->kernels->widen_scaled(work->narrow, factor, addend, out, tile->count);
     return size;
 }
 
@@ -56,6 +58,9 @@ size_t lp_codec_encode(const struct lp_codec *codec, const struct lp_tile *tile,
         lp_deliver(tile->wide, values, NULL, payload, tile->count);
         return lp_codec_bound(codec, tile->wide, tile->count);
     }
+    if (codec->tolerance > 0)
+        return lp_tolerance_encode(codec, tile, values, payload, squared_error);
+
     struct lp_workspace *work = tile->scratch;
     const void *remainder = values;
     size_t bytes = 0;
@@ -73,7 +78,8 @@ size_t lp_codec_encode(const struct lp_codec *codec, const struct lp_tile *tile,
             *squared_error += error;
             return bytes;
         }
-        decode_pass(codec, tile, index, start, size, index ? work->sum : NULL, work->sum);
+        lp_tile_decode_pass(codec, tile, index, 1, start, size, index ? work->sum : NULL,
+                            work->sum);
         codec->kernels->subtract(tile->wide, values, work->sum, work->remainder, tile->count);
         remainder = work->remainder;
     }
@@ -88,14 +94,17 @@ bool lp_codec_decode(const struct lp_codec *codec, const struct lp_tile *tile, c
             lp_deliver(tile->wide, payload, addend, out, tile->count);
         return fits;
     }
+    if (codec->tolerance > 0)
+        return lp_tolerance_decode(codec, tile, payload, bytes, addend, out);
     if (!codec->refine)
-        return bytes > 0 && decode_pass(codec, tile, 0, payload, bytes, addend, out) == bytes;
+        return bytes > 0 &&
+               lp_tile_decode_pass(codec, tile, 0, 1, payload, bytes, addend, out) == bytes;
 
     struct lp_workspace *work = tile->scratch;
     size_t used = 0;
     for (int index = 0; index <= codec->refine; index++) {
-        size_t size = decode_pass(codec, tile, index, (const uint8_t *)payload + used, bytes - used,
-                                  index ? work->sum : NULL, work->sum);
+        size_t size = lp_tile_decode_pass(codec, tile, index, 1, (const uint8_t *)payload + used,
+                                          bytes - used, index ? work->sum : NULL, work->sum);
         if (!size)
             return false;
         used += size;

@@ -15,4 +15,17 @@ struct lp_workspace {
 
 struct lp_pass lp_tile_pass(const struct lp_codec *codec, const struct lp_tile *tile, int index);
 
+/* out = addend + pass number `index`, which in a float64 tile is first multiplied by `factor`.
+ * Returns the pass's size, or 0 if it is malformed. */
+size_t lp_tile_decode_pass(const struct lp_codec *codec, const struct lp_tile *tile, int index,
+                           double factor, const uint8_t *payload, size_t bytes, const void *addend,
+                           void *out);
+
+/* lp_codec_bound, lp_codec_encode and lp_codec_decode for tol=. */
+size_t lp_tolerance_bound(lpcoll_dtype wide, size_t count);
+size_t lp_tolerance_encode(const struct lp_codec *codec, const struct lp_tile *tile,
+                           const void *values, uint8_t *payload, double *squared_error);
+bool lp_tolerance_decode(const struct lp_codec *codec, const struct lp_tile *tile,
+                         const uint8_t *payload, size_t bytes, const void *addend, void *out);
+
 #endif

@@ -50,20 +50,6 @@ LP_INLINE vfloat swap_lanes(vfloat v, int stride)
     return _mm256_permute2f128_ps(v, v, 1);
 }
 
-LP_INLINE int32_t max_across(vint v)
-{
-    for (int stride = LANES / 2; stride > 0; stride /= 2)
-        v = max_int(v, (vint)swap_lanes((vfloat)v, stride));
-    return v[0];
-}
-
-LP_INLINE float sum_across(vfloat v)
-{
-    for (int stride = LANES / 2; stride > 0; stride /= 2)
-        v += swap_lanes(v, stride);
-    return v[0];
-}
-
 LP_INLINE __m256i to_shorts(const vint *group)
 {
     return _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)group[0], (__m256i)group[1]),

@@ -53,16 +53,6 @@ LP_INLINE vfloat swap_lanes(vfloat v, int stride)
     return _mm512_shuffle_f32x4(v, v, 0x4e);
 }
 
-LP_INLINE int32_t max_across(vint v)
-{
-    return _mm512_reduce_max_epi32((__m512i)v);
-}
-
-LP_INLINE float sum_across(vfloat v)
-{
-    return _mm512_reduce_add_ps(v);
-}
-
 LP_INLINE void pack_group(const vint *group, int width, uint8_t *bytes)
 {
     pack_shorts(_mm512_cvtepi32_epi16((__m512i)*group), width, bytes);

@@ -6,29 +6,27 @@
 
 #include "codec/kernels/lanes.h"
 
-/* The step, as a bfloat16, of a block whose largest magnitude has the bits `peak`. */
-LP_INLINE uint16_t integer_step(int32_t peak, int width, enum lp_rounding rounding)
+/* The float32 bits of the step of a block whose largest magnitude has the bits `peak`. It is a
+ * bfloat16: 0 for a block of zeros, and NaN for one that is not finite. */
+LP_INLINE vint integer_step(vint peak, int width, enum lp_rounding rounding)
 {
-    if (peak == 0)
-        return 0;
-    if (peak >= LP_FLOAT_INF)
-        return LP_FLOAT_NAN >> 16;
     float top = (float)((1 << (width - 1)) - 1);
-    uint32_t ideal = lp_float_bits(lp_float_from((uint32_t)peak) / top);
+    float reach = rounding == LP_DITHER ? top + 0.5F : top;
+    vint step = bits_of(from_bits(min_int(peak, all_ints(LP_FLOAT_MAX))) / top);
     /* Always rounding the step up would inflate the peak at each hop of a ring. Up to 8 bits, the
      * nearest step still leaves the peak within half a step of the top code. */
-    uint32_t step = (ideal + (rounding == LP_NEAREST && width <= 8 ? 0x8000 : 0xffff)) >> 16;
-    float reach = rounding == LP_DITHER ? top + 0.5F : top;
-    uint32_t largest = (lp_float_bits(FLT_MAX / reach) - 1) >> 16;
-    return (uint16_t)LP_MAX(LP_MIN(step, largest), (uint32_t)LP_FLOAT_MIN_NORMAL >> 16);
+    step += rounding == LP_NEAREST && width <= 8 ? 0x8000 : 0xffff;
+    step = min_int(step, all_ints((int32_t)lp_float_bits(FLT_MAX / reach) - 1));
+    step = max_int(step, all_ints(LP_FLOAT_MIN_NORMAL)) & ~0xffff & mask_of(peak != 0);
+    return select_int(mask_of(peak < LP_FLOAT_INF), step, all_ints(LP_FLOAT_NAN));
 }
 
-/* Encodes the values from `start` to `end`. Returns their squared error, in steps. */
-LP_INLINE float integer_encode_block(const float *values, size_t start, size_t end, float step,
-                                     int width, enum lp_rounding rounding, uint64_t noise,
-                                     uint8_t *codes)
+/* Encodes the values from `start` to `end`. Returns their squared errors, in steps. */
+LP_INLINE vfloat integer_encode_block(const float *values, size_t start, size_t end, float inverse,
+                                      int width, enum lp_rounding rounding, uint64_t noise,
+                                      uint8_t *codes)
 {
-    float top = (float)((1 << (width - 1)) - 1), inverse = 1 / step;
+    float top = (float)((1 << (width - 1)) - 1);
     vfloat squares = all_floats(0);
     for (size_t first = start; first < end; first += LP_GROUP) {
         vint group[GROUP_VECTORS];
@@ -44,8 +42,9 @@ LP_INLINE float integer_encode_block(const float *values, size_t start, size_t e
             group[i] = code & ((1 << width) - 1);
         }
         put_group(group, width, codes, first);
+        prefetch(values, first + PREFETCH_VALUES);
     }
-    return sum_across(squares);
+    return squares;
 }
 
 LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rounding,
@@ -53,19 +52,28 @@ LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rou
                                    uint8_t *scales)
 {
     double squared_error = 0;
-    for (size_t start = 0; start < pass.count; start += block, scales += 2) {
-        size_t end = LP_MIN(start + block, pass.count);
-        int32_t peak = peak_bits(values + start, end - start);
-        uint16_t stored = integer_step(peak, width, rounding);
-        memcpy(scales, &stored, sizeof stored);
-        if (peak == 0 || peak >= LP_FLOAT_INF) {
-            clear_codes(width, codes, start, end);
-            continue;
+    for (size_t start = 0; start < pass.count;) {
+        vint step = integer_step(batch_peaks(values, start, block, pass.count), width, rounding);
+        vint usable = mask_of(step != 0) & mask_of(step != LP_FLOAT_NAN);
+        vfloat unit = select_float(usable, from_bits(step), all_floats(1)), squares[LANES];
+        int32_t steps[LANES];
+        float inverses[LANES];
+        store_ints(steps, step);
+        store(inverses, 1 / unit);
+        for (size_t lane = 0; lane < LANES; lane++, start += block) {
+            size_t end = LP_MIN(start + block, pass.count);
+            squares[lane] = all_floats(0);
+            if (start >= end)
+                continue;
+            memcpy(scales, &(uint16_t){(uint16_t)(steps[lane] >> 16)}, 2);
+            scales += 2;
+            if (steps[lane] == 0 || steps[lane] == LP_FLOAT_NAN)
+                clear_codes(width, codes, start, end);
+            else
+                squares[lane] = integer_encode_block(values, start, end, inverses[lane], width,
+                                                     rounding, pass.noise, codes);
         }
-        float step = lp_float_from((uint32_t)stored << 16);
-        squared_error +=
-            (double)step * step *
-            integer_encode_block(values, start, end, step, width, rounding, pass.noise, codes);
+        squared_error += batch_error(squares, unit);
     }
     return squared_error;
 }

@@ -24,9 +24,44 @@ typedef void lp_decode_kernel(const struct lp_codec *codec, const struct lp_pass
                               const uint8_t *codes, const uint8_t *scales, const float *addend,
                               float *out);
 
+/* The blocks of one pass of `adaptive`. Arrays are zero from `count` to the next whole group. */
+enum {
+    LP_ADAPTIVE_BLOCK = 32,
+    LP_ADAPTIVE_BLOCKS = LP_TILE_VALUES / LP_ADAPTIVE_BLOCK,
+    LP_ADAPTIVE_MAX_WIDTH = 16,
+    LP_SCALE_SHIFT = 20, /* a scale is the top bits of a float32 */
+    LP_SCALES_PER_OCTAVE = 8,
+    LP_LEVELS_PER_SCALE = LP_ADAPTIVE_BLOCKS, /* position breaks the ties between equal scales */
+    LP_LEVELS_PER_BIT = LP_SCALES_PER_OCTAVE * LP_LEVELS_PER_SCALE,
+    /* Any other symbol is 2 + 2 * (how far the block's scale is below the top) + is_rotated. */
+    LP_SYMBOL_ZERO = 0,
+    LP_SYMBOL_NAN = 1,
+};
+struct lp_adaptive_plan {
+    int32_t symbols[LP_ADAPTIVE_BLOCKS];
+    size_t count;
+    int32_t top_scale;
+    int32_t symbol_width;
+    int32_t level, least_width; /* these give each block's width */
+    float limit;                /* decoded magnitudes are cut off here */
+};
+
 struct lp_kernels {
     lp_encode_kernel *integer_encode, *minifloat_encode;
     lp_decode_kernel *integer_decode, *minifloat_decode;
+
+    /* Rotates plan->count blocks, and sets the plan's symbols, top scale and symbol width. Its
+     * limit becomes the largest magnitude in the finite blocks. */
+    void (*adaptive_survey)(const float *values, float *rotated, struct lp_adaptive_plan *plan);
+    size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan);
+    double (*adaptive_encode)(const struct lp_adaptive_plan *plan, enum lp_rounding rounding,
+                              uint64_t noise, const float *values, const float *rotated,
+                              uint8_t *codes);
+    void (*adaptive_decode)(const struct lp_adaptive_plan *plan, enum lp_rounding rounding,
+                            uint64_t noise, const uint8_t *codes, const float *addend, float *out);
+    /* `count` codes of one width below 16, rounded up to whole groups. */
+    void (*pack)(const int32_t *codes, size_t count, int width, uint8_t *bytes);
+    void (*unpack)(const uint8_t *bytes, size_t count, int width, int32_t *codes);
 
     /* As in arith.h, but sum_squares first multiplies each value by `factor`. */
     void (*combine)(lpcoll_dtype dtype, lpcoll_op op, const void *left, const void *right,

@@ -5,7 +5,6 @@
  *   mask_of(comparison)       all ones where it holds
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
  *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0
- *   max_across, sum_across    of all lanes; the order of the sum is free
  *   swap_lanes(v, stride)     lane i takes lane i ^ stride
  *   pack_group, unpack_group  LP_GROUP codes of up to 16 bits, laid out as in bit_stream.h
  *   pack_whole, unpack_whole  the same for widths of 8 and 16, and without LP_CODE_SLACK */
@@ -17,7 +16,10 @@
 #include "codec/kernels/float_bits.h"
 #include "codec/kernels/kernels.h"
 
-enum { GROUP_VECTORS = LP_GROUP / LANES };
+enum { GROUP_VECTORS = LP_GROUP / LANES, PREFETCH_VALUES = 2048 };
+
+/* For short loops whose counter must become a constant. */
+#define UNROLLED _Pragma("GCC unroll 16")
 
 LP_INLINE vfloat load(const float *values)
 {
@@ -27,6 +29,18 @@ LP_INLINE vfloat load(const float *values)
 }
 
 LP_INLINE void store(float *values, vfloat v)
+{
+    memcpy(values, &v, sizeof v);
+}
+
+LP_INLINE vint load_ints(const int32_t *values)
+{
+    vint v;
+    memcpy(&v, values, sizeof v);
+    return v;
+}
+
+LP_INLINE void store_ints(int32_t *values, vint v)
 {
     memcpy(values, &v, sizeof v);
 }
@@ -58,9 +72,7 @@ LP_INLINE vint all_ints(int32_t value)
 LP_INLINE vint lane_numbers(void)
 {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    vint v;
-    memcpy(&v, numbers, sizeof v);
-    return v;
+    return load_ints(numbers);
 }
 
 LP_INLINE vint shift_left(vint v, int count)
@@ -99,14 +111,59 @@ LP_INLINE vfloat clamp(vfloat v, float limit)
     return max_float(min_float(v, all_floats(limit)), all_floats(-limit));
 }
 
-/* The bits of the largest magnitude: LP_FLOAT_INF or more if any value is not finite. */
-LP_INLINE int32_t peak_bits(const float *values, size_t count)
+/* Kernels take blocks in batches of LANES, so that what is computed per block fills a vector too.
+ * This reduces each of LANES vectors to the lane of its own number, and overwrites them. */
+enum fold { FOLD_SUM, FOLD_PEAK };
+LP_INLINE vfloat fold_each(vfloat *vectors, enum fold fold)
 {
-    vint peak = all_ints(0);
-    for (size_t group = 0; group < count; group += LP_GROUP)
-        for (size_t i = 0; i < LP_GROUP; i += LANES)
-            peak = max_int(peak, magnitude_bits(load(values + group + i)));
-    return max_across(peak);
+    UNROLLED for (int stride = LANES / 2; stride > 0; stride /= 2)
+    {
+        vint upper = mask_of((lane_numbers() & stride) != 0);
+        UNROLLED for (int i = 0; i < stride; i++)
+        {
+            vfloat own = select_float(upper, vectors[i + stride], vectors[i]);
+            vfloat other = swap_lanes(select_float(upper, vectors[i], vectors[i + stride]), stride);
+            vectors[i] =
+                fold == FOLD_SUM ? own + other : from_bits(max_int(bits_of(own), bits_of(other)));
+        }
+    }
+    return vectors[0];
+}
+
+/* The bits of the largest magnitude in each block of the batch at `start`: LP_FLOAT_INF or more
+ * for a block that is not finite, and 0 for one beyond `count`. */
+LP_INLINE vint batch_peaks(const float *values, size_t start, size_t block, size_t count)
+{
+    vfloat peaks[LANES];
+    for (size_t lane = 0; lane < LANES; lane++, start += block) {
+        vint peak = all_ints(0);
+        for (size_t first = start; first < LP_MIN(start + block, count); first += LP_GROUP)
+            for (size_t i = 0; i < LP_GROUP; i += LANES)
+                peak = max_int(peak, magnitude_bits(load(values + first + i)));
+        peaks[lane] = from_bits(peak);
+    }
+    return bits_of(fold_each(peaks, FOLD_PEAK));
+}
+
+/* The squared error of a batch. Each block's squares are in a unit of its own, in which they
+ * neither overflow nor vanish. A block whose sum is not finite is left out. */
+LP_INLINE double batch_error(vfloat *squares, vfloat unit)
+{
+    vint sum = bits_of(fold_each(squares, FOLD_SUM)) & LP_FLOAT_MAGNITUDE;
+    float sums[LANES], units[LANES];
+    store(sums, from_bits(sum & mask_of(sum < LP_FLOAT_INF)));
+    store(units, unit);
+    double total = 0;
+    for (size_t lane = 0; lane < LANES; lane++)
+        total += (double)units[lane] * units[lane] * sums[lane];
+    return total;
+}
+
+/* Encoders read a batch or a tile at once and then compute. Meanwhile this fetches the next one,
+ * which need not exist. */
+LP_INLINE void prefetch(const float *values, size_t at)
+{
+    __builtin_prefetch((const void *)((uintptr_t)values + at * sizeof *values), 0, 2);
 }
 
 /* out[at] = addend[at] + v. Processors disagree on which NaN a sum gives, so it is replaced. */

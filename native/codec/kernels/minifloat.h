@@ -92,16 +92,21 @@ LP_INLINE vfloat minifloat_value(struct minifloat format, vint code, vfloat rand
     return value;
 }
 
-/* The exponent of the scale of a finite block. */
-LP_INLINE int minifloat_scale(struct minifloat format, int32_t peak)
+/* The E8M0 scale of a block whose largest magnitude has the bits `peak`. */
+LP_INLINE vint minifloat_scale(struct minifloat format, vint peak)
 {
     int32_t largest = normal_bits(format, format.largest);
-    int exponent = (peak >> 23) - (largest >> 23);
+    vint scale = (peak >> 23) - (largest >> 23) + SCALE_BIAS;
     /* Saturating would bias random rounding, but in float32's top binade it avoids an overflow. */
-    bool saturates = (format.scaling == LP_SCALE_MX && format.rounding == LP_NEAREST) ||
-                     peak >> 23 == LP_FLOAT_MAX >> 23;
-    exponent += !saturates && (peak & 0x7fffff) > (largest & 0x7fffff);
-    return LP_MAX(exponent, -SCALE_BIAS);
+    if (format.scaling != LP_SCALE_MX || format.rounding != LP_NEAREST)
+        scale -= mask_of((peak & 0x7fffff) > (largest & 0x7fffff)) & mask_of(peak < 254 << 23);
+    scale = max_int(scale, all_ints(0));
+    return select_int(mask_of(peak < LP_FLOAT_INF), scale, all_ints(SCALE_NAN));
+}
+
+LP_INLINE vfloat from_e8m0(vint scale)
+{
+    return from_bits(max_int(shift_left(scale, 23), all_ints(LP_FLOAT_MIN_NORMAL / 2)));
 }
 
 /* The float32 bits at which scaled magnitudes are cut off before they are rounded. */
@@ -114,16 +119,24 @@ LP_INLINE int32_t minifloat_limit(struct minifloat format, int shift)
     return LP_MIN(normal_bits(format, format.largest), still_finite);
 }
 
-/* Encodes the values from `start` to `end`, which have the scale 2^exponent and the largest
- * magnitude `peak`. Returns their squared error. */
-LP_INLINE double minifloat_encode_block(struct minifloat format, struct lp_pass pass,
-                                        const float *values, size_t start, size_t end, int32_t peak,
-                                        int exponent, uint8_t *codes)
+/* What the encoder knows of each block of a batch. */
+struct minifloat_batch {
+    int32_t peak[LANES], stored[LANES];
+    float scale[LANES], inverse[LANES];
+    float per_unit[LANES]; /* turns an error into the unit of batch_error */
+};
+
+/* Encodes the values from `start` to `end`, as block `lane` of the batch. Returns their squared
+ * errors. */
+LP_INLINE vfloat minifloat_encode_block(struct minifloat format, struct lp_pass pass,
+                                        const struct minifloat_batch *batch, size_t lane,
+                                        const float *values, size_t start, size_t end,
+                                        uint8_t *codes)
 {
-    float scale = lp_float_power(exponent), inverse = lp_float_power(-exponent);
+    float scale = batch->scale[lane], inverse = batch->inverse[lane];
+    float per_unit = batch->per_unit[lane];
+    bool has_specials = !format.has_blocks && batch->peak[lane] >= LP_FLOAT_INF;
     vint limit = all_ints(minifloat_limit(format, pass.shift));
-    /* Errors are squared in units of the peak, where they neither overflow nor vanish. */
-    int unit = LP_MIN(LP_MAX(peak >> 23, 1), 253) - 127;
     vfloat squares = all_floats(0);
     for (size_t first = start; first < end; first += LP_GROUP) {
         vint group[GROUP_VECTORS];
@@ -133,9 +146,9 @@ LP_INLINE double minifloat_encode_block(struct minifloat format, struct lp_pass 
             vint scaled = min_int(magnitude_bits(value * inverse), limit);
             vint code = minifloat_round(format, scaled, random);
             vfloat error = minifloat_value(format, code, random) * scale - magnitude(value);
-            error *= lp_float_power(-unit);
+            error *= per_unit;
             squares += error * error;
-            if (!format.has_blocks && peak >= LP_FLOAT_INF) {
+            if (has_specials) {
                 vint bits = magnitude_bits(value);
                 code = select_int(mask_of(bits == LP_FLOAT_INF), all_ints(format.infinity), code);
                 code = select_int(mask_of(bits > LP_FLOAT_INF), all_ints(format.nan), code);
@@ -143,30 +156,42 @@ LP_INLINE double minifloat_encode_block(struct minifloat format, struct lp_pass 
             group[i] = code | shift_left((vint)((vuint)bits_of(value) >> 31), format.width - 1);
         }
         put_group(group, format.width, codes, first);
+        prefetch(values, first + PREFETCH_VALUES);
     }
-    float sum = sum_across(squares);
-    return isfinite(sum) ? sum * lp_double_power(2 * unit) : 0;
+    return squares;
 }
 
 LP_INLINE double minifloat_encode_as(struct minifloat format, size_t block, struct lp_pass pass,
                                      const float *values, uint8_t *codes, uint8_t *scales)
 {
     double squared_error = 0;
-    for (size_t start = 0; start < pass.count; start += block) {
-        size_t end = LP_MIN(start + block, pass.count);
-        int32_t peak = peak_bits(values + start, end - start);
-        int exponent = format.scaling == LP_SCALE_APS ? -pass.shift : 0;
-        if (format.has_blocks) {
-            if (peak >= LP_FLOAT_INF) {
-                *scales++ = SCALE_NAN;
-                clear_codes(format.width, codes, start, end);
+    for (size_t start = 0; start < pass.count;) {
+        vint peak = batch_peaks(values, start, block, pass.count);
+        vint scale =
+            format.has_blocks ? minifloat_scale(format, peak) : all_ints(SCALE_BIAS - pass.shift);
+        vint unit = max_int(min_int(peak >> 23, all_ints(253)), all_ints(1));
+        struct minifloat_batch batch;
+        store_ints(batch.peak, peak);
+        store_ints(batch.stored, scale);
+        store(batch.scale, from_e8m0(scale));
+        store(batch.inverse, from_e8m0(2 * SCALE_BIAS - scale));
+        store(batch.per_unit, from_e8m0(2 * SCALE_BIAS - unit));
+
+        vfloat squares[LANES];
+        for (size_t lane = 0; lane < LANES; lane++, start += block) {
+            size_t end = LP_MIN(start + block, pass.count);
+            squares[lane] = all_floats(0);
+            if (start >= end)
                 continue;
-            }
-            exponent = minifloat_scale(format, peak);
-            *scales++ = (uint8_t)(exponent + SCALE_BIAS);
+            if (format.has_blocks)
+                *scales++ = (uint8_t)batch.stored[lane];
+            if (batch.stored[lane] == SCALE_NAN)
+                clear_codes(format.width, codes, start, end);
+            else
+                squares[lane] =
+                    minifloat_encode_block(format, pass, &batch, lane, values, start, end, codes);
         }
-        squared_error +=
-            minifloat_encode_block(format, pass, values, start, end, peak, exponent, codes);
+        squared_error += batch_error(squares, from_e8m0(unit));
     }
     return squared_error;
 }
@@ -192,7 +217,7 @@ LP_INLINE void minifloat_decode_as(struct minifloat format, size_t block, struct
 {
     for (size_t start = 0; start < pass.count; start += block) {
         size_t end = LP_MIN(start + block, pass.count);
-        int exponent = format.scaling == LP_SCALE_APS ? -pass.shift : 0;
+        int exponent = -pass.shift;
         if (format.has_blocks)
             exponent = *scales++ - SCALE_BIAS;
         if (exponent == SCALE_NAN - SCALE_BIAS) {

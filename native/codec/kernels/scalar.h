@@ -53,16 +53,6 @@ LP_INLINE vfloat max_float(vfloat a, vfloat b)
     return LP_MAX(a, b);
 }
 
-LP_INLINE int32_t max_across(vint v)
-{
-    return v;
-}
-
-LP_INLINE float sum_across(vfloat v)
-{
-    return v;
-}
-
 LP_INLINE vfloat swap_lanes(vfloat v, int stride)
 {
     (void)stride;

@@ -1,4 +1,5 @@
 /* Compiles every kernel for the including file's instruction set, as the table KERNELS. */
+#include "codec/kernels/adaptive.h"
 #include "codec/kernels/integer.h"
 #include "codec/kernels/loops.h"
 #include "codec/kernels/minifloat.h"
@@ -8,6 +9,12 @@ const struct lp_kernels KERNELS = {
     .integer_decode = integer_decode,
     .minifloat_encode = minifloat_encode,
     .minifloat_decode = minifloat_decode,
+    .adaptive_survey = adaptive_survey,
+    .adaptive_code_bytes = adaptive_code_bytes,
+    .adaptive_encode = adaptive_encode,
+    .adaptive_decode = adaptive_decode,
+    .pack = pack,
+    .unpack = unpack,
     .combine = combine,
     .convert = convert,
     .divide = divide,
