@@ -1,0 +1,107 @@
+/* A schedule is one rank's part in a collective: who sends which shard to whom, and when.
+ *
+ * It is a list of steps. A step takes one shard's values from its sources, in the order listed,
+ * and hands what it makes of them to its targets, whose steps are in the next stage. A rank has at
+ * most one step for each shard and stage.
+ *
+ * A rank receives in the order of its steps and their sources, and sends in the order of its steps
+ * and their targets. All those orders must fit into one global order of messages; then the
+ * schedule cannot deadlock, however little the links buffer. tests/native/test_schedule.c checks
+ * that for every algorithm. */
+#ifndef LP_SCHEDULE_SCHEDULE_H
+#define LP_SCHEDULE_SCHEDULE_H
+
+#include <stdbool.h>
+
+#include "schedule/topology.h"
+
+enum lp_role {
+    LP_PARTIAL, /* reduces, and passes the partial result on */
+    LP_RESULT,  /* reduces, stores the final result, and passes it on */
+    LP_RELAY,   /* stores the final result of its one source, and passes the same bytes on */
+};
+
+struct lp_step {
+    int shard;
+    int stage;
+    enum lp_role role;
+    bool adds_input; /* this rank's input comes before the sources */
+    bool exact;      /* the codec is not applied to what this step makes */
+    bool kept;       /* this rank's next step names the rank itself as a source, to get the same */
+    int author;      /* the lowest of the ranks that make these very values, if there are several */
+    int first_source, source_count; /* in lp_schedule.peers */
+    int first_target, target_count;
+};
+
+struct lp_schedule {
+    int rank;
+
+    /* The same on every rank. */
+    int shard_count;
+    int stage_count;
+    int roundings; /* the most that any value goes through */
+    int width;     /* about how many messages a rank has in flight for one piece of each shard */
+    /* If set, step i is in stage i, and a batch of pieces goes through all stages before the next
+     * starts. If not, all stages work at once, each on a later batch than the next. */
+    bool sequential;
+    bool mixes_exact; /* some messages travel exact under a lossy codec */
+
+    struct lp_step *steps;
+    int step_count, step_capacity;
+    int *peers;
+    int peer_count, peer_capacity;
+    bool out_of_memory;
+};
+
+struct lp_algorithm {
+    const char *name;
+    void (*allreduce)(struct lp_schedule *schedule, const struct lp_topology *topology);
+};
+
+extern const struct lp_algorithm lp_ring, lp_tree, lp_direct, lp_doubling, lp_hierarchical;
+
+enum { LP_ALGORITHM_COUNT = 5 };
+extern const struct lp_algorithm *const lp_algorithms[LP_ALGORITHM_COUNT];
+
+/* Sets *algorithm to NULL for "auto". */
+lpcoll_result lp_algorithm_find(const char *name, const struct lp_algorithm **algorithm);
+
+/* Resolves "auto", from nothing that could differ between ranks or between runs. */
+const struct lp_algorithm *lp_algorithm_choose(const struct lp_topology *topology, uint64_t bytes,
+                                               bool lossy);
+
+lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
+                                const struct lp_topology *topology, int rank);
+void lp_schedule_free(struct lp_schedule *schedule);
+
+static inline int lp_step_source(const struct lp_schedule *schedule, const struct lp_step *step,
+                                 int index)
+{
+    return schedule->peers[step->first_source + index];
+}
+
+static inline int lp_step_target(const struct lp_schedule *schedule, const struct lp_step *step,
+                                 int index)
+{
+    return schedule->peers[step->first_target + index];
+}
+
+/* For the algorithms: add a step, then its sources, then its targets. The step is this rank's own
+ * work unless lp_schedule_share names another author. */
+void lp_schedule_step(struct lp_schedule *schedule, struct lp_step step);
+void lp_schedule_share(struct lp_schedule *schedule, int author);
+void lp_schedule_from(struct lp_schedule *schedule, int source);
+void lp_schedule_to(struct lp_schedule *schedule, int target);
+
+/* `index` modulo `count`, for an index that may be negative. */
+static inline int lp_wrap(int index, int count)
+{
+    return (index % count + count) % count;
+}
+
+static inline int lp_floor_log2(int value)
+{
+    return 31 - __builtin_clz((unsigned)value);
+}
+
+#endif
