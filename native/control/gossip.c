@@ -1,0 +1,264 @@
+#include "control/gossip.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "base/fd.h"
+
+enum kind { QUESTION = 1, ANSWER, VERDICT, LOSS, GOODBYE };
+
+enum { SILENT_AFTER_ROUNDS = 2, MAX_HOPS = LP_MAX_NEIGHBOURS / 2 };
+
+_Static_assert(1 << LP_MAX_NEIGHBOURS / 2 >= LPCOLL_MAX_RANKS, "two links per power of two");
+
+static const struct lp_suspect nobody = {.rank = LP_NO_RANK};
+
+int lp_gossip_degree(int size)
+{
+    int degree = 0;
+    while (1 << degree < size)
+        degree++;
+    return degree;
+}
+
+void lp_gossip_init(struct lp_gossip *gossip, int rank, int size)
+{
+    *gossip = (struct lp_gossip){.rank = rank, .size = size, .suspect = nobody};
+    strcpy(gossip->history[0].collective, "set-up");
+}
+
+/* ---- Speaking ---- */
+
+/* A link has one open question and a few notices at most, so the socket always has room. If it is
+ * broken, reading will find out. */
+static void tell(const struct lp_neighbour *neighbour, enum kind kind, const void *body,
+                 size_t bytes)
+{
+    struct lp_gossip_message message;
+    memset(&message, 0, sizeof message);
+    message.kind = kind;
+    if (body)
+        memcpy(&message.notice, body, bytes);
+    if (neighbour->fd >= 0)
+        send(neighbour->fd, &message, sizeof message, MSG_NOSIGNAL);
+}
+
+static void tell_all(const struct lp_gossip *gossip, enum kind kind, const struct lp_notice *notice)
+{
+    for (int i = 0; i < gossip->neighbour_count; i++)
+        tell(&gossip->neighbours[i], kind, notice, sizeof *notice);
+}
+
+static void tell_status(const struct lp_gossip *gossip, const struct lp_neighbour *neighbour,
+                        enum kind kind)
+{
+    struct lp_status status = {gossip->history[gossip->call % LP_CALLS_REMEMBERED],
+                               gossip->suspect};
+    tell(neighbour, kind, &status, sizeof status);
+}
+
+void lp_gossip_declare(struct lp_gossip *gossip, const struct lp_notice *verdict)
+{
+    if (gossip->verdict.error.code != LPCOLL_SUCCESS &&
+        gossip->verdict.from_call <= verdict->from_call)
+        return;
+    gossip->verdict = *verdict;
+    tell_all(gossip, VERDICT, verdict);
+}
+
+void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *error)
+{
+    if (gossip->loss.error.code != LPCOLL_SUCCESS)
+        return;
+    gossip->loss.error = *error;
+    tell_all(gossip, LOSS, &gossip->loss);
+}
+
+void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd)
+{
+    if (gossip->neighbour_count == LP_MAX_NEIGHBOURS) {
+        lp_fd_close(&fd);
+        return;
+    }
+    struct lp_neighbour *neighbour = &gossip->neighbours[gossip->neighbour_count++];
+    *neighbour = (struct lp_neighbour){.fd = fd, .rank = rank, .answer.suspect = nobody};
+    if (gossip->verdict.error.code != LPCOLL_SUCCESS)
+        tell(neighbour, VERDICT, &gossip->verdict, sizeof gossip->verdict);
+    if (gossip->loss.error.code != LPCOLL_SUCCESS)
+        tell(neighbour, LOSS, &gossip->loss, sizeof gossip->loss);
+}
+
+void lp_gossip_leave(struct lp_gossip *gossip)
+{
+    for (int i = 0; i < gossip->neighbour_count; i++) {
+        tell(&gossip->neighbours[i], GOODBYE, NULL, 0);
+        lp_fd_close(&gossip->neighbours[i].fd);
+    }
+}
+
+/* ---- Comparing calls ---- */
+
+void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature)
+{
+    gossip->call = signature->call;
+    gossip->history[signature->call % LP_CALLS_REMEMBERED] = *signature;
+    gossip->suspect = nobody;
+}
+
+/* NULL if this rank has not made that call yet, or made it long ago. */
+static const struct lp_signature *recall(const struct lp_gossip *gossip, uint64_t call)
+{
+    const struct lp_signature *signature = &gossip->history[call % LP_CALLS_REMEMBERED];
+    return signature->call == call ? signature : NULL;
+}
+
+static void compare(struct lp_gossip *gossip, int rank, const struct lp_signature *theirs)
+{
+    const struct lp_signature *mine = recall(gossip, theirs->call);
+    if (!mine || mine->hash == theirs->hash)
+        return;
+    struct lp_notice verdict = {.error = {.code = LPCOLL_ERROR_MISMATCH, .rank = rank},
+                                .from_call = theirs->call,
+                                .blamed_hash = theirs->hash,
+                                .other_rank = gossip->rank};
+    lp_signature_contrast(rank, theirs, gossip->rank, mine, verdict.error.message,
+                          sizeof verdict.error.message);
+    lp_gossip_declare(gossip, &verdict);
+}
+
+struct lp_error lp_gossip_verdict(const struct lp_gossip *gossip)
+{
+    const struct lp_notice *verdict = &gossip->verdict;
+    struct lp_error error = verdict->error;
+    const struct lp_signature *mine = recall(gossip, verdict->from_call);
+    if (error.code == LPCOLL_ERROR_MISMATCH && mine && mine->hash == verdict->blamed_hash)
+        error.rank = verdict->other_rank;
+    return error;
+}
+
+/* ---- Finding who is late ---- */
+
+static struct lp_suspect suspect_through(const struct lp_gossip *gossip,
+                                         const struct lp_neighbour *neighbour)
+{
+    if (neighbour->fd >= 0 && neighbour->unanswered >= SILENT_AFTER_ROUNDS)
+        return (struct lp_suspect){.rank = neighbour->rank, .silent = true};
+    if (neighbour->fd < 0 || neighbour->asked_in != gossip->call)
+        return nobody;
+
+    /* A neighbour that is itself waiting for someone is not to blame. */
+    struct lp_suspect theirs = neighbour->answer.suspect;
+    if (theirs.rank != LP_NO_RANK && theirs.rank != gossip->rank && theirs.hops < MAX_HOPS) {
+        theirs.hops++;
+        return theirs;
+    }
+    if (neighbour->unanswered == 0 && neighbour->answer.signature.call < gossip->call)
+        return (struct lp_suspect){.rank = neighbour->rank};
+    return nobody;
+}
+
+void lp_gossip_ask(struct lp_gossip *gossip)
+{
+    gossip->suspect = nobody;
+    for (int i = 0; i < gossip->neighbour_count; i++) {
+        struct lp_suspect suspect = suspect_through(gossip, &gossip->neighbours[i]);
+        if (suspect.rank != LP_NO_RANK &&
+            (gossip->suspect.rank == LP_NO_RANK || suspect.hops < gossip->suspect.hops))
+            gossip->suspect = suspect;
+    }
+    for (int i = 0; i < gossip->neighbour_count; i++) {
+        struct lp_neighbour *neighbour = &gossip->neighbours[i];
+        if (neighbour->unanswered++ == 0) {
+            neighbour->asked_in = gossip->call;
+            tell_status(gossip, neighbour, QUESTION);
+        }
+    }
+}
+
+/* ---- Listening ---- */
+
+static bool is_rank(const struct lp_gossip *gossip, int rank)
+{
+    return rank >= LP_NO_RANK && rank < gossip->size;
+}
+
+static bool hear_status(struct lp_gossip *gossip, struct lp_neighbour *neighbour, enum kind kind,
+                        struct lp_status *status)
+{
+    if (!is_rank(gossip, status->suspect.rank))
+        return false;
+    lp_signature_terminate(&status->signature);
+    compare(gossip, neighbour->rank, &status->signature);
+    if (kind == QUESTION) {
+        tell_status(gossip, neighbour, ANSWER);
+    } else {
+        neighbour->answer = *status;
+        neighbour->unanswered = 0;
+    }
+    return true;
+}
+
+static bool hear_notice(struct lp_gossip *gossip, enum kind kind, struct lp_notice *notice)
+{
+    struct lp_error *error = &notice->error;
+    if (error->code < LPCOLL_ERROR_MISMATCH || error->code > LPCOLL_ERROR_TIMEOUT ||
+        !is_rank(gossip, error->rank) || !is_rank(gossip, notice->other_rank))
+        return false;
+    error->message[sizeof error->message - 1] = '\0';
+    if (kind == VERDICT)
+        lp_gossip_declare(gossip, notice);
+    else
+        lp_gossip_report_loss(gossip, error);
+    return true;
+}
+
+/* False if the message is malformed. */
+static bool hear(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
+{
+    struct lp_gossip_message *message = &neighbour->incoming;
+    switch (message->kind) {
+    case QUESTION:
+    case ANSWER:
+        return hear_status(gossip, neighbour, message->kind, &message->status);
+    case VERDICT:
+    case LOSS:
+        return hear_notice(gossip, message->kind, &message->notice);
+    case GOODBYE:
+        neighbour->leaving = true;
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void lose(struct lp_gossip *gossip, struct lp_neighbour *neighbour, const char *how)
+{
+    lp_fd_close(&neighbour->fd);
+    if (neighbour->leaving)
+        return;
+    lp_fail(LPCOLL_ERROR_PEER, neighbour->rank,
+            "lost rank %d: it died, or exited without closing its communicator (%s)",
+            neighbour->rank, how);
+    lp_gossip_report_loss(gossip, lp_error_last());
+}
+
+void lp_gossip_read(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
+{
+    while (neighbour->fd >= 0) {
+        ssize_t got = recv(neighbour->fd, (char *)&neighbour->incoming + neighbour->incoming_bytes,
+                           sizeof neighbour->incoming - neighbour->incoming_bytes, 0);
+        if (got < 0 && errno == EAGAIN)
+            return;
+        if (got <= 0) {
+            lose(gossip, neighbour, got ? strerror(errno) : "its connection closed");
+            return;
+        }
+        neighbour->incoming_bytes += (size_t)got;
+        if (neighbour->incoming_bytes == sizeof neighbour->incoming) {
+            neighbour->incoming_bytes = 0;
+            if (!hear(gossip, neighbour))
+                lose(gossip, neighbour, "it sent a malformed message");
+        }
+    }
+}

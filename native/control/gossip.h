@@ -1,0 +1,96 @@
+/* What ranks tell each other over the control links.
+ *
+ * Rank r is linked to r +- 1, 2, 4, ..., so news reaches everyone within a few hops, and still
+ * does with several ranks gone. Links are silent while all is well. A rank that has waited asks its
+ * neighbours which call they are in: if any two ranks differ, some two neighbours do.
+ *
+ * Nothing here blocks or locks; the monitor serializes access. */
+#ifndef LP_CONTROL_GOSSIP_H
+#define LP_CONTROL_GOSSIP_H
+
+#include <stdbool.h>
+
+#include "base/error.h"
+#include "control/signature.h"
+
+enum { LP_MAX_NEIGHBOURS = 24, LP_CALLS_REMEMBERED = 64 };
+
+/* Why the communicator has ended, or is about to. */
+struct lp_notice {
+    struct lp_error error; /* LPCOLL_SUCCESS while there is none */
+    uint64_t from_call;    /* earlier calls may still finish */
+    /* In a mismatch, ranks that side with error.rank blame `other_rank` instead. */
+    uint64_t blamed_hash;
+    int32_t other_rank;
+};
+
+/* The rank that seems to hold everyone up. */
+struct lp_suspect {
+    int32_t rank;   /* or LP_NO_RANK */
+    uint8_t silent; /* it does not answer; otherwise it has not made the call */
+    uint8_t hops;   /* how far the word has come; this also lets stale word die out */
+};
+
+struct lp_status {
+    struct lp_signature signature; /* of the latest call that the rank has entered */
+    struct lp_suspect suspect;
+};
+
+struct lp_gossip_message {
+    uint32_t kind;
+    union {
+        struct lp_status status;
+        struct lp_notice notice;
+    };
+};
+
+struct lp_neighbour {
+    int fd; /* -1 once closed */
+    int rank;
+    bool leaving;      /* it has said goodbye, so the end of the link is no loss */
+    int unanswered;    /* rounds of asking since the open question was sent */
+    uint64_t asked_in; /* the call in which that was */
+    struct lp_status answer;
+    struct lp_gossip_message incoming;
+    size_t incoming_bytes;
+};
+
+struct lp_gossip {
+    int rank;
+    int size;
+    struct lp_neighbour neighbours[LP_MAX_NEIGHBOURS];
+    int neighbour_count;
+
+    uint64_t call; /* the latest that this rank has entered */
+    struct lp_signature history[LP_CALLS_REMEMBERED];
+    struct lp_suspect suspect;
+
+    struct lp_notice verdict; /* the one that ends the earliest call */
+    /* A rank that vanished. That is no verdict yet: it may have finished its last call and exited
+     * without closing, with its frames still on their way. */
+    struct lp_notice loss;
+};
+
+/* How many ranks each rank dials, and is dialled by: those at distances 1, 2, 4, ... */
+int lp_gossip_degree(int size);
+
+void lp_gossip_init(struct lp_gossip *gossip, int rank, int size);
+void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd);
+void lp_gossip_read(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
+
+void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature);
+
+/* One round of asking; updates the suspect from the answers so far. */
+void lp_gossip_ask(struct lp_gossip *gossip);
+
+/* These spread the news, unless it is no news. */
+void lp_gossip_declare(struct lp_gossip *gossip, const struct lp_notice *verdict);
+void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *error);
+
+/* The verdict as this rank should raise it. */
+struct lp_error lp_gossip_verdict(const struct lp_gossip *gossip);
+
+/* Says goodbye and closes the links. */
+void lp_gossip_leave(struct lp_gossip *gossip);
+
+#endif

@@ -1,0 +1,296 @@
+#include "control/monitor.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/fd.h"
+#include "base/thread.h"
+#include "control/switchboard.h"
+
+/* How long a call may stand still after a rank has vanished, in case that rank's frames are still
+ * arriving. */
+static const double loss_grace = 1.0;
+
+struct lp_monitor {
+    const struct lp_roster *roster;
+    pthread_t thread;
+    bool has_thread;
+    int thread_doorbell;
+    int doorbell;
+    atomic_bool alarmed;         /* there is bad news, so checks must take the lock */
+    _Atomic uint64_t unfinished; /* the first call that this rank has not finished */
+
+    pthread_mutex_t lock; /* guards the rest */
+    bool stopping;
+    struct lp_switchboard *board;
+    struct lp_gossip gossip;
+    int *sockets; /* by peer */
+    struct lp_error failure;
+};
+
+/* ---- Failure; these need the lock ---- */
+
+static void sound_alarm(struct lp_monitor *monitor)
+{
+    atomic_store(&monitor->alarmed, true);
+    lp_doorbell_ring(monitor->doorbell);
+}
+
+/* What is this rank's own trouble is, to the others, the loss of a peer. */
+static struct lp_notice notice_of(const struct lp_monitor *monitor, const struct lp_error *error)
+{
+    int rank = monitor->gossip.rank;
+    struct lp_notice notice = {*error, atomic_load(&monitor->unfinished), .other_rank = rank};
+    if (error->code < LPCOLL_ERROR_MISMATCH || error->code > LPCOLL_ERROR_TIMEOUT) {
+        notice.error = (struct lp_error){.code = LPCOLL_ERROR_PEER, .rank = rank};
+        snprintf(notice.error.message, sizeof notice.error.message, "rank %d failed: %.960s", rank,
+                 error->message);
+    }
+    return notice;
+}
+
+static void fail_with(struct lp_monitor *monitor, const struct lp_error *error)
+{
+    if (monitor->failure.code != LPCOLL_SUCCESS)
+        return;
+    monitor->failure = *error;
+    struct lp_notice notice = notice_of(monitor, error);
+    lp_gossip_declare(&monitor->gossip, &notice);
+    sound_alarm(monitor);
+}
+
+static lpcoll_result judge(struct lp_monitor *monitor, double stalled_for)
+{
+    const struct lp_gossip *gossip = &monitor->gossip;
+    if (gossip->verdict.error.code != LPCOLL_SUCCESS && gossip->verdict.from_call <= gossip->call) {
+        struct lp_error verdict = lp_gossip_verdict(gossip);
+        fail_with(monitor, &verdict);
+    } else if (gossip->loss.error.code != LPCOLL_SUCCESS && stalled_for >= loss_grace) {
+        fail_with(monitor, &gossip->loss.error);
+    }
+    return monitor->failure.code ? lp_error_raise(&monitor->failure) : LPCOLL_SUCCESS;
+}
+
+/* ---- The thread ---- */
+
+static void on_connected(void *context, int peer, enum lp_channel channel, int fd)
+{
+    struct lp_monitor *monitor = context;
+    if (channel == LP_CONTROL_CHANNEL)
+        lp_gossip_add_neighbour(&monitor->gossip, peer, fd);
+    else if (monitor->sockets[peer] < 0)
+        monitor->sockets[peer] = fd;
+    else
+        lp_fd_close(&fd);
+    lp_doorbell_ring(monitor->doorbell);
+}
+
+static void on_connection_failed(void *context)
+{
+    struct lp_monitor *monitor = context;
+    const struct lp_error *error = lp_error_last();
+    if (error->code == LPCOLL_ERROR_PEER)
+        lp_gossip_report_loss(&monitor->gossip, error);
+    else if (atomic_load(&monitor->unfinished) == 0) /* later callers can only be strangers */
+        fail_with(monitor, error);
+}
+
+static void *serve(void *argument)
+{
+    enum { DOORBELL, SWITCHBOARD, NEIGHBOURS };
+    struct lp_monitor *monitor = argument;
+    struct lp_gossip *gossip = &monitor->gossip;
+    struct pollfd events[NEIGHBOURS + LP_MAX_NEIGHBOURS] = {
+        [DOORBELL] = {monitor->thread_doorbell, POLLIN, 0},
+        [SWITCHBOARD] = {lp_switchboard_fd(monitor->board), POLLIN, 0},
+    };
+
+    pthread_mutex_lock(&monitor->lock);
+    while (!monitor->stopping) {
+        int milliseconds = lp_switchboard_advance(monitor->board);
+        if (gossip->verdict.error.code || gossip->loss.error.code)
+            sound_alarm(monitor);
+        int neighbours = gossip->neighbour_count;
+        for (int i = 0; i < neighbours; i++)
+            events[NEIGHBOURS + i] = (struct pollfd){gossip->neighbours[i].fd, POLLIN, 0};
+
+        pthread_mutex_unlock(&monitor->lock);
+        poll(events, NEIGHBOURS + (nfds_t)neighbours, milliseconds);
+        if (events[DOORBELL].revents)
+            lp_doorbell_clear(monitor->thread_doorbell);
+        pthread_mutex_lock(&monitor->lock);
+
+        for (int i = 0; i < neighbours; i++) {
+            if (events[NEIGHBOURS + i].revents)
+                lp_gossip_read(gossip, &gossip->neighbours[i]);
+        }
+    }
+    pthread_mutex_unlock(&monitor->lock);
+    return NULL;
+}
+
+static lpcoll_result start_thread(struct lp_monitor *monitor)
+{
+    const struct lp_roster *roster = monitor->roster;
+    struct lp_switchboard_handler handler = {on_connected, on_connection_failed, monitor};
+    LP_TRY(lp_switchboard_create(roster, handler, &monitor->board));
+    /* Dialling round the circle means that someone notices any rank that died before it called. */
+    for (int level = 0; level < lp_gossip_degree(roster->size); level++)
+        LP_TRY(lp_switchboard_dial(monitor->board, (roster->rank + (1 << level)) % roster->size,
+                                   LP_CONTROL_CHANNEL));
+    LP_TRY(lp_thread_start(&monitor->thread, "lpcoll-control", serve, monitor));
+    monitor->has_thread = true;
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor **monitor)
+{
+    struct lp_monitor *made = lp_allocate(1, sizeof *made);
+    int *sockets = lp_allocate((size_t)roster->size, sizeof *sockets);
+    if (!made || !sockets) {
+        free(made);
+        free(sockets);
+        return LPCOLL_ERROR_SYSTEM;
+    }
+    for (int peer = 0; peer < roster->size; peer++)
+        sockets[peer] = -1;
+    made->roster = roster;
+    made->sockets = sockets;
+    pthread_mutex_init(&made->lock, NULL);
+    lp_gossip_init(&made->gossip, roster->rank, roster->size);
+    made->doorbell = lp_doorbell_open();
+    made->thread_doorbell = lp_doorbell_open();
+    *monitor = made;
+    if (made->doorbell < 0 || made->thread_doorbell < 0)
+        return lp_fail_errno("cannot make an eventfd");
+    return roster->size > 1 ? start_thread(made) : LPCOLL_SUCCESS;
+}
+
+void lp_monitor_stop(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    monitor->stopping = true;
+    lp_doorbell_ring(monitor->thread_doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+    if (monitor->has_thread)
+        pthread_join(monitor->thread, NULL);
+    monitor->has_thread = false;
+
+    pthread_mutex_lock(&monitor->lock);
+    int rank = monitor->gossip.rank;
+    struct lp_error farewell = {.code = LPCOLL_ERROR_PEER, .rank = rank};
+    snprintf(farewell.message, sizeof farewell.message,
+             "rank %d closed its communicator, or exited, before call %" PRIu64, rank,
+             atomic_load(&monitor->unfinished));
+    fail_with(monitor, &farewell);
+    lp_gossip_leave(&monitor->gossip);
+    for (int peer = 0; peer < monitor->gossip.size; peer++)
+        lp_fd_close(&monitor->sockets[peer]);
+    lp_switchboard_destroy(monitor->board);
+    monitor->board = NULL;
+    lp_fd_close(&monitor->doorbell);
+    lp_fd_close(&monitor->thread_doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void lp_monitor_destroy(struct lp_monitor *monitor)
+{
+    if (!monitor)
+        return;
+    pthread_mutex_destroy(&monitor->lock);
+    free(monitor->sockets);
+    free(monitor);
+}
+
+int lp_monitor_doorbell(const struct lp_monitor *monitor)
+{
+    return monitor->doorbell;
+}
+
+/* ---- Connections ---- */
+
+int lp_monitor_missing_neighbour(struct lp_monitor *monitor)
+{
+    const struct lp_gossip *gossip = &monitor->gossip;
+    int size = gossip->size;
+    int missing = LP_NO_RANK;
+    bool counted[LP_MAX_NEIGHBOURS] = {false}; /* two ranks may be linked both ways */
+    pthread_mutex_lock(&monitor->lock);
+    for (int link = 0; link < 2 * lp_gossip_degree(size); link++) {
+        int distance = 1 << link / 2;
+        int peer = (gossip->rank + (link % 2 ? size - distance : distance)) % size;
+        int i = 0;
+        while (i < gossip->neighbour_count && (counted[i] || gossip->neighbours[i].rank != peer))
+            i++;
+        if (i < gossip->neighbour_count)
+            counted[i] = true;
+        else
+            missing = peer;
+    }
+    pthread_mutex_unlock(&monitor->lock);
+    return missing;
+}
+
+lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lpcoll_result result = lp_switchboard_dial(monitor->board, peer, LP_DATA_CHANNEL);
+    lp_doorbell_ring(monitor->thread_doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
+int lp_monitor_socket(struct lp_monitor *monitor, int peer)
+{
+    pthread_mutex_lock(&monitor->lock);
+    int fd = monitor->sockets[peer];
+    pthread_mutex_unlock(&monitor->lock);
+    return fd;
+}
+
+/* ---- Calls ---- */
+
+lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature)
+{
+    pthread_mutex_lock(&monitor->lock);
+    if (monitor->failure.code == LPCOLL_SUCCESS)
+        lp_gossip_enter(&monitor->gossip, signature);
+    lpcoll_result result = judge(monitor, 0);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
+void lp_monitor_finish(struct lp_monitor *monitor)
+{
+    atomic_fetch_add(&monitor->unfinished, 1);
+}
+
+lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for)
+{
+    if (!atomic_load_explicit(&monitor->alarmed, memory_order_relaxed))
+        return LPCOLL_SUCCESS;
+    pthread_mutex_lock(&monitor->lock);
+    lpcoll_result result = judge(monitor, stalled_for);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
+struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lp_gossip_ask(&monitor->gossip);
+    struct lp_suspect suspect = monitor->gossip.suspect;
+    pthread_mutex_unlock(&monitor->lock);
+    return suspect;
+}
+
+lpcoll_result lp_monitor_fail(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    fail_with(monitor, lp_error_last());
+    lpcoll_result result = lp_error_raise(&monitor->failure);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}

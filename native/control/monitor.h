@@ -1,0 +1,48 @@
+/* The background thread that connects ranks and keeps their control links, and the one place that
+ * decides whether, and how, a communicator has failed. Every function is safe from any thread. */
+#ifndef LP_CONTROL_MONITOR_H
+#define LP_CONTROL_MONITOR_H
+
+#include "control/gossip.h"
+#include "control/roster.h"
+
+struct lp_monitor;
+
+/* Starts connecting the control links. The roster must outlive lp_monitor_stop. */
+lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor **monitor);
+
+/* Tells the other ranks that this one has left, and closes every socket. */
+void lp_monitor_stop(struct lp_monitor *monitor);
+void lp_monitor_destroy(struct lp_monitor *monitor);
+
+/* Rung on a new connection and on bad news. Whoever sleeps on it clears it. */
+int lp_monitor_doorbell(const struct lp_monitor *monitor);
+
+/* ---- Connections ---- */
+
+/* A rank whose control link is not up yet, or LP_NO_RANK. */
+int lp_monitor_missing_neighbour(struct lp_monitor *monitor);
+
+lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer);
+
+/* The data connection with `peer`, or -1 while there is none. It stays the monitor's. */
+int lp_monitor_socket(struct lp_monitor *monitor, int peer);
+
+/* ---- Calls ---- */
+
+/* Fails if the communicator has, or if it is known that this call cannot succeed. */
+lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature);
+void lp_monitor_finish(struct lp_monitor *monitor);
+
+/* The same, within a call that has made no progress for so many seconds. Cheap while all is well.
+ */
+lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
+
+/* Compares calls with the neighbours; returns who, by their earlier answers, is holding up. */
+struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor);
+
+/* Ends the communicator on every rank with this thread's latest error, unless it has ended already.
+ * Either way, raises the error that ended it. */
+lpcoll_result lp_monitor_fail(struct lp_monitor *monitor);
+
+#endif

@@ -1,0 +1,36 @@
+/* Makes authenticated TCP connections between ranks, without ever blocking.
+ *
+ * A call tries the peer's addresses in order, starting on the next when one is slow or fails. The
+ * handshake proves to each end that the other holds this job's roster, so a wrong host at a right
+ * address, or a stranger at a listener, neither joins nor delays the job. */
+#ifndef LP_CONTROL_SWITCHBOARD_H
+#define LP_CONTROL_SWITCHBOARD_H
+
+#include "control/roster.h"
+
+enum lp_channel { LP_CONTROL_CHANNEL, LP_DATA_CHANNEL, LP_CHANNEL_COUNT };
+
+struct lp_switchboard;
+
+struct lp_switchboard_handler {
+    /* Takes ownership of `fd`. Either end may have dialled. */
+    void (*connected)(void *context, int peer, enum lp_channel channel, int fd);
+    /* A call came to nothing, or a connection could not be accepted: see lp_error_last(). */
+    void (*failed)(void *context);
+    void *context;
+};
+
+lpcoll_result lp_switchboard_create(const struct lp_roster *roster,
+                                    struct lp_switchboard_handler handler,
+                                    struct lp_switchboard **board);
+void lp_switchboard_destroy(struct lp_switchboard *board);
+
+/* The call starts at the next lp_switchboard_advance. */
+lpcoll_result lp_switchboard_dial(struct lp_switchboard *board, int peer, enum lp_channel channel);
+
+/* Call advance when this descriptor is readable, and after at most the milliseconds that advance
+ * last returned (-1 for no limit). */
+int lp_switchboard_fd(const struct lp_switchboard *board);
+int lp_switchboard_advance(struct lp_switchboard *board);
+
+#endif
