@@ -1,0 +1,12 @@
+#include <stdlib.h>
+
+#include "engine/comm.h"
+#include "engine/simulator.h"
+
+void free(void *memory);
+void lp_comm_close(lpcoll_comm *comm);
+char *lp_describe_host(void);
+char *lp_describe_link(const lpcoll_comm *comm, int peer);
+lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int size,
+                          const uint64_t *host_ids, lpcoll_op op, const char *algorithm,
+                          uint64_t call, const char *accumulate, lpcoll_stats *stats);

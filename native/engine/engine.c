@@ -1,0 +1,169 @@
+#include "engine/engine.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "codec/arith.h"
+#include "engine/aps.h"
+
+/* A rank that fails in set-up stays this long, so that those who call it learn why. */
+enum { LINGER_MILLISECONDS = 500 };
+
+/* ---- Set-up ---- */
+
+/* The usual soft limit of 1,024 descriptors exists for select(); the hard one is far higher. */
+static void allow_descriptors(int size)
+{
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < 8 * (rlim_t)size + 256) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+static lpcoll_result map_hosts(struct lp_engine *engine)
+{
+    const struct lp_roster *roster = &engine->roster;
+    uint64_t *host_ids = lp_allocate((size_t)roster->size, sizeof *host_ids);
+    if (!host_ids)
+        return LPCOLL_ERROR_SYSTEM;
+    for (int rank = 0; rank < roster->size; rank++)
+        host_ids[rank] = roster->cards[rank].host;
+    lpcoll_result result = lp_topology_init(&engine->topology, roster->size, host_ids);
+    free(host_ids);
+    return result;
+}
+
+static struct lp_watch watch_for(const struct lp_engine *engine,
+                                 const struct lp_signature *signature, bool on_callers_thread)
+{
+    return (struct lp_watch){.monitor = engine->monitor,
+                             .options = &engine->options,
+                             .signature = signature,
+                             .rank = engine->rank,
+                             .on_callers_thread = on_callers_thread};
+}
+
+lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
+                             lpcoll_allgather_fn allgather, void *context)
+{
+    engine->rank = rank;
+    allow_descriptors(size);
+    LP_TRY(lp_roster_meet(&engine->roster, rank, size, &engine->options, allgather, context));
+    engine->crowded = lp_roster_is_crowded(&engine->roster);
+    LP_TRY(map_hosts(engine));
+    LP_TRY(lp_pipeline_memory_init(&engine->memory));
+    LP_TRY(lp_monitor_start(&engine->roster, &engine->monitor));
+
+    static const struct lp_signature set_up = {.collective = "set-up"};
+    struct lp_watch watch = watch_for(engine, &set_up, true);
+    if (lp_links_connect(&engine->links, &engine->roster, engine->topology.host_of, &watch) ==
+        LPCOLL_SUCCESS) {
+        lp_monitor_finish(engine->monitor);
+        return LPCOLL_SUCCESS;
+    }
+    lpcoll_result result = lp_watch_fail(&watch);
+    if (size > 1)
+        poll(NULL, 0, LINGER_MILLISECONDS);
+    return result;
+}
+
+void lp_engine_close(struct lp_engine *engine)
+{
+    lp_links_close(&engine->links);
+    if (engine->monitor)
+        lp_monitor_stop(engine->monitor);
+    lp_roster_free(&engine->roster);
+    for (int i = 0; i < LP_ALGORITHM_COUNT; i++)
+        lp_schedule_free(&engine->schedules[i]);
+    lp_pipeline_memory_free(&engine->memory);
+}
+
+void lp_engine_free(struct lp_engine *engine)
+{
+    lp_monitor_destroy(engine->monitor);
+    lp_topology_free(&engine->topology);
+}
+
+/* ---- Calls ---- */
+
+static lpcoll_result run_phase(struct lp_engine *engine, const struct lp_call *call,
+                               struct lp_wire *wire, double *relative_error)
+{
+    int index = 0;
+    while (lp_algorithms[index] != call->algorithm)
+        index++;
+    struct lp_schedule *schedule = &engine->schedules[index];
+    if (!schedule->steps)
+        LP_TRY(lp_schedule_build(schedule, call->algorithm, &engine->topology, engine->rank));
+    return lp_pipeline_run(call, schedule, wire, &engine->memory, relative_error);
+}
+
+static lpcoll_result agree_on_shifts(struct lp_engine *engine, struct lp_call *call,
+                                     struct lp_wire *wire)
+{
+    int32_t *exponents = lp_aps_exponents(call);
+    if (!exponents)
+        return LPCOLL_ERROR_SYSTEM;
+    lp_aps_propose(call, engine->memory.workspace, exponents);
+
+    lpcoll_array array = {exponents, exponents, call->segment_count, LPCOLL_INT32, "exact", NULL};
+    struct lp_arguments arguments = {"allreduce", &array, 1, LPCOLL_MAX, NULL};
+    struct lp_defaults defaults = {.topology = &engine->topology};
+    struct lp_call exchange;
+    struct lp_segment segment;
+    double no_error = 0;
+    lpcoll_result result = lp_call_init(&exchange, &segment, &arguments, &defaults);
+    if (result == LPCOLL_SUCCESS)
+        result = run_phase(engine, &exchange, wire, &no_error);
+    if (result == LPCOLL_SUCCESS)
+        lp_aps_apply(call, exponents);
+    free(exponents);
+    /* The exponents count as bytes, but they are not the caller's values. */
+    wire->traffic = (struct lp_traffic){.bytes = wire->traffic.bytes};
+    return result;
+}
+
+static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
+                                struct lp_wire *wire, double *relative_error)
+{
+    uint64_t callers_mode = lp_float_mode_enter();
+    lpcoll_result result = call->aps ? agree_on_shifts(engine, call, wire) : LPCOLL_SUCCESS;
+    if (result == LPCOLL_SUCCESS)
+        result = run_phase(engine, call, wire, relative_error);
+    lp_float_mode_leave(callers_mode);
+    return result == LPCOLL_SUCCESS ? result : lp_watch_fail(wire->watch);
+}
+
+lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool on_callers_thread,
+                            lpcoll_stats *stats)
+{
+    call->signature.call = engine->calls + 1;
+    struct lp_watch watch = watch_for(engine, &call->signature, on_callers_thread);
+    struct lp_wire wire = {.links = &engine->links,
+                           .host_of = engine->topology.host_of,
+                           .watch = &watch,
+                           .crowded = engine->crowded};
+    double relative_error = 0;
+    lpcoll_result result = lp_monitor_enter(engine->monitor, &call->signature);
+    if (result == LPCOLL_SUCCESS)
+        result = run_phases(engine, call, &wire, &relative_error);
+    if (result != LPCOLL_SUCCESS) {
+        lp_call_clear_residuals(call);
+        return result;
+    }
+
+    lp_monitor_finish(engine->monitor);
+    engine->bytes_sent += wire.traffic.bytes;
+    *stats = (lpcoll_stats){
+        .size = sizeof *stats,
+        .algorithm = call->algorithm->name,
+        .transport = lp_transport_names(wire.kinds),
+        .bytes_sent = wire.traffic.bytes,
+        .bits_per_value = lp_traffic_bits_per_value(&wire.traffic),
+        .relative_error = relative_error,
+        .calls = ++engine->calls,
+        .total_bytes_sent = engine->bytes_sent,
+    };
+    return LPCOLL_SUCCESS;
+}

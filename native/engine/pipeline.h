@@ -1,0 +1,26 @@
+/* Runs a schedule over the wire, so that encoding, transfer and decoding overlap.
+ *
+ * Time advances in ticks. In a tick, each step works on one batch of its shard's pieces, one batch
+ * later than the steps of the next stage. Two cursors walk through the same sequence of (tick,
+ * piece, step): one receives and computes, the other sends what was computed. What is sent in a
+ * tick is received in the next, so a batch is the window that keeps the links busy. */
+#ifndef LP_ENGINE_PIPELINE_H
+#define LP_ENGINE_PIPELINE_H
+
+#include "engine/wire.h"
+
+/* Memory that outlives a call. Its size follows from the schedules used, not from any message. */
+struct lp_pipeline_memory {
+    struct lp_workspace *workspace;
+    char *buffer;
+    size_t buffer_bytes;
+};
+
+lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory);
+void lp_pipeline_memory_free(struct lp_pipeline_memory *memory);
+
+lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedule *schedule,
+                              struct lp_wire *wire, struct lp_pipeline_memory *memory,
+                              double *relative_error);
+
+#endif

@@ -1,0 +1,208 @@
+#include "engine/queue.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/thread.h"
+
+void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine)
+{
+    *queue = (struct lp_queue){
+        .engine = engine,
+        .fork_generation = lp_fork_generation(),
+        .latest = {.size = sizeof(lpcoll_stats), .algorithm = "none", .transport = "none"},
+    };
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_mutex_init(&queue->lock, NULL);
+    pthread_cond_init(&queue->work, NULL);
+    pthread_cond_init(&queue->finished, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    STAILQ_INIT(&queue->waiting);
+}
+
+bool lp_queue_is_inherited(const struct lp_queue *queue)
+{
+    return queue->fork_generation != lp_fork_generation();
+}
+
+static lpcoll_result refuse_child(void)
+{
+    return lp_fail_argument("a communicator works only in the process that created it, not in "
+                            "the child of a fork");
+}
+
+/* ---- Running; these need the lock ---- */
+
+static bool is_idle(const struct lp_queue *queue)
+{
+    return !queue->running && STAILQ_EMPTY(&queue->waiting);
+}
+
+/* As when a signal handler runs within a call's `interrupted` callback. */
+static bool is_inside_call(const struct lp_queue *queue)
+{
+    return queue->running && pthread_equal(queue->runner, pthread_self());
+}
+
+static lpcoll_result run(struct lp_queue *queue, lpcoll_request *request, bool on_callers_thread)
+{
+    queue->running = true;
+    queue->runner = pthread_self();
+    pthread_mutex_unlock(&queue->lock);
+    lpcoll_result result =
+        lp_engine_run(queue->engine, &request->call, on_callers_thread, &request->stats);
+    pthread_mutex_lock(&queue->lock);
+
+    if (result == LPCOLL_SUCCESS)
+        queue->latest = request->stats;
+    else
+        request->error = *lp_error_last();
+    queue->running = false;
+    atomic_store_explicit(&request->result, result, memory_order_release);
+    pthread_cond_broadcast(&queue->finished);
+    if (!STAILQ_EMPTY(&queue->waiting))
+        pthread_cond_signal(&queue->work);
+    return result;
+}
+
+static void *work(void *argument)
+{
+    struct lp_queue *queue = argument;
+    pthread_mutex_lock(&queue->lock);
+    while (!queue->closed || !STAILQ_EMPTY(&queue->waiting)) {
+        lpcoll_request *request = STAILQ_FIRST(&queue->waiting);
+        if (!request || queue->running) {
+            pthread_cond_wait(&queue->work, &queue->lock);
+            continue;
+        }
+        STAILQ_REMOVE_HEAD(&queue->waiting, link);
+        run(queue, request, false);
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return NULL;
+}
+
+static lpcoll_result enqueue(struct lp_queue *queue, lpcoll_request *request)
+{
+    if (!queue->has_worker)
+        LP_TRY(lp_thread_start(&queue->worker, "lpcoll-worker", work, queue));
+    queue->has_worker = true;
+    STAILQ_INSERT_TAIL(&queue->waiting, request, link);
+    pthread_cond_signal(&queue->work);
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- Submitting and waiting ---- */
+
+lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    request->queue = queue;
+    atomic_init(&request->result, LPCOLL_PENDING);
+
+    pthread_mutex_lock(&queue->lock);
+    bool runs_here = blocking && is_idle(queue);
+    lpcoll_result result = LPCOLL_SUCCESS;
+    if (queue->closed)
+        result = lp_fail_argument("the communicator is closed; create a new one");
+    else if (is_inside_call(queue))
+        result = lp_fail_argument("a collective cannot start inside another, as from a signal "
+                                  "handler; set a flag there and start it afterwards");
+    else
+        result = runs_here ? run(queue, request, true) : enqueue(queue, request);
+    pthread_mutex_unlock(&queue->lock);
+    return blocking && !runs_here && result == LPCOLL_SUCCESS ? lp_queue_wait(request) : result;
+}
+
+static void end_communicator(const struct lp_queue *queue, const char *why)
+{
+    lp_fail(LPCOLL_ERROR_ABORTED, queue->engine->rank, "%s", why);
+    lp_monitor_fail(queue->engine->monitor);
+}
+
+/* True once the request has finished; false if the time for an interrupt check comes first. */
+static bool await(struct lp_queue *queue, const lpcoll_request *request)
+{
+    double until = lp_now() + LP_INTERRUPT_SECONDS;
+    struct timespec deadline = {(time_t)until, (long)(1e9 * (until - (double)(time_t)until))};
+    pthread_mutex_lock(&queue->lock);
+    while (request->result == LPCOLL_PENDING &&
+           pthread_cond_timedwait(&queue->finished, &queue->lock, &deadline) == 0) {
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return request->result != LPCOLL_PENDING;
+}
+
+lpcoll_result lp_queue_wait(lpcoll_request *request)
+{
+    if (request->result == LPCOLL_PENDING) {
+        struct lp_queue *queue = request->queue;
+        if (lp_queue_is_inherited(queue))
+            return refuse_child();
+        const lpcoll_options *options = &queue->engine->options;
+        while (!await(queue, request)) {
+            if (options->interrupted && options->interrupted(options->context))
+                end_communicator(queue, "the call was interrupted");
+        }
+    }
+    return request->result == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&request->error);
+}
+
+lpcoll_stats lp_queue_latest(struct lp_queue *queue)
+{
+    if (lp_queue_is_inherited(queue))
+        return queue->latest;
+    pthread_mutex_lock(&queue->lock);
+    lpcoll_stats stats = queue->latest;
+    pthread_mutex_unlock(&queue->lock);
+    return stats;
+}
+
+/* ---- Ending ---- */
+
+/* Needs the lock. False if this thread is itself inside the call that it would wait for. */
+static bool abort_and_drain(struct lp_queue *queue, const char *why)
+{
+    end_communicator(queue, why);
+    if (is_inside_call(queue))
+        return false;
+    while (!is_idle(queue))
+        pthread_cond_wait(&queue->finished, &queue->lock);
+    return true;
+}
+
+void lp_queue_abort(struct lp_queue *queue)
+{
+    if (lp_queue_is_inherited(queue))
+        return;
+    pthread_mutex_lock(&queue->lock);
+    abort_and_drain(queue, "the communicator was aborted");
+    pthread_mutex_unlock(&queue->lock);
+}
+
+void lp_queue_close(struct lp_queue *queue)
+{
+    if (lp_queue_is_inherited(queue))
+        return;
+    pthread_mutex_lock(&queue->lock);
+    bool drained =
+        is_idle(queue) || abort_and_drain(queue, "the communicator was closed during a call");
+    bool closes = drained && !queue->closed;
+    queue->closed |= closes;
+    pthread_cond_signal(&queue->work);
+    pthread_mutex_unlock(&queue->lock);
+    if (!closes)
+        return;
+    if (queue->has_worker)
+        pthread_join(queue->worker, NULL);
+    lp_engine_close(queue->engine);
+}
+
+void lp_queue_destroy(struct lp_queue *queue)
+{
+    pthread_cond_destroy(&queue->finished);
+    pthread_cond_destroy(&queue->work);
+    pthread_mutex_destroy(&queue->lock);
+}

@@ -1,0 +1,57 @@
+/* Runs a communicator's calls one at a time, in the order they were submitted.
+ *
+ * A blocking call that finds the queue idle runs on its caller's thread. All others run on a
+ * worker thread, which starts when it is first needed. */
+#ifndef LP_ENGINE_QUEUE_H
+#define LP_ENGINE_QUEUE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "engine/engine.h"
+
+struct lpcoll_request {
+    STAILQ_ENTRY(lpcoll_request) link;
+    struct lp_queue *queue; /* not to be touched once the call has finished: it may be gone */
+    struct lp_call call;
+    _Atomic lpcoll_result result; /* LPCOLL_PENDING until then */
+    lpcoll_stats stats;           /* if it succeeded */
+    struct lp_error error;        /* if it failed */
+};
+
+struct lp_queue {
+    struct lp_engine *engine;
+    unsigned fork_generation;
+
+    pthread_mutex_t lock;
+    pthread_cond_t work;     /* for the worker */
+    pthread_cond_t finished; /* for everyone else */
+    STAILQ_HEAD(, lpcoll_request) waiting;
+    bool running;
+    pthread_t runner; /* the thread that is running a call, if any is */
+    bool has_worker;
+    pthread_t worker;
+    bool closed;
+    lpcoll_stats latest;
+};
+
+void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine);
+
+/* In the child of a fork, the threads and sockets are gone, and the lock may be held for ever. */
+bool lp_queue_is_inherited(const struct lp_queue *queue);
+
+/* The request's call is initialized. Unless this fails, the request must outlive the call. */
+lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking);
+lpcoll_result lp_queue_wait(lpcoll_request *request);
+
+lpcoll_stats lp_queue_latest(struct lp_queue *queue);
+
+/* Ends the communicator, and waits until no call is left. */
+void lp_queue_abort(struct lp_queue *queue);
+
+/* Refuses new calls, aborts pending ones and closes the engine. */
+void lp_queue_close(struct lp_queue *queue);
+void lp_queue_destroy(struct lp_queue *queue);
+
+#endif

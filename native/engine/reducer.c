@@ -1,0 +1,390 @@
+#include "engine/reducer.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "codec/arith.h"
+
+/* One tile on its way through a step. */
+struct task {
+    struct lp_reducer *reducer;
+    const struct lp_step *step;
+    const struct lp_segment *segment;
+    size_t sum_offset; /* among the sums of its piece */
+    size_t count;
+    uint64_t position; /* within the call */
+    const char *input;
+    char *output;
+    float *residual;
+    bool rounds; /* the step applies a lossy codec to it */
+    void *sum;   /* where its values accumulate */
+};
+
+static struct task task_for(struct lp_reducer *reducer, const struct lp_step *step, size_t index,
+                            const struct lp_span *span)
+{
+    const struct lp_segment *segment = span->segment;
+    size_t offset = span->offset * segment->value_bytes;
+    struct task task = {
+        .reducer = reducer,
+        .step = step,
+        .segment = segment,
+        .sum_offset = index * reducer->layout->tile_sum_bytes,
+        .count = span->count,
+        .position = segment->first_value + span->offset,
+        .input = segment->input + offset,
+        .output = segment->output + offset,
+        .residual = segment->residual ? segment->residual + span->offset : NULL,
+        .rounds = !step->exact && !segment->codec.exact,
+        .sum = reducer->workspace->values,
+    };
+    /* Summing in the output is safe in place too, because the input is the first operand. */
+    if (step->role == LP_RESULT && !task.rounds && segment->wide == segment->value)
+        task.sum = task.output;
+    else if (step->source_count > 1)
+        task.sum = reducer->workspace->sums + task.sum_offset;
+    return task;
+}
+
+static struct lp_tile codec_tile(const struct task *task, uint32_t stream)
+{
+    /* With a share of t at each of n roundings, the error is at most (1 + t)^n - 1 of the inputs'
+     * norms, and this t keeps that below the tolerance. */
+    double tolerance = task->segment->codec.tolerance;
+    double share = tolerance / (1 + tolerance) / task->reducer->schedule->roundings;
+    uint64_t call = task->reducer->layout->call->signature.call;
+    return (struct lp_tile){
+        .count = task->count,
+        .wide = task->segment->wide,
+        .key = lp_hash(lp_hash(lp_hash(0, call), stream), task->position),
+        .shift = task->segment->shift,
+        .tolerance = share,
+        .scratch = task->reducer->workspace->codec,
+    };
+}
+
+static void convert(const struct task *task, lpcoll_dtype from, const void *in, lpcoll_dtype to,
+                    void *out)
+{
+    if (from != to)
+        lp_convert(from, in, to, out, task->count);
+    else if (in != out)
+        memcpy(out, in, task->count * lp_dtype_info(to)->size);
+}
+
+/* ---- Taking values in ---- */
+
+/* Returns the rank's own contribution as wide values: the input itself, where that will do. */
+static const void *load_input(const struct task *task)
+{
+    const struct lp_segment *segment = task->segment;
+    const void *values = task->input;
+    if (segment->value != segment->wide) {
+        convert(task, segment->value, values, segment->wide, task->sum);
+        values = task->sum;
+    }
+    if (task->residual) {
+        lp_residual_take(segment->wide, values, task->residual, task->sum, task->count);
+        values = task->sum;
+    }
+    if (segment->headroom != 1) {
+        lp_divide(segment->wide, values, segment->headroom, task->sum, task->count);
+        values = task->sum;
+    }
+    return values;
+}
+
+/* An exact payload holds wide values or, where that loses nothing, 16-bit ones. Returns them wide,
+ * or NULL if the size is neither. */
+static const void *widen_payload(const struct task *task, struct lp_bytes payload)
+{
+    const struct lp_segment *segment = task->segment;
+    if (payload.size == task->count * segment->wide_bytes)
+        return payload.data;
+    if (payload.size != task->count * segment->value_bytes)
+        return NULL;
+    convert(task, segment->value, payload.data, segment->wide, task->reducer->workspace->term);
+    return task->reducer->workspace->term;
+}
+
+static void combine(const struct task *task, const void *left, const void *right)
+{
+    const struct lp_segment *segment = task->segment;
+    lpcoll_op op = task->reducer->layout->call->op;
+    if (!left)
+        convert(task, segment->wide, right, segment->wide, task->sum);
+    else if (op == LPCOLL_PROD && segment->dtype != segment->value)
+        lp_combine(segment->dtype, op, left, right, task->sum, task->count / 2);
+    else
+        lp_combine(segment->wide, op, left, right, task->sum, task->count);
+}
+
+/* task->sum = left op the payload; `left` may be NULL. False if the payload is malformed. */
+static bool add_payload(const struct task *task, const struct lp_message *message,
+                        struct lp_bytes payload, bool first, const void *left)
+{
+    const struct lp_codec *codec = &task->segment->codec;
+    struct lp_adder *adder = codec->exact ? NULL : task->reducer->adder;
+    struct lp_tile tile = codec_tile(task, message->stream);
+    const void *term = task->reducer->workspace->term;
+    if (codec->exact || message->exact)
+        term = widen_payload(task, payload);
+    else if (!adder)
+        return lp_codec_decode(codec, &tile, payload.data, payload.size, left, task->sum);
+    else if (!lp_codec_decode(codec, &tile, payload.data, payload.size, NULL,
+                              task->reducer->workspace->term))
+        term = NULL;
+
+    if (term && adder)
+        adder->add(adder, codec, &tile, task->sum_offset, first, left, term, task->sum);
+    else if (term)
+        combine(task, left, term);
+    return term != NULL;
+}
+
+/* ---- Giving values out ---- */
+
+static bool store_payload(const struct task *task, const struct lp_message *message,
+                          struct lp_bytes payload)
+{
+    const struct lp_segment *segment = task->segment;
+    if (segment->codec.exact || message->exact) {
+        if (payload.size != task->count * segment->value_bytes)
+            return false;
+        memcpy(task->output, payload.data, payload.size);
+        return true;
+    }
+    struct lp_tile tile = codec_tile(task, message->stream);
+    void *wide = segment->wide == segment->value ? task->output : task->reducer->workspace->term;
+    if (!lp_codec_decode(&segment->codec, &tile, payload.data, payload.size, NULL, wide))
+        return false;
+    convert(task, segment->wide, wide, segment->value, task->output);
+    return true;
+}
+
+static size_t round_values(const struct task *task, const void *values, struct lp_message *message,
+                           void *payload)
+{
+    const struct lp_segment *segment = task->segment;
+    const struct lp_call *call = task->reducer->layout->call;
+    struct lp_tile tile = codec_tile(task, message->stream);
+    size_t bytes =
+        lp_codec_encode(&segment->codec, &tile, values, payload, &message->squared_error);
+
+    /* Where several ranks make the same rounding, one of them remembers its error. */
+    if (task->residual && task->step->author == task->reducer->schedule->rank) {
+        bool averaged = call->op == LPCOLL_AVG && task->step->role == LP_RESULT;
+        void *rounded = task->reducer->workspace->term;
+        lp_codec_decode(&segment->codec, &tile, payload, bytes, NULL, rounded);
+        lp_residual_keep(segment->wide, values, rounded, averaged ? call->size : segment->headroom,
+                         task->residual, task->count);
+    }
+    return bytes;
+}
+
+/* These two return the size of the payload. */
+static size_t finish_partial(const struct task *task, const void *values,
+                             struct lp_message *message, void *payload)
+{
+    const struct lp_segment *segment = task->segment;
+    if (task->rounds)
+        return round_values(task, values, message, payload);
+    bool only_input = task->step->source_count == 0 && !task->residual;
+    convert(task, segment->wide, values, only_input ? segment->value : segment->wide, payload);
+    return task->count * (only_input ? segment->value_bytes : segment->wide_bytes);
+}
+
+static double final_divisor(const struct lp_call *call, const struct lp_segment *segment)
+{
+    return call->op == LPCOLL_AVG ? call->size / segment->headroom : 1;
+}
+
+static size_t finish_result(const struct task *task, const void *values, struct lp_message *message,
+                            void *payload)
+{
+    const struct lp_segment *segment = task->segment;
+    const struct lp_call *call = task->reducer->layout->call;
+    double divisor = final_divisor(call, segment);
+    /* Dividing by 1 makes NaNs canonical, which adding decoded values does not. */
+    if (divisor != 1 || (!task->rounds && !segment->codec.exact)) {
+        lp_divide(segment->wide, values, divisor, task->sum, task->count);
+        values = task->sum;
+    }
+    if (call->lossy && lp_dtype_info(segment->dtype)->is_float)
+        message->squared_norm += lp_sum_squares(segment->wide, values, task->count);
+
+    if (task->rounds) {
+        size_t bytes = round_values(task, values, message, payload);
+        store_payload(task, message, (struct lp_bytes){payload, bytes});
+        return bytes;
+    }
+    size_t bytes = task->count * segment->value_bytes;
+    convert(task, segment->wide, values, segment->value, task->output);
+    if (payload)
+        memcpy(payload, task->output, bytes);
+    return bytes;
+}
+
+/* ---- Messages ---- */
+
+static bool take_bytes(struct lp_bytes *rest, void *out, size_t bytes)
+{
+    if (rest->size < bytes)
+        return false;
+    memcpy(out, rest->data, bytes);
+    *rest = (struct lp_bytes){(const char *)rest->data + bytes, rest->size - bytes};
+    return true;
+}
+
+static bool take_payload(struct lp_bytes *rest, struct lp_bytes *payload)
+{
+    struct lp_tile_prefix prefix;
+    if (!take_bytes(rest, &prefix, sizeof prefix) || prefix.payload_bytes > rest->size)
+        return false;
+    size_t padded = lp_tile_record_bytes(prefix.payload_bytes) - sizeof prefix;
+    if (padded > rest->size)
+        return false;
+    *payload = (struct lp_bytes){rest->data, prefix.payload_bytes};
+    *rest = (struct lp_bytes){(const char *)rest->data + padded, rest->size - padded};
+    return true;
+}
+
+struct writer {
+    char *start; /* NULL if the message is not wanted */
+    size_t size;
+    struct lp_message header;
+};
+
+static void *next_payload(const struct writer *writer)
+{
+    return writer->start ? writer->start + writer->size + sizeof(struct lp_tile_prefix) : NULL;
+}
+
+static void close_payload(struct writer *writer, size_t values, size_t bytes)
+{
+    if (!writer->start)
+        return;
+    struct lp_tile_prefix prefix = {.payload_bytes = bytes};
+    size_t record = lp_tile_record_bytes(bytes);
+    memset((char *)next_payload(writer) + bytes, 0, record - sizeof prefix - bytes);
+    memcpy(writer->start + writer->size, &prefix, sizeof prefix);
+    writer->size += record;
+    writer->header.values += (uint32_t)values;
+    writer->header.payload_bytes += (uint32_t)bytes;
+}
+
+static size_t close_message(const struct writer *writer)
+{
+    if (writer->start)
+        memcpy(writer->start, &writer->header, sizeof writer->header);
+    return writer->size;
+}
+
+/* ---- Steps ---- */
+
+static void count_result(struct lp_reducer *reducer, const struct lp_message *message)
+{
+    reducer->squared_error += message->squared_error;
+    reducer->squared_norm += message->squared_norm;
+}
+
+static bool relay(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
+                  struct lp_bytes rest)
+{
+    struct lp_message header;
+    if (!take_bytes(&rest, &header, sizeof header))
+        return false;
+    struct lp_span span;
+    for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
+        struct task task = task_for(reducer, step, i, &span);
+        struct lp_bytes payload;
+        if (!take_payload(&rest, &payload) || !store_payload(&task, &header, payload))
+            return false;
+    }
+    count_result(reducer, &header);
+    return rest.size == 0;
+}
+
+static bool reduce(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
+                   int source, struct lp_bytes rest, struct writer *made)
+{
+    struct lp_message heard = {0};
+    if (step->source_count > 0 && !take_bytes(&rest, &heard, sizeof heard))
+        return false;
+    double inherited_error = heard.squared_error + (source > 0 ? reducer->carried_error : 0);
+    bool last = source + 1 >= step->source_count;
+    double divisor = 1;
+
+    struct lp_span span;
+    for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
+        struct task task = task_for(reducer, step, i, &span);
+        const void *values = task.sum;
+        if (source == 0)
+            values = step->adds_input ? load_input(&task) : NULL;
+        if (step->source_count > 0) {
+            struct lp_bytes payload;
+            if (!take_payload(&rest, &payload) ||
+                !add_payload(&task, &heard, payload, source == 0, values))
+                return false;
+            values = task.sum;
+        }
+        if (last) {
+            bool final = step->role == LP_RESULT;
+            size_t bytes = (final ? finish_result : finish_partial)(&task, values, &made->header,
+                                                                    next_payload(made));
+            close_payload(made, task.count, bytes);
+            divisor = final ? final_divisor(reducer->layout->call, task.segment) : 1;
+        }
+    }
+
+    if (!last)
+        reducer->carried_error = inherited_error;
+    made->header.squared_error += inherited_error / (divisor * divisor);
+    if (last && step->role == LP_RESULT)
+        count_result(reducer, &made->header);
+    return rest.size == 0;
+}
+
+lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
+                             int source, struct lp_bytes message, void *made, size_t *made_bytes)
+{
+    bool valid = message.size <= reducer->layout->message_bytes;
+    if (valid && step->role == LP_RELAY) {
+        valid = relay(reducer, step, piece, message);
+        if (made)
+            memcpy(made, message.data, message.size);
+        *made_bytes = message.size;
+    } else if (valid) {
+        uint32_t stream = (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author;
+        struct writer writer = {
+            made, sizeof writer.header, {.stream = stream, .exact = step->exact}};
+        valid = reduce(reducer, step, piece, source, message, &writer);
+        *made_bytes = close_message(&writer);
+    }
+    if (valid)
+        return LPCOLL_SUCCESS;
+    int peer = lp_step_source(reducer->schedule, step, source);
+    return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a malformed frame", peer);
+}
+
+size_t lp_reducer_reload(const struct lp_reducer *reducer, const struct lp_step *step,
+                         uint64_t piece, void *made)
+{
+    struct writer writer = {made, sizeof writer.header, {.exact = true}};
+    struct lp_span span;
+    for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
+        size_t value_bytes = span.segment->value_bytes;
+        memcpy(next_payload(&writer), span.segment->output + span.offset * value_bytes,
+               span.count * value_bytes);
+        close_payload(&writer, span.count, span.count * value_bytes);
+    }
+    return close_message(&writer);
+}
+
+double lp_relative_error(double squared_error, double squared_norm)
+{
+    if (!isfinite(squared_norm))
+        return NAN;
+    return squared_error == 0 ? 0 : sqrt(squared_error / squared_norm);
+}

@@ -1,0 +1,62 @@
+/* The arithmetic of a step, for one piece: decode, add, encode and store, tile by tile while each
+ * is in cache. The pipeline and the simulator both run on this, which is why their bits agree. */
+#ifndef LP_ENGINE_REDUCER_H
+#define LP_ENGINE_REDUCER_H
+
+#include "engine/layout.h"
+#include "engine/message.h"
+
+enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
+
+struct lp_workspace {
+    char sums[LP_ACCUMULATOR_BYTES]; /* last from one source to the next; the rest is scratch */
+    char values[LP_WIDE_TILE_BYTES];
+    char term[LP_WIDE_TILE_BYTES];
+    char codec[LP_CODEC_SCRATCH_BYTES];
+};
+
+/* Replaces wide addition, for the simulator's study of narrow accumulators. */
+struct lp_adder {
+    /* sum = left + term. `left` is NULL or the rank's own input if `first`, and `sum` if not.
+     * `offset` is where the tile's sum lies among those of its piece. */
+    void (*add)(struct lp_adder *self, const struct lp_codec *codec, const struct lp_tile *tile,
+                size_t offset, bool first, const void *left, const void *term, void *sum);
+};
+
+struct lp_reducer {
+    const struct lp_layout *layout;
+    const struct lp_schedule *schedule;
+    struct lp_workspace *workspace;
+    struct lp_adder *adder; /* or NULL */
+
+    double carried_error;               /* from the earlier sources of the piece in hand */
+    double squared_error, squared_norm; /* of the results stored so far */
+};
+
+struct lp_bytes {
+    const void *data;
+    size_t size;
+};
+
+/* A result that is rounded is encoded even if it goes nowhere. */
+static inline bool lp_step_makes_message(const struct lp_step *step)
+{
+    return step->target_count > 0 || step->kept || (step->role == LP_RESULT && !step->exact);
+}
+
+/* Takes the message from the step's source number `source`; a step without sources is run once,
+ * with none. A piece's sources come in order, with only sourceless steps in between.
+ *
+ * With the last source, the step's own message goes to `made`, which has room for
+ * layout->message_bytes. `made` is NULL if the step makes none, and may be for the result of a call
+ * that is all exact. */
+lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
+                             int source, struct lp_bytes message, void *made, size_t *made_bytes);
+
+/* In a call that is all exact, makes the message for a piece that is in the output already. */
+size_t lp_reducer_reload(const struct lp_reducer *reducer, const struct lp_step *step,
+                         uint64_t piece, void *made);
+
+double lp_relative_error(double squared_error, double squared_norm);
+
+#endif
