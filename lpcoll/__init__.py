@@ -1,5 +1,34 @@
 """Collective communication with quantized all-reduce."""
 
-from lpcoll._errors import Error, MismatchError, PeerError, TimeoutError
+from _lpcoll import ffi as _ffi
+from _lpcoll import lib as _lib
 
-__all__ = ["Error", "MismatchError", "PeerError", "TimeoutError"]
+from lpcoll._codec import Codec, decode, encode, quantize
+from lpcoll._communicator import Communicator
+from lpcoll._default import allreduce, barrier, iallreduce, stats
+from lpcoll._errors import Error, MismatchError, PeerError, TimeoutError
+from lpcoll._feedback import ErrorFeedback
+from lpcoll._request import Request, Stats
+from lpcoll._simulate import simulate
+
+__version__: str = _ffi.string(_lib.lpcoll_version()).decode()
+
+__all__ = [
+    "Codec",
+    "Communicator",
+    "Error",
+    "ErrorFeedback",
+    "MismatchError",
+    "PeerError",
+    "Request",
+    "Stats",
+    "TimeoutError",
+    "allreduce",
+    "barrier",
+    "decode",
+    "encode",
+    "iallreduce",
+    "quantize",
+    "simulate",
+    "stats",
+]

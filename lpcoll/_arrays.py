@@ -115,7 +115,8 @@ def numpy_dtype(dtype: int) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise TypeError("a NumPy array of bfloat16 needs the ml_dtypes package") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def _unsupported(dtype_name: str) -> TypeError:

@@ -1,0 +1,76 @@
+"""Error feedback: what one call rounds away is added to the next."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from _lpcoll import lib
+from numpy.typing import NDArray
+
+from lpcoll import _arrays
+
+Residual = NDArray[np.float32]
+
+_FORMAT_VERSION = 1
+
+
+class ErrorFeedback:
+    """This rank's rounding errors for one array, or one list of arrays, from call to call.
+
+    Pass the same object as `feedback=` each time. It holds one float32 per value, starts at zero,
+    and is cleared by a call that fails. Like the arrays, leave it alone while a call uses it.
+    """
+
+    __module__ = "lpcoll"
+
+    def __init__(self) -> None:
+        self._residuals: list[Residual] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state: a format version, and a flat NumPy array for each array."""
+        return {"version": _FORMAT_VERSION, "residuals": [r.copy() for r in self._residuals]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the state with one from `state_dict`, of this or an earlier release."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
+        if "version" not in state or "residuals" not in state:
+            raise ValueError("state must come from state_dict(), with 'version' and 'residuals'")
+        if state["version"] != _FORMAT_VERSION:
+            raise ValueError(
+                f"the state has format version {state['version']!r}, and this release reads "
+                f"version {_FORMAT_VERSION}; upgrade lpcoll"
+            )
+        self._residuals = [_read_residual(residual) for residual in state["residuals"]]
+
+    def scale(self, factor: float) -> None:
+        """Multiply the residuals by `factor`, as when a loss scale changes."""
+        if not isinstance(factor, numbers.Real):
+            raise TypeError(f"factor must be a number, not {type(factor).__name__}")
+        if not math.isfinite(factor):
+            raise ValueError(f"factor must be finite, not {factor}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            for residual in self._residuals:
+                residual *= factor
+                residual[~np.isfinite(residual)] = 0
+
+    def _residuals_for(self, counts: Sequence[int]) -> list[Residual]:
+        """Return the residuals, or zeros that become them if the call is accepted."""
+        if not self._residuals:
+            return [np.zeros(count, np.float32) for count in counts]
+        held = [residual.size for residual in self._residuals]
+        if held != list(counts):
+            raise ValueError(
+                f"this ErrorFeedback holds residuals for arrays of {held} values, not "
+                f"{list(counts)}; use one ErrorFeedback for each array, or list of arrays"
+            )
+        return self._residuals
+
+
+def _read_residual(stored: Any) -> Residual:
+    array = _arrays.view(stored)
+    if array.dtype != lib.LPCOLL_FLOAT32 or not np.isfinite(array.values).all():
+        raise ValueError("the state is damaged: its residuals must be finite float32 arrays")
+    return np.array(array.values, np.float32).reshape(-1)

@@ -1,0 +1,129 @@
+"""Finds the ranks of the job from what its launcher put into the environment."""
+
+import datetime
+import functools
+import os
+import sys
+from typing import Any, NamedTuple
+
+from lpcoll import _meeting
+from lpcoll._errors import Error
+
+# mpirun's come first: within a Slurm job, Slurm's count mpirun's daemons and not its ranks.
+_SIZE_VARIABLES = (
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
+_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID")
+
+_MPI_FIX = (
+    "Launch with the mpirun of the MPI that mpi4py loads, or make mpi4py load the launcher's: set "
+    "MPI4PY_LIBMPI to its libmpi.so, remove PyPI's mpich if it is in the way, or rebuild with "
+    "`pip install --force-reinstall --no-binary mpi4py mpi4py`. With srun, pass --mpi=pmix or "
+    "--mpi=pmi2."
+)
+
+
+class _Evidence(NamedTuple):
+    """A variable by which an MPI launcher shows that the job has at least so many ranks."""
+
+    variable: str
+    ranks: int
+
+    def __str__(self) -> str:
+        return f"{self.variable}={os.environ[self.variable]}"
+
+
+def _number(variable: str) -> int | None:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else None
+
+
+def _mpi_evidence() -> _Evidence | None:
+    for variable in _SIZE_VARIABLES:
+        if size := _number(variable):
+            return _Evidence(variable, size)
+    for variable in _RANK_VARIABLES:
+        if (rank := _number(variable)) is not None:
+            return _Evidence(variable, rank + 1)
+    # A batch script's own process sees the allocation's task count, though it is alone.
+    in_batch_script = "SLURM_JOB_ID" in os.environ and not (
+        "SLURM_STEP_ID" in os.environ or _number("SLURM_PROCID")
+    )
+    if (size := _number("SLURM_NTASKS")) and not in_batch_script:
+        return _Evidence("SLURM_NTASKS", size)
+    return None
+
+
+def meet_mpi(mpi_comm: Any) -> _meeting.Meeting:
+    """Meet over `mpi_comm`, but not if it is a world that lacks ranks which were launched."""
+    meeting = _meeting.over_mpi(mpi_comm)
+    from mpi4py import MPI
+
+    evidence = _mpi_evidence()
+    if mpi_comm == MPI.COMM_WORLD and evidence and evidence.ranks > meeting.size:
+        library = MPI.Get_library_version().splitlines()[0].split(",")[0].strip("\0")
+        raise Error(
+            f"the launcher started more ranks ({evidence}) than the {meeting.size} that MPI "
+            f"joined: mpi4py uses {' '.join(library.split())}, which does not match it. {_MPI_FIX}"
+        )
+    return meeting
+
+
+def _meet_mpi_world(evidence: _Evidence | None) -> _meeting.Meeting:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError, OSError) as error:
+        raise Error(
+            f"this process is one rank of a job ({evidence}), but mpi4py cannot load an MPI "
+            f"library: {error}. {_MPI_FIX}"
+        ) from error
+    return meet_mpi(MPI.COMM_WORLD)
+
+
+def _torch_world() -> tuple[Any, int, int] | None:
+    """Return the store, rank and size of torch's default group, if there is one."""
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return None
+    store = distributed.group.WORLD.get_group_store()
+    return store, distributed.get_rank(), distributed.get_world_size()
+
+
+@functools.cache  # rank 0 may be the store's server, which the others still need
+def _torch_rendezvous(timeout: float) -> tuple[Any, int, int]:
+    try:
+        from torch.distributed import rendezvous
+
+        patience = datetime.timedelta(seconds=min(timeout, 1e7))
+        world: tuple[Any, int, int] = next(rendezvous("env://", timeout=patience))
+    except (ImportError, ValueError, RuntimeError) as error:
+        raise Error(
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']} says that this process is one rank of a torch "
+            f"job, but it cannot join the job's store: {error}. Launch with torchrun, or set RANK, "
+            "MASTER_ADDR and MASTER_PORT, or use Communicator.from_store."
+        ) from error
+    return world
+
+
+def meet_job(timeout: float) -> _meeting.Meeting:
+    """Meet all ranks of the job: under mpirun, srun or torchrun, or alone."""
+    evidence = _mpi_evidence()
+    mpi_ranks = evidence.ranks if evidence else 1
+    torch_ranks = _number("WORLD_SIZE") or 1
+    torch_world = _torch_world()
+    # Where the two are nested, torchrun is the inner launcher, and so the one that counts.
+    if "TORCHELASTIC_RUN_ID" in os.environ or torch_ranks > mpi_ranks:
+        if torch_ranks == 1:
+            return _meeting.ALONE
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives restarts
+        store, rank, size = torch_world or _torch_rendezvous(timeout)
+        return _meeting.over_store(store, rank, size, prefix=f"lpcoll/job{attempt}")
+    if torch_world and torch_world[2] > mpi_ranks:  # as from torch.multiprocessing.spawn
+        return _meeting.over_store(*torch_world, prefix="lpcoll/job")
+    size_is_unknown = evidence is not None and evidence.variable in _RANK_VARIABLES
+    if mpi_ranks > 1 or size_is_unknown or "mpi4py.MPI" in sys.modules:
+        return _meet_mpi_world(evidence)
+    return _meeting.ALONE

@@ -1,0 +1,117 @@
+"""The one all-gather in which ranks first find each other, over MPI or a key-value store."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from lpcoll._errors import TimeoutError
+
+
+class Meeting(NamedTuple):
+    """`allgather(mine, timeout)` returns all ranks' bytes, joined in rank order."""
+
+    rank: int
+    size: int
+    allgather: Callable[[bytes, float], bytes]
+
+
+class Store(Protocol):
+    """What `from_store` needs. With torch's `add` and `check` too, it uses those."""
+
+    def set(self, key: str, value: Any, /) -> object:
+        """Publish bytes to all ranks."""
+
+    def get(self, key: str, /) -> bytes | None:
+        """Return a key's bytes. For a missing key, wait, return None or raise KeyError."""
+
+
+ALONE = Meeting(0, 1, lambda mine, timeout: mine)
+
+# MPI goes on writing into the buffers of an all-gather that nobody waits for any more.
+_abandoned_by_mpi: list[object] = []
+
+# For stores that cannot count, by id and rank. Holding the store keeps its id from being reused.
+_meetings_so_far: dict[tuple[int, int], tuple[Store, int]] = {}
+
+
+def _until(deadline: float, longest_pause: float) -> Iterator[None]:
+    """Yield once, then after ever longer pauses. Polling keeps Ctrl-C and the deadline working."""
+    pause = 1e-4
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, longest_pause)
+        yield
+
+
+def over_mpi(mpi_comm: Any) -> Meeting:
+    """Meet the ranks of an mpi4py communicator, which is not used afterwards."""
+    if not hasattr(mpi_comm, "Iallgather") or not mpi_comm or mpi_comm.Is_inter():
+        raise TypeError(
+            "mpi_comm must be an mpi4py intracommunicator, such as MPI.COMM_WORLD, "
+            f"not {type(mpi_comm).__name__}"
+        )
+    from mpi4py import MPI
+
+    if MPI.Is_finalized() or not MPI.Is_initialized():
+        raise ValueError("MPI is not running; create the communicator between Init and Finalize")
+    rank, size = mpi_comm.Get_rank(), mpi_comm.Get_size()
+
+    def allgather(mine: bytes, timeout: float) -> bytes:
+        everyone = bytearray(size * len(mine))
+        request = mpi_comm.Iallgather(mine, everyone)
+        _abandoned_by_mpi.append(in_use := (request, mine, everyone))
+        for _ in _until(time.monotonic() + timeout, longest_pause=0.002):
+            if request.Test():
+                _abandoned_by_mpi.remove(in_use)
+                return bytes(everyone)
+        raise TimeoutError(f"not all {size} ranks created the communicator within {timeout:g} s")
+
+    return Meeting(rank, size, allgather)
+
+
+def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Meeting:
+    """Meet through a store. Each rank counts its meetings there, so a store serves many."""
+    if not (hasattr(store, "set") and hasattr(store, "get")):
+        raise TypeError(
+            "store must have set(key, value) and get(key), as torch.distributed's stores do; "
+            f"{type(store).__name__} does not"
+        )
+
+    def allgather(mine: bytes, timeout: float) -> bytes:
+        deadline = time.monotonic() + timeout
+        number = _count_meeting(store, f"{prefix}/meetings/{rank}", rank)
+        store.set(f"{prefix}/{number}/{rank}", mine)
+        cards = []
+        for peer in range(size):
+            card = _await_key(store, f"{prefix}/{number}/{peer}", deadline)
+            if card is None:
+                raise TimeoutError(
+                    f"rank {peer} of {size} did not create the communicator within {timeout:g} s",
+                    peer,
+                )
+            cards.append(card)
+        return b"".join(cards)
+
+    return Meeting(rank, size, allgather)
+
+
+def _count_meeting(store: Store, key: str, rank: int) -> int:
+    if hasattr(store, "add"):
+        return int(store.add(key, 1))
+    _, count = _meetings_so_far.get((id(store), rank), (store, 0))
+    _meetings_so_far[id(store), rank] = store, count + 1
+    return count + 1
+
+
+def _await_key(store: Store, key: str, deadline: float) -> bytes | None:
+    for _ in _until(deadline, longest_pause=0.05):
+        if hasattr(store, "check") and not store.check([key]):
+            continue
+        try:
+            value = store.get(key)
+        except KeyError:
+            continue
+        if value is not None:
+            return bytes(value)
+    return None

@@ -1,0 +1,190 @@
+"""Turns a caller's arrays into the core's, and the core's results back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from _lpcoll import ffi, lib
+
+from lpcoll import _arrays
+from lpcoll._arrays import Array
+from lpcoll._codec import Codec, codec_text
+from lpcoll._feedback import ErrorFeedback, Residual
+
+Codecs = str | Codec | Sequence[str | Codec | None] | None
+Feedback = ErrorFeedback | Sequence[ErrorFeedback | None] | None
+
+OPS: dict[str, int] = {
+    name: getattr(lib, f"LPCOLL_{name.upper()}") for name in ("sum", "avg", "min", "max", "prod")
+}
+
+_SCALARS = (bool, int, float, complex, np.generic)
+_VALUES_PER_ELEMENT = {
+    code: 2 if "complex" in name else 1
+    for name, code in _arrays.DTYPES.items()
+    if "float" in name or "complex" in name
+}
+
+
+def op_code(op: str) -> int:
+    """Return the core's code for an op's name."""
+    if not isinstance(op, str):
+        raise TypeError(f"op must be one of the strings {', '.join(OPS)}, not {type(op).__name__}")
+    if op not in OPS:
+        raise ValueError(f"unknown op {op!r}; use {', '.join(OPS)}")
+    return OPS[op]
+
+
+def is_list(x: object) -> bool:
+    """Whether `x` means several arrays."""
+    return isinstance(x, list | tuple)
+
+
+def one_each(what: str, value: Any, count: int) -> Sequence[Any]:
+    """Return a list argument as it is, and any other once for each array."""
+    if not is_list(value):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{what} has {len(value)} entries for {count} arrays; give one for each")
+    entries: Sequence[Any] = value
+    return entries
+
+
+def check_pair(source: Array, target: Array, count: int) -> None:
+    """Refuse an `out` that does not hold `count` elements of the input's dtype."""
+    if target.dtype != source.dtype:
+        names = _arrays.DTYPE_NAMES
+        raise TypeError(f"out is {names[target.dtype]}; it must be {names[source.dtype]}, like x")
+    if target.values.size != count:
+        raise ValueError(f"out has {target.values.size} elements; it must have {count}")
+
+
+class Operands:
+    """The `lpcoll_array`s of one call, with all the memory that they point to."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.arrays = ffi.new("lpcoll_array[]", count)
+        self._filled = 0
+        self._alive: list[object] = []
+        self._staged: list[tuple[Array, Array]] = []
+        self._new_residuals: list[tuple[ErrorFeedback, list[Residual]]] = []
+
+    def stage(self, target: Array, dense: Array | None = None) -> Array:
+        """Return a dense array for the core to write, which `deliver` copies into `target`."""
+        if target.is_dense:
+            return target
+        dense = dense or target.empty_like()
+        self._staged.append((target, dense))
+        return dense
+
+    def add(self, source: Array, target: Array, codec: str | Codec | None) -> None:
+        """Describe the next array. Both `source` and `target` are dense."""
+        name = ffi.NULL if codec is None else ffi.new("char[]", codec_text(codec))
+        self._alive.append((source, target, name))
+        self.arrays[self._filled] = {
+            "input": source.pointer(),
+            "output": target.pointer(),
+            "count": source.values.size,
+            "dtype": source.dtype,
+            "codec": name,
+        }
+        self._filled += 1
+
+    def add_feedback(self, feedback: Feedback, first: int, count: int) -> None:
+        """Give residuals to `count` arrays from the `first`."""
+        if isinstance(feedback, list | tuple):
+            for index, each in enumerate(one_each("feedback", feedback, count)):
+                self.add_feedback(each, first + index, 1)
+            return
+        if feedback is None:
+            return
+        if not isinstance(feedback, ErrorFeedback):
+            raise TypeError(
+                f"feedback must be an lpcoll.ErrorFeedback, not {type(feedback).__name__}"
+            )
+        if any(feedback is used for used, _ in self._new_residuals):
+            raise ValueError("one ErrorFeedback is given for two arrays; give each its own")
+        arrays = [self.arrays[index] for index in range(first, first + count)]
+        floats = [array for array in arrays if array.dtype in _VALUES_PER_ELEMENT]
+        if arrays and not floats:
+            raise ValueError("error feedback needs floats; leave it out for other arrays")
+        residuals = feedback._residuals_for(
+            [array.count * _VALUES_PER_ELEMENT[array.dtype] for array in floats]
+        )
+        for array, residual in zip(floats, residuals, strict=True):
+            array.residual = ffi.from_buffer("float[]", residual)
+        self._new_residuals.append((feedback, residuals))
+
+    def accept(self) -> None:
+        """Note that the core has taken the call, so the residuals now belong to these arrays."""
+        for feedback, residuals in self._new_residuals:
+            feedback._residuals = residuals
+
+    def deliver(self) -> None:
+        """Copy results into the arrays that the core could not write itself."""
+        for target, dense in self._staged:
+            target.assign(dense)
+
+
+class Reduction(Operands):
+    """The operands of an all-reduce: an array, a list of arrays, or a scalar."""
+
+    def __init__(self, x: Any, out: Any, op: str, codec: Codecs, feedback: Feedback) -> None:
+        self._scalar: Any = None
+        if isinstance(x, _SCALARS):
+            self._scalar, x = x, _scalar_array(x, op)
+        self._returned = x if out is None else out
+        if out is not None and is_list(out) != is_list(x):
+            raise TypeError("out must be a list of arrays if x is one, and one array if x is one")
+
+        inputs = x if is_list(x) else [x]
+        super().__init__(len(inputs))
+        outputs = one_each("out", out, self.count)
+        for each in zip(inputs, outputs, one_each("codec", codec, self.count), strict=True):
+            self._add_pair(*each)
+        self.add_feedback(feedback, 0, self.count)
+        if out is not None:
+            self._scalar = None
+
+    def _add_pair(self, x: Any, out: Any, codec: str | Codec | None) -> None:
+        if isinstance(x, _SCALARS):
+            raise TypeError("a list means several arrays; for several numbers, pass np.array(x)")
+        if out is None:
+            source = target = _arrays.writable_view(x, "x", "pass a writable copy, or out=")
+        else:
+            source, target = _arrays.view(x), _arrays.writable_view(out)
+            check_pair(source, target, source.values.size)
+            _check_strided_overlap(source, target)
+        dense = source.dense()
+        self.add(dense, self.stage(target, None if dense is source else dense), codec)
+
+    def result(self) -> Any:
+        """Return what the call returns, once the core has finished it."""
+        self.deliver()
+        if self._scalar is None:
+            return self._returned
+        return self._returned[()] if isinstance(self._scalar, np.generic) else self._returned.item()
+
+
+def _scalar_array(x: Any, op: str) -> Any:
+    """Return a scalar as an array of the type in which Python's own arithmetic would reduce it."""
+    if isinstance(x, np.generic) or not isinstance(x, int):
+        return np.array(x)
+    if op == "avg":
+        return np.array(float(x))
+    if isinstance(x, bool) and op != "sum":
+        return np.array(x)
+    if not -(2**63) <= x < 2**63:
+        raise ValueError(f"{x} does not fit into int64; pass a float")
+    return np.array(x, np.int64)
+
+
+def _check_strided_overlap(source: Array, target: Array) -> None:
+    """The core checks dense arrays, but sees only copies of the others."""
+    if source.is_dense and target.is_dense:
+        return
+    a, b = source.values, target.values
+    same = a.ctypes.data == b.ctypes.data and (a.shape, a.strides) == (b.shape, b.strides)
+    if not same and np.shares_memory(a, b):
+        raise ValueError("out overlaps x; it must be either x itself or apart from it")

@@ -1,0 +1,104 @@
+"""`python -m lpcoll.info`: what was built, what this host offers, and how hosts reach each other.
+
+Under a launcher, it also reports the path between each pair of hosts, and why it is that one.
+"""
+
+import argparse
+import json
+import resource
+import socket
+import sys
+import textwrap
+from typing import Any
+
+import numpy as np
+from _lpcoll import ffi, lib
+
+import lpcoll
+
+__all__: list[str] = []
+
+_LIMITS = (
+    ("open files (ulimit -n)", resource.RLIMIT_NOFILE, 1, ""),
+    ("locked memory (ulimit -l)", resource.RLIMIT_MEMLOCK, 1024, " KiB"),
+)
+
+
+def _take_text(pointer: Any) -> str:
+    """Return, and free, a string that the core allocated."""
+    if not pointer:
+        raise MemoryError
+    return str(ffi.string(ffi.gc(pointer, lib.free)).decode(errors="replace"))
+
+
+def _describe_host() -> str:
+    lines = [*_take_text(lib.lp_describe_host()).splitlines(), "[limits]"]
+    for name, limit, unit, suffix in _LIMITS:
+        soft, _ = resource.getrlimit(limit)
+        value = "unlimited" if soft == resource.RLIM_INFINITY else f"{soft // unit}{suffix}"
+        lines.append(f"{name}: {value}")
+    return "\n".join(line.strip("[]") if line.startswith("[") else f"  {line}" for line in lines)
+
+
+def _describe_paths(comm: lpcoll.Communicator) -> list[list[str]]:
+    """Return the distinct paths to higher ranks: host, transport, and a reason for each skip."""
+    links = (
+        _take_text(lib.lp_describe_link(comm._handle.comm, peer)).splitlines()
+        for peer in range(comm.rank + 1, comm.size)
+    )
+    return list({(link[0], link[1]): link for link in reversed(list(links))}.values())[::-1]
+
+
+def _gather(comm: lpcoll.Communicator, mine: Any) -> list[Any]:
+    """Return every rank's JSON value, as the sum of arrays that are zero elsewhere."""
+    text = json.dumps(mine).encode()
+    table = np.zeros((comm.size, comm.allreduce(len(text), op="max")), np.uint8)
+    table[comm.rank, : len(text)] = np.frombuffer(text, np.uint8)
+    return [json.loads(row.tobytes().rstrip(b"\0")) for row in comm.allreduce(table)]
+
+
+def _print_host(name: str, description: str) -> None:
+    print(f"\nHost {name}\n{textwrap.indent(description, '  ')}")
+
+
+def _print_job(reports: list[Any]) -> None:
+    descriptions: dict[str, str] = {}
+    paths: dict[tuple[str, ...], list[str]] = {}
+    for host, description, links in reports:
+        descriptions.setdefault(host, description)
+        for peer_host, transport, *reasons in links:
+            paths.setdefault((*sorted((host, peer_host)), transport), reasons)
+    for host, description in descriptions.items():
+        _print_host(host, description)
+    if not paths:
+        print(
+            "\nRun this under mpirun, srun or torchrun to see the path between each pair of hosts."
+        )
+        return
+    print(f"\nPaths among {len(reports)} ranks")
+    for (host, peer_host, transport), reasons in sorted(paths.items()):
+        print(f"  {host} - {peer_host}: {transport}")
+        for reason in reasons:
+            print(f"    {reason}")
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m lpcoll.info", description=__doc__)
+    parser.parse_args()
+    host, description = socket.gethostname(), _describe_host()
+    try:
+        with lpcoll.Communicator(timeout=120) as comm:
+            reports = _gather(comm, [host, description, _describe_paths(comm)])
+    except (lpcoll.Error, ValueError) as error:
+        print(f"lpcoll {lpcoll.__version__}")
+        _print_host(host, description)
+        print(f"\nThe ranks cannot connect: {error}", file=sys.stderr)
+        return 1
+    if comm.rank == 0:
+        print(f"lpcoll {lpcoll.__version__}")
+        _print_job(reports)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
