@@ -1,0 +1,138 @@
+"""Judge a result against a float64 sum that no collective took part in.
+
+Each rank judges its own share of the array, so that the work is spread. The error is held to a
+limit tile by tile, because a few wrong values would vanish in the norm of a long array.
+"""
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lpcoll
+from lpcoll.bench._inputs import Floats, Gaussian, Inputs
+
+Doubles = NDArray[np.float64]
+
+TILE = 16384
+FLOAT32_ROUNDOFF = 2.0**-24
+_SIGNIFICANT_BITS = {"bf16": 8, "fp16": 11, "mxfp8": 4, "mxfp4": 3}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How one rank's share of a result fared."""
+
+    squared_error: float
+    right: bool
+
+
+class Reference:
+    """The true sum over one rank's share of `count` values, and how far a result may be from it.
+
+    `largest` is the largest magnitude in any rank's input.
+    """
+
+    def __init__(self, inputs: Inputs, count: int, rank: int, size: int, largest: float) -> None:
+        tiles = -(-count // TILE)
+        start, stop = (min(count, -(-tiles * r // size) * TILE) for r in (rank, rank + 1))
+        self._share = slice(start, stop)
+        self._size = size
+        self._largest = largest
+        self._inputs = [inputs.values(r, start, stop) for r in range(size if stop > start else 0)]
+        self._sum = np.zeros(stop - start)
+        magnitudes = np.zeros(stop - start)
+        for values in self._inputs:
+            self._sum += values
+            magnitudes += np.abs(values)
+        self._sum_energy = _tile_energy(self._sum)
+        self._input_energy = sum(map(_tile_energy, self._inputs), np.zeros_like(self._sum_energy))
+        # The worst that float32 additions can do, in any order.
+        self._float32_limit = size * FLOAT32_ROUNDOFF * np.sqrt(_tile_energy(magnitudes))
+        self._noise: dict[str, Doubles] = {}
+        self.energy = float(self._sum_energy.sum())
+
+    def judge(self, result: Floats, codec: str, algorithm: str | None) -> Verdict:
+        """Compare this rank's share of `result` with the true sum."""
+        squared_errors = _tile_energy(result[self._share] - self._sum)
+        limits = self._float32_limit
+        if codec != "exact" and self._inputs:
+            limits = limits + self._codec_limit(codec, algorithm)
+        return Verdict(float(squared_errors.sum()), bool((np.sqrt(squared_errors) <= limits).all()))
+
+    def _codec_limit(self, codec: str, algorithm: str | None) -> Doubles:
+        """Return each tile's expected error times a margin. Roundings add up in quadrature."""
+        if codec not in self._noise:
+            self._noise[codec] = self._measure_noise(codec)
+        rounded = np.maximum(self._input_energy, self._sum_energy)
+        lengths = np.diff([*range(0, self._sum.size, TILE), self._sum.size])
+        margin = 2.5 + 8 / np.sqrt(lengths)  # a few values stray further from the average
+        expected = np.sqrt(_roundings(algorithm, self._size) * self._noise[codec] * rounded)
+        return np.asarray(margin * expected)
+
+    def _measure_noise(self, codec: str) -> Doubles:
+        """Return each tile's squared relative error of one rounding, made here with no network."""
+        typical = _gaussian_noise(codec)
+        if not typical <= _ceiling(codec) ** 2:
+            return np.zeros_like(self._sum_energy)  # a broken codec may not set its own limit
+        of_inputs = sum(self._rounding_energy(values, codec) for values in self._inputs)
+        of_sum = self._rounding_energy(self._sum.astype(np.float32), codec)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            measured = np.fmax(of_inputs / self._input_energy, of_sum / self._sum_energy)
+        return np.asarray(np.fmax(np.nan_to_num(measured, posinf=0), typical))
+
+    def _rounding_energy(self, values: Floats, codec: str) -> Doubles:
+        padded = values
+        if "aps" in codec:
+            # Its one scale leaves room for the sum of every rank's largest value.
+            padded = np.append(values, np.float32(self._size * self._largest))
+        rounded = lpcoll.quantize(padded, codec)[: values.size]
+        return _tile_energy(np.subtract(rounded, values, dtype=np.float64))
+
+
+def energy(values: NDArray[np.floating]) -> float:
+    """Return the sum of the squares, in float64."""
+    return float(_tile_energy(values).sum())
+
+
+def relative_error(squared_error: float, exact_energy: float) -> float:
+    """Return |error| / |exact| from their squares. A NaN in the result counts as infinite."""
+    if math.isnan(squared_error) or exact_energy == 0:
+        return 0.0 if squared_error == 0 else math.inf
+    return math.sqrt(squared_error / exact_energy)
+
+
+def _tile_energy(values: NDArray[np.floating]) -> Doubles:
+    # Not a dot product: BLAS would leave threads spinning while the next contender is timed.
+    squares = np.square(values, dtype=np.float64)
+    return np.asarray(np.add.reduceat(squares, np.arange(0, values.size, TILE)))
+
+
+def _roundings(algorithm: str | None, size: int) -> float:
+    """Return how many roundings of the whole sum an algorithm's roundings amount to."""
+    if algorithm == "direct":
+        return 2
+    if algorithm in ("tree", "doubling"):
+        return math.log2(size) + 2
+    return size / 2 + 2  # a chain, which is the worst order
+
+
+@functools.cache
+def _gaussian_noise(codec: str) -> float:
+    values = Gaussian().values(0, 0, TILE).clip(-3, 3)  # within the range of every plain cast
+    errors = lpcoll.quantize(values, codec) - values
+    return energy(errors) / energy(values)
+
+
+def _ceiling(codec: str) -> float:
+    """Return more than any sound rounding of Gaussian values loses, from the format alone."""
+    if match := re.match(r"(?:int|adaptive:.*bits=)(\d+)", codec):
+        significant = int(match[1]) - 1
+    elif match := re.match(r"e\d+m(\d+)", codec):
+        significant = int(match[1]) + 1
+    else:
+        significant = _SIGNIFICANT_BITS.get(codec.partition(":")[0], 0)
+    return min(1.5, 2.0 ** (2 - significant))

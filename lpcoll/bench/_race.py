@@ -1,0 +1,163 @@
+"""Time the contenders at one size. They take turns, so that a noisy moment hits all alike."""
+
+import math
+import statistics
+import time
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpcoll.bench import _counters
+from lpcoll.bench._check import Reference, relative_error
+from lpcoll.bench._contenders import Contender, Lpcoll, Route
+from lpcoll.bench._inputs import Floats, Inputs
+from lpcoll.bench._job import Job
+
+FEWEST_ITERATIONS = 3
+MOST_ITERATIONS = 20
+SECONDS_PER_SIZE = 2.0
+# Ranks leave a barrier at different times, so calls shorter than this are timed in batches.
+_SHORTEST_SAMPLE_SECONDS = 1e-3
+_LONGEST_BATCH = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to measure. With no `iterations`, as many as fit in SECONDS_PER_SIZE."""
+
+    iterations: int | None
+    warmup: int
+    counters: str | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """One contender at one size. The fields are the keys of the JSON file."""
+
+    bytes: int
+    library: str
+    codec: str
+    algorithm: str | None
+    transport: str | None
+    algorithm_used: str | None
+    transport_used: str | None
+    iterations: int
+    seconds: float
+    algbw: float
+    busbw: float
+    bits_per_value: float
+    bytes_sent: int | None
+    interface_bytes: int | None
+    error: float
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """One turn of one contender, the same on every rank but for the route."""
+
+    seconds: float
+    interface_bytes: float
+    fault: str | None
+    squared_error: float
+    route: Route
+
+
+class Race:
+    """The runs of all contenders on one array. Every rank calls the same methods."""
+
+    def __init__(self, job: Job, inputs: Inputs, mine: Floats, settings: Settings) -> None:
+        self._job = job
+        self._mine = mine
+        self._settings = settings
+        largest = np.array([np.abs(mine).max(initial=0)])
+        job.comm.allreduce(largest, op="max")
+        self._reference = Reference(inputs, mine.size, job.rank, job.size, float(largest[0]))
+        self._buffer = np.empty((1, mine.size), np.float32)
+
+    def run(self, contenders: list[Contender]) -> list[Row]:
+        """Return a row for each contender."""
+        warmups = [[self._turn(c, 1) for _ in range(self._settings.warmup)] for c in contenders]
+        batches = [_batch(samples) for samples in warmups]
+        rounds: list[list[_Sample]] = []
+        while not self._enough(rounds):
+            rounds.append([self._turn(*entry) for entry in zip(contenders, batches, strict=True)])
+        timed = map(list, zip(*rounds, strict=True))
+        return [self._row(*entry) for entry in zip(contenders, warmups, timed, strict=True)]
+
+    def _enough(self, rounds: list[list[_Sample]]) -> bool:
+        if self._settings.iterations is not None:
+            return len(rounds) >= self._settings.iterations
+        spent = sum(sample.seconds for samples in rounds for sample in samples)
+        return len(rounds) >= (FEWEST_ITERATIONS if spent > SECONDS_PER_SIZE else MOST_ITERATIONS)
+
+    def _turn(self, contender: Contender, batch: int) -> _Sample:
+        """Time `batch` calls, and check them once every rank's clock has stopped."""
+        lead_in = int(batch > 1)  # an untimed call lines the ranks up better than a barrier
+        if len(self._buffer) < lead_in + batch:
+            self._buffer = np.empty((lead_in + batch, self._mine.size), np.float32)
+        self._buffer[: lead_in + batch] = self._mine
+        arrays = list(self._buffer[: lead_in + batch])
+
+        counted = self._interface_bytes()
+        self._job.comm.barrier()
+        if lead_in:
+            contender.allreduce(arrays[0])
+        start = time.perf_counter()
+        for array in arrays[lead_in:]:
+            contender.allreduce(array)
+        seconds = (time.perf_counter() - start) / batch
+        contender.settle()
+        route = contender.route()
+        self._job.comm.barrier()
+        counted = (self._interface_bytes() - counted) // len(arrays)
+
+        verdicts = [self._reference.judge(a, contender.codec, route.algorithm) for a in arrays]
+        wrong = not all(verdict.right for verdict in verdicts)
+        # Only lpcoll promises every rank the same bits.
+        digest = (
+            zlib.crc32(self._buffer[: len(arrays)].data) if isinstance(contender, Lpcoll) else 0
+        )
+        worst = np.array([seconds, counted, wrong, digest, -digest])
+        self._job.comm.allreduce(worst, op="max")
+        fault = None
+        if worst[3] != -worst[4]:
+            fault = "ranks got different results"
+        elif wrong or worst[2]:
+            fault = "the error is beyond what rounding explains"
+        return _Sample(worst[0], worst[1], fault, verdicts[-1].squared_error, route)
+
+    def _interface_bytes(self) -> int:
+        return _counters.bytes_sent(self._settings.counters) if self._settings.counters else 0
+
+    def _row(self, contender: Contender, warmups: list[_Sample], timed: list[_Sample]) -> Row:
+        route, size = timed[-1].route, self._job.size
+        totals = np.array([*(sample.squared_error for sample in timed), self._reference.energy])
+        self._job.comm.allreduce(totals)
+        seconds = statistics.median(float(sample.seconds) for sample in timed)
+        counted = int(statistics.median(sample.interface_bytes for sample in timed))
+        algbw = self._mine.nbytes / seconds
+        return Row(
+            bytes=self._mine.nbytes,
+            library=contender.library,
+            codec=contender.codec,
+            algorithm=contender.algorithm,
+            transport=contender.transport,
+            algorithm_used=route.algorithm,
+            transport_used=route.transport,
+            iterations=len(timed),
+            seconds=seconds,
+            algbw=algbw,
+            busbw=algbw * 2 * (size - 1) / size,
+            bits_per_value=route.bits_per_value,
+            bytes_sent=route.bytes_sent,
+            interface_bytes=counted if self._settings.counters else None,
+            error=relative_error(totals[:-1].max(), totals[-1]),
+            fault=next((sample.fault for sample in warmups + timed if sample.fault), None),
+        )
+
+
+def _batch(warmups: list[_Sample]) -> int:
+    fastest = min((sample.seconds for sample in warmups), default=math.inf)
+    return max(1, min(_LONGEST_BATCH, int(_SHORTEST_SAMPLE_SECONDS / fastest)))

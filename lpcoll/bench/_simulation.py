@@ -1,0 +1,84 @@
+"""Errors of simulated all-reduces, against a float64 sum."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import lpcoll
+from lpcoll.bench._check import energy, relative_error
+from lpcoll.bench._inputs import Floats, Inputs
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """One codec and algorithm at one number of ranks. The fields are the keys of the JSON file."""
+
+    codec: str
+    algorithm: str
+    ranks: int
+    bits_per_value: float
+    error: float
+    estimate: float
+    worst_tensor: str | None
+    worst_tensor_error: float | None
+
+
+class Simulation:
+    """The first `count` values of `ranks` inputs, and their true sum.
+
+    With `separate`, each of `tensors` is an array of its own. Otherwise all are one flat array, as
+    in a gradient bucket.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        ranks: int,
+        count: int,
+        tensors: Sequence[tuple[str, slice]] = (),
+        separate: bool = False,
+    ) -> None:
+        self.rows = [inputs.values(rank, 0, count) for rank in range(ranks)]
+        self.sum = np.zeros(count)
+        for row in self.rows:
+            self.sum += row
+        self._names = [name for name, _ in tensors]
+        self._places = [place for _, place in tensors] or [slice(None)]
+        self._separate = separate
+        self._energies = [energy(self.sum[place]) for place in self._places]
+
+    def reduce(self, codec: str, algorithm: str, **options: Any) -> tuple[Floats, lpcoll.Stats]:
+        """Return what lpcoll.simulate makes of the rows, as one array."""
+        options |= {"codec": codec, "algorithm": algorithm, "stats": True}
+        if not self._separate:
+            result, stats = lpcoll.simulate(self.rows, **options)
+            return result, stats
+        lists = [[row[place] for place in self._places] for row in self.rows]
+        results, stats = lpcoll.simulate(lists, **options)
+        return np.concatenate(results), stats
+
+    def measure(self, codec: str, algorithm: str, **options: Any) -> Accuracy:
+        """Reduce the rows, and compare with their true sum."""
+        result, stats = self.reduce(codec, algorithm, **options)
+        squared_errors = [energy(result[place] - self.sum[place]) for place in self._places]
+        # A tensor without a gradient has no relative error.
+        per_tensor = [
+            (relative_error(squared_error, total), name)
+            for name, squared_error, total in zip(
+                self._names, squared_errors, self._energies, strict=False
+            )
+            if total > 0
+        ]
+        worst_error, worst_name = max(per_tensor, default=(None, None))
+        return Accuracy(
+            codec=codec,
+            algorithm=algorithm,
+            ranks=len(self.rows),
+            bits_per_value=stats.bits_per_value,
+            error=relative_error(sum(squared_errors), sum(self._energies)),
+            estimate=stats.relative_error,
+            worst_tensor=worst_name,
+            worst_tensor_error=worst_error,
+        )

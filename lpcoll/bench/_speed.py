@@ -1,0 +1,231 @@
+"""The main command: time and check all-reduce over a range of sizes."""
+
+import argparse
+import itertools
+import os
+from contextlib import ExitStack
+
+import numpy as np
+
+import lpcoll
+from lpcoll.bench import _counters, _output, _race, _speed_report
+from lpcoll.bench._contenders import PEERS, Contender, Lpcoll
+from lpcoll.bench._flags import (
+    Parser,
+    UsageError,
+    format_size,
+    list_of,
+    parse_codec,
+    parse_size,
+    whole_number,
+)
+from lpcoll.bench._inputs import Gaussian, Inputs, Recorded
+from lpcoll.bench._job import Job
+from lpcoll.bench._race import Race, Row, Settings
+
+_SMALLEST = 1 << 10
+_LARGEST = 16 << 20
+_LARGEST_PER_HOST = 256 << 20  # keeps the default run short where many ranks share a host
+_COPIES_PER_RANK = 4  # the input, the buffer, and the check's share of all inputs and of the sum
+
+
+def main(arguments: list[str]) -> int:
+    """Run the benchmark, and return the exit status."""
+    flags = _parser().parse_args(arguments)
+    if None not in (flags.minbytes, flags.maxbytes) and flags.minbytes > flags.maxbytes:
+        smallest, largest = format_size(flags.minbytes), format_size(flags.maxbytes)
+        raise UsageError(f"-b {smallest} is above -e {largest}: the sizes run from -b up to -e")
+    with ExitStack() as cleanup:
+        rows = _run(Job(flags.interface, flags.timeout, cleanup), flags)
+    return int(any(row.fault for row in rows))
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "python -m lpcoll.bench",
+        "Time all-reduce on float32 arrays and check every result. "
+        "Start it with mpirun, srun or torchrun.",
+        "`python -m lpcoll.bench accuracy` measures errors alone, and needs no launcher.",
+    )
+    add = parser.add_argument
+    add("-b", "--minbytes", type=parse_size, metavar="SIZE", help="smallest size (1K)")
+    add("-e", "--maxbytes", type=parse_size, metavar="SIZE", help="largest size (up to 16M)")
+    add(
+        "-f",
+        "--stepfactor",
+        type=whole_number(2),
+        default=4,
+        metavar="N",
+        help="factor from one size to the next (%(default)s)",
+    )
+    add(
+        "-n",
+        "--iters",
+        type=whole_number(1),
+        metavar="N",
+        help=f"timed iterations ({_race.FEWEST_ITERATIONS} to {_race.MOST_ITERATIONS}, "
+        "fewer for slow calls)",
+    )
+    add(
+        "-w",
+        "--warmup-iters",
+        type=whole_number(0),
+        default=2,
+        metavar="N",
+        help="untimed iterations before those (%(default)s)",
+    )
+    add(
+        "--codec",
+        type=list_of(parse_codec),
+        default="exact,bf16,int8,adaptive:bits=4",
+        metavar="LIST",
+        help="codecs, with commas (%(default)s)",
+    )
+    add(
+        "--algorithm",
+        type=list_of(str),
+        default="auto",
+        metavar="LIST",
+        help="of auto (the default), ring, tree, direct, doubling, hierarchical",
+    )
+    add(
+        "--transport",
+        type=list_of(str),
+        default="auto",
+        metavar="LIST",
+        help="of auto (the default), tcp, ipoib, shm, verbs",
+    )
+    add(
+        "--compare",
+        type=list_of(_parse_peer),
+        default=[],
+        metavar="LIST",
+        help=f"peers to time in the same run, of {', '.join(PEERS)}",
+    )
+    add(
+        "--input",
+        metavar="FILE",
+        help="a .npy file of shape [ranks, n], which sets the default size (Gaussian)",
+    )
+    add("--interface", metavar="NAME", help="network interfaces or CIDR ranges for lpcoll")
+    add("--counters", metavar="NAME", help="show the bytes that this interface sends per call")
+    add(
+        "--timeout",
+        type=whole_number(1),
+        default=300,
+        metavar="SECONDS",
+        help="give up after this long without progress (%(default)s)",
+    )
+    parser.add_output_flags()
+    return parser
+
+
+def _parse_peer(text: str) -> str:
+    if text not in PEERS:
+        raise argparse.ArgumentTypeError(f"unknown peer {text!r}: choose of {', '.join(PEERS)}")
+    return text
+
+
+def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
+    with job.preparing():
+        if job.rank == 0:
+            _output.check_destinations(flags.json, flags.plot, [flags.input])
+        if flags.counters:
+            _counters.bytes_sent(flags.counters)
+        inputs: Inputs = Gaussian() if flags.input is None else Recorded(flags.input)
+        sizes = _sizes(job, flags, inputs)
+        _check_memory(job, sizes[-1])
+        mine = inputs.values(job.rank, 0, sizes[-1] // 4)
+    contenders = _lpcoll_contenders(job, flags)
+    peers = [PEERS[name](job) for name in flags.compare]
+    contenders += peers
+
+    hosts = len(set(job.hosts))
+    title = f"All-reduce, {_count(job.size, 'rank')} on {_count(hosts, 'host')}"
+    versions = {peer.library: peer.version for peer in peers}
+    if job.rank == 0:
+        print(f"# lpcoll {lpcoll.__version__}. {title}, float32, input: {inputs.name}")
+        if versions:
+            print(f"# Peers: {'; '.join(dict.fromkeys(versions.values()))}")
+        print("# Time: the median of the slowest rank. Error: relative, against a float64 sum.")
+        table = _speed_report.SpeedTable(flags.codec, flags.compare, flags.counters)
+
+    settings = Settings(flags.iters, flags.warmup_iters, flags.counters)
+    rows: list[Row] = []
+    for size in sizes:
+        finished = Race(job, inputs, mine[: size // 4], settings).run(contenders)
+        rows += finished
+        if job.rank == 0:
+            table.print(finished)
+
+    with job.preparing():  # a rank that failed sooner would have the launcher end rank 0
+        if job.rank == 0:
+            description = {"ranks": job.size, "hosts": hosts, "input": flags.input}
+            _conclude(rows, flags, title, description | {"peers": versions})
+    return rows
+
+
+def _conclude(
+    rows: list[Row], flags: argparse.Namespace, title: str, description: dict[str, object]
+) -> None:
+    if len(flags.transport) > 1:
+        _speed_report.print_transports(rows, flags.transport)
+    wrong = sum(row.fault is not None for row in rows)
+    print(f"# {wrong} of {len(rows)} rows WRONG" if wrong else "# Every result passed its check.")
+    if flags.json:
+        _output.save_json(flags.json, {"collective": "allreduce"} | description, rows)
+    if flags.plot:
+        _speed_report.plot(flags.plot, rows, title)
+    print(end="", flush=True)
+
+
+def _sizes(job: Job, flags: argparse.Namespace, inputs: Inputs) -> list[int]:
+    smallest, largest = flags.minbytes, flags.maxbytes
+    if isinstance(inputs, Recorded):
+        if smallest is None and largest is None:
+            return [4 * inputs.count]
+        usual_largest = 4 * inputs.count
+    else:
+        most_ranks = max(map(job.hosts.count, set(job.hosts)))
+        usual_largest = _LARGEST
+        while usual_largest * most_ranks > _LARGEST_PER_HOST:
+            usual_largest //= 4
+    if largest is None:
+        largest = max(usual_largest, smallest or 0)
+    sizes = [min(_SMALLEST, largest) if smallest is None else smallest]
+    while sizes[-1] < largest:
+        sizes.append(min(largest, sizes[-1] * flags.stepfactor or 4))
+    return sizes
+
+
+def _check_memory(job: Job, size: int) -> None:
+    neighbours = job.hosts.count(job.hosts[job.rank])
+    needed = neighbours * _COPIES_PER_RANK * size
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise UsageError(
+            f"a size of {format_size(size)} needs {needed / 2**30:.0f} GiB for "
+            f"{_count(neighbours, 'rank')}, and the host has {installed / 2**30:.0f}: lower -e"
+        )
+
+
+def _lpcoll_contenders(job: Job, flags: argparse.Namespace) -> list[Contender]:
+    comms = {"auto": job.comm}
+    for transport in flags.transport:
+        if transport not in comms:
+            with job.preparing():
+                comms[transport] = job.connect(transport)
+    contenders: list[Contender] = [
+        Lpcoll(comms[transport], codec, algorithm, transport)
+        for codec, algorithm, transport in itertools.product(
+            flags.codec, flags.algorithm, flags.transport
+        )
+    ]
+    with job.preparing():
+        for contender in contenders:
+            contender.allreduce(np.zeros(0, np.float32))  # the core names what it cannot run
+    return contenders
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,112 @@
+"""The timing tables and their plot."""
+
+from collections.abc import Sequence
+
+from lpcoll.bench._flags import format_size
+from lpcoll.bench._output import Table
+from lpcoll.bench._race import Row
+
+
+class SpeedTable:
+    """One line for each row, with its speed as a multiple of each peer's."""
+
+    def __init__(self, codecs: Sequence[str], peers: Sequence[str], counters: str | None) -> None:
+        self._peers = peers
+        self._counters = counters
+        self._table = Table(
+            [
+                ("size", ">8"),
+                ("codec", f"<{max(map(len, [*codecs, *peers]))}"),
+                ("algorithm", "<12"),
+                ("transport", "<9"),
+                ("time (us)", ">11"),
+                ("algbw (GB/s)", ">0"),
+                ("busbw (GB/s)", ">0"),
+                ("bits", ">5"),
+                ("error", ">7"),
+                *([(f"{counters} bytes", ">11")] if counters else []),
+                *((f"vs {peer}", ">7") for peer in peers),
+                ("check", "<0"),
+            ]
+        )
+
+    def print(self, rows: Sequence[Row]) -> None:
+        """Print the rows of one size."""
+        seconds = {row.library: row.seconds for row in rows}
+        for row in rows:
+            self._table.print(
+                [
+                    format_size(row.bytes),
+                    _name(row),
+                    row.algorithm_used,
+                    row.transport_used,
+                    f"{row.seconds * 1e6:.1f}",
+                    f"{row.algbw / 1e9:.3f}",
+                    f"{row.busbw / 1e9:.3f}",
+                    f"{row.bits_per_value:.2f}",
+                    f"{row.error:.1e}",
+                    *([row.interface_bytes] if self._counters else []),
+                    *(f"{seconds[peer] / row.seconds:.2f}x" for peer in self._peers),
+                    f"WRONG: {row.fault}" if row.fault else "ok",
+                ]
+            )
+
+
+def print_transports(rows: Sequence[Row], transports: Sequence[str]) -> None:
+    """Print the transports side by side, each with its speed as a multiple of the first's."""
+    cases: dict[tuple[int, str, str | None], list[float]] = {}
+    for row in rows:
+        if row.transport is not None:
+            cases.setdefault((row.bytes, row.codec, row.algorithm), []).append(row.seconds)
+    print()
+    table = Table(
+        [
+            ("size", ">8"),
+            ("codec", f"<{max(len(codec) for _, codec, _ in cases)}"),
+            ("algorithm", "<12"),
+            *((f"{transport} (us)", ">11") for transport in transports),
+            *((f"{transport} vs {transports[0]}", ">0") for transport in transports[1:]),
+        ]
+    )
+    for (size, codec, algorithm), times in cases.items():
+        microseconds = [f"{seconds * 1e6:.1f}" for seconds in times]
+        ratios = [f"{times[0] / seconds:.2f}x" for seconds in times[1:]]
+        table.print([format_size(size), codec, algorithm, *microseconds, *ratios])
+
+
+def plot(path: str, rows: Sequence[Row], title: str) -> None:
+    """Draw bandwidth against size or, for a single size, a bar for each contender."""
+    from matplotlib.figure import Figure
+
+    ours = [row for row in rows if row.library == "lpcoll"]
+    varied = [f for f in ("algorithm", "transport") if len({getattr(r, f) for r in ours}) > 1]
+    lines: dict[str, list[Row]] = {}
+    for row in rows:
+        details = filter(None, (getattr(row, field) for field in varied))
+        lines.setdefault(", ".join([_name(row), *details]), []).append(row)
+
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.set_title(title)
+    sizes = sorted({row.bytes for row in rows})
+    if len(sizes) == 1:
+        colors = ["C0" if row.library == "lpcoll" else "0.6" for row in rows]
+        bars = axes.barh(list(lines), [row.seconds * 1e3 for row in rows], color=colors)
+        axes.bar_label(bars, fmt="%.3g", padding=3)
+        axes.invert_yaxis()
+        axes.set_xlabel(f"time for {format_size(sizes[0])} (ms)")
+    else:
+        for label, line in lines.items():
+            style = "o-" if line[0].library == "lpcoll" else "x--"
+            axes.plot([r.bytes for r in line], [r.algbw / 1e9 for r in line], style, label=label)
+        axes.set_xscale("log", base=2)
+        ticks = [size for size in sizes if size][:: 1 + len(sizes) // 12]
+        axes.set_xticks(ticks, [format_size(size) for size in ticks])
+        axes.set(xlabel="size (bytes)", ylabel="algbw (GB/s)", ylim=(0, None))
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=120)
+
+
+def _name(row: Row) -> str:
+    return row.codec if row.library == "lpcoll" else row.library

@@ -1,0 +1,233 @@
+"""The benchmark's command line, in real processes."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from launcher import ROOT, run
+
+import lpcoll
+from lpcoll.bench.__main__ import main
+
+BENCH = [sys.executable, "-m", "lpcoll.bench"]
+SAMPLE = ROOT / "tests/data/distilgpt2-gradients.npy"
+PNG = b"\x89PNG"
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+
+def rows_of(path):
+    document = json.loads(path.read_text())
+    assert document["format"] == 1
+    return document["rows"]
+
+
+def true_error(result, rows):
+    exact = np.sum(rows, axis=0, dtype=np.float64)
+    return np.linalg.norm(result - exact) / np.linalg.norm(exact)
+
+
+def test_real_gradients_beside_mpi(tmp_path):
+    results, plot = tmp_path / "results.json", tmp_path / "plot.png"
+    flags = ["--input", SAMPLE, "--codec", "exact,bf16,int8", "--algorithm", "direct", "-n", "2"]
+    flags += ["--compare", "mpi", "--json", results, "--plot", plot]
+    output = run(*BENCH, *flags, ranks=3).stdout
+
+    exact, bf16, int8, mpi = rows = rows_of(results)
+    assert [row["bits_per_value"] for row in rows] == pytest.approx([32, 16, 8.25, 32], abs=0.05)
+    assert max(exact["error"], mpi["error"]) < 1e-7
+    gradients = np.load(SAMPLE)[:3]
+    for row in (bf16, int8):
+        simulated = lpcoll.simulate(list(gradients), codec=row["codec"], algorithm="direct")
+        assert row["error"] == pytest.approx(true_error(simulated, gradients))
+        assert row["algbw"] == pytest.approx(gradients[0].nbytes / row["seconds"])
+        assert row["busbw"] == pytest.approx(row["algbw"] * 4 / 3)
+    (line,) = (line.split() for line in output.splitlines() if " int8 " in line)
+    assert line[:3] == ["1M", "int8", "direct"]
+    assert line[-2:] == [f"{mpi['seconds'] / int8['seconds']:.2f}x", "ok"]
+    assert plot.read_bytes().startswith(PNG)
+
+
+def test_transports_stand_side_by_side(tmp_path):
+    results = tmp_path / "results.json"
+    flags = ["-b", "0", "-e", "100K", "-f", "100", "--codec", "int8", "--transport", "tcp,shm"]
+    output = run(*BENCH, *flags, "-n", "2", "--json", results, ranks=2).stdout
+
+    rows = rows_of(results)
+    assert [row["bytes"] for row in rows[::2]] == [0, 4, 400, 40000, 102400]
+    tcp, shm = rows[-2:]
+    assert (tcp["transport_used"], shm["transport_used"]) == ("tcp", "shm")
+    assert "auto" not in {row["algorithm_used"] for row in rows}
+    times = [f"{row['seconds'] * 1e6:.1f}" for row in (tcp, shm)]
+    ratio = f"{tcp['seconds'] / shm['seconds']:.2f}x"
+    assert output.splitlines()[-2].split() == ["100K", "int8", "auto", *times, ratio]
+
+
+@needs_torch
+def test_gloo_under_torchrun_needs_no_mpi(tmp_path):
+    (tmp_path / "mpi4py.py").write_text("raise ImportError")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    flags = ["-b", "64K", "-e", "64K", "--codec", "exact", "--compare", "gloo,gloo-bf16"]
+    run(*torchrun, "-m", "lpcoll.bench", *flags, "--json", "results.json", cwd=tmp_path)
+
+    ours, gloo, gloo_bf16 = (row["error"] for row in rows_of(tmp_path / "results.json"))
+    assert ours == gloo < 1e-7
+    assert 1e-3 < gloo_bf16 < 4e-3
+
+
+def can_make_hosts():
+    if os.geteuid() != 0 or not all(map(shutil.which, ["ip", "tc", "ompi_info"])):
+        return False
+    return subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
+
+
+@pytest.mark.skipif(not can_make_hosts(), reason="needs root, iproute2, namespaces and Open MPI")
+def test_interface_counts_a_quarter_of_the_bytes_for_int8(tmp_path):
+    results = tmp_path / "results.json"
+    flags = ["-b", "4M", "-e", "4M", "-n", "3", "--codec", "exact,int8", "--counters", "eth0"]
+    run(ROOT / "tools/netlab", 2, "1gbit", *BENCH, *flags, "--json", results)
+
+    exact, int8 = (row["interface_bytes"] for row in rows_of(results))
+    assert 4 << 20 < exact < 1.1 * (4 << 20)
+    assert 0.25 < int8 / exact <= 0.27
+
+
+SABOTAGE = """
+import runpy
+import lpcoll
+
+allreduce = lpcoll.Communicator.allreduce
+calls = 0
+
+def sabotaged(comm, x, **options):
+    global calls
+    allreduce(comm, x, **options)
+    if x.size and options.get("codec") == "int4":
+        calls += 1
+        if calls == 4:
+            {}
+    return x
+
+lpcoll.Communicator.allreduce = sabotaged
+runpy.run_module("lpcoll.bench", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "fault"),
+    [
+        ("x[-20000:] = 0", "beyond what rounding explains"),
+        ("x.view('u4')[0] ^= comm.rank", "ranks got different results"),
+    ],
+)
+def test_one_wrong_result_fails_the_run(sabotage, fault):
+    flags = ["-b", "1M", "-e", "1M", "-n", "4", "--codec", "int8,int4"]
+    output = run(sys.executable, "-c", SABOTAGE.format(sabotage), *flags, ranks=2, status=1).stdout
+    int8, int4 = output.splitlines()[-3:-1]
+    assert int8.endswith(" ok")
+    assert "WRONG" in int4
+    assert fault in int4
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--codec", "int99"], "int99"), (["--input", "nan.npy"], "rank 2: row 2 of nan.npy")],
+)
+def test_many_ranks_give_one_error(flags, message, tmp_path):
+    np.save(tmp_path / "nan.npy", np.array([[1.0], [2.0], [np.nan]]))
+    done = run(*BENCH, *flags, ranks=3, cwd=tmp_path, status=2)
+    assert done.stdout == ""
+    assert done.stderr.count("lpcoll.bench: error") == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("good.npy", np.ones((2, 8), np.float32))
+    np.save("flat.npy", np.ones(8, np.float32))
+    np.save("ints.npy", np.ones((2, 8), np.int32))
+    np.save("objects.npy", np.full((2, 8), None))
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "good.npy").read_bytes()[:-4])
+    (tmp_path / "empty.npy").touch()
+    (tmp_path / "short.json").write_text('{"format": 1, "tensors": [{"name": "a", "count": 7}]}')
+    return {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--fast", "unrecognized arguments: --fast"),
+        ("-b 3", "multiple of 4 bytes"),
+        ("-e 12Q", "such as 4096, 64K"),
+        ("-b 2M -e 1M", "-b 2M is above -e 1M"),
+        ("-e 100000G", "lower -e"),
+        ("-f 1", "2 or more"),
+        ("-n 0", "1 or more"),
+        ("--codec int8,,int4", "empty entry"),
+        ("--codec float9", "adaptive"),
+        ("--algorithm star", "doubling"),
+        ("--transport pigeon", "tcp"),
+        ("--compare nccl", "mpi, gloo, gloo-bf16"),
+        ("--counters nowhere0", "lo"),
+        ("--input missing.npy", "No such file"),
+        ("--input flat.npy", "x[None]"),
+        ("--input ints.npy", "holds int32"),
+        ("--input objects.npy", "shape [ranks, n]"),
+        ("--input cut.npy", "shape [ranks, n]"),
+        ("--input empty.npy", "shape [ranks, n]"),
+        ("--json missing/results.json", "a folder that exists"),
+        ("--input good.npy --json good.npy", "the same file"),
+        ("--json short.json --plot plot.txt", ".png"),
+        ("accuracy --ranks 2000", "2 to 1024"),
+        ("accuracy --algorithm star", "doubling"),
+        ("accuracy --separate", "needs --tensors"),
+        ("accuracy --input good.npy --tensors short.json", "7 values, and a row has 8"),
+        ("accuracy --input good.npy --tensors good.npy", "must be JSON such as"),
+    ],
+)
+def test_mistakes_are_named_before_any_run(flags, message, files, capsys):
+    assert main(flags.split()) == 2
+    output, error = capsys.readouterr()
+    assert output == ""
+    assert message in error
+    assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_one_rank_needs_no_launcher(tmp_path, capsys):
+    assert main(["-e", "4K", "-n", "1", "--plot", str(tmp_path / "plot.png")]) == 0
+    assert "1 rank on 1 host" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_accuracy_finds_the_tensor_that_suffers(separate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gradients = np.random.default_rng(0).standard_normal((4, 4000), np.float32)
+    gradients[:, 1000:1010] *= 1e-6  # in a flat array, it shares a block with louder values
+    gradients[:, 3000:] = 0
+    np.save("gradients.npy", gradients)
+    counts = {"loud": 1000, "quiet": 10, "long": 1990, "frozen": 1000}
+    tensors = [{"name": name, "count": count} for name, count in counts.items()]
+    (tmp_path / "tensors.json").write_text(json.dumps({"format": 1, "tensors": tensors}))
+    flags = "--input gradients.npy --tensors tensors.json --codec int8 --algorithm direct,ring"
+    flags += " --json results.json --plot plot.png" + " --separate" * separate
+    assert main(["accuracy", *flags.split()]) == 0
+
+    rows = rows_of(tmp_path / "results.json")
+    cases = [(row["ranks"], row["algorithm"]) for row in rows]
+    assert cases == [(2, "direct"), (2, "ring"), (4, "direct"), (4, "ring")]
+    if separate:
+        assert rows[-1]["error"] < rows[-1]["worst_tensor_error"] < 0.02
+    else:
+        result = lpcoll.simulate(list(gradients), codec="int8", algorithm="ring")
+        assert rows[-1]["error"] == pytest.approx(true_error(result, gradients))
+        assert (rows[-1]["worst_tensor"], rows[-1]["worst_tensor_error"]) == ("quiet", 1)
+    assert (tmp_path / "plot.png").read_bytes().startswith(PNG)

@@ -1,0 +1,95 @@
+"""The benchmark's check accepts what lpcoll computes, and refuses what a bug would."""
+
+import numpy as np
+import pytest
+from launcher import ROOT
+
+import lpcoll
+from lpcoll.bench import _check
+from lpcoll.bench._check import TILE, Reference
+from lpcoll.bench._inputs import Gaussian, Recorded
+
+SAMPLE = ROOT / "tests/data/distilgpt2-gradients.npy"
+CODECS = [
+    "exact",
+    "bf16",
+    "fp16",
+    "int8",
+    "int4",
+    "int8:rounding=stochastic",
+    "int4:refine=1",
+    "e4m3",
+    "e5m2",
+    "e5m2:scale=aps",
+    "mxfp8",
+    "mxfp4",
+    "adaptive:bits=8",
+    "adaptive:bits=4",
+    "adaptive:tol=1e-3",
+]
+
+
+class Case:
+    """The inputs of a job, and every rank's part of the check."""
+
+    def __init__(self, inputs, ranks, count):
+        self.rows = [inputs.values(rank, 0, count) for rank in range(ranks)]
+        largest = float(np.abs(self.rows).max())
+        self.references = [Reference(inputs, count, r, ranks, largest) for r in range(ranks)]
+
+    def accepts(self, result, codec, algorithm):
+        return all(part.judge(result, codec, algorithm).right for part in self.references)
+
+
+@pytest.mark.parametrize("count", [2, 100, 2 * TILE + 5])
+@pytest.mark.parametrize("ranks", [1, 3, 16])
+@pytest.mark.parametrize("inputs", [Gaussian(), Recorded(str(SAMPLE))], ids=["gaussian", "real"])
+def test_right_results_pass(inputs, ranks, count):
+    case = Case(inputs, ranks, count)
+    for codec in CODECS:
+        for algorithm in ("direct", "ring", "tree", "doubling"):
+            result = lpcoll.simulate(case.rows, codec=codec, algorithm=algorithm)
+            assert case.accepts(result, codec, algorithm), (codec, algorithm)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("algorithm", ["direct", "ring"])
+def test_one_bad_tile_fails(codec, algorithm):
+    case = Case(Gaussian(), 4, 5 * TILE)
+    right = lpcoll.simulate(case.rows, codec=codec, algorithm=algorithm).reshape(5, TILE)
+    faults = {
+        "lost": np.zeros(TILE),
+        "misplaced": right[0],
+        "not reduced": case.rows[0][-TILE:],
+        "one NaN": np.append(right[-1, 1:], np.nan),
+    }
+    for name, tile in faults.items():
+        wrong = np.append(right[:-1], tile).astype(np.float32)
+        assert not case.accepts(wrong, codec, algorithm), name
+
+
+@pytest.mark.parametrize("codec", ["exact", "bf16", "int8", "adaptive:bits=8"])
+def test_one_missing_rank_of_64_fails(codec):
+    case = Case(Gaussian(), 64, TILE)
+    result = lpcoll.simulate(case.rows[1:], codec=codec, algorithm="direct")
+    assert not case.accepts(result, codec, "direct")
+
+
+def test_a_broken_codec_cannot_widen_its_own_limit(monkeypatch):
+    case = Case(Gaussian(), 2, TILE)
+    monkeypatch.setattr(lpcoll, "quantize", lambda values, codec: values / 2)
+    monkeypatch.setattr(_check, "_gaussian_noise", _check._gaussian_noise.__wrapped__)
+    assert not case.accepts(sum(case.rows) / 2, "int8", "direct")
+
+
+def test_shares_cover_the_array_once():
+    case = Case(Gaussian(), 3, 7 * TILE + 1)
+    exact = np.sum(case.rows, axis=0, dtype=np.float64)
+    verdicts = [part.judge(exact + 1, "exact", "ring") for part in case.references]
+    assert sum(verdict.squared_error for verdict in verdicts) == pytest.approx(exact.size)
+    assert sum(part.energy for part in case.references) == pytest.approx(exact @ exact)
+
+
+def test_rows_and_values_of_a_file_repeat(tmp_path):
+    np.save(tmp_path / "rows.npy", np.array([[1, 2, 3], [4, 5, 6]], np.float16))
+    assert Recorded(str(tmp_path / "rows.npy")).values(3, 2, 7).tolist() == [6, 4, 5, 6, 4]
