@@ -26,10 +26,10 @@ MODULE_SOURCES := pyproject.toml CMakeLists.txt $(shell find native binding -not
 C_FILES = $(shell find native binding tests bench examples -name '*.[ch]')
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci tools bench)
 
-# $(call cmake_build,FOLDER,OPTIONS)
+# $(call cmake_build,FOLDER,OPTIONS,TARGET)
 define cmake_build
 cmake -S . -B $(1) --log-level=WARNING -DCMAKE_TARGET_MESSAGES=OFF $(2)
-cmake --build $(1) --parallel $(JOBS)
+cmake --build $(1) --parallel $(JOBS) --target $(3)
 endef
 
 .PHONY: help build bench test test-packaging test-rdma test-container library install lint format \
@@ -58,11 +58,11 @@ test-rdma: build $(VENV)/.extra-test c-tests ## Test verbs on Soft-RoCE, in a QE
 test-container: build $(VENV)/.extra-test c-tests ## Build the image and run it in that guest
 	tools/test-container
 
-library: $(NEED_CMAKE) ## Build liblpcoll, in build/library
-	$(call cmake_build,build/library)
+library: $(NEED_CMAKE) ## Build liblpcoll, in build/c
+	$(call cmake_build,build/c,,lpcoll)
 
 install: library ## Install header, library and pkg-config file [PREFIX=/usr/local] [DESTDIR=]
-	DESTDIR="$(DESTDIR)" cmake --install build/library --prefix "$(PREFIX)"
+	DESTDIR="$(DESTDIR)" cmake --install build/c --prefix "$(PREFIX)"
 
 lint: build $(VENV)/.extra-dev ## Check style, types and compiler warnings
 	ruff check
@@ -70,7 +70,7 @@ lint: build $(VENV)/.extra-dev ## Check style, types and compiler warnings
 	mypy lpcoll
 	shellcheck $(SHELL_SCRIPTS)
 	@clang-format --dry-run --Werror $(C_FILES)
-	$(call cmake_build,build/lint,-DLPCOLL_TESTS=ON -DLPCOLL_WERROR=ON)
+	$(call cmake_build,build/lint,-DLPCOLL_TESTS=ON -DLPCOLL_WERROR=ON,all)
 	find native -name '*.c' | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
 
 format: $(VENV)/.extra-dev ## Format the C and Python sources
@@ -82,7 +82,7 @@ clean: ## Remove what was built, but keep .venv
 	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache $(VENV)/.module
 
 c-tests: $(NEED_CMAKE)
-	$(call cmake_build,build/c,-DLPCOLL_TESTS=ON)
+	$(call cmake_build,build/c,-DLPCOLL_TESTS=ON,all)
 
 # With the build back end installed once, a rebuild is incremental and needs no network.
 $(VENV)/.created:
