@@ -1,11 +1,14 @@
 /* A tile is one or more passes of its codec's family, each over what the earlier ones left. */
 #include <assert.h>
+#include <math.h>
 #include <string.h>
 
 #include "base/util.h"
 #include "codec/arith.h"
 #include "codec/kernels/kernels.h"
 #include "codec/tile.h"
+
+enum { SHORT_TILE = 64 };
 
 static_assert(sizeof(struct lp_workspace) <= LP_CODEC_SCRATCH_BYTES, "the scratch is too small");
 
@@ -63,6 +66,8 @@ size_t lp_codec_encode(const struct lp_codec *codec, const struct lp_tile *tile,
 
     struct lp_workspace *work = tile->scratch;
     const void *remainder = values;
+    /* Kernels count the error in their padding too, which matters only in a short tile. */
+    bool is_measured = tile->count < SHORT_TILE;
     size_t bytes = 0;
     for (int index = 0;; index++) {
         struct lp_pass pass = lp_tile_pass(codec, tile, index);
@@ -74,14 +79,18 @@ size_t lp_codec_encode(const struct lp_codec *codec, const struct lp_tile *tile,
         }
         size_t size = codec->family->encode(codec, &pass, remainder, start, &error);
         bytes += size;
+        if (index < codec->refine || is_measured) {
+            lp_tile_decode_pass(codec, tile, index, 1, start, size, index ? work->sum : NULL,
+                                work->sum);
+            codec->kernels->subtract(tile->wide, values, work->sum, work->remainder, tile->count);
+            remainder = work->remainder;
+        }
         if (index == codec->refine) {
-            *squared_error += error;
+            double measured =
+                is_measured ? lp_sum_squares(tile->wide, remainder, tile->count) : NAN;
+            *squared_error += isfinite(measured) ? measured : error;
             return bytes;
         }
-        lp_tile_decode_pass(codec, tile, index, 1, start, size, index ? work->sum : NULL,
-                            work->sum);
-        codec->kernels->subtract(tile->wide, values, work->sum, work->remainder, tile->count);
-        remainder = work->remainder;
     }
 }
 

@@ -10,6 +10,7 @@ enum {
     LARGEST_SCALE = LP_FLOAT_MAX >> LP_SCALE_SHIFT,
     ROTATION_LIMIT = (127 + 118) << 23, /* from this peak up, rotating back could overflow */
     LEAST_WIDTH_WITH_ZERO = 4,
+    RUN_BLOCKS = 64, /* decoded at a time, within the first-level cache */
 };
 
 /* The rotation's factors from position `at` of a block on: 1 / sqrt(32), with signs that spread a
@@ -203,7 +204,7 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, enum lp
                                     uint8_t *codes)
 {
     const float *sources[] = {values, rotated};
-    double squared_error = 0;
+    struct errors errors = {0};
     for (size_t first = 0; first < plan->count; first += LANES) {
         struct adaptive_grids grids = adaptive_grids_at(plan, first, rounding);
         float inverses[LANES];
@@ -221,57 +222,89 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, enum lp
                                                   source, start, codes);
             codes += grids.width[lane] * LP_ADAPTIVE_BLOCK / 8;
         }
-        squared_error += batch_error(squares, load(grids.step));
+        add_batch_errors(&errors, squares, load(grids.step));
     }
-    return squared_error;
+    return total_error(&errors);
 }
 
-/* The values of block `lane` of a batch, before any rotation back. */
+/* The values of block `lane` of a batch, which starts at position `start`, as they were coded. */
 LP_INLINE void adaptive_decode_block(const struct adaptive_grids *grids, size_t lane,
                                      enum lp_rounding rounding, uint64_t noise,
-                                     const uint8_t *codes, size_t start, vfloat *block)
+                                     const uint8_t *codes, size_t start, float *block)
 {
     int width = grids->width[lane];
+    float middle = grids->middle[lane], step = grids->step[lane];
     for (size_t first = 0; first < LP_ADAPTIVE_BLOCK; first += LP_GROUP) {
         vint group[GROUP_VECTORS];
         unpack_group(codes + first / 8 * (size_t)width, width, group);
         for (size_t i = 0; i < GROUP_VECTORS; i++) {
-            vfloat steps = to_float(group[i]) - grids->middle[lane];
+            vfloat steps = to_float(group[i]) - middle;
             if (rounding == LP_DITHER)
                 steps += dither_offset(uniform(noise, start + first + i * LANES));
-            *block++ = steps * grids->step[lane];
+            store(block + first + i * LANES, steps * step);
         }
     }
+}
+
+LP_INLINE void adaptive_rotate_back(float *values)
+{
+    vfloat block[BLOCK_VECTORS];
+    for (size_t i = 0; i < BLOCK_VECTORS; i++)
+        block[i] = load(values + i * LANES);
+    hadamard(block);
+    for (size_t i = 0; i < BLOCK_VECTORS; i++)
+        store(values + i * LANES, block[i] * rotation_factors(i * LANES));
+}
+
+/* Decodes blocks `start` to `end` into `run`, which is padded to whole batches. Returns the codes
+ * that follow. The rotated blocks are listed and turned back afterwards, since a branch on each
+ * could not be predicted. */
+LP_INLINE const uint8_t *adaptive_decode_run(const struct lp_adaptive_plan *plan, size_t start,
+                                             size_t end, enum lp_rounding rounding, uint64_t noise,
+                                             const uint8_t *codes, float *run, const float *out)
+{
+    float *rotated[RUN_BLOCKS];
+    size_t rotated_count = 0;
+    for (size_t first = start; first < end; first += LANES) {
+        struct adaptive_grids grids = adaptive_grids_at(plan, first, rounding);
+        for (size_t lane = 0; lane < LANES; lane++, run += LP_ADAPTIVE_BLOCK) {
+            prefetch(out, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK);
+            prefetch(out, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK + LP_GROUP);
+            if (grids.width[lane] == 0) {
+                deliver_constant(0, NULL, run, 0, LP_ADAPTIVE_BLOCK);
+                continue;
+            }
+            adaptive_decode_block(&grids, lane, rounding, noise, codes,
+                                  (first + lane) * LP_ADAPTIVE_BLOCK, run);
+            codes += grids.width[lane] * LP_ADAPTIVE_BLOCK / 8;
+            rotated[rotated_count] = run;
+            rotated_count += plan->symbols[first + lane] & 1;
+        }
+    }
+    for (size_t i = 0; i < rotated_count; i++)
+        adaptive_rotate_back(rotated[i]);
+    return codes;
 }
 
 LP_INLINE void adaptive_decode_as(const struct lp_adaptive_plan *plan, enum lp_rounding rounding,
                                   uint64_t noise, const uint8_t *codes, const float *addend,
                                   float *out)
 {
+    _Alignas(64) float run[RUN_BLOCKS * LP_ADAPTIVE_BLOCK];
     float limit = plan->limit;
-    for (size_t first = 0; first < plan->count; first += LANES) {
-        struct adaptive_grids grids = adaptive_grids_at(plan, first, rounding);
-        size_t lanes = LP_MIN(plan->count - first, (size_t)LANES);
-        for (size_t lane = 0; lane < lanes; lane++) {
-            size_t start = (first + lane) * LP_ADAPTIVE_BLOCK;
-            int32_t symbol = plan->symbols[first + lane];
-            if (grids.width[lane] == 0) {
-                deliver_constant(lp_float_from(symbol == LP_SYMBOL_NAN ? LP_FLOAT_NAN : 0), addend,
-                                 out, start, start + LP_ADAPTIVE_BLOCK);
+    for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
+        size_t end = LP_MIN(start + RUN_BLOCKS, plan->count);
+        codes = adaptive_decode_run(plan, start, end, rounding, noise, codes, run, out);
+        for (size_t block = start; block < end; block++) {
+            size_t at = block * LP_ADAPTIVE_BLOCK;
+            const float *values = run + (block - start) * LP_ADAPTIVE_BLOCK;
+            if (plan->symbols[block] == LP_SYMBOL_NAN) {
+                deliver_constant(lp_float_from(LP_FLOAT_NAN), addend, out, at,
+                                 at + LP_ADAPTIVE_BLOCK);
                 continue;
             }
-            vfloat plain[BLOCK_VECTORS], rotated[BLOCK_VECTORS];
-            adaptive_decode_block(&grids, lane, rounding, noise, codes, start, plain);
-            codes += grids.width[lane] * LP_ADAPTIVE_BLOCK / 8;
-            /* Rotating every block is faster than a branch that cannot be predicted. */
-            for (size_t i = 0; i < BLOCK_VECTORS; i++)
-                rotated[i] = plain[i];
-            hadamard(rotated);
-            for (size_t i = 0; i < BLOCK_VECTORS; i++) {
-                vfloat value = select_float(all_ints(-(symbol & 1)),
-                                            rotated[i] * rotation_factors(i * LANES), plain[i]);
-                deliver(clamp(value, limit), addend, out, start + i * LANES);
-            }
+            for (size_t i = 0; i < LP_ADAPTIVE_BLOCK; i += LANES)
+                deliver(clamp(load(values + i), limit), addend, out, at + i);
         }
     }
 }

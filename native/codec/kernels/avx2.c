@@ -21,6 +21,11 @@ LP_INLINE vint to_nearest(vfloat v)
     return (vint)_mm256_cvtps_epi32(v);
 }
 
+LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
+{
+    return (vint)_mm256_blendv_ps((vfloat)otherwise, (vfloat)chosen, (vfloat)mask);
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return (vint)_mm256_min_epi32((__m256i)a, (__m256i)b);
@@ -73,11 +78,11 @@ LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)
 
 LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
 {
-    vint first_bit = (vint){0, 1, 2, 3, 4, 5, 6, 7} * width;
+    const struct packing *packing = &packings[width];
     for (int i = 0; i < 2; i++, bytes += width) {
-        __m256i both = _mm256_broadcastsi128_si256(load_bytes(bytes));
-        vint around = (vint)_mm256_shuffle_epi8(both, (__m256i)bytes_around(first_bit));
-        group[i] = around >> (first_bit & 7) & ((1 << width) - 1);
+        __m256i v = _mm256_broadcastsi128_si256(load_bytes(bytes));
+        v = _mm256_shuffle_epi8(v, load_eight(packing->bytes));
+        group[i] = (vint)_mm256_srlv_epi32(v, load_eight(packing->offsets)) & packing->mask;
     }
 }
 

@@ -22,6 +22,13 @@ LP_INLINE vint to_nearest(vfloat v)
     return (vint)_mm512_cvtps_epi32(v);
 }
 
+LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
+{
+    enum { FIRST_SELECTS = 0xca };
+    return (vint)_mm512_ternarylogic_epi32((__m512i)mask, (__m512i)chosen, (__m512i)otherwise,
+                                           FIRST_SELECTS);
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return (vint)_mm512_min_epi32((__m512i)a, (__m512i)b);
@@ -68,11 +75,12 @@ LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)
 
 LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
 {
-    vint first_bit = (vint){0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7} * width;
-    __m512i halves = _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load_bytes(bytes)), 0xff00,
-                                                 load_bytes(bytes + width));
-    vint around = (vint)_mm512_shuffle_epi8(halves, (__m512i)bytes_around(first_bit));
-    *group = around >> (first_bit & 7) & ((1 << width) - 1);
+    const struct packing *packing = &packings[width];
+    __m512i v = _mm512_broadcast_i32x4(load_bytes(bytes));
+    v = _mm512_mask_broadcast_i32x4(v, 0xff00, load_bytes(bytes + width));
+    v = _mm512_shuffle_epi8(v, _mm512_broadcast_i32x8(load_eight(packing->bytes)));
+    v = _mm512_srlv_epi32(v, _mm512_broadcast_i32x8(load_eight(packing->offsets)));
+    *group = (vint)v & packing->mask;
 }
 
 LP_INLINE void unpack_whole(const uint8_t *bytes, int width, vint *group)

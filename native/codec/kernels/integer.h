@@ -51,7 +51,7 @@ LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rou
                                    struct lp_pass pass, const float *values, uint8_t *codes,
                                    uint8_t *scales)
 {
-    double squared_error = 0;
+    struct errors errors = {0};
     for (size_t start = 0; start < pass.count;) {
         vint step = integer_step(batch_peaks(values, start, block, pass.count), width, rounding);
         vint usable = mask_of(step != 0) & mask_of(step != LP_FLOAT_NAN);
@@ -73,9 +73,9 @@ LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rou
                 squares[lane] = integer_encode_block(values, start, end, inverses[lane], width,
                                                      rounding, pass.noise, codes);
         }
-        squared_error += batch_error(squares, unit);
+        add_batch_errors(&errors, squares, unit);
     }
-    return squared_error;
+    return total_error(&errors);
 }
 
 LP_INLINE void integer_decode_as(size_t block, int width, bool dither, struct lp_pass pass,

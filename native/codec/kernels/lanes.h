@@ -3,6 +3,7 @@
  *   LANES                     1, 4, 8 or 16
  *   vfloat, vint, vuint       that many float, int32_t and uint32_t
  *   mask_of(comparison)       all ones where it holds
+ *   select_int                by such a mask
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
  *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0
  *   swap_lanes(v, stride)     lane i takes lane i ^ stride
@@ -80,11 +81,6 @@ LP_INLINE vint shift_left(vint v, int count)
     return (vint)((vuint)v << count);
 }
 
-LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
-{
-    return (mask & chosen) | (~mask & otherwise);
-}
-
 LP_INLINE vfloat select_float(vint mask, vfloat chosen, vfloat otherwise)
 {
     return from_bits(select_int(mask, bits_of(chosen), bits_of(otherwise)));
@@ -145,17 +141,30 @@ LP_INLINE vint batch_peaks(const float *values, size_t start, size_t block, size
     return bits_of(fold_each(peaks, FOLD_PEAK));
 }
 
-/* The squared error of a batch. Each block's squares are in a unit of its own, in which they
- * neither overflow nor vanish. A block whose sum is not finite is left out. */
-LP_INLINE double batch_error(vfloat *squares, vfloat unit)
+/* A sum of squared errors, by the lane of the blocks in their batches. */
+struct errors {
+    double lanes[LANES];
+};
+
+/* Each block's squares are in a unit of its own, in which they neither overflow nor vanish. A block
+ * whose sum is not finite is left out. */
+LP_INLINE void add_batch_errors(struct errors *errors, vfloat *squares, vfloat unit)
 {
-    vint sum = bits_of(fold_each(squares, FOLD_SUM)) & LP_FLOAT_MAGNITUDE;
+    vint sum = magnitude_bits(fold_each(squares, FOLD_SUM));
     float sums[LANES], units[LANES];
     store(sums, from_bits(sum & mask_of(sum < LP_FLOAT_INF)));
     store(units, unit);
+    _Pragma("GCC unroll 1") for (size_t lane = 0; lane < LANES; lane++)
+    {
+        errors->lanes[lane] += (double)units[lane] * units[lane] * sums[lane];
+    }
+}
+
+LP_INLINE double total_error(const struct errors *errors)
+{
     double total = 0;
     for (size_t lane = 0; lane < LANES; lane++)
-        total += (double)units[lane] * units[lane] * sums[lane];
+        total += errors->lanes[lane];
     return total;
 }
 

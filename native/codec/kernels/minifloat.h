@@ -123,7 +123,7 @@ LP_INLINE int32_t minifloat_limit(struct minifloat format, int shift)
 struct minifloat_batch {
     int32_t peak[LANES], stored[LANES];
     float scale[LANES], inverse[LANES];
-    float per_unit[LANES]; /* turns an error into the unit of batch_error */
+    float per_unit[LANES]; /* turns an error into the unit of add_batch_errors */
 };
 
 /* Encodes the values from `start` to `end`, as block `lane` of the batch. Returns their squared
@@ -164,7 +164,7 @@ LP_INLINE vfloat minifloat_encode_block(struct minifloat format, struct lp_pass 
 LP_INLINE double minifloat_encode_as(struct minifloat format, size_t block, struct lp_pass pass,
                                      const float *values, uint8_t *codes, uint8_t *scales)
 {
-    double squared_error = 0;
+    struct errors errors = {0};
     for (size_t start = 0; start < pass.count;) {
         vint peak = batch_peaks(values, start, block, pass.count);
         vint scale =
@@ -191,9 +191,9 @@ LP_INLINE double minifloat_encode_as(struct minifloat format, size_t block, stru
                 squares[lane] =
                     minifloat_encode_block(format, pass, &batch, lane, values, start, end, codes);
         }
-        squared_error += batch_error(squares, from_e8m0(unit));
+        add_batch_errors(&errors, squares, from_e8m0(unit));
     }
-    return squared_error;
+    return total_error(&errors);
 }
 
 LP_INLINE vfloat minifloat_decode_codes(struct minifloat format, vint codes, float scale,

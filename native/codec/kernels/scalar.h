@@ -33,6 +33,11 @@ LP_INLINE vint to_truncated(vfloat v)
     return (int32_t)v;
 }
 
+LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
+{
+    return mask ? chosen : otherwise;
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return LP_MIN(a, b);
