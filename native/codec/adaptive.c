@@ -11,6 +11,7 @@
 
 enum {
     SMALL_TILE = 256, /* below this many values, the headers come on top of bits= */
+    BYTES_PER_WIDTH = LP_ADAPTIVE_BLOCK / 8,
     MAX_SYMBOL_WIDTH = 12,
     SCALES = 1 << (MAX_SYMBOL_WIDTH - 1),
     SCALE_BITS = 12,
@@ -62,18 +63,18 @@ static size_t size_of(const struct lp_codec *codec, const struct lp_adaptive_pla
     return codes_offset(plan) + codec->kernels->adaptive_code_bytes(plan);
 }
 
-/* Starts the plan. Returns the values, padded to whole blocks. */
+/* Starts the plan. Returns the values, padded to whole groups of blocks. */
 static const float *survey(const struct lp_codec *codec, const struct lp_pass *pass,
                            const float *values)
 {
     struct staging *staging = pass->scratch;
-    size_t padded = lp_round_up(pass->count, LP_ADAPTIVE_BLOCK);
+    size_t padded = lp_round_up(pass->count, LP_GROUP * LP_ADAPTIVE_BLOCK);
     if (padded != pass->count) {
         memcpy(staging->padded, values, pass->count * sizeof(float));
         memset(staging->padded + pass->count, 0, (padded - pass->count) * sizeof(float));
         values = staging->padded;
     }
-    staging->plan.count = padded / LP_ADAPTIVE_BLOCK;
+    staging->plan.count = lp_divide_up(pass->count, LP_ADAPTIVE_BLOCK);
     codec->kernels->adaptive_survey(values, staging->rotated, &staging->plan);
     return values;
 }
@@ -107,25 +108,43 @@ static double write_pass(const struct lp_codec *codec, const struct lp_pass *pas
                                            staging->rotated, staging->payload + codes_offset(plan));
 }
 
-/* Sets the highest level at which the pass takes no more than `budget` bytes. */
-static void fit_size(const struct lp_codec *codec, struct lp_adaptive_plan *plan, size_t budget)
+struct probe {
+    int64_t level, size;
+};
+
+static struct probe probe_at(const struct lp_codec *codec, struct lp_adaptive_plan *plan,
+                             int64_t level)
 {
+    plan->level = (int32_t)level;
+    return (struct probe){level, (int64_t)size_of(codec, plan)};
+}
+
+/* Sets a level at which the pass comes as close to `budget` bytes as it can, and no further. */
+static void fit_size(const struct lp_codec *codec, struct lp_adaptive_plan *plan, int64_t budget)
+{
+    enum { MAX_SECANTS = 10 };
+    budget -= (budget - (int64_t)codes_offset(plan)) % BYTES_PER_WIDTH;
     /* Optimizers such as Adam scale quiet parameters up, so those keep half the mean width. */
     plan->least_width = (int32_t)(codec->bits / 2 + 0.5);
-    int32_t fits = 0;
-    int32_t too_high = (LP_ADAPTIVE_MAX_WIDTH + 1) * LP_LEVELS_PER_BIT +
-                       (LP_LEVELS_PER_SCALE / 2 << plan->symbol_width);
-    while (too_high - fits > 1) {
-        plan->level = fits + (too_high - fits) / 2;
-        size_t size = size_of(codec, plan);
-        if (size > budget)
-            too_high = plan->level;
-        else if (size + LP_ADAPTIVE_BLOCK / 8 > budget)
-            return;
-        else
-            fits = plan->level;
+    int64_t last_rank = LP_LEVELS_PER_SCALE / 2 << plan->symbol_width;
+    struct probe low = probe_at(codec, plan, plan->least_width * LP_LEVELS_PER_BIT);
+    struct probe high =
+        probe_at(codec, plan, LP_ADAPTIVE_MAX_WIDTH * LP_LEVELS_PER_BIT + last_rank);
+    if (high.size <= budget)
+        return;
+    /* The size is nearly linear in the level, so secants find it sooner than halving does. */
+    struct probe older = high, newer = low;
+    for (int step = 0; low.size < budget && high.level - low.level > 1; step++) {
+        int64_t level = low.level, rise = newer.size - older.size;
+        if (rise != 0 && step < MAX_SECANTS)
+            level = newer.level + (budget - newer.size) * (newer.level - older.level) / rise;
+        if (level <= low.level || level >= high.level)
+            level = (low.level + high.level) / 2;
+        older = newer;
+        newer = probe_at(codec, plan, level);
+        *(newer.size <= budget ? &low : &high) = newer;
     }
-    plan->level = fits;
+    plan->level = (int32_t)low.level;
 }
 
 static size_t encode(const struct lp_codec *codec, const struct lp_pass *pass, const float *values,
@@ -133,7 +152,7 @@ static size_t encode(const struct lp_codec *codec, const struct lp_pass *pass, c
 {
     struct staging *staging = pass->scratch;
     values = survey(codec, pass, values);
-    fit_size(codec, &staging->plan, bound(codec, pass->count));
+    fit_size(codec, &staging->plan, (int64_t)bound(codec, pass->count));
     *squared_error += write_pass(codec, pass, values);
     size_t size = size_of(codec, &staging->plan);
     memcpy(payload, staging->payload, size);

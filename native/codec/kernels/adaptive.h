@@ -7,6 +7,8 @@
 
 enum {
     BLOCK_VECTORS = LP_ADAPTIVE_BLOCK / LANES,
+    BATCH_VALUES = LANES * LP_ADAPTIVE_BLOCK,
+    INTERLEAVED = LANES >= 4 ? LANES / 4 : 1,
     LARGEST_SCALE = LP_FLOAT_MAX >> LP_SCALE_SHIFT,
     ROTATION_LIMIT = (127 + 118) << 23, /* from this peak up, rotating back could overflow */
     LEAST_WIDTH_WITH_ZERO = 4,
@@ -21,46 +23,38 @@ LP_INLINE vfloat rotation_factors(size_t at)
     return flip_signs(all_floats(0x1.6a09e6p-3F), signs);
 }
 
-/* The Walsh-Hadamard transform of a block. It is its own inverse, times 32. */
-LP_INLINE void hadamard(vfloat *block)
+/* The Walsh-Hadamard transform of each of `blocks` blocks. It is its own inverse, times 32. */
+LP_INLINE void hadamard(vfloat *vectors, int blocks)
 {
     UNROLLED for (int stride = 1; stride < LANES; stride *= 2)
     {
         vint upper = mask_of((lane_numbers() & stride) != 0);
-        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
+        UNROLLED for (int i = 0; i < blocks * BLOCK_VECTORS; i++)
         {
-            block[i] = swap_lanes(block[i], stride) + flip_signs(block[i], upper);
+            vectors[i] = swap_lanes(vectors[i], stride) + flip_signs(vectors[i], upper);
         }
     }
     UNROLLED for (int stride = 1; stride < BLOCK_VECTORS; stride *= 2)
     {
-        UNROLLED for (int pair = 0; pair < BLOCK_VECTORS / 2; pair++)
+        UNROLLED for (int pair = 0; pair < blocks * BLOCK_VECTORS / 2; pair++)
         {
             int i = pair + (pair & -stride);
-            vfloat lower = block[i], upper = block[i + stride];
-            block[i] = lower + upper;
-            block[i + stride] = lower - upper;
+            vfloat lower = vectors[i], upper = vectors[i + stride];
+            vectors[i] = lower + upper;
+            vectors[i + stride] = lower - upper;
         }
     }
 }
 
-/* Rotates one block, and leaves the peaks before and after for fold_each. */
-LP_INLINE void adaptive_rotate(const float *values, float *rotated, vfloat *before, vfloat *after)
+/* One transform is a long chain of dependent steps, so INTERLEAVED blocks go side by side. */
+LP_INLINE void adaptive_rotate(const float *values, float *rotated)
 {
-    vfloat block[BLOCK_VECTORS];
-    vint plain_peak = all_ints(0), rotated_peak = all_ints(0);
-    for (size_t i = 0; i < BLOCK_VECTORS; i++) {
-        vfloat value = load(values + i * LANES);
-        plain_peak = max_int(plain_peak, magnitude_bits(value));
-        block[i] = value * rotation_factors(i * LANES);
-    }
-    hadamard(block);
-    for (size_t i = 0; i < BLOCK_VECTORS; i++) {
-        store(rotated + i * LANES, block[i]);
-        rotated_peak = max_int(rotated_peak, magnitude_bits(block[i]));
-    }
-    *before = from_bits(plain_peak);
-    *after = from_bits(rotated_peak);
+    vfloat vectors[INTERLEAVED * BLOCK_VECTORS];
+    for (size_t i = 0; i < LP_LENGTH(vectors); i++)
+        vectors[i] = load(values + i * LANES) * rotation_factors(i % BLOCK_VECTORS * LANES);
+    hadamard(vectors, INTERLEAVED);
+    for (size_t i = 0; i < LP_LENGTH(vectors); i++)
+        store(rotated + i * LANES, vectors[i]);
 }
 
 LP_INLINE int32_t largest_lane(vint v)
@@ -74,19 +68,14 @@ LP_INLINE int32_t largest_lane(vint v)
 
 static void adaptive_survey(const float *values, float *rotated, struct lp_adaptive_plan *plan)
 {
-    size_t count = plan->count, padded = lp_round_up(count, LP_GROUP);
+    size_t padded = lp_round_up(plan->count, LP_GROUP);
     vint top = all_ints(0), limit = all_ints(0), widest = all_ints(0);
     for (size_t first = 0; first < padded; first += LANES) {
-        vfloat before[LANES], after[LANES];
-        for (size_t lane = 0; lane < LANES; lane++) {
-            size_t at = (first + lane) * LP_ADAPTIVE_BLOCK;
-            if (first + lane < count)
-                adaptive_rotate(values + at, rotated + at, &before[lane], &after[lane]);
-            else
-                before[lane] = after[lane] = all_floats(0);
-        }
-        vint plain = bits_of(fold_each(before, FOLD_PEAK));
-        vint turned = bits_of(fold_each(after, FOLD_PEAK));
+        size_t start = first * LP_ADAPTIVE_BLOCK, end = start + BATCH_VALUES;
+        for (size_t at = start; at < end; at += INTERLEAVED * LP_ADAPTIVE_BLOCK)
+            adaptive_rotate(values + at, rotated + at);
+        vint plain = batch_peaks(values + start, 0, LP_ADAPTIVE_BLOCK, BATCH_VALUES);
+        vint turned = batch_peaks(rotated + start, 0, LP_ADAPTIVE_BLOCK, BATCH_VALUES);
         vint rotates = mask_of(turned < plain) & mask_of(plain < ROTATION_LIMIT);
         vint finite = mask_of(plain < LP_FLOAT_INF), coded = finite & mask_of(plain != 0);
         vint scale = ((select_int(rotates, turned, plain) - 1) >> LP_SCALE_SHIFT) + 1;
@@ -117,8 +106,8 @@ static void adaptive_survey(const float *values, float *rotated, struct lp_adapt
 LP_INLINE vint adaptive_widths(const struct lp_adaptive_plan *plan, size_t first)
 {
     vint symbol = load_ints(plan->symbols + first);
-    vint rank = ((symbol >> 1) - 1) * LP_LEVELS_PER_SCALE + lane_numbers() + (int32_t)first;
-    vint width = (vint)((vuint)max_int(plan->level - rank, all_ints(0)) / LP_LEVELS_PER_BIT);
+    vint rank = (symbol & ~1) * (LP_LEVELS_PER_SCALE / 2) + (lane_numbers() + (int32_t)first);
+    vint width = (plan->level + LP_LEVELS_PER_SCALE - rank) >> LP_LEVEL_SHIFT;
     width = min_int(max_int(width, all_ints(plan->least_width)), all_ints(LP_ADAPTIVE_MAX_WIDTH));
     return width & mask_of(symbol > LP_SYMBOL_NAN);
 }
@@ -173,30 +162,25 @@ LP_INLINE struct adaptive_grids adaptive_grids_at(const struct lp_adaptive_plan 
     return grids;
 }
 
-/* Encodes block `lane` of a batch, which starts at position `start`. Returns its squared errors, in
+/* Rounds block `lane` of a batch, which starts at position `start`. Returns its squared errors, in
  * steps. */
-LP_INLINE vfloat adaptive_encode_block(const struct adaptive_grids *grids, size_t lane,
-                                       float inverse, enum lp_rounding rounding, uint64_t noise,
-                                       const float *values, size_t start, uint8_t *codes)
+LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t lane,
+                                      float inverse, enum lp_rounding rounding, uint64_t noise,
+                                      const float *values, size_t start, vint *codes)
 {
-    int width = grids->width[lane];
     float middle = grids->middle[lane], last = grids->last[lane];
-    vfloat squares = all_floats(0);
-    for (size_t first = 0; first < LP_ADAPTIVE_BLOCK; first += LP_GROUP) {
-        vint group[GROUP_VECTORS];
-        for (size_t i = 0; i < GROUP_VECTORS; i++) {
-            size_t at = start + first + i * LANES;
-            vfloat steps = load(values + at) * inverse + middle, random = uniform(noise, at);
-            vfloat within = min_float(max_float(steps, all_floats(0)), all_floats(last));
-            group[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
-            vfloat error = to_float(group[i]) - steps;
-            if (rounding == LP_DITHER)
-                error += dither_offset(random);
-            squares += error * error;
-        }
-        pack_group(group, width, codes + first / 8 * (size_t)width);
+    vfloat squares[BLOCK_VECTORS];
+    for (size_t i = 0; i < BLOCK_VECTORS; i++) {
+        size_t at = start + i * LANES;
+        vfloat steps = load(values + at) * inverse + middle, random = uniform(noise, at);
+        vfloat within = min_float(max_float(steps, all_floats(0)), all_floats(last));
+        codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
+        vfloat error = to_float(codes[i]) - steps;
+        if (rounding == LP_DITHER)
+            error += dither_offset(random);
+        squares[i] = i ? squares[i - 1] + error * error : error * error;
     }
-    return squares;
+    return squares[BLOCK_VECTORS - 1];
 }
 
 LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, enum lp_rounding rounding,
@@ -210,17 +194,23 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, enum lp
         float inverses[LANES];
         store(inverses, 1 / load(grids.step));
         vfloat squares[LANES];
+        vint rounded[LANES][BLOCK_VECTORS];
         for (size_t lane = 0; lane < LANES; lane++) {
             size_t start = (first + lane) * LP_ADAPTIVE_BLOCK;
-            prefetch(values, start + LP_TILE_VALUES);
-            prefetch(values, start + LP_TILE_VALUES + LP_GROUP);
-            squares[lane] = all_floats(0);
-            if (grids.width[lane] == 0)
-                continue;
             const float *source = sources[plan->symbols[first + lane] & 1];
-            squares[lane] = adaptive_encode_block(&grids, lane, inverses[lane], rounding, noise,
-                                                  source, start, codes);
-            codes += grids.width[lane] * LP_ADAPTIVE_BLOCK / 8;
+            prefetch(values, start + LP_TILE_VALUES);
+            squares[lane] = all_floats(0);
+            if (grids.width[lane] > 0)
+                squares[lane] = adaptive_round_block(&grids, lane, inverses[lane], rounding, noise,
+                                                     source, start, rounded[lane]);
+        }
+        /* Two loops with short chains of dependent steps are faster than one with a long one. */
+        for (size_t lane = 0; lane < LANES; lane++) {
+            int width = grids.width[lane];
+            prefetch(values, (first + lane) * LP_ADAPTIVE_BLOCK + LP_TILE_VALUES + LP_GROUP);
+            if (width > 0)
+                pack_groups(rounded[lane], LP_ADAPTIVE_BLOCK / LP_GROUP, width, codes);
+            codes += width * LP_ADAPTIVE_BLOCK / 8;
         }
         add_batch_errors(&errors, squares, load(grids.step));
     }
@@ -251,7 +241,7 @@ LP_INLINE void adaptive_rotate_back(float *values)
     vfloat block[BLOCK_VECTORS];
     for (size_t i = 0; i < BLOCK_VECTORS; i++)
         block[i] = load(values + i * LANES);
-    hadamard(block);
+    hadamard(block, 1);
     for (size_t i = 0; i < BLOCK_VECTORS; i++)
         store(values + i * LANES, block[i] * rotation_factors(i * LANES));
 }
@@ -332,7 +322,7 @@ static void pack(const int32_t *codes, size_t count, int width, uint8_t *bytes)
     for (size_t first = 0; first < count; first += LP_GROUP) {
         vint group[GROUP_VECTORS];
         memcpy(group, codes + first, sizeof group);
-        pack_group(group, width, bytes + first / 8 * (size_t)width);
+        pack_groups(group, 1, width, bytes + first / 8 * (size_t)width);
     }
 }
 

@@ -14,7 +14,7 @@
 #endif
 
 enum { LANES = 8 };
-#include "codec/kernels/x86.h"
+#include "codec/kernels/vector.h"
 
 LP_INLINE vint to_nearest(vfloat v)
 {
@@ -61,9 +61,20 @@ LP_INLINE __m256i to_shorts(const vint *group)
                                     0xd8);
 }
 
-LP_INLINE void pack_group(const vint *group, int width, uint8_t *bytes)
+LP_INLINE void pack_groups(const vint *codes, int groups, int width, uint8_t *bytes)
 {
-    pack_shorts(to_shorts(group), width, bytes);
+    const struct packing *packing = &packings[width];
+    __m256i gap = _mm256_set1_epi64x(packing->quad_gap);
+    __m256i quad_bits = _mm256_set1_epi64x(packing->quad_bits);
+    __m256i carry = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)packing->carry));
+    for (int i = 0; i < groups; i++, codes += 2, bytes += 2 * width) {
+        __m256i v = _mm256_mullo_epi16(to_shorts(codes), _mm256_set1_epi32(packing->raise));
+        v = _mm256_srlv_epi32(v, _mm256_set1_epi32(packing->pair_gap));
+        v = _mm256_srlv_epi64(_mm256_sllv_epi32(v, gap), gap);
+        v = _mm256_srlv_epi64(v, carry) | _mm256_sllv_epi64(_mm256_srli_si256(v, 8), quad_bits);
+        _mm_storeu_si128((__m128i *)bytes, _mm256_castsi256_si128(v));
+        _mm_storeu_si128((__m128i *)(bytes + width), _mm256_extracti128_si256(v, 1));
+    }
 }
 
 LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)
@@ -80,16 +91,17 @@ LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
 {
     const struct packing *packing = &packings[width];
     for (int i = 0; i < 2; i++, bytes += width) {
-        __m256i v = _mm256_broadcastsi128_si256(load_bytes(bytes));
-        v = _mm256_shuffle_epi8(v, load_eight(packing->bytes));
-        group[i] = (vint)_mm256_srlv_epi32(v, load_eight(packing->offsets)) & packing->mask;
+        __m256i v = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)bytes));
+        v = _mm256_shuffle_epi8(v, _mm256_loadu_si256((const void *)packing->bytes));
+        group[i] = (vint)_mm256_srlv_epi32(v, _mm256_loadu_si256((const void *)packing->offsets)) &
+                   packing->mask;
     }
 }
 
 LP_INLINE void unpack_whole(const uint8_t *bytes, int width, vint *group)
 {
     for (int i = 0; i < 2; i++, bytes += width)
-        group[i] = (vint)(width == 16 ? _mm256_cvtepu16_epi32(load_bytes(bytes))
+        group[i] = (vint)(width == 16 ? _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)bytes))
                                       : _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes)));
 }
 

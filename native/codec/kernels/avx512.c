@@ -15,7 +15,7 @@
 #endif
 
 enum { LANES = 16 };
-#include "codec/kernels/x86.h"
+#include "codec/kernels/vector.h"
 
 LP_INLINE vint to_nearest(vfloat v)
 {
@@ -60,9 +60,24 @@ LP_INLINE vfloat swap_lanes(vfloat v, int stride)
     return _mm512_shuffle_f32x4(v, v, 0x4e);
 }
 
-LP_INLINE void pack_group(const vint *group, int width, uint8_t *bytes)
+LP_INLINE void pack_groups(const vint *codes, int groups, int width, uint8_t *bytes)
 {
-    pack_shorts(_mm512_cvtepi32_epi16((__m512i)*group), width, bytes);
+    const struct packing *packing = &packings[width];
+    __m512i gap = _mm512_set1_epi64(packing->quad_gap);
+    __m512i quad_bits = _mm512_set1_epi64(packing->quad_bits);
+    __m512i carry = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)packing->carry));
+    __m512i v = _mm512_packus_epi32((__m512i)codes[0], (__m512i)codes[groups - 1]);
+    v = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), v);
+    v = _mm512_mullo_epi16(v, _mm512_set1_epi32(packing->raise));
+    v = _mm512_srlv_epi32(v, _mm512_set1_epi32(packing->pair_gap));
+    v = _mm512_srlv_epi64(_mm512_sllv_epi32(v, gap), gap);
+    v = _mm512_srlv_epi64(v, carry) | _mm512_sllv_epi64(_mm512_bsrli_epi128(v, 8), quad_bits);
+    _mm_storeu_si128((__m128i *)bytes, _mm512_castsi512_si128(v));
+    _mm_storeu_si128((__m128i *)(bytes + width), _mm512_extracti32x4_epi32(v, 1));
+    if (groups == 2) {
+        _mm_storeu_si128((__m128i *)(bytes + 2 * width), _mm512_extracti32x4_epi32(v, 2));
+        _mm_storeu_si128((__m128i *)(bytes + 3 * width), _mm512_extracti32x4_epi32(v, 3));
+    }
 }
 
 LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)
@@ -76,17 +91,19 @@ LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)
 LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
 {
     const struct packing *packing = &packings[width];
-    __m512i v = _mm512_broadcast_i32x4(load_bytes(bytes));
-    v = _mm512_mask_broadcast_i32x4(v, 0xff00, load_bytes(bytes + width));
-    v = _mm512_shuffle_epi8(v, _mm512_broadcast_i32x8(load_eight(packing->bytes)));
-    v = _mm512_srlv_epi32(v, _mm512_broadcast_i32x8(load_eight(packing->offsets)));
+    __m512i v = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)bytes));
+    v = _mm512_mask_broadcast_i32x4(v, 0xff00, _mm_loadu_si128((const void *)(bytes + width)));
+    v = _mm512_shuffle_epi8(
+        v, _mm512_broadcast_i32x8(_mm256_loadu_si256((const void *)packing->bytes)));
+    v = _mm512_srlv_epi32(
+        v, _mm512_broadcast_i32x8(_mm256_loadu_si256((const void *)packing->offsets)));
     *group = (vint)v & packing->mask;
 }
 
 LP_INLINE void unpack_whole(const uint8_t *bytes, int width, vint *group)
 {
     *group = (vint)(width == 16 ? _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)bytes))
-                                : _mm512_cvtepu8_epi32(load_bytes(bytes)));
+                                : _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes)));
 }
 
 #define KERNELS lp_avx512_kernels

@@ -31,8 +31,11 @@ enum {
     LP_ADAPTIVE_MAX_WIDTH = 16,
     LP_SCALE_SHIFT = 20, /* a scale is the top bits of a float32 */
     LP_SCALES_PER_OCTAVE = 8,
-    LP_LEVELS_PER_SCALE = LP_ADAPTIVE_BLOCKS, /* position breaks the ties between equal scales */
-    LP_LEVELS_PER_BIT = LP_SCALES_PER_OCTAVE * LP_LEVELS_PER_SCALE,
+
+    LP_LEVEL_SHIFT = 12,
+    LP_LEVELS_PER_BIT = 1 << LP_LEVEL_SHIFT,
+    /* One for each block, so that position breaks the ties between equal scales. */
+    LP_LEVELS_PER_SCALE = LP_LEVELS_PER_BIT / LP_SCALES_PER_OCTAVE,
     /* Any other symbol is 2 + 2 * (how far the block's scale is below the top) + is_rotated. */
     LP_SYMBOL_ZERO = 0,
     LP_SYMBOL_NAN = 1,
@@ -50,8 +53,9 @@ struct lp_kernels {
     lp_encode_kernel *integer_encode, *minifloat_encode;
     lp_decode_kernel *integer_decode, *minifloat_decode;
 
-    /* Rotates plan->count blocks, and sets the plan's symbols, top scale and symbol width. Its
-     * limit becomes the largest magnitude in the finite blocks. */
+    /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets the plan's
+     * symbols, top scale and symbol width. Its limit becomes the largest magnitude in the finite
+     * blocks. */
     void (*adaptive_survey)(const float *values, float *rotated, struct lp_adaptive_plan *plan);
     size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan);
     double (*adaptive_encode)(const struct lp_adaptive_plan *plan, enum lp_rounding rounding,

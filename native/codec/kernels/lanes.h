@@ -7,8 +7,8 @@
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
  *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0
  *   swap_lanes(v, stride)     lane i takes lane i ^ stride
- *   pack_group, unpack_group  LP_GROUP codes of up to 16 bits, laid out as in bit_stream.h
- *   pack_whole, unpack_whole  the same for widths of 8 and 16, and without LP_CODE_SLACK */
+ *   pack_groups, unpack_group  1 or 2 groups of codes of up to 16 bits, as in bit_stream.h
+ *   pack_whole, unpack_whole  one group of 8 or 16 bits, without LP_CODE_SLACK */
 #ifndef LP_CODEC_KERNELS_LANES_H
 #define LP_CODEC_KERNELS_LANES_H
 
@@ -130,15 +130,28 @@ LP_INLINE vfloat fold_each(vfloat *vectors, enum fold fold)
  * for a block that is not finite, and 0 for one beyond `count`. */
 LP_INLINE vint batch_peaks(const float *values, size_t start, size_t block, size_t count)
 {
-    vfloat peaks[LANES];
-    for (size_t lane = 0; lane < LANES; lane++, start += block) {
-        vint peak = all_ints(0);
-        for (size_t first = start; first < LP_MIN(start + block, count); first += LP_GROUP)
-            for (size_t i = 0; i < LP_GROUP; i += LANES)
-                peak = max_int(peak, magnitude_bits(load(values + first + i)));
-        peaks[lane] = from_bits(peak);
+    vint peaks[LANES] = {0};
+    if (start + LANES * block <= count) {
+        for (size_t at = start; at < start + block; at += LANES) {
+            UNROLLED for (size_t lane = 0; lane < LANES; lane++)
+            {
+                peaks[lane] =
+                    max_int(peaks[lane], magnitude_bits(load(values + at + lane * block)));
+            }
+        }
+    } else {
+        UNROLLED for (size_t lane = 0; lane < LANES; lane++, start += block)
+        {
+            for (size_t at = start; at < LP_MIN(start + block, count); at += LANES)
+                peaks[lane] = max_int(peaks[lane], magnitude_bits(load(values + at)));
+        }
     }
-    return bits_of(fold_each(peaks, FOLD_PEAK));
+    vfloat vectors[LANES];
+    UNROLLED for (size_t lane = 0; lane < LANES; lane++)
+    {
+        vectors[lane] = from_bits(peaks[lane]);
+    }
+    return bits_of(fold_each(vectors, FOLD_PEAK));
 }
 
 /* A sum of squared errors, by the lane of the blocks in their batches. */
@@ -222,7 +235,7 @@ LP_INLINE void put_group(const vint *group, int width, uint8_t *codes, size_t at
     if (width == 8 || width == 16) {
         pack_whole(group, width, bytes);
     } else if (width < 16) {
-        pack_group(group, width, bytes);
+        pack_groups(group, 1, width, bytes);
     } else {
         uint32_t plain[LP_GROUP];
         memcpy(plain, group, sizeof plain);

@@ -64,9 +64,9 @@ LP_INLINE vfloat swap_lanes(vfloat v, int stride)
     return v;
 }
 
-LP_INLINE void pack_group(const vint *group, int width, uint8_t *bytes)
+LP_INLINE void pack_groups(const vint *codes, int groups, int width, uint8_t *bytes)
 {
-    lp_pack_codes((const uint32_t *)group, LP_GROUP, width, bytes);
+    lp_pack_codes((const uint32_t *)codes, (size_t)groups * LP_GROUP, width, bytes);
 }
 
 LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
@@ -74,7 +74,16 @@ LP_INLINE void unpack_group(const uint8_t *bytes, int width, vint *group)
     lp_unpack_codes(bytes, LP_GROUP, width, (uint32_t *)group);
 }
 
-#define pack_whole pack_group
-#define unpack_whole unpack_group
+LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)
+{
+    for (int i = 0; i < LP_GROUP; i++, bytes += width / 8)
+        memcpy(bytes, &group[i], (size_t)width / 8);
+}
+
+LP_INLINE void unpack_whole(const uint8_t *bytes, int width, vint *group)
+{
+    for (int i = 0; i < LP_GROUP; i++)
+        group[i] = width == 8 ? bytes[i] : bytes[2 * i] | bytes[2 * i + 1] << 8;
+}
 
 #endif

@@ -27,6 +27,8 @@ static void choose(void)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
         offer("avx512", &lp_avx512_kernels);
+#elif defined(__aarch64__)
+    offer("neon", &lp_neon_kernels);
 #endif
     chosen = &paths[path_count - 1];
 

@@ -1,6 +1,6 @@
-/* What AVX2 and AVX-512 share. */
-#ifndef LP_CODEC_KERNELS_X86_H
-#define LP_CODEC_KERNELS_X86_H
+/* What all instruction sets share: the compiler's vector types, and constants for packing. */
+#ifndef LP_CODEC_KERNELS_VECTOR_H
+#define LP_CODEC_KERNELS_VECTOR_H
 
 #include "codec/kernels/float_bits.h"
 #include "codec/kernels/kernels.h"
@@ -24,13 +24,10 @@ LP_INLINE vint to_truncated(vfloat v)
     return __builtin_convertvector(v, vint);
 }
 
-LP_INLINE __m128i load_bytes(const void *bytes)
-{
-    return _mm_loadu_si128((const __m128i *)bytes);
-}
-
 /* Constants for codes of one width. Where it changes from block to block, loading them is faster
- * than computing them. */
+ * than computing them.
+ *
+ * Packing starts from 16-bit lanes, and closes the gaps within pairs, then fours, then eights. */
 struct packing {
     int32_t raise;      /* factors that move the lower code of a pair up to the upper one */
     int32_t pair_gap;   /* 16 - width */
@@ -59,25 +56,5 @@ static const struct packing packings[] = {
     PACKING(6),  PACKING(7),  PACKING(8),  PACKING(9),  PACKING(10), PACKING(11),
     PACKING(12), PACKING(13), PACKING(14), PACKING(15), PACKING(16),
 };
-
-LP_INLINE __m256i load_eight(const int32_t *values)
-{
-    return _mm256_loadu_si256((const __m256i *)values);
-}
-
-/* Packs 16 codes from 16-bit lanes. Each step closes the gap within pairs of twice the size. */
-LP_INLINE void pack_shorts(__m256i v, int width, uint8_t *bytes)
-{
-    const struct packing *packing = &packings[width];
-    v = _mm256_mullo_epi16(v, _mm256_set1_epi32(packing->raise));
-    v = _mm256_srlv_epi32(v, _mm256_set1_epi32(packing->pair_gap));
-    __m256i gap = _mm256_set1_epi64x(packing->quad_gap);
-    v = _mm256_srlv_epi64(_mm256_sllv_epi32(v, gap), gap);
-    __m256i upper =
-        _mm256_sllv_epi64(_mm256_srli_si256(v, 8), _mm256_set1_epi64x(packing->quad_bits));
-    v = _mm256_srlv_epi64(v, _mm256_broadcastsi128_si256(load_bytes(packing->carry))) | upper;
-    _mm_storeu_si128((__m128i *)bytes, _mm256_castsi256_si128(v));
-    _mm_storeu_si128((__m128i *)(bytes + width), _mm256_extracti128_si256(v, 1));
-}
 
 #endif
