@@ -97,9 +97,12 @@ LP_INLINE vint minifloat_scale(struct minifloat format, vint peak)
 {
     int32_t largest = normal_bits(format, format.largest);
     vint scale = (peak >> 23) - (largest >> 23) + SCALE_BIAS;
-    /* Saturating would bias random rounding, but in float32's top binade it avoids an overflow. */
-    if (format.scaling != LP_SCALE_MX || format.rounding != LP_NEAREST)
-        scale -= mask_of((peak & 0x7fffff) > (largest & 0x7fffff)) & mask_of(peak < 254 << 23);
+    /* The peak must round to a value that exists. Only in float32's top binade does it saturate,
+     * where it would overflow otherwise. */
+    int32_t fits = largest & 0x7fffff;
+    if (format.rounding == LP_NEAREST)
+        fits += format.scaling == LP_SCALE_MX ? 1 << 23 : 1 << 22 >> format.mantissa_bits;
+    scale -= mask_of((peak & 0x7fffff) > fits) & mask_of(peak < 254 << 23);
     scale = max_int(scale, all_ints(0));
     return select_int(mask_of(peak < LP_FLOAT_INF), scale, all_ints(SCALE_NAN));
 }
