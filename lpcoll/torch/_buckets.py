@@ -1,0 +1,160 @@
+"""Reduces DDP's buckets.
+
+The bits of a result depend on which arrays share a call, and DDP rebuilds its buckets after a
+run's first steps, also in a resumed run. So calls do not follow buckets: they are fixed batches of
+parameters, and each starts as soon as the buckets have brought all of its gradients.
+"""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from lpcoll._communicator import Communicator
+from lpcoll._request import Request
+from lpcoll.torch._gradients import Gradients, overflows
+from lpcoll.torch._policy import EXACT
+
+# Enough to hide a call's latency, and well below a bucket, whose last batch may have to wait for
+# the next bucket. Changing it changes the bits of resumed runs.
+_BATCH_VALUES = 1 << 21
+
+
+class _BucketFuture(torch.futures.Future):  # type: ignore[misc]
+    """Completes with the step's last bucket."""
+
+    def wait(self) -> torch.Tensor:
+        if not self.done():
+            raise RuntimeError(
+                "lpcoll.torch.hook's futures complete with the last bucket, so waiting for one "
+                "inside a hook would hang; chain on it with then()"
+            )
+        return super().wait()
+
+
+class _Call(NamedTuple):
+    request: Request
+    exact_bytes: int
+    lossy: bool
+
+
+class BucketReducer:
+    """Starts calls as buckets arrive, and waits for them all in the last bucket's hook.
+
+    DDP would wait right after that anyway. Waiting here, on the thread of `backward()`, lets
+    Ctrl-C and lpcoll's own exceptions through, and no future ever has to carry an error.
+    """
+
+    def __init__(
+        self,
+        model: DistributedDataParallel,
+        parameters: Mapping[str, torch.Tensor],
+        comm: Communicator,
+        gradients: Gradients,
+    ) -> None:
+        self._model = weakref.proxy(model)  # its reducer holds us where the collector cannot see
+        self._names = {parameter: name for name, parameter in parameters.items()}
+        self._comm = comm
+        self._gradients = gradients
+        gradients.residual_sizes = {
+            name: parameter.numel() * (2 if parameter.is_complex() else 1)
+            for name, parameter in parameters.items()
+        }
+        self._batches: list[list[str]] = []  # known once a step has shown what DDP reduces
+
+        self._unstarted: list[int] = []
+        self._arrived: dict[str, torch.Tensor] = {}
+        self._calls: list[_Call] = []
+        self._futures: list[tuple[_BucketFuture, torch.Tensor]] = []
+        self._join_factor = 1.0
+
+    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future:
+        """Average a bucket over the ranks."""
+        if bucket.index() == 0:
+            self._begin_step()
+        if self._join_factor != 1:
+            bucket.buffer().mul_(self._join_factor)
+        future = self._reduce_sparse(bucket) if bucket.buffer().is_sparse else self._add(bucket)
+        if bucket.is_last() and not self._batches:
+            self._batches = _batch(reversed(self._names.values()), self._arrived)
+            self._unstarted = list(range(len(self._batches)))
+        self._start_ready_batches()
+        if bucket.is_last():
+            self._end_step()
+        return future
+
+    def _begin_step(self) -> None:
+        self._wait_for_calls()  # there are some only if the last backward pass raised
+        self._arrived, self._futures = {}, []
+        self._unstarted = list(range(len(self._batches)))
+        self._gradients.begin_step()
+        self._join_factor = self._comm.size / self._ranks_to_average()
+
+    def _ranks_to_average(self) -> int:
+        """DDP leaves `join(divide_by_initial_world_size=False)` to the hook."""
+        model = self._model
+        if not model._join_config.enable or model._divide_by_initial_world_size:
+            return self._comm.size
+        in_backward = torch._C._current_graph_task_id() != -1  # a rank that has joined is not
+        return int(self._comm.allreduce(int(in_backward)))
+
+    def _reduce_sparse(self, bucket: dist.GradBucket) -> torch.futures.Future:
+        """Sparse gradients are small already, and stay with the model's process group."""
+        share = bucket.buffer().div_(self._comm.size)
+        work = dist.all_reduce(share, group=self._model.process_group, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    def _add(self, bucket: dist.GradBucket) -> _BucketFuture:
+        for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            if parameter not in self._names:
+                raise ValueError("this HookState was made for another model; give each its own")
+            self._arrived[self._names[parameter]] = gradient
+        future = _BucketFuture()
+        self._futures.append((future, bucket.buffer()))
+        return future
+
+    def _start_ready_batches(self) -> None:
+        # All ranks have the same buckets, and so start the batches in the same order.
+        for index in list(self._unstarted):
+            if all(name in self._arrived for name in self._batches[index]):
+                self._unstarted.remove(index)
+                self._start(index)
+
+    def _start(self, index: int) -> None:
+        names, comm, gradients = self._batches[index], self._comm, self._gradients
+        arrays = [self._arrived.pop(name) for name in names]
+        codecs = [gradients.codec_for(name) for name in names]
+        feedback = list(map(gradients.feedback_for, names, codecs))
+        request = comm.iallreduce(arrays, op="avg", codec=codecs, feedback=feedback)
+        exact_bytes = 2 * sum(array.nbytes for array in arrays) * (comm.size - 1) // comm.size
+        self._calls.append(_Call(request, exact_bytes, any(codec != EXACT for codec in codecs)))
+
+    def _wait_for_calls(self) -> None:
+        calls, self._calls = self._calls, []
+        for call in calls:
+            self._gradients.tally.add_gradients(call.request.stats(), call.exact_bytes, call.lossy)
+
+    def _end_step(self) -> None:
+        self._wait_for_calls()
+        futures, self._futures = self._futures, []
+        self._gradients.end_step(
+            bool(self._gradients.residuals) and any(overflows(buffer) for _, buffer in futures)
+        )
+        for future, buffer in futures:
+            future.set_result(buffer)
+
+
+def _batch(order: Iterable[str], gradients: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """Cut the names that have gradients into runs of at least `_BATCH_VALUES` values."""
+    batches: list[list[str]] = []
+    values = _BATCH_VALUES
+    for name in filter(gradients.__contains__, order):
+        if values >= _BATCH_VALUES:
+            batches.append([])
+            values = 0
+        batches[-1].append(name)
+        values += gradients[name].numel()
+    return batches

@@ -1,0 +1,14 @@
+"""The communication hook for DistributedDataParallel."""
+
+import torch
+import torch.distributed as dist
+
+from lpcoll.torch._state import HookState
+
+
+# DDP insists on the name `bucket`, and on these annotations as objects, not strings.
+def hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Average a bucket of gradients: `model.register_comm_hook(HookState(model), hook)`."""
+    if not isinstance(state, HookState) or state._buckets is None:
+        raise TypeError("the hook's state must be lpcoll.torch.HookState(ddp_model)")
+    return state._buckets.reduce(bucket)

@@ -1,0 +1,52 @@
+"""Tells which models can be served, and finds their parts."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+
+def unwrap(model: Any) -> Any:
+    """Return the model inside `torch.compile`'s wrapper, or else `model`."""
+    return getattr(model, "_orig_mod", model)
+
+
+def fsdp_modules(model: torch.nn.Module) -> list[Any]:
+    """Return every module on which `fully_shard` was called."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and DDP does not need it
+    kind = getattr(fsdp, "FSDPModule", ())
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def served_parameters(model: Any) -> dict[str, torch.Tensor]:
+    """Return the parameters by name, or say what the model lacks."""
+    if isinstance(model, DistributedDataParallel):
+        _check_ddp(model)
+        model = unwrap(model.module)
+    elif not (isinstance(model, torch.nn.Module) and fsdp_modules(model)):
+        raise TypeError(
+            f"lpcoll needs a data-parallel model, not a {type(model).__name__}; wrap it in "
+            "DistributedDataParallel, or call fully_shard (FSDP2) on it, first"
+        )
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        # FSDP2 models are often built on the meta device, and given memory later.
+        if parameter.device.type not in ("cpu", "meta"):
+            raise ValueError(
+                f"lpcoll.torch serves only models on the CPU, and {name} is on {parameter.device}"
+            )
+    return parameters
+
+
+def _check_ddp(model: DistributedDataParallel) -> None:
+    if getattr(model, "skip_all_reduce_unused_params", False):
+        raise ValueError(
+            "lpcoll needs to see every bucket of every step; build DistributedDataParallel "
+            "without skip_all_reduce_unused_params"
+        )
+    if getattr(model, "_use_python_reducer", False):
+        raise ValueError(
+            "lpcoll needs DistributedDataParallel's buckets; leave "
+            "torch._dynamo.config.optimize_ddp at its default"
+        )

@@ -1,0 +1,157 @@
+"""What lpcoll keeps for one model: codecs, residuals, statistics and communicators."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from lpcoll._codec import Codec
+from lpcoll._communicator import Communicator
+from lpcoll._feedback import ErrorFeedback
+from lpcoll.torch import _groups, _models
+from lpcoll.torch._buckets import BucketReducer
+from lpcoll.torch._gradients import Gradients
+from lpcoll.torch._policy import checked_codec, checked_count, pin_codecs
+from lpcoll.torch._tally import HookStats
+
+_FORMAT_VERSION = 1
+_FIELDS = ("version", "rank", "size", "steps", "codec", "loss_scale", "residuals")
+
+
+class HookState:
+    """How one model's gradients are compressed. Creating one is collective.
+
+    `compress` makes and installs one. For DDP, so does
+    `model.register_comm_hook(HookState(model), hook)`.
+
+    Args:
+        model: a `DistributedDataParallel` model, or one that `fully_shard` was called on.
+        codec: for the gradients of all parameters that nothing below says otherwise about.
+        error_feedback: whether to add what one step rounds away to the next.
+        overrides: codecs by parameter name, with shell wildcards; the first match counts.
+        exact_below: parameters with fewer values stay exact, unless `overrides` names them.
+        warmup_steps: the number of steps, from the first, in which everything stays exact.
+        grad_scaler: a `GradScaler`, so that residuals follow the loss scale when it grows.
+        options: keywords of `lpcoll.Communicator`. `timeout` defaults to the process group's.
+    """
+
+    __module__ = "lpcoll.torch"
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        codec: str | Codec = "adaptive:bits=8",
+        error_feedback: bool = False,
+        *,
+        overrides: Mapping[str, str | Codec] | None = None,
+        exact_below: int = 4096,
+        warmup_steps: int = 0,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        **options: Any,
+    ) -> None:
+        model = _models.unwrap(model)
+        parameters = _models.served_parameters(model)
+        if not isinstance(error_feedback, bool):
+            raise TypeError(f"error_feedback must be True or False, not {error_feedback!r}")
+        if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
+            raise TypeError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
+        sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+        exact_below = checked_count("exact_below", exact_below)
+        self._gradients = Gradients(
+            checked_codec(codec, error_feedback),
+            pin_codecs(sizes, overrides or {}, exact_below, error_feedback),
+            checked_count("warmup_steps", warmup_steps),
+            error_feedback,
+            grad_scaler,
+        )
+        self._place = dist.get_rank(), dist.get_world_size()
+        self._options = options
+        self._communicators: dict[dist.ProcessGroup, Communicator] = {}
+        self._buckets: BucketReducer | None = None
+        if isinstance(model, DistributedDataParallel):
+            comm = self._connect(model.process_group)
+            self._buckets = BucketReducer(model, parameters, comm, self._gradients)
+
+    def _connect(self, group: dist.ProcessGroup) -> Communicator:
+        if group not in self._communicators:
+            self._communicators[group] = _groups.connect(group, **self._options)
+        return self._communicators[group]
+
+    @property
+    def codec(self) -> Codec:
+        """The gradients' codec. Set it between steps, to the same on every rank."""
+        return self._gradients.codec
+
+    @codec.setter
+    def codec(self, codec: str | Codec) -> None:
+        self._gradients.codec = checked_codec(codec, self._gradients.error_feedback)
+
+    def stats(self) -> HookStats:
+        """Return this rank's bytes sent and saved, and the latest step's error."""
+        return self._gradients.tally.stats(self._gradients.steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of this rank's state. With error feedback, each rank's is different."""
+        gradients = self._gradients
+        return {
+            "version": _FORMAT_VERSION,
+            "rank": self._place[0],
+            "size": self._place[1],
+            "steps": gradients.steps,
+            "codec": str(gradients.codec),
+            "loss_scale": gradients.loss_scale,
+            "residuals": {
+                key: torch.from_numpy(residual)
+                for key, feedback in gradients.residuals.items()
+                for residual in feedback.state_dict()["residuals"]
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict` of this or an earlier release, with its codec."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
+        if state.get("version", _FORMAT_VERSION) != _FORMAT_VERSION:
+            raise ValueError(
+                f"the state has format version {state['version']!r}, and this release reads "
+                f"version {_FORMAT_VERSION}; upgrade lpcoll"
+            )
+        if missing := [field for field in _FIELDS if field not in state]:
+            raise ValueError(f"state must come from state_dict(); it lacks {', '.join(missing)}")
+        gradients = self._gradients
+        # All are checked before any is assigned, so that a bad state changes nothing.
+        gradients.codec, gradients.steps, gradients.loss_scale, gradients.residuals = (
+            checked_codec(state["codec"], gradients.error_feedback),
+            checked_count("steps", state["steps"]),
+            float(state["loss_scale"]),
+            self._read_residuals(state),
+        )
+
+    def _read_residuals(self, state: Mapping[str, Any]) -> dict[str, ErrorFeedback]:
+        if not state["residuals"]:
+            return {}
+        if not self._gradients.error_feedback:
+            warnings.warn("error_feedback is off, so the saved residuals are dropped", stacklevel=3)
+            return {}
+        if (state["rank"], state["size"]) != self._place:
+            warnings.warn(
+                f"rank {self._place[0]} of {self._place[1]} drops the residuals of rank "
+                f"{state['rank']} of {state['size']}; to resume bit for bit, save and load one "
+                "state_dict() on each rank",
+                stacklevel=3,
+            )
+            return {}
+        residuals = {}
+        for key, residual in state["residuals"].items():
+            self._gradients.check_residual(key, residual.numel())
+            residuals[key] = ErrorFeedback()
+            residuals[key].load_state_dict({"version": 1, "residuals": [residual.cpu()]})
+        return residuals
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # DDP lists its hooks among its attributes, so pickling or copying the model comes here.
+        # The copy has no hook installed, and connections cannot be copied.
+        return dict, (self.state_dict(),)
