@@ -39,7 +39,10 @@ def plot(path: str, runs: dict[int, list[Row]], rate: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3), layout="constrained")
-    figure.suptitle(f"All-reduce of 32 MiB of float32, links shaped to {rate}/s")
+    speed = rate.replace("gbit", " Gbit/s").replace("mbit", " Mbit/s")
+    figure.suptitle(
+        f"All-reduce of 32 MiB of float32 at {speed}, and speed against the faster peer"
+    )
     panels = figure.subplots(1, len(runs), squeeze=False)[0]
     for axes, (hosts, rows) in zip(panels, runs.items(), strict=True):
         peer = scenario.peer_seconds(rows, SIZE)

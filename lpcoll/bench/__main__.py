@@ -1,5 +1,6 @@
 """Choose a subcommand, and turn failures into one message and an exit status."""
 
+import os
 import sys
 
 import lpcoll
@@ -27,6 +28,9 @@ def main(arguments: list[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`; Python would flush the same pipe again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 if __name__ == "__main__":

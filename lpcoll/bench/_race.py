@@ -58,6 +58,7 @@ class _Sample:
     """One turn of one contender, the same on every rank but for the route."""
 
     seconds: float
+    elapsed: float  # the whole turn: where ranks share cores, barriers take longer than the call
     interface_bytes: float
     fault: str | None
     squared_error: float
@@ -89,11 +90,12 @@ class Race:
     def _enough(self, rounds: list[list[_Sample]]) -> bool:
         if self._settings.iterations is not None:
             return len(rounds) >= self._settings.iterations
-        spent = sum(sample.seconds for samples in rounds for sample in samples)
+        spent = sum(sample.elapsed for samples in rounds for sample in samples)
         return len(rounds) >= (FEWEST_ITERATIONS if spent > SECONDS_PER_SIZE else MOST_ITERATIONS)
 
     def _turn(self, contender: Contender, batch: int) -> _Sample:
         """Time `batch` calls, and check them once every rank's clock has stopped."""
+        began = time.perf_counter()
         lead_in = int(batch > 1)  # an untimed call lines the ranks up better than a barrier
         if len(self._buffer) < lead_in + batch:
             self._buffer = np.empty((lead_in + batch, self._mine.size), np.float32)
@@ -119,14 +121,15 @@ class Race:
         digest = (
             zlib.crc32(self._buffer[: len(arrays)].data) if isinstance(contender, Lpcoll) else 0
         )
-        worst = np.array([seconds, counted, wrong, digest, -digest])
+        worst = np.array([seconds, time.perf_counter() - began, counted, wrong, digest, -digest])
         self._job.comm.allreduce(worst, op="max")
+        seconds, elapsed, counted, any_wrong, highest, minus_lowest = worst.tolist()
         fault = None
-        if worst[3] != -worst[4]:
+        if highest != -minus_lowest:
             fault = "ranks got different results"
-        elif wrong or worst[2]:
+        elif wrong or any_wrong:
             fault = "the error is beyond what rounding explains"
-        return _Sample(worst[0], worst[1], fault, verdicts[-1].squared_error, route)
+        return _Sample(seconds, elapsed, counted, fault, verdicts[-1].squared_error, route)
 
     def _interface_bytes(self) -> int:
         return _counters.bytes_sent(self._settings.counters) if self._settings.counters else 0
@@ -135,7 +138,7 @@ class Race:
         route, size = timed[-1].route, self._job.size
         totals = np.array([*(sample.squared_error for sample in timed), self._reference.energy])
         self._job.comm.allreduce(totals)
-        seconds = statistics.median(float(sample.seconds) for sample in timed)
+        seconds = statistics.median(sample.seconds for sample in timed)
         counted = int(statistics.median(sample.interface_bytes for sample in timed))
         algbw = self._mine.nbytes / seconds
         return Row(

@@ -171,12 +171,12 @@ def _conclude(
     if len(flags.transport) > 1:
         _speed_report.print_transports(rows, flags.transport)
     wrong = sum(row.fault is not None for row in rows)
-    print(f"# {wrong} of {len(rows)} rows WRONG" if wrong else "# Every result passed its check.")
+    summary = f"{wrong} of {len(rows)} rows WRONG" if wrong else "Every result passed its check."
+    print(f"# {summary}", flush=True)
     if flags.json:
         _output.save_json(flags.json, {"collective": "allreduce"} | description, rows)
     if flags.plot:
         _speed_report.plot(flags.plot, rows, title)
-    print(end="", flush=True)
 
 
 def _sizes(job: Job, flags: argparse.Namespace, inputs: Inputs) -> list[int]:
