@@ -11,6 +11,11 @@ from lpcoll import _arrays
 from lpcoll._errors import check
 
 _NAME_BYTES = 256
+_KINDS: dict[type, str] = {
+    numbers.Real: "a number",
+    numbers.Integral: "an integer",
+    str: "a string",
+}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -66,9 +71,8 @@ def _option(key: str, value: Any, kind: type) -> str:
     if value is None:
         return ""
     if not isinstance(value, kind) or isinstance(value, bool):
-        wanted = {numbers.Real: "a number", numbers.Integral: "an integer", str: "a string"}[kind]
-        raise TypeError(f"{key} must be {wanted}, not {type(value).__name__}")
-    return f":{key}={float(value) if kind is numbers.Real else value}"
+        raise TypeError(f"{key} must be {_KINDS[kind]}, not {type(value).__name__}")
+    return f":{key}={value}"
 
 
 def codec_text(codec: str | Codec) -> bytes:

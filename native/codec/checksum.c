@@ -1,6 +1,7 @@
 #include "codec/checksum.h"
 
 #include <pthread.h>
+#include <string.h>
 
 enum { STRIDE = 16 }; /* bytes per step */
 
@@ -20,10 +21,8 @@ static void fill_remainders(void)
     }
 }
 
-uint32_t lp_crc32(const uint8_t *data, size_t bytes)
+static uint32_t update(uint32_t crc, const uint8_t *data, size_t bytes)
 {
-    pthread_once(&once, fill_remainders);
-    uint32_t crc = UINT32_MAX;
     for (; bytes >= STRIDE; bytes -= STRIDE, data += STRIDE) {
         uint32_t next = 0;
         for (int i = STRIDE - 1; i >= 0; i--)
@@ -32,5 +31,47 @@ uint32_t lp_crc32(const uint8_t *data, size_t bytes)
     }
     for (; bytes > 0; bytes--)
         crc = crc >> 8 ^ remainders[0][(uint8_t)(crc ^ *data++)];
-    return ~crc;
+    return crc;
+}
+
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+enum { FOLD_WORDS = 4, FOLD_BYTES = 16 * FOLD_WORDS };
+
+/* As update, for a multiple of FOLD_BYTES. Carry-less multiplication folds each stretch onto the
+ * next, which keeps the remainder; only the last goes through the table. */
+__attribute__((target("pclmul"))) static uint32_t fold(uint32_t crc, const uint8_t *data,
+                                                       size_t bytes)
+{
+    /* x^(512 - 32) and x^(512 + 32) modulo the polynomial, bit-reversed. */
+    const __m128i powers = _mm_set_epi64x(0x1c6e41596, 0x154442bd4);
+    __m128i words[FOLD_WORDS];
+    memcpy(words, data, sizeof words);
+    words[0] ^= _mm_cvtsi32_si128((int)crc);
+    for (size_t at = FOLD_BYTES; at < bytes; at += FOLD_BYTES)
+        for (int i = 0; i < FOLD_WORDS; i++)
+            words[i] = _mm_clmulepi64_si128(words[i], powers, 0x00) ^
+                       _mm_clmulepi64_si128(words[i], powers, 0x11) ^
+                       _mm_loadu_si128((const void *)(data + at + 16 * i));
+    uint8_t last[FOLD_BYTES];
+    memcpy(last, words, sizeof last);
+    return update(0, last, sizeof last);
+}
+
+#endif
+
+uint32_t lp_crc32(const uint8_t *data, size_t bytes)
+{
+    pthread_once(&once, fill_remainders);
+    uint32_t crc = UINT32_MAX;
+    size_t done = 0;
+#ifdef __x86_64__
+    if (bytes >= FOLD_BYTES && __builtin_cpu_supports("pclmul")) {
+        done = bytes - bytes % FOLD_BYTES;
+        crc = fold(crc, data, done);
+    }
+#endif
+    return ~update(crc, data + done, bytes - done);
 }

@@ -1,4 +1,4 @@
-/* The operations of lanes.h for AVX2. */
+/* The operations of lanes.h for AVX2 with F16C. */
 #include "codec/kernels/kernels.h"
 
 #ifdef __x86_64__
@@ -8,9 +8,9 @@
 #include <string.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
 #else
-#pragma GCC target("avx2")
+#pragma GCC target("avx2,f16c")
 #endif
 
 enum { LANES = 8 };
@@ -44,6 +44,16 @@ LP_INLINE vfloat min_float(vfloat a, vfloat b)
 LP_INLINE vfloat max_float(vfloat a, vfloat b)
 {
     return _mm256_max_ps(a, b);
+}
+
+LP_INLINE vfloat load_float16(const uint16_t *halves)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)halves));
+}
+
+LP_INLINE void store_float16(uint16_t *halves, vfloat v)
+{
+    _mm_storeu_si128((__m128i *)halves, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
 LP_INLINE vfloat swap_lanes(vfloat v, int stride)

@@ -49,6 +49,16 @@ LP_INLINE vfloat max_float(vfloat a, vfloat b)
     return _mm512_max_ps(a, b);
 }
 
+LP_INLINE vfloat load_float16(const uint16_t *halves)
+{
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)halves));
+}
+
+LP_INLINE void store_float16(uint16_t *halves, vfloat v)
+{
+    _mm256_storeu_si256((__m256i *)halves, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
 LP_INLINE vfloat swap_lanes(vfloat v, int stride)
 {
     if (stride == 1)

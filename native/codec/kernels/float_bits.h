@@ -57,4 +57,28 @@ LP_INLINE double lp_double_power(int exponent)
     return lp_double_from((uint64_t)(exponent + 1023) << 52);
 }
 
+/* These two make every NaN canonical. */
+LP_INLINE float lp_from_float16(uint32_t half)
+{
+    uint32_t code = half & 0x7fff, sign = (half & 0x8000) << 16;
+    if (code >= 0x7c00)
+        return lp_float_from(code == 0x7c00 ? sign | LP_FLOAT_INF : LP_FLOAT_NAN);
+    if (code < 0x400)
+        return lp_float_from(sign | lp_float_bits((float)code * 0x1p-24F));
+    return lp_float_from(sign | ((code << 13) + ((127 - 15) << 23)));
+}
+
+LP_INLINE uint16_t lp_to_float16(float value)
+{
+    uint32_t bits = lp_float_bits(value) & LP_FLOAT_MAGNITUDE;
+    uint32_t sign = lp_float_bits(value) >> 16 & 0x8000;
+    if (bits > LP_FLOAT_INF)
+        return 0x7e00;
+    /* Adding a half rounds to multiples of 2^-24, the step of the subnormals. */
+    if (bits < lp_float_bits(0x1p-14F))
+        return (uint16_t)(sign | (lp_float_bits(lp_float_from(bits) + 0.5F) - lp_float_bits(0.5F)));
+    uint32_t code = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    return (uint16_t)(sign | (code < 0x7c00 ? code : 0x7c00));
+}
+
 #endif

@@ -1,14 +1,14 @@
 /* What kernels build on. C's operators act on each lane; the file of an instruction set adds:
  *
- *   LANES                     1, 4, 8 or 16
- *   vfloat, vint, vuint       that many float, int32_t and uint32_t
- *   mask_of(comparison)       all ones where it holds
- *   select_int                by such a mask
+ *   LANES                                   1, 4, 8 or 16
+ *   vfloat, vint, vuint                     that many float, int32_t and uint32_t
+ *   mask_of(comparison), select_int         a mask is all ones where the comparison holds
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
+ *   load_float16, store_float16             conversions from and to memory
  *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0
- *   swap_lanes(v, stride)     lane i takes lane i ^ stride
- *   pack_groups, unpack_group  1 or 2 groups of codes of up to 16 bits, as in bit_stream.h
- *   pack_whole, unpack_whole  one group of 8 or 16 bits, without LP_CODE_SLACK */
+ *   swap_lanes(v, stride)                   lane i takes lane i ^ stride
+ *   pack_groups, unpack_group               codes of up to 16 bits, laid out as in bit_stream.h
+ *   pack_whole, unpack_whole                a group of 8- or 16-bit codes, without LP_CODE_SLACK */
 #ifndef LP_CODEC_KERNELS_LANES_H
 #define LP_CODEC_KERNELS_LANES_H
 
@@ -181,21 +181,25 @@ LP_INLINE double total_error(const struct errors *errors)
     return total;
 }
 
-/* Encoders read a batch or a tile at once and then compute. Meanwhile this fetches the next one,
- * which need not exist. */
+/* Kernels go through memory in bursts, and compute in between. Meanwhile this fetches values for
+ * the next burst, which need not exist. */
 LP_INLINE void prefetch(const float *values, size_t at)
 {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer beyond its array would be undefined
     __builtin_prefetch((const void *)((uintptr_t)values + at * sizeof *values), 0, 2);
 }
 
-/* out[at] = addend[at] + v. Processors disagree on which NaN a sum gives, so it is replaced. */
+/* Processors disagree on which NaN an operation gives, so results get the same one. */
+LP_INLINE vfloat canonical(vfloat v)
+{
+    vint is_nan = mask_of(v != v); // NOLINT(misc-redundant-expression)
+    return select_float(is_nan, from_bits(all_ints(LP_FLOAT_NAN)), v);
+}
+
+/* out[at] = addend[at] + v, where `addend` may be NULL. */
 LP_INLINE void deliver(vfloat v, const float *addend, float *out, size_t at)
 {
-    if (addend) {
-        v += load(addend + at);
-        v = select_float(mask_of(v != v), from_bits(all_ints(LP_FLOAT_NAN)), v);
-    }
-    store(out + at, v);
+    store(out + at, addend ? canonical(v + load(addend + at)) : v);
 }
 
 LP_INLINE void deliver_constant(float value, const float *addend, float *out, size_t start,

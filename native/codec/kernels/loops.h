@@ -1,12 +1,10 @@
-/* The kernels behind arith.h: plain loops, written so that the compiler vectorizes them. */
+/* The kernels behind arith.h: mostly plain loops, written so that the compiler vectorizes them. */
 #ifndef LP_CODEC_KERNELS_LOOPS_H
 #define LP_CODEC_KERNELS_LOOPS_H
 
 #include <math.h>
 
-#include "base/util.h"
-#include "codec/kernels/float_bits.h"
-#include "codec/kernels/kernels.h"
+#include "codec/kernels/lanes.h"
 
 /* An output that equals an input is harmless, but fails the compiler's own test for overlap. */
 #ifdef __clang__
@@ -46,12 +44,6 @@
 /* Sums are split over this many accumulators on every path, so that their bits agree. */
 enum { ACCUMULATORS = 32 };
 
-LP_INLINE uint32_t choose_bits(bool condition, uint32_t chosen, uint32_t otherwise)
-{
-    uint32_t mask = -(uint32_t)condition;
-    return (chosen & mask) | (otherwise & ~mask);
-}
-
 LP_INLINE float canonical_float(float value)
 {
     return value == value ? value : lp_float_from(LP_FLOAT_NAN);
@@ -76,12 +68,12 @@ LP_INLINE double least_double(double a, double b)
 }
 
 /* Compilers fuse the products of a vectorized complex multiplication, whatever they are told. */
-#define MULTIPLY_COMPLEX(type, canonical)                                                          \
+#define MULTIPLY_COMPLEX(type, tidy)                                                               \
     for (size_t i = 0; i < 2 * count; i += 2) {                                                    \
         const type *a = (const type *)left + i, *b = (const type *)right + i;                      \
         volatile type products[] = {a[0] * b[0], a[1] * b[1], a[0] * b[1], a[1] * b[0]};           \
-        ((type *)out)[i] = canonical(products[0] - products[1]);                                   \
-        ((type *)out)[i + 1] = canonical(products[2] + products[3]);                               \
+        ((type *)out)[i] = tidy(products[0] - products[1]);                                        \
+        ((type *)out)[i + 1] = tidy(products[2] + products[3]);                                    \
     }
 
 static void combine_floats(lpcoll_op op, const void *left, const void *right, void *out,
@@ -162,25 +154,6 @@ static void subtract(lpcoll_dtype wide, const void *left, const void *right, voi
         EACH_PAIR(double, canonical_double(a - b));
 }
 
-LP_INLINE float from_float16(uint32_t half)
-{
-    int32_t code = (int32_t)(half & 0x7fff);
-    uint32_t normal = ((uint32_t)code << 13) + (code >= 0x7c00 ? 224U << 23 : 112U << 23);
-    uint32_t bits = choose_bits(code < 0x400, lp_float_bits((float)code * 0x1p-24F), normal);
-    return lp_float_from(bits | (half & 0x8000) << 16);
-}
-
-LP_INLINE uint16_t to_float16(float value)
-{
-    uint32_t bits = lp_float_bits(value) & LP_FLOAT_MAGNITUDE;
-    uint32_t normal = (bits - (112U << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    /* Adding a half rounds to multiples of 2^-24, the step of the subnormals. */
-    uint32_t subnormal = lp_float_bits(lp_float_from(bits) + 0.5F) - lp_float_bits(0.5F);
-    uint32_t code = choose_bits(bits < 113U << 23, subnormal, LP_MIN(normal, 0x7c00U));
-    code |= lp_float_bits(value) >> 16 & 0x8000;
-    return (uint16_t)choose_bits(bits > LP_FLOAT_INF, 0x7e00, code);
-}
-
 LP_INLINE uint16_t to_bfloat16(float value)
 {
     uint32_t bits = lp_float_bits(canonical_float(value));
@@ -201,13 +174,30 @@ static void widen_scaled(const float *in, double factor, const double *addend, d
     }
 }
 
+static void widen_float16(const uint16_t *in, float *out, size_t count)
+{
+    size_t whole = count - count % LANES;
+    for (size_t at = 0; at < whole; at += LANES)
+        store(out + at, canonical(load_float16(in + at)));
+    for (size_t at = whole; at < count; at++)
+        out[at] = lp_from_float16(in[at]);
+}
+
+static void narrow_float16(const float *in, uint16_t *out, size_t count)
+{
+    size_t whole = count - count % LANES;
+    for (size_t at = 0; at < whole; at += LANES)
+        store_float16(out + at, canonical(load(in + at)));
+    for (size_t at = whole; at < count; at++)
+        out[at] = lp_to_float16(in[at]);
+}
+
 static void convert(lpcoll_dtype from, const void *in, lpcoll_dtype to, void *out, size_t count)
 {
     const uint16_t *halves = in;
     const float *floats = in;
     if (from == LPCOLL_FLOAT16)
-        for (size_t i = 0; i < count; i++)
-            ((float *)out)[i] = from_float16(halves[i]);
+        widen_float16(halves, out, count);
     else if (from == LPCOLL_BFLOAT16)
         for (size_t i = 0; i < count; i++)
             ((float *)out)[i] = lp_float_from((uint32_t)halves[i] << 16);
@@ -215,8 +205,7 @@ static void convert(lpcoll_dtype from, const void *in, lpcoll_dtype to, void *ou
         for (size_t i = 0; i < count; i++)
             ((float *)out)[i] = canonical_float((float)((const double *)in)[i]);
     else if (to == LPCOLL_FLOAT16)
-        for (size_t i = 0; i < count; i++)
-            ((uint16_t *)out)[i] = to_float16(floats[i]);
+        narrow_float16(floats, out, count);
     else if (to == LPCOLL_BFLOAT16)
         for (size_t i = 0; i < count; i++)
             ((uint16_t *)out)[i] = to_bfloat16(floats[i]);
@@ -311,7 +300,7 @@ static double max_finite(lpcoll_dtype wide, const void *values, size_t count)
 LP_INLINE float finite_or_zero(float value)
 {
     uint32_t bits = lp_float_bits(value);
-    return lp_float_from(choose_bits((bits & LP_FLOAT_INF) == LP_FLOAT_INF, 0, bits));
+    return lp_float_from(bits & -(uint32_t)((bits & LP_FLOAT_INF) != LP_FLOAT_INF));
 }
 
 static void residual_keep(lpcoll_dtype wide, const void *values, const void *rounded, double factor,

@@ -52,6 +52,12 @@ LP_INLINE vint binade_of(struct minifloat format, vint bits)
     return max_int(bits & LP_FLOAT_INF, all_ints((128 - format.bias) << 23));
 }
 
+/* What to add to a number of steps within `binade` to get its code. */
+LP_INLINE vint code_base(struct minifloat format, vint binade)
+{
+    return (binade - ((128 - format.bias) << 23)) >> (23 - format.mantissa_bits);
+}
+
 /* Rounds finite float32 magnitudes that are within the format's range. */
 LP_INLINE vint minifloat_round(struct minifloat format, vint bits, vfloat random)
 {
@@ -62,7 +68,7 @@ LP_INLINE vint minifloat_round(struct minifloat format, vint bits, vfloat random
     vint binade = binade_of(format, bits);
     vfloat steps = from_bits(bits) * from_bits(LP_FLOAT_INF - binade) *
                    lp_float_power(format.mantissa_bits - 1);
-    vint base = (binade - ((128 - format.bias) << 23)) >> dropped;
+    vint base = code_base(format, binade);
     if (format.rounding == LP_NEAREST)
         return base + to_nearest(steps);
     if (format.rounding == LP_DITHER) {
@@ -90,6 +96,25 @@ LP_INLINE vfloat minifloat_value(struct minifloat format, vint code, vfloat rand
         value += dither_offset(random) * lp_float_power(-format.mantissa_bits) * binade;
     }
     return value;
+}
+
+struct rounded {
+    vint code;
+    vfloat value;
+};
+
+LP_INLINE struct rounded minifloat_quantize(struct minifloat format, vint bits, vfloat random)
+{
+    int dropped = 23 - format.mantissa_bits;
+    if (format.rounding != LP_NEAREST || format.bias == 127 || dropped == 0) {
+        vint code = minifloat_round(format, bits, random);
+        return (struct rounded){code, minifloat_value(format, code, random)};
+    }
+    /* A faster way: adding a number whose last bit is worth one step rounds to whole steps. */
+    vint binade = binade_of(format, bits), offset = binade + (dropped << 23);
+    vfloat sum = from_bits(bits) + from_bits(offset);
+    return (struct rounded){code_base(format, binade) + (bits_of(sum) - offset),
+                            sum - from_bits(offset)};
 }
 
 /* The E8M0 scale of a block whose largest magnitude has the bits `peak`. */
@@ -147,9 +172,9 @@ LP_INLINE vfloat minifloat_encode_block(struct minifloat format, struct lp_pass 
             size_t at = first + i * LANES;
             vfloat value = load(values + at), random = uniform(pass.noise, at);
             vint scaled = min_int(magnitude_bits(value * inverse), limit);
-            vint code = minifloat_round(format, scaled, random);
-            vfloat error = minifloat_value(format, code, random) * scale - magnitude(value);
-            error *= per_unit;
+            struct rounded rounded = minifloat_quantize(format, scaled, random);
+            vint code = rounded.code;
+            vfloat error = (rounded.value * scale - magnitude(value)) * per_unit;
             squares += error * error;
             if (has_specials) {
                 vint bits = magnitude_bits(value);

@@ -38,6 +38,16 @@ LP_INLINE vfloat max_float(vfloat a, vfloat b)
     return vmaxq_f32(a, b);
 }
 
+LP_INLINE vfloat load_float16(const uint16_t *halves)
+{
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)));
+}
+
+LP_INLINE void store_float16(uint16_t *halves, vfloat v)
+{
+    vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(v)));
+}
+
 LP_INLINE vfloat swap_lanes(vfloat v, int stride)
 {
     return stride == 1 ? vrev64q_f32(v) : vextq_f32(v, v, 2);

@@ -58,6 +58,16 @@ LP_INLINE vfloat max_float(vfloat a, vfloat b)
     return LP_MAX(a, b);
 }
 
+LP_INLINE vfloat load_float16(const uint16_t *halves)
+{
+    return lp_from_float16(*halves);
+}
+
+LP_INLINE void store_float16(uint16_t *halves, vfloat v)
+{
+    *halves = lp_to_float16(v);
+}
+
 LP_INLINE vfloat swap_lanes(vfloat v, int stride)
 {
     (void)stride;

@@ -18,11 +18,22 @@ static void offer(const char *name, const struct lp_kernels *kernels)
     paths[path_count++] = (struct lp_vector_path){name, kernels};
 }
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+/* Not every compiler's __builtin_cpu_supports knows it. */
+static bool has_f16c(void)
+{
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
 static void choose(void)
 {
     offer("scalar", &lp_scalar_kernels);
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2"))
+    if (__builtin_cpu_supports("avx2") && has_f16c())
         offer("avx2", &lp_avx2_kernels);
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
