@@ -42,19 +42,22 @@ static lpcoll_result fail_unshared(int32_t pid, const char *why)
                    pid, why);
 }
 
-/* In another PID namespace the path may lead to a stranger's file, so look before opening. */
-static lpcoll_result open_file(int32_t pid, const struct lp_shm_file *file, int *fd)
+/* Returns a descriptor, or -1 with the error recorded. In another PID namespace the path may lead
+ * to a stranger's file, so this looks before it opens. */
+static int open_file(int32_t pid, const struct lp_shm_file *file)
 {
     char path[48];
     struct stat status;
+    int fd = -1;
     snprintf(path, sizeof path, "/proc/%d/fd/%d", pid, file->fd);
     if (stat(path, &status) != 0)
-        return fail_unshared(pid, strerror(errno));
-    if (status.st_dev != file->device || status.st_ino != file->inode)
-        return fail_unshared(pid, "that id belongs to another process here");
+        fail_unshared(pid, strerror(errno));
+    else if (status.st_dev != file->device || status.st_ino != file->inode)
+        fail_unshared(pid, "that id belongs to another process here");
     /* As each writer of a doorbell is a reader too, a dead owner never causes SIGPIPE. */
-    *fd = lp_fd_adopt(open(path, O_RDWR | O_NONBLOCK | O_CLOEXEC));
-    return *fd < 0 ? lp_fail_errno("cannot open %s", path) : LPCOLL_SUCCESS;
+    else if ((fd = lp_fd_adopt(open(path, O_RDWR | O_NONBLOCK | O_CLOEXEC))) < 0)
+        lp_fail_errno("cannot open %s", path);
+    return fd;
 }
 
 static lpcoll_result map_memory(struct lp_shm_segment *segment)
@@ -74,7 +77,7 @@ static void *token_of(const struct lp_shm_segment *segment)
     return (char *)segment->memory + segment->bytes;
 }
 
-static lpcoll_result create_memory(struct lp_shm_segment *segment)
+static lpcoll_result create_memory(struct lp_shm_segment *segment, struct lp_shm_file *file)
 {
     int fd = lp_fd_adopt(memfd_create("lpcoll", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0)
@@ -91,30 +94,32 @@ static lpcoll_result create_memory(struct lp_shm_segment *segment)
     if (fchmod(fd, S_IRUSR | S_IWUSR) != 0 ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
         return lp_fail_errno("cannot protect shared memory");
+    LP_TRY(identify(fd, file));
     return map_memory(segment);
 }
 
 /* Reopens a pipe as one descriptor for both ends, by the route that peers will take. */
-static lpcoll_result create_doorbell(int32_t pid, int *doorbell)
+static int create_doorbell(int32_t pid)
 {
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return lp_fail_errno("cannot create a pipe");
+    if (pipe2(ends, O_CLOEXEC) != 0) {
+        lp_fail_errno("cannot create a pipe");
+        return -1;
+    }
     struct lp_shm_file file = {0};
-    lpcoll_result result = identify(ends[0], &file);
-    if (result == LPCOLL_SUCCESS)
-        result = open_file(pid, &file, doorbell);
+    int doorbell = identify(ends[0], &file) == LPCOLL_SUCCESS ? open_file(pid, &file) : -1;
     close(ends[0]);
     close(ends[1]);
-    return result;
+    return doorbell;
 }
 
 static lpcoll_result create(struct lp_shm_segment *segment, struct lp_shm_address *address)
 {
     LP_TRY(find_own_pid(&address->pid));
-    LP_TRY(create_memory(segment));
-    LP_TRY(create_doorbell(address->pid, &segment->doorbell));
-    LP_TRY(identify(segment->memory_fd, &address->memory));
+    LP_TRY(create_memory(segment, &address->memory));
+    segment->doorbell = create_doorbell(address->pid);
+    if (segment->doorbell < 0)
+        return LPCOLL_ERROR_SYSTEM;
     LP_TRY(identify(segment->doorbell, &address->doorbell));
     if (getrandom(&address->token, TOKEN_BYTES, 0) != TOKEN_BYTES)
         return lp_fail_errno("cannot get random bytes");
@@ -124,14 +129,17 @@ static lpcoll_result create(struct lp_shm_segment *segment, struct lp_shm_addres
 
 static lpcoll_result attach(struct lp_shm_segment *segment, const struct lp_shm_address *address)
 {
-    LP_TRY(open_file(address->pid, &address->memory, &segment->memory_fd));
+    segment->memory_fd = open_file(address->pid, &address->memory);
+    if (segment->memory_fd < 0)
+        return LPCOLL_ERROR_SYSTEM;
     if (lseek(segment->memory_fd, 0, SEEK_END) != (off_t)(segment->bytes + TOKEN_BYTES))
         return fail_unshared(address->pid, "its segment has another size");
     LP_TRY(map_memory(segment));
     lp_fd_close(&segment->memory_fd);
     if (memcmp(token_of(segment), &address->token, TOKEN_BYTES) != 0)
         return fail_unshared(address->pid, "its segment belongs to another job");
-    return open_file(address->pid, &address->doorbell, &segment->doorbell);
+    segment->doorbell = open_file(address->pid, &address->doorbell);
+    return segment->doorbell < 0 ? LPCOLL_ERROR_SYSTEM : LPCOLL_SUCCESS;
 }
 
 static void dispose(struct lp_shm_segment *segment)

@@ -163,6 +163,7 @@ lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
                               struct lp_verbs_choice *choice)
 {
     struct candidate best = {0};
+    int usable = 0;
     char obstacles[LP_MESSAGE_BYTES] = "";
     for (int i = 0; i < ports->count; i++) {
         const struct lp_verbs_port *port = &ports->items[i];
@@ -172,10 +173,10 @@ lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
         if (obstacle)
             snprintf(obstacles + used, sizeof obstacles - used, "; %s port %d %s", port->device,
                      port->number, obstacle);
-        else if (!best.port || is_better(candidate, best))
+        else if (usable++ == 0 || is_better(candidate, best))
             best = candidate;
     }
-    if (!best.port) {
+    if (usable == 0) {
         lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "no RDMA port is usable%s", obstacles);
         return blame_overrides(overrides);
     }

@@ -73,6 +73,11 @@ static int post_receive(struct lp_verbs_link *link)
     return link->card->context->post_recv(link->pair.handle, &work, &refused);
 }
 
+static bool is_inline(const struct lp_verbs_link *link, uint32_t frame_bytes)
+{
+    return frame_bytes > 0 && frame_bytes <= link->pair.inline_bytes;
+}
+
 static int post_write(struct lp_verbs_link *link, struct message message, uint32_t pool_offset,
                       uint64_t destination)
 {
@@ -88,12 +93,11 @@ static int post_write(struct lp_verbs_link *link, struct message message, uint32
         .sg_list = &source,
         .num_sge = has_frame, /* some cards take an entry of length 0 to mean 2 GiB */
         .opcode = LP_IBV_WR_RDMA_WRITE_WITH_IMM,
+        .send_flags = is_inline(link, message.frame_bytes) ? LP_IBV_SEND_INLINE : 0,
         .imm_data = pack(message),
         .remote_addr = destination,
         .rkey = link->theirs.key,
     };
-    if (has_frame && message.frame_bytes <= link->pair.inline_bytes)
-        work.send_flags = LP_IBV_SEND_INLINE;
     struct lp_ibv_send_wr *refused = NULL;
     link->sends_in_flight++;
     return link->card->context->post_send(link->pair.handle, &work, &refused);
@@ -110,16 +114,18 @@ lpcoll_result lp_verbs_link_open(struct lp_verbs_link *link)
     return LPCOLL_SUCCESS;
 }
 
-static void free_oldest_frame(struct lp_verbs_link *link)
+static void free_frame(struct lp_verbs_link *link, uint64_t number)
 {
-    lp_pages_free(link->pool, link->out.frames[link->out.completed++ % LP_VERBS_OUTBOX_FRAMES]);
+    struct lp_extent *frame = &link->out.frames[number % LP_VERBS_OUTBOX_FRAMES];
+    lp_pages_free(link->pool, *frame);
+    *frame = (struct lp_extent){0};
 }
 
 void lp_verbs_link_close(struct lp_verbs_link *link)
 {
     lp_verbs_queue_pair_destroy(&link->pair);
     while (link->out.completed < link->out.committed)
-        free_oldest_frame(link);
+        free_frame(link, link->out.completed++);
     *link = (struct lp_verbs_link){0};
 }
 
@@ -208,6 +214,8 @@ static bool send_message(struct lp_verbs_link *link)
         message.grant = in->grants[in->grants_told++ % LP_VERBS_SLOTS];
     if (post_write(link, message, frame.offset, destination) != 0)
         link->failure = "the local card refused a write; see the kernel's log";
+    if (is_inline(link, frame.bytes)) /* it has been copied */
+        free_frame(link, link->out.posted - 1);
     return true;
 }
 
@@ -286,7 +294,7 @@ void lp_verbs_link_complete(struct lp_verbs_link *link, const struct lp_ibv_wc *
     }
     link->sends_in_flight--;
     if (work == SEND_FRAME)
-        free_oldest_frame(link);
+        free_frame(link, link->out.completed++);
 }
 
 void lp_verbs_link_grant(struct lp_verbs_link *link, int slot)
