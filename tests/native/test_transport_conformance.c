@@ -14,7 +14,9 @@ static const struct subject {
     int effort; /* scales the number of frames */
 } subjects[] = {
     {&lp_transport_shm, 64, 10},
-    {&lp_transport_verbs, 12, 1},
+    {&lp_transport_verbs, 64, 3},
+    {&lp_transport_ipoib, 4, 1},
+    {&lp_transport_tcp, 64, 5},
 };
 
 static const struct subject *subject;
