@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/util.h"
 #include "codec/codec.h"
@@ -24,6 +24,14 @@ struct arrays {
     size_t *sizes;
     void *scratch;
 };
+
+/* Processor time, which leaves out the turns that other programs get. */
+static double cpu_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
 
 static void fail(const char *message)
 {
@@ -58,7 +66,7 @@ static double time_job(enum job job, const struct lp_codec *codec, const struct 
                            .tolerance = codec->tolerance,
                            .scratch = arrays->scratch};
     uint8_t *payload = arrays->payloads;
-    double squared_error = 0, start = lp_now();
+    double squared_error = 0, start = cpu_seconds();
     if (job == COPY)
         memcpy(arrays->output, arrays->input, arrays->tiles * TILE_BYTES);
     for (size_t i = 0; job != COPY && i < arrays->tiles; i++) {
@@ -72,7 +80,7 @@ static double time_job(enum job job, const struct lp_codec *codec, const struct 
             fail("a payload did not decode");
         payload += lp_round_up(arrays->sizes[i], 8);
     }
-    return lp_now() - start;
+    return cpu_seconds() - start;
 }
 
 static void measure(const char *text, const struct arrays *arrays)
@@ -80,8 +88,8 @@ static void measure(const char *text, const struct arrays *arrays)
     struct lp_codec codec;
     if (lp_codec_parse(text, &codec) != LPCOLL_SUCCESS)
         fail(lpcoll_last_error());
-    double best[JOBS] = {INFINITY, INFINITY, INFINITY, INFINITY}, end = lp_now() + 0.2;
-    for (int round = 0; round < LEAST_ROUNDS || lp_now() < end; round++)
+    double best[JOBS] = {INFINITY, INFINITY, INFINITY, INFINITY}, end = cpu_seconds() + 0.2;
+    for (int round = 0; round < LEAST_ROUNDS || cpu_seconds() < end; round++)
         for (enum job job = COPY; job < JOBS; job++)
             best[job] = fmin(best[job], time_job(job, &codec, arrays));
 
