@@ -3,10 +3,10 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if_arp.h>
-#include <netdb.h>
-#include <netpacket/packet.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/util.h"
@@ -101,7 +101,7 @@ static bool parse_range(char *text, struct lp_address *range)
 
 lpcoll_result lp_address_parse_advertised(const char *text, struct lp_address *address)
 {
-    char copy[NI_MAXHOST];
+    char copy[LP_ADDRESS_TEXT_BYTES];
     snprintf(copy, sizeof copy, "%s", text);
     char *host = copy;
     char *colon = strrchr(copy, ':');
@@ -117,13 +117,7 @@ lpcoll_result lp_address_parse_advertised(const char *text, struct lp_address *a
     if (colon)
         *colon = '\0';
 
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST};
-    struct addrinfo *found = NULL;
-    bool valid = port >= 0 && getaddrinfo(host, NULL, &hints, &found) == 0 &&
-                 from_socket(found->ai_addr, address);
-    if (found)
-        freeaddrinfo(found);
-    if (!valid)
+    if (port < 0 || strchr(host, '/') || !parse_range(host, address))
         return lp_fail_argument("cannot advertise \"%s\"; give an IP address and perhaps a port, "
                                 "as in 203.0.113.7, 203.0.113.7:5000 or [2001:db8::7]:5000",
                                 text);
@@ -187,22 +181,23 @@ const struct lp_address *lp_addresses_find_socket(const struct lp_addresses *add
 
 /* ---- This host's addresses ---- */
 
-static bool is_infiniband(const struct ifaddrs *all, const char *name)
+/* By the link type, since the name may be anything. */
+static bool is_infiniband(const char *name)
 {
     const char *stand_in = getenv("LPCOLL_IPOIB_INTERFACE");
     if (stand_in && *stand_in)
         return strcmp(name, stand_in) == 0;
-    size_t length = strcspn(name, ":"); /* ib0:1 is an alias on ib0 */
-    for (; all; all = all->ifa_next) {
-        if (all->ifa_addr && all->ifa_addr->sa_family == AF_PACKET &&
-            strlen(all->ifa_name) == length && strncmp(all->ifa_name, name, length) == 0)
-            return ((const struct sockaddr_ll *)all->ifa_addr)->sll_hatype == ARPHRD_INFINIBAND;
-    }
-    return false;
+    struct ifreq request = {0};
+    snprintf(request.ifr_name, sizeof request.ifr_name, "%s", name);
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return false;
+    bool known = ioctl(fd, SIOCGIFHWADDR, &request) == 0;
+    close(fd);
+    return known && request.ifr_hwaddr.sa_family == ARPHRD_INFINIBAND;
 }
 
-static bool from_interface(const struct ifaddrs *all, const struct ifaddrs *interface,
-                           struct lp_address *address)
+static bool from_interface(const struct ifaddrs *interface, struct lp_address *address)
 {
     unsigned usable = IFF_UP | IFF_RUNNING;
     if ((interface->ifa_flags & usable) != usable || !from_socket(interface->ifa_addr, address))
@@ -223,7 +218,7 @@ static bool from_interface(const struct ifaddrs *all, const struct ifaddrs *inte
         address->flags |= LP_LOOPBACK;
     if (address->family == AF_INET6 && address->bytes[0] == 0xfe && address->bytes[1] >> 6 == 2)
         address->flags |= LP_LINK_LOCAL;
-    if (is_infiniband(all, name))
+    if (is_infiniband(name))
         address->flags |= LP_INFINIBAND;
     for (size_t i = 0; i < LP_LENGTH(virtual_prefixes); i++) {
         if (strncmp(name, virtual_prefixes[i], strlen(virtual_prefixes[i])) == 0)
@@ -260,7 +255,7 @@ static lpcoll_result list_interfaces(const char *selection, enum lp_fabric fabri
     struct ranking ranking = {.addresses = addresses};
     for (const struct ifaddrs *interface = all; interface; interface = interface->ifa_next) {
         struct lp_address address;
-        if (!from_interface(all, interface, &address))
+        if (!from_interface(interface, &address))
             continue;
         int position = selection ? selected_position(selection, &address) : 0;
         if (position == NOT_SELECTED ||
@@ -348,7 +343,6 @@ struct relation {
     bool also_mine;
     bool on_my_subnet;
     bool i_have_infiniband;
-    uint32_t link_local_interface; /* mine, through which to reach a link-local address */
 };
 
 static struct relation relate(const struct lp_addresses *mine, const struct lp_address *theirs)
@@ -361,10 +355,20 @@ static struct relation relate(const struct lp_addresses *mine, const struct lp_a
         relation.also_mine |= same_host_address(own, theirs);
         relation.on_my_subnet |= share_prefix(own, theirs, own->prefix_bits);
         relation.i_have_infiniband |= (own->flags & LP_INFINIBAND) != 0;
-        if ((own->flags & LP_LINK_LOCAL) && !relation.link_local_interface)
-            relation.link_local_interface = own->interface_index;
     }
     return relation;
+}
+
+/* A link-local address does not say which link it is on, so each of this host's is tried. */
+static void add_on_each_link(struct ranking *ranking, const struct lp_addresses *mine,
+                             struct lp_address address, int cost)
+{
+    for (uint32_t i = 0; i < mine->count; i++) {
+        if (mine->at[i].flags & LP_LINK_LOCAL) {
+            address.interface_index = mine->at[i].interface_index;
+            ranking_add(ranking, &address, cost);
+        }
+    }
 }
 
 void lp_addresses_rank(const struct lp_addresses *mine, const struct lp_addresses *theirs,
@@ -379,8 +383,6 @@ void lp_addresses_rank(const struct lp_addresses *mine, const struct lp_addresse
         /* Such an address leads back to this host, as docker0's does when both have one. */
         if (!same_stack && !advertised && (relation.also_mine || (address.flags & LP_LOOPBACK)))
             continue;
-        if (!same_stack)
-            address.interface_index = relation.link_local_interface;
 
         bool wants_infiniband = fabric != LP_AVOID_INFINIBAND && relation.i_have_infiniband;
         bool drawbacks[] = {
@@ -390,6 +392,10 @@ void lp_addresses_rank(const struct lp_addresses *mine, const struct lp_addresse
             ((address.flags & LP_INFINIBAND) != 0) != wants_infiniband,
             !relation.on_my_subnet,
         };
-        ranking_add(&ranking, &address, cost_of(drawbacks, LP_LENGTH(drawbacks)));
+        int cost = cost_of(drawbacks, LP_LENGTH(drawbacks));
+        if (!same_stack && (address.flags & LP_LINK_LOCAL))
+            add_on_each_link(&ranking, mine, address, cost);
+        else
+            ranking_add(&ranking, &address, cost);
     }
 }
