@@ -14,6 +14,7 @@ from lpcoll import _arrays
 Residual = NDArray[np.float32]
 
 _FORMAT_VERSION = 1
+_DAMAGED = "the state is damaged: its residuals must be finite float32 arrays"
 
 
 class ErrorFeedback:
@@ -43,7 +44,10 @@ class ErrorFeedback:
                 f"the state has format version {state['version']!r}, and this release reads "
                 f"version {_FORMAT_VERSION}; upgrade lpcoll"
             )
-        self._residuals = [_read_residual(residual) for residual in state["residuals"]]
+        try:
+            self._residuals = [_read_residual(residual) for residual in state["residuals"]]
+        except TypeError:
+            raise ValueError(_DAMAGED) from None
 
     def scale(self, factor: float) -> None:
         """Multiply the residuals by `factor`, as when a loss scale changes."""
@@ -72,5 +76,5 @@ class ErrorFeedback:
 def _read_residual(stored: Any) -> Residual:
     array = _arrays.view(stored)
     if array.dtype != lib.LPCOLL_FLOAT32 or not np.isfinite(array.values).all():
-        raise ValueError("the state is damaged: its residuals must be finite float32 arrays")
+        raise ValueError(_DAMAGED)
     return np.array(array.values, np.float32).reshape(-1)

@@ -121,7 +121,9 @@ def meet_job(timeout: float) -> _meeting.Meeting:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives restarts
         store, rank, size = torch_world or _torch_rendezvous(timeout)
         return _meeting.over_store(store, rank, size, prefix=f"lpcoll/job{attempt}")
-    if torch_world and torch_world[2] > mpi_ranks:  # as from torch.multiprocessing.spawn
+    # torch's group may be larger, as from spawn. Under srun, it may be there when MPI is not.
+    under_srun = evidence is not None and evidence.variable.startswith("SLURM")
+    if torch_world and (torch_world[2] > mpi_ranks or (torch_world[2] == mpi_ranks and under_srun)):
         return _meeting.over_store(*torch_world, prefix="lpcoll/job")
     size_is_unknown = evidence is not None and evidence.variable in _RANK_VARIABLES
     if mpi_ranks > 1 or size_is_unknown or "mpi4py.MPI" in sys.modules:

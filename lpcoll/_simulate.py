@@ -1,9 +1,11 @@
 """An all-reduce of many ranks, in one process."""
 
+import numbers
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Sized
 from typing import Any
 
+import numpy as np
 from _lpcoll import ffi, lib
 
 from lpcoll import _arrays
@@ -78,6 +80,8 @@ def _arrays_by_rank(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     ranks = [x if is_list(x) else [x] for x in inputs]
     if not ranks:
         raise ValueError("inputs is empty; give an array for each rank")
+    if any(isinstance(x, numbers.Number) for arrays in ranks for x in arrays):
+        raise TypeError("inputs holds numbers; give an array for each rank")
     if any(len(arrays) != len(ranks[0]) for arrays in ranks):
         raise ValueError("every rank must have as many arrays as the first")
     return ranks
@@ -97,10 +101,12 @@ def _like(array: _arrays.Array, first: _arrays.Array) -> _arrays.Array:
 def _host_ids(hosts: Sequence[Hashable] | int | None, size: int) -> Any:
     if hosts is None:
         return ffi.NULL
-    if isinstance(hosts, int):
+    if not isinstance(hosts, Sized):
+        if not isinstance(hosts, int | np.integer):
+            raise TypeError(f"hosts must be a list or an integer, not {type(hosts).__name__}")
         if not 1 <= hosts <= size:
             raise ValueError(f"{size} ranks fill 1 to {size} hosts, not {hosts}")
-        return [rank * hosts // size for rank in range(size)]
+        return [rank * int(hosts) // size for rank in range(size)]
     if len(hosts) != size:
         raise ValueError(f"hosts has {len(hosts)} entries; give one for each of {size} ranks")
     ids: dict[Hashable, int] = {}

@@ -5,6 +5,7 @@ Under a launcher, it also reports the path between each pair of hosts, and why i
 
 import argparse
 import json
+import os
 import resource
 import socket
 import sys
@@ -37,6 +38,8 @@ def _describe_host() -> str:
         soft, _ = resource.getrlimit(limit)
         value = "unlimited" if soft == resource.RLIM_INFINITY else f"{soft // unit}{suffix}"
         lines.append(f"{name}: {value}")
+    if settings := sorted(name for name in os.environ if name.startswith("LPCOLL_")):
+        lines += ["[settings]", *(f"{name}={os.environ[name]}" for name in settings)]
     return "\n".join(line.strip("[]") if line.startswith("[") else f"  {line}" for line in lines)
 
 
@@ -86,8 +89,13 @@ def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m lpcoll.info", description=__doc__)
     parser.parse_args()
     host, description = socket.gethostname(), _describe_host()
+    # As arguments, these are checked even by a lone rank, which has no use for a network.
+    network: dict[str, Any] = {
+        name: os.environ.get(f"LPCOLL_{name.upper()}")
+        for name in ("interface", "advertise", "ports")
+    }
     try:
-        with lpcoll.Communicator(timeout=120) as comm:
+        with lpcoll.Communicator(timeout=120, **network) as comm:
             reports = _gather(comm, [host, description, _describe_paths(comm)])
     except (lpcoll.Error, ValueError) as error:
         print(f"lpcoll {lpcoll.__version__}")
