@@ -23,6 +23,9 @@ import pytest
 # A deadline only ends a test that has already failed, so it allows for a very busy machine.
 DEADLINE = 180.0
 
+# The environment in which a program can import the modules of this folder.
+IMPORTABLE = {"PYTHONPATH": str(Path(__file__).parent)}
+
 _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWNET = 0x40000000
 
@@ -110,8 +113,15 @@ class Host:
             f"ip link set {interface} up",
         )
 
+    def await_link(self, interface):
+        """Wait until the kernel has noticed the carrier, which may take it a second."""
+        deadline = time.monotonic() + DEADLINE
+        while "state UP" not in self.run(f"ip link show dev {interface}"):
+            assert time.monotonic() < deadline, f"{interface} of {self.name} stays down"
+            time.sleep(0.02)
+
     def enter(self):
-        """Move the calling process to this host."""
+        """Move the calling thread to this host."""
         for kind, flag in (("net", _CLONE_NEWNET), ("uts", _CLONE_NEWUTS)):
             with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
                 _libc("setns", namespace.fileno(), flag)
@@ -147,6 +157,8 @@ class Lab:
         first.run(f"ip link add {interface} type veth peer name {interface} netns {second.pid}")
         first.address(interface, *first_addresses)
         second.address(interface, *second_addresses)
+        first.await_link(interface)
+        second.await_link(interface)
 
     def lan(self, count):
         """Return hosts on one switch. Host i, from 1, is 10.77.0.i on its eth0."""
@@ -159,6 +171,8 @@ class Lab:
                 f"ip link set port{number} master br0 up",
             )
             host.address("eth0", f"10.77.0.{number}/24")
+            host.await_link("eth0")
+            switch.await_link(f"port{number}")
         return hosts
 
     def __enter__(self):
@@ -285,13 +299,14 @@ def run(*argv, env=None, timeout=DEADLINE, cwd=None):
 
 
 # Open MPI 4 and 5, as root and with more ranks than cores. Other MPIs ignore these.
-_OPEN_MPI_ANYWHERE = {
+OPEN_MPI_ANYWHERE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_pml": "ob1",  # the others take a second to find that there is no fabric
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",  # or each failed run takes two seconds more
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
@@ -302,5 +317,5 @@ def mpirun(size, *argv, env=None, **options):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     launcher = shutil.which("mpirun", path=path)
     assert launcher, "there is no mpirun; install an MPI, or `pip install mpich`"
-    env = {**_OPEN_MPI_ANYWHERE, "PATH": path, "OMP_NUM_THREADS": "1", **(env or {})}
+    env = {**OPEN_MPI_ANYWHERE, "PATH": path, "OMP_NUM_THREADS": "1", **(env or {})}
     return run(launcher, "-n", size, *argv, env=env, **options)

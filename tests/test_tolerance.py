@@ -1,0 +1,89 @@
+"""`adaptive:tol` keeps its bound through whole all-reduces."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import ALGORITHMS, TILE, gaussians, norm
+
+import lpcoll
+
+
+def heavy_tails(rng, shape):
+    return rng.standard_cauchy(shape) ** 3
+
+
+def cancelling(rng, shape):
+    signs = np.resize([1, -1], shape[0])[:, None]
+    return signs * rng.standard_normal(shape[1]) + 1e-5 * rng.standard_normal(shape)
+
+
+def mixed_within_blocks(rng, shape):
+    return rng.standard_normal(shape) * 10 ** rng.uniform(-12, 0, shape)
+
+
+def mixed_across_ranks(rng, shape):
+    return rng.standard_normal(shape) * 10 ** rng.uniform(-12, 0, (shape[0], 1))
+
+
+def alike_on_all_ranks(rng, shape):
+    """The worst case: every rank makes the same errors, and they add up."""
+    return np.broadcast_to(rng.uniform(-1, 1, shape[1]), shape)
+
+
+def sparse(rng, shape):
+    return rng.standard_normal(shape) * (rng.random(shape) < 0.02)
+
+
+KINDS = [
+    heavy_tails,
+    cancelling,
+    mixed_within_blocks,
+    mixed_across_ranks,
+    alike_on_all_ranks,
+    sparse,
+]
+LARGEST_VALUES = {np.float32: [1e-36, 1e-30, 1, 1e30, 1e37], np.float64: [1e-300, 1e-60, 1, 1e300]}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(
+    kind=st.sampled_from(KINDS),
+    hosts=st.lists(st.integers(0, 3), min_size=1, max_size=9),
+    count=st.sampled_from([1, 63, 500, 3000, TILE + 65]),
+    number=st.sampled_from([(t, x) for t, values in LARGEST_VALUES.items() for x in values]),
+    tolerance=st.sampled_from([0.9, 0.3, 1e-2, 1e-4, 1e-6, 1e-10]),
+    op=st.sampled_from(["sum", "avg"]),
+    rounding=st.sampled_from(["nearest", "stochastic", "dither"]),
+    seed=st.integers(0, 1000),
+)
+def test_the_bound_holds(algorithm, kind, hosts, count, number, tolerance, op, rounding, seed):
+    size, (dtype, largest) = len(hosts), number
+    values = kind(np.random.default_rng(seed), (size, count))
+    inputs = (values / (np.abs(values).max() or 1) * largest).astype(dtype)
+    codec = lpcoll.Codec("adaptive", tol=tolerance, rounding=rounding)
+    result = lpcoll.simulate(inputs, codec, algorithm, hosts, op=op)
+
+    divisor = size if op == "avg" else 1
+    exact = inputs.astype(np.float64).sum(axis=0) / divisor
+    limits = np.finfo(dtype)
+    norms = sum(norm(x) for x in inputs) / divisor
+    exacts_own = size * (float(limits.eps) * norms + float(limits.smallest_subnormal) * count**0.5)
+    assert norm(result - exact) <= tolerance * norms + exacts_own
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_tight_bound_on_float64_still_saves_bytes(algorithm):
+    inputs = gaussians(4, dtype=np.float64)
+    result, stats = lpcoll.simulate(inputs, "adaptive:tol=1e-10", algorithm, 4, stats=True)
+    assert norm(result - inputs.sum(axis=0)) <= 1e-10 * sum(norm(x) for x in inputs)
+    assert stats.bits_per_value < 40
+
+
+def test_a_looser_bound_spends_fewer_bits():
+    bits = [
+        lpcoll.simulate(gaussians(4), f"adaptive:tol={tol}", stats=True)[1].bits_per_value
+        for tol in (1e-1, 1e-2, 1e-3, 1e-4)
+    ]
+    assert np.diff(bits) == pytest.approx(np.log2(10), abs=0.5)
