@@ -82,9 +82,10 @@ def test_gloo_under_torchrun_needs_no_mpi(tmp_path):
 
 
 def can_make_hosts():
-    if os.geteuid() != 0 or not all(map(shutil.which, ["ip", "tc", "ompi_info"])):
+    if os.geteuid() != 0 or not all(map(shutil.which, ["ip", "tc", "unshare", "mpirun"])):
         return False
-    return subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
+    permitted = subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
+    return permitted and "open-mpi.org" in run("mpirun", "--version").stdout
 
 
 @pytest.mark.skipif(not can_make_hosts(), reason="needs root, iproute2, namespaces and Open MPI")

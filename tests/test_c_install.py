@@ -5,14 +5,14 @@ import re
 import shutil
 
 import pytest
-from launcher import ENVIRONMENT, ROOT, run
+from launcher import PATH, ROOT, run
 
 import lpcoll
 
 
 def require(*programs):
     for program in programs:
-        if not shutil.which(program, path=ENVIRONMENT["PATH"]):
+        if not shutil.which(program, path=PATH):
             pytest.skip(f"{program} is not installed")
 
 

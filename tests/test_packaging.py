@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from launcher import ENVIRONMENT, ROOT, run
+from launcher import PATH, ROOT, run
 
 import lpcoll
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.packaging
 
+BUILD_SECONDS = 900
 BENCHMARK = ["-m", "lpcoll.bench", "-e", "64K", "-n", "1"]
 PASSED = "Every result passed its check."
 
@@ -35,7 +36,16 @@ def requirement(way, checkout, folder):
         return checkout
     if way == "git":
         return f"git+file://{checkout}"
-    run(sys.executable, "-m", "build", f"--{way}", "--outdir", folder, checkout)
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        f"--{way}",
+        "--outdir",
+        folder,
+        checkout,
+        timeout=BUILD_SECONDS,
+    )
     (archive,) = folder.iterdir()
     assert archive.name.startswith(f"lpcoll-{lpcoll.__version__}")
     return archive
@@ -45,9 +55,9 @@ def requirement(way, checkout, folder):
 def test_installed_package_runs_the_benchmark(way, checkout, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    needs_mpi = Path(shutil.which("mpirun", path=ENVIRONMENT["PATH"])).is_relative_to(sys.prefix)
+    needs_mpi = Path(shutil.which("mpirun", path=PATH)).is_relative_to(sys.prefix)
     source = requirement(way, checkout, tmp_path / "dist")
-    run(python, "-m", "pip", "install", source, *["mpich"] * needs_mpi)
+    run(python, "-m", "pip", "install", source, *["mpich"] * needs_mpi, timeout=BUILD_SECONDS)
 
     where = run(python, "-c", "import lpcoll; print(lpcoll.__file__)", cwd=tmp_path).stdout
     assert Path(where.strip()).is_relative_to(tmp_path / "venv")
@@ -63,7 +73,7 @@ def test_make_bench_needs_neither_mpi_nor_cmake(checkout, tmp_path):
     python = os.path.realpath(sys.executable)
     arguments = [f"PYTHON={python}", f"VENV={tmp_path / 'venv'}", "ARGS=-e 64K --compare mpi"]
     env = {"PATH": str(programs), "MAKEFLAGS": ""}
-    output = run("make", "bench", *arguments, cwd=checkout, env=env).stdout
+    output = run("make", "bench", *arguments, cwd=checkout, env=env, timeout=BUILD_SECONDS).stdout
     assert "4 ranks" in output
     assert "Peers: MPICH" in output
     assert PASSED in output
