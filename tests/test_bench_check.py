@@ -47,9 +47,16 @@ class Case:
 def test_right_results_pass(inputs, ranks, count):
     case = Case(inputs, ranks, count)
     for codec in CODECS:
-        for algorithm in ("direct", "ring", "tree", "doubling"):
-            result = lpcoll.simulate(case.rows, codec=codec, algorithm=algorithm)
+        for algorithm in ("direct", "ring", "tree", "doubling", "hierarchical"):
+            result = lpcoll.simulate(case.rows, codec, algorithm, hosts=min(ranks, 2))
             assert case.accepts(result, codec, algorithm), (codec, algorithm)
+
+
+@pytest.mark.parametrize("codec", ["bf16", "e4m3", "mxfp8"])
+def test_a_long_ring_of_equal_inputs_passes(codec, tmp_path):
+    np.save(tmp_path / "row.npy", np.load(SAMPLE)[:1, :4096])
+    case = Case(Recorded(str(tmp_path / "row.npy")), 64, 4096)
+    assert case.accepts(lpcoll.simulate(case.rows, codec, "ring"), codec, "ring")
 
 
 @pytest.mark.parametrize("codec", CODECS)

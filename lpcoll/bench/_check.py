@@ -70,8 +70,19 @@ class Reference:
         rounded = np.maximum(self._input_energy, self._sum_energy)
         lengths = np.diff([*range(0, self._sum.size, TILE), self._sum.size])
         margin = 2.5 + 8 / np.sqrt(lengths)  # a few values stray further from the average
-        expected = np.sqrt(_roundings(algorithm, self._size) * self._noise[codec] * rounded)
+        expected = np.sqrt(self._roundings(algorithm) * self._noise[codec] * rounded)
         return np.asarray(margin * expected)
+
+    def _roundings(self, algorithm: str | None) -> float | Doubles:
+        """Return how many independent roundings of the whole sum an algorithm's amount to."""
+        if algorithm in ("direct", "hierarchical"):
+            return 2
+        if algorithm in ("tree", "doubling"):
+            return math.log2(self._size) + 2
+        # A chain is the worst order. Where the ranks' values are alike, its errors line up too.
+        growth = self._sum_energy / np.maximum(self._input_energy, np.finfo(float).tiny)
+        likeness = np.maximum(growth - 1, 0) / self._size
+        return np.asarray(self._size / 2 + 2 + likeness * (self._size / 2) ** 2)
 
     def _measure_noise(self, codec: str) -> Doubles:
         """Return each tile's squared relative error of one rounding, made here with no network."""
@@ -109,15 +120,6 @@ def _tile_energy(values: NDArray[np.floating]) -> Doubles:
     # Not a dot product: BLAS would leave threads spinning while the next contender is timed.
     squares = np.square(values, dtype=np.float64)
     return np.asarray(np.add.reduceat(squares, np.arange(0, values.size, TILE)))
-
-
-def _roundings(algorithm: str | None, size: int) -> float:
-    """Return how many roundings of the whole sum an algorithm's roundings amount to."""
-    if algorithm == "direct":
-        return 2
-    if algorithm in ("tree", "doubling"):
-        return math.log2(size) + 2
-    return size / 2 + 2  # a chain, which is the worst order
 
 
 @functools.cache
