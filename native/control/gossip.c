@@ -1,12 +1,14 @@
 #include "control/gossip.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
 #include "base/fd.h"
 
-enum kind { QUESTION = 1, ANSWER, VERDICT, LOSS, GOODBYE };
+enum kind { QUESTION = 1, ANSWER, VERDICT, DEPARTURE, LOSS, GOODBYE };
 
 enum { SILENT_AFTER_ROUNDS = 2, MAX_HOPS = LP_MAX_NEIGHBOURS / 2 };
 
@@ -44,12 +46,6 @@ static void tell(const struct lp_neighbour *neighbour, enum kind kind, const voi
         send(neighbour->fd, &message, sizeof message, MSG_NOSIGNAL);
 }
 
-static void tell_all(const struct lp_gossip *gossip, enum kind kind, const struct lp_notice *notice)
-{
-    for (int i = 0; i < gossip->neighbour_count; i++)
-        tell(&gossip->neighbours[i], kind, notice, sizeof *notice);
-}
-
 static void tell_status(const struct lp_gossip *gossip, const struct lp_neighbour *neighbour,
                         enum kind kind)
 {
@@ -58,21 +54,31 @@ static void tell_status(const struct lp_gossip *gossip, const struct lp_neighbou
     tell(neighbour, kind, &status, sizeof status);
 }
 
+static struct lp_notice *known_notice(struct lp_gossip *gossip, enum kind kind)
+{
+    if (kind == VERDICT)
+        return &gossip->verdict;
+    return kind == DEPARTURE ? &gossip->departure : &gossip->loss;
+}
+
+static void spread(struct lp_gossip *gossip, enum kind kind, const struct lp_notice *notice)
+{
+    struct lp_notice *known = known_notice(gossip, kind);
+    if (known->error.code != LPCOLL_SUCCESS && known->from_call <= notice->from_call)
+        return;
+    *known = *notice;
+    for (int i = 0; i < gossip->neighbour_count; i++)
+        tell(&gossip->neighbours[i], kind, notice, sizeof *notice);
+}
+
 void lp_gossip_declare(struct lp_gossip *gossip, const struct lp_notice *verdict)
 {
-    if (gossip->verdict.error.code != LPCOLL_SUCCESS &&
-        gossip->verdict.from_call <= verdict->from_call)
-        return;
-    gossip->verdict = *verdict;
-    tell_all(gossip, VERDICT, verdict);
+    spread(gossip, VERDICT, verdict);
 }
 
 void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *error)
 {
-    if (gossip->loss.error.code != LPCOLL_SUCCESS)
-        return;
-    gossip->loss.error = *error;
-    tell_all(gossip, LOSS, &gossip->loss);
+    spread(gossip, LOSS, &(struct lp_notice){.error = *error});
 }
 
 void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd)
@@ -83,14 +89,20 @@ void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd)
     }
     struct lp_neighbour *neighbour = &gossip->neighbours[gossip->neighbour_count++];
     *neighbour = (struct lp_neighbour){.fd = fd, .rank = rank, .answer.suspect = nobody};
-    if (gossip->verdict.error.code != LPCOLL_SUCCESS)
-        tell(neighbour, VERDICT, &gossip->verdict, sizeof gossip->verdict);
-    if (gossip->loss.error.code != LPCOLL_SUCCESS)
-        tell(neighbour, LOSS, &gossip->loss, sizeof gossip->loss);
+    for (enum kind kind = VERDICT; kind <= LOSS; kind++) {
+        const struct lp_notice *known = known_notice(gossip, kind);
+        if (known->error.code != LPCOLL_SUCCESS)
+            tell(neighbour, kind, known, sizeof *known);
+    }
 }
 
-void lp_gossip_leave(struct lp_gossip *gossip)
+void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call)
 {
+    struct lp_notice departure = {{LPCOLL_ERROR_PEER, gossip->rank, ""}, .from_call = next_call};
+    snprintf(departure.error.message, sizeof departure.error.message,
+             "rank %d closed its communicator, or exited, before call %" PRIu64, gossip->rank,
+             next_call);
+    spread(gossip, DEPARTURE, &departure);
     for (int i = 0; i < gossip->neighbour_count; i++) {
         tell(&gossip->neighbours[i], GOODBYE, NULL, 0);
         lp_fd_close(&gossip->neighbours[i].fd);
@@ -132,7 +144,8 @@ struct lp_error lp_gossip_verdict(const struct lp_gossip *gossip)
     const struct lp_notice *verdict = &gossip->verdict;
     struct lp_error error = verdict->error;
     const struct lp_signature *mine = recall(gossip, verdict->from_call);
-    if (error.code == LPCOLL_ERROR_MISMATCH && mine && mine->hash == verdict->blamed_hash)
+    bool is_blamed = error.rank == gossip->rank || (mine && mine->hash == verdict->blamed_hash);
+    if (error.code == LPCOLL_ERROR_MISMATCH && is_blamed)
         error.rank = verdict->other_rank;
     return error;
 }
@@ -206,10 +219,7 @@ static bool hear_notice(struct lp_gossip *gossip, enum kind kind, struct lp_noti
         !is_rank(gossip, error->rank) || !is_rank(gossip, notice->other_rank))
         return false;
     error->message[sizeof error->message - 1] = '\0';
-    if (kind == VERDICT)
-        lp_gossip_declare(gossip, notice);
-    else
-        lp_gossip_report_loss(gossip, error);
+    spread(gossip, kind, notice);
     return true;
 }
 
@@ -222,6 +232,7 @@ static bool hear(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
     case ANSWER:
         return hear_status(gossip, neighbour, message->kind, &message->status);
     case VERDICT:
+    case DEPARTURE:
     case LOSS:
         return hear_notice(gossip, message->kind, &message->notice);
     case GOODBYE:

@@ -65,7 +65,9 @@ struct lp_gossip {
     struct lp_signature history[LP_CALLS_REMEMBERED];
     struct lp_suspect suspect;
 
-    struct lp_notice verdict; /* the one that ends the earliest call */
+    /* Of each of these two, the one that ends the earliest call. */
+    struct lp_notice verdict;
+    struct lp_notice departure; /* a rank closed in good order */
     /* A rank that vanished. That is no verdict yet: it may have finished its last call and exited
      * without closing, with its frames still on their way. */
     struct lp_notice loss;
@@ -90,7 +92,7 @@ void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *erro
 /* The verdict as this rank should raise it. */
 struct lp_error lp_gossip_verdict(const struct lp_gossip *gossip);
 
-/* Says goodbye and closes the links. */
-void lp_gossip_leave(struct lp_gossip *gossip);
+/* Says that this rank will not make `next_call`, and closes the links. */
+void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call);
 
 #endif

@@ -1,24 +1,27 @@
 #include "control/monitor.h"
 
-#include <inttypes.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/fd.h"
 #include "base/thread.h"
-#include "control/switchboard.h"
 
 /* How long a call may stand still after a rank has vanished, in case that rank's frames are still
  * arriving. */
 static const double loss_grace = 1.0;
+
+struct connection {
+    int fd;
+    bool dialled;
+};
 
 struct lp_monitor {
     const struct lp_roster *roster;
     pthread_t thread;
     bool has_thread;
     int thread_doorbell;
-    int doorbell;
+    int doorbells[LP_PAYLOAD_CHANNELS];
     atomic_bool alarmed;         /* there is bad news, so checks must take the lock */
     _Atomic uint64_t unfinished; /* the first call that this rank has not finished */
 
@@ -26,7 +29,7 @@ struct lp_monitor {
     bool stopping;
     struct lp_switchboard *board;
     struct lp_gossip gossip;
-    int *sockets; /* by peer */
+    struct connection (*connections)[LP_PAYLOAD_CHANNELS]; /* by peer */
     struct lp_error failure;
 };
 
@@ -35,7 +38,8 @@ struct lp_monitor {
 static void sound_alarm(struct lp_monitor *monitor)
 {
     atomic_store(&monitor->alarmed, true);
-    lp_doorbell_ring(monitor->doorbell);
+    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++)
+        lp_doorbell_ring(monitor->doorbells[channel]);
 }
 
 /* What is this rank's own trouble is, to the others, the loss of a peer. */
@@ -61,40 +65,64 @@ static void fail_with(struct lp_monitor *monitor, const struct lp_error *error)
     sound_alarm(monitor);
 }
 
-static lpcoll_result judge(struct lp_monitor *monitor, double stalled_for)
+static bool ends_call(const struct lp_notice *notice, uint64_t call)
+{
+    return notice->error.code != LPCOLL_SUCCESS && notice->from_call <= call;
+}
+
+static lpcoll_result judge(struct lp_monitor *monitor, double stalled_for, bool for_mail)
 {
     const struct lp_gossip *gossip = &monitor->gossip;
-    if (gossip->verdict.error.code != LPCOLL_SUCCESS && gossip->verdict.from_call <= gossip->call) {
+    bool stuck = stalled_for >= loss_grace;
+    if (ends_call(&gossip->verdict, for_mail && stuck ? UINT64_MAX : gossip->call)) {
         struct lp_error verdict = lp_gossip_verdict(gossip);
         fail_with(monitor, &verdict);
-    } else if (gossip->loss.error.code != LPCOLL_SUCCESS && stalled_for >= loss_grace) {
+    } else if (gossip->loss.error.code != LPCOLL_SUCCESS && stuck) {
         fail_with(monitor, &gossip->loss.error);
+    } else if (ends_call(&gossip->departure, gossip->call)) {
+        fail_with(monitor, &gossip->departure.error);
     }
     return monitor->failure.code ? lp_error_raise(&monitor->failure) : LPCOLL_SUCCESS;
 }
 
 /* ---- The thread ---- */
 
+/* Only the higher rank dials, so that a pair never has two connections. Needs the lock. */
+static lpcoll_result dial(struct lp_monitor *monitor, int peer, enum lp_channel channel)
+{
+    struct connection *connection = &monitor->connections[peer][channel];
+    if (connection->dialled || connection->fd >= 0)
+        return LPCOLL_SUCCESS;
+    connection->dialled = true;
+    return lp_switchboard_dial(monitor->board, peer,
+                               peer < monitor->gossip.rank ? channel : LP_CALL_BACK_CHANNEL);
+}
+
 static void on_connected(void *context, int peer, enum lp_channel channel, int fd)
 {
     struct lp_monitor *monitor = context;
-    if (channel == LP_CONTROL_CHANNEL)
+    if (channel == LP_CONTROL_CHANNEL) {
         lp_gossip_add_neighbour(&monitor->gossip, peer, fd);
-    else if (monitor->sockets[peer] < 0)
-        monitor->sockets[peer] = fd;
-    else
+        lp_doorbell_ring(monitor->doorbells[LP_DATA_CHANNEL]);
+    } else if (channel < LP_PAYLOAD_CHANNELS && monitor->connections[peer][channel].fd < 0) {
+        monitor->connections[peer][channel].fd = fd;
+        lp_doorbell_ring(monitor->doorbells[channel]);
+    } else {
         lp_fd_close(&fd);
-    lp_doorbell_ring(monitor->doorbell);
+    }
+    if (channel == LP_CALL_BACK_CHANNEL && dial(monitor, peer, LP_MAIL_CHANNEL) != LPCOLL_SUCCESS)
+        fail_with(monitor, lp_error_last());
 }
 
 static void on_connection_failed(void *context)
 {
     struct lp_monitor *monitor = context;
     const struct lp_error *error = lp_error_last();
-    if (error->code == LPCOLL_ERROR_PEER)
-        lp_gossip_report_loss(&monitor->gossip, error);
-    else if (atomic_load(&monitor->unfinished) == 0) /* later callers can only be strangers */
+    if (error->code != LPCOLL_ERROR_PEER)
         fail_with(monitor, error);
+    /* A peer may connect, send and leave while it is still being asked to call back. */
+    else if (monitor->connections[error->rank][LP_MAIL_CHANNEL].fd < 0)
+        lp_gossip_report_loss(&monitor->gossip, error);
 }
 
 static void *serve(void *argument)
@@ -110,7 +138,7 @@ static void *serve(void *argument)
     pthread_mutex_lock(&monitor->lock);
     while (!monitor->stopping) {
         int milliseconds = lp_switchboard_advance(monitor->board);
-        if (gossip->verdict.error.code || gossip->loss.error.code)
+        if (gossip->verdict.error.code || gossip->loss.error.code || gossip->departure.error.code)
             sound_alarm(monitor);
         int neighbours = gossip->neighbour_count;
         for (int i = 0; i < neighbours; i++)
@@ -148,22 +176,26 @@ static lpcoll_result start_thread(struct lp_monitor *monitor)
 lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor **monitor)
 {
     struct lp_monitor *made = lp_allocate(1, sizeof *made);
-    int *sockets = lp_allocate((size_t)roster->size, sizeof *sockets);
-    if (!made || !sockets) {
+    if (!made)
+        return LPCOLL_ERROR_SYSTEM;
+    made->connections = lp_allocate((size_t)roster->size, sizeof *made->connections);
+    if (!made->connections) {
         free(made);
-        free(sockets);
         return LPCOLL_ERROR_SYSTEM;
     }
-    for (int peer = 0; peer < roster->size; peer++)
-        sockets[peer] = -1;
     made->roster = roster;
-    made->sockets = sockets;
     pthread_mutex_init(&made->lock, NULL);
     lp_gossip_init(&made->gossip, roster->rank, roster->size);
-    made->doorbell = lp_doorbell_open();
     made->thread_doorbell = lp_doorbell_open();
+    bool has_doorbells = made->thread_doorbell >= 0;
+    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
+        made->doorbells[channel] = lp_doorbell_open();
+        has_doorbells &= made->doorbells[channel] >= 0;
+        for (int peer = 0; peer < roster->size; peer++)
+            made->connections[peer][channel].fd = -1;
+    }
     *monitor = made;
-    if (made->doorbell < 0 || made->thread_doorbell < 0)
+    if (!has_doorbells)
         return lp_fail_errno("cannot make an eventfd");
     return roster->size > 1 ? start_thread(made) : LPCOLL_SUCCESS;
 }
@@ -179,18 +211,14 @@ void lp_monitor_stop(struct lp_monitor *monitor)
     monitor->has_thread = false;
 
     pthread_mutex_lock(&monitor->lock);
-    int rank = monitor->gossip.rank;
-    struct lp_error farewell = {.code = LPCOLL_ERROR_PEER, .rank = rank};
-    snprintf(farewell.message, sizeof farewell.message,
-             "rank %d closed its communicator, or exited, before call %" PRIu64, rank,
-             atomic_load(&monitor->unfinished));
-    fail_with(monitor, &farewell);
-    lp_gossip_leave(&monitor->gossip);
-    for (int peer = 0; peer < monitor->gossip.size; peer++)
-        lp_fd_close(&monitor->sockets[peer]);
+    lp_gossip_leave(&monitor->gossip, atomic_load(&monitor->unfinished));
+    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
+        for (int peer = 0; peer < monitor->gossip.size; peer++)
+            lp_fd_close(&monitor->connections[peer][channel].fd);
+        lp_fd_close(&monitor->doorbells[channel]);
+    }
     lp_switchboard_destroy(monitor->board);
     monitor->board = NULL;
-    lp_fd_close(&monitor->doorbell);
     lp_fd_close(&monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
 }
@@ -200,13 +228,13 @@ void lp_monitor_destroy(struct lp_monitor *monitor)
     if (!monitor)
         return;
     pthread_mutex_destroy(&monitor->lock);
-    free(monitor->sockets);
+    free(monitor->connections);
     free(monitor);
 }
 
-int lp_monitor_doorbell(const struct lp_monitor *monitor)
+int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channel)
 {
-    return monitor->doorbell;
+    return monitor->doorbells[channel];
 }
 
 /* ---- Connections ---- */
@@ -233,19 +261,19 @@ int lp_monitor_missing_neighbour(struct lp_monitor *monitor)
     return missing;
 }
 
-lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer)
+lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_channel channel)
 {
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = lp_switchboard_dial(monitor->board, peer, LP_DATA_CHANNEL);
+    lpcoll_result result = dial(monitor, peer, channel);
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
     return result;
 }
 
-int lp_monitor_socket(struct lp_monitor *monitor, int peer)
+int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel)
 {
     pthread_mutex_lock(&monitor->lock);
-    int fd = monitor->sockets[peer];
+    int fd = monitor->connections[peer][channel].fd;
     pthread_mutex_unlock(&monitor->lock);
     return fd;
 }
@@ -257,7 +285,7 @@ lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signa
     pthread_mutex_lock(&monitor->lock);
     if (monitor->failure.code == LPCOLL_SUCCESS)
         lp_gossip_enter(&monitor->gossip, signature);
-    lpcoll_result result = judge(monitor, 0);
+    lpcoll_result result = judge(monitor, 0, false);
     pthread_mutex_unlock(&monitor->lock);
     return result;
 }
@@ -267,14 +295,24 @@ void lp_monitor_finish(struct lp_monitor *monitor)
     atomic_fetch_add(&monitor->unfinished, 1);
 }
 
-lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for)
+static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool for_mail)
 {
     if (!atomic_load_explicit(&monitor->alarmed, memory_order_relaxed))
         return LPCOLL_SUCCESS;
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = judge(monitor, stalled_for);
+    lpcoll_result result = judge(monitor, stalled_for, for_mail);
     pthread_mutex_unlock(&monitor->lock);
     return result;
+}
+
+lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for)
+{
+    return check(monitor, stalled_for, false);
+}
+
+lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_for)
+{
+    return check(monitor, stalled_for, true);
 }
 
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor)

@@ -4,7 +4,7 @@
 #define LP_CONTROL_MONITOR_H
 
 #include "control/gossip.h"
-#include "control/roster.h"
+#include "control/switchboard.h"
 
 struct lp_monitor;
 
@@ -15,18 +15,20 @@ lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor
 void lp_monitor_stop(struct lp_monitor *monitor);
 void lp_monitor_destroy(struct lp_monitor *monitor);
 
-/* Rung on a new connection and on bad news. Whoever sleeps on it clears it. */
-int lp_monitor_doorbell(const struct lp_monitor *monitor);
+/* Rung on a new connection and on bad news. The thread that serves the channel clears it. */
+int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channel);
 
 /* ---- Connections ---- */
 
 /* A rank whose control link is not up yet, or LP_NO_RANK. */
 int lp_monitor_missing_neighbour(struct lp_monitor *monitor);
 
-lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer);
+/* Has the pair connect on a payload channel, unless it is doing so already. The higher rank of a
+ * pair asks for its data channel; either may ask for its mail channel. */
+lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
-/* The data connection with `peer`, or -1 while there is none. It stays the monitor's. */
-int lp_monitor_socket(struct lp_monitor *monitor, int peer);
+/* That connection, or -1 while there is none. It stays the monitor's. */
+int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
 /* ---- Calls ---- */
 
@@ -37,6 +39,9 @@ void lp_monitor_finish(struct lp_monitor *monitor);
 /* The same, within a call that has made no progress for so many seconds. Cheap while all is well.
  */
 lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
+
+/* The same for sends and receives, which go on after a third rank has left in good order. */
+lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_for);
 
 /* Compares calls with the neighbours; returns who, by their earlier answers, is holding up. */
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor);

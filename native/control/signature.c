@@ -28,8 +28,9 @@ void lp_signature_describe(const struct lp_signature *signature, char *text, siz
 void lp_signature_contrast(int rank_a, const struct lp_signature *a, int rank_b,
                            const struct lp_signature *b, char *text, size_t bytes)
 {
-    char numbers[4][24];
-    const uint64_t values[] = {a->arrays, b->arrays, a->count, b->count};
+    char numbers[6][24];
+    const uint64_t values[] = {a->arrays, b->arrays,         a->count,
+                               b->count,  (uint64_t)a->root, (uint64_t)b->root};
     for (size_t i = 0; i < LP_LENGTH(values); i++)
         snprintf(numbers[i], sizeof numbers[i], "%" PRIu64, values[i]);
 
@@ -39,6 +40,7 @@ void lp_signature_contrast(int rank_a, const struct lp_signature *a, int rank_b,
         {"number of arrays", numbers[0], numbers[1]},
         {"dtype", a->dtype, b->dtype},
         {"count", numbers[2], numbers[3]},
+        {"root", numbers[4], numbers[5]},
         {"op", a->op, b->op},
         {"codec", a->codec, b->codec},
         {"algorithm", a->algorithm, b->algorithm},

@@ -8,7 +8,14 @@
 
 #include "control/roster.h"
 
-enum lp_channel { LP_CONTROL_CHANNEL, LP_DATA_CHANNEL, LP_CHANNEL_COUNT };
+enum lp_channel {
+    LP_DATA_CHANNEL, /* for collectives */
+    LP_MAIL_CHANNEL, /* for sends and receives */
+    LP_CONTROL_CHANNEL,
+    LP_CALL_BACK_CHANNEL, /* asks the callee to dial the mail channel */
+    LP_CHANNEL_COUNT,
+    LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL,
+};
 
 struct lp_switchboard;
 

@@ -88,7 +88,7 @@ static lpcoll_result check_deadline(struct lp_watch *watch, int awaited, double 
 
 static void doze(const struct lp_watch *watch, struct pollfd *events, size_t count)
 {
-    int doorbell = lp_monitor_doorbell(watch->monitor);
+    int doorbell = lp_monitor_doorbell(watch->monitor, LP_DATA_CHANNEL);
     events[count] = (struct pollfd){doorbell, POLLIN, 0};
     double seconds = LP_MIN(LP_INTERRUPT_SECONDS, watch->options->timeout / 20);
     if (poll(events, count + 1, (int)(1000 * seconds) + 1) > 0 && events[count].revents)

@@ -4,10 +4,10 @@
 
 #include "engine/reducer.h"
 
-/* One for each segment, as low as can be, for free(). NULL if there is no memory. */
+/* One for each array, as low as can be, for free(). NULL if there is no memory. */
 int32_t *lp_aps_exponents(const struct lp_call *call);
 
-/* Raises each of `exponents` to what this rank's segment needs. */
+/* Raises each of `exponents` to what this rank's array needs. */
 void lp_aps_propose(const struct lp_call *call, struct lp_workspace *workspace, int32_t *exponents);
 
 /* Sets the segments' shifts. */

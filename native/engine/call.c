@@ -1,115 +1,56 @@
 #include "engine/call.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
 #include "base/util.h"
 #include "codec/arith.h"
+#include "engine/overlap.h"
 
-/* Smaller arrays are norms, losses and counters: a default codec leaves them exact. */
-enum { SMALLEST_LOSSY_BY_DEFAULT = 4096 };
+/* What a collective's input or output is. */
+enum extent {
+    WHOLE,         /* the array, on every rank */
+    WHOLE_AT_ROOT, /* and nothing elsewhere */
+    OWN_SLICE,
+    ALL_SLICES,
+    ALL_SLICES_AT_ROOT,
+};
 
-static const char *const op_names[] = {"sum", "avg", "min", "max", "prod"};
+static const struct collective {
+    const char *name;
+    enum extent input, output;
+    const struct lp_algorithm *sliced_algorithm;
+    bool reduces, has_root, ignores_default_codec;
+} collectives[] = {
+    [LP_ALLREDUCE] = {"allreduce", WHOLE, WHOLE, .reduces = true},
+    [LP_BARRIER] = {"barrier", WHOLE, WHOLE, .reduces = true},
+    [LP_REDUCE] = {"reduce", WHOLE, WHOLE_AT_ROOT, .reduces = true, .has_root = true},
+    [LP_BROADCAST] = {"broadcast", WHOLE_AT_ROOT, WHOLE, .has_root = true},
+    [LP_REDUCE_SCATTER] = {"reduce_scatter", ALL_SLICES, OWN_SLICE, &lp_reduce_scatter,
+                           .reduces = true},
+    [LP_ALLGATHER] = {"allgather", OWN_SLICE, ALL_SLICES, &lp_allgather},
+    [LP_ALLTOALL] = {"alltoall", ALL_SLICES, ALL_SLICES, &lp_alltoall},
+    [LP_GATHER] = {"gather", OWN_SLICE, ALL_SLICES_AT_ROOT, &lp_gather, .has_root = true,
+                   .ignores_default_codec = true},
+    [LP_SCATTER] = {"scatter", ALL_SLICES_AT_ROOT, OWN_SLICE, &lp_scatter, .has_root = true,
+                    .ignores_default_codec = true},
+};
 
-static const struct lp_codec exact_codec = {.name = "exact", .exact = true};
-
-/* ---- Codecs ---- */
-
-/* A program names the same codec over and over, and parsing takes longer than a small call. */
-static lpcoll_result parse_codec(const char *text, struct lp_codec *codec)
+size_t lp_call_segment_count(const struct lp_arguments *arguments, int size)
 {
-    static _Thread_local char last_text[LP_CODEC_NAME_BYTES];
-    static _Thread_local struct lp_codec last_codec;
-    if (last_text[0] && strcmp(text, last_text) == 0) {
-        *codec = last_codec;
-        return LPCOLL_SUCCESS;
-    }
-    LP_TRY(lp_codec_parse(text, codec));
-    size_t length = strlen(text);
-    if (length < sizeof last_text) {
-        memcpy(last_text, text, length + 1);
-        last_codec = *codec;
-    }
-    return LPCOLL_SUCCESS;
+    if (!collectives[arguments->collective].sliced_algorithm)
+        return arguments->array_count;
+    return (size_t)size * (arguments->collective == LP_ALLTOALL ? 2 : 1);
 }
 
-static lpcoll_result resolve_codec(struct lp_segment *segment, const lpcoll_array *array,
-                                   lpcoll_op op, const struct lp_codec *fallback)
+/* ---- Segments ---- */
+
+static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array, uint64_t slices,
+                                 uint64_t identity)
 {
-    const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
-    bool sums = op == LPCOLL_SUM || op == LPCOLL_AVG;
-    struct lp_codec *codec = &segment->codec;
-    if (array->codec)
-        LP_TRY(parse_codec(array->codec, codec));
-    else
-        *codec = *fallback;
-
-    if (array->residual && !(dtype->is_float && sums))
-        return lp_fail_argument("error feedback needs floats and op sum or avg, not %s and %s",
-                                dtype->name, op_names[op]);
-    if (array->residual && codec->tolerance > 0)
-        return lp_fail_argument("codec %s bounds the error of each call, which error feedback "
-                                "would break; use one or the other",
-                                codec->name);
-    if (array->codec && !codec->exact && !dtype->is_float)
-        return lp_fail_argument("codec %s is lossy and needs floats, not %s; use exact",
-                                codec->name, dtype->name);
-    if (array->codec && !codec->exact && !sums)
-        return lp_fail_argument("codec %s is lossy and needs op sum or avg, not %s; use exact",
-                                codec->name, op_names[op]);
-    if (codec->exact || !dtype->is_float || !sums ||
-        (!array->codec && segment->count < SMALLEST_LOSSY_BY_DEFAULT))
-        *codec = exact_codec;
-    return LPCOLL_SUCCESS;
-}
-
-/* ---- Arrays ---- */
-
-static lpcoll_result check_array(const lpcoll_array *array, lpcoll_op op)
-{
-    const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
-    if (!dtype)
-        return lp_fail_argument("%d is not an lpcoll_dtype", (int)array->dtype);
-    if (op == LPCOLL_AVG && !dtype->is_float)
-        return lp_fail_argument("op avg needs floats, not %s; use sum and divide", dtype->name);
-    if ((op == LPCOLL_MIN || op == LPCOLL_MAX) && dtype->value != array->dtype)
-        return lp_fail_argument("%s has no order, so no %s; use sum, avg or prod", dtype->name,
-                                op_names[op]);
-    if (array->count > (uint64_t)PTRDIFF_MAX / 16)
-        return lp_fail_argument("a count of %llu is more than memory holds",
-                                (unsigned long long)array->count);
-    if (array->count > 0 && (!array->input || !array->output))
-        return lp_fail_argument("input and output may be NULL only if the count is 0");
-    size_t alignment = lp_dtype_info(dtype->value)->size;
-    if (array->count > 0 && ((uintptr_t)array->input | (uintptr_t)array->output) % alignment)
-        return lp_fail_argument("arrays of %s must be aligned to %zu bytes", dtype->name,
-                                alignment);
-    return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array,
-                                 const struct lp_codec *fallback)
-{
-    LP_TRY(check_array(array, call->op));
-    const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
     struct lp_segment *segment = &call->segments[call->segment_count];
-    segment->input = array->input;
-    segment->output = array->output;
-    segment->residual = array->residual;
-    segment->dtype = array->dtype;
-    segment->value = dtype->value;
-    segment->wide = dtype->wide;
-    segment->value_bytes = lp_dtype_info(dtype->value)->size;
-    segment->wide_bytes = lp_dtype_info(dtype->wide)->size;
-    segment->count = dtype->value == array->dtype ? array->count : 2 * array->count;
-    segment->shift = 0;
-    LP_TRY(resolve_codec(segment, array, call->op, fallback));
-
-    /* float16 has headroom enough in its float32 sums, and none to spare at the small end. */
-    bool needs_headroom = call->op == LPCOLL_AVG && array->dtype != LPCOLL_FLOAT16;
-    segment->headroom = needs_headroom ? 1 << lp_floor_log2(2 * call->size - 1) : 1;
-
+    LP_TRY(lp_segment_init(segment, array, slices, &call->treatment));
+    segment->salt = identity;
     segment->first_value = call->values;
     segment->first_tile = 0;
     if (call->segment_count++ > 0)
@@ -121,74 +62,116 @@ static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array
     return LPCOLL_SUCCESS;
 }
 
-/* ---- Overlap ---- */
-
-struct extent {
-    uintptr_t begin, end;
-    bool written;
-};
-
-enum { EXTENTS_PER_SEGMENT = 3 };
-
-static int by_address(const void *a, const void *b)
+/* The array, without the buffers that this rank does not use. */
+static lpcoll_result trim_array(const struct collective *collective, bool is_root,
+                                lpcoll_array *array)
 {
-    uintptr_t left = ((const struct extent *)a)->begin;
-    uintptr_t right = ((const struct extent *)b)->begin;
-    return (left > right) - (left < right);
+    if (!is_root && (collective->input == WHOLE_AT_ROOT || collective->input == ALL_SLICES_AT_ROOT))
+        array->input = NULL;
+    else
+        LP_TRY(lp_check_buffer(array->input, array->count, array->dtype, "input"));
+    if (!is_root &&
+        (collective->output == WHOLE_AT_ROOT || collective->output == ALL_SLICES_AT_ROOT))
+        array->output = NULL;
+    else
+        LP_TRY(lp_check_buffer(array->output, array->count, array->dtype, "output"));
+    return LPCOLL_SUCCESS;
 }
 
-static void add_extent(struct extent *extents, size_t *count, const void *memory, uint64_t bytes,
-                       bool written)
+/* The part of a buffer that lies `elements` in, if there is a buffer. */
+static void *skip(const void *buffer, uint64_t elements, size_t element_bytes)
 {
-    if (memory && bytes > 0)
-        extents[(*count)++] =
-            (struct extent){(uintptr_t)memory, (uintptr_t)memory + bytes, written};
+    return buffer ? (char *)buffer + elements * element_bytes : NULL;
 }
 
-static bool writes_overlap(const struct lp_call *call, struct extent *extents)
+static void *slice_of(const lpcoll_array *array, const void *buffer, enum extent extent, int slice,
+                      int rank)
 {
-    size_t count = 0;
-    for (size_t i = 0; i < call->segment_count; i++) {
-        const struct lp_segment *segment = &call->segments[i];
-        uint64_t bytes = segment->count * segment->value_bytes;
-        add_extent(extents, &count, segment->output, bytes, true);
-        if (segment->input != segment->output)
-            add_extent(extents, &count, segment->input, bytes, false);
-        add_extent(extents, &count, segment->residual, segment->count * sizeof(float), true);
+    if (extent == OWN_SLICE)
+        return slice == rank ? (void *)buffer : NULL;
+    return skip(buffer, (uint64_t)slice * array->count, lp_dtype_info(array->dtype)->size);
+}
+
+static lpcoll_result add_slices(struct lp_call *call, const struct collective *collective,
+                                const lpcoll_array *array, int rank)
+{
+    int size = call->treatment.size;
+    for (int i = 0; i < size; i++) {
+        lpcoll_array slice = *array;
+        slice.input = slice_of(array, array->input, collective->input, i, rank);
+        slice.output = slice_of(array, array->output, collective->output, i, rank);
+        slice.residual = skip(array->residual, call->values, sizeof(float));
+        LP_TRY(add_segment(call, &slice, collective->input == OWN_SLICE ? 1 : (uint64_t)size,
+                           (uint64_t)i));
     }
-    if (count > 1)
-        qsort(extents, count, sizeof *extents, by_address);
-
-    uintptr_t used_until = 0;
-    uintptr_t written_until = 0;
-    for (const struct extent *extent = extents; extent < extents + count; extent++) {
-        if (extent->begin < (extent->written ? used_until : written_until))
-            return true;
-        used_until = LP_MAX(used_until, extent->end);
-        if (extent->written)
-            written_until = extent->end;
-    }
-    return false;
+    return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result check_overlap(const struct lp_call *call)
+/* First the slices to send, of which this rank's own has its output too; then those to receive. */
+static lpcoll_result add_exchange(struct lp_call *call, const struct lp_arguments *arguments,
+                                  int rank)
 {
-    struct extent few[EXTENTS_PER_SEGMENT];
-    struct extent *extents = few;
-    if (call->segment_count > 1)
-        extents = lp_allocate(call->segment_count, sizeof few);
-    if (!extents)
-        return LPCOLL_ERROR_SYSTEM;
-    bool overlap = writes_overlap(call, extents);
-    if (extents != few)
-        free(extents);
-    if (overlap)
-        return lp_fail_argument("the arrays overlap: an output must be either its own input or "
-                                "apart from every other array of the call");
+    const lpcoll_array *array = arguments->arrays;
+    LP_TRY(lp_check_buffer(NULL, 0, array->dtype, "input"));
+    size_t element_bytes = lp_dtype_info(array->dtype)->size;
+    int size = call->treatment.size;
+    for (int receives = 0; receives < 2; receives++) {
+        const uint64_t *counts = receives ? arguments->recv_counts : arguments->send_counts;
+        void *next = receives ? array->output : (void *)array->input;
+        for (int peer = 0; peer < size; peer++) {
+            lpcoll_array slice = *array;
+            slice.count = counts ? counts[peer] : array->count;
+            LP_TRY(lp_check_buffer(next, slice.count, array->dtype, receives ? "output" : "input"));
+            slice.input = receives ? NULL : next;
+            slice.output = receives ? next : NULL;
+            LP_TRY(add_segment(call, &slice, 1, (uint64_t)(receives ? rank : peer)));
+            next = skip(next, slice.count, element_bytes);
+        }
+    }
+    struct lp_segment *own = &call->segments[rank];
+    if (own->count != own[size].count)
+        return lp_fail_argument("send_counts and recv_counts must agree on this rank's own slice");
+    own->output = own[size].output;
+    own[size].output = NULL;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments *arguments,
+                                int rank)
+{
+    const struct collective *collective = &collectives[arguments->collective];
+    if (call->uneven)
+        return add_exchange(call, arguments, rank);
+    for (size_t i = 0; i < arguments->array_count; i++) {
+        lpcoll_array array = arguments->arrays[i];
+        LP_TRY(trim_array(collective, rank == call->root, &array));
+        LP_TRY(call->sliced ? add_slices(call, collective, &array, rank)
+                            : add_segment(call, &array, 1, i));
+    }
     return LPCOLL_SUCCESS;
 }
 
 /* ---- The call ---- */
+
+static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_arguments *arguments,
+                                      const struct lp_context *context)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < call->segment_count; i++)
+        bytes += call->segments[i].count * call->segments[i].value_bytes;
+    call->algorithm = context->algorithm;
+    if (call->sliced)
+        call->algorithm = collectives[arguments->collective].sliced_algorithm;
+    else if (arguments->collective == LP_BROADCAST)
+        call->algorithm = lp_broadcast_choose(context->topology, bytes);
+    else if (arguments->collective == LP_REDUCE)
+        call->algorithm = lp_reduce_choose(context->topology, bytes);
+    else if (arguments->algorithm)
+        LP_TRY(lp_algorithm_find(arguments->algorithm, &call->algorithm));
+    if (!call->algorithm)
+        call->algorithm = lp_algorithm_choose(context->topology, bytes, call->lossy);
+    return LPCOLL_SUCCESS;
+}
 
 static void copy_name(char *field, size_t bytes, const char *name)
 {
@@ -197,52 +180,71 @@ static void copy_name(char *field, size_t bytes, const char *name)
 
 #define COPY_NAME(field, name) copy_name(field, sizeof(field), name)
 
-static void sign(struct lp_call *call, const struct lp_arguments *arguments)
+/* `segments` stand for the arrays, one each. */
+static void sign(struct lp_call *call, const struct lp_arguments *arguments,
+                 const struct lp_segment *segments)
 {
+    const struct collective *collective = &collectives[arguments->collective];
     struct lp_signature *signature = &call->signature;
-    *signature = (struct lp_signature){.arrays = call->segment_count};
-    COPY_NAME(signature->collective, arguments->collective);
-    COPY_NAME(signature->op, op_names[call->op]);
+    *signature = (struct lp_signature){.arrays = arguments->array_count,
+                                       .root = collective->has_root ? call->root : -1};
+    COPY_NAME(signature->collective, collective->name);
+    COPY_NAME(signature->op, collective->reduces ? lp_op_name(arguments->op) : "no op");
     COPY_NAME(signature->algorithm, call->algorithm->name);
-    if (call->segment_count > 0) {
-        COPY_NAME(signature->dtype, lp_dtype_info(call->segments[0].dtype)->name);
-        COPY_NAME(signature->codec, call->segments[0].codec.name);
+    if (arguments->array_count > 0) {
+        COPY_NAME(signature->dtype, lp_dtype_info(segments->dtype)->name);
+        COPY_NAME(signature->codec, segments->codec.name);
     }
 
-    uint64_t hash =
-        lp_hash_text(lp_hash_text(call->op, signature->collective), signature->algorithm);
-    for (size_t i = 0; i < call->segment_count; i++) {
-        const struct lp_segment *segment = &call->segments[i];
-        hash =
-            lp_hash(lp_hash(lp_hash(hash, segment->count), segment->dtype), segment->codec.digest);
-        signature->count += arguments->arrays[i].count;
+    uint64_t hash = lp_hash(lp_hash(arguments->collective, arguments->op), (uint64_t)call->root);
+    hash = lp_hash_text(hash, signature->algorithm);
+    for (size_t i = 0; i < arguments->array_count; i++) {
+        uint64_t count = call->uneven ? 0 : arguments->arrays[i].count;
+        hash = lp_hash(lp_hash(lp_hash(hash, count), segments[i].dtype), segments[i].codec.digest);
+        signature->count += count;
     }
     signature->hash = hash;
 }
 
-lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
-                           const struct lp_arguments *arguments, const struct lp_defaults *defaults)
+/* All ranks must agree on the codec that a large slice would get, though some may have none. */
+static lpcoll_result sign_exchange(struct lp_call *call, const struct lp_arguments *arguments)
 {
-    if ((unsigned)arguments->op >= LP_LENGTH(op_names))
+    lpcoll_array large = arguments->arrays[0];
+    large.count = LP_TILE_VALUES;
+    struct lp_segment segment;
+    LP_TRY(lp_segment_init(&segment, &large, 1, &call->treatment));
+    call->aps = segment.codec.aps;
+    sign(call, arguments, &segment);
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
+                           const struct lp_arguments *arguments, const struct lp_context *context)
+{
+    const struct collective *collective = &collectives[arguments->collective];
+    int size = context->topology->size;
+    if (!lp_op_name(arguments->op))
         return lp_fail_argument("%d is not an lpcoll_op", (int)arguments->op);
     if (arguments->array_count > 0 && !arguments->arrays)
-        return lp_fail_argument("arrays may be NULL only if there are none");
-    *call = (struct lp_call){.algorithm = defaults->algorithm,
-                             .op = arguments->op,
-                             .size = defaults->topology->size,
-                             .segments = segments};
-    if (arguments->algorithm)
-        LP_TRY(lp_algorithm_find(arguments->algorithm, &call->algorithm));
-
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < arguments->array_count; i++) {
-        LP_TRY(add_segment(call, &arguments->arrays[i], &defaults->codec));
-        bytes += segments[i].count * segments[i].value_bytes;
-    }
-    LP_TRY(check_overlap(call));
-    if (!call->algorithm)
-        call->algorithm = lp_algorithm_choose(defaults->topology, bytes, call->lossy);
-    sign(call, arguments);
+        return lp_fail_argument("the array of a %s may not be NULL", collective->name);
+    if (arguments->root < 0 || arguments->root >= size)
+        return lp_fail_argument("root is %d; it must be a rank, 0 to %d", arguments->root,
+                                size - 1);
+    *call = (struct lp_call){
+        .treatment = {collective->reduces, arguments->op, size,
+                      collective->ignores_default_codec ? NULL : context->codec},
+        .root = arguments->root,
+        .segments = segments,
+        .draw = context->draw,
+        .sliced = collective->sliced_algorithm != NULL,
+        .uneven = arguments->collective == LP_ALLTOALL,
+    };
+    LP_TRY(add_arrays(call, arguments, context->rank));
+    LP_TRY(lp_check_overlap(call));
+    LP_TRY(choose_algorithm(call, arguments, context));
+    if (call->uneven)
+        return sign_exchange(call, arguments);
+    sign(call, arguments, segments);
     return LPCOLL_SUCCESS;
 }
 

@@ -2,57 +2,62 @@
 #ifndef LP_ENGINE_CALL_H
 #define LP_ENGINE_CALL_H
 
-#include "codec/codec.h"
 #include "control/signature.h"
+#include "engine/segment.h"
 #include "schedule/schedule.h"
 
-/* One array. It is counted in values, of which a complex element has two. */
-struct lp_segment {
-    const char *input;
-    char *output;
-    float *residual; /* or NULL */
-    uint64_t count;
-    lpcoll_dtype dtype, value, wide; /* as in lp_dtype_info */
-    size_t value_bytes, wide_bytes;
-    struct lp_codec codec;
-    /* For avg, inputs are divided by this power of two first, so that no sum overflows. */
-    double headroom;
-    int shift; /* scale=aps, once the ranks have agreed */
-    /* Where it starts when the call's segments are laid end to end. */
-    uint64_t first_value, first_tile;
+enum lp_collective {
+    LP_ALLREDUCE,
+    LP_BARRIER,
+    LP_REDUCE,
+    LP_BROADCAST,
+    LP_REDUCE_SCATTER,
+    LP_ALLGATHER,
+    LP_ALLTOALL,
+    LP_GATHER,
+    LP_SCATTER,
 };
 
 struct lp_call {
     struct lp_signature signature; /* its number is set when it starts to run */
     const struct lp_algorithm *algorithm;
-    lpcoll_op op;
-    int size; /* ranks */
+    struct lp_treatment treatment;
+    int root; /* 0 if the collective has none */
     struct lp_segment *segments;
     size_t segment_count;
     uint64_t values;
+    uint64_t draw;   /* as in lp_context */
+    bool sliced;     /* each segment is a shard of its own */
+    bool uneven;     /* a segment's count is known only to the two ranks at its ends */
     bool lossy, aps; /* in any segment */
 };
 
-/* What a call falls back on. */
-struct lp_defaults {
-    struct lp_codec codec;
-    const struct lp_algorithm *algorithm; /* NULL for auto */
+/* What a call takes from its communicator. */
+struct lp_context {
+    int rank;
     const struct lp_topology *topology;
+    const struct lp_codec *codec;         /* NULL for exact */
+    const struct lp_algorithm *algorithm; /* NULL for auto */
+    /* If not 0, selects the random numbers in place of the call's number. With it, a run that is
+     * resumed on a new communicator rounds as it would have on the old one. */
+    uint64_t draw;
 };
 
-/* The arguments of a collective. */
 struct lp_arguments {
-    const char *collective;
+    enum lp_collective collective;
     const lpcoll_array *arrays;
-    size_t array_count;
+    size_t array_count; /* other than 1 only in an all-reduce or a barrier */
     lpcoll_op op;
     const char *algorithm;
+    int root;
+    const uint64_t *send_counts, *recv_counts;
 };
 
-/* `segments` has room for one per array, and must outlive the call. */
+size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);
+
+/* `segments` has room for that many, and must outlive the call. */
 lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
-                           const struct lp_arguments *arguments,
-                           const struct lp_defaults *defaults);
+                           const struct lp_arguments *arguments, const struct lp_context *context);
 
 void lp_call_clear_residuals(const struct lp_call *call);
 

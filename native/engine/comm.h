@@ -2,22 +2,21 @@
 #ifndef LP_ENGINE_COMM_H
 #define LP_ENGINE_COMM_H
 
-#include "engine/queue.h"
+#include "mail/mailbox.h"
 
 struct lpcoll_comm {
-    struct lp_defaults defaults;
+    char *strings; /* those of the options */
+    struct lp_codec codec;
+    struct lp_context context;
     struct lp_engine engine;
     struct lp_queue queue;
+    struct lp_mailbox mailbox;
 };
 
 /* The first half of lpcoll_comm_destroy, safe while other threads still use the handle. */
 void lp_comm_close(lpcoll_comm *comm);
 
-/* Lines for a person, to be freed by the caller; NULL if there is no memory. A line in brackets
- * starts a section. */
-char *lp_describe_host(void);
-
-/* The peer's host name, the transport that reaches it, and why not each better one, a line each. */
-char *lp_describe_link(const lpcoll_comm *comm, int peer);
+/* For the calls submitted from now on: see lp_context. */
+void lp_comm_set_draw(lpcoll_comm *comm, uint64_t draw);
 
 #endif

@@ -74,7 +74,7 @@ void lp_engine_close(struct lp_engine *engine)
     if (engine->monitor)
         lp_monitor_stop(engine->monitor);
     lp_roster_free(&engine->roster);
-    for (int i = 0; i < LP_ALGORITHM_COUNT; i++)
+    for (int i = 0; i < LP_SCHEDULES_KEPT; i++)
         lp_schedule_free(&engine->schedules[i]);
     lp_pipeline_memory_free(&engine->memory);
 }
@@ -87,15 +87,25 @@ void lp_engine_free(struct lp_engine *engine)
 
 /* ---- Calls ---- */
 
+static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_call *call,
+                                   struct lp_schedule **schedule)
+{
+    for (int i = 0; i < LP_SCHEDULES_KEPT; i++) {
+        *schedule = &engine->schedules[i];
+        if ((*schedule)->algorithm == call->algorithm && (*schedule)->root == call->root)
+            return LPCOLL_SUCCESS;
+    }
+    *schedule = &engine->schedules[engine->schedules_built++ % LP_SCHEDULES_KEPT];
+    lp_schedule_free(*schedule);
+    return lp_schedule_build(*schedule, call->algorithm, &engine->topology, engine->rank,
+                             call->root);
+}
+
 static lpcoll_result run_phase(struct lp_engine *engine, const struct lp_call *call,
                                struct lp_wire *wire, double *relative_error)
 {
-    int index = 0;
-    while (lp_algorithms[index] != call->algorithm)
-        index++;
-    struct lp_schedule *schedule = &engine->schedules[index];
-    if (!schedule->steps)
-        LP_TRY(lp_schedule_build(schedule, call->algorithm, &engine->topology, engine->rank));
+    struct lp_schedule *schedule = NULL;
+    LP_TRY(find_schedule(engine, call, &schedule));
     return lp_pipeline_run(call, schedule, wire, &engine->memory, relative_error);
 }
 
@@ -107,13 +117,13 @@ static lpcoll_result agree_on_shifts(struct lp_engine *engine, struct lp_call *c
         return LPCOLL_ERROR_SYSTEM;
     lp_aps_propose(call, engine->memory.workspace, exponents);
 
-    lpcoll_array array = {exponents, exponents, call->segment_count, LPCOLL_INT32, "exact", NULL};
-    struct lp_arguments arguments = {"allreduce", &array, 1, LPCOLL_MAX, NULL};
-    struct lp_defaults defaults = {.topology = &engine->topology};
+    lpcoll_array array = {exponents, exponents, call->signature.arrays, LPCOLL_INT32, NULL, NULL};
+    struct lp_arguments arguments = {LP_ALLREDUCE, &array, 1, .op = LPCOLL_MAX};
+    struct lp_context context = {engine->rank, .topology = &engine->topology};
     struct lp_call exchange;
     struct lp_segment segment;
     double no_error = 0;
-    lpcoll_result result = lp_call_init(&exchange, &segment, &arguments, &defaults);
+    lpcoll_result result = lp_call_init(&exchange, &segment, &arguments, &context);
     if (result == LPCOLL_SUCCESS)
         result = run_phase(engine, &exchange, wire, &no_error);
     if (result == LPCOLL_SUCCESS)

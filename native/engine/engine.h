@@ -4,8 +4,10 @@
 
 #include "engine/pipeline.h"
 
+enum { LP_SCHEDULES_KEPT = 8 };
+
 struct lp_engine {
-    lpcoll_options options; /* its strings are valid during lp_engine_open only */
+    lpcoll_options options;
     int rank;
     struct lp_roster roster;
     struct lp_topology topology;
@@ -13,7 +15,8 @@ struct lp_engine {
     struct lp_links links;
     bool crowded;
 
-    struct lp_schedule schedules[LP_ALGORITHM_COUNT]; /* each built when first used */
+    struct lp_schedule schedules[LP_SCHEDULES_KEPT];
+    unsigned schedules_built;
     struct lp_pipeline_memory memory;
     uint64_t calls;
     uint64_t bytes_sent;

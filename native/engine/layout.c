@@ -59,7 +59,8 @@ static void size_pieces(struct lp_layout *layout, const struct lp_schedule *sche
     size_t record = lp_tile_record_bytes(largest_payload);
     layout->tile_sum_bytes = lp_round_up(largest_sum, 64);
     size_t fit = LP_MIN(FRAME_TARGET_BYTES / record, LP_ACCUMULATOR_BYTES / layout->tile_sum_bytes);
-    layout->tiles_per_piece = LP_MAX(LP_MIN(fit, tiles), 1);
+    /* Both ends must cut alike, so sizes that only one of them knows cannot count. */
+    layout->tiles_per_piece = call->uneven ? 1 : LP_MAX(LP_MIN(fit, tiles), 1);
     layout->message_bytes = sizeof(struct lp_message) + layout->tiles_per_piece * record;
 }
 
@@ -68,21 +69,25 @@ void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const str
 {
     *layout = (struct lp_layout){.call = call, .shards = shards, .most_pieces = 1};
     size_pieces(layout, schedule);
+    int filled = schedule->shard_count - schedule->has_token;
     uint64_t begin = 0;
-    for (int i = 0; i < schedule->shard_count; i++) {
+    for (int i = 0; i < filled; i++) {
         struct lp_shard *shard = &shards[i];
-        *shard = (struct lp_shard){
-            .begin = begin, .end = shard_end(call, (uint64_t)i, (uint64_t)schedule->shard_count)};
+        *shard = (struct lp_shard){.begin = begin};
+        shard->end = call->sliced ? begin + call->segments[i].count
+                                  : shard_end(call, (uint64_t)i, (uint64_t)filled);
         if (shard->end > begin) {
             shard->first_tile = tile_at(call, begin);
             shard->tiles = tile_at(call, shard->end - 1) + 1 - shard->first_tile;
-            shard->pieces = lp_divide_up(shard->tiles, layout->tiles_per_piece);
         }
+        /* Ranks must meet even if there is nothing to send, or they could not differ safely. */
+        bool always_travels = call->sliced || (call->values == 0 && i == 0);
+        shard->pieces = LP_MAX(lp_divide_up(shard->tiles, layout->tiles_per_piece), always_travels);
         layout->most_pieces = LP_MAX(layout->most_pieces, shard->pieces);
         begin = shard->end;
     }
-    if (call->values == 0)
-        shards[0].pieces = 1;
+    if (schedule->has_token)
+        shards[filled] = (struct lp_shard){.pieces = 1};
 }
 
 bool lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece, size_t index,

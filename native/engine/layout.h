@@ -20,7 +20,7 @@ struct lp_shard {
 struct lp_layout {
     const struct lp_call *call;
     struct lp_shard *shards;
-    uint64_t most_pieces; /* in any shard; at least 1, so that even an empty call meets all ranks */
+    uint64_t most_pieces; /* in any shard; at least 1 */
     size_t tiles_per_piece;
     size_t tile_sum_bytes; /* the largest tile, as wide values */
     size_t message_bytes;  /* the largest message for one piece */

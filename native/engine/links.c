@@ -301,16 +301,16 @@ static lpcoll_result await_sockets(struct negotiation *talks)
     struct lp_monitor *monitor = talks->watch->monitor;
     const struct lp_roster *roster = talks->roster;
     for (int peer = 0; peer < roster->rank; peer++)
-        LP_TRY(lp_monitor_dial(monitor, peer));
+        LP_TRY(lp_monitor_dial(monitor, peer, LP_DATA_CHANNEL));
 
     struct pollfd doorbell;
     for (int peer = 0; peer < roster->size; peer++) {
         if (peer == roster->rank)
             continue;
-        while (lp_monitor_socket(monitor, peer) < 0)
+        while (lp_monitor_socket(monitor, peer, LP_DATA_CHANNEL) < 0)
             LP_TRY(lp_watch_sleep(talks->watch, peer, &doorbell, 0));
         lp_watch_progress(talks->watch);
-        int fd = lp_monitor_socket(monitor, peer);
+        int fd = lp_monitor_socket(monitor, peer, LP_DATA_CHANNEL);
         const struct lp_address *local =
             lp_addresses_find_socket(&roster->cards[roster->rank].addresses, fd);
         talks->pairs[peer].socket =

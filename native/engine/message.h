@@ -15,6 +15,8 @@ struct lp_message {
     uint32_t exact;      /* the codec was not applied */
     uint32_t values;
     uint32_t payload_bytes;
+    uint64_t shard_values; /* in an alltoall, the signature cannot vouch for this */
+    uint64_t unused;       /* aligns what follows */
 };
 
 struct lp_tile_prefix {

@@ -18,7 +18,7 @@ void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine)
     pthread_cond_init(&queue->work, NULL);
     pthread_cond_init(&queue->finished, &monotonic);
     pthread_condattr_destroy(&monotonic);
-    STAILQ_INIT(&queue->waiting);
+    TAILQ_INIT(&queue->waiting);
 }
 
 bool lp_queue_is_inherited(const struct lp_queue *queue)
@@ -36,13 +36,33 @@ static lpcoll_result refuse_child(void)
 
 static bool is_idle(const struct lp_queue *queue)
 {
-    return !queue->running && STAILQ_EMPTY(&queue->waiting);
+    return !queue->running && TAILQ_EMPTY(&queue->waiting);
 }
 
 /* As when a signal handler runs within a call's `interrupted` callback. */
 static bool is_inside_call(const struct lp_queue *queue)
 {
     return queue->running && pthread_equal(queue->runner, pthread_self());
+}
+
+static void finish(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result)
+{
+    if (result != LPCOLL_SUCCESS)
+        request->error = *lp_error_last();
+    atomic_store_explicit(&request->result, result, memory_order_release);
+    pthread_cond_broadcast(&queue->finished);
+}
+
+static lpcoll_result admit(struct lp_queue *queue, lpcoll_request *request)
+{
+    request->queue = queue;
+    atomic_init(&request->result, LPCOLL_PENDING);
+    if (queue->closed)
+        return lp_fail_argument("the communicator is closed; create a new one");
+    if (is_inside_call(queue))
+        return lp_fail_argument("a call cannot start inside another, as from a signal handler; set "
+                                "a flag there and start it afterwards");
+    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result run(struct lp_queue *queue, lpcoll_request *request, bool on_callers_thread)
@@ -56,12 +76,9 @@ static lpcoll_result run(struct lp_queue *queue, lpcoll_request *request, bool o
 
     if (result == LPCOLL_SUCCESS)
         queue->latest = request->stats;
-    else
-        request->error = *lp_error_last();
     queue->running = false;
-    atomic_store_explicit(&request->result, result, memory_order_release);
-    pthread_cond_broadcast(&queue->finished);
-    if (!STAILQ_EMPTY(&queue->waiting))
+    finish(queue, request, result);
+    if (!TAILQ_EMPTY(&queue->waiting))
         pthread_cond_signal(&queue->work);
     return result;
 }
@@ -70,13 +87,13 @@ static void *work(void *argument)
 {
     struct lp_queue *queue = argument;
     pthread_mutex_lock(&queue->lock);
-    while (!queue->closed || !STAILQ_EMPTY(&queue->waiting)) {
-        lpcoll_request *request = STAILQ_FIRST(&queue->waiting);
+    while (!queue->closed || !TAILQ_EMPTY(&queue->waiting)) {
+        lpcoll_request *request = TAILQ_FIRST(&queue->waiting);
         if (!request || queue->running) {
             pthread_cond_wait(&queue->work, &queue->lock);
             continue;
         }
-        STAILQ_REMOVE_HEAD(&queue->waiting, link);
+        TAILQ_REMOVE(&queue->waiting, request, link);
         run(queue, request, false);
     }
     pthread_mutex_unlock(&queue->lock);
@@ -88,7 +105,7 @@ static lpcoll_result enqueue(struct lp_queue *queue, lpcoll_request *request)
     if (!queue->has_worker)
         LP_TRY(lp_thread_start(&queue->worker, "lpcoll-worker", work, queue));
     queue->has_worker = true;
-    STAILQ_INSERT_TAIL(&queue->waiting, request, link);
+    TAILQ_INSERT_TAIL(&queue->waiting, request, link);
     pthread_cond_signal(&queue->work);
     return LPCOLL_SUCCESS;
 }
@@ -99,21 +116,32 @@ lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, b
 {
     if (lp_queue_is_inherited(queue))
         return refuse_child();
-    request->queue = queue;
-    atomic_init(&request->result, LPCOLL_PENDING);
-
     pthread_mutex_lock(&queue->lock);
     bool runs_here = blocking && is_idle(queue);
-    lpcoll_result result = LPCOLL_SUCCESS;
-    if (queue->closed)
-        result = lp_fail_argument("the communicator is closed; create a new one");
-    else if (is_inside_call(queue))
-        result = lp_fail_argument("a collective cannot start inside another, as from a signal "
-                                  "handler; set a flag there and start it afterwards");
-    else
+    lpcoll_result result = admit(queue, request);
+    if (result == LPCOLL_SUCCESS)
         result = runs_here ? run(queue, request, true) : enqueue(queue, request);
     pthread_mutex_unlock(&queue->lock);
     return blocking && !runs_here && result == LPCOLL_SUCCESS ? lp_queue_wait(request) : result;
+}
+
+lpcoll_result lp_queue_admit_letter(struct lp_queue *queue, lpcoll_request *request)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    pthread_mutex_lock(&queue->lock);
+    lpcoll_result result = admit(queue, request);
+    queue->letters += result == LPCOLL_SUCCESS;
+    pthread_mutex_unlock(&queue->lock);
+    return result;
+}
+
+void lp_queue_finish_letter(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->letters--;
+    finish(queue, request, result);
+    pthread_mutex_unlock(&queue->lock);
 }
 
 static void end_communicator(const struct lp_queue *queue, const char *why)
@@ -168,7 +196,7 @@ static bool abort_and_drain(struct lp_queue *queue, const char *why)
     end_communicator(queue, why);
     if (is_inside_call(queue))
         return false;
-    while (!is_idle(queue))
+    while (!is_idle(queue) || queue->letters > 0)
         pthread_cond_wait(&queue->finished, &queue->lock);
     return true;
 }
@@ -182,22 +210,20 @@ void lp_queue_abort(struct lp_queue *queue)
     pthread_mutex_unlock(&queue->lock);
 }
 
-void lp_queue_close(struct lp_queue *queue)
+bool lp_queue_close(struct lp_queue *queue)
 {
     if (lp_queue_is_inherited(queue))
-        return;
+        return false;
     pthread_mutex_lock(&queue->lock);
-    bool drained =
-        is_idle(queue) || abort_and_drain(queue, "the communicator was closed during a call");
+    bool drained = (is_idle(queue) && queue->letters == 0) ||
+                   abort_and_drain(queue, "the communicator was closed during a call");
     bool closes = drained && !queue->closed;
     queue->closed |= closes;
     pthread_cond_signal(&queue->work);
     pthread_mutex_unlock(&queue->lock);
-    if (!closes)
-        return;
-    if (queue->has_worker)
+    if (closes && queue->has_worker)
         pthread_join(queue->worker, NULL);
-    lp_engine_close(queue->engine);
+    return closes;
 }
 
 void lp_queue_destroy(struct lp_queue *queue)

@@ -10,15 +10,21 @@
 #include <sys/queue.h>
 
 #include "engine/engine.h"
+#include "mail/letter.h"
 
 struct lpcoll_request {
-    STAILQ_ENTRY(lpcoll_request) link;
+    TAILQ_ENTRY(lpcoll_request) link;
     struct lp_queue *queue; /* not to be touched once the call has finished: it may be gone */
-    struct lp_call call;
+    union {
+        struct lp_call call;
+        struct lp_letter letter;
+    };
     _Atomic lpcoll_result result; /* LPCOLL_PENDING until then */
     lpcoll_stats stats;           /* if it succeeded */
     struct lp_error error;        /* if it failed */
 };
+
+TAILQ_HEAD(lp_requests, lpcoll_request);
 
 struct lp_queue {
     struct lp_engine *engine;
@@ -27,7 +33,8 @@ struct lp_queue {
     pthread_mutex_t lock;
     pthread_cond_t work;     /* for the worker */
     pthread_cond_t finished; /* for everyone else */
-    STAILQ_HEAD(, lpcoll_request) waiting;
+    struct lp_requests waiting;
+    int letters; /* unfinished */
     bool running;
     pthread_t runner; /* the thread that is running a call, if any is */
     bool has_worker;
@@ -45,13 +52,18 @@ bool lp_queue_is_inherited(const struct lp_queue *queue);
 lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking);
 lpcoll_result lp_queue_wait(lpcoll_request *request);
 
+/* Sends and receives run elsewhere, but are awaited and aborted here. If the result is a failure,
+ * it is the calling thread's latest error. */
+lpcoll_result lp_queue_admit_letter(struct lp_queue *queue, lpcoll_request *request);
+void lp_queue_finish_letter(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result);
+
 lpcoll_stats lp_queue_latest(struct lp_queue *queue);
 
 /* Ends the communicator, and waits until no call is left. */
 void lp_queue_abort(struct lp_queue *queue);
 
-/* Refuses new calls, aborts pending ones and closes the engine. */
-void lp_queue_close(struct lp_queue *queue);
+/* Refuses new calls and aborts pending ones. True for the one caller who may close the engine. */
+bool lp_queue_close(struct lp_queue *queue);
 void lp_queue_destroy(struct lp_queue *queue);
 
 #endif

@@ -1,5 +1,6 @@
 #include "engine/reducer.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -13,7 +14,7 @@ struct task {
     const struct lp_segment *segment;
     size_t sum_offset; /* among the sums of its piece */
     size_t count;
-    uint64_t position; /* within the call */
+    uint64_t offset; /* within the segment */
     const char *input;
     char *output;
     float *residual;
@@ -32,9 +33,9 @@ static struct task task_for(struct lp_reducer *reducer, const struct lp_step *st
         .segment = segment,
         .sum_offset = index * reducer->layout->tile_sum_bytes,
         .count = span->count,
-        .position = segment->first_value + span->offset,
-        .input = segment->input + offset,
-        .output = segment->output + offset,
+        .offset = span->offset,
+        .input = segment->input ? segment->input + offset : NULL,
+        .output = segment->output ? segment->output + offset : NULL,
         .residual = segment->residual ? segment->residual + span->offset : NULL,
         .rounds = !step->exact && !segment->codec.exact,
         .sum = reducer->workspace->values,
@@ -53,11 +54,13 @@ static struct lp_tile codec_tile(const struct task *task, uint32_t stream)
      * norms, and this t keeps that below the tolerance. */
     double tolerance = task->segment->codec.tolerance;
     double share = tolerance / (1 + tolerance) / task->reducer->schedule->roundings;
-    uint64_t call = task->reducer->layout->call->signature.call;
+    const struct lp_call *call = task->reducer->layout->call;
+    uint64_t draw = call->draw ? call->draw : call->signature.call;
     return (struct lp_tile){
         .count = task->count,
         .wide = task->segment->wide,
-        .key = lp_hash(lp_hash(lp_hash(0, call), stream), task->position),
+        .key =
+            lp_hash(lp_hash(lp_hash(lp_hash(0, draw), stream), task->segment->salt), task->offset),
         .shift = task->segment->shift,
         .tolerance = share,
         .scratch = task->reducer->workspace->codec,
@@ -111,7 +114,7 @@ static const void *widen_payload(const struct task *task, struct lp_bytes payloa
 static void combine(const struct task *task, const void *left, const void *right)
 {
     const struct lp_segment *segment = task->segment;
-    lpcoll_op op = task->reducer->layout->call->op;
+    lpcoll_op op = task->reducer->layout->call->treatment.op;
     if (!left)
         convert(task, segment->wide, right, segment->wide, task->sum);
     else if (op == LPCOLL_PROD && segment->dtype != segment->value)
@@ -174,11 +177,12 @@ static size_t round_values(const struct task *task, const void *values, struct l
 
     /* Where several ranks make the same rounding, one of them remembers its error. */
     if (task->residual && task->step->author == task->reducer->schedule->rank) {
-        bool averaged = call->op == LPCOLL_AVG && task->step->role == LP_RESULT;
+        bool averaged = call->treatment.op == LPCOLL_AVG && task->step->role == LP_RESULT;
         void *rounded = task->reducer->workspace->term;
         lp_codec_decode(&segment->codec, &tile, payload, bytes, NULL, rounded);
-        lp_residual_keep(segment->wide, values, rounded, averaged ? call->size : segment->headroom,
-                         task->residual, task->count);
+        lp_residual_keep(segment->wide, values, rounded,
+                         averaged ? call->treatment.size : segment->headroom, task->residual,
+                         task->count);
     }
     return bytes;
 }
@@ -197,7 +201,7 @@ static size_t finish_partial(const struct task *task, const void *values,
 
 static double final_divisor(const struct lp_call *call, const struct lp_segment *segment)
 {
-    return call->op == LPCOLL_AVG ? call->size / segment->headroom : 1;
+    return call->treatment.op == LPCOLL_AVG ? call->treatment.size / segment->headroom : 1;
 }
 
 static size_t finish_result(const struct task *task, const void *values, struct lp_message *message,
@@ -211,7 +215,7 @@ static size_t finish_result(const struct task *task, const void *values, struct 
         lp_divide(segment->wide, values, divisor, task->sum, task->count);
         values = task->sum;
     }
-    if (call->lossy && lp_dtype_info(segment->dtype)->is_float)
+    if (call->lossy && lp_dtype_info(segment->wide)->is_float)
         message->squared_norm += lp_sum_squares(segment->wide, values, task->count);
 
     if (task->rounds) {
@@ -290,29 +294,24 @@ static void count_result(struct lp_reducer *reducer, const struct lp_message *me
 }
 
 static bool relay(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
-                  struct lp_bytes rest)
+                  const struct lp_message *heard, struct lp_bytes rest)
 {
-    struct lp_message header;
-    if (!take_bytes(&rest, &header, sizeof header))
-        return false;
     struct lp_span span;
     for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
         struct task task = task_for(reducer, step, i, &span);
         struct lp_bytes payload;
-        if (!take_payload(&rest, &payload) || !store_payload(&task, &header, payload))
+        if (!take_payload(&rest, &payload) || !store_payload(&task, heard, payload))
             return false;
     }
-    count_result(reducer, &header);
+    count_result(reducer, heard);
     return rest.size == 0;
 }
 
 static bool reduce(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
-                   int source, struct lp_bytes rest, struct writer *made)
+                   int source, const struct lp_message *heard, struct lp_bytes rest,
+                   struct writer *made)
 {
-    struct lp_message heard = {0};
-    if (step->source_count > 0 && !take_bytes(&rest, &heard, sizeof heard))
-        return false;
-    double inherited_error = heard.squared_error + (source > 0 ? reducer->carried_error : 0);
+    double inherited_error = heard->squared_error + (source > 0 ? reducer->carried_error : 0);
     bool last = source + 1 >= step->source_count;
     double divisor = 1;
 
@@ -325,7 +324,7 @@ static bool reduce(struct lp_reducer *reducer, const struct lp_step *step, uint6
         if (step->source_count > 0) {
             struct lp_bytes payload;
             if (!take_payload(&rest, &payload) ||
-                !add_payload(&task, &heard, payload, source == 0, values))
+                !add_payload(&task, heard, payload, source == 0, values))
                 return false;
             values = task.sum;
         }
@@ -346,32 +345,58 @@ static bool reduce(struct lp_reducer *reducer, const struct lp_step *step, uint6
     return rest.size == 0;
 }
 
+static struct writer begin_message(const struct lp_reducer *reducer, const struct lp_step *step,
+                                   void *made)
+{
+    const struct lp_shard *shard = &reducer->layout->shards[step->shard];
+    struct lp_message header = {
+        .stream = (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author,
+        .exact = step->exact,
+        .shard_values = shard->end - shard->begin,
+    };
+    return (struct writer){made, sizeof header, header};
+}
+
+static lpcoll_result refuse_message(const struct lp_reducer *reducer, int peer,
+                                    const struct lp_message *heard, uint64_t expected_values)
+{
+    const struct lp_call *call = reducer->layout->call;
+    if (!call->uneven || heard->shard_values == expected_values)
+        return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a malformed frame", peer);
+    return lp_fail(LPCOLL_ERROR_MISMATCH, peer,
+                   "ranks disagree on the count in call %" PRIu64 ", an alltoall: rank %d sends "
+                   "%" PRIu64 " values to rank %d, which expects %" PRIu64,
+                   call->signature.call, peer, heard->shard_values, reducer->schedule->rank,
+                   expected_values);
+}
+
 lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
                              int source, struct lp_bytes message, void *made, size_t *made_bytes)
 {
-    bool valid = message.size <= reducer->layout->message_bytes;
+    struct writer writer = begin_message(reducer, step, made);
+    struct lp_message heard = {.shard_values = writer.header.shard_values};
+    struct lp_bytes tiles = message;
+    bool valid = (step->source_count == 0 || take_bytes(&tiles, &heard, sizeof heard)) &&
+                 heard.shard_values == writer.header.shard_values &&
+                 message.size <= reducer->layout->message_bytes;
     if (valid && step->role == LP_RELAY) {
-        valid = relay(reducer, step, piece, message);
-        if (made)
+        valid = relay(reducer, step, piece, &heard, tiles);
+        if (made && message.data)
             memcpy(made, message.data, message.size);
         *made_bytes = message.size;
     } else if (valid) {
-        uint32_t stream = (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author;
-        struct writer writer = {
-            made, sizeof writer.header, {.stream = stream, .exact = step->exact}};
-        valid = reduce(reducer, step, piece, source, message, &writer);
+        valid = reduce(reducer, step, piece, source, &heard, tiles, &writer);
         *made_bytes = close_message(&writer);
     }
-    if (valid)
-        return LPCOLL_SUCCESS;
-    int peer = lp_step_source(reducer->schedule, step, source);
-    return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a malformed frame", peer);
+    return valid ? LPCOLL_SUCCESS
+                 : refuse_message(reducer, lp_step_source(reducer->schedule, step, source), &heard,
+                                  writer.header.shard_values);
 }
 
 size_t lp_reducer_reload(const struct lp_reducer *reducer, const struct lp_step *step,
                          uint64_t piece, void *made)
 {
-    struct writer writer = {made, sizeof writer.header, {.exact = true}};
+    struct writer writer = begin_message(reducer, step, made);
     struct lp_span span;
     for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
         size_t value_bytes = span.segment->value_bytes;

@@ -42,13 +42,12 @@ struct simulation {
 static lpcoll_result make_calls(struct simulation *simulation, struct lp_arguments arguments,
                                 uint64_t number)
 {
-    struct lp_defaults defaults = {.topology = &simulation->topology};
-    LP_TRY(lp_codec_parse("exact", &defaults.codec));
     const struct lp_signature *first = &simulation->ranks[0].call.signature;
     for (int i = 0; i < simulation->topology.size; i++) {
         struct lp_call *call = &simulation->ranks[i].call;
         LP_TRY(lp_call_init(call, simulation->segments + (size_t)i * arguments.array_count,
-                            &arguments, &defaults));
+                            &arguments,
+                            &(struct lp_context){i, .topology = &simulation->topology}));
         call->signature.call = number + 1;
         arguments.arrays += arguments.array_count;
         if (call->signature.hash != first->hash) {
@@ -76,7 +75,8 @@ static lpcoll_result agree_on_shifts(struct simulation *simulation)
 static lpcoll_result prepare_rank(struct simulation *simulation, int index)
 {
     struct rank *rank = &simulation->ranks[index];
-    LP_TRY(lp_schedule_build(&rank->schedule, rank->call.algorithm, &simulation->topology, index));
+    LP_TRY(
+        lp_schedule_build(&rank->schedule, rank->call.algorithm, &simulation->topology, index, 0));
     if (!simulation->shards)
         simulation->shards =
             lp_allocate((size_t)rank->schedule.shard_count, sizeof(struct lp_shard));
@@ -231,8 +231,10 @@ lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int si
     if (result == LPCOLL_SUCCESS)
         result = lp_topology_init(&simulation.topology, size, host_ids);
     if (result == LPCOLL_SUCCESS)
-        result = run(&simulation,
-                     (struct lp_arguments){"allreduce", arrays, array_count, op, algorithm}, call);
+        result = run(
+            &simulation,
+            (struct lp_arguments){LP_ALLREDUCE, arrays, array_count, op, .algorithm = algorithm},
+            call);
     if (result == LPCOLL_SUCCESS)
         *stats = summarize(&simulation, call);
     lp_float_mode_leave(callers_mode);

@@ -68,7 +68,7 @@ typedef enum lpcoll_op {
     LPCOLL_PROD = 4
 } lpcoll_op;
 
-/* One of the arrays that a fused call reduces. */
+/* An array in a collective. */
 typedef struct lpcoll_array {
     const void *input;
     void *output; /* equal to input, or not overlapping it */
@@ -107,7 +107,9 @@ typedef struct lpcoll_options {
     void *context; /* for the two callbacks above */
 } lpcoll_options;
 
+/* clang-format off */
 #define LPCOLL_OPTIONS_INIT {.size = sizeof(lpcoll_options)}
+/* clang-format on */
 
 /* Collective. Calls `allgather` once, then connects the ranks. `options` may be NULL, and so may
  * `allgather` if `size` is 1. */
@@ -122,6 +124,10 @@ void lpcoll_comm_abort(lpcoll_comm *comm);
 /* Aborts what is still pending and frees the communicator; it does not wait for other ranks. No
  * other thread may be inside a call on it. Its requests stay valid until they are freed. */
 void lpcoll_comm_destroy(lpcoll_comm *comm);
+
+/* Collective. Ranks of one `color` form a communicator with the options of `comm`, ordered by `key`
+ * and then by rank. A negative color joins none, and gives NULL. */
+lpcoll_result lpcoll_comm_split(lpcoll_comm *comm, int64_t color, int64_t key, lpcoll_comm **part);
 
 int lpcoll_comm_rank(const lpcoll_comm *comm);
 int lpcoll_comm_size(const lpcoll_comm *comm);
@@ -142,6 +148,55 @@ lpcoll_result lpcoll_allreduce_arrays(lpcoll_comm *comm, const lpcoll_array *arr
                                       lpcoll_request **request);
 
 lpcoll_result lpcoll_barrier(lpcoll_comm *comm, lpcoll_request **request);
+
+/* In the collectives below, `array->count` is the size of one rank's slice. An array that holds a
+ * slice for each rank has them in rank order; the rank's own may be the call's other array. An
+ * array that only the root uses may be NULL elsewhere. Only reductions take a residual, which is as
+ * long as the input. */
+
+/* The result goes to the root only. */
+lpcoll_result lpcoll_reduce(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op, int root,
+                            lpcoll_request **request);
+
+/* From the root's input to every rank's output, the root's too. */
+lpcoll_result lpcoll_broadcast(lpcoll_comm *comm, const lpcoll_array *array, int root,
+                               lpcoll_request **request);
+
+/* The input has a slice for each rank, which gets the reduction of those slices. */
+lpcoll_result lpcoll_reduce_scatter(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op,
+                                    lpcoll_request **request);
+
+/* The output gets a slice from each rank. */
+lpcoll_result lpcoll_allgather(lpcoll_comm *comm, const lpcoll_array *array,
+                               lpcoll_request **request);
+
+/* Slice j of rank i's input becomes slice i of rank j's output. If `send_counts` or `recv_counts`
+ * is not NULL, it gives the size of each slice of the input or output. */
+lpcoll_result lpcoll_alltoall(lpcoll_comm *comm, const lpcoll_array *array,
+                              const uint64_t *send_counts, const uint64_t *recv_counts,
+                              lpcoll_request **request);
+
+/* A slice from each rank to the root's output, and one to each from the root's input. These two
+ * are exact unless the array names a codec. */
+lpcoll_result lpcoll_gather(lpcoll_comm *comm, const lpcoll_array *array, int root,
+                            lpcoll_request **request);
+lpcoll_result lpcoll_scatter(lpcoll_comm *comm, const lpcoll_array *array, int root,
+                             lpcoll_request **request);
+
+/* ---- Point to point ----
+ *
+ * Always exact, and independent of the collectives. Messages from one rank with one tag arrive in
+ * the order they were sent; the receive must have their count and dtype. A send of more than
+ * 64 KiB waits for its receive. */
+
+enum { LPCOLL_ANY_RANK = -1 };
+
+lpcoll_result lpcoll_send(lpcoll_comm *comm, const void *input, uint64_t count, lpcoll_dtype dtype,
+                          int destination, int64_t tag, lpcoll_request **request);
+
+/* `source` may be LPCOLL_ANY_RANK. If `sender` is not NULL, it gets the rank that sent. */
+lpcoll_result lpcoll_recv(lpcoll_comm *comm, void *output, uint64_t count, lpcoll_dtype dtype,
+                          int source, int64_t tag, int *sender, lpcoll_request **request);
 
 /* ---- Requests ---- */
 
@@ -166,7 +221,9 @@ typedef struct lpcoll_stats {
     uint64_t total_bytes_sent; /* by those calls */
 } lpcoll_stats;
 
+/* clang-format off */
 #define LPCOLL_STATS_INIT {.size = sizeof(lpcoll_stats)}
+/* clang-format on */
 
 /* The latest call that finished. */
 lpcoll_result lpcoll_comm_stats(lpcoll_comm *comm, lpcoll_stats *stats);

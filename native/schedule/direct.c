@@ -1,38 +1,70 @@
 /* Shard j goes straight to rank j, which sums it and sends the result to everyone. It moves as
- * many bytes as a ring, but rounds a value twice at most.
- *
- * Ranks work through their peers by distance, so that no rank is everyone's first target. */
+ * many bytes as a ring, but rounds a value twice at most. Its two halves are collectives too. */
 #include "schedule/schedule.h"
 
-static void direct_allreduce(struct lp_schedule *schedule, const struct lp_topology *topology)
+static void send_shards_to_owners(struct lp_schedule *schedule, int size)
 {
-    int size = topology->size;
-    int rank = schedule->rank;
-    schedule->shard_count = size;
-    schedule->stage_count = 3;
-    schedule->roundings = 2;
-    schedule->width = size;
-
     for (int distance = 1; distance < size; distance++) {
-        int owner = lp_wrap(rank + distance, size);
-        lp_schedule_step(schedule,
-                         (struct lp_step){.shard = owner, .role = LP_PARTIAL, .adds_input = true});
-        lp_schedule_to(schedule, owner);
+        int owner = lp_wrap(schedule->rank + distance, size);
+        lp_schedule_send_input(schedule, owner, owner);
     }
+}
 
-    lp_schedule_step(
-        schedule,
-        (struct lp_step){.shard = rank, .stage = 1, .role = LP_RESULT, .adds_input = true});
-    for (int distance = 1; distance < size; distance++)
-        lp_schedule_from(schedule, lp_wrap(rank - distance, size));
-    for (int distance = 1; distance < size; distance++)
-        lp_schedule_to(schedule, lp_wrap(rank + distance, size));
+static void add_own_shard(struct lp_schedule *schedule, int stage, bool exact)
+{
+    lp_schedule_step(schedule, (struct lp_step){.shard = schedule->rank,
+                                                .stage = stage,
+                                                .role = LP_RESULT,
+                                                .adds_input = true,
+                                                .exact = exact});
+}
 
+static void take_shards_from_owners(struct lp_schedule *schedule, int size, int stage)
+{
     for (int distance = 1; distance < size; distance++) {
-        int owner = lp_wrap(rank - distance, size);
-        lp_schedule_step(schedule, (struct lp_step){.shard = owner, .stage = 2, .role = LP_RELAY});
+        int owner = lp_wrap(schedule->rank - distance, size);
+        lp_schedule_step(schedule,
+                         (struct lp_step){.shard = owner, .stage = stage, .role = LP_RELAY});
         lp_schedule_from(schedule, owner);
     }
 }
 
-const struct lp_algorithm lp_direct = {"direct", direct_allreduce};
+static void set_shape(struct lp_schedule *schedule, int size, int hops)
+{
+    schedule->shard_count = size;
+    schedule->stage_count = hops + 1;
+    schedule->roundings = hops;
+    schedule->width = size;
+}
+
+static void build_allreduce(struct lp_schedule *schedule, const struct lp_topology *topology)
+{
+    int size = topology->size;
+    set_shape(schedule, size, 2);
+    send_shards_to_owners(schedule, size);
+    add_own_shard(schedule, 1, false);
+    lp_schedule_from_others(schedule, size);
+    lp_schedule_to_others(schedule, size);
+    take_shards_from_owners(schedule, size, 2);
+}
+
+/* The sum stays where it is made, so it need not be rounded. */
+static void build_reduce_scatter(struct lp_schedule *schedule, const struct lp_topology *topology)
+{
+    set_shape(schedule, topology->size, 1);
+    send_shards_to_owners(schedule, topology->size);
+    add_own_shard(schedule, 1, true);
+    lp_schedule_from_others(schedule, topology->size);
+}
+
+static void build_allgather(struct lp_schedule *schedule, const struct lp_topology *topology)
+{
+    set_shape(schedule, topology->size, 1);
+    add_own_shard(schedule, 0, false);
+    lp_schedule_to_others(schedule, topology->size);
+    take_shards_from_owners(schedule, topology->size, 1);
+}
+
+const struct lp_algorithm lp_direct = {"direct", build_allreduce};
+const struct lp_algorithm lp_reduce_scatter = {"direct", build_reduce_scatter};
+const struct lp_algorithm lp_allgather = {"direct", build_allgather};

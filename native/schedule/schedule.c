@@ -64,11 +64,42 @@ void lp_schedule_to(struct lp_schedule *schedule, int target)
         last_step(schedule)->target_count++;
 }
 
-lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
-                                const struct lp_topology *topology, int rank)
+void lp_schedule_token(struct lp_schedule *schedule, int size)
 {
-    *schedule = (struct lp_schedule){.rank = rank};
-    algorithm->allreduce(schedule, topology);
+    if (size == 1)
+        return;
+    int shard = schedule->shard_count++;
+    schedule->has_token = true;
+    lp_schedule_step(schedule, (struct lp_step){.shard = shard, .role = LP_PARTIAL});
+    lp_schedule_to(schedule, lp_wrap(schedule->rank + 1, size));
+    lp_schedule_step(schedule, (struct lp_step){.shard = shard, .stage = 1, .role = LP_RELAY});
+    lp_schedule_from(schedule, lp_wrap(schedule->rank - 1, size));
+}
+
+void lp_schedule_from_others(struct lp_schedule *schedule, int size)
+{
+    for (int distance = 1; distance < size; distance++)
+        lp_schedule_from(schedule, lp_wrap(schedule->rank - distance, size));
+}
+
+void lp_schedule_to_others(struct lp_schedule *schedule, int size)
+{
+    for (int distance = 1; distance < size; distance++)
+        lp_schedule_to(schedule, lp_wrap(schedule->rank + distance, size));
+}
+
+void lp_schedule_send_input(struct lp_schedule *schedule, int shard, int target)
+{
+    lp_schedule_step(schedule,
+                     (struct lp_step){.shard = shard, .role = LP_PARTIAL, .adds_input = true});
+    lp_schedule_to(schedule, target);
+}
+
+lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
+                                const struct lp_topology *topology, int rank, int root)
+{
+    *schedule = (struct lp_schedule){.algorithm = algorithm, .rank = rank, .root = root};
+    algorithm->build(schedule, topology);
     if (!schedule->out_of_memory)
         return LPCOLL_SUCCESS;
     lp_schedule_free(schedule);

@@ -34,7 +34,9 @@ struct lp_step {
 };
 
 struct lp_schedule {
+    const struct lp_algorithm *algorithm;
     int rank;
+    int root; /* 0 if the collective has none */
 
     /* The same on every rank. */
     int shard_count;
@@ -45,6 +47,7 @@ struct lp_schedule {
      * starts. If not, all stages work at once, each on a later batch than the next. */
     bool sequential;
     bool mixes_exact; /* some messages travel exact under a lossy codec */
+    bool has_token;   /* the last shard is empty: see lp_schedule_token */
 
     struct lp_step *steps;
     int step_count, step_capacity;
@@ -55,13 +58,22 @@ struct lp_schedule {
 
 struct lp_algorithm {
     const char *name;
-    void (*allreduce)(struct lp_schedule *schedule, const struct lp_topology *topology);
+    void (*build)(struct lp_schedule *schedule, const struct lp_topology *topology);
 };
 
+/* All-reduce; the user can choose among these. */
 extern const struct lp_algorithm lp_ring, lp_tree, lp_direct, lp_doubling, lp_hierarchical;
 
 enum { LP_ALGORITHM_COUNT = 5 };
 extern const struct lp_algorithm *const lp_algorithms[LP_ALGORITHM_COUNT];
+
+/* In these, shard j is the slice for or from rank j. An alltoall has a second run of shards, for
+ * the slices that it receives. */
+extern const struct lp_algorithm lp_reduce_scatter, lp_allgather, lp_alltoall, lp_gather,
+    lp_scatter;
+
+const struct lp_algorithm *lp_broadcast_choose(const struct lp_topology *topology, uint64_t bytes);
+const struct lp_algorithm *lp_reduce_choose(const struct lp_topology *topology, uint64_t bytes);
 
 /* Sets *algorithm to NULL for "auto". */
 lpcoll_result lp_algorithm_find(const char *name, const struct lp_algorithm **algorithm);
@@ -71,7 +83,7 @@ const struct lp_algorithm *lp_algorithm_choose(const struct lp_topology *topolog
                                                bool lossy);
 
 lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
-                                const struct lp_topology *topology, int rank);
+                                const struct lp_topology *topology, int rank, int root);
 void lp_schedule_free(struct lp_schedule *schedule);
 
 static inline int lp_step_source(const struct lp_schedule *schedule, const struct lp_step *step,
@@ -92,6 +104,18 @@ void lp_schedule_step(struct lp_schedule *schedule, struct lp_step step);
 void lp_schedule_share(struct lp_schedule *schedule, int author);
 void lp_schedule_from(struct lp_schedule *schedule, int source);
 void lp_schedule_to(struct lp_schedule *schedule, int target);
+
+/* All other ranks, by distance, so that no rank is everyone's first target. */
+void lp_schedule_from_others(struct lp_schedule *schedule, int size);
+void lp_schedule_to_others(struct lp_schedule *schedule, int size);
+
+/* A whole step in stage 0. */
+void lp_schedule_send_input(struct lp_schedule *schedule, int shard, int target);
+
+/* Passes an empty frame to the next rank, on one more shard. In a collective with a root, that is
+ * what makes some rank notice if two ranks both think they are the root, and only send. Call it
+ * once shard_count is set, before any other step. */
+void lp_schedule_token(struct lp_schedule *schedule, int size);
 
 /* `index` modulo `count`, for an index that may be negative. */
 static inline int lp_wrap(int index, int count)

@@ -50,7 +50,7 @@ struct lp_transport_ops {
 
     /* Set-up. If open, offer or connect fails, the error says why and what to do about it, and the
      * pair tries the next transport. Both ends offer; once both have, both connect; frames flow
-     * once both have connected. A rank makes all its offers before its first connect. */
+     * once both have connected. */
     lpcoll_result (*open)(const struct lp_transport_config *config, struct lp_transport **self);
     lpcoll_result (*offer)(struct lp_transport *self, int peer, const struct lp_pair_socket *socket,
                            struct lp_offer *mine);

@@ -1,0 +1,24 @@
+/* One send or receive. */
+#ifndef LP_MAIL_LETTER_H
+#define LP_MAIL_LETTER_H
+
+#include <stdbool.h>
+
+#include "lpcoll.h"
+
+struct lp_letter {
+    bool sends;
+    char *data;
+    uint64_t count;
+    lpcoll_dtype dtype;
+    int peer; /* of a receive, LPCOLL_ANY_RANK until it is matched */
+    int64_t tag;
+    int *sender; /* or NULL */
+
+    /* Zero at first. */
+    enum { LP_LETTER_NEW, LP_LETTER_MATCHING, LP_LETTER_MOVING } phase;
+    uint64_t number; /* among its sender's */
+    uint64_t moved;  /* bytes */
+};
+
+#endif

@@ -1,0 +1,125 @@
+#include "mail/mailbox.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/thread.h"
+
+enum { TICK_MILLISECONDS = 100, FOR_EVER = -1 };
+
+static int doorbell_of(const struct lp_mailbox *mailbox)
+{
+    return lp_monitor_doorbell(mailbox->exchange.queue->engine->monitor, LP_MAIL_CHANNEL);
+}
+
+void lp_mailbox_post(struct lp_mailbox *mailbox, lpcoll_request *request)
+{
+    pthread_mutex_lock(&mailbox->lock);
+    TAILQ_INSERT_TAIL(&mailbox->posted, request, link);
+    lp_doorbell_ring(doorbell_of(mailbox));
+    pthread_mutex_unlock(&mailbox->lock);
+}
+
+/* False once it is time to stop. */
+static bool collect(struct lp_mailbox *mailbox)
+{
+    pthread_mutex_lock(&mailbox->lock);
+    TAILQ_CONCAT(&mailbox->exchange.letters, &mailbox->posted, link);
+    bool stopping = mailbox->stopping;
+    pthread_mutex_unlock(&mailbox->lock);
+    return !stopping;
+}
+
+static lpcoll_result check_deadline(const struct lp_exchange *exchange, double stalled_for)
+{
+    const struct lp_engine *engine = exchange->queue->engine;
+    const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
+    LP_TRY(lp_monitor_check_mail(engine->monitor, stalled_for));
+    if (stalled_for < engine->options.timeout)
+        return LPCOLL_SUCCESS;
+    char peer[32] = "any rank";
+    if (oldest->peer != LPCOLL_ANY_RANK)
+        snprintf(peer, sizeof peer, "rank %d", oldest->peer);
+    return lp_fail(LPCOLL_ERROR_TIMEOUT, oldest->peer,
+                   "timed out: rank %d has waited %.1f s in a %s with tag %" PRId64 " for %s",
+                   engine->rank, stalled_for, oldest->sends ? "send" : "recv", oldest->tag, peer);
+}
+
+static lpcoll_result serve_once(struct lp_exchange *exchange, double *stalled_since)
+{
+    if (!TAILQ_EMPTY(&exchange->letters)) {
+        if (*stalled_since == 0)
+            *stalled_since = lp_now();
+        LP_TRY(check_deadline(exchange, lp_now() - *stalled_since));
+    }
+    bool progressed = false;
+    LP_TRY(lp_exchange_advance(exchange, &progressed));
+    if (!progressed) {
+        LP_TRY(lp_lines_arm(&exchange->lines));
+        LP_TRY(lp_exchange_advance(exchange, &progressed));
+        int patience = TAILQ_EMPTY(&exchange->letters) ? FOR_EVER : TICK_MILLISECONDS;
+        lp_lines_sleep(&exchange->lines, progressed ? 0 : patience);
+    }
+    if (progressed || TAILQ_EMPTY(&exchange->letters))
+        *stalled_since = 0;
+    return LPCOLL_SUCCESS;
+}
+
+/* Fails every letter, now and from now on, with the error that ended the communicator. */
+static void refuse_letters(struct lp_mailbox *mailbox)
+{
+    struct lp_exchange *exchange = &mailbox->exchange;
+    struct lp_monitor *monitor = exchange->queue->engine->monitor;
+    /* If the control links know of a failure, theirs is the better explanation. */
+    lp_monitor_check_mail(monitor, INFINITY);
+    lpcoll_result failure = lp_monitor_fail(monitor);
+    struct pollfd doorbell = {doorbell_of(mailbox), POLLIN, 0};
+    while (collect(mailbox)) {
+        for (lpcoll_request *request; (request = TAILQ_FIRST(&exchange->letters));) {
+            TAILQ_REMOVE(&exchange->letters, request, link);
+            lp_queue_finish_letter(exchange->queue, request, failure);
+        }
+        poll(&doorbell, 1, FOR_EVER);
+        lp_doorbell_clear(doorbell.fd);
+    }
+}
+
+static void *serve(void *argument)
+{
+    struct lp_mailbox *mailbox = argument;
+    double stalled_since = 0;
+    while (collect(mailbox)) {
+        if (serve_once(&mailbox->exchange, &stalled_since) != LPCOLL_SUCCESS)
+            refuse_letters(mailbox);
+    }
+    return NULL;
+}
+
+lpcoll_result lp_mailbox_start(struct lp_mailbox *mailbox, struct lp_queue *queue)
+{
+    if (queue->engine->topology.size == 1)
+        return LPCOLL_SUCCESS;
+    pthread_mutex_init(&mailbox->lock, NULL);
+    TAILQ_INIT(&mailbox->posted);
+    LP_TRY(lp_exchange_init(&mailbox->exchange, queue));
+    LP_TRY(lp_thread_start(&mailbox->thread, "lpcoll-mail", serve, mailbox));
+    mailbox->has_thread = true;
+    return LPCOLL_SUCCESS;
+}
+
+void lp_mailbox_stop(struct lp_mailbox *mailbox)
+{
+    if (!mailbox->exchange.queue)
+        return;
+    if (mailbox->has_thread) {
+        pthread_mutex_lock(&mailbox->lock);
+        mailbox->stopping = true;
+        lp_doorbell_ring(doorbell_of(mailbox));
+        pthread_mutex_unlock(&mailbox->lock);
+        pthread_join(mailbox->thread, NULL);
+    }
+    lp_exchange_close(&mailbox->exchange);
+    pthread_mutex_destroy(&mailbox->lock);
+}
