@@ -1,17 +1,18 @@
 """The communicator."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any
 
 from _lpcoll import ffi, lib
 
-from lpcoll import _launcher, _meeting
+from lpcoll import _calls, _launcher, _meeting
 from lpcoll._codec import Codec, codec_text
+from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle, c_string, check, checked_timeout
-from lpcoll._operands import Codecs, Feedback, Reduction, op_code
+from lpcoll._operands import Codecs, Feedback
 from lpcoll._request import Request, Stats, read_stats
 
 
@@ -62,8 +63,7 @@ class Communicator:
             meeting = _launcher.meet_job(timeout)
         else:
             meeting = _launcher.meet_mpi(mpi_comm)
-        self._rank, self._size = meeting.rank, meeting.size
-        self._handle = Handle(meeting, timeout, **options)
+        self._handle = Handle.create(meeting, timeout, **options)
 
     @classmethod
     def from_store(
@@ -81,32 +81,42 @@ class Communicator:
     @property
     def rank(self) -> int:
         """This process's place in the group, from 0."""
-        return self._rank
+        return self._handle.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._size
+        return self._handle.size
 
     def __repr__(self) -> str:
         return f"<lpcoll.Communicator, rank {self.rank} of {self.size}>"
 
-    # Each collective is one function of the core, which blocks unless it is given a request.
+    def split(self, color: int | None, key: int | None = None) -> "Communicator | None":
+        """Collectively make a communicator, with this one's options, for each `color`.
 
-    def _allreduce(
-        self, operands: Reduction, op: str, algorithm: str | None
-    ) -> Callable[[Any], int]:
-        code, name = op_code(op), c_string("algorithm", algorithm)
+        Its ranks are ordered by `key`, and then as they are here. A rank whose color is None
+        joins none, and gets None.
+        """
+        if color is not None and _calls.int64("color", color) < 0:
+            raise ValueError(f"color is {color}; give 0 or more, or None to join no part")
+        key = self.rank if key is None else _calls.int64("key", key)
+        made = ffi.new("lpcoll_comm **")
+        result = lib.lpcoll_comm_split(self._handle.comm, -1 if color is None else color, key, made)
+        handle = Handle.adopt(result, made[0])
+        return self._around(handle) if handle else None
 
-        def start(request: Any) -> int:
-            result: int = lib.lpcoll_allreduce_arrays(
-                self._handle.comm, operands.arrays, operands.count, code, name, request
-            )
-            if result == lib.LPCOLL_SUCCESS:
-                operands.accept()
-            return result
+    @classmethod
+    def _around(cls, handle: Handle) -> "Communicator":
+        comm = cls.__new__(cls)
+        comm._handle = handle
+        return comm
 
-        return start
+    def _run(self, call: _calls.Call) -> Any:
+        check(call.start(ffi.NULL))
+        return call.finish()
+
+    def _start(self, call: _calls.Call) -> Request:
+        return Request(self._handle, call)
 
     def allreduce(
         self,
@@ -131,9 +141,7 @@ class Communicator:
         Returns:
             `out`, or else `x`; for a scalar, the reduced value.
         """
-        operands = Reduction(x, out, op, codec, feedback)
-        check(self._allreduce(operands, op, algorithm)(ffi.NULL))
-        return operands.result()
+        return self._run(_calls.allreduce(self._handle, x, out, op, codec, algorithm, feedback))
 
     def iallreduce(
         self,
@@ -146,18 +154,140 @@ class Communicator:
         feedback: Feedback = None,
     ) -> Request:
         """Start an `allreduce`, which a background thread carries on."""
-        operands = Reduction(x, out, op, codec, feedback)
-        start = self._allreduce(operands, op, algorithm)
-        return Request(self._handle, operands.result)._submit(start)
+        return self._start(_calls.allreduce(self._handle, x, out, op, codec, algorithm, feedback))
 
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        check(lib.lpcoll_barrier(self._handle.comm, ffi.NULL))
+        self._run(_calls.barrier(self._handle))
 
     def ibarrier(self) -> Request:
         """Start a `barrier`."""
-        start = partial(lib.lpcoll_barrier, self._handle.comm)
-        return Request(self._handle, lambda: None)._submit(start)
+        return self._start(_calls.barrier(self._handle))
+
+    def reduce(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        op: str = "sum",
+        codec: str | Codec | None = None,
+        feedback: ErrorFeedback | None = None,
+    ) -> Any:
+        """Reduce `x` into the root's `out`, or its `x`. Other ranks' arrays stay as they are."""
+        return self._run(_calls.reduce(self._handle, x, root, out, op, codec, feedback))
+
+    def ireduce(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        op: str = "sum",
+        codec: str | Codec | None = None,
+        feedback: ErrorFeedback | None = None,
+    ) -> Request:
+        """Start a `reduce`."""
+        return self._start(_calls.reduce(self._handle, x, root, out, op, codec, feedback))
+
+    def broadcast(self, x: Any, root: int = 0, *, codec: str | Codec | None = None) -> Any:
+        """Give every rank the root's `x`, in place. A lossy codec rounds the root's too."""
+        return self._run(_calls.broadcast(self._handle, x, root, codec))
+
+    def ibroadcast(self, x: Any, root: int = 0, *, codec: str | Codec | None = None) -> Request:
+        """Start a `broadcast`."""
+        return self._start(_calls.broadcast(self._handle, x, root, codec))
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        out: Any,
+        *,
+        op: str = "sum",
+        codec: str | Codec | None = None,
+        feedback: ErrorFeedback | None = None,
+    ) -> Any:
+        """Reduce `x`, and put slice r of the result in rank r's `out`, which may be that slice."""
+        return self._run(_calls.reduce_scatter(self._handle, x, out, op, codec, feedback))
+
+    def ireduce_scatter(
+        self,
+        x: Any,
+        out: Any,
+        *,
+        op: str = "sum",
+        codec: str | Codec | None = None,
+        feedback: ErrorFeedback | None = None,
+    ) -> Request:
+        """Start a `reduce_scatter`."""
+        return self._start(_calls.reduce_scatter(self._handle, x, out, op, codec, feedback))
+
+    def allgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Any:
+        """Put rank r's `x` in slice r of every rank's `out`; `x` may be that slice."""
+        return self._run(_calls.allgather(self._handle, x, out, codec))
+
+    def iallgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Request:
+        """Start an `allgather`."""
+        return self._start(_calls.allgather(self._handle, x, out, codec))
+
+    def alltoall(
+        self,
+        x: Any,
+        out: Any,
+        *,
+        send_counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+        codec: str | Codec | None = None,
+    ) -> Any:
+        """Put slice j of rank i's `x` in slice i of rank j's `out`.
+
+        The counts give the number of elements in each slice; by default, slices are equal.
+        """
+        return self._run(_calls.alltoall(self._handle, x, out, send_counts, recv_counts, codec))
+
+    def ialltoall(
+        self,
+        x: Any,
+        out: Any,
+        *,
+        send_counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+        codec: str | Codec | None = None,
+    ) -> Request:
+        """Start an `alltoall`."""
+        return self._start(_calls.alltoall(self._handle, x, out, send_counts, recv_counts, codec))
+
+    def gather(self, x: Any, out: Any = None, root: int = 0) -> Any:
+        """Put rank r's `x` in slice r of the root's `out`, exactly. Others need no `out`."""
+        return self._run(_calls.gather(self._handle, x, out, root))
+
+    def igather(self, x: Any, out: Any = None, root: int = 0) -> Request:
+        """Start a `gather`."""
+        return self._start(_calls.gather(self._handle, x, out, root))
+
+    def scatter(self, x: Any, out: Any, root: int = 0) -> Any:
+        """Put slice r of the root's `x` in rank r's `out`, exactly. Others' `x` may be None."""
+        return self._run(_calls.scatter(self._handle, x, out, root))
+
+    def iscatter(self, x: Any, out: Any, root: int = 0) -> Request:
+        """Start a `scatter`."""
+        return self._start(_calls.scatter(self._handle, x, out, root))
+
+    def send(self, x: Any, dst: int, tag: int = 0) -> None:
+        """Send `x` exactly, apart from all collectives. Over 64 KiB, it waits for the `recv`."""
+        self._run(_calls.send(self._handle, x, dst, tag))
+
+    def isend(self, x: Any, dst: int, tag: int = 0) -> Request:
+        """Start a `send`."""
+        return self._start(_calls.send(self._handle, x, dst, tag))
+
+    def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
+        """Fill `x` with the next message with `tag` from `src`, or any rank; return the sender."""
+        return int(self._run(_calls.recv(self._handle, x, src, tag)))
+
+    def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Request:
+        """Start a `recv`."""
+        return self._start(_calls.recv(self._handle, x, src, tag))
 
     def stats(self) -> Stats:
         """Return the statistics of the latest call that finished, with the totals so far."""

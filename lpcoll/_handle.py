@@ -99,7 +99,15 @@ def on_allgather(context: Any, mine: Any, everyone: Any, size: int) -> int:
 class Handle:
     """Owns an `lpcoll_comm`. Its memory lasts as long as anyone can reach it, even once closed."""
 
-    def __init__(self, meeting: Meeting, timeout: float, **strings: Any) -> None:
+    def __init__(self, comm: Any) -> None:
+        self.comm = ffi.gc(comm, lib.lpcoll_comm_destroy)
+        self.rank: int = lib.lpcoll_comm_rank(comm)
+        self.size: int = lib.lpcoll_comm_size(comm)
+        _open_handles.add(self)
+
+    @classmethod
+    def create(cls, meeting: Meeting, timeout: float, **strings: Any) -> "Handle":
+        """Connect the ranks of a meeting. `strings` are fields of `lpcoll_options`."""
         fields = {
             name: text if text is ffi.NULL else ffi.new("char[]", text)
             for name, text in strings.items()
@@ -115,11 +123,18 @@ class Handle:
         result = lib.lpcoll_comm_create(
             meeting.rank, meeting.size, lib.on_allgather, ffi.new_handle(exchange), options, created
         )
-        self.comm = ffi.gc(created[0], lib.lpcoll_comm_destroy)
         if exchange.error:
             raise exchange.error
+        handle = cls.adopt(result, created[0])
+        assert handle is not None
+        return handle
+
+    @classmethod
+    def adopt(cls, result: int, comm: Any) -> "Handle | None":
+        """Own what a function of the core has made, if anything, and raise if it failed."""
+        handle = cls(comm) if comm else None
         check(result)
-        _open_handles.add(self)
+        return handle
 
     def close(self) -> None:
         """Abort pending calls and leave the group."""

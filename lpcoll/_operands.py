@@ -62,8 +62,9 @@ def check_pair(source: Array, target: Array, count: int) -> None:
 class Operands:
     """The `lpcoll_array`s of one call, with all the memory that they point to."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, returned: Any = None) -> None:
         self.count = count
+        self._returned = returned
         self.arrays = ffi.new("lpcoll_array[]", count)
         self._filled = 0
         self._alive: list[object] = []
@@ -78,24 +79,32 @@ class Operands:
         self._staged.append((target, dense))
         return dense
 
-    def add(self, source: Array, target: Array, codec: str | Codec | None) -> None:
-        """Describe the next array. Both `source` and `target` are dense."""
+    def add(
+        self,
+        source: Array | None,
+        target: Array | None,
+        codec: str | Codec | None,
+        count: int | None = None,
+    ) -> None:
+        """Describe the next array. `source` and `target` are dense; this rank may lack one."""
         name = ffi.NULL if codec is None else ffi.new("char[]", codec_text(codec))
         self._alive.append((source, target, name))
+        either = source or target
+        assert either is not None
         self.arrays[self._filled] = {
-            "input": source.pointer(),
-            "output": target.pointer(),
-            "count": source.values.size,
-            "dtype": source.dtype,
+            "input": source.pointer() if source else ffi.NULL,
+            "output": target.pointer() if target else ffi.NULL,
+            "count": either.values.size if count is None else count,
+            "dtype": either.dtype,
             "codec": name,
         }
         self._filled += 1
 
-    def add_feedback(self, feedback: Feedback, first: int, count: int) -> None:
-        """Give residuals to `count` arrays from the `first`."""
+    def add_feedback(self, feedback: Feedback, first: int, count: int, slices: int = 1) -> None:
+        """Give residuals to `count` arrays from the `first`, whose inputs have so many slices."""
         if isinstance(feedback, list | tuple):
             for index, each in enumerate(one_each("feedback", feedback, count)):
-                self.add_feedback(each, first + index, 1)
+                self.add_feedback(each, first + index, 1, slices)
             return
         if feedback is None:
             return
@@ -110,7 +119,7 @@ class Operands:
         if arrays and not floats:
             raise ValueError("error feedback needs floats; leave it out for other arrays")
         residuals = feedback._residuals_for(
-            [array.count * _VALUES_PER_ELEMENT[array.dtype] for array in floats]
+            [slices * array.count * _VALUES_PER_ELEMENT[array.dtype] for array in floats]
         )
         for array, residual in zip(floats, residuals, strict=True):
             array.residual = ffi.from_buffer("float[]", residual)
@@ -126,6 +135,11 @@ class Operands:
         for target, dense in self._staged:
             target.assign(dense)
 
+    def result(self) -> Any:
+        """Return what the call returns, once the core has finished it."""
+        self.deliver()
+        return self._returned
+
 
 class Reduction(Operands):
     """The operands of an all-reduce: an array, a list of arrays, or a scalar."""
@@ -134,12 +148,11 @@ class Reduction(Operands):
         self._scalar: Any = None
         if isinstance(x, _SCALARS):
             self._scalar, x = x, _scalar_array(x, op)
-        self._returned = x if out is None else out
         if out is not None and is_list(out) != is_list(x):
             raise TypeError("out must be a list of arrays if x is one, and one array if x is one")
 
         inputs = x if is_list(x) else [x]
-        super().__init__(len(inputs))
+        super().__init__(len(inputs), x if out is None else out)
         outputs = one_each("out", out, self.count)
         for each in zip(inputs, outputs, one_each("codec", codec, self.count), strict=True):
             self._add_pair(*each)
@@ -160,11 +173,10 @@ class Reduction(Operands):
         self.add(dense, self.stage(target, None if dense is source else dense), codec)
 
     def result(self) -> Any:
-        """Return what the call returns, once the core has finished it."""
-        self.deliver()
+        returned = super().result()
         if self._scalar is None:
-            return self._returned
-        return self._returned[()] if isinstance(self._scalar, np.generic) else self._returned.item()
+            return returned
+        return returned[()] if isinstance(self._scalar, np.generic) else returned.item()
 
 
 def _scalar_array(x: Any, op: str) -> Any:

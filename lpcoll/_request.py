@@ -1,12 +1,14 @@
 """Non-blocking calls, and the statistics of a call."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from _lpcoll import ffi, lib
 
+from lpcoll._calls import Call
 from lpcoll._handle import Handle, check
 
 
@@ -48,7 +50,7 @@ def read_stats(fill: Callable[[Any], int]) -> Stats:
 
 
 # The core uses these requests' arrays, whether or not the caller still holds either.
-_unfinished: dict["Request", None] = {}
+_unfinished: "OrderedDict[Request, None]" = OrderedDict()
 
 
 class Request:
@@ -56,32 +58,28 @@ class Request:
 
     __module__ = "lpcoll"
 
-    def __init__(self, handle: Handle, finish: Callable[[], Any]) -> None:
+    def __init__(self, handle: Handle, call: Call) -> None:
         self._handle = handle
-        self._finish: Callable[[], Any] | None = finish  # holds the arrays
+        self._call: Call | None = call  # holds the arrays
         self._result: Any = None
         self._lock = threading.Lock()
         self._slot = ffi.new("lpcoll_request **")
+        _release_finished()
+        _unfinished[self] = None  # first, since an interrupt may come at any moment after
+        result = call.start(self._slot)
+        if result != lib.LPCOLL_SUCCESS:
+            _unfinished.pop(self, None)
+        check(result)
 
     def __del__(self, free: Callable[[Any], None] = lib.lpcoll_request_free) -> None:
         free(self._slot[0])
 
-    def _submit(self, start: Callable[[Any], int]) -> "Request":
-        """Start the call. `start` is given the place for the core's request."""
-        _release_finished()
-        _unfinished[self] = None  # first, since an interrupt may come at any moment after
-        result = start(self._slot)
-        if result != lib.LPCOLL_SUCCESS:
-            del _unfinished[self]
-        check(result)
-        return self
-
     def _settle(self, result: int) -> None:
         """Deliver the result of a call that has ended, and let go of its arrays."""
         with self._lock:
-            if self._finish and result == lib.LPCOLL_SUCCESS:
-                self._result = self._finish()
-            self._finish = None
+            if self._call and result == lib.LPCOLL_SUCCESS:
+                self._result = self._call.finish()
+            self._call = None
         _unfinished.pop(self, None)
 
     def test(self) -> bool:
@@ -107,13 +105,14 @@ class Request:
 
 
 def _release_finished() -> None:
-    """Settle the requests that have ended with nobody asking, oldest first."""
-    waiting_behind: set[Handle] = set()
-    for request in list(_unfinished):
-        if request._handle in waiting_behind or not request._slot[0]:
-            continue
-        result = lib.lpcoll_request_test(request._slot[0])
-        if result == lib.LPCOLL_PENDING:
-            waiting_behind.add(request._handle)
-        else:
-            request._settle(result)
+    """Settle requests that have ended with nobody asking. A few at a time keep up with the new."""
+    for _ in range(2):
+        try:
+            request, _ = _unfinished.popitem(last=False)
+        except KeyError:
+            return
+        _unfinished[request] = None
+        if request._slot[0]:
+            result = lib.lpcoll_request_test(request._slot[0])
+            if result != lib.LPCOLL_PENDING:
+                request._settle(result)

@@ -1,0 +1,214 @@
+"""Each function here checks one collective's arguments, and returns the call, ready to start."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from _lpcoll import ffi, lib
+
+from lpcoll import _arrays
+from lpcoll._arrays import Array
+from lpcoll._codec import Codec
+from lpcoll._feedback import ErrorFeedback
+from lpcoll._handle import Handle, c_string
+from lpcoll._operands import Codecs, Feedback, Operands, Reduction, check_pair, op_code
+
+
+class Call(NamedTuple):
+    """`start` blocks if given NULL, or else fills in a request. `finish` returns the result."""
+
+    start: Callable[[Any], int]
+    finish: Callable[[], Any]
+
+
+def int64(what: str, value: Any) -> int:
+    """Return an integer argument, if the core can take it."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {type(value).__name__}") from None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{what} is {number}; it must fit into 64 bits")
+    return number
+
+
+def _rank(group: Handle, what: str, value: Any) -> int:
+    rank = int64(what, value)
+    if not 0 <= rank < group.size:
+        raise ValueError(f"{what} is {rank}; it must be a rank, 0 to {group.size - 1}")
+    return rank
+
+
+def _call(group: Handle, function: Any, operands: Operands, *arguments: Any) -> Call:
+    def start(request: Any) -> int:
+        result: int = function(group.comm, operands.arrays, *arguments, request)
+        if result == lib.LPCOLL_SUCCESS:
+            operands.accept()
+        return result
+
+    return Call(start, operands.result)
+
+
+def _one_array(
+    source: Array | None, target: Array | None, count: int, codec: str | Codec | None, returned: Any
+) -> Operands:
+    operands = Operands(1, returned)
+    operands.add(source and source.dense(), target and operands.stage(target), codec, count)
+    return operands
+
+
+def _in_place(x: Any) -> Array:
+    return _arrays.writable_view(x, "x", "pass a writable copy")
+
+
+def allreduce(
+    group: Handle,
+    x: Any,
+    out: Any,
+    op: str,
+    codec: Codecs,
+    algorithm: str | None,
+    feedback: Feedback,
+) -> Call:
+    operands = Reduction(x, out, op, codec, feedback)
+    arguments = operands.count, op_code(op), c_string("algorithm", algorithm)
+    return _call(group, lib.lpcoll_allreduce_arrays, operands, *arguments)
+
+
+def barrier(group: Handle) -> Call:
+    return Call(partial(lib.lpcoll_barrier, group.comm), lambda: None)
+
+
+def reduce(
+    group: Handle,
+    x: Any,
+    root: int,
+    out: Any,
+    op: str,
+    codec: str | Codec | None,
+    feedback: ErrorFeedback | None,
+) -> Call:
+    source, target = _arrays.view(x), None
+    if _rank(group, "root", root) == group.rank:
+        target = _in_place(x) if out is None else _arrays.writable_view(out)
+        check_pair(source, target, source.values.size)
+    operands = _one_array(source, target, source.values.size, codec, x if out is None else out)
+    operands.add_feedback(feedback, 0, 1)
+    return _call(group, lib.lpcoll_reduce, operands, op_code(op), root)
+
+
+def broadcast(group: Handle, x: Any, root: int, codec: str | Codec | None) -> Call:
+    target = _in_place(x)
+    source = target if _rank(group, "root", root) == group.rank else None
+    operands = _one_array(source, target, target.values.size, codec, x)
+    return _call(group, lib.lpcoll_broadcast, operands, root)
+
+
+def _slice_count(group: Handle, what: str, array: Array) -> int:
+    count, rest = divmod(array.values.size, group.size)
+    if rest:
+        raise ValueError(
+            f"{what} has {array.values.size} elements; it must have a slice of equal size for "
+            f"each of {group.size} ranks"
+        )
+    return count
+
+
+def reduce_scatter(
+    group: Handle,
+    x: Any,
+    out: Any,
+    op: str,
+    codec: str | Codec | None,
+    feedback: ErrorFeedback | None,
+) -> Call:
+    source, target = _arrays.view(x), _arrays.writable_view(out)
+    count = _slice_count(group, "x", source)
+    check_pair(source, target, count)
+    operands = _one_array(source, target, count, codec, out)
+    operands.add_feedback(feedback, 0, 1, slices=group.size)
+    return _call(group, lib.lpcoll_reduce_scatter, operands, op_code(op))
+
+
+def allgather(group: Handle, x: Any, out: Any, codec: str | Codec | None) -> Call:
+    source, target = _arrays.view(x), _arrays.writable_view(out)
+    check_pair(source, target, group.size * source.values.size)
+    operands = _one_array(source, target, source.values.size, codec, out)
+    return _call(group, lib.lpcoll_allgather, operands)
+
+
+def _counts(group: Handle, what: str, counts: Sequence[int] | None, name: str, array: Array) -> Any:
+    if counts is None:
+        return [_slice_count(group, name, array)] * group.size
+    if not hasattr(counts, "__len__"):
+        raise TypeError(f"{what} must be a list of integers, not {type(counts).__name__}")
+    numbers = [int64(f"each of {what}", count) for count in counts]
+    if len(numbers) != group.size or min(numbers) < 0 or sum(numbers) != array.values.size:
+        raise ValueError(
+            f"{what} is {numbers}; it must have a count for each of {group.size} ranks, and they "
+            f"must add up to the {array.values.size} elements of {name}"
+        )
+    return numbers
+
+
+def alltoall(
+    group: Handle,
+    x: Any,
+    out: Any,
+    send_counts: Sequence[int] | None,
+    recv_counts: Sequence[int] | None,
+    codec: str | Codec | None,
+) -> Call:
+    source, target = _arrays.view(x), _arrays.writable_view(out)
+    even = send_counts is None and recv_counts is None
+    check_pair(source, target, (source if even else target).values.size)
+    sent = _counts(group, "send_counts", send_counts, "x", source)
+    received = _counts(group, "recv_counts", recv_counts, "out", target)
+    if np.may_share_memory(source.values, target.values):  # slices arrive before others have left
+        source = Array(source.values.copy(), source.dtype)
+    return _call(
+        group, lib.lpcoll_alltoall, _one_array(source, target, 0, codec, out), sent, received
+    )
+
+
+def gather(group: Handle, x: Any, out: Any, root: int) -> Call:
+    source, target = _arrays.view(x), None
+    if _rank(group, "root", root) == group.rank:
+        target = _arrays.writable_view(out)
+        check_pair(source, target, group.size * source.values.size)
+    operands = _one_array(source, target, source.values.size, None, out)
+    return _call(group, lib.lpcoll_gather, operands, root)
+
+
+def scatter(group: Handle, x: Any, out: Any, root: int) -> Call:
+    source, target = None, _arrays.writable_view(out)
+    if _rank(group, "root", root) == group.rank:
+        source = _arrays.view(x)
+        check_pair(source, target, _slice_count(group, "x", source))
+    operands = _one_array(source, target, target.values.size, None, out)
+    return _call(group, lib.lpcoll_scatter, operands, root)
+
+
+def send(group: Handle, x: Any, dst: int, tag: int) -> Call:
+    source = _arrays.view(x).dense()
+    data = source.pointer(), source.values.size, source.dtype
+    start = partial(lib.lpcoll_send, group.comm, *data, _rank(group, "dst", dst), int64("tag", tag))
+    return Call(start, lambda: None)
+
+
+def recv(group: Handle, x: Any, src: int | None, tag: int) -> Call:
+    operands = Operands(0)
+    target = operands.stage(_in_place(x))
+    data = target.pointer(), target.values.size, target.dtype
+    source = lib.LPCOLL_ANY_RANK if src is None else _rank(group, "src", src)
+    sender = ffi.new("int *")
+
+    def finish() -> int:
+        operands.result()
+        return int(sender[0])
+
+    return Call(
+        partial(lib.lpcoll_recv, group.comm, *data, source, int64("tag", tag), sender), finish
+    )

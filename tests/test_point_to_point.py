@@ -1,0 +1,138 @@
+"""Sends and receives, on real processes."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from harness import run_ranks
+
+import lpcoll
+
+transports = pytest.mark.parametrize("transport", ["tcp", "shm"])
+
+
+def join(store, rank, size, transport, **options):
+    return lpcoll.Communicator.from_store(store, rank, size, transport=transport, **options)
+
+
+def message(source, target, count):
+    return np.random.default_rng([source, target, count]).integers(2**31, size=count)
+
+
+def everyone_to_everyone(store, rank, size, transport):
+    comm = join(store, rank, size, transport)
+    peers = [peer for peer in range(size) if peer != rank]
+    counts = (0, 1, 8192, 8193, 500_000)
+    sends = [comm.isend(message(rank, peer, n), peer, tag=n) for n in counts for peer in peers]
+    assert comm.allreduce(np.ones(200_000)).min() == size  # while no send is matched
+    for count in reversed(counts):
+        for peer in peers:
+            x = np.zeros((count, 2), np.int64)[:, 0]
+            assert comm.recv(x, peer, tag=count) == peer
+            assert np.array_equal(x, message(peer, rank, count))
+    assert {request.stats().transport for request in sends} == {transport}
+
+
+@transports
+def test_tags_match_in_any_order_and_apart_from_collectives(transport):
+    run_ranks(everyone_to_everyone, 4, transport)
+
+
+def to_rank_zero(store, rank, size, transport):
+    with join(store, rank, size, transport) as comm:
+        if rank > 0:
+            for number in range(200):
+                comm.send(np.array([rank, number]), 0)
+            comm.close()
+            store.set(f"left{rank}", b"")
+            return
+        store.get("left1")
+        heard = {peer: [] for peer in range(1, size)}
+        for _ in range(200 * (size - 1)):
+            x = np.empty(2, int)
+            sender = comm.recv(x)
+            assert sender == x[0]
+            heard[sender].append(x[1])
+        assert all(numbers == list(range(200)) for numbers in heard.values())
+
+
+@transports
+def test_messages_keep_their_order_and_outlive_their_sender(transport):
+    run_ranks(to_rank_zero, 3, transport)
+
+
+def after_a_third_has_left(store, rank, size):
+    with join(store, rank, size, "auto") as comm:
+        if rank == 2:
+            comm.close()
+        store.barrier("left", rank, size)
+        if rank == 0:
+            comm.send(message(0, 1, 100_000), 1)
+        if rank == 1:
+            x = np.empty(100_000, np.int64)
+            comm.recv(x, 0)
+            assert np.array_equal(x, message(0, 1, 100_000))
+
+
+def test_two_ranks_talk_after_a_third_has_left():
+    run_ranks(after_a_third_has_left, 3)
+
+
+def wrong_size(store, rank, size):
+    comm = join(store, rank, size, "auto")
+    x = np.ones(100_000 + rank)
+    with pytest.raises(
+        lpcoll.MismatchError, match=r"sends 100000 float64.*expects 100001"
+    ) as caught:
+        comm.recv(x, 0) if rank else comm.send(2 * x, 1)
+    assert (x == 1).all()
+    return caught.value.rank
+
+
+def test_a_receive_of_another_size_is_a_mismatch():
+    assert run_ranks(wrong_size, 2) == [1, 0]
+
+
+def sender_ends(store, rank, size, transport, how):
+    comm = join(store, rank, size, transport)
+    x = np.ones(1)
+    comm.send(x, 0) if rank else comm.recv(x, 1)
+    if rank == 1:
+        return os.kill(os.getpid(), signal.SIGKILL) if how == "dies" else comm.close()
+    with pytest.raises(lpcoll.PeerError) as caught:
+        comm.recv(x, 1)
+    return caught.value.rank
+
+
+@transports
+@pytest.mark.parametrize("how", ["dies", "closes"])
+def test_a_receive_from_a_rank_that_is_gone(transport, how):
+    assert run_ranks(sender_ends, 2, transport, how, killed=[1])[0] == 1
+
+
+def nobody_sends(store, rank, size):
+    comm = join(store, rank, size, "auto", timeout=3)
+    if rank == 0:
+        with pytest.raises(lpcoll.TimeoutError, match="recv with tag 5 for any rank"):
+            comm.recv(np.ones(1), tag=5)
+    store.barrier("done", rank, size)
+
+
+def test_a_receive_has_a_deadline():
+    run_ranks(nobody_sends, 2)
+
+
+def aborts(store, rank, size):
+    comm = join(store, rank, size, "auto")
+    request = comm.irecv(np.ones(1))
+    store.barrier("posted", rank, size)
+    if rank == 0:
+        comm.abort()
+    with pytest.raises(lpcoll.Error, match="aborted") as caught:
+        request.wait()
+    return type(caught.value)
+
+
+def test_abort_ends_pending_receives_everywhere():
+    assert run_ranks(aborts, 2) == [lpcoll.Error, lpcoll.PeerError]
