@@ -154,13 +154,15 @@ class Reduction(Operands):
         inputs = x if is_list(x) else [x]
         super().__init__(len(inputs), x if out is None else out)
         outputs = one_each("out", out, self.count)
-        for each in zip(inputs, outputs, one_each("codec", codec, self.count), strict=True):
-            self._add_pair(*each)
+        codecs = one_each("codec", codec, self.count)
+        targets = [self._add_pair(*each) for each in zip(inputs, outputs, codecs, strict=True)]
+        if self._staged:
+            _check_strided_outputs(targets)
         self.add_feedback(feedback, 0, self.count)
         if out is not None:
             self._scalar = None
 
-    def _add_pair(self, x: Any, out: Any, codec: str | Codec | None) -> None:
+    def _add_pair(self, x: Any, out: Any, codec: str | Codec | None) -> Array:
         if isinstance(x, _SCALARS):
             raise TypeError("a list means several arrays; for several numbers, pass np.array(x)")
         if out is None:
@@ -171,6 +173,7 @@ class Reduction(Operands):
             _check_strided_overlap(source, target)
         dense = source.dense()
         self.add(dense, self.stage(target, None if dense is source else dense), codec)
+        return target
 
     def result(self) -> Any:
         returned = super().result()
@@ -190,6 +193,13 @@ def _scalar_array(x: Any, op: str) -> Any:
     if not -(2**63) <= x < 2**63:
         raise ValueError(f"{x} does not fit into int64; pass a float")
     return np.array(x, np.int64)
+
+
+def _check_strided_outputs(targets: list[Array]) -> None:
+    for staged in (target for target in targets if not target.is_dense):
+        others = (target for target in targets if target is not staged)
+        if any(np.shares_memory(staged.values, other.values) for other in others):
+            raise ValueError("the arrays overlap: each output must be apart from all the others")
 
 
 def _check_strided_overlap(source: Array, target: Array) -> None:
