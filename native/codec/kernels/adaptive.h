@@ -26,17 +26,18 @@ LP_INLINE vfloat rotation_factors(size_t at)
 /* The Walsh-Hadamard transform of each of `blocks` blocks. It is its own inverse, times 32. */
 LP_INLINE void hadamard(vfloat *vectors, int blocks)
 {
+    int count = blocks * BLOCK_VECTORS, pairs = count / 2;
     UNROLLED for (int stride = 1; stride < LANES; stride *= 2)
     {
         vint upper = mask_of((lane_numbers() & stride) != 0);
-        UNROLLED for (int i = 0; i < blocks * BLOCK_VECTORS; i++)
+        UNROLLED for (int i = 0; i < count; i++)
         {
             vectors[i] = swap_lanes(vectors[i], stride) + flip_signs(vectors[i], upper);
         }
     }
     UNROLLED for (int stride = 1; stride < BLOCK_VECTORS; stride *= 2)
     {
-        UNROLLED for (int pair = 0; pair < blocks * BLOCK_VECTORS / 2; pair++)
+        UNROLLED for (int pair = 0; pair < pairs; pair++)
         {
             int i = pair + (pair & -stride);
             vfloat lower = vectors[i], upper = vectors[i + stride];
