@@ -1,5 +1,6 @@
 """lpcoll in PyTorch: quantized gradients for DDP and FSDP2, and a process group backend."""
 
+import _lpcoll_torch
 from lpcoll.torch._compress import compress
 from lpcoll.torch._ddp import hook
 from lpcoll.torch._state import HookState
@@ -11,3 +12,5 @@ __all__ = [
     "compress",
     "hook",
 ]
+
+_lpcoll_torch.register()  # in case torch was told not to load backends by itself

@@ -128,6 +128,7 @@ class BucketReducer:
         arrays = [self._arrived.pop(name) for name in names]
         codecs = [gradients.codec_for(name) for name in names]
         feedback = list(map(gradients.feedback_for, names, codecs))
+        gradients.seed_next_call(comm, names[0])
         request = comm.iallreduce(arrays, op="avg", codec=codecs, feedback=feedback)
         exact_bytes = 2 * sum(array.nbytes for array in arrays) * (comm.size - 1) // comm.size
         self._calls.append(_Call(request, exact_bytes, any(codec != EXACT for codec in codecs)))

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
-from lpcoll.torch import _models
+from lpcoll.torch import _fsdp, _models
 from lpcoll.torch._ddp import hook
 from lpcoll.torch._state import HookState
 
@@ -14,10 +15,29 @@ def compress(
     model: torch.nn.Module,
     codec: str | Codec = "adaptive:bits=8",
     error_feedback: bool = False,
+    *,
+    weight_codec: str | Codec | None = None,
     **options: Any,
 ) -> HookState:
-    """Quantize a DDP model's gradients from now on. Every rank must call it alike."""
+    """Quantize a DDP or FSDP2 model's gradients from now on. Every rank must call it alike.
+
+    `weight_codec` quantizes FSDP2's all-gather of the weights too; the shards that the optimizer
+    updates keep their precision. The other arguments are `HookState`'s.
+    """
     model = _models.unwrap(model)
+    if not isinstance(model, DistributedDataParallel):
+        weights = None if weight_codec is None else Codec(weight_codec)
+        state = HookState(model, codec, error_feedback, **options)
+        _fsdp.install(model, state._gradients, weights, state._communicator_options)
+        return state
+
+    if weight_codec is not None:
+        raise ValueError("weight_codec is for FSDP2; DDP sends only gradients, so leave it out")
+    if model._comm_hooks:
+        raise ValueError(
+            "the model has a communication hook already, and DDP takes only one; to change "
+            "lpcoll's codec, set state.codec"
+        )
     state = HookState(model, codec, error_feedback, **options)
     model.register_comm_hook(state, hook)
     return state

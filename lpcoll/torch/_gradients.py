@@ -1,15 +1,22 @@
 """The codec and the residual of each gradient, from step to step. DDP and FSDP2 share this."""
 
+import zlib
 from typing import Any
 
+import torch
+from _lpcoll import lib
+
 from lpcoll._codec import Codec
+from lpcoll._communicator import Communicator
 from lpcoll._feedback import ErrorFeedback
 from lpcoll.torch._policy import EXACT
 from lpcoll.torch._tally import Tally
 
+KEY_SEPARATOR = "+"
+
 
 class Gradients:
-    """A key names what is reduced as one array: for DDP, a parameter."""
+    """A key names what is reduced as one array: a parameter, or for FSDP2 several."""
 
     def __init__(
         self,
@@ -25,7 +32,7 @@ class Gradients:
         self.steps = 0
         self.loss_scale = 1.0  # the units of the residuals
         self.residuals: dict[str, ErrorFeedback] = {}
-        self.residual_sizes: dict[str, int] = {}  # for every key that may have one
+        self.residual_sizes: dict[str, int] = {}  # for each parameter that a key may name
         self.tally = Tally()
         self._warmup_steps = warmup_steps
         self._grad_scaler = grad_scaler
@@ -47,12 +54,18 @@ class Gradients:
             self.residuals[key] = ErrorFeedback()
         return self.residuals[key]
 
+    def seed_next_call(self, comm: Communicator, key: str) -> None:
+        """Tie random rounding to the step and the key: a resumed run has other call numbers."""
+        lib.lp_comm_set_draw(comm._handle.comm, (self.steps + 1) << 32 | zlib.crc32(key.encode()))
+
     def check_residual(self, key: str, size: int) -> None:
         """Refuse a saved residual that does not fit this model."""
-        if self.residual_sizes.get(key) != size:
+        names = [key] if key in self.residual_sizes else key.split(KEY_SEPARATOR)
+        needed = sum(self.residual_sizes.get(name, 0) for name in names)
+        if size != needed:
             raise ValueError(
                 f"the state is another model's: it has a residual of {size} values for {key}, "
-                f"and this model has {self.residual_sizes.get(key, 'none')}"
+                f"and this model has {needed}"
             )
 
     def begin_step(self) -> None:
@@ -71,6 +84,6 @@ class Gradients:
         self.steps += 1
 
 
-def overflows(gradient: Any) -> bool:
+def overflows(gradient: torch.Tensor) -> bool:
     """Tell whether a tensor holds an Inf or NaN, mostly without allocating."""
     return not (gradient.sum().isfinite() or gradient.isfinite().all())

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from lpcoll._communicator import Communicator
 from lpcoll._meeting import Meeting
+from lpcoll.torch._backend import ProcessGroup
 
 
 def connect(group: dist.ProcessGroup, **options: Any) -> Communicator:
@@ -26,6 +27,8 @@ def connect(group: dist.ProcessGroup, **options: Any) -> Communicator:
 
 def _timeout_of(group: dist.ProcessGroup) -> dict[str, float]:
     """torch has no public way to ask, and not every backend can tell."""
+    if isinstance(group, ProcessGroup):
+        return {"timeout": group.timeout}
     try:
         return {"timeout": group._get_backend(torch.device("cpu")).options._timeout.total_seconds()}
     except (AttributeError, RuntimeError):

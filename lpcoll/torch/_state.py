@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
-from lpcoll._communicator import Communicator
 from lpcoll._feedback import ErrorFeedback
 from lpcoll.torch import _groups, _models
 from lpcoll.torch._buckets import BucketReducer
@@ -68,17 +67,11 @@ class HookState:
             grad_scaler,
         )
         self._place = dist.get_rank(), dist.get_world_size()
-        self._options = options
-        self._communicators: dict[dist.ProcessGroup, Communicator] = {}
+        self._communicator_options = options
         self._buckets: BucketReducer | None = None
         if isinstance(model, DistributedDataParallel):
-            comm = self._connect(model.process_group)
+            comm = _groups.connect(model.process_group, **options)
             self._buckets = BucketReducer(model, parameters, comm, self._gradients)
-
-    def _connect(self, group: dist.ProcessGroup) -> Communicator:
-        if group not in self._communicators:
-            self._communicators[group] = _groups.connect(group, **self._options)
-        return self._communicators[group]
 
     @property
     def codec(self) -> Codec:

@@ -1,0 +1,68 @@
+"""torch's reduce ops and sparse sums, in terms of what the core has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lpcoll._communicator import Communicator
+
+_CORE_OPS = {
+    "SUM": "sum",
+    "PREMUL_SUM": "sum",
+    "AVG": "avg",
+    "MIN": "min",
+    "MAX": "max",
+    "PRODUCT": "prod",
+}
+_BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+
+Fold = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def _name(op: Any) -> str:
+    """An op is a `ReduceOp`, or the `RedOpType` within one."""
+    return str(getattr(op, "op", op).name)
+
+
+def core_op(op: dist.ReduceOp) -> str:
+    """Return the core's op for one that is not bitwise. Its input must be `premultiplied`."""
+    if _name(op) not in _CORE_OPS:
+        raise ValueError(f"ReduceOp.{_name(op)} is not supported; use {', '.join(_CORE_OPS)}")
+    return _CORE_OPS[_name(op)]
+
+
+def premultiplied(tensor: torch.Tensor, op: dist.ReduceOp) -> torch.Tensor:
+    """Return what this rank adds to the reduction."""
+    if _name(op) != "PREMUL_SUM":
+        return tensor
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(f"ReduceOp.PREMUL_SUM needs floats, not {tensor.dtype}")
+    _, factor = op.__getstate__()  # older releases have no `factor`
+    return tensor.detach() * float(factor)
+
+
+def bitwise_fold(op: dist.ReduceOp, tensor: torch.Tensor) -> Fold | None:
+    """Return the function for an op that the core lacks, to apply once all inputs are here."""
+    fold: Fold | None = _BITWISE_OPS.get(_name(op))
+    if fold and (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(f"ReduceOp.{_name(op)} needs integers or bool, not {tensor.dtype}")
+    return fold
+
+
+def sparse_sum(comm: Communicator, tensor: torch.Tensor, op: dist.ReduceOp) -> torch.Tensor:
+    """Return the exact sum of a sparse tensor over all ranks."""
+    if _name(op) != "SUM":
+        raise ValueError(f"sparse tensors are reduced only with ReduceOp.SUM, not {_name(op)}")
+    mine = tensor.detach().coalesce()
+    counts = comm.allgather(torch.tensor([mine._nnz()]), torch.empty(comm.size, dtype=torch.int64))
+
+    def gather_rows(rows: torch.Tensor) -> torch.Tensor:
+        padded = rows.new_zeros(comm.size, int(counts.max()), *rows.shape[1:])
+        padded[comm.rank, : len(rows)] = rows
+        comm.allgather(padded[comm.rank], padded, codec="exact")
+        return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
+
+    indices, values = gather_rows(mine.indices().T).T, gather_rows(mine.values())
+    return torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=True).coalesce()

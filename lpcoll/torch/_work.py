@@ -1,0 +1,111 @@
+"""torch's `Work` and futures, over lpcoll's requests."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lpcoll._errors import TimeoutError
+from lpcoll._meeting import _until
+from lpcoll._request import Request
+
+_completers: set[threading.Thread] = set()
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """Done once its requests are, and `finish` has put their results into `tensors`."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request] = (),
+        tensors: Sequence[torch.Tensor] = (),
+        finish: Callable[[], object] | None = None,
+    ) -> None:
+        super().__init__()
+        self._requests = requests
+        self._tensors = list(tensors)
+        self._finish = finish
+        self._finishing = threading.Lock()
+        self._future: torch.futures.Future | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else 0
+        if seconds > 0 and not any(
+            self.is_completed() for _ in _until(time.monotonic() + seconds, longest_pause=0.002)
+        ):
+            raise TimeoutError(f"the operation has not finished within {seconds:g} s")
+        for request in self._requests:
+            request.wait()
+        with self._finishing:
+            if self._finish:
+                self._finish()
+                self._finish = None
+        return True
+
+    def is_completed(self) -> bool:
+        try:
+            return all(request.test() for request in self._requests) and self.wait()
+        except Exception:
+            return True  # wait() and exception() tell
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._tensors
+
+    def _source_rank(self) -> int:
+        (receive,) = self._requests
+        return int(receive.wait())
+
+    source_rank = _source_rank
+
+    def get_future(self) -> torch.futures.Future:
+        if self._future is None:
+            # C++ takes the error of Future.set_exception() for a value, and DDP then crashes.
+            # So the result comes from a callback, whose errors are errors there too.
+            trigger = torch.futures.Future()
+            self._future = trigger.then(lambda _: self.result())
+            if self.is_completed():
+                trigger.set_result(None)
+            else:
+                _trigger_on_thread(trigger)
+        return self._future
+
+
+def _trigger_on_thread(trigger: torch.futures.Future) -> None:
+    """Each future gets a thread, since its callbacks may wait for later ones, as PowerSGD's do."""
+
+    def complete() -> None:
+        try:
+            trigger.set_result(None)  # runs the callback that waits, and then the user's
+        finally:
+            _completers.discard(thread)
+
+    thread = threading.Thread(target=complete, name="lpcoll-future", daemon=True)
+    _completers.add(thread)
+    thread.start()
+
+
+def join_completers() -> None:
+    """Wait for all futures' threads. One that is inside torch as Python ends aborts the process."""
+    for thread in list(_completers):
+        thread.join()
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy on any thread: autograd's modes are the caller's thread's only."""
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(source if source.is_sparse else source.reshape(target.shape))
