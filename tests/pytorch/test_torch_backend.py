@@ -1,0 +1,311 @@
+"""The "lpcoll" backend, where PyTorch's own suite does not look."""
+
+import functools
+import os
+import signal
+import sys
+from datetime import timedelta
+
+import pytest
+from harness import run
+from torch_models import backward, loss, mlp, reference_gradients, train
+from torch_ranks import dist, flat, identical_on_all_ranks, on_ranks, relative_error, torch
+
+import lpcoll
+
+DDP = torch.nn.parallel.DistributedDataParallel
+Op = dist.ReduceOp
+on_lpcoll = functools.partial(on_ranks, backend="lpcoll")
+
+
+def values(rank, *shape, dtype=torch.float32):
+    """Small whole numbers, whose sums and products do not depend on the order."""
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(1, 6, shape, generator=generator).to(dtype)
+
+
+def run_collectives(group, dtype, async_op):
+    """Return the outputs of every collective that Gloo has too, some of them not contiguous."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    outputs, works = {}, []
+
+    def mine(*shape):
+        return values(rank, *shape, dtype=dtype)
+
+    def call(function, output, *arguments, keep=True, **options):
+        works.append(function(output, *arguments, **options, group=group, async_op=async_op))
+        if keep:
+            outputs[f"{len(works)}: {function.__name__} {options}"] = output
+
+    ops = [Op.SUM, Op.PRODUCT, Op.MIN, Op.MAX]
+    for op in ops + ([Op.AVG] if dtype.is_floating_point else [Op.BAND, Op.BOR, Op.BXOR]):
+        call(dist.all_reduce, mine(4, 5), op=op)
+        call(dist.reduce, mine(7), 1, op=op, keep=rank == 1)
+        call(dist.reduce_scatter_single, mine(2, 3), mine(2 * size, 3), op=op)
+    call(dist.all_reduce, mine(4, 5).T)
+    call(dist.all_reduce, mine(0))
+    call(dist.broadcast, mine(4, 5).T, 2)
+    call(dist.all_gather, [mine(2, 3) for _ in range(size)], mine(2, 3))
+    call(dist.all_gather_single, mine(2 * size, 3), mine(2, 3))
+    call(dist.reduce_scatter, mine(4), list(mine(size, 4)))
+    call(dist.scatter, mine(4), list(mine(size, 4)) if rank == 1 else None, 1)
+    call(dist.all_to_all_single, mine(2 * size, 3), mine(2 * size, 3))
+    uneven = [rank + peer for peer in range(size)]
+    call(dist.all_to_all_single, mine(sum(uneven), 2), mine(sum(uneven), 2), uneven, uneven)
+    outputs["gather"] = [mine(3) for _ in range(size)] if rank == 2 else None
+    call(dist.gather, mine(3), outputs["gather"], 2)
+    for work in filter(None, works):
+        work.wait()
+    return outputs
+
+
+@on_lpcoll(3)
+def test_collectives_give_what_gloo_gives():
+    gloo = dist.new_group(backend="gloo")
+    for dtype in (torch.float32, torch.int64):
+        expected = run_collectives(gloo, dtype, async_op=False)
+        for async_op in (False, True):
+            torch.testing.assert_close(run_collectives(None, dtype, async_op), expected)
+
+
+@on_lpcoll(3)
+def test_collectives_that_gloo_lacks():
+    rank = dist.get_rank()
+    x = values(rank, 5)
+    dist.all_reduce(x, Op.PREMUL_SUM(0.5))
+    assert torch.equal(x, sum(values(peer, 5) for peer in range(3)) / 2)
+
+    uneven = [torch.zeros(peer + 1) for peer in range(3)]
+    dist.all_gather(uneven, values(rank, rank + 1))
+    torch.testing.assert_close(uneven, [values(peer, peer + 1) for peer in range(3)])
+    share = torch.zeros(rank + 1)
+    dist.reduce_scatter(share, uneven)
+    assert torch.equal(share, 3 * values(rank, rank + 1))
+    received = [torch.zeros(rank + 1) for _ in range(3)]
+    dist.all_to_all(received, [torch.full([peer + 1], float(rank)) for peer in range(3)])
+    assert [part.tolist() for part in received] == [[peer] * (rank + 1) for peer in range(3)]
+
+    narrow = values(rank, 6, dtype=torch.float8_e4m3fn)
+    dist.broadcast(narrow, 1)
+    assert torch.equal(narrow.float(), values(1, 6))
+
+
+@on_lpcoll(2)
+def test_objects_and_batched_point_to_point():
+    rank, peer = dist.get_rank(), 1 - dist.get_rank()
+    objects = [{"from": rank}, "x" * 1000 * rank]
+    dist.broadcast_object_list(objects, 1)
+    assert objects == [{"from": 1}, "x" * 1000]
+
+    received = torch.zeros(1_000_000)
+    exchange = [
+        dist.P2POp(dist.isend, values(rank, 1_000_000), peer),
+        dist.P2POp(dist.irecv, received, peer),
+    ]
+    for work in dist.batch_isend_irecv(exchange):
+        work.wait()
+    assert torch.equal(received, values(peer, 1_000_000))
+
+
+@on_lpcoll(2)
+def test_only_large_sums_in_a_group_that_asks_for_it_are_lossy():
+    lossy = dist.new_group(pg_options={"codec": "int8"})
+
+    def noise(rank, count):
+        return torch.randn(count, generator=torch.Generator().manual_seed(rank))
+
+    def error(collective, count, expected, **options):
+        x = noise(dist.get_rank(), count)
+        collective(x, **options)
+        return relative_error(x, expected)
+
+    total = noise(0, 8192) + noise(1, 8192)
+    assert error(dist.all_reduce, 8192, total) == 0
+    assert 0 < error(dist.all_reduce, 8192, total, group=lossy) < 0.02
+    assert error(dist.all_reduce, 100, noise(0, 100) + noise(1, 100), group=lossy) == 0
+    assert error(dist.broadcast, 8192, noise(0, 8192), src=0, group=lossy) == 0
+    largest = torch.maximum(noise(0, 8192), noise(1, 8192))
+    assert error(dist.all_reduce, 8192, largest, op=Op.MAX, group=lossy) == 0
+
+
+@on_lpcoll(2)
+def test_stock_ddp_and_join():
+    # Without the first world size, DDP's reducer uses a Work that Python has long let go of.
+    model = DDP(mlp(), bucket_cap_mb=0.03)
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(2 + 2 * dist.get_rank()):
+            backward(model, step)
+            expected = reference_gradients(mlp(), step, [0, 1] if step < 2 else [1])
+            torch.testing.assert_close([p.grad for p in model.parameters()], [*expected.values()])
+
+
+@on_lpcoll(2)
+def test_callbacks_may_wait_for_collectives_of_their_own():
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+    def train_on(group):
+        model = DDP(mlp(), process_group=group)
+        state = powerSGD_hook.PowerSGDState(group, 2, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        train(model, range(5))
+        return flat(model.parameters())
+
+    torch.testing.assert_close(train_on(None), train_on(dist.new_group(backend="gloo")))
+
+
+@on_lpcoll(2)
+def test_another_thread_delivers_into_inference_tensors_and_parameters():
+    with torch.inference_mode():
+        outputs = [torch.zeros(3), torch.zeros(3)]
+    for parts in (outputs, [torch.nn.Parameter(torch.zeros(3)) for _ in range(2)]):
+        # Rank 0 has its future before rank 1 starts, so a thread has to complete it.
+        if dist.get_rank() == 1:
+            dist.recv(torch.zeros(1), 0)
+        future = dist.all_gather(parts, values(dist.get_rank(), 3), async_op=True).get_future()
+        if dist.get_rank() == 0:
+            dist.send(torch.zeros(1), 1)
+        future.wait()
+        assert [part.tolist() for part in parts] == [values(peer, 3).tolist() for peer in range(2)]
+
+
+@on_lpcoll(2)
+def test_results_arrive_even_if_nobody_waits():
+    parts = [torch.zeros(3), torch.zeros(3)]
+    dist.all_gather(parts, values(dist.get_rank(), 3), async_op=True)
+    dist.barrier()
+    torch.testing.assert_close(parts, [values(0, 3), values(1, 3)])
+
+    total = torch.ones(1_000_000)
+    dist.all_reduce(total, async_op=True)
+    dist.destroy_process_group()
+    assert total.eq(2).all()
+
+
+@on_lpcoll(2)
+def test_a_wait_can_time_out_and_be_repeated():
+    x = torch.ones(2)
+    if dist.get_rank() == 0:
+        work = dist.all_reduce(x, async_op=True)
+        with pytest.raises(lpcoll.TimeoutError):
+            work.wait(timedelta(milliseconds=20))
+        assert not work.is_completed()
+        dist.send(torch.zeros(1), 1)
+        assert work.wait()
+        assert work.is_completed()
+    else:
+        dist.recv(torch.zeros(1), 0)
+        dist.all_reduce(x)
+    assert x.tolist() == [2, 2]
+
+
+@on_lpcoll(2, killed=[1])
+def test_a_dead_peer_is_an_exception_in_ddp_and_everywhere_else():
+    model = DDP(mlp())
+    train(model, range(2))
+    output = loss(model, 2)
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="lost rank 1"):
+        output.backward()
+    with pytest.raises(lpcoll.PeerError):
+        dist.barrier()
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    with pytest.raises(lpcoll.PeerError):
+        work.wait()
+    assert not work.is_success()
+    dist.destroy_process_group()
+
+
+@on_lpcoll(2)
+def test_abort_ends_the_peers_wait():
+    if dist.get_rank() == 0:
+        dist.recv(torch.zeros(1), 1)
+        dist.group.WORLD.abort()
+    else:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        dist.isend(torch.zeros(1), 0)
+        with pytest.raises(lpcoll.Error):
+            work.wait()
+
+
+@on_lpcoll(4)
+def test_device_mesh_dtensor_and_names():
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    whole = values(0, 6, 4)
+    tensor = distribute_tensor(values(dist.get_rank(), 6, 4), mesh, [Shard(0), Shard(1)])
+    assert torch.equal(tensor.full_tensor(), whole)
+    partial = DTensor.from_local(whole, mesh, [Partial(), Partial()])
+    assert torch.equal(partial.redistribute(mesh, [Replicate(), Shard(0)]).full_tensor(), 4 * whole)
+
+    group = mesh.get_group("tp")
+    assert (group.name(), group.group_desc) == ("lpcoll", "mesh_tp")
+    assert dist.distributed_c10d._resolve_process_group(group.group_name) is group
+
+
+@on_lpcoll(2)
+def test_compiled_collectives():
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def doubled_sum(x):
+        x = 2 * x
+        dist.all_reduce(x)
+        return x
+
+    assert torch.equal(doubled_sum(values(dist.get_rank(), 5)), 2 * (values(0, 5) + values(1, 5)))
+
+
+@on_lpcoll(2)
+def test_distributed_checkpoints(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.fsdp import fully_shard
+
+    trained, loaded = fully_shard(mlp()), fully_shard(mlp())
+    train(trained, range(2))
+    checkpoint.save(trained.state_dict(), checkpoint_id=tmp_path)
+    checkpoint.load(loaded.state_dict(), checkpoint_id=tmp_path)
+    weights = loaded[0].weight.full_tensor()
+    assert torch.equal(weights, trained[0].weight.full_tensor())
+    assert not torch.equal(weights, mlp()[0].weight)
+    assert identical_on_all_ranks([weights])
+
+
+@on_lpcoll(1)
+def test_bad_arguments_say_what_would_be_right_and_leave_the_group_usable():
+    x = torch.ones(2)
+    for call, error, message in (
+        (lambda: dist.all_reduce(x, Op.BXOR), TypeError, "needs integers"),
+        (lambda: dist.all_reduce(x.to_sparse(), Op.MAX), ValueError, "only with ReduceOp.SUM"),
+        (lambda: dist.all_gather([x, x], x), ValueError, "one for each of 1 ranks"),
+        (lambda: dist.gather(x, [torch.ones(3)]), ValueError, "each needs 2"),
+        (lambda: dist.group.WORLD.allreduce([x.to("meta")]), TypeError, "not in host memory"),
+        (lambda: dist.new_group(pg_options="int8"), TypeError, "must be a dict"),
+        (lambda: dist.new_group(pg_options={"codec": "int99"}), ValueError, "int99"),
+    ):
+        with pytest.raises(error, match=message):
+            call()
+    dist.all_reduce(x)
+    assert x.tolist() == [1, 1]
+
+
+@pytest.mark.torch_slow
+def test_the_backend_needs_no_import_and_leaves_other_programs_alone():
+    script = """if True:
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert dist.group.WORLD.name() == "gloo"
+        dist.destroy_process_group()
+        assert "lpcoll" not in sys.modules
+        dist.init_process_group("lpcoll", store=dist.HashStore(), rank=0, world_size=1)
+        print(dist.all_reduce(torch.ones(1), async_op=True).get_future().wait())
+    """
+    done = run(sys.executable, "-c", script, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert (done.returncode, done.stdout) == (0, "[tensor([1.])]\n"), done.stderr
+
+
+@pytest.mark.parametrize("torch_distributed", [None, object()])
+def test_the_entry_point_cannot_break_import_torch(monkeypatch, torch_distributed):
+    import _lpcoll_torch
+
+    monkeypatch.setitem(sys.modules, "torch.distributed", torch_distributed)
+    assert _lpcoll_torch.register() is None

@@ -1,0 +1,96 @@
+"""HookState's state_dict: resuming, its stored format, and states that do not fit."""
+
+import io
+from pathlib import Path
+
+import pytest
+from torch_models import mlp, train
+from torch_ranks import dist, flat, from_all_ranks, on_ranks, torch
+
+from lpcoll.torch import compress
+
+DDP = torch.nn.parallel.DistributedDataParallel
+GOLDEN = Path(__file__).parents[1] / "data" / "hook-state-v1.pt"
+
+
+def saved_and_loaded(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("codec", ["adaptive:bits=4", "int4:rounding=stochastic"])
+@on_ranks(3)
+def test_a_resumed_run_has_the_same_bits(codec):
+    def start(**options):
+        # Large enough for several calls, which start in another order after the rebuild.
+        model = DDP(mlp(width=1100, layers=4), **options)
+        return model, compress(model, "int8", error_feedback=True, warmup_steps=1)
+
+    model, state = start(bucket_cap_mb=1)
+    state.codec = codec
+    train(model, range(3))
+    weights, hook_state = saved_and_loaded([model.state_dict(), state.state_dict()])
+    train(model, range(3, 5))
+
+    resumed, resumed_state = start(bucket_cap_mb=6)
+    resumed.load_state_dict(weights)
+    resumed_state.load_state_dict(hook_state)
+    train(resumed, range(3, 5))
+    assert torch.equal(flat(resumed.parameters()), flat(model.parameters()))
+    assert resumed_state.stats().steps == 5
+
+
+@on_ranks(2)
+def test_random_rounding_differs_from_step_to_step():
+    model = DDP(mlp())
+    compress(model, "int4:rounding=stochastic")
+    results = []
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.ones(96)).sum().backward()
+        results.append(model.module[0].weight.grad.clone())
+    assert not torch.equal(*results)
+
+
+@on_ranks(1)
+def test_format_version_1_still_loads_and_is_still_written():
+    golden = torch.load(GOLDEN)
+    state = compress(DDP(mlp(width=8, layers=1)), error_feedback=True, exact_below=0)
+    state.load_state_dict(golden)
+    assert (state.stats().steps, str(state.codec)) == (7, "int4")
+
+    written = state.state_dict()
+    residuals = {"0.weight": torch.arange(64) / 64, "0.bias": -torch.arange(8) / 8}
+    for each in (golden, written):
+        torch.testing.assert_close(each.pop("residuals"), residuals, rtol=0, atol=0)
+    assert written == golden
+
+
+@on_ranks(2)
+def test_another_ranks_residuals_are_dropped_with_a_warning():
+    model = DDP(mlp())
+    state = compress(model, "int4", error_feedback=True)
+    train(model, range(2))
+    theirs = from_all_ranks(state.state_dict())[1 - dist.get_rank()]
+    with pytest.warns(UserWarning, match=r"one state_dict\(\) on each rank"):
+        state.load_state_dict(theirs)
+    assert state.state_dict()["residuals"] == {}
+    assert state.stats().steps == 2
+
+
+@on_ranks(1)
+def test_a_bad_state_is_refused_and_changes_nothing():
+    state = compress(DDP(mlp(width=8, layers=1)), "int8", error_feedback=True)
+    before, golden = state.state_dict(), torch.load(GOLDEN)
+    for bad, error, message in (
+        ("hook.pt", TypeError, "must be a dict"),
+        ({"0.weight": torch.zeros(8, 8)}, ValueError, "lacks version"),
+        (golden | {"version": 2}, ValueError, "upgrade lpcoll"),
+        (golden | {"residuals": {"0.weight": torch.zeros(9)}}, ValueError, "another model's"),
+        (golden | {"residuals": {"head": torch.zeros(8)}}, ValueError, "another model's"),
+        (golden | {"residuals": {"0.bias": torch.full([8], torch.inf)}}, ValueError, "damaged"),
+    ):
+        with pytest.raises(error, match=message):
+            state.load_state_dict(bad)
+        assert state.state_dict() == before

@@ -1,0 +1,68 @@
+"""The examples and the benchmark, under real launchers."""
+
+import importlib.util
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from harness import mpirun, run
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+
+
+def needs_torch(test):
+    missing = importlib.util.find_spec("torch") is None
+    return pytest.mark.torch_slow(pytest.mark.skipif(missing, reason="needs PyTorch")(test))
+
+
+def check_training(done):
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss ([-+.e\d]+)", done.stdout)]
+    assert losses[-1] < losses[0] / 3, done.stdout
+
+
+def check_training_and_savings(done, factor):
+    check_training(done)
+    sent, saved = map(float, re.search(r"sent (.*) MB, saved (.*) MB", done.stdout).groups())
+    assert sent + saved > factor * sent
+
+
+def test_numpy_example():
+    done = mpirun(4, sys.executable, EXAMPLES / "numpy_mpi4py.py")
+    check_training(done)
+    assert "8.25 bits per value" in done.stdout
+
+
+@needs_torch
+@pytest.mark.parametrize(("example", "factor"), [("ddp.py", 7), ("fsdp2.py", 2)])
+def test_example_under_torchrun_without_mpi(tmp_path, example, factor):
+    (tmp_path / "mpi4py.py").write_text("raise ImportError('there is no MPI here')")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    check_training_and_savings(run(*torchrun, *meeting, EXAMPLES / example, env=env), factor)
+
+
+@needs_torch
+def test_ddp_example_under_mpirun():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    script = 'RANK=${OMPI_COMM_WORLD_RANK:-$PMI_RANK} WORLD_SIZE=2 exec "$0" "$1"'
+    done = mpirun(2, "sh", "-c", script, sys.executable, EXAMPLES / "ddp.py", env=env)
+    check_training_and_savings(done, 7)
+
+
+@needs_torch
+@pytest.mark.usefixtures("lab")  # skips where network namespaces cannot be made
+def test_the_benchmark_prints_its_table():
+    if "Open MPI" not in mpirun(1, "--version").stdout:
+        pytest.skip("tools/netlab needs Open MPI")
+    done = run(sys.executable, ROOT / "bench/ddp_step.py", "--steps=1", "--codecs=int8")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^\| lpcoll int8 \| \d+ \| [.\d]+ \| [.\d]+ \|$", done.stdout, re.MULTILINE)

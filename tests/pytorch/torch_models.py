@@ -1,0 +1,75 @@
+"""A small model and its data, the same in every process."""
+
+import contextlib
+
+from torch_ranks import dist, torch
+
+nn = torch.nn
+
+
+class Layer(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def mlp(width=96, layers=3):
+    """Its weights are large enough to be quantized, and its biases are not."""
+    torch.manual_seed(0)
+    return nn.Sequential(*(Layer(width, width) for _ in range(layers)))
+
+
+def loss(model, step, rank=None):
+    """The loss on one rank's batch of a step; by default, this rank's."""
+    rank = dist.get_rank() if rank is None else rank
+    weight = next(model.parameters())
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    batch = torch.randn(8, weight.shape[-1], generator=generator).to(weight.dtype)
+    return model(batch).float().square().mean()
+
+
+def reference_gradients(model, step, ranks=None):
+    """The mean gradient of all ranks' batches, by name, from this process alone."""
+    ranks = range(dist.get_world_size()) if ranks is None else ranks
+    model.zero_grad()
+    (sum(loss(model, step, rank) for rank in ranks) / len(ranks)).backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def backward(model, step):
+    model.zero_grad()
+    loss(model, step).backward()
+
+
+def train(model, steps, scaler=None):
+    """Plain SGD, which has no state of its own."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for step in steps:
+        optimizer.zero_grad()
+        scaler.scale(loss(model, step)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def _make_one_gradient_infinite(layer, inputs, output):
+    # Unseen by the loss, so that only this one value of the gradient overflows.
+    zero = layer.weight[0, 0] - layer.weight[0, 0].detach()
+    zero.register_hook(lambda gradient: gradient + torch.inf)
+    return output + zero
+
+
+def check_one_inf_skips_one_step(model, layer, state, local_values):
+    """Rank 1 gets one Inf in the gradient of `layer`, in step 2."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    skipped = []
+    for step in range(6):
+        before = local_values()
+        with contextlib.ExitStack() as hooks:
+            if step == 2 and dist.get_rank() == 1:
+                hook = layer.register_forward_hook(_make_one_gradient_infinite, prepend=True)
+                hooks.enter_context(hook)
+            train(model, [step], scaler)
+        skipped.append(torch.equal(before, local_values()))
+        assert bool(state.state_dict()["residuals"]) == (step != 2)
+    assert skipped == [False, False, True, False, False, False]
+    assert scaler.get_scale() == 512

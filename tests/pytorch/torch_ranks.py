@@ -1,0 +1,79 @@
+"""Runs a test's body on several ranks of torch.distributed.
+
+Importing torch takes seconds, so one process does that once, and forks fresh ranks for each test.
+A test module imports this one first, which skips it if there is no torch.
+"""
+
+import functools
+import importlib
+import multiprocessing
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+
+import harness
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed", exc_type=ImportError)
+dist = torch.distributed
+
+
+def _preload():
+    for module in ("torch._dynamo", "torch.distributed.fsdp", "lpcoll.torch"):
+        importlib.import_module(module)
+    torch.set_num_threads(1)
+    harness._forkserver = multiprocessing.get_context("fork")
+
+
+@functools.cache
+def _parent_of_ranks():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _preload)
+
+
+def _rank_main(store, rank, size, test, backend, killed, arguments):
+    dist.init_process_group(
+        arguments.get("backend", backend),
+        store=dist.FileStore(str(store.path / "torch"), size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=harness.DEADLINE),
+    )
+    warnings.filterwarnings("error", module="lpcoll")
+    test.__wrapped__(**arguments)
+    if not killed:
+        store.barrier("end", rank, size)
+
+
+def on_ranks(size, backend="gloo", killed=()):
+    """Decorate a test to run within a process group. A parameter named `backend` overrides it."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            job = (harness.run_ranks, _rank_main, size, test, backend, killed, arguments)
+            env = {"GLOO_SOCKET_IFNAME": "lo"}
+            _parent_of_ranks().submit(*job, env=env, killed=killed).result()
+
+        return test
+
+    return decorate
+
+
+def from_all_ranks(value):
+    """Return every rank's `value`."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def identical_on_all_ranks(tensors):
+    mine = flat(tensors)
+    return all(torch.equal(mine, theirs) for theirs in from_all_ranks(mine))
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
