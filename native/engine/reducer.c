@@ -148,6 +148,30 @@ static bool add_payload(const struct task *task, const struct lp_message *messag
 
 /* ---- Giving values out ---- */
 
+/* A codec this coarse can double a value, and so overflow a float16 that the true sum fits with
+ * room to spare. Its finite results saturate; under finer codecs, an overflow is a real one. */
+static const void *saturate_if_coarse(const struct task *task, const float *values)
+{
+    const float largest = 65504;
+    const struct lp_codec *codec = &task->segment->codec;
+    if (task->segment->value != LPCOLL_FLOAT16 || codec->exact ||
+        8 * lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) >= 5 * (size_t)LP_TILE_VALUES ||
+        lp_max_finite(LPCOLL_FLOAT32, values, task->count) <= largest)
+        return values;
+    float *saturated = (float *)task->reducer->workspace->term;
+    for (size_t i = 0; i < task->count; i++) {
+        bool overflows = isfinite(values[i]) && fabsf(values[i]) > largest;
+        saturated[i] = overflows ? copysignf(largest, values[i]) : values[i];
+    }
+    return saturated;
+}
+
+static void store_values(const struct task *task, const void *values)
+{
+    convert(task, task->segment->wide, saturate_if_coarse(task, values), task->segment->value,
+            task->output);
+}
+
 static bool store_payload(const struct task *task, const struct lp_message *message,
                           struct lp_bytes payload)
 {
@@ -162,7 +186,7 @@ static bool store_payload(const struct task *task, const struct lp_message *mess
     void *wide = segment->wide == segment->value ? task->output : task->reducer->workspace->term;
     if (!lp_codec_decode(&segment->codec, &tile, payload.data, payload.size, NULL, wide))
         return false;
-    convert(task, segment->wide, wide, segment->value, task->output);
+    store_values(task, wide);
     return true;
 }
 
@@ -224,7 +248,7 @@ static size_t finish_result(const struct task *task, const void *values, struct 
         return bytes;
     }
     size_t bytes = task->count * segment->value_bytes;
-    convert(task, segment->wide, values, segment->value, task->output);
+    store_values(task, values);
     if (payload)
         memcpy(payload, task->output, bytes);
     return bytes;
