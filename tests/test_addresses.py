@@ -49,9 +49,9 @@ def make_trip(store, rank, size, options):
         return Trip(comm.stats().transport, carriers)
 
 
-def trips(hosts, env=None, each=None, **options):
+def trips(hosts, env=None, each=None, killed=(), **options):
     options = [{"timeout": DEADLINE, **options, **own} for own in each or [{}] * len(hosts)]
-    return run_ranks(make_trip, len(hosts), options, hosts=hosts, env=env)
+    return run_ranks(make_trip, len(hosts), options, hosts=hosts, env=env, killed=killed)
 
 
 def over(interface, transport="tcp"):
@@ -144,8 +144,7 @@ def test_ranks_of_one_host_need_only_loopback(lab):
 
 
 def test_hosts_with_no_path_say_so(pair):
-    first, second = trips(pair, timeout=2)
-    assert isinstance(first, lpcoll.Error)
+    _, second = trips(pair, killed=[0])  # rank 0, which is dialled, can only wait
     assert isinstance(second, lpcoll.PeerError)
     assert "cannot reach rank 0 on first" in str(second)
     assert "LPCOLL_INTERFACE" in str(second)
@@ -219,7 +218,7 @@ def behind_nat(lab, pair):
 
 
 def test_advertise_leads_through_nat(behind_nat):
-    assert "LPCOLL_ADVERTISE" in str(trips(behind_nat, timeout=1)[1])
+    assert "LPCOLL_ADVERTISE" in str(trips(behind_nat, killed=[0])[1])
     each = [{"advertise": f"203.0.113.{number}:5000"} for number in (1, 2)]
     assert trips(behind_nat, each=each) == over("eth0")
     each = [{"advertise": f"203.0.113.{number}:6000"} for number in (1, 2)]

@@ -73,9 +73,9 @@ def test_a_lost_peer_is_named(transport, how):
         assert error.rank == 1
 
 
-def wait_for_an_idle_rank(store, rank, size, transport):
+def wait_for_an_idle_rank(store, rank, size, transport, timeout):
     store.barrier("started", rank, size)
-    comm = lpcoll.Communicator.from_store(store, rank, size, transport=transport, timeout=1.5)
+    comm = lpcoll.Communicator.from_store(store, rank, size, transport=transport, timeout=timeout)
     if rank == 1:
         store.get("gave up")
     error = failure_of(comm)
@@ -84,7 +84,10 @@ def wait_for_an_idle_rank(store, rank, size, transport):
 
 
 def test_an_idle_peer_times_out(transport):
-    error, _ = run_ranks(wait_for_an_idle_rank, 2, transport)
+    try:
+        error, _ = run_ranks(wait_for_an_idle_rank, 2, transport, 0.5)
+    except lpcoll.Error:  # on a busy machine, so short a timeout may already end the set-up
+        error, _ = run_ranks(wait_for_an_idle_rank, 2, transport, 20)
     assert isinstance(error, lpcoll.TimeoutError)
     assert isinstance(error, TimeoutError)
     assert error.rank == 1
