@@ -30,7 +30,7 @@ _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWNET = 0x40000000
 
 _forkserver = multiprocessing.get_context("forkserver")
-_forkserver.set_forkserver_preload(["numpy", "pytest", "lpcoll"])
+_forkserver.set_forkserver_preload(["numpy.random", "ml_dtypes", "pytest", "lpcoll"])
 
 
 class DirectoryStore:
