@@ -1,0 +1,159 @@
+import array
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import lpcoll
+import lpcoll.mpi
+
+WORLD = MPI.COMM_WORLD
+COUNT = 20_000
+
+
+@pytest.fixture(scope="module")
+def comm():
+    wrapped = lpcoll.mpi.wrap(WORLD, codec="int8")
+    yield wrapped
+    wrapped.free()
+    assert WORLD
+
+
+def values(rank=WORLD.rank, dtype=np.float32, count=COUNT):
+    return np.random.default_rng(rank).standard_normal(count).astype(dtype)
+
+
+def quantized_sum(dtype=np.float32, part=slice(None)):
+    return lpcoll.simulate([values(r, dtype)[part] for r in range(WORLD.size)], "int8")
+
+
+def stock(x, op=MPI.SUM):
+    result = np.empty_like(x)
+    WORLD.Allreduce(x, result, op)
+    return result
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
+def test_sums_are_compressed(comm, dtype):
+    x, result = values(dtype=dtype), np.empty(COUNT, dtype)
+    assert comm.Allreduce(x, result, op=MPI.SUM) is None
+    assert 0 < np.linalg.norm(result - stock(x)) < 0.02 * np.linalg.norm(result)
+    assert comm.stats().bytes_sent < x.nbytes / 2
+    np.testing.assert_array_equal(result, quantized_sum(dtype))
+    np.testing.assert_array_equal(x, values(dtype=dtype))
+
+
+SPELLINGS = [
+    lambda x: x,
+    lambda x: [x, MPI.FLOAT],
+    lambda x: (x, COUNT, "f"),
+    lambda x: [x, COUNT],
+    lambda x: [x.view(np.uint8), (COUNT, 0), MPI.FLOAT],
+    lambda x: x.reshape(100, -1, order="F"),
+    memoryview,
+]
+
+
+@pytest.mark.parametrize("turn", range(len(SPELLINGS)))
+def test_in_place_with_each_rank_spelling_its_buffer_differently(comm, turn):
+    x = values()
+    comm.Allreduce(MPI.IN_PLACE, SPELLINGS[(turn + WORLD.rank) % len(SPELLINGS)](x))
+    np.testing.assert_array_equal(x, quantized_sum())
+
+
+def test_count_and_displacement(comm):
+    x, expected = values(), values()
+    expected[100:5100] = quantized_sum(part=slice(100, 5100))
+    comm.Allreduce(MPI.IN_PLACE, [x, (5000, 100), MPI.FLOAT])
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_the_standard_librarys_arrays(comm):
+    result = array.array("f", bytes(4 * COUNT))
+    comm.Allreduce(sendbuf=values(), recvbuf=result)
+    np.testing.assert_array_equal(result, quantized_sum())
+
+
+@pytest.mark.parametrize(
+    ("x", "op"),
+    [(values(count=4095), MPI.SUM), (values(), MPI.MAX), (values(dtype=np.int32), MPI.SUM)],
+)
+def test_other_reductions_are_mpis(comm, x, op):
+    calls, blocking, started = comm.stats().calls, np.empty_like(x), np.empty_like(x)
+    comm.Allreduce(x, blocking, op)
+    comm.Iallreduce(x, started, op).Wait()
+    np.testing.assert_array_equal(blocking, stock(x, op))
+    np.testing.assert_allclose(started, blocking, atol=1e-6)
+    assert comm.stats().calls == calls
+
+
+def test_requests_mix_with_mpis(comm):
+    x, result, token = values(), np.empty(COUNT, np.float32), np.empty(1, int)
+    requests = [
+        comm.Iallreduce(values(), result),
+        comm.Irecv(token, (comm.rank - 1) % comm.size),
+        comm.Iallreduce(MPI.IN_PLACE, x),
+        comm.Isend(np.array([comm.rank]), (comm.rank + 1) % comm.size),
+    ]
+    MPI.Request.Waitall(requests)
+    np.testing.assert_array_equal([x, result], [quantized_sum()] * 2)
+    assert token == (comm.rank - 1) % comm.size
+    assert not any(requests)
+
+
+def test_a_request_does_not_wait_for_other_ranks(comm):
+    x = values()
+    if comm.rank == 0:
+        request = comm.Iallreduce(MPI.IN_PLACE, x)
+        assert not request.Test()
+    comm.Barrier()
+    if comm.rank != 0:
+        request = comm.Iallreduce(MPI.IN_PLACE, x)
+    request.Wait()
+    np.testing.assert_array_equal(x, quantized_sum())
+
+
+def test_mpi_messages_move_during_a_sum(comm):
+    # A large message with gaps cannot be fetched by its receiver alone.
+    every_other = MPI.DOUBLE.Create_vector(1 << 18, 1, 2).Commit()
+    message, request = np.full(1 << 19, comm.rank + 1.0), MPI.REQUEST_NULL
+    if comm.rank == 0:
+        request = comm.Isend([message, 1, every_other], 1)
+    elif comm.rank == 1:
+        comm.Recv([message, 1, every_other], 0)
+        assert message[-2:].tolist() == [1, 2]
+    comm.Allreduce(MPI.IN_PLACE, values())
+    request.Wait()
+    every_other.Free()
+
+
+def test_bad_buffers_get_mpi4pys_errors(comm):
+    with pytest.raises(ValueError, match="mismatch"):
+        comm.Allreduce(values(), np.empty(COUNT + 1, np.float32))
+    with pytest.raises((BufferError, ValueError), match="contiguous"):
+        comm.Allreduce(MPI.IN_PLACE, values()[::2])
+
+
+def test_ranks_that_disagree_get_errors():
+    blocking, started = lpcoll.mpi.wrap(WORLD), lpcoll.mpi.wrap(WORLD)
+    x = values(count=COUNT + WORLD.rank)
+    with pytest.raises(lpcoll.MismatchError):
+        blocking.Allreduce(MPI.IN_PLACE, x)
+    with pytest.raises(MPI.Exception):
+        started.Iallreduce(MPI.IN_PLACE, x).Wait()
+
+
+def test_all_else_is_the_communicators():
+    grid = WORLD.Create_cart([WORLD.size])
+    comm = lpcoll.mpi.wrap(grid)
+    assert comm.Get_coords(comm.rank) == [WORLD.rank]
+    assert comm.allgather(comm.rank) == list(range(WORLD.size))
+    assert MPI.Comm.Compare(grid, comm) == MPI.IDENT  # as compiled code sees it
+    comm.Free()
+    assert not comm
+    assert not grid
+
+
+def test_only_intracommunicators_are_wrapped():
+    with pytest.raises(TypeError, match="COMM_WORLD"):
+        lpcoll.mpi.wrap("world")
