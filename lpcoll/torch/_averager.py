@@ -1,0 +1,125 @@
+"""Local SGD and DiLoCo: ranks train alone, and now and then agree on the weights."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lpcoll._codec import Codec
+from lpcoll._communicator import Communicator
+from lpcoll._request import Stats
+from lpcoll.torch import _groups
+from lpcoll.torch._policy import checked_codec
+from lpcoll.torch._residuals import Residuals, check_state, checked_tensors
+
+_FORMAT_VERSION = 1
+
+
+class Averager:
+    """Averages the ranks' weights by sending their differences from the last agreed ones.
+
+    Creating one is collective, and gives every rank the first rank's weights.
+
+    Args:
+        parameters: as for an optimizer. Floating-point buffers may be among them.
+        codec: for the differences of tensors of 4,096 values or more; smaller ones stay exact.
+        error_feedback: whether to add what one round rounds away to the next.
+        outer_optimizer: makes an optimizer for a list of tensors. Its gradient is the mean
+            difference, as in DiLoCo. By default the weights become the ranks' mean.
+        process_group: the ranks that take part; by default, all of the job.
+        options: keywords of `lpcoll.Communicator`.
+    """
+
+    __module__ = "lpcoll.torch"
+
+    def __init__(
+        self,
+        parameters: Iterable[torch.Tensor],
+        codec: str | Codec = "exact",
+        error_feedback: bool = True,
+        *,
+        outer_optimizer: Callable[[list[torch.Tensor]], torch.optim.Optimizer] | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        **options: Any,
+    ) -> None:
+        self._parameters = checked_tensors(parameters)
+        codec = checked_codec(codec, error_feedback)
+        if outer_optimizer is not None and not callable(outer_optimizer):
+            raise TypeError(
+                "outer_optimizer must make an optimizer, as functools.partial(torch.optim.SGD, "
+                f"lr=0.7) does; it cannot be a {type(outer_optimizer).__name__}"
+            )
+        # At least float32, so that updates too small for a 16-bit weight still add up.
+        self._agreed = [
+            p.detach().to("cpu", torch.promote_types(p.dtype, torch.float32), copy=True)
+            for p in self._parameters
+        ]
+        self._outer_optimizer = outer_optimizer(self._agreed) if outer_optimizer else None
+        self._communicator = comm = (
+            Communicator(codec=codec, **options)
+            if process_group is None
+            else _groups.connect(process_group, codec=codec, **options)
+        )
+        self._residuals = None
+        if error_feedback and codec != Codec("exact"):
+            self._residuals = Residuals(dict(enumerate(self._agreed)), comm.rank, comm.size)
+        for agreed in self._agreed if comm.rank else []:
+            agreed.zero_()
+        comm.allreduce(self._agreed, codec="exact")
+        self._adopt_agreed_weights()
+
+    @property
+    def outer_optimizer(self) -> torch.optim.Optimizer | None:
+        """What `outer_optimizer` made, for a learning rate schedule."""
+        return self._outer_optimizer
+
+    def average(self) -> None:
+        """Give all ranks the same new weights. Collective; if it fails, none has changed here."""
+        # A 16-bit weight began the round as the agreed one rounded, which was no update.
+        differences = [
+            agreed.to(p.dtype).to(agreed.dtype) - p.detach().cpu()
+            for agreed, p in zip(self._agreed, self._parameters, strict=True)
+        ]
+        feedback = self._residuals.of(range(len(differences))) if self._residuals else None
+        self._communicator.allreduce(differences, op="avg", feedback=feedback)
+        for agreed, difference in zip(self._agreed, differences, strict=True):
+            if self._outer_optimizer:
+                agreed.grad = difference
+            else:
+                agreed.sub_(difference)
+        if self._outer_optimizer:
+            self._outer_optimizer.step()
+            self._outer_optimizer.zero_grad()
+        self._adopt_agreed_weights()
+
+    def _adopt_agreed_weights(self) -> None:
+        for parameter, agreed in zip(self._parameters, self._agreed, strict=True):
+            parameter.detach().copy_(agreed)
+
+    def stats(self) -> Stats:
+        """Return `Communicator.stats` for the latest round."""
+        return self._communicator.stats()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the agreed weights, the outer optimizer and this rank's residuals."""
+        outer = self._outer_optimizer
+        return {
+            "version": _FORMAT_VERSION,
+            "weights": [agreed.clone() for agreed in self._agreed],
+            "outer_optimizer": copy.deepcopy(outer.state_dict()) if outer else None,
+            "residuals": self._residuals.state_dict() if self._residuals else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict`, on every rank. The model's own weights are left alone."""
+        check_state(state, _FORMAT_VERSION, "weights", "outer_optimizer", "residuals")
+        if [w.shape for w in state["weights"]] != [agreed.shape for agreed in self._agreed]:
+            raise ValueError("the state is another model's: the shapes of its weights differ")
+        residuals = self._residuals.restored(state["residuals"]) if self._residuals else None
+        if self._outer_optimizer and state["outer_optimizer"]:
+            self._outer_optimizer.load_state_dict(copy.deepcopy(state["outer_optimizer"]))
+        self._residuals = residuals
+        for agreed, saved in zip(self._agreed, state["weights"], strict=True):
+            agreed.copy_(saved)
