@@ -65,9 +65,8 @@ class Averager:
         self._residuals = None
         if error_feedback and codec != Codec("exact"):
             self._residuals = Residuals(dict(enumerate(self._agreed)), comm.rank, comm.size)
-        for agreed in self._agreed if comm.rank else []:
-            agreed.zero_()
-        comm.allreduce(self._agreed, codec="exact")
+        for agreed in self._agreed:
+            comm.broadcast(agreed, codec="exact")
         self._adopt_agreed_weights()
 
     @property
