@@ -1,0 +1,52 @@
+"""Compressed gradients under Lightning."""
+
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+import torch.distributed as dist
+
+from lpcoll._trainers import Compression
+
+# Lightning has two names, and refuses a callback from under the other one.
+if "lightning" not in sys.modules and (
+    "pytorch_lightning" in sys.modules or not find_spec("lightning")
+):
+    from pytorch_lightning import Callback
+else:
+    from lightning.pytorch import Callback
+
+__all__ = ["Compress"]
+
+
+class Compress(Compression, Callback):  # type: ignore[misc]
+    """A callback that quantizes gradients: `Trainer(callbacks=[Compress("adaptive:bits=8")])`.
+
+    Checkpoints hold every rank's residuals. The arguments are those of `lpcoll.torch.compress`
+    after the model. Unlike the strategy's `ddp_comm_hook`, it is not skipped on the CPU.
+    """
+
+    _saved: list[dict[str, Any]] | None = None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Install the hook, now that the strategy has wrapped the model."""
+        self._attach(trainer.strategy.model, getattr(trainer.precision_plugin, "scaler", None))
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Resume. Strategies differ in whether they read a checkpoint before they wrap."""
+        saved, self._saved = self._saved, None
+        if trainer.ckpt_path:
+            rank = trainer.global_rank
+            self._restore(saved[rank if rank < len(saved) else 0] if saved else None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Gather all ranks' states on the first, which writes the checkpoint. Collective."""
+        if not self.state or not dist.is_initialized():
+            return {}
+        ranks = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+        dist.gather_object(self.state.state_dict(), ranks)
+        return {"ranks": ranks} if ranks else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep the ranks' states, each of which has a format version, until training starts."""
+        self._saved = state_dict["ranks"]

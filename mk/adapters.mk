@@ -1,0 +1,29 @@
+# The adapters, against the real frameworks. A framework that is missing fails these tests.
+
+ADAPTER_TORCH := torch==2.13.0
+TRAINERS := accelerate==1.16.0 lightning==2.6.6 transformers==5.27.1
+CONVERGENCE := bench/convergence
+
+.PHONY: test-horovod test-trainers convergence
+
+test-horovod: build $(VENV)/.extra-test $(VENV)/.horovod ## Test against Horovod, built once
+	python -m pytest tests/adapters/frameworks/test_horovod.py
+
+test-trainers: build $(VENV)/.extra-test $(VENV)/.trainers ## Test Trainer, Accelerate and Lightning
+	python -m pytest tests/adapters/frameworks/test_trainers.py
+
+convergence: build $(VENV)/.extra-plot ## Repeat the convergence study, in build/convergence
+	$(PIP) $(ADAPTER_TORCH)
+	$(PIP) --no-deps mlxtend==0.25.0
+	mkdir -p build/convergence
+	torchrun --standalone --nproc-per-node 4 $(CONVERGENCE)/run.py build/convergence/results.jsonl
+	python $(CONVERGENCE)/report.py build/convergence/results.jsonl --plot build/convergence/plot.png
+
+$(VENV)/.horovod: tools/build-horovod mk/adapters.mk | $(VENV)/.created $(NEED_CMAKE)
+	$(PIP) $(ADAPTER_TORCH) packaging wheel
+	wheel=$$(JOBS=$(JOBS) tools/build-horovod $(BIN)/python) && $(PIP) $(ADAPTER_TORCH) "$$wheel"
+	@touch $@
+
+$(VENV)/.trainers: mk/adapters.mk | $(VENV)/.created
+	$(PIP) $(ADAPTER_TORCH) $(TRAINERS)
+	@touch $@
