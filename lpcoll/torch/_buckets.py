@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
-from lpcoll.torch._gradients import Gradients, overflows
+from lpcoll.torch._gradients import Gradients, in_backward, overflows
 from lpcoll.torch._policy import EXACT
 
 # Enough to hide a call's latency, and well below a bucket, whose last batch may have to wait for
@@ -98,8 +98,7 @@ class BucketReducer:
         model = self._model
         if not model._join_config.enable or model._divide_by_initial_world_size:
             return self._comm.size
-        in_backward = torch._C._current_graph_task_id() != -1  # a rank that has joined is not
-        return int(self._comm.allreduce(int(in_backward)))
+        return int(self._comm.allreduce(int(in_backward())))  # a rank that has joined is not
 
     def _reduce_sparse(self, bucket: dist.GradBucket) -> torch.futures.Future:
         """Sparse gradients are small already, and stay with the model's process group."""

@@ -33,7 +33,7 @@ def compress(
 
     if weight_codec is not None:
         raise ValueError("weight_codec is for FSDP2; DDP sends only gradients, so leave it out")
-    if model._comm_hooks:
+    if model._get_ddp_logging_data().get("comm_hook"):  # a copy lists hooks that it lacks
         raise ValueError(
             "the model has a communication hook already, and DDP takes only one; to change "
             "lpcoll's codec, set state.codec"

@@ -13,7 +13,7 @@ from torch import Tensor
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll.torch import _groups, _models
-from lpcoll.torch._gradients import KEY_SEPARATOR, Gradients, overflows
+from lpcoll.torch._gradients import KEY_SEPARATOR, Gradients, in_backward, overflows
 from lpcoll.torch._policy import EXACT
 from lpcoll.torch._reductions import core_op, premultiplied
 from lpcoll.torch._shards import Part, split_row
@@ -39,6 +39,7 @@ def install(
         return steps.communicators[-1]
 
     for unit, module in units.items():
+        steps.end_after(unit)
         shards = {
             names[getattr(shard._module_info.module, shard._module_info.param_name)]: shard
             for shard in unit.fsdp_params
@@ -86,17 +87,35 @@ class _Steps:
         self.gradients = gradients
         self.communicators: list[Communicator] = []
         self.overflowed = False
-        self._backward_pass: int | None = None
+        self._begun = False
 
     def enter(self) -> None:
-        """Begin a step, unless this backward pass has one."""
-        backward_pass = torch._C._current_graph_task_id()
-        if backward_pass != self._backward_pass:
-            self._backward_pass, self.overflowed = backward_pass, False
+        """Begin a step, unless one has begun."""
+        if not self._begun:
+            self._begun, self.overflowed = True, False
             self.gradients.begin_step()
-            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def end_after(self, unit: Any) -> None:
+        """End steps when FSDP2 is done with a backward pass.
+
+        autograd cannot tell when that is: reentrant checkpointing nests passes, and pipeline
+        schedules reduce gradients after theirs.
+        """
+        finalize_backward = unit.finalize_backward
+
+        def finalize_and_end() -> None:
+            finalize_backward()
+            if in_backward():  # other units may have gradients left to reduce
+                torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            else:
+                self._end()
+
+        unit.finalize_backward = finalize_and_end
 
     def _end(self) -> None:
+        if not self._begun:
+            return
+        self._begun = False
         if self.gradients.error_feedback:  # only a shard's owners have seen it overflow
             for comm in self.communicators:
                 self.overflowed = comm.allreduce(self.overflowed, op="max")

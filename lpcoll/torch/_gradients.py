@@ -84,6 +84,11 @@ class Gradients:
         self.steps += 1
 
 
+def in_backward() -> bool:
+    """Tell whether this thread is running a backward pass."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def overflows(gradient: torch.Tensor) -> bool:
     """Tell whether a tensor holds an Inf or NaN, mostly without allocating."""
     return not (gradient.sum().isfinite() or gradient.isfinite().all())

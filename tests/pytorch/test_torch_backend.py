@@ -91,6 +91,28 @@ def test_collectives_that_gloo_lacks():
 
 
 @on_lpcoll(2)
+def test_scalars_bools_and_the_names_of_earlier_releases():
+    rank, group = dist.get_rank(), dist.group.WORLD
+    scalar, flags = torch.tensor(rank + 1.0, dtype=torch.bfloat16), torch.tensor([rank, 0, 1]) > 0
+    dist.all_reduce(scalar)
+    dist.all_reduce(flags)
+    assert (scalar.item(), flags.tolist()) == (3, [True, False, True])
+
+    gathered, share, exchanged = torch.zeros(2), torch.zeros(1), torch.zeros(2)
+    group._allgather_base(gathered, torch.tensor([rank + 1.0])).wait()
+    group._reduce_scatter_base(share, gathered).wait()
+    group.alltoall_base(exchanged, gathered, [], []).wait()
+    assert (share.item(), exchanged.tolist()) == (2 * (rank + 1), [rank + 1] * 2)
+
+
+@on_ranks(2, backend="cpu:gloo,cuda:lpcoll")
+def test_torch_gives_a_python_backend_all_devices():
+    x = torch.ones(1)
+    dist.all_reduce(x)
+    assert (dist.group.WORLD.name(), x.item()) == ("lpcoll", 2)
+
+
+@on_lpcoll(2)
 def test_objects_and_batched_point_to_point():
     rank, peer = dist.get_rank(), 1 - dist.get_rank()
     objects = [{"from": rank}, "x" * 1000 * rank]

@@ -293,7 +293,10 @@ def test_compiled_and_copied_models():
     model = DDP(mlp())
     compress(torch.compile(model, backend="eager"), "int8")
     assert quantized_names(model, 0) == WEIGHTS
-    assert quantized_names(copy.deepcopy(model), 0) == set()
+    duplicate = copy.deepcopy(model)
+    assert quantized_names(duplicate, 0) == set()
+    compress(duplicate, "int8")
+    assert quantized_names(duplicate, 1) == WEIGHTS
 
 
 @on_ranks(2, killed=[1])

@@ -28,7 +28,7 @@ def sharded(replicas=1, model=None, **options):
     shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
     mesh = dist.device_mesh.init_device_mesh("cpu", shape, mesh_dim_names=names)
     model = model or mlp(WIDTH)
-    for module in (*model[1:], model):
+    for module in (*list(model)[1:], model):
         fully_shard(module, mesh=mesh if replicas > 1 else mesh["shard"], **options)
     return model
 
@@ -125,6 +125,38 @@ def test_bf16_and_accumulation_without_sync():
     expected = sum(flat(reference_gradients(mlp(WIDTH), step).values()) for step in range(2))
     assert relative_error(flat(gradients(model).values()), expected) < 0.03
     assert state.stats().steps == 1
+
+
+@on_ranks(2)
+def test_nested_backward_passes_are_one_step():
+    from torch.utils.checkpoint import checkpoint
+
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, x):
+            x = self[0](x)
+            for layer in list(self)[1:]:
+                x = checkpoint(layer, x, use_reentrant=True)
+            return x
+
+    model = sharded(model=Checkpointed(*mlp(WIDTH)))
+    state = compress(model, "exact")
+    assert max(errors(model, 0).values()) < 1e-5
+    assert state.stats().steps == 1
+
+
+@on_ranks(2)
+def test_a_pipeline_schedule_reduces_outside_of_backward():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    model = sharded()
+    state = compress(model, "int8")
+    stage = PipelineStage(model, 0, 1, torch.device("cpu"), group=alone)
+    schedule = ScheduleGPipe(stage, 2, loss_fn=torch.nn.functional.mse_loss)
+    for _ in range(2):
+        schedule.step(torch.randn(8, WIDTH), target=torch.zeros(8, WIDTH))
+    assert state.stats().steps == 2
+    assert state.stats().bytes_saved > 0
 
 
 @on_ranks(2)
