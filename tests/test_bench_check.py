@@ -6,7 +6,8 @@ from launcher import ROOT
 
 import lpcoll
 from lpcoll.bench import _check
-from lpcoll.bench._check import TILE, Reference
+from lpcoll.bench._check import Reference
+from lpcoll.bench._collectives import COLLECTIVES, TILE, Place
 from lpcoll.bench._inputs import Gaussian, Recorded
 
 SAMPLE = ROOT / "tests/data/distilgpt2-gradients.npy"
@@ -35,7 +36,11 @@ class Case:
     def __init__(self, inputs, ranks, count):
         self.rows = [inputs.values(rank, 0, count) for rank in range(ranks)]
         largest = float(np.abs(self.rows).max())
-        self.references = [Reference(inputs, count, r, ranks, largest) for r in range(ranks)]
+        expect = COLLECTIVES["allreduce"].expect
+        self.references = [
+            Reference(expect(inputs, Place(rank, ranks, count)), ranks, largest)
+            for rank in range(ranks)
+        ]
 
     def accepts(self, result, codec, algorithm):
         return all(part.judge(result, codec, algorithm).right for part in self.references)

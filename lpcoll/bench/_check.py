@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lpcoll
-from lpcoll.bench._inputs import Floats, Gaussian, Inputs
+from lpcoll.bench._collectives import TILE, Expectation
+from lpcoll.bench._inputs import Floats, Gaussian
 
 Doubles = NDArray[np.float64]
 
-TILE = 16384
 FLOAT32_ROUNDOFF = 2.0**-24
 _SIGNIFICANT_BITS = {"bf16": 8, "fp16": 11, "mxfp8": 4, "mxfp4": 3}
 
@@ -31,27 +31,25 @@ class Verdict:
 
 
 class Reference:
-    """The true sum over one rank's share of `count` values, and how far a result may be from it.
+    """The true values of the part that one of `size` ranks checks, and how far a result may be.
 
     `largest` is the largest magnitude in any rank's input.
     """
 
-    def __init__(self, inputs: Inputs, count: int, rank: int, size: int, largest: float) -> None:
-        tiles = -(-count // TILE)
-        start, stop = (min(count, -(-tiles * r // size) * TILE) for r in (rank, rank + 1))
-        self._share = slice(start, stop)
+    def __init__(self, expected: Expectation, size: int, largest: float) -> None:
+        self._share, self._inputs = expected
         self._size = size
         self._largest = largest
-        self._inputs = [inputs.values(r, start, stop) for r in range(size if stop > start else 0)]
-        self._sum = np.zeros(stop - start)
-        magnitudes = np.zeros(stop - start)
+        self._sum = np.zeros(self._share.stop - self._share.start)
+        magnitudes = np.zeros_like(self._sum)
         for values in self._inputs:
             self._sum += values
             magnitudes += np.abs(values)
         self._sum_energy = _tile_energy(self._sum)
         self._input_energy = sum(map(_tile_energy, self._inputs), np.zeros_like(self._sum_energy))
         # The worst that float32 additions can do, in any order.
-        self._float32_limit = size * FLOAT32_ROUNDOFF * np.sqrt(_tile_energy(magnitudes))
+        additions = max(len(self._inputs) - 1, 0)
+        self._float32_limit = additions * FLOAT32_ROUNDOFF * np.sqrt(_tile_energy(magnitudes))
         self._noise: dict[str, Doubles] = {}
         self.energy = float(self._sum_energy.sum())
 
@@ -75,7 +73,7 @@ class Reference:
 
     def _roundings(self, algorithm: str | None) -> float | Doubles:
         """Return how many independent roundings of the whole sum an algorithm's amount to."""
-        if algorithm in ("direct", "hierarchical"):
+        if algorithm in ("direct", "hierarchical", "flat") or len(self._inputs) == 1:
             return 2
         if algorithm in ("tree", "doubling"):
             return math.log2(self._size) + 2

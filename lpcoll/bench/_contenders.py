@@ -2,14 +2,18 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import lpcoll
+from lpcoll.bench._collectives import ROOT
 from lpcoll.bench._flags import UsageError
 from lpcoll.bench._inputs import Floats
 from lpcoll.bench._job import Job
+
+Call = Callable[[Floats], object]
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,18 @@ class Route:
 
 
 class Contender:
-    """One way to sum an array over the ranks, in place."""
+    """One way to run a collective."""
 
     library: str
     codec = "exact"
     algorithm: str | None = None
     transport: str | None = None
 
-    def allreduce(self, values: Floats) -> None:
+    def bind(self, collective: str, source: Floats, own: slice) -> Call:
+        """Return the call that leaves its result in a copy of `source`, at its usual place."""
+        return self._calls(source, own)[collective]
+
+    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
         raise NotImplementedError
 
     def settle(self) -> None:
@@ -54,8 +62,16 @@ class Lpcoll(Contender):
         self.algorithm = algorithm
         self.transport = transport
 
-    def allreduce(self, values: Floats) -> None:
-        self._comm.allreduce(values, codec=self.codec, algorithm=self.algorithm)
+    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
+        comm, codec = self._comm, self.codec
+        return {
+            "allreduce": lambda x: comm.allreduce(x, codec=codec, algorithm=self.algorithm),
+            "reduce": lambda x: comm.reduce(x, ROOT, codec=codec),
+            "broadcast": lambda x: comm.broadcast(x, ROOT, codec=codec),
+            "reduce_scatter": lambda x: comm.reduce_scatter(source, x[own], codec=codec),
+            "allgather": lambda x: comm.allgather(source[own], x, codec=codec),
+            "alltoall": lambda x: comm.alltoall(source, x, codec=codec),
+        }
 
     def route(self) -> Route:
         stats = self._comm.stats()
@@ -63,7 +79,7 @@ class Lpcoll(Contender):
 
 
 class Mpi(Contender):
-    """MPI_Allreduce, through mpi4py."""
+    """MPI, through mpi4py."""
 
     library = "mpi"
 
@@ -78,8 +94,17 @@ class Mpi(Contender):
                 )
         self.version: str = self._mpi.Get_library_version().split(",")[0].splitlines()[0]
 
-    def allreduce(self, values: Floats) -> None:
-        self._world.Allreduce(self._mpi.IN_PLACE, values)
+    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
+        world, in_place = self._world, self._mpi.IN_PLACE
+        is_root = world.rank == ROOT
+        return {
+            "allreduce": lambda x: world.Allreduce(in_place, x),
+            "reduce": lambda x: world.Reduce(in_place if is_root else source, x, root=ROOT),
+            "broadcast": lambda x: world.Bcast(x, ROOT),
+            "reduce_scatter": lambda x: world.Reduce_scatter_block(source, x[own]),
+            "allgather": lambda x: world.Allgather(source[own], x),
+            "alltoall": lambda x: world.Alltoall(source, x),
+        }
 
     def settle(self) -> None:
         # MPI may have buffered a send, and moves it only while this rank is inside MPI.
@@ -122,8 +147,17 @@ class Gloo(Contender):
                 ) from None
         job.on_exit(distributed.destroy_process_group)
 
-    def allreduce(self, values: Floats) -> None:
-        self._torch.distributed.all_reduce(self._torch.from_numpy(values))
+    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
+        group, tensor = self._torch.distributed, self._torch.from_numpy
+        whole = tensor(source)
+        return {
+            "allreduce": lambda x: group.all_reduce(tensor(x)),
+            "reduce": lambda x: group.reduce(tensor(x), ROOT),
+            "broadcast": lambda x: group.broadcast(tensor(x), ROOT),
+            "reduce_scatter": lambda x: group.reduce_scatter_tensor(tensor(x[own]), whole),
+            "allgather": lambda x: group.all_gather_into_tensor(tensor(x), whole[own]),
+            "alltoall": lambda x: group.all_to_all_single(tensor(x), whole),
+        }
 
 
 class GlooBf16(Gloo):
@@ -132,7 +166,10 @@ class GlooBf16(Gloo):
     library = "gloo-bf16"
     codec = "bf16"
 
-    def allreduce(self, values: Floats) -> None:
+    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
+        return {"allreduce": self._allreduce}
+
+    def _allreduce(self, values: Floats) -> None:
         wide = self._torch.from_numpy(values)
         narrow = wide.to(self._torch.bfloat16)
         self._torch.distributed.all_reduce(narrow)

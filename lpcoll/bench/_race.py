@@ -10,6 +10,7 @@ import numpy as np
 
 from lpcoll.bench import _counters
 from lpcoll.bench._check import Reference, relative_error
+from lpcoll.bench._collectives import COLLECTIVES, Place
 from lpcoll.bench._contenders import Contender, Lpcoll, Route
 from lpcoll.bench._inputs import Floats, Inputs
 from lpcoll.bench._job import Job
@@ -26,6 +27,7 @@ _LONGEST_BATCH = 100
 class Settings:
     """How to measure. With no `iterations`, as many as fit in SECONDS_PER_SIZE."""
 
+    collective: str
     iterations: int | None
     warmup: int
     counters: str | None
@@ -74,7 +76,11 @@ class Race:
         self._settings = settings
         largest = np.array([np.abs(mine).max(initial=0)])
         job.comm.allreduce(largest, op="max")
-        self._reference = Reference(inputs, mine.size, job.rank, job.size, float(largest[0]))
+        self._collective = COLLECTIVES[settings.collective]
+        place = Place(job.rank, job.size, mine.size)
+        self._own = place.slice_of(job.rank)
+        expected = self._collective.expect(inputs, place)
+        self._reference = Reference(expected, job.size, float(largest[0]))
         self._buffer = np.empty((1, mine.size), np.float32)
 
     def run(self, contenders: list[Contender]) -> list[Row]:
@@ -102,13 +108,15 @@ class Race:
         self._buffer[: lead_in + batch] = self._mine
         arrays = list(self._buffer[: lead_in + batch])
 
+        call = contender.bind(self._settings.collective, self._mine, self._own)
+
         counted = self._interface_bytes()
         self._job.comm.barrier()
         if lead_in:
-            contender.allreduce(arrays[0])
+            call(arrays[0])
         start = time.perf_counter()
         for array in arrays[lead_in:]:
-            contender.allreduce(array)
+            call(array)
         seconds = (time.perf_counter() - start) / batch
         contender.settle()
         route = contender.route()
@@ -118,9 +126,8 @@ class Race:
         verdicts = [self._reference.judge(a, contender.codec, route.algorithm) for a in arrays]
         wrong = not all(verdict.right for verdict in verdicts)
         # Only lpcoll promises every rank the same bits.
-        digest = (
-            zlib.crc32(self._buffer[: len(arrays)].data) if isinstance(contender, Lpcoll) else 0
-        )
+        promised = isinstance(contender, Lpcoll) and self._collective.same_everywhere
+        digest = zlib.crc32(self._buffer[: len(arrays)].data) if promised else 0
         worst = np.array([seconds, time.perf_counter() - began, counted, wrong, digest, -digest])
         self._job.comm.allreduce(worst, op="max")
         seconds, elapsed, counted, any_wrong, highest, minus_lowest = worst.tolist()
@@ -152,7 +159,7 @@ class Race:
             iterations=len(timed),
             seconds=seconds,
             algbw=algbw,
-            busbw=algbw * 2 * (size - 1) / size,
+            busbw=algbw * self._collective.bus_factor(size),
             bits_per_value=route.bits_per_value,
             bytes_sent=route.bytes_sent,
             interface_bytes=counted if self._settings.counters else None,

@@ -1,4 +1,4 @@
-"""The main command: time and check all-reduce over a range of sizes."""
+"""The main command: time and check a collective over a range of sizes."""
 
 import argparse
 import itertools
@@ -9,6 +9,7 @@ import numpy as np
 
 import lpcoll
 from lpcoll.bench import _counters, _output, _race, _speed_report
+from lpcoll.bench._collectives import COLLECTIVES
 from lpcoll.bench._contenders import PEERS, Contender, Lpcoll
 from lpcoll.bench._flags import (
     Parser,
@@ -35,6 +36,10 @@ def main(arguments: list[str]) -> int:
     if None not in (flags.minbytes, flags.maxbytes) and flags.minbytes > flags.maxbytes:
         smallest, largest = format_size(flags.minbytes), format_size(flags.maxbytes)
         raise UsageError(f"-b {smallest} is above -e {largest}: the sizes run from -b up to -e")
+    if flags.collective != "allreduce" and flags.algorithm != ["auto"]:
+        raise UsageError(f"--algorithm is for allreduce: {flags.collective} chooses its own")
+    if flags.collective != "allreduce" and "gloo-bf16" in flags.compare:
+        raise UsageError(f"gloo-bf16 is an allreduce: compare {flags.collective} with mpi or gloo")
     with ExitStack() as cleanup:
         rows = _run(Job(flags.interface, flags.timeout, cleanup), flags)
     return int(any(row.fault for row in rows))
@@ -43,11 +48,18 @@ def main(arguments: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         "python -m lpcoll.bench",
-        "Time all-reduce on float32 arrays and check every result. "
+        "Time a collective on float32 arrays and check every result. "
         "Start it with mpirun, srun or torchrun.",
         "`python -m lpcoll.bench accuracy` measures errors alone, and needs no launcher.",
     )
     add = parser.add_argument
+    add(
+        "--collective",
+        choices=COLLECTIVES,
+        default="allreduce",
+        metavar="NAME",
+        help=f"one of {', '.join(COLLECTIVES)} (%(default)s)",
+    )
     add("-b", "--minbytes", type=parse_size, metavar="SIZE", help="smallest size (1K)")
     add("-e", "--maxbytes", type=parse_size, metavar="SIZE", help="largest size (up to 16M)")
     add(
@@ -134,6 +146,8 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             _counters.bytes_sent(flags.counters)
         inputs: Inputs = Gaussian() if flags.input is None else Recorded(flags.input)
         sizes = _sizes(job, flags, inputs)
+        if COLLECTIVES[flags.collective].sliced:  # into equal slices
+            sizes = list(dict.fromkeys(size - size % (4 * job.size) for size in sizes))
         _check_memory(job, sizes[-1])
         mine = inputs.values(job.rank, 0, sizes[-1] // 4)
     contenders = _lpcoll_contenders(job, flags)
@@ -141,7 +155,8 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
     contenders += peers
 
     hosts = len(set(job.hosts))
-    title = f"All-reduce, {_count(job.size, 'rank')} on {_count(hosts, 'host')}"
+    title = COLLECTIVES[flags.collective].title
+    title += f", {_count(job.size, 'rank')} on {_count(hosts, 'host')}"
     versions = {peer.library: peer.version for peer in peers}
     if job.rank == 0:
         print(f"# lpcoll {lpcoll.__version__}. {title}, float32, input: {inputs.name}")
@@ -150,7 +165,7 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
         print("# Time: the median of the slowest rank. Error: relative, against a float64 sum.")
         table = _speed_report.SpeedTable(flags.codec, flags.compare, flags.counters)
 
-    settings = Settings(flags.iters, flags.warmup_iters, flags.counters)
+    settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters)
     rows: list[Row] = []
     for size in sizes:
         finished = Race(job, inputs, mine[: size // 4], settings).run(contenders)
@@ -174,7 +189,7 @@ def _conclude(
     summary = f"{wrong} of {len(rows)} rows WRONG" if wrong else "Every result passed its check."
     print(f"# {summary}", flush=True)
     if flags.json:
-        _output.save_json(flags.json, {"collective": "allreduce"} | description, rows)
+        _output.save_json(flags.json, {"collective": flags.collective} | description, rows)
     if flags.plot:
         _speed_report.plot(flags.plot, rows, title)
 
@@ -222,8 +237,9 @@ def _lpcoll_contenders(job: Job, flags: argparse.Namespace) -> list[Contender]:
         )
     ]
     with job.preparing():
-        for contender in contenders:
-            contender.allreduce(np.zeros(0, np.float32))  # the core names what it cannot run
+        nothing = np.zeros(0, np.float32)
+        for contender in contenders:  # the core names what it cannot run
+            contender.bind(flags.collective, nothing, slice(0))(nothing)
     return contenders
 
 
