@@ -38,7 +38,7 @@ endef
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 build: $(VENV)/.module $(NEED_MPI) ## Build the Python package and install it in .venv
 
@@ -67,7 +67,7 @@ install: library ## Install header, library and pkg-config file [PREFIX=/usr/loc
 lint: build $(VENV)/.extra-dev ## Check style, types and compiler warnings
 	ruff check
 	ruff format --check
-	mypy lpcoll
+	mypy lpcoll _lpcoll_torch
 	shellcheck $(SHELL_SCRIPTS)
 	@clang-format --dry-run --Werror $(C_FILES)
 	$(call cmake_build,build/lint,-DLPCOLL_TESTS=ON -DLPCOLL_WERROR=ON,all)
@@ -83,6 +83,8 @@ clean: ## Remove what was built, but keep .venv
 
 c-tests: $(NEED_CMAKE)
 	$(call cmake_build,build/c,-DLPCOLL_TESTS=ON,all)
+
+include $(wildcard mk/*.mk)
 
 # With the build back end installed once, a rebuild is incremental and needs no network.
 $(VENV)/.created:
