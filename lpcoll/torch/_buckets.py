@@ -19,8 +19,10 @@ from lpcoll.torch._gradients import Gradients, in_backward, overflows
 from lpcoll.torch._policy import EXACT
 
 # Enough to hide a call's latency, and well below a bucket, whose last batch may have to wait for
-# the next bucket. Changing it changes the bits of resumed runs.
+# the next bucket. The first is as small as DDP's first bucket, so that the link gets busy early.
+# Changing either changes the bits of resumed runs.
 _BATCH_VALUES = 1 << 21
+_FIRST_BATCH_VALUES = 1 << 18
 
 
 class _BucketFuture(torch.futures.Future):  # type: ignore[misc]
@@ -148,13 +150,13 @@ class BucketReducer:
 
 
 def _batch(order: Iterable[str], gradients: Mapping[str, torch.Tensor]) -> list[list[str]]:
-    """Cut the names that have gradients into runs of at least `_BATCH_VALUES` values."""
+    """Cut the names that have gradients into runs, each of which ends once it is large enough."""
     batches: list[list[str]] = []
-    values = _BATCH_VALUES
+    room = 0
     for name in filter(gradients.__contains__, order):
-        if values >= _BATCH_VALUES:
+        if room <= 0:
+            room = _BATCH_VALUES if batches else _FIRST_BATCH_VALUES
             batches.append([])
-            values = 0
         batches[-1].append(name)
-        values += gradients[name].numel()
+        room -= gradients[name].numel()
     return batches

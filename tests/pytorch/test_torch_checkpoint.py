@@ -24,7 +24,7 @@ def saved_and_loaded(checkpoint):
 def test_a_resumed_run_has_the_same_bits(codec):
     def start(**options):
         # Large enough for several calls, which start in another order after the rebuild.
-        model = DDP(mlp(width=1100, layers=4), **options)
+        model = DDP(mlp(width=1030, layers=4), **options)
         return model, compress(model, "int8", error_feedback=True, warmup_steps=1)
 
     model, state = start(bucket_cap_mb=1)
