@@ -67,16 +67,23 @@ class Communicator:
 
     @classmethod
     def from_store(
-        cls, store: _meeting.Store, rank: int, size: int, **options: Any
+        cls, store: _meeting.Store, rank: int, size: int, *, generation: int = 0, **options: Any
     ) -> "Communicator":
-        """Meet through a key-value store, such as torch's. The keywords are the constructor's."""
+        """Meet through a key-value store, such as torch's. Other keywords are the constructor's.
+
+        To form a group of other members on the same store, as after a failure, all of them give a
+        `generation` that has not been used there.
+        """
+        if _calls.int64("generation", generation) < 0:
+            raise ValueError(f"generation is {generation}; give 0 or more")
         rank, size = operator.index(rank), operator.index(size)
         if not 0 <= rank < size <= lib.LPCOLL_MAX_RANKS:
             raise ValueError(
                 f"rank {rank} of {size} cannot be: size is 1 to {lib.LPCOLL_MAX_RANKS}, "
                 "and rank is 0 to size - 1"
             )
-        return cls(_meeting.over_store(store, rank, size), **options)
+        prefix = f"lpcoll/generation{operator.index(generation)}"
+        return cls(_meeting.over_store(store, rank, size, prefix), **options)
 
     @property
     def rank(self) -> int:
@@ -87,6 +94,21 @@ class Communicator:
     def size(self) -> int:
         """The number of ranks."""
         return self._handle.size
+
+    @property
+    def lost_ranks(self) -> list[int]:
+        """If `shrink` made this communicator, the old one's ranks that it left out."""
+        ranks = ffi.new("const int **")
+        count = lib.lpcoll_comm_lost_ranks(self._handle.comm, ranks)
+        return [ranks[0][i] for i in range(count)]
+
+    @property
+    def completed(self) -> int:
+        """If `shrink` made this communicator, the collectives that all had finished on the old one.
+
+        Some ranks may have finished more: compare the old one's `stats().calls`.
+        """
+        return int(lib.lpcoll_comm_completed(self._handle.comm))
 
     def __repr__(self) -> str:
         return f"<lpcoll.Communicator, rank {self.rank} of {self.size}>"
@@ -104,6 +126,22 @@ class Communicator:
         result = lib.lpcoll_comm_split(self._handle.comm, -1 if color is None else color, key, made)
         handle = Handle.adopt(result, made[0])
         return self._around(handle) if handle else None
+
+    def shrink(self, *, timeout: float | None = None) -> "Communicator":
+        """After a failure, give the survivors a communicator with this one's options and order.
+
+        Every survivor calls it, and they must be a majority, or half with rank 0. This
+        communicator is closed, whether or not it succeeds.
+
+        Args:
+            timeout: the seconds to wait for ranks that are alive but have not called; by default,
+                the communicator's timeout. Dead ranks are not waited for.
+        """
+        seconds = 0 if timeout is None else checked_timeout(timeout)
+        made = ffi.new("lpcoll_comm **")
+        handle = Handle.adopt(lib.lpcoll_comm_shrink(self._handle.comm, seconds, made), made[0])
+        assert handle is not None
+        return self._around(handle)
 
     @classmethod
     def _around(cls, handle: Handle) -> "Communicator":

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import numbers
+import os
 import threading
 import weakref
 from types import TracebackType
@@ -14,6 +15,12 @@ from lpcoll._errors import Error, last_error
 from lpcoll._meeting import Meeting
 
 logger = logging.getLogger("lpcoll")
+
+_SEVERITIES: dict[int, int] = {
+    lib.LPCOLL_LOG_WARNING: logging.WARNING,
+    lib.LPCOLL_LOG_INFO: logging.INFO,
+    lib.LPCOLL_LOG_DEBUG: logging.DEBUG,
+}
 
 # What a signal handler raised within a callback, where it cannot propagate. Python runs signal
 # handlers on the main thread only.
@@ -50,6 +57,17 @@ def checked_timeout(timeout: float) -> float:
     return float(timeout)
 
 
+def _set_up_logging() -> int:
+    """Apply LPCOLL_LOG to the logger, and return the most detailed level that it lets through."""
+    wanted = os.environ.get("LPCOLL_LOG", "").upper()
+    if wanted in map(logging.getLevelName, _SEVERITIES.values()):
+        logger.setLevel(wanted)
+        if not logger.hasHandlers():
+            logger.addHandler(logging.StreamHandler())
+    enabled = (level for level, severity in _SEVERITIES.items() if logger.isEnabledFor(severity))
+    return max(enabled, default=0)
+
+
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -68,8 +86,7 @@ def on_interrupted(context: Any) -> bool:
 @ffi.def_extern(onerror=_keep_interrupt)  # type: ignore[untyped-decorator]
 def on_log(context: Any, level: int, message: Any) -> None:
     """Pass the core's message to the `lpcoll` logger."""
-    severity = logging.WARNING if level == lib.LPCOLL_LOG_WARNING else logging.INFO
-    logger.log(severity, "lpcoll: %s", ffi.string(message).decode(errors="replace"))
+    logger.log(_SEVERITIES[level], "lpcoll: %s", ffi.string(message).decode(errors="replace"))
 
 
 class _Exchange:
@@ -117,6 +134,7 @@ class Handle:
         options.timeout = timeout
         options.interrupted = lib.on_interrupted
         options.log = lib.on_log
+        options.log_level = _set_up_logging()
 
         exchange = _Exchange(meeting, timeout)
         created = ffi.new("lpcoll_comm **")

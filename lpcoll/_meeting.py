@@ -30,8 +30,8 @@ ALONE = Meeting(0, 1, lambda mine, timeout: mine)
 # MPI goes on writing into the buffers of an all-gather that nobody waits for any more.
 _abandoned_by_mpi: list[object] = []
 
-# For stores that cannot count, by id and rank. Holding the store keeps its id from being reused.
-_meetings_so_far: dict[tuple[int, int], tuple[Store, int]] = {}
+# For stores that cannot count, by id and key. Holding the store keeps its id from being reused.
+_meetings_so_far: dict[tuple[int, str], tuple[Store, int]] = {}
 
 
 def _until(deadline: float, longest_pause: float) -> Iterator[None]:
@@ -80,7 +80,7 @@ def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Me
 
     def allgather(mine: bytes, timeout: float) -> bytes:
         deadline = time.monotonic() + timeout
-        number = _count_meeting(store, f"{prefix}/meetings/{rank}", rank)
+        number = _count_meeting(store, f"{prefix}/meetings/{rank}")
         store.set(f"{prefix}/{number}/{rank}", mine)
         cards = []
         for peer in range(size):
@@ -96,11 +96,11 @@ def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Me
     return Meeting(rank, size, allgather)
 
 
-def _count_meeting(store: Store, key: str, rank: int) -> int:
+def _count_meeting(store: Store, key: str) -> int:
     if hasattr(store, "add"):
         return int(store.add(key, 1))
-    _, count = _meetings_so_far.get((id(store), rank), (store, 0))
-    _meetings_so_far[id(store), rank] = store, count + 1
+    _, count = _meetings_so_far.get((id(store), key), (store, 0))
+    _meetings_so_far[id(store), key] = store, count + 1
     return count + 1
 
 

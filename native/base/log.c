@@ -2,9 +2,32 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/util.h"
+
+void lp_log_read_environment(lpcoll_options *options)
+{
+    static const char *const names[] = {
+        [LPCOLL_LOG_WARNING] = "warning", [LPCOLL_LOG_INFO] = "info", [LPCOLL_LOG_DEBUG] = "debug"};
+    const char *name = getenv("LPCOLL_LOG");
+    if (!name || !*name)
+        return;
+    for (lpcoll_log_level level = 0; level < LP_LENGTH(names); level++) {
+        if (strcasecmp(name, names[level]) == 0) {
+            options->log_level = LP_MAX(options->log_level, level);
+            return;
+        }
+    }
+    lp_log(options, LPCOLL_LOG_WARNING, "ignoring LPCOLL_LOG=%.40s; use warning, info or debug",
+           name);
+}
 
 void lp_log(const lpcoll_options *options, lpcoll_log_level level, const char *format, ...)
 {
+    if (level > options->log_level)
+        return;
     char message[LP_MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
@@ -12,6 +35,6 @@ void lp_log(const lpcoll_options *options, lpcoll_log_level level, const char *f
     va_end(arguments);
     if (options->log)
         options->log(options->context, level, message);
-    else if (level == LPCOLL_LOG_WARNING)
+    else
         fprintf(stderr, "lpcoll: %s\n", message);
 }

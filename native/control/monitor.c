@@ -30,6 +30,7 @@ struct lp_monitor {
     struct lp_switchboard *board;
     struct lp_gossip gossip;
     struct connection (*connections)[LP_PAYLOAD_CHANNELS]; /* by peer */
+    struct lp_roll_entry *roll;                            /* by peer */
     struct lp_error failure;
 };
 
@@ -98,19 +99,22 @@ static lpcoll_result dial(struct lp_monitor *monitor, int peer, enum lp_channel 
                                peer < monitor->gossip.rank ? channel : LP_CALL_BACK_CHANNEL);
 }
 
-static void on_connected(void *context, int peer, enum lp_channel channel, int fd)
+static void on_connected(void *context, int peer, enum lp_channel channel, int fd, bool dialled)
 {
     struct lp_monitor *monitor = context;
     if (channel == LP_CONTROL_CHANNEL) {
         lp_gossip_add_neighbour(&monitor->gossip, peer, fd);
         lp_doorbell_ring(monitor->doorbells[LP_DATA_CHANNEL]);
+    } else if (channel == LP_ROLL_CALL_CHANNEL) {
+        lp_roll_entry_connect(&monitor->roll[peer], fd, dialled);
     } else if (channel < LP_PAYLOAD_CHANNELS && monitor->connections[peer][channel].fd < 0) {
         monitor->connections[peer][channel].fd = fd;
         lp_doorbell_ring(monitor->doorbells[channel]);
     } else {
         lp_fd_close(&fd);
     }
-    if (channel == LP_CALL_BACK_CHANNEL && dial(monitor, peer, LP_MAIL_CHANNEL) != LPCOLL_SUCCESS)
+    if (channel == LP_CALL_BACK_CHANNEL && !dialled &&
+        dial(monitor, peer, LP_MAIL_CHANNEL) != LPCOLL_SUCCESS)
         fail_with(monitor, lp_error_last());
 }
 
@@ -118,10 +122,13 @@ static void on_connection_failed(void *context)
 {
     struct lp_monitor *monitor = context;
     const struct lp_error *error = lp_error_last();
-    if (error->code != LPCOLL_ERROR_PEER)
+    if (error->code != LPCOLL_ERROR_PEER) {
         fail_with(monitor, error);
+        return;
+    }
+    monitor->roll[error->rank].unreachable = true;
     /* A peer may connect, send and leave while it is still being asked to call back. */
-    else if (monitor->connections[error->rank][LP_MAIL_CHANNEL].fd < 0)
+    if (monitor->connections[error->rank][LP_MAIL_CHANNEL].fd < 0)
         lp_gossip_report_loss(&monitor->gossip, error);
 }
 
@@ -179,7 +186,10 @@ lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     made->connections = lp_allocate((size_t)roster->size, sizeof *made->connections);
-    if (!made->connections) {
+    made->roll = lp_allocate((size_t)roster->size, sizeof *made->roll);
+    if (!made->connections || !made->roll) {
+        free(made->connections);
+        free(made->roll);
         free(made);
         return LPCOLL_ERROR_SYSTEM;
     }
@@ -194,6 +204,8 @@ lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor
         for (int peer = 0; peer < roster->size; peer++)
             made->connections[peer][channel].fd = -1;
     }
+    for (int peer = 0; peer < roster->size; peer++)
+        lp_roll_entry_init(&made->roll[peer]);
     *monitor = made;
     if (!has_doorbells)
         return lp_fail_errno("cannot make an eventfd");
@@ -217,6 +229,8 @@ void lp_monitor_stop(struct lp_monitor *monitor)
             lp_fd_close(&monitor->connections[peer][channel].fd);
         lp_fd_close(&monitor->doorbells[channel]);
     }
+    for (int peer = 0; peer < monitor->gossip.size; peer++)
+        lp_roll_entry_close(&monitor->roll[peer]);
     lp_switchboard_destroy(monitor->board);
     monitor->board = NULL;
     lp_fd_close(&monitor->thread_doorbell);
@@ -229,6 +243,7 @@ void lp_monitor_destroy(struct lp_monitor *monitor)
         return;
     pthread_mutex_destroy(&monitor->lock);
     free(monitor->connections);
+    free(monitor->roll);
     free(monitor);
 }
 
@@ -239,7 +254,7 @@ int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channe
 
 /* ---- Connections ---- */
 
-int lp_monitor_missing_neighbour(struct lp_monitor *monitor)
+int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused)
 {
     const struct lp_gossip *gossip = &monitor->gossip;
     int size = gossip->size;
@@ -254,7 +269,7 @@ int lp_monitor_missing_neighbour(struct lp_monitor *monitor)
             i++;
         if (i < gossip->neighbour_count)
             counted[i] = true;
-        else
+        else if (peer != excused)
             missing = peer;
     }
     pthread_mutex_unlock(&monitor->lock);
@@ -274,6 +289,41 @@ int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel chan
 {
     pthread_mutex_lock(&monitor->lock);
     int fd = monitor->connections[peer][channel].fd;
+    pthread_mutex_unlock(&monitor->lock);
+    return fd;
+}
+
+/* ---- The roll call ---- */
+
+lpcoll_result lp_monitor_call_roll(struct lp_monitor *monitor)
+{
+    lpcoll_result result = LPCOLL_SUCCESS;
+    pthread_mutex_lock(&monitor->lock);
+    for (int peer = 0; peer < monitor->gossip.size && result == LPCOLL_SUCCESS; peer++) {
+        monitor->roll[peer].unreachable = false;
+        if (peer != monitor->gossip.rank)
+            result = lp_switchboard_dial(monitor->board, peer, LP_ROLL_CALL_CHANNEL);
+    }
+    lp_doorbell_ring(monitor->thread_doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
+enum lp_presence lp_monitor_presence(struct lp_monitor *monitor, int peer)
+{
+    pthread_mutex_lock(&monitor->lock);
+    enum lp_presence presence = lp_roll_entry_presence(&monitor->roll[peer]);
+    pthread_mutex_unlock(&monitor->lock);
+    return presence;
+}
+
+int lp_monitor_take_roll_socket(struct lp_monitor *monitor, int peer)
+{
+    pthread_mutex_lock(&monitor->lock);
+    struct lp_roll_entry *entry = &monitor->roll[peer];
+    int *place = peer < monitor->gossip.rank ? &entry->dialled : &entry->accepted;
+    int fd = *place;
+    *place = -1;
     pthread_mutex_unlock(&monitor->lock);
     return fd;
 }

@@ -4,6 +4,7 @@
 #define LP_CONTROL_MONITOR_H
 
 #include "control/gossip.h"
+#include "control/roll.h"
 #include "control/switchboard.h"
 
 struct lp_monitor;
@@ -20,8 +21,8 @@ int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channe
 
 /* ---- Connections ---- */
 
-/* A rank whose control link is not up yet, or LP_NO_RANK. */
-int lp_monitor_missing_neighbour(struct lp_monitor *monitor);
+/* A rank other than `excused` whose control link is not up yet, or LP_NO_RANK. */
+int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused);
 
 /* Has the pair connect on a payload channel, unless it is doing so already. The higher rank of a
  * pair asks for its data channel; either may ask for its mail channel. */
@@ -29,6 +30,14 @@ lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_chan
 
 /* That connection, or -1 while there is none. It stays the monitor's. */
 int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel);
+
+/* ---- The roll call: see election.h ---- */
+
+lpcoll_result lp_monitor_call_roll(struct lp_monitor *monitor);
+enum lp_presence lp_monitor_presence(struct lp_monitor *monitor, int peer);
+
+/* Hands over the connection that the higher rank of the pair dialled. */
+int lp_monitor_take_roll_socket(struct lp_monitor *monitor, int peer);
 
 /* ---- Calls ---- */
 

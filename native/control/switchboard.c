@@ -240,7 +240,7 @@ static int advance_as_caller(struct lp_switchboard *board, struct handshake *sha
     int status = hear_and_say(board, shake, &callee->answer, &callee->key);
     if (status == 0) {
         board->handler.connected(board->handler.context, dial->peer, dial->channel,
-                                 handshake_end(board, shake));
+                                 handshake_end(board, shake), true);
         dial_end(board, dial);
     }
     return status;
@@ -266,7 +266,7 @@ static int advance_as_callee(struct lp_switchboard *board, struct handshake *sha
         heard.channel >= LP_CHANNEL_COUNT)
         return EPROTO;
     board->handler.connected(board->handler.context, heard.caller, (enum lp_channel)heard.channel,
-                             handshake_end(board, shake));
+                             handshake_end(board, shake), false);
     return 0;
 }
 

@@ -13,6 +13,7 @@ enum lp_channel {
     LP_MAIL_CHANNEL, /* for sends and receives */
     LP_CONTROL_CHANNEL,
     LP_CALL_BACK_CHANNEL, /* asks the callee to dial the mail channel */
+    LP_ROLL_CALL_CHANNEL, /* for the survivors of a failure */
     LP_CHANNEL_COUNT,
     LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL,
 };
@@ -20,8 +21,8 @@ enum lp_channel {
 struct lp_switchboard;
 
 struct lp_switchboard_handler {
-    /* Takes ownership of `fd`. Either end may have dialled. */
-    void (*connected)(void *context, int peer, enum lp_channel channel, int fd);
+    /* Takes ownership of `fd`. `dialled` says whether this end called. */
+    void (*connected)(void *context, int peer, enum lp_channel channel, int fd, bool dialled);
     /* A call came to nothing, or a connection could not be accepted: see lp_error_last(). */
     void (*failed)(void *context);
     void *context;

@@ -9,6 +9,9 @@
 /* How often a waiting caller is asked whether it has been interrupted. */
 #define LP_INTERRUPT_SECONDS 0.1
 
+/* After how many seconds without progress a wait is worth a warning. */
+double lp_warning_seconds(const lpcoll_options *options);
+
 struct lp_watch {
     struct lp_monitor *monitor;
     const lpcoll_options *options;

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
+
 #define STRING(number) #number
 #define VERSION(major, minor, patch) STRING(major) "." STRING(minor) "." STRING(patch)
 
@@ -26,6 +28,7 @@ static lpcoll_result read_options(const lpcoll_options *given, lpcoll_options *o
     options->transport = options->transport ? options->transport : "auto";
     options->codec = options->codec ? options->codec : "exact";
     options->algorithm = options->algorithm ? options->algorithm : "auto";
+    lp_log_read_environment(options);
     return lp_transport_check_name(options->transport);
 }
 
@@ -114,6 +117,7 @@ void lpcoll_comm_destroy(lpcoll_comm *comm)
     lp_comm_close(comm);
     lp_queue_destroy(&comm->queue);
     lp_engine_free(&comm->engine);
+    free(comm->lineage.lost_ranks);
     free(comm->strings);
     free(comm);
 }

@@ -4,6 +4,13 @@
 
 #include "mail/mailbox.h"
 
+/* What a communicator that a shrink made knows of the one before. */
+struct lp_lineage {
+    int *lost_ranks;
+    int lost_count;
+    uint64_t completed;
+};
+
 struct lpcoll_comm {
     char *strings; /* those of the options */
     struct lp_codec codec;
@@ -11,6 +18,7 @@ struct lpcoll_comm {
     struct lp_engine engine;
     struct lp_queue queue;
     struct lp_mailbox mailbox;
+    struct lp_lineage lineage;
 };
 
 /* The first half of lpcoll_comm_destroy, safe while other threads still use the handle. */

@@ -3,11 +3,13 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "base/clock.h"
 #include "codec/arith.h"
 #include "engine/aps.h"
+#include "engine/journal.h"
 
-/* A rank that fails in set-up stays this long, so that those who call it learn why. */
-enum { LINGER_MILLISECONDS = 500 };
+static const double linger_seconds = 2.5;
+enum { LINGER_MILLISECONDS = 20 }; /* at a time */
 
 /* ---- Set-up ---- */
 
@@ -44,12 +46,24 @@ static struct lp_watch watch_for(const struct lp_engine *engine,
                              .on_callers_thread = on_callers_thread};
 }
 
+/* A rank that fails in set-up stays for its slower neighbours, so that they learn why. */
+static void linger(const struct lp_engine *engine, const struct lp_error *error)
+{
+    const lpcoll_options *options = &engine->options;
+    double deadline = error->code == LPCOLL_ERROR_ABORTED ? 0 : lp_now() + linger_seconds;
+    while (lp_now() < deadline &&
+           lp_monitor_missing_neighbour(engine->monitor, error->rank) != LP_NO_RANK &&
+           !(options->interrupted && options->interrupted(options->context)))
+        poll(NULL, 0, LINGER_MILLISECONDS);
+}
+
 lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
                              lpcoll_allgather_fn allgather, void *context)
 {
     engine->rank = rank;
     allow_descriptors(size);
     LP_TRY(lp_roster_meet(&engine->roster, rank, size, &engine->options, allgather, context));
+    lp_journal_addresses(engine);
     engine->crowded = lp_roster_is_crowded(&engine->roster);
     LP_TRY(map_hosts(engine));
     LP_TRY(lp_pipeline_memory_init(&engine->memory));
@@ -60,12 +74,13 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     if (lp_links_connect(&engine->links, &engine->roster, engine->topology.host_of, &watch) ==
         LPCOLL_SUCCESS) {
         lp_monitor_finish(engine->monitor);
+        lp_journal_links(engine);
         return LPCOLL_SUCCESS;
     }
-    lpcoll_result result = lp_watch_fail(&watch);
-    if (size > 1)
-        poll(NULL, 0, LINGER_MILLISECONDS);
-    return result;
+    lp_watch_fail(&watch);
+    struct lp_error error = *lp_error_last();
+    linger(engine, &error);
+    return lp_error_raise(&error);
 }
 
 void lp_engine_close(struct lp_engine *engine)
@@ -149,6 +164,8 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
                             lpcoll_stats *stats)
 {
     call->signature.call = engine->calls + 1;
+    if (engine->options.log_level >= LPCOLL_LOG_INFO)
+        lp_journal_call(engine, &call->signature);
     struct lp_watch watch = watch_for(engine, &call->signature, on_callers_thread);
     struct lp_wire wire = {.links = &engine->links,
                            .host_of = engine->topology.host_of,

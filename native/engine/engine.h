@@ -4,7 +4,7 @@
 
 #include "engine/pipeline.h"
 
-enum { LP_SCHEDULES_KEPT = 8 };
+enum { LP_SCHEDULES_KEPT = 8, LP_CALLS_LOGGED_KEPT = 256 };
 
 struct lp_engine {
     lpcoll_options options;
@@ -20,6 +20,8 @@ struct lp_engine {
     struct lp_pipeline_memory memory;
     uint64_t calls;
     uint64_t bytes_sent;
+    uint64_t logged_hashes[LP_CALLS_LOGGED_KEPT];
+    unsigned calls_logged;
 };
 
 /* Collective. The engine is zero but for its options, which are complete. Close and free it even

@@ -316,7 +316,7 @@ static lpcoll_result await_sockets(struct negotiation *talks)
         talks->pairs[peer].socket =
             (struct lp_pair_socket){fd, local && (local->flags & LP_INFINIBAND)};
     }
-    for (int peer; (peer = lp_monitor_missing_neighbour(monitor)) != LP_NO_RANK;)
+    for (int peer; (peer = lp_monitor_missing_neighbour(monitor, LP_NO_RANK)) != LP_NO_RANK;)
         LP_TRY(lp_watch_sleep(talks->watch, peer, &doorbell, 0));
     return LPCOLL_SUCCESS;
 }

@@ -34,12 +34,15 @@ struct lp_queue {
     pthread_cond_t work;     /* for the worker */
     pthread_cond_t finished; /* for everyone else */
     struct lp_requests waiting;
-    int letters; /* unfinished */
+    struct lp_requests failed; /* ended, but not yet told to their owners */
+    int letters;               /* unfinished */
     bool running;
     pthread_t runner; /* the thread that is running a call, if any is */
     bool has_worker;
     pthread_t worker;
     bool closed;
+    bool seized;           /* now or earlier */
+    atomic_bool cancelled; /* an abort or a close has come since then */
     lpcoll_stats latest;
 };
 
@@ -61,6 +64,10 @@ lpcoll_stats lp_queue_latest(struct lp_queue *queue);
 
 /* Ends the communicator, and waits until no call is left. */
 void lp_queue_abort(struct lp_queue *queue);
+
+/* Aborts, and then keeps the engine for this thread until the release. It works only once. */
+lpcoll_result lp_queue_seize(struct lp_queue *queue);
+void lp_queue_release(struct lp_queue *queue);
 
 /* Refuses new calls and aborts pending ones. True for the one caller who may close the engine. */
 bool lp_queue_close(struct lp_queue *queue);

@@ -88,7 +88,11 @@ typedef struct lpcoll_request lpcoll_request;
 /* Gathers `bytes` bytes from every rank into `all`, in rank order. Returns 0 on success. */
 typedef int (*lpcoll_allgather_fn)(void *context, const void *mine, void *all, size_t bytes);
 
-typedef enum lpcoll_log_level { LPCOLL_LOG_WARNING = 0, LPCOLL_LOG_INFO = 1 } lpcoll_log_level;
+typedef enum lpcoll_log_level {
+    LPCOLL_LOG_WARNING = 0, /* a long wait */
+    LPCOLL_LOG_INFO = 1,    /* addresses, transports, and each distinct call */
+    LPCOLL_LOG_DEBUG = 2    /* the link to every peer */
+} lpcoll_log_level;
 
 /* A zero or NULL field means its default. */
 typedef struct lpcoll_options {
@@ -102,9 +106,10 @@ typedef struct lpcoll_options {
     const char *ports;             /* "first-last" to listen on; $LPCOLL_PORTS, else any */
     /* Called about ten times a second on a caller's thread that waits; non-zero aborts. */
     int (*interrupted)(void *context);
-    /* Called on any thread. By default, warnings go to standard error. */
+    /* Called on any thread. By default, messages go to standard error. */
     void (*log)(void *context, lpcoll_log_level level, const char *message);
-    void *context; /* for the two callbacks above */
+    void *context;              /* for the two callbacks above */
+    lpcoll_log_level log_level; /* the most detailed to log, unless $LPCOLL_LOG asks for more */
 } lpcoll_options;
 
 /* clang-format off */
@@ -128,6 +133,19 @@ void lpcoll_comm_destroy(lpcoll_comm *comm);
 /* Collective. Ranks of one `color` form a communicator with the options of `comm`, ordered by `key`
  * and then by rank. A negative color joins none, and gives NULL. */
 lpcoll_result lpcoll_comm_split(lpcoll_comm *comm, int64_t color, int64_t key, lpcoll_comm **part);
+
+/* Collective among the survivors of a failure, who get a communicator with the options of `comm`
+ * and their old order. They must be a majority, or half with rank 0. A rank that is alive has
+ * `timeout` seconds to make this call (0 for the communicator's timeout).
+ *
+ * Unless an argument is refused, `comm` is then good only for lpcoll_comm_destroy. */
+lpcoll_result lpcoll_comm_shrink(lpcoll_comm *comm, double timeout, lpcoll_comm **smaller);
+
+/* Of a communicator that a shrink made; 0 for any other. The first gives the number of ranks left
+ * out and, unless `ranks` is NULL, their old ranks in rising order, which last as long as `comm`.
+ * The second gives how many collectives every survivor had finished on the old communicator. */
+int lpcoll_comm_lost_ranks(const lpcoll_comm *comm, const int **ranks);
+uint64_t lpcoll_comm_completed(const lpcoll_comm *comm);
 
 int lpcoll_comm_rank(const lpcoll_comm *comm);
 int lpcoll_comm_size(const lpcoll_comm *comm);

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/log.h"
 #include "base/thread.h"
 
 enum { TICK_MILLISECONDS = 100, FOR_EVER = -1 };
@@ -32,28 +33,41 @@ static bool collect(struct lp_mailbox *mailbox)
     return !stopping;
 }
 
-static lpcoll_result check_deadline(const struct lp_exchange *exchange, double stalled_for)
+/* The time for which letters have been waiting and none has moved. */
+struct stall {
+    double since; /* 0 while there is none */
+    bool warned;
+};
+
+static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct stall *stall)
 {
     const struct lp_engine *engine = exchange->queue->engine;
-    const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
+    const lpcoll_options *options = &engine->options;
+    if (stall->since == 0)
+        stall->since = lp_now();
+    double stalled_for = lp_now() - stall->since;
     LP_TRY(lp_monitor_check_mail(engine->monitor, stalled_for));
-    if (stalled_for < engine->options.timeout)
+    if (stalled_for < (stall->warned ? options->timeout : lp_warning_seconds(options)))
         return LPCOLL_SUCCESS;
+
+    const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
     char peer[32] = "any rank";
     if (oldest->peer != LPCOLL_ANY_RANK)
         snprintf(peer, sizeof peer, "rank %d", oldest->peer);
-    return lp_fail(LPCOLL_ERROR_TIMEOUT, oldest->peer,
-                   "timed out: rank %d has waited %.1f s in a %s with tag %" PRId64 " for %s",
-                   engine->rank, stalled_for, oldest->sends ? "send" : "recv", oldest->tag, peer);
+    char wait[160];
+    snprintf(wait, sizeof wait, "rank %d has waited %.1f s in a %s with tag %" PRId64 " for %s",
+             engine->rank, stalled_for, oldest->sends ? "send" : "recv", oldest->tag, peer);
+    if (stall->warned)
+        return lp_fail(LPCOLL_ERROR_TIMEOUT, oldest->peer, "timed out: %s", wait);
+    stall->warned = true;
+    lp_log(options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", wait, options->timeout);
+    return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result serve_once(struct lp_exchange *exchange, double *stalled_since)
+static lpcoll_result serve_once(struct lp_exchange *exchange, struct stall *stall)
 {
-    if (!TAILQ_EMPTY(&exchange->letters)) {
-        if (*stalled_since == 0)
-            *stalled_since = lp_now();
-        LP_TRY(check_deadline(exchange, lp_now() - *stalled_since));
-    }
+    if (!TAILQ_EMPTY(&exchange->letters))
+        LP_TRY(check_deadline(exchange, stall));
     bool progressed = false;
     LP_TRY(lp_exchange_advance(exchange, &progressed));
     if (!progressed) {
@@ -63,7 +77,7 @@ static lpcoll_result serve_once(struct lp_exchange *exchange, double *stalled_si
         lp_lines_sleep(&exchange->lines, progressed ? 0 : patience);
     }
     if (progressed || TAILQ_EMPTY(&exchange->letters))
-        *stalled_since = 0;
+        *stall = (struct stall){0};
     return LPCOLL_SUCCESS;
 }
 
@@ -89,9 +103,9 @@ static void refuse_letters(struct lp_mailbox *mailbox)
 static void *serve(void *argument)
 {
     struct lp_mailbox *mailbox = argument;
-    double stalled_since = 0;
+    struct stall stall = {0};
     while (collect(mailbox)) {
-        if (serve_once(&mailbox->exchange, &stalled_since) != LPCOLL_SUCCESS)
+        if (serve_once(&mailbox->exchange, &stall) != LPCOLL_SUCCESS)
             refuse_letters(mailbox);
     }
     return NULL;

@@ -1,0 +1,13 @@
+/* Logs the choices that an engine makes, for LPCOLL_LOG. */
+#ifndef LP_ENGINE_JOURNAL_H
+#define LP_ENGINE_JOURNAL_H
+
+#include "engine/engine.h"
+
+void lp_journal_addresses(const struct lp_engine *engine);
+void lp_journal_links(const struct lp_engine *engine);
+
+/* Says nothing of a call that is like a recent one. */
+void lp_journal_call(struct lp_engine *engine, const struct lp_signature *signature);
+
+#endif

@@ -1,0 +1,2 @@
+# `make test-faults` names this folder.
+collect_ignore = ["slow"]

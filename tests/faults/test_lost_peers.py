@@ -1,0 +1,135 @@
+"""A rank that dies is named at once; one that stalls is named in a warning and at the deadline."""
+
+import logging
+import signal
+import threading
+import time
+
+import pytest
+from fault_tools import (
+    ERROR_WITHIN,
+    TRANSPORTS,
+    assert_works,
+    cut_off,
+    die,
+    failure_of,
+    join,
+    noted_time,
+    ones,
+    record_log,
+    side_by_side,
+)
+from harness import run_ranks
+
+import lpcoll
+
+# On a ring, rank 0 is neither the victim's neighbour nor linked to it for control.
+SIZE, VICTIM = 6, 3
+TIMEOUT = 4.0
+
+
+def survivors(results):
+    return results[:VICTIM] + results[VICTIM + 1 :]
+
+
+def reduce_for_ever(comm, count):
+    x = ones(count)
+    while True:
+        comm.allreduce(x, op="avg", algorithm="ring")
+
+
+def be_killed(store, rank, size, transport, when):
+    if when == "in set-up":
+        store.barrier("started", rank, size)
+        if rank == VICTIM:
+            publish = store.set
+            store.set = lambda *card: (publish(*card), delattr(store, "set"), die(store))
+        failure = failure_of(lpcoll.Communicator.from_store, store, rank, size, transport=transport)
+        return failure, noted_time(store, "died")
+
+    comm = join(store, rank, size, transport)
+    assert_works(comm)
+    if rank == VICTIM and when == "in mid-transfer":
+        x = 7 * ones(4_000_000)
+        comm.iallreduce(x, op="avg", algorithm="ring")
+        while (x[::10_000] == 7).all():
+            time.sleep(0.0002)
+    if rank == VICTIM:
+        die(store)
+    return failure_of(reduce_for_ever, comm, 4_000_000), noted_time(store, "died")
+
+
+def check_a_kill(transport, when):
+    for failure, died in survivors(run_ranks(be_killed, SIZE, transport, when, killed=[VICTIM])):
+        assert isinstance(failure.error, lpcoll.PeerError), failure
+        assert failure.error.rank == VICTIM, failure
+        assert f"rank {VICTIM}" in str(failure.error)
+        assert failure.ended - max(died, failure.began) < ERROR_WITHIN
+
+
+@pytest.mark.parametrize("when", ["in set-up", "between calls", "in mid-transfer"])
+def test_every_survivor_names_the_rank_that_was_killed(when):
+    side_by_side(lambda transport: check_a_kill(transport, when), TRANSPORTS)
+
+
+def stall(store, rank, size, transport, how):
+    log = record_log()
+    comm = join(store, rank, size, transport, timeout=TIMEOUT)
+    if how == "cut off":
+        cut_off(store, rank, size, VICTIM)
+    if rank == VICTIM and how == "stopped":
+        die(store, signal.SIGSTOP)
+    if rank == VICTIM and how == "idle":
+        threading.Event().wait()
+    failure = failure_of(comm.allreduce, ones(), algorithm="ring")
+    if rank == VICTIM:
+        threading.Event().wait()
+    return failure, [record.getMessage() for record in log if record.levelno == logging.WARNING]
+
+
+def check_a_stall(transport, how, hosts=None):
+    results = survivors(run_ranks(stall, SIZE, transport, how, killed=[VICTIM], hosts=hosts))
+    first_began = min(failure.began for failure, _ in results)
+    why = "has not made this call" if how == "idle" else "does not answer"
+    for failure, _ in results:
+        assert isinstance(failure.error, lpcoll.TimeoutError), failure
+        assert failure.error.rank == VICTIM, failure
+        assert why in str(failure.error)
+        assert TIMEOUT <= failure.ended - first_began < TIMEOUT + ERROR_WITHIN
+    _, warnings = min(results, key=lambda result: result[0].began)
+    assert len(warnings) == 1
+    assert "allreduce of 50000 float32" in warnings[0]
+    assert f"for rank {VICTIM}" in warnings[0]
+
+
+def test_a_rank_that_is_stopped_or_never_calls_is_named():
+    cases = [(transport, how) for transport in TRANSPORTS for how in ("stopped", "idle")]
+    side_by_side(lambda case: check_a_stall(*case), cases)
+
+
+def wait_for_a_slow_rank(store, rank, size, transport):
+    log = record_log()
+    comm = join(store, rank, size, transport, timeout=TIMEOUT)
+    if rank == 0:
+        receive = comm.irecv(ones(), src=1, tag=7)
+        barrier = comm.ibarrier()
+        while len(log) < 2 and not barrier.test():
+            time.sleep(0.01)
+        store.set("warned twice", b"")
+        receive.wait()
+        barrier.wait()
+    else:
+        store.get("warned twice")
+        comm.send(ones(), 0, tag=7)
+        comm.barrier()
+    assert_works(comm)
+    return [record.getMessage() for record in log]
+
+
+def test_a_slow_rank_is_worth_a_warning_and_no_more():
+    def check(transport):
+        warnings = "\n".join(run_ranks(wait_for_a_slow_rank, 2, transport)[0])
+        assert "recv with tag 7 for rank 1" in warnings
+        assert "barrier, for rank 1" in warnings
+
+    side_by_side(check, TRANSPORTS)

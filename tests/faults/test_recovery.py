@@ -1,0 +1,225 @@
+"""shrink() and generations: survivors agree on who is left, or get an error."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from fault_tools import (
+    ERROR_WITHIN,
+    TRANSPORTS,
+    assert_works,
+    cut_off,
+    die,
+    failure_of,
+    join,
+    ones,
+    side_by_side,
+)
+from harness import run, run_ranks
+
+import lpcoll
+
+PATIENCE = 3.0
+
+
+def shrink(comm, **options):
+    """Return what the new communicator says of itself once it has worked, or else the error."""
+    try:
+        smaller = comm.shrink(**options)
+    except lpcoll.Error as error:
+        return error
+    assert_works(smaller)
+    return smaller.rank, smaller.size, smaller.lost_ranks, smaller.completed
+
+
+def assert_shrunk(results, lost, completed):
+    left = [result for rank, result in enumerate(results) if rank not in lost]
+    assert left == [(rank, len(left), lost, completed) for rank in range(len(left))]
+
+
+def survive(store, rank, size, transport, dead):
+    comm = join(store, rank, size, transport)
+    assert (comm.lost_ranks, comm.completed) == ([], 0)
+    assert_works(comm)
+    store.barrier("worked", rank, size)
+    if rank in dead:
+        die(store)
+    assert failure_of(comm.allreduce, ones()).error.rank in dead
+    return shrink(comm)
+
+
+def check_survivors(transport, size, dead):
+    assert_shrunk(run_ranks(survive, size, transport, dead, killed=dead), list(dead), completed=1)
+
+
+def test_a_majority_or_half_with_rank_0_goes_on():
+    cases = [("tcp", 3, (0,)), ("shm", 5, (0, 3)), ("tcp", 4, (1, 2)), ("shm", 2, (1,))]
+    side_by_side(lambda case: check_survivors(*case), cases)
+
+
+def test_fewer_do_not():
+    def check(case):
+        size, dead = case
+        for rank, error in enumerate(run_ranks(survive, size, "auto", dead, killed=dead)):
+            if rank not in dead:
+                assert isinstance(error, lpcoll.PeerError)
+                assert error.rank == dead[0]
+                assert "majority" in str(error)
+
+    side_by_side(check, [(4, (0, 2)), (3, (1, 2))])
+
+
+def finish_unevenly(store, rank, size, transport):
+    comm = join(store, rank, size, transport)
+    comm.barrier()
+    if rank == 2:
+        store.get("rank 1 has sent")
+        die(store)
+    if rank == 1:
+        comm.gather(ones(1), root=0)  # needs nothing from rank 2
+        store.set("rank 1 has sent", b"")
+    else:
+        failure_of(comm.gather, ones(1), ones(size))
+    return comm.stats().calls, shrink(comm)
+
+
+def test_completed_counts_what_every_survivor_finished():
+    first, second, _ = run_ranks(finish_unevenly, 3, "auto", killed=[2])
+    assert first == (1, (0, 2, [2], 1))
+    assert second == (2, (1, 2, [2], 1))
+
+
+def leave_one_behind(store, rank, size, how, victim):
+    comm = join(store, rank, size, "tcp")
+    store.set(f"pid {rank}", str(os.getpid()))
+    if how == "cut off":
+        cut_off(store, rank, size, victim)
+    elif rank == victim and how == "stopped":
+        die(store, signal.SIGSTOP)
+    elif rank == victim:
+        store.get("shrunk")
+    elif how == "stopped":
+        status = Path(f"/proc/{int(store.get(f'pid {victim}'))}/status")
+        while "(stopped)" not in status.read_text():
+            time.sleep(0.01)
+    result = shrink(comm, timeout=PATIENCE)
+    if rank != victim:
+        store.set("shrunk", b"")
+        os.kill(int(store.get(f"pid {victim}")), signal.SIGCONT)
+    store.barrier("done", rank, size)
+    return result
+
+
+def check_one_is_left_behind(how, victim, hosts=None):
+    results = run_ranks(leave_one_behind, 3, how, victim, hosts=hosts)
+    assert_shrunk(results, [victim], completed=0)
+    assert isinstance(results[victim], lpcoll.PeerError)
+
+
+def test_a_rank_that_comes_back_too_late_forms_no_second_group():
+    cases = [("stopped", 0), ("stopped", 2), ("busy", 0), ("busy", 1)]
+    side_by_side(lambda case: check_one_is_left_behind(*case), cases)
+
+
+def die_in_the_shrink(store, rank, size, victim):
+    comm = join(store, rank, size, "auto")
+    if rank == victim:
+        threading.Timer(1.0, die, [store]).start()
+    if rank == size - 1:  # the others wait for this one in the roll call
+        store.get("died")
+        time.sleep(0.2)
+    return shrink(comm)
+
+
+def test_a_rank_that_dies_in_the_roll_call_is_left_out():
+    def check(victim):
+        assert_shrunk(run_ranks(die_in_the_shrink, 4, victim, killed=[victim]), [victim], 0)
+
+    side_by_side(check, [0, 2])
+
+
+def die_once_elected(store, rank, size, victim):
+    comm = join(store, rank, size, "auto")
+    if rank == 0:
+        die(store)
+    if rank == victim:
+        handler = logging.Handler()
+        handler.emit = lambda record: "becomes rank" in record.getMessage() and die(store)
+        logging.getLogger("lpcoll").addHandler(handler)
+    return failure_of(comm.shrink)
+
+
+def test_a_rank_that_dies_once_elected_makes_it_an_error():
+    def check(victim):
+        info = {"LPCOLL_LOG": "info"}
+        results = run_ranks(die_once_elected, 5, victim, killed=[0, victim], env=info)
+        for failure in filter(None, results):
+            assert isinstance(failure.error, lpcoll.PeerError)
+            assert failure.error.rank == victim
+            assert failure.ended - max(f.began for f in results if f) < ERROR_WITHIN
+        assert sum(map(bool, results)) == 3
+
+    side_by_side(check, [1, 3])
+
+
+def shrink_again_and_again(store, rank, size, transport):
+    comm = join(store, rank, size, transport, codec="int8")
+    failure_of(comm.allreduce, ones(), op="max" if rank else "min")
+    old, comm = comm, comm.shrink()
+    assert (comm.size, comm.lost_ranks) == (size, [])
+    for refused in (old.barrier, old.shrink):
+        with pytest.raises(ValueError, match="shrink returned"):
+            refused()
+    with pytest.raises(ValueError, match="positive"):
+        comm.shrink(timeout=0)
+    store.barrier("shrunk", rank, size)
+    if rank == 1:
+        return comm.close()
+    comm = comm.shrink()
+    comm.allreduce(ones())
+    return comm.lost_ranks, comm.stats().transport, comm.stats().bits_per_value < 9
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_shrunk_communicator_keeps_its_options_and_can_shrink(transport):
+    expected = ([1], transport, True)
+    assert run_ranks(shrink_again_and_again, 3, transport) == [expected, None, expected]
+
+
+def keep_the_port(store, rank, size):
+    return shrink(join(store, rank, size, "tcp", ports=50000))
+
+
+def test_one_open_port_is_enough(lab):
+    assert_shrunk(run_ranks(keep_the_port, 2, hosts=lab.lan(2)), [], completed=0)
+
+
+class PlainStore(dict):
+    set = dict.__setitem__
+
+
+def test_generations_of_other_members_share_a_store():
+    store = PlainStore()
+
+    def meet(member):
+        rank, size, generation = member
+        with lpcoll.Communicator.from_store(store, rank, size, generation=generation) as comm:
+            return comm.allreduce(1)
+
+    for generation, size in enumerate([2, 3, 1, 2]):
+        members = [(rank, size, generation) for rank in range(size)]
+        assert list(side_by_side(meet, members).values()) == [size] * size
+    with pytest.raises(ValueError, match="generation"):
+        meet((0, 1, -1))
+
+
+def test_the_example():
+    done = run(sys.executable, Path(__file__).parents[2] / "examples" / "recover.py")
+    assert done.returncode == 0, done.stderr
+    assert "lost ranks [2]" in done.stdout
+    assert done.stdout.count("of 4 finished with the right weights") == 4
