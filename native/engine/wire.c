@@ -1,11 +1,10 @@
 #include "engine/wire.h"
 
-#include <sched.h>
 #include <string.h>
 
-/* A stalled rank spins, then yields the processor between attempts, then sleeps. */
-static const double spin_seconds = 10e-6;
-static const double yield_seconds = 200e-6;
+/* A stalled rank spins for about as long as a wake-up would take, and then sleeps. It never yields:
+ * beside busy compute threads, each yield would cost a whole time slice. */
+static const double spin_seconds = 50e-6;
 
 enum { ATTEMPTS_BETWEEN_CHECKS = 32 };
 
@@ -159,11 +158,8 @@ lpcoll_result lp_wire_drive(struct lp_wire *wire,
     for (unsigned busy = 0; result == LPCOLL_PENDING;) {
         result = try_once(&driver);
         if (result == LPCOLL_PENDING && !driver.outcome.progressed) {
-            double stalled_for = lp_watch_stalled_for(wire->watch);
-            if (stalled_for >= yield_seconds)
+            if (wire->crowded || lp_watch_stalled_for(wire->watch) >= spin_seconds)
                 result = sleep_once(&driver);
-            else if (stalled_for >= spin_seconds || wire->crowded)
-                sched_yield();
         }
         if (result == LPCOLL_PENDING && driver.outcome.progressed) {
             lp_watch_progress(wire->watch);
