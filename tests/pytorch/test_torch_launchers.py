@@ -19,6 +19,12 @@ def needs_torch(test):
     return pytest.mark.torch_slow(pytest.mark.skipif(missing, reason="needs PyTorch")(test))
 
 
+def torchrun(script, **env):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run(*launcher, *meeting, script, env={"GLOO_SOCKET_IFNAME": "lo", **env})
+
+
 def check_training(done):
     assert done.returncode == 0, done.stderr
     losses = [float(loss) for loss in re.findall(r"loss ([-+.e\d]+)", done.stdout)]
@@ -42,10 +48,20 @@ def test_numpy_example():
 def test_example_under_torchrun_without_mpi(tmp_path, example, factor):
     (tmp_path / "mpi4py.py").write_text("raise ImportError('there is no MPI here')")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-    check_training_and_savings(run(*torchrun, *meeting, EXAMPLES / example, env=env), factor)
+    check_training_and_savings(torchrun(EXAMPLES / example, PYTHONPATH=path), factor)
+
+
+@needs_torch
+def test_a_script_may_end_with_a_future_pending_and_its_group_open(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('lpcoll')\n"
+        "dist.irecv(torch.zeros(1), 1 - dist.get_rank()).get_future()\n"
+        "dist.all_reduce(torch.ones(1_000_000), async_op=True).get_future().wait()\n"
+    )
+    done = torchrun(script)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
 
 
 @needs_torch
