@@ -13,7 +13,7 @@ from lpcoll._arrays import Array
 from lpcoll._codec import Codec
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle, c_string
-from lpcoll._operands import Codecs, Feedback, Operands, Reduction, check_pair, op_code
+from lpcoll._operands import Codecs, Feedback, Operands, WholeArrays, check_pair, op_code
 
 
 class Call(NamedTuple):
@@ -59,10 +59,6 @@ def _one_array(
     return operands
 
 
-def _in_place(x: Any) -> Array:
-    return _arrays.writable_view(x, "x", "pass a writable copy")
-
-
 def allreduce(
     group: Handle,
     x: Any,
@@ -72,7 +68,7 @@ def allreduce(
     algorithm: str | None,
     feedback: Feedback,
 ) -> Call:
-    operands = Reduction(x, out, op, codec, feedback)
+    operands = WholeArrays(x, out, op, codec, feedback)
     arguments = operands.count, op_code(op), c_string("algorithm", algorithm)
     return _call(group, lib.lpcoll_allreduce_arrays, operands, *arguments)
 
@@ -82,28 +78,17 @@ def barrier(group: Handle) -> Call:
 
 
 def reduce(
-    group: Handle,
-    x: Any,
-    root: int,
-    out: Any,
-    op: str,
-    codec: str | Codec | None,
-    feedback: ErrorFeedback | None,
+    group: Handle, x: Any, root: int, out: Any, op: str, codec: Codecs, feedback: Feedback
 ) -> Call:
-    source, target = _arrays.view(x), None
-    if _rank(group, "root", root) == group.rank:
-        target = _in_place(x) if out is None else _arrays.writable_view(out)
-        check_pair(source, target, source.values.size)
-    operands = _one_array(source, target, source.values.size, codec, x if out is None else out)
-    operands.add_feedback(feedback, 0, 1)
-    return _call(group, lib.lpcoll_reduce, operands, op_code(op), root)
+    operands = WholeArrays(x, out, op, codec, feedback, _rank(group, "root", root) == group.rank)
+    return _call(group, lib.lp_reduce_arrays, operands, operands.count, op_code(op), root)
 
 
-def broadcast(group: Handle, x: Any, root: int, codec: str | Codec | None) -> Call:
-    target = _in_place(x)
-    source = target if _rank(group, "root", root) == group.rank else None
-    operands = _one_array(source, target, target.values.size, codec, x)
-    return _call(group, lib.lpcoll_broadcast, operands, root)
+def broadcast(group: Handle, x: Any, root: int, codec: Codecs) -> Call:
+    operands = WholeArrays(x, None, "max", codec, None)  # that op leaves a scalar its type
+    return _call(
+        group, lib.lp_broadcast_arrays, operands, operands.count, _rank(group, "root", root)
+    )
 
 
 def _slice_count(group: Handle, what: str, array: Array) -> int:
@@ -176,6 +161,8 @@ def alltoall(
 def gather(group: Handle, x: Any, out: Any, root: int) -> Call:
     source, target = _arrays.view(x), None
     if _rank(group, "root", root) == group.rank:
+        if out is None:
+            raise TypeError("the root needs `out`, an array with a slice for each rank")
         target = _arrays.writable_view(out)
         check_pair(source, target, group.size * source.values.size)
     operands = _one_array(source, target, source.values.size, None, out)
@@ -200,7 +187,7 @@ def send(group: Handle, x: Any, dst: int, tag: int) -> Call:
 
 def recv(group: Handle, x: Any, src: int | None, tag: int) -> Call:
     operands = Operands(0)
-    target = operands.stage(_in_place(x))
+    target = operands.stage(_arrays.writable_view(x, "x"))
     data = target.pointer(), target.values.size, target.dtype
     source = lib.LPCOLL_ANY_RANK if src is None else _rank(group, "src", src)
     sender = ffi.new("int *")

@@ -141,30 +141,39 @@ class Operands:
         return self._returned
 
 
-class Reduction(Operands):
-    """The operands of an all-reduce: an array, a list of arrays, or a scalar."""
+class WholeArrays(Operands):
+    """The operands of a collective without slices: an array, a list of arrays, or a scalar.
 
-    def __init__(self, x: Any, out: Any, op: str, codec: Codecs, feedback: Feedback) -> None:
-        self._scalar: Any = None
+    A rank that gets no result has `receives` false, and its arrays are only read.
+    """
+
+    def __init__(
+        self, x: Any, out: Any, op: str, codec: Codecs, feedback: Feedback, receives: bool = True
+    ) -> None:
+        self._scalar = x if isinstance(x, _SCALARS) and out is None else None
         if isinstance(x, _SCALARS):
-            self._scalar, x = x, _scalar_array(x, op)
+            x = _scalar_array(x, op)
         if out is not None and is_list(out) != is_list(x):
             raise TypeError("out must be a list of arrays if x is one, and one array if x is one")
-
         inputs = x if is_list(x) else [x]
+        if any(isinstance(each, _SCALARS) for each in inputs):
+            raise TypeError("a list means several arrays; for several numbers, pass np.array(x)")
+        if is_list(out) and any(each is None for each in out):
+            raise TypeError("out has None for an array; give that array itself to reduce in place")
+
         super().__init__(len(inputs), x if out is None else out)
         outputs = one_each("out", out, self.count)
         codecs = one_each("codec", codec, self.count)
-        targets = [self._add_pair(*each) for each in zip(inputs, outputs, codecs, strict=True)]
-        if self._staged:
-            _check_strided_outputs(targets)
+        if receives:
+            targets = [self._add_pair(*each) for each in zip(inputs, outputs, codecs, strict=True)]
+            if self._staged:
+                _check_strided_outputs(targets)
+        else:
+            for each, each_codec in zip(inputs, codecs, strict=True):
+                self.add(_arrays.view(each).dense(), None, each_codec)
         self.add_feedback(feedback, 0, self.count)
-        if out is not None:
-            self._scalar = None
 
     def _add_pair(self, x: Any, out: Any, codec: str | Codec | None) -> Array:
-        if isinstance(x, _SCALARS):
-            raise TypeError("a list means several arrays; for several numbers, pass np.array(x)")
         if out is None:
             source = target = _arrays.writable_view(x, "x", "pass a writable copy, or out=")
         else:

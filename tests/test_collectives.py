@@ -147,6 +147,21 @@ def test_exact_data_movement_keeps_every_bit():
     run_ranks(moves_bits, 3)
 
 
+def lists_and_scalars(store, rank, size):
+    comm = lpcoll.Communicator.from_store(store, rank, size)
+    assert comm.broadcast(rank == 1, root=1) is True
+    assert comm.reduce(rank + 0.5, root=2) == (4.5 if rank == 2 else rank + 0.5)
+    arrays = [data(rank, 70_000), np.arange(5) * rank]
+    assert comm.broadcast(arrays, root=2, codec=["int8", "exact"]) is arrays
+    assert_close(arrays[0], data(2, 70_000), "int8")
+    arrays[1].flags.writeable = rank == 0
+    assert comm.reduce(arrays)[1].tolist() == [(6 if rank == 0 else 2) * i for i in range(5)]
+
+
+def test_reduce_and_broadcast_take_lists_and_scalars():
+    run_ranks(lists_and_scalars, 3)
+
+
 def feeds_back(store, rank, size):
     comm = lpcoll.Communicator.from_store(store, rank, size)
     x, exact = data(rank, size * 2048), total(size, size * 2048)
@@ -194,6 +209,9 @@ def test_bad_arguments_send_nothing():
 
 
 DISAGREEMENTS = {
+    "codec.*bf16 by default": lambda comm, x: comm.alltoall(
+        x.astype(np.float16), np.empty(8, np.float16), codec="bf16" if comm.rank else None
+    ),
     "root.*has [01].*has [01]": lambda comm, x: comm.broadcast(x, root=comm.rank),
     "sends [23] values.*expects [23]": lambda comm, x: comm.alltoall(
         x[: 4 + 2 * comm.rank], np.empty(4 + 2 * comm.rank)
@@ -202,7 +220,7 @@ DISAGREEMENTS = {
 
 
 def disagrees(store, rank, size, message):
-    comm = lpcoll.Communicator.from_store(store, rank, size)
+    comm = lpcoll.Communicator.from_store(store, rank, size, codec="bf16")
     with pytest.raises(lpcoll.MismatchError, match=message) as caught:
         DISAGREEMENTS[message](comm, np.ones(8))
     return caught.value.rank

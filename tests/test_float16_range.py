@@ -23,3 +23,8 @@ def test_coarse_rounding_does_not_overflow_a_sum_of_half_the_maximum(codec, algo
 def test_a_real_overflow_shows_under_finer_codecs(codec):
     inputs = [np.full(1000, 40_000, np.float16)] * 2
     assert np.isinf(lpcoll.simulate(inputs, codec)).all()
+
+
+def test_a_large_overflow_shows_under_coarse_codecs_too():
+    inputs = [np.full(1000, 60_000, np.float16)] * 4
+    assert np.isinf(lpcoll.simulate(inputs, "int4")).all()

@@ -161,7 +161,8 @@ def plot(path: str, rows: Sequence[Accuracy], title: str) -> None:
             )
             by_ranks.plot([r.ranks for r in line], [r.error for r in line], label=codec, **style)
         by_bits.set(title=algorithm, xlabel=f"bits per value, at {rank_counts[-1]} ranks")
-        by_ranks.set(xlabel="ranks", xscale="log", yscale="log")
+        by_ranks.set(xlabel="ranks", xlim=(rank_counts[0] / 1.2, rank_counts[-1] * 1.2))
+        by_ranks.set(xscale="log", yscale="log" if any(r.error > 0 for r in rows) else "linear")
         by_ranks.set_xticks(rank_counts, map(str, rank_counts))
         by_ranks.set_xticks([], minor=True)
     for axes in grid.flat:

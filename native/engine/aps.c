@@ -31,7 +31,8 @@ static double largest_input(const struct lp_segment *segment, void *scratch)
     return largest;
 }
 
-void lp_aps_propose(const struct lp_call *call, struct lp_workspace *workspace, int32_t *exponents)
+void lp_aps_propose(const struct lp_call *call, struct lp_reducer_memory *workspace,
+                    int32_t *exponents)
 {
     for (size_t i = 0; i < call->segment_count; i++) {
         const struct lp_segment *segment = &call->segments[i];

@@ -1,5 +1,6 @@
 #include "engine/call.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -215,6 +216,14 @@ static lpcoll_result sign_exchange(struct lp_call *call, const struct lp_argumen
     LP_TRY(lp_segment_init(&segment, &large, 1, &call->treatment));
     call->aps = segment.codec.aps;
     sign(call, arguments, &segment);
+    /* A codec that is named applies to small slices too, and the same one as a default does not. */
+    if (large.codec && !segment.codec.exact) {
+        call->signature.hash = lp_hash(call->signature.hash, 1);
+    } else if (!segment.codec.exact) {
+        char *name = call->signature.codec;
+        size_t length = strlen(name);
+        snprintf(name + length, sizeof call->signature.codec - length, " by default");
+    }
     return LPCOLL_SUCCESS;
 }
 

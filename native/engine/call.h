@@ -46,7 +46,7 @@ struct lp_context {
 struct lp_arguments {
     enum lp_collective collective;
     const lpcoll_array *arrays;
-    size_t array_count; /* other than 1 only in an all-reduce or a barrier */
+    size_t array_count; /* 1 if the collective has slices */
     lpcoll_op op;
     const char *algorithm;
     int root;

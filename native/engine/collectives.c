@@ -1,4 +1,6 @@
 /* The public collectives. */
+#include "engine/collectives.h"
+
 #include <stdlib.h>
 
 #include "engine/comm.h"
@@ -62,13 +64,27 @@ lpcoll_result lpcoll_barrier(lpcoll_comm *comm, lpcoll_request **request)
 lpcoll_result lpcoll_reduce(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op, int root,
                             lpcoll_request **request)
 {
-    return submit(comm, (struct lp_arguments){LP_REDUCE, array, 1, op, .root = root}, request);
+    return lp_reduce_arrays(comm, array, 1, op, root, request);
+}
+
+lpcoll_result lp_reduce_arrays(lpcoll_comm *comm, const lpcoll_array *arrays, size_t array_count,
+                               lpcoll_op op, int root, lpcoll_request **request)
+{
+    struct lp_arguments arguments = {LP_REDUCE, arrays, array_count, op, .root = root};
+    return submit(comm, arguments, request);
 }
 
 lpcoll_result lpcoll_broadcast(lpcoll_comm *comm, const lpcoll_array *array, int root,
                                lpcoll_request **request)
 {
-    return submit(comm, (struct lp_arguments){LP_BROADCAST, array, 1, .root = root}, request);
+    return lp_broadcast_arrays(comm, array, 1, root, request);
+}
+
+lpcoll_result lp_broadcast_arrays(lpcoll_comm *comm, const lpcoll_array *arrays, size_t array_count,
+                                  int root, lpcoll_request **request)
+{
+    struct lp_arguments arguments = {LP_BROADCAST, arrays, array_count, .root = root};
+    return submit(comm, arguments, request);
 }
 
 lpcoll_result lpcoll_reduce_scatter(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op,

@@ -47,21 +47,22 @@ static void size_pieces(struct lp_layout *layout, const struct lp_schedule *sche
         const struct lp_segment *segment = &call->segments[i];
         size_t count = LP_MIN(segment->count, LP_TILE_VALUES);
         size_t sum_bytes = count * segment->wide_bytes;
-        size_t payload = segment->codec.exact || schedule->mixes_exact ? sum_bytes : 0;
-        if (!segment->codec.exact && count > 0) {
-            size_t encoded = lp_codec_bound(&segment->codec, segment->wide, count);
-            payload = LP_MAX(payload, encoded);
-        }
+        size_t payload = segment->codec.exact || count == 0
+                             ? sum_bytes
+                             : lp_codec_bound(&segment->codec, segment->wide, count);
         largest_payload = LP_MAX(largest_payload, payload);
         largest_sum = LP_MAX(largest_sum, sum_bytes);
         tiles += lp_divide_up(segment->count, LP_TILE_VALUES);
     }
-    size_t record = lp_tile_record_bytes(largest_payload);
+    size_t record =
+        lp_tile_record_bytes(LP_MAX(largest_payload, schedule->mixes_exact ? largest_sum : 0));
     layout->tile_sum_bytes = lp_round_up(largest_sum, 64);
     size_t fit = LP_MIN(FRAME_TARGET_BYTES / record, LP_ACCUMULATOR_BYTES / layout->tile_sum_bytes);
     /* Both ends must cut alike, so sizes that only one of them knows cannot count. */
     layout->tiles_per_piece = call->uneven ? 1 : LP_MAX(LP_MIN(fit, tiles), 1);
     layout->message_bytes = sizeof(struct lp_message) + layout->tiles_per_piece * record;
+    layout->rounded_bytes =
+        sizeof(struct lp_message) + layout->tiles_per_piece * lp_tile_record_bytes(largest_payload);
 }
 
 void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const struct lp_call *call,
@@ -88,6 +89,11 @@ void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const str
     }
     if (schedule->has_token)
         shards[filled] = (struct lp_shard){.pieces = 1};
+}
+
+size_t lp_layout_capacity(const struct lp_layout *layout, const struct lp_step *step)
+{
+    return step->exact ? layout->message_bytes : layout->rounded_bytes;
 }
 
 bool lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece, size_t index,

@@ -24,6 +24,7 @@ struct lp_layout {
     size_t tiles_per_piece;
     size_t tile_sum_bytes; /* the largest tile, as wide values */
     size_t message_bytes;  /* the largest message for one piece */
+    size_t rounded_bytes;  /* the same, from a step that is not exact */
 };
 
 /* One tile. */
@@ -36,6 +37,9 @@ struct lp_span {
 /* `shards` has room for the schedule's. */
 void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const struct lp_call *call,
                     const struct lp_schedule *schedule);
+
+/* The largest message that the step makes. */
+size_t lp_layout_capacity(const struct lp_layout *layout, const struct lp_step *step);
 
 /* False if the piece has no such tile. */
 bool lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece, size_t index,

@@ -162,7 +162,7 @@ static lpcoll_result send_next(struct pipeline *pipeline, struct lp_attempt *out
 
     const struct held *held =
         is_held(pipeline, step) ? held_at(pipeline, at->tick, at->slot, at->step) : NULL;
-    size_t bytes = held ? held->bytes : pipeline->layout.message_bytes;
+    size_t bytes = held ? held->bytes : lp_layout_capacity(&pipeline->layout, step);
     int target = outcome->target = lp_step_target(pipeline->schedule, step, at->peer);
     void *message = NULL;
     LP_TRY(lp_wire_acquire(pipeline->wire, target, bytes, &message));
@@ -222,15 +222,19 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
 
     int *lane_of = (int *)(memory->buffer + shard_bytes);
     int lanes = 0;
+    size_t capacity = 0;
     for (int i = 0; i < schedule->step_count; i++) {
         lane_of[i] = schedule->sequential ? 0 : lanes;
-        lanes += is_held(pipeline, &schedule->steps[i]);
+        if (is_held(pipeline, &schedule->steps[i])) {
+            lanes++;
+            capacity = LP_MAX(capacity, lp_layout_capacity(layout, &schedule->steps[i]));
+        }
     }
     pipeline->lanes = schedule->sequential ? 1 : (size_t)lanes;
-    pipeline->held_bytes = sizeof(struct held) + lp_round_up(layout->message_bytes, 64);
+    pipeline->held_bytes = sizeof(struct held) + lp_round_up(capacity, 64);
 
     /* From nothing but what all ranks share, because it fixes the order of frames on a link. */
-    uint64_t batch = WINDOW_BYTES / ((size_t)schedule->width * pipeline->held_bytes);
+    uint64_t batch = WINDOW_BYTES / ((size_t)schedule->width * layout->message_bytes);
     pipeline->batch = LP_MAX(LP_MIN(batch, layout->most_pieces), 1);
     uint64_t batches = lp_divide_up(layout->most_pieces, pipeline->batch);
     uint64_t stages = (uint64_t)schedule->stage_count;

@@ -11,7 +11,7 @@
 
 /* Memory that outlives a call. Its size follows from the schedules used, not from any message. */
 struct lp_pipeline_memory {
-    struct lp_workspace *workspace;
+    struct lp_reducer_memory *workspace;
     char *buffer;
     size_t buffer_bytes;
 };

@@ -148,8 +148,8 @@ static bool add_payload(const struct task *task, const struct lp_message *messag
 
 /* ---- Giving values out ---- */
 
-/* A codec this coarse can double a value, and so overflow a float16 that the true sum fits with
- * room to spare. Its finite results saturate; under finer codecs, an overflow is a real one. */
+/* A codec this coarse can double a value at each rounding, and so overflow a float16 that the true
+ * sum fills only by half. Its results saturate, unless they are too large for that to explain. */
 static const void *saturate_if_coarse(const struct task *task, const float *values)
 {
     const float largest = 65504;
@@ -159,8 +159,9 @@ static const void *saturate_if_coarse(const struct task *task, const float *valu
         lp_max_finite(LPCOLL_FLOAT32, values, task->count) <= largest)
         return values;
     float *saturated = (float *)task->reducer->workspace->term;
+    float explicable = largest / 2 * (float)(1 << LP_MIN(task->reducer->schedule->roundings, 30));
     for (size_t i = 0; i < task->count; i++) {
-        bool overflows = isfinite(values[i]) && fabsf(values[i]) > largest;
+        bool overflows = fabsf(values[i]) > largest && fabsf(values[i]) <= explicable;
         saturated[i] = overflows ? copysignf(largest, values[i]) : values[i];
     }
     return saturated;
@@ -401,11 +402,11 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *s
     struct lp_message heard = {.shard_values = writer.header.shard_values};
     struct lp_bytes tiles = message;
     bool valid = (step->source_count == 0 || take_bytes(&tiles, &heard, sizeof heard)) &&
-                 heard.shard_values == writer.header.shard_values &&
-                 message.size <= reducer->layout->message_bytes;
+                 heard.shard_values == writer.header.shard_values;
     if (valid && step->role == LP_RELAY) {
-        valid = relay(reducer, step, piece, &heard, tiles);
-        if (made && message.data)
+        valid = (!made || message.size <= lp_layout_capacity(reducer->layout, step)) &&
+                relay(reducer, step, piece, &heard, tiles);
+        if (valid && made && message.data)
             memcpy(made, message.data, message.size);
         *made_bytes = message.size;
     } else if (valid) {

@@ -8,7 +8,7 @@
 
 enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
 
-struct lp_workspace {
+struct lp_reducer_memory {
     char sums[LP_ACCUMULATOR_BYTES]; /* last from one source to the next; the rest is scratch */
     char values[LP_WIDE_TILE_BYTES];
     char term[LP_WIDE_TILE_BYTES];
@@ -26,7 +26,7 @@ struct lp_adder {
 struct lp_reducer {
     const struct lp_layout *layout;
     const struct lp_schedule *schedule;
-    struct lp_workspace *workspace;
+    struct lp_reducer_memory *workspace;
     struct lp_adder *adder; /* or NULL */
 
     double carried_error;               /* from the earlier sources of the piece in hand */
@@ -48,7 +48,7 @@ static inline bool lp_step_makes_message(const struct lp_step *step)
  * with none. A piece's sources come in order, with only sourceless steps in between.
  *
  * With the last source, the step's own message goes to `made`, which has room for
- * layout->message_bytes. `made` is NULL if the step makes none, and may be for the result of a call
+ * lp_layout_capacity(). `made` is NULL if the step makes none, and may be for the result of a call
  * that is all exact. */
 lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
                              int source, struct lp_bytes message, void *made, size_t *made_bytes);

@@ -32,7 +32,7 @@ struct simulation {
     struct rank *ranks;
     struct lp_segment *segments;
     struct lp_shard *shards;
-    struct lp_workspace *workspace;
+    struct lp_reducer_memory *workspace;
     struct lp_adder *adder;
     struct turn *turns; /* all steps, by shard and then by stage */
     size_t turn_count;

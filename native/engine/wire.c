@@ -19,22 +19,30 @@ _Static_assert(sizeof(struct stamp) + sizeof(struct lp_message) + sizeof(struct 
                    LP_FRAME_MAX_BYTES,
                "any tile fits into a frame");
 
-void lp_traffic_count(struct lp_traffic *traffic, const void *message, size_t bytes,
-                      bool between_hosts)
+static void tally_add(struct lp_tally *tally, const void *message)
 {
     struct lp_message header;
     memcpy(&header, message, sizeof header);
-    struct lp_tally *tally = between_hosts ? &traffic->between_hosts : &traffic->within_host;
     tally->values += header.values;
     tally->payload_bytes += header.payload_bytes;
+}
+
+void lp_traffic_count(struct lp_traffic *traffic, const void *message, size_t bytes,
+                      bool between_hosts)
+{
+    tally_add(between_hosts ? &traffic->between_hosts : &traffic->within_host, message);
     traffic->bytes += sizeof(struct stamp) + bytes;
 }
 
 double lp_traffic_bits_per_value(const struct lp_traffic *traffic)
 {
-    const struct lp_tally *tally =
-        traffic->between_hosts.values ? &traffic->between_hosts : &traffic->within_host;
-    return tally->values ? 8.0 * (double)tally->payload_bytes / (double)tally->values : 0;
+    const struct lp_tally tallies[] = {traffic->between_hosts, traffic->within_host,
+                                       traffic->received};
+    for (size_t i = 0; i < LP_LENGTH(tallies); i++) {
+        if (tallies[i].values > 0)
+            return 8.0 * (double)tallies[i].payload_bytes / (double)tallies[i].values;
+    }
+    return 0;
 }
 
 /* ---- Frames ---- */
@@ -81,6 +89,8 @@ lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, struct lp_bytes *m
                        (unsigned long long)stamp.call, wire->watch->rank, call, peer);
     }
     *message = (struct lp_bytes){(const char *)frame + sizeof stamp, bytes - sizeof stamp};
+    if (message->size >= sizeof(struct lp_message))
+        tally_add(&wire->traffic.received, message->data);
     return LPCOLL_SUCCESS;
 }
 

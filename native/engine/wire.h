@@ -9,16 +9,16 @@ struct lp_tally {
     uint64_t values, payload_bytes;
 };
 
-/* What a rank has sent. */
+/* What a rank has sent, and what it has received. */
 struct lp_traffic {
     uint64_t bytes;
-    struct lp_tally within_host, between_hosts;
+    struct lp_tally within_host, between_hosts, received;
 };
 
 void lp_traffic_count(struct lp_traffic *traffic, const void *message, size_t bytes,
                       bool between_hosts);
 
-/* Between hosts, where the codec matters, if anything went there. */
+/* Of what it sent between hosts, where the codec matters; else within its host; else received. */
 double lp_traffic_bits_per_value(const struct lp_traffic *traffic);
 
 struct lp_wire {

@@ -235,10 +235,18 @@ static lpcoll_result tcp_arm(struct lp_transport *self, int peer, struct pollfd 
     return LPCOLL_SUCCESS;
 }
 
+static void ipoib_describe(FILE *report)
+{
+    fputs("needs an interface that is marked (InfiniBand) below; if the host has a card but no "
+          "such interface, load ib_ipoib and give ib0 an address\n",
+          report);
+}
+
 #define TCP_FUNCTIONS                                                                              \
     .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close, .acquire = tcp_acquire,        \
     .commit = tcp_commit, .receive = tcp_receive, .release = tcp_release,                          \
     .progress = tcp_progress, .arm = tcp_arm
 
 const struct lp_transport_ops lp_transport_tcp = {"tcp", tcp_open, TCP_FUNCTIONS};
-const struct lp_transport_ops lp_transport_ipoib = {"ipoib", ipoib_open, TCP_FUNCTIONS};
+const struct lp_transport_ops lp_transport_ipoib = {"ipoib", ipoib_open, TCP_FUNCTIONS,
+                                                    .describe = ipoib_describe};
