@@ -2,10 +2,12 @@
 
 import logging.handlers
 import os
+import re
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ TRANSPORTS = ("tcp", "shm")
 # The contract's deadlines, in seconds. All processes of a machine share time.monotonic().
 ERROR_WITHIN = 5.0
 INTERRUPT_WITHIN = 1.0
+
+MOST_EXTRA_BYTES = 64 * 2**20
 
 
 def side_by_side(function, cases):
@@ -95,3 +99,23 @@ def cut_off(store, rank, size, victim):
 
 def reconnect(rank, size, victim):
     _edit_neighbours(rank, size, victim, "del")
+
+
+def memory_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def extra_memory(store, rank, size, transport, count, algorithms):
+    """Return by how much a communicator and its calls raise the peak of resident memory.
+
+    That counts the shared memory of the other ranks too, as far as this one has read it.
+    """
+    x = ones(count)
+    before = memory_bytes("VmRSS")
+    comm = join(store, rank, size, transport)
+    for algorithm in algorithms:
+        for codec in ("exact", "int8"):
+            comm.allreduce(x, op="avg", codec=codec, algorithm=algorithm)
+    extra = memory_bytes("VmHWM") - before
+    assert 0.9 < x.min() <= x.max() < 1.1
+    return extra

@@ -1,0 +1,82 @@
+"""A limit that is hit is named, and memory does not grow with the message."""
+
+import os
+import resource
+
+import pytest
+from fault_tools import (
+    MOST_EXTRA_BYTES,
+    TRANSPORTS,
+    assert_works,
+    extra_memory,
+    memory_bytes,
+    side_by_side,
+)
+from harness import run_ranks
+
+import lpcoll
+
+
+def join_with_few_descriptors(store, rank, size, transport, spare):
+    if rank == 1:  # the store needs descriptors too, so they run out once it has served
+        get = store.get
+
+        def get_and_limit(key):
+            card = get(key)
+            if key.endswith(f"/{size - 1}"):
+                while (highest := os.dup(0)) < max(map(int, os.listdir("/proc/self/fd"))) - 1:
+                    pass
+                resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 1 + spare,) * 2)
+            return card
+
+        store.get = get_and_limit
+    try:
+        lpcoll.Communicator.from_store(store, rank, size, transport=transport).barrier()
+    except lpcoll.Error as error:
+        return error
+    return None
+
+
+def test_too_few_descriptors_wherever_they_run_out():
+    cases = [("tcp", 0), ("tcp", 3), ("tcp", 5), ("shm", 7), ("shm", 8)]
+    runs = side_by_side(lambda case: run_ranks(join_with_few_descriptors, 2, *case), cases)
+    for case, (other, limited) in runs.items():
+        assert "ulimit -n" in str(limited), case
+        assert other.rank == 1, case
+
+
+def join_with_little_memory(store, rank, size):
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes("VmSize") + 2**21, -1))
+    with pytest.raises(lpcoll.Error) as caught:
+        lpcoll.Communicator.from_store(store, rank, size)
+    return caught.value
+
+
+def test_too_little_memory():
+    other, limited = run_ranks(join_with_little_memory, 2)
+    assert "ulimit -v" in str(limited)
+    assert other.rank == 1
+
+
+def join_with_little_shared_memory(store, rank, size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, -1))
+    with pytest.raises(lpcoll.Error, match=r"bytes of shared memory.*ulimit -f"):
+        lpcoll.Communicator.from_store(store, rank, size, transport="shm")
+    comm = lpcoll.Communicator.from_store(store, rank, size)
+    assert_works(comm)
+    return comm.stats().transport
+
+
+def test_too_little_shared_memory_is_an_error_unless_auto_can_go_on():
+    assert run_ranks(join_with_little_shared_memory, 2) == ["tcp"] * 2
+
+
+def test_too_many_ranks():
+    with pytest.raises(ValueError, match="1 to 4096"):
+        lpcoll.Communicator.from_store({}, 0, 4097)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_extra_memory_of_two_ranks(transport):
+    assert max(run_ranks(extra_memory, 2, transport, 2**25, ["auto"])) < MOST_EXTRA_BYTES
