@@ -1,0 +1,281 @@
+/* The engine through the public API, with ranks as threads, so that the sanitizers see all of them.
+ */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/util.h"
+#include "check.h"
+
+/* A slice takes more than one frame, and ends within a block. */
+enum { RANKS = 4, SLICE = 40001, WHOLE = RANKS * SLICE, CARD_ROOM = 4096 };
+
+struct job {
+    const char *transport;
+    void (*scenario)(struct job *job, lpcoll_comm *comm);
+    pthread_barrier_t barrier;
+    char cards[RANKS * CARD_ROOM];
+};
+
+struct member {
+    struct job *job;
+    int rank;
+};
+
+static void meet(struct job *job)
+{
+    pthread_barrier_wait(&job->barrier);
+}
+
+static int allgather(void *context, const void *mine, void *all, size_t bytes)
+{
+    const struct member *member = context;
+    CHECK(bytes <= CARD_ROOM, "a card has %zu bytes", bytes);
+    memcpy(member->job->cards + (size_t)member->rank * bytes, mine, bytes);
+    meet(member->job);
+    memcpy(all, member->job->cards, RANKS * bytes);
+    return 0;
+}
+
+/* ---- Data: element i of rank r is (r + 1) * pattern(i) ---- */
+
+static float pattern(size_t index)
+{
+    return (float)(index % 251);
+}
+
+static float *make_input(const lpcoll_comm *comm)
+{
+    float *values = malloc(WHOLE * sizeof *values);
+    CHECK(values, "out of memory");
+    for (size_t i = 0; i < WHOLE; i++)
+        values[i] = (float)(lpcoll_comm_rank(comm) + 1) * pattern(i);
+    return values;
+}
+
+static void expect(const char *what, const float *values, int factor, int slice, float tolerance)
+{
+    for (size_t i = 0; i < SLICE; i++) {
+        float wanted = (float)factor * pattern((size_t)slice * SLICE + i);
+        CHECK(values[i] >= wanted - tolerance && values[i] <= wanted + tolerance,
+              "%s: element %zu is %g, not %g", what, i, values[i], wanted);
+    }
+}
+
+static void expect_each_rank(const char *what, const float *values, int slice)
+{
+    for (int rank = 0; rank < RANKS; rank++)
+        expect(what, values + (size_t)rank * SLICE, rank + 1, slice, 0);
+}
+
+static int sum_of_factors(const lpcoll_comm *comm)
+{
+    return lpcoll_comm_size(comm) * (lpcoll_comm_size(comm) + 1) / 2;
+}
+
+static void check_allreduce(lpcoll_comm *comm, const char *codec, const char *algorithm)
+{
+    float *x = make_input(comm);
+    CHECK_OK(
+        lpcoll_allreduce(comm, x, x, SLICE, LPCOLL_FLOAT32, LPCOLL_SUM, codec, algorithm, NULL));
+    expect("allreduce", x, sum_of_factors(comm), 0, codec ? 100 : 0);
+    free(x);
+}
+
+static void expect_failure(lpcoll_result result, lpcoll_result wanted, int rank)
+{
+    CHECK(result == wanted && lpcoll_last_error_rank() == rank, "result %d for rank %d: %s", result,
+          lpcoll_last_error_rank(), lpcoll_last_error());
+}
+
+/* ---- Scenarios ---- */
+
+static void collectives(struct job *job, lpcoll_comm *comm)
+{
+    (void)job;
+    static const char *const algorithms[] = {"ring", "tree", "direct", "doubling", "hierarchical"};
+    for (size_t i = 0; i < LP_LENGTH(algorithms); i++) {
+        check_allreduce(comm, NULL, algorithms[i]);
+        check_allreduce(comm, i % 2 ? "int8" : "e5m10:scale=aps", algorithms[i]);
+    }
+
+    int rank = lpcoll_comm_rank(comm);
+    float *x = make_input(comm);
+    float *y = make_input(comm);
+    lpcoll_array array = {x, y, SLICE, LPCOLL_FLOAT32, NULL, NULL};
+    CHECK_OK(lpcoll_reduce(comm, &array, LPCOLL_MAX, 1, NULL));
+    expect("reduce", y, rank == 1 ? RANKS : rank + 1, 0, 0);
+    CHECK_OK(lpcoll_broadcast(comm, &array, 2, NULL));
+    expect("broadcast", y, 3, 0, 0);
+    CHECK_OK(lpcoll_reduce_scatter(comm, &array, LPCOLL_SUM, NULL));
+    expect("reduce_scatter", y, sum_of_factors(comm), rank, 0);
+    CHECK_OK(lpcoll_allgather(comm, &array, NULL));
+    expect_each_rank("allgather", y, 0);
+    CHECK_OK(lpcoll_alltoall(comm, &array, NULL, NULL, NULL));
+    expect_each_rank("alltoall", y, rank);
+    CHECK_OK(lpcoll_gather(comm, &array, 3, NULL));
+    expect_each_rank("gather", y, rank == 3 ? 0 : rank);
+    CHECK_OK(lpcoll_scatter(comm, &array, 1, NULL));
+    expect("scatter", y, 2, rank, 0);
+    free(x);
+    free(y);
+
+    lpcoll_comm *half = NULL;
+    CHECK_OK(lpcoll_comm_split(comm, rank % 2, -rank, &half));
+    CHECK(lpcoll_comm_rank(half) == 1 - rank / 2, "rank %d", lpcoll_comm_rank(half));
+    check_allreduce(half, NULL, NULL);
+    lpcoll_comm_destroy(half);
+}
+
+static void requests_and_messages(struct job *job, lpcoll_comm *comm)
+{
+    (void)job;
+    int rank = lpcoll_comm_rank(comm);
+    int sender = -1;
+    float *x = make_input(comm);
+    float *sent = make_input(comm);
+    float *received = make_input(comm);
+    lpcoll_request *requests[RANKS + 2];
+    CHECK_OK(lpcoll_recv(comm, received, SLICE, LPCOLL_FLOAT32, LPCOLL_ANY_RANK, 7, &sender,
+                         &requests[RANKS]));
+    CHECK_OK(lpcoll_send(comm, sent, SLICE, LPCOLL_FLOAT32, (rank + 1) % RANKS, 7,
+                         &requests[RANKS + 1]));
+    for (size_t i = 0; i < RANKS; i++)
+        CHECK_OK(lpcoll_allreduce(comm, x + i * SLICE, x + i * SLICE, SLICE, LPCOLL_FLOAT32,
+                                  LPCOLL_SUM, NULL, NULL, &requests[i]));
+    CHECK_OK(lpcoll_barrier(comm, NULL));
+    for (int i = 0; i < RANKS; i++) {
+        CHECK_OK(lpcoll_request_test(requests[i]));
+        expect("a request", x + (size_t)i * SLICE, sum_of_factors(comm), i, 0);
+    }
+    for (size_t i = 0; i < LP_LENGTH(requests); i++) {
+        CHECK_OK(lpcoll_request_wait(requests[i]));
+        lpcoll_request_free(requests[i]);
+    }
+    CHECK(sender == (rank + RANKS - 1) % RANKS, "the sender is %d", sender);
+    expect("recv", received, sender + 1, 0, 0);
+    free(x);
+    free(sent);
+    free(received);
+}
+
+static void *abort_soon(void *comm)
+{
+    usleep(20000);
+    lpcoll_comm_abort(comm);
+    return NULL;
+}
+
+/* The arrays are freed on the first error, while other requests that use them are still held. */
+static void abort_from_another_thread(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    float *x = make_input(comm);
+    float *residual = calloc(SLICE, sizeof *residual);
+    lpcoll_request *requests[8];
+    lpcoll_array array = {x, x, SLICE, LPCOLL_FLOAT32, "int8", residual};
+    CHECK_OK(lpcoll_recv(comm, x + SLICE, SLICE, LPCOLL_FLOAT32, LPCOLL_ANY_RANK, 0, NULL,
+                         &requests[0]));
+    size_t count = rank == 0 ? 1 : LP_LENGTH(requests); /* so none of these can finish */
+    for (size_t i = 1; i < count; i++)
+        CHECK_OK(lpcoll_allreduce_arrays(comm, &array, 1, LPCOLL_SUM, NULL, &requests[i]));
+    meet(job);
+
+    pthread_t thread;
+    if (rank == 2)
+        pthread_create(&thread, NULL, abort_soon, comm);
+    lpcoll_result wanted = rank == 2 ? LPCOLL_ERROR_ABORTED : LPCOLL_ERROR_PEER;
+    expect_failure(lpcoll_request_wait(requests[0]), wanted, 2);
+    free(x);
+    free(residual);
+    for (size_t i = 0; i < count; i++) {
+        expect_failure(lpcoll_request_test(requests[i]), wanted, 2);
+        lpcoll_request_free(requests[i]);
+    }
+    if (rank == 2)
+        pthread_join(thread, NULL);
+}
+
+static void mismatch(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    float *x = make_input(comm);
+    lpcoll_result result = lpcoll_allreduce(comm, x, x, rank == 1 ? SLICE : WHOLE, LPCOLL_FLOAT32,
+                                            LPCOLL_SUM, NULL, NULL, NULL);
+    free(x);
+    expect_failure(result, LPCOLL_ERROR_MISMATCH, rank == 1 ? lpcoll_last_error_rank() : 1);
+    meet(job);
+}
+
+static void shrink(struct job *job, lpcoll_comm *comm)
+{
+    check_allreduce(comm, NULL, NULL);
+    meet(job);
+    int rank = lpcoll_comm_rank(comm);
+    if (rank == 0)
+        return;
+    expect_failure(lpcoll_barrier(comm, NULL), LPCOLL_ERROR_PEER, 0);
+    lpcoll_comm *smaller = NULL;
+    const int *lost = NULL;
+    CHECK_OK(lpcoll_comm_shrink(comm, 0, &smaller));
+    CHECK(lpcoll_comm_lost_ranks(smaller, &lost) == 1 && lost[0] == 0, "the wrong ranks are lost");
+    CHECK(lpcoll_comm_completed(smaller) == 1, "the wrong number of calls is completed");
+    CHECK(lpcoll_comm_rank(smaller) == rank - 1, "rank %d", lpcoll_comm_rank(smaller));
+    check_allreduce(smaller, NULL, NULL);
+    lpcoll_comm_destroy(smaller);
+}
+
+/* ---- Jobs ---- */
+
+static void count_message(void *context, lpcoll_log_level level, const char *message)
+{
+    if (level == LPCOLL_LOG_DEBUG && strstr(message, "reaches rank"))
+        atomic_fetch_add((atomic_int *)context, 1);
+}
+
+static void *be_rank(void *argument)
+{
+    struct member *member = argument;
+    atomic_int links_logged = 0;
+    lpcoll_options options = LPCOLL_OPTIONS_INIT;
+    options.transport = member->job->transport;
+    options.timeout = 120;
+    options.log = count_message;
+    options.context = &links_logged;
+    options.log_level = LPCOLL_LOG_DEBUG;
+    lpcoll_comm *comm = NULL;
+    CHECK_OK(lpcoll_comm_create(member->rank, RANKS, allgather, member, &options, &comm));
+    CHECK(links_logged == RANKS - 2, "%d links after the first are logged", links_logged);
+    meet(member->job);
+    member->job->scenario(member->job, comm);
+    lpcoll_comm_destroy(comm);
+    return NULL;
+}
+
+static void run_job(struct job *job)
+{
+    struct member members[RANKS];
+    pthread_t threads[RANKS];
+    pthread_barrier_init(&job->barrier, NULL, RANKS);
+    for (int rank = 0; rank < RANKS; rank++) {
+        members[rank] = (struct member){job, rank};
+        CHECK(pthread_create(&threads[rank], NULL, be_rank, &members[rank]) == 0, "no thread");
+    }
+    for (int rank = 0; rank < RANKS; rank++)
+        pthread_join(threads[rank], NULL);
+    pthread_barrier_destroy(&job->barrier);
+}
+
+int main(void)
+{
+    static const char *const transports[] = {"tcp", "shm"};
+    static void (*const scenarios[])(struct job *, lpcoll_comm *) = {
+        collectives, requests_and_messages, abort_from_another_thread, mismatch, shrink};
+    for (size_t i = 0; i < LP_LENGTH(transports); i++) {
+        for (size_t j = 0; j < LP_LENGTH(scenarios); j++)
+            run_job(&(struct job){.transport = transports[i], .scenario = scenarios[j]});
+    }
+    return 0;
+}
