@@ -109,6 +109,24 @@ void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call)
     }
 }
 
+static bool has_said_goodbye(const struct lp_gossip *gossip, int rank)
+{
+    for (int i = 0; i < gossip->neighbour_count; i++) {
+        if (gossip->neighbours[i].rank == rank && gossip->neighbours[i].leaving)
+            return true;
+    }
+    return false;
+}
+
+bool lp_gossip_is_alone(const struct lp_gossip *gossip)
+{
+    for (int rank = 0; rank < gossip->size; rank++) {
+        if (rank != gossip->rank && !has_said_goodbye(gossip, rank))
+            return false;
+    }
+    return true;
+}
+
 /* ---- Comparing calls ---- */
 
 void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature)

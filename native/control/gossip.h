@@ -92,6 +92,9 @@ void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *erro
 /* The verdict as this rank should raise it. */
 struct lp_error lp_gossip_verdict(const struct lp_gossip *gossip);
 
+/* Whether every other rank has said goodbye to this one; in a large job, only neighbours do. */
+bool lp_gossip_is_alone(const struct lp_gossip *gossip);
+
 /* Says that this rank will not make `next_call`, and closes the links. */
 void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call);
 

@@ -365,6 +365,14 @@ lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_f
     return check(monitor, stalled_for, true);
 }
 
+bool lp_monitor_is_alone(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    bool alone = lp_gossip_is_alone(&monitor->gossip);
+    pthread_mutex_unlock(&monitor->lock);
+    return alone;
+}
+
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);

@@ -52,6 +52,9 @@ lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 /* The same for sends and receives, which go on after a third rank has left in good order. */
 lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_for);
 
+/* Whether it is known that every other rank has left in good order. */
+bool lp_monitor_is_alone(struct lp_monitor *monitor);
+
 /* Compares calls with the neighbours; returns who, by their earlier answers, is holding up. */
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor);
 

@@ -10,6 +10,9 @@
 
 enum { TICK_MILLISECONDS = 100, FOR_EVER = -1 };
 
+/* A message may arrive after its sender's goodbye. */
+static const double last_words_seconds = 1.0;
+
 static int doorbell_of(const struct lp_mailbox *mailbox)
 {
     return lp_monitor_doorbell(mailbox->exchange.queue->engine->monitor, LP_MAIL_CHANNEL);
@@ -35,9 +38,24 @@ static bool collect(struct lp_mailbox *mailbox)
 
 /* The time for which letters have been waiting and none has moved. */
 struct stall {
-    double since; /* 0 while there is none */
+    double since;       /* 0 while there is none */
+    double alone_since; /* 0 while another rank may be left */
     bool warned;
 };
+
+/* A receive from one rank learns from its line that the rank has left. One from any rank has none.
+ */
+static lpcoll_result check_company(const struct lp_engine *engine, struct stall *stall)
+{
+    if (stall->alone_since == 0 && lp_monitor_is_alone(engine->monitor))
+        stall->alone_since = lp_now();
+    if (stall->alone_since == 0 || lp_now() - stall->alone_since < last_words_seconds)
+        return LPCOLL_SUCCESS;
+    int one_of_them = engine->rank == 0;
+    return lp_fail(LPCOLL_ERROR_PEER, one_of_them,
+                   "rank %d waits for a message, but all others have closed their communicators",
+                   engine->rank);
+}
 
 static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct stall *stall)
 {
@@ -47,10 +65,12 @@ static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct s
         stall->since = lp_now();
     double stalled_for = lp_now() - stall->since;
     LP_TRY(lp_monitor_check_mail(engine->monitor, stalled_for));
+    const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
+    if (oldest->peer == LPCOLL_ANY_RANK)
+        LP_TRY(check_company(engine, stall));
     if (stalled_for < (stall->warned ? options->timeout : lp_warning_seconds(options)))
         return LPCOLL_SUCCESS;
 
-    const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
     char peer[32] = "any rank";
     if (oldest->peer != LPCOLL_ANY_RANK)
         snprintf(peer, sizeof peer, "rank %d", oldest->peer);

@@ -72,6 +72,20 @@ def test_every_survivor_names_the_rank_that_was_killed(when):
     side_by_side(lambda transport: check_a_kill(transport, when), TRANSPORTS)
 
 
+def listen_to_nobody(store, rank, size):
+    with join(store, rank, size, "auto") as comm:
+        if rank == 2:
+            comm.send(ones(10), 0)
+        if rank == 0:
+            assert comm.recv(ones(10)) == 2
+            return failure_of(comm.recv, ones(10)).error
+    return None
+
+
+def test_a_receive_from_any_rank_ends_when_all_have_left():
+    assert isinstance(run_ranks(listen_to_nobody, 3)[0], lpcoll.PeerError)
+
+
 def stall(store, rank, size, transport, how):
     log = record_log()
     comm = join(store, rank, size, transport, timeout=TIMEOUT)
