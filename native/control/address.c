@@ -248,10 +248,10 @@ static int selected_position(const char *selection, const struct lp_address *add
 static lpcoll_result list_interfaces(const char *selection, enum lp_fabric fabric,
                                      struct lp_addresses *addresses)
 {
+    *addresses = (struct lp_addresses){0};
     struct ifaddrs *all = NULL;
     if (getifaddrs(&all) != 0)
         return lp_fail_errno("cannot list the network interfaces");
-    *addresses = (struct lp_addresses){0};
     struct ranking ranking = {.addresses = addresses};
     for (const struct ifaddrs *interface = all; interface; interface = interface->ifa_next) {
         struct lp_address address;

@@ -183,23 +183,23 @@ static void copy_name(char *field, size_t bytes, const char *name)
 
 /* `segments` stand for the arrays, one each. */
 static void sign(struct lp_call *call, const struct lp_arguments *arguments,
-                 const struct lp_segment *segments)
+                 const struct lp_segment *segments, size_t arrays)
 {
     const struct collective *collective = &collectives[arguments->collective];
     struct lp_signature *signature = &call->signature;
-    *signature = (struct lp_signature){.arrays = arguments->array_count,
-                                       .root = collective->has_root ? call->root : -1};
+    *signature =
+        (struct lp_signature){.arrays = arrays, .root = collective->has_root ? call->root : -1};
     COPY_NAME(signature->collective, collective->name);
     COPY_NAME(signature->op, collective->reduces ? lp_op_name(arguments->op) : "no op");
     COPY_NAME(signature->algorithm, call->algorithm->name);
-    if (arguments->array_count > 0) {
+    if (arrays > 0) {
         COPY_NAME(signature->dtype, lp_dtype_info(segments->dtype)->name);
         COPY_NAME(signature->codec, segments->codec.name);
     }
 
     uint64_t hash = lp_hash(lp_hash(arguments->collective, arguments->op), (uint64_t)call->root);
     hash = lp_hash_text(hash, signature->algorithm);
-    for (size_t i = 0; i < arguments->array_count; i++) {
+    for (size_t i = 0; i < arrays; i++) {
         uint64_t count = call->uneven ? 0 : arguments->arrays[i].count;
         hash = lp_hash(lp_hash(lp_hash(hash, count), segments[i].dtype), segments[i].codec.digest);
         signature->count += count;
@@ -215,7 +215,7 @@ static lpcoll_result sign_exchange(struct lp_call *call, const struct lp_argumen
     struct lp_segment segment;
     LP_TRY(lp_segment_init(&segment, &large, 1, &call->treatment));
     call->aps = segment.codec.aps;
-    sign(call, arguments, &segment);
+    sign(call, arguments, &segment, 1);
     /* A codec that is named applies to small slices too, and the same one as a default does not. */
     if (large.codec && !segment.codec.exact) {
         call->signature.hash = lp_hash(call->signature.hash, 1);
@@ -253,7 +253,7 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
     LP_TRY(choose_algorithm(call, arguments, context));
     if (call->uneven)
         return sign_exchange(call, arguments);
-    sign(call, arguments, segments);
+    sign(call, arguments, segments, arguments->array_count);
     return LPCOLL_SUCCESS;
 }
 

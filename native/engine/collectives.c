@@ -20,7 +20,7 @@ static lpcoll_result submit(lpcoll_comm *comm, struct lp_arguments arguments,
     if (!comm)
         return lp_fail_argument("comm is NULL");
     size_t segments = lp_call_segment_count(&arguments, lpcoll_comm_size(comm));
-    if (!request && segments <= 1) {
+    if (!request && segments <= 1) { /* the usual call allocates nothing */
         lpcoll_request on_stack;
         struct lp_segment segment;
         return start(comm, &arguments, &on_stack, &segment, true);

@@ -15,18 +15,26 @@ struct task {
     size_t sum_offset; /* among the sums of its piece */
     size_t count;
     uint64_t offset; /* within the segment */
-    const char *input;
-    char *output;
     float *residual;
     bool rounds; /* the step applies a lossy codec to it */
     void *sum;   /* where its values accumulate */
 };
 
+/* A segment has an input, or an output, only if the schedule uses it. */
+static const char *input_of(const struct task *task)
+{
+    return task->segment->input + task->offset * task->segment->value_bytes;
+}
+
+static char *output_of(const struct task *task)
+{
+    return task->segment->output + task->offset * task->segment->value_bytes;
+}
+
 static struct task task_for(struct lp_reducer *reducer, const struct lp_step *step, size_t index,
                             const struct lp_span *span)
 {
     const struct lp_segment *segment = span->segment;
-    size_t offset = span->offset * segment->value_bytes;
     struct task task = {
         .reducer = reducer,
         .step = step,
@@ -34,15 +42,13 @@ static struct task task_for(struct lp_reducer *reducer, const struct lp_step *st
         .sum_offset = index * reducer->layout->tile_sum_bytes,
         .count = span->count,
         .offset = span->offset,
-        .input = segment->input ? segment->input + offset : NULL,
-        .output = segment->output ? segment->output + offset : NULL,
         .residual = segment->residual ? segment->residual + span->offset : NULL,
         .rounds = !step->exact && !segment->codec.exact,
         .sum = reducer->workspace->values,
     };
     /* Summing in the output is safe in place too, because the input is the first operand. */
     if (step->role == LP_RESULT && !task.rounds && segment->wide == segment->value)
-        task.sum = task.output;
+        task.sum = output_of(&task);
     else if (step->source_count > 1)
         task.sum = reducer->workspace->sums + task.sum_offset;
     return task;
@@ -72,7 +78,7 @@ static void convert(const struct task *task, lpcoll_dtype from, const void *in, 
 {
     if (from != to)
         lp_convert(from, in, to, out, task->count);
-    else if (in != out)
+    else if (in != out) /* NOLINTNEXTLINE(*NonNullParamChecker): a partial always has a payload */
         memcpy(out, in, task->count * lp_dtype_info(to)->size);
 }
 
@@ -82,7 +88,7 @@ static void convert(const struct task *task, lpcoll_dtype from, const void *in, 
 static const void *load_input(const struct task *task)
 {
     const struct lp_segment *segment = task->segment;
-    const void *values = task->input;
+    const void *values = input_of(task);
     if (segment->value != segment->wide) {
         convert(task, segment->value, values, segment->wide, task->sum);
         values = task->sum;
@@ -170,7 +176,7 @@ static const void *saturate_if_coarse(const struct task *task, const float *valu
 static void store_values(const struct task *task, const void *values)
 {
     convert(task, task->segment->wide, saturate_if_coarse(task, values), task->segment->value,
-            task->output);
+            output_of(task));
 }
 
 static bool store_payload(const struct task *task, const struct lp_message *message,
@@ -180,11 +186,11 @@ static bool store_payload(const struct task *task, const struct lp_message *mess
     if (segment->codec.exact || message->exact) {
         if (payload.size != task->count * segment->value_bytes)
             return false;
-        memcpy(task->output, payload.data, payload.size);
+        memcpy(output_of(task), payload.data, payload.size);
         return true;
     }
     struct lp_tile tile = codec_tile(task, message->stream);
-    void *wide = segment->wide == segment->value ? task->output : task->reducer->workspace->term;
+    void *wide = segment->wide == segment->value ? output_of(task) : task->reducer->workspace->term;
     if (!lp_codec_decode(&segment->codec, &tile, payload.data, payload.size, NULL, wide))
         return false;
     store_values(task, wide);
@@ -251,7 +257,7 @@ static size_t finish_result(const struct task *task, const void *values, struct 
     size_t bytes = task->count * segment->value_bytes;
     store_values(task, values);
     if (payload)
-        memcpy(payload, task->output, bytes);
+        memcpy(payload, output_of(task), bytes);
     return bytes;
 }
 
@@ -338,18 +344,19 @@ static bool reduce(struct lp_reducer *reducer, const struct lp_step *step, uint6
 {
     double inherited_error = heard->squared_error + (source > 0 ? reducer->carried_error : 0);
     bool last = source + 1 >= step->source_count;
+    bool has_left = source > 0 || step->adds_input;
     double divisor = 1;
 
     struct lp_span span;
     for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
         struct task task = task_for(reducer, step, i, &span);
         const void *values = task.sum;
-        if (source == 0)
-            values = step->adds_input ? load_input(&task) : NULL;
+        if (source == 0 && step->adds_input)
+            values = load_input(&task);
         if (step->source_count > 0) {
             struct lp_bytes payload;
             if (!take_payload(&rest, &payload) ||
-                !add_payload(&task, heard, payload, source == 0, values))
+                !add_payload(&task, heard, payload, source == 0, has_left ? values : NULL))
                 return false;
             values = task.sum;
         }
