@@ -131,13 +131,17 @@ def open_and_close(store, rank, size, seed, cycles):
     return growth(cycle, cycles)
 
 
+def kill_after(seconds):
+    threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGKILL]).start()
+
+
 def survive_a_kill(store, rank, size, seed, victim):
     workload = Workload(seed)
     comm = join(store, rank, size, workload.random.choice(TRANSPORTS))
     delay = workload.random.uniform(0, 0.2)
     store.barrier("joined", rank, size)
     if rank == victim:
-        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        kill_after(delay)
     try:
         while True:
             workload.call(comm)
@@ -151,6 +155,20 @@ def survive_a_kill(store, rank, size, seed, victim):
     workload = Workload(seed)
     for _ in range(20):
         workload.call(smaller)
+
+
+def shrink_through_a_kill(store, rank, size, seed, victim):
+    """Return the ranks that this one believes lost, or None if it got an error instead."""
+    comm = join(store, rank, size, TRANSPORTS[seed % 2])
+    store.barrier("joined", rank, size)
+    if rank == victim:
+        kill_after(random.Random(seed).uniform(0, 0.05))
+    try:
+        smaller = comm.shrink()
+        assert smaller.allreduce(1) == smaller.size
+    except lpcoll.PeerError:
+        return None
+    return tuple(smaller.lost_ranks)
 
 
 def check_growth(what, by_rank):
@@ -178,7 +196,9 @@ def main():
     for seed in range(flags.seed, flags.seed + flags.kills):
         victim = seed % (RANKS + 1)
         run_ranks(survive_a_kill, RANKS + 1, seed, victim, killed=[victim])
-    print(f"{flags.kills} kills: all named, and all survivors went on")
+        beliefs = run_ranks(shrink_through_a_kill, RANKS + 1, seed, victim, killed=[victim])
+        assert set(beliefs) - {None} in (set(), {()}, {(victim,)}), f"seed {seed}: {beliefs}"
+    print(f"{flags.kills} kills among calls, and as many within a shrink: the survivors agreed")
 
 
 if __name__ == "__main__":

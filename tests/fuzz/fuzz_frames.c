@@ -154,7 +154,7 @@ static void feed_step(struct input *input, struct lp_reducer *reducer, const str
 
 static void fuzz_message(struct input *input)
 {
-    static _Alignas(64) struct lp_workspace workspace;
+    static _Alignas(64) struct lp_reducer_memory workspace;
     static uint16_t values[4 * MOST_COUNT]; /* finite, as any of the float types */
     for (size_t i = 0; i < LP_LENGTH(values); i++)
         values[i] = (uint16_t)(0x3c00 + i * 37 % 0x400);
