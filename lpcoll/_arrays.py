@@ -64,6 +64,11 @@ def is_torch_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def plain_dtype(x: object) -> int | None:
+    """Return the dtype of a NumPy array that the core can reduce in place as it is, or None."""
+    return _NUMPY_DTYPES.get(x.dtype) if type(x) is np.ndarray and x.flags.carray else None
+
+
 def view(x: Any) -> Array:
     """View `x` without copying it."""
     if type(x) is np.ndarray:

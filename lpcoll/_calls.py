@@ -10,7 +10,7 @@ from _lpcoll import ffi, lib
 
 from lpcoll import _arrays
 from lpcoll._arrays import Array
-from lpcoll._codec import Codec
+from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle, c_string
 from lpcoll._operands import Codecs, Feedback, Operands, WholeArrays, check_pair, op_code
@@ -68,9 +68,16 @@ def allreduce(
     algorithm: str | None,
     feedback: Feedback,
 ) -> Call:
-    operands = WholeArrays(x, out, op, codec, feedback)
-    arguments = operands.count, op_code(op), c_string("algorithm", algorithm)
-    return _call(group, lib.lpcoll_allreduce_arrays, operands, *arguments)
+    code, method = op_code(op), c_string("algorithm", algorithm)
+    dtype = _arrays.plain_dtype(x) if out is None and feedback is None else None
+    if dtype is None or not (codec is None or isinstance(codec, str)):
+        operands = WholeArrays(x, out, op, codec, feedback)
+        return _call(group, lib.lpcoll_allreduce_arrays, operands, operands.count, code, method)
+    # The usual call needs no operands, which would take longer to make than a small one to run.
+    data = ffi.from_buffer(x)
+    name = ffi.NULL if codec is None else codec_text(codec)
+    start = partial(lib.lpcoll_allreduce, group.comm, data, data, x.size, dtype, code, name, method)
+    return Call(start, lambda: x)
 
 
 def barrier(group: Handle) -> Call:

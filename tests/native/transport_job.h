@@ -241,7 +241,7 @@ static inline struct attempt attempt_transfers(struct rank *self, void *context)
 
 static inline void run_transfers(struct rank *self, const struct transfer *order, size_t count)
 {
-    drive(self, attempt_transfers, &(struct cursors){order, order, order + count});
+    drive(self, attempt_transfers, &(struct cursors){order, order, count ? order + count : order});
 }
 
 static inline void run_transfer(struct rank *self, int from, int to, size_t bytes)
