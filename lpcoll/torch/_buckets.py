@@ -61,10 +61,7 @@ class BucketReducer:
         self._names = {parameter: name for name, parameter in parameters.items()}
         self._comm = comm
         self._gradients = gradients
-        gradients.residual_sizes = {
-            name: parameter.numel() * (2 if parameter.is_complex() else 1)
-            for name, parameter in parameters.items()
-        }
+        gradients.residual_sizes = {name: _real_count(p) for name, p in parameters.items()}
         self._batches: list[list[str]] = []  # known once a step has shown what DDP reduces
 
         self._unstarted: list[int] = []
@@ -109,12 +106,15 @@ class BucketReducer:
         return work.get_future().then(lambda done: done.value()[0])
 
     def _add(self, bucket: dist.GradBucket) -> _BucketFuture:
-        for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
+        # Not bucket.gradients(), which covers only half of a complex parameter's values.
+        parameters, buffer = bucket.parameters(), bucket.buffer()
+        gradients = buffer.view(buffer.dtype.to_real()).split([*map(_real_count, parameters)])
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             if parameter not in self._names:
                 raise ValueError("this HookState was made for another model; give each its own")
             self._arrived[self._names[parameter]] = gradient
         future = _BucketFuture()
-        self._futures.append((future, bucket.buffer()))
+        self._futures.append((future, buffer))
         return future
 
     def _start_ready_batches(self) -> None:
@@ -147,6 +147,10 @@ class BucketReducer:
         )
         for future, buffer in futures:
             future.set_result(buffer)
+
+
+def _real_count(parameter: torch.Tensor) -> int:
+    return int(parameter.numel()) * (2 if parameter.is_complex() else 1)
 
 
 def _batch(order: Iterable[str], gradients: Mapping[str, torch.Tensor]) -> list[list[str]]:

@@ -1,10 +1,14 @@
 """Tells which models can be served, and finds their parts."""
 
+import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def unwrap(model: Any) -> Any:
@@ -37,6 +41,20 @@ def served_parameters(model: Any) -> dict[str, torch.Tensor]:
                 f"lpcoll.torch serves only models on the CPU, and {name} is on {parameter.device}"
             )
     return parameters
+
+
+def aliases(model: torch.nn.Module, parameters: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Map each name that a user may know a parameter by to its name in `parameters`.
+
+    A tied parameter has several, and wrappers around inner modules add to theirs.
+    """
+    names = {parameter: name for name, parameter in parameters.items()}
+    inner = unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
+    return {
+        alias: names[parameter]
+        for name, parameter in inner.named_parameters(remove_duplicate=False)
+        for alias in (_WRAPPERS.sub("", name), name)
+    }
 
 
 def _check_ddp(model: DistributedDataParallel) -> None:

@@ -33,6 +33,7 @@ def checked_count(what: str, value: int) -> int:
 
 def pin_codecs(
     sizes: Mapping[str, int],
+    aliases: Mapping[str, str],
     overrides: Mapping[str, str | Codec],
     exact_below: int,
     error_feedback: bool,
@@ -42,7 +43,7 @@ def pin_codecs(
         raise TypeError("overrides must map name patterns to codecs, as in {'head.*': 'exact'}")
     pinned: dict[str, Codec] = {}
     for pattern, codec in overrides.items():
-        names = [name for name in sizes if fnmatchcase(name, pattern)]
+        names = [name for alias, name in aliases.items() if fnmatchcase(alias, pattern)]
         if not names:
             raise ValueError(
                 f"the pattern {pattern!r} in overrides matches no parameter; the names are those "

@@ -14,10 +14,11 @@ from lpcoll.torch import _groups, _models
 from lpcoll.torch._buckets import BucketReducer
 from lpcoll.torch._gradients import Gradients
 from lpcoll.torch._policy import checked_codec, checked_count, pin_codecs
+from lpcoll.torch._residuals import check_state
 from lpcoll.torch._tally import HookStats
 
 _FORMAT_VERSION = 1
-_FIELDS = ("version", "rank", "size", "steps", "codec", "loss_scale", "residuals")
+_FIELDS = ("rank", "size", "steps", "codec", "loss_scale", "residuals")
 
 
 class HookState:
@@ -58,10 +59,11 @@ class HookState:
         if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
             raise TypeError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
         sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+        aliases = _models.aliases(model, parameters)
         exact_below = checked_count("exact_below", exact_below)
         self._gradients = Gradients(
             checked_codec(codec, error_feedback),
-            pin_codecs(sizes, overrides or {}, exact_below, error_feedback),
+            pin_codecs(sizes, aliases, overrides or {}, exact_below, error_feedback),
             checked_count("warmup_steps", warmup_steps),
             error_feedback,
             grad_scaler,
@@ -105,15 +107,7 @@ class HookState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict` of this or an earlier release, with its codec."""
-        if not isinstance(state, Mapping):
-            raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
-        if state.get("version", _FORMAT_VERSION) != _FORMAT_VERSION:
-            raise ValueError(
-                f"the state has format version {state['version']!r}, and this release reads "
-                f"version {_FORMAT_VERSION}; upgrade lpcoll"
-            )
-        if missing := [field for field in _FIELDS if field not in state]:
-            raise ValueError(f"state must come from state_dict(); it lacks {', '.join(missing)}")
+        check_state(state, _FORMAT_VERSION, *_FIELDS)
         gradients = self._gradients
         # All are checked before any is assigned, so that a bad state changes nothing.
         gradients.codec, gradients.steps, gradients.loss_scale, gradients.residuals = (

@@ -89,6 +89,28 @@ def test_bf16_models_and_convolutions_in_channels_last():
 
 
 @on_ranks(2)
+def test_complex_and_mixed_dtypes():
+    class Mixed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            dtypes = (torch.float32, torch.complex64, torch.float64, torch.complex64)
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(96, 96, dtype=d) for d in dtypes)
+
+        def forward(self, x):
+            return sum(layer(x.to(layer.weight.dtype)).abs() for layer in self.layers)
+
+    model = DDP(Mixed())
+    state = compress(model, "int8", error_feedback=True)
+    for step in range(3):
+        backward(model, step)
+        for name, expected in reference_gradients(Mixed(), step).items():
+            assert (gradients(model)[name] - expected).norm() < 0.03 * expected.norm(), name
+        assert identical_on_all_ranks(gradients(model).values())
+    state.load_state_dict(state.state_dict())
+
+
+@on_ranks(2)
 def test_no_sync_sends_nothing_until_the_last_pass():
     model = DDP(mlp())
     state = compress(model, "exact")
@@ -211,6 +233,20 @@ def test_hybrid_precision():
         model = DDP(mlp())
         compress(model, "int4", exact_below=exact_below)
         assert len(quantized_names(model, 0)) == quantized
+
+
+@on_ranks(2)
+def test_overrides_know_tied_parameters_and_wrapped_layers_by_their_plain_names():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    plain = mlp(layers=5)
+    plain[4].weight = plain[0].weight
+    plain[1], plain[2] = checkpoint_wrapper(plain[1]), torch.compile(plain[2], backend="eager")
+    model = DDP(plain)
+    overrides = dict.fromkeys(["1.weight", "2.weight", "4.weight"], "exact")
+    state = compress(model, "int8", error_feedback=True, overrides=overrides)
+    backward(model, 0)
+    assert list(state.state_dict()["residuals"]) == ["3.weight"]
 
 
 @on_ranks(2)
