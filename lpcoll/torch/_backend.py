@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -264,6 +265,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             with contextlib.suppress(Error):
                 work.wait()
         self.comm.close()
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """torch asks this before `async_save`, and to broadcast a state dict."""
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch expects one for each of those types. A Python group is its own."""
+        return self if device.type == "cpu" else super()._get_backend(device)
 
     def get_group_store(self) -> dist.Store:
         return self._store

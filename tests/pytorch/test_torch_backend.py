@@ -292,6 +292,21 @@ def test_distributed_checkpoints(tmp_path):
     assert identical_on_all_ranks([weights])
 
 
+@on_lpcoll(2)
+def test_saving_in_the_background_and_broadcasting_a_state_dict(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    model, loaded = fully_shard(mlp()), fully_shard(mlp())
+    doubled = {name: 2 * value for name, value in mlp().state_dict().items()}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, doubled if dist.get_rank() == 0 else {}, options=options)
+    checkpoint.async_save(model.state_dict(), checkpoint_id=tmp_path).result()
+    checkpoint.load(loaded.state_dict(), checkpoint_id=tmp_path)
+    assert torch.equal(loaded[0].weight.full_tensor(), 2 * mlp()[0].weight)
+
+
 @on_lpcoll(1)
 def test_bad_arguments_say_what_would_be_right_and_leave_the_group_usable():
     x = torch.ones(2)
