@@ -1,6 +1,7 @@
 """Local SGD and DiLoCo: ranks train alone, and now and then agree on the weights."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -27,7 +28,8 @@ class Averager:
         codec: for the differences of tensors of 4,096 values or more; smaller ones stay exact.
         error_feedback: whether to add what one round rounds away to the next.
         outer_optimizer: makes an optimizer for a list of tensors. Its gradient is the mean
-            difference, as in DiLoCo. By default the weights become the ranks' mean.
+            difference, as in DiLoCo. By default, and for buffers and frozen weights, the values
+            become the ranks' mean.
         process_group: the ranks that take part; by default, all of the job.
         options: keywords of `lpcoll.Communicator`.
     """
@@ -56,7 +58,13 @@ class Averager:
             p.detach().to("cpu", torch.promote_types(p.dtype, torch.float32), copy=True)
             for p in self._parameters
         ]
-        self._outer_optimizer = outer_optimizer(self._agreed) if outer_optimizer else None
+        # Buffers are only averaged: momentum would carry a running variance below zero.
+        detached = not any(p.requires_grad for p in self._parameters)  # then none can be told apart
+        self._stepped = [
+            bool(outer_optimizer) and (p.requires_grad or detached) for p in self._parameters
+        ]
+        trained = list(itertools.compress(self._agreed, self._stepped))
+        self._outer_optimizer = outer_optimizer(trained) if outer_optimizer else None
         self._communicator = comm = (
             Communicator(codec=codec, **options)
             if process_group is None
@@ -83,8 +91,10 @@ class Averager:
         ]
         feedback = self._residuals.of(range(len(differences))) if self._residuals else None
         self._communicator.allreduce(differences, op="avg", feedback=feedback)
-        for agreed, difference in zip(self._agreed, differences, strict=True):
-            if self._outer_optimizer:
+        for agreed, difference, stepped in zip(
+            self._agreed, differences, self._stepped, strict=True
+        ):
+            if stepped:
                 agreed.grad = difference
             else:
                 agreed.sub_(difference)

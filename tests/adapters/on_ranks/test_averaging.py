@@ -137,3 +137,14 @@ def test_process_groups(tmp_path):
     assert torch.equal(weights, noise(RANK))
     assert torch.equal(trained(2, process_group=dist.group.WORLD), trained(2))
     dist.destroy_process_group()
+
+
+def test_the_outer_optimizer_leaves_buffers_to_the_mean():
+    layer = torch.nn.BatchNorm1d(4)
+    outer = partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
+    averager = lpcoll.torch.Averager([layer.weight, layer.running_var], outer_optimizer=outer)
+    layer.running_var.fill_(0.125)
+    layer.weight.detach().fill_(0.125)
+    averager.average()
+    assert (layer.running_var == 0.125).all()
+    assert torch.allclose(layer.weight, torch.tensor(1 - 0.875 * 0.7 * 1.9))
