@@ -11,6 +11,9 @@
  * arriving. */
 static const double loss_grace = 1.0;
 
+/* How long word of a death may take to arrive, and how often to look for it. */
+enum { NEWS_MILLISECONDS = 300, NEWS_STEP_MILLISECONDS = 10 };
+
 struct connection {
     int fd;
     bool dialled;
@@ -363,6 +366,20 @@ lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for)
 lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_for)
 {
     return check(monitor, stalled_for, true);
+}
+
+lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor)
+{
+    lpcoll_result result = LPCOLL_SUCCESS;
+    for (int waited = 0; result == LPCOLL_SUCCESS && waited < NEWS_MILLISECONDS;
+         waited += NEWS_STEP_MILLISECONDS) {
+        poll(NULL, 0, waited ? NEWS_STEP_MILLISECONDS : 0);
+        pthread_mutex_lock(&monitor->lock);
+        if (monitor->failure.code || monitor->gossip.loss.error.code)
+            result = judge(monitor, loss_grace, true);
+        pthread_mutex_unlock(&monitor->lock);
+    }
+    return result;
 }
 
 bool lp_monitor_is_alone(struct lp_monitor *monitor)

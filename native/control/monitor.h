@@ -52,6 +52,10 @@ lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 /* The same for sends and receives, which go on after a third rank has left in good order. */
 lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_for);
 
+/* For trouble with a peer that would also follow from a death: waits a moment for word of one, and
+ * fails with that. It fails at once if the communicator has. */
+lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor);
+
 /* Whether it is known that every other rank has left in good order. */
 bool lp_monitor_is_alone(struct lp_monitor *monitor);
 

@@ -129,10 +129,12 @@ static lpcoll_result pass_over(struct negotiation *talks, int peer)
     pair->candidate = false;
     if (pair->offered && talks->transport->ops->withdraw)
         talks->transport->ops->withdraw(talks->transport, peer);
-    if (talks->config.named || strcmp(talks->name, table[LP_TRANSPORT_COUNT - 1].ops->name) == 0)
+    if (talks->config.named || strcmp(talks->name, table[LP_TRANSPORT_COUNT - 1].ops->name) == 0) {
+        LP_TRY(lp_monitor_rule_out_loss(talks->watch->monitor));
         return lp_fail(LPCOLL_ERROR_SYSTEM, refuser,
                        "transport %s cannot connect ranks %d and %d; rank %d on %s says: %s",
                        talks->name, rank, peer, refuser, host, reason);
+    }
 
     char **notes = &talks->links->to[peer].passed_over;
     char *longer = NULL;

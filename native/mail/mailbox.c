@@ -107,6 +107,8 @@ static void refuse_letters(struct lp_mailbox *mailbox)
     struct lp_exchange *exchange = &mailbox->exchange;
     struct lp_monitor *monitor = exchange->queue->engine->monitor;
     /* If the control links know of a failure, theirs is the better explanation. */
+    if (lp_error_last()->code != LPCOLL_ERROR_MISMATCH)
+        lp_monitor_rule_out_loss(monitor);
     lp_monitor_check_mail(monitor, INFINITY);
     lpcoll_result failure = lp_monitor_fail(monitor);
     struct pollfd doorbell = {doorbell_of(mailbox), POLLIN, 0};
