@@ -1,5 +1,6 @@
 """A limit that is hit is named, and memory does not grow with the message."""
 
+import contextlib
 import os
 import resource
 
@@ -17,6 +18,16 @@ from harness import run_ranks
 import lpcoll
 
 
+def use_up_descriptors(spare):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    taken = []
+    with contextlib.suppress(OSError):
+        while True:
+            taken.append(os.dup(2))
+    for descriptor in taken[:spare]:
+        os.close(descriptor)
+
+
 def join_with_few_descriptors(store, rank, size, transport, spare):
     if rank == 1:  # the store needs descriptors too, so they run out once it has served
         get = store.get
@@ -24,14 +35,14 @@ def join_with_few_descriptors(store, rank, size, transport, spare):
         def get_and_limit(key):
             card = get(key)
             if key.endswith(f"/{size - 1}"):
-                while (highest := os.dup(0)) < max(map(int, os.listdir("/proc/self/fd"))) - 1:
-                    pass
-                resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 1 + spare,) * 2)
+                use_up_descriptors(spare)
             return card
 
         store.get = get_and_limit
     try:
-        lpcoll.Communicator.from_store(store, rank, size, transport=transport).barrier()
+        # Listeners on other interfaces would be closed, and so give descriptors back.
+        options = {"transport": transport, "interface": "lo"}
+        lpcoll.Communicator.from_store(store, rank, size, **options).barrier()
     except lpcoll.Error as error:
         return error
     return None
