@@ -147,7 +147,9 @@ static void feed_step(struct input *input, struct lp_reducer *reducer, const str
     lpcoll_result result =
         lp_reducer_run(reducer, step, 0, step->source_count - 1, (struct lp_bytes){message, size},
                        lp_step_makes_message(step) ? made : NULL, &made_bytes);
-    CHECK(result == LPCOLL_SUCCESS ? !cut : cut || damages, "%d: %s", result, lpcoll_last_error());
+    /* Damage to a length can make a message that was cut short well formed again. */
+    CHECK(result == LPCOLL_SUCCESS || result == LPCOLL_ERROR_PEER, "%s", lpcoll_last_error());
+    CHECK(damages || (result == LPCOLL_SUCCESS) == !cut, "%d, with %zu bytes cut", result, cut);
     free(message);
     free(made);
 }
