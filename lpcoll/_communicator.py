@@ -13,7 +13,7 @@ from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle, c_string, check, checked_timeout
 from lpcoll._operands import Codecs, Feedback
-from lpcoll._request import Request, Stats, read_stats
+from lpcoll._request import Request, Stats, read_stats, release_finished
 
 
 class Communicator:
@@ -151,6 +151,7 @@ class Communicator:
 
     def _run(self, call: _calls.Call) -> Any:
         check(call.start(ffi.NULL))
+        release_finished()
         return call.finish()
 
     def _start(self, call: _calls.Call) -> Request:
@@ -338,6 +339,7 @@ class Communicator:
     def close(self) -> None:
         """Leave the group, without waiting for other ranks. Pending calls are aborted."""
         self._handle.close()
+        release_finished()
 
     def __enter__(self) -> "Communicator":
         return self

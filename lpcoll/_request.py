@@ -64,7 +64,7 @@ class Request:
         self._result: Any = None
         self._lock = threading.Lock()
         self._slot = ffi.new("lpcoll_request **")
-        _release_finished()
+        release_finished()
         _unfinished[self] = None  # first, since an interrupt may come at any moment after
         result = call.start(self._slot)
         if result != lib.LPCOLL_SUCCESS:
@@ -104,12 +104,12 @@ class Request:
         return read_stats(lambda stats: lib.lpcoll_request_stats(self._slot[0], stats))
 
 
-def _release_finished() -> None:
+def release_finished() -> None:
     """Settle requests that have ended with nobody asking. A few at a time keep up with the new."""
-    for _ in range(2):
+    for _ in range(min(2, len(_unfinished))):
         try:
             request, _ = _unfinished.popitem(last=False)
-        except KeyError:
+        except KeyError:  # another thread took it
             return
         _unfinished[request] = None
         if request._slot[0]:

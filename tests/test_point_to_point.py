@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -121,6 +122,19 @@ def nobody_sends(store, rank, size):
 
 def test_a_receive_has_a_deadline():
     run_ranks(nobody_sends, 2)
+
+
+def listens_throughout(store, rank, size):
+    comm = join(store, rank, size, "auto", timeout=3)
+    listener = comm.irecv(np.ones(1), 1) if rank == 0 else None
+    until = time.monotonic() + 4
+    while comm.allreduce(time.monotonic() < until, op="max"):
+        time.sleep(0.05)
+    return listener.wait() if listener else comm.send(np.ones(1), 0)
+
+
+def test_a_receive_may_wait_for_as_long_as_collectives_go_on():
+    assert run_ranks(listens_throughout, 2) == [1, None]
 
 
 def aborts(store, rank, size):

@@ -110,7 +110,7 @@ static void on_connected(void *context, int peer, enum lp_channel channel, int f
         lp_doorbell_ring(monitor->doorbells[LP_DATA_CHANNEL]);
     } else if (channel == LP_ROLL_CALL_CHANNEL) {
         lp_roll_entry_connect(&monitor->roll[peer], fd, dialled);
-    } else if (channel < LP_PAYLOAD_CHANNELS && monitor->connections[peer][channel].fd < 0) {
+    } else if ((int)channel < LP_PAYLOAD_CHANNELS && monitor->connections[peer][channel].fd < 0) {
         monitor->connections[peer][channel].fd = fd;
         lp_doorbell_ring(monitor->doorbells[channel]);
     } else {
@@ -346,6 +346,11 @@ lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signa
 void lp_monitor_finish(struct lp_monitor *monitor)
 {
     atomic_fetch_add(&monitor->unfinished, 1);
+}
+
+uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor)
+{
+    return atomic_load(&monitor->unfinished);
 }
 
 static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool for_mail)

@@ -44,6 +44,7 @@ int lp_monitor_take_roll_socket(struct lp_monitor *monitor, int peer);
 /* Fails if the communicator has, or if it is known that this call cannot succeed. */
 lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature);
 void lp_monitor_finish(struct lp_monitor *monitor);
+uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor);
 
 /* The same, within a call that has made no progress for so many seconds. Cheap while all is well.
  */

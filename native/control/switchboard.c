@@ -279,7 +279,7 @@ static void limit_silent_callers(struct lp_switchboard *board)
         if (shake->fd >= 0 && shake->phase == AWAITING_NAME && silent++ == 0)
             oldest = shake;
     }
-    if (silent > LP_CHANNEL_COUNT * board->roster->size + SPARE_CALLERS)
+    if (oldest && silent > LP_CHANNEL_COUNT * board->roster->size + SPARE_CALLERS)
         handshake_drop(board, oldest);
 }
 
@@ -370,8 +370,11 @@ void lp_switchboard_destroy(struct lp_switchboard *board)
 {
     if (!board)
         return;
-    while (!LIST_EMPTY(&board->dials))
-        dial_end(board, LIST_FIRST(&board->dials));
+    struct dial *next = NULL;
+    for (struct dial *dial = LIST_FIRST(&board->dials); dial; dial = next) {
+        next = LIST_NEXT(dial, link);
+        dial_end(board, dial);
+    }
     struct handshake *shake = NULL;
     TAILQ_FOREACH (shake, &board->handshakes, link)
         lp_fd_close(&shake->fd);

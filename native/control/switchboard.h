@@ -15,8 +15,9 @@ enum lp_channel {
     LP_CALL_BACK_CHANNEL, /* asks the callee to dial the mail channel */
     LP_ROLL_CALL_CHANNEL, /* for the survivors of a failure */
     LP_CHANNEL_COUNT,
-    LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL,
 };
+
+enum { LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL };
 
 struct lp_switchboard;
 

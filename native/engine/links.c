@@ -127,7 +127,7 @@ static lpcoll_result pass_over(struct negotiation *talks, int peer)
     const char *reason = refuser == rank ? pair->mine.refusal : pair->theirs.refusal;
     const char *host = talks->roster->cards[refuser].host_name;
     pair->candidate = false;
-    if (pair->offered && talks->transport->ops->withdraw)
+    if (talks->transport && pair->offered && talks->transport->ops->withdraw)
         talks->transport->ops->withdraw(talks->transport, peer);
     if (talks->config.named || strcmp(talks->name, table[LP_TRANSPORT_COUNT - 1].ops->name) == 0) {
         LP_TRY(lp_monitor_rule_out_loss(talks->watch->monitor));
@@ -184,7 +184,7 @@ static lpcoll_result offer_round(struct negotiation *talks)
 static lpcoll_result connect_round(struct negotiation *talks)
 {
     struct lp_transport *transport = talks->transport;
-    for (int peer = 0; peer < talks->config.size; peer++) {
+    for (int peer = 0; transport && peer < talks->config.size; peer++) {
         struct pair *pair = &talks->pairs[peer];
         if (pair->candidate &&
             transport->ops->connect(transport, peer, &pair->theirs.offer) != LPCOLL_SUCCESS)

@@ -36,10 +36,12 @@ static bool collect(struct lp_mailbox *mailbox)
     return !stopping;
 }
 
-/* The time for which letters have been waiting and none has moved. */
+/* The time for which letters have been waiting and nothing has moved. Collectives count: a receive
+ * may wait for a whole job, as long as the job goes on. */
 struct stall {
     double since;       /* 0 while there is none */
     double alone_since; /* 0 while another rank may be left */
+    uint64_t call;      /* the first unfinished collective when it began */
     bool warned;
 };
 
@@ -61,8 +63,9 @@ static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct s
 {
     const struct lp_engine *engine = exchange->queue->engine;
     const lpcoll_options *options = &engine->options;
-    if (stall->since == 0)
-        stall->since = lp_now();
+    uint64_t call = lp_monitor_first_unfinished(engine->monitor);
+    if (stall->since == 0 || stall->call != call)
+        *stall = (struct stall){.since = lp_now(), .call = call};
     double stalled_for = lp_now() - stall->since;
     LP_TRY(lp_monitor_check_mail(engine->monitor, stalled_for));
     const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
