@@ -277,7 +277,7 @@ static lpcoll_result try_transport(struct negotiation *talks, int kind)
 
     LP_TRY(offer_round(talks));
     LP_TRY(connect_round(talks));
-    if (table[kind].needs_probe)
+    if (talks->transport && table[kind].needs_probe)
         LP_TRY(probe_round(talks));
 
     int chosen = 0;
