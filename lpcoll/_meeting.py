@@ -1,5 +1,6 @@
 """The one all-gather in which ranks first find each other, over MPI or a key-value store."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +26,8 @@ class Store(Protocol):
         """Return a key's bytes. For a missing key, wait, return None or raise KeyError."""
 
 
+_WARNING_SECONDS = 60.0
+
 ALONE = Meeting(0, 1, lambda mine, timeout: mine)
 
 # MPI goes on writing into the buffers of an all-gather that nobody waits for any more.
@@ -34,7 +37,7 @@ _abandoned_by_mpi: list[object] = []
 _meetings_so_far: dict[tuple[int, str], tuple[Store, int]] = {}
 
 
-def _until(deadline: float, longest_pause: float) -> Iterator[None]:
+def until(deadline: float, longest_pause: float) -> Iterator[None]:
     """Yield once, then after ever longer pauses. Polling keeps Ctrl-C and the deadline working."""
     pause = 1e-4
     yield
@@ -42,6 +45,27 @@ def _until(deadline: float, longest_pause: float) -> Iterator[None]:
         time.sleep(pause)
         pause = min(2 * pause, longest_pause)
         yield
+
+
+class _Patience:
+    """The deadline of one meeting, and the one warning before it."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._warned = False
+
+    def attempts(self, awaited: str, longest_pause: float) -> Iterator[None]:
+        """Yield whenever it is time to look again for `awaited`."""
+        for _ in until(self._start + self._timeout, longest_pause):
+            yield
+            waited = time.monotonic() - self._start
+            if not self._warned and waited >= min(_WARNING_SECONDS, self._timeout / 2):
+                self._warned = True
+                logging.getLogger("lpcoll").warning(
+                    "lpcoll: waited %.1f s for %s to create the communicator; the timeout is %g s",
+                    *(waited, awaited, self._timeout),
+                )
 
 
 def over_mpi(mpi_comm: Any) -> Meeting:
@@ -61,7 +85,7 @@ def over_mpi(mpi_comm: Any) -> Meeting:
         everyone = bytearray(size * len(mine))
         request = mpi_comm.Iallgather(mine, everyone)
         _abandoned_by_mpi.append(in_use := (request, mine, everyone))
-        for _ in _until(time.monotonic() + timeout, longest_pause=0.002):
+        for _ in _Patience(timeout).attempts(f"all {size} ranks", longest_pause=0.002):
             if request.Test():
                 _abandoned_by_mpi.remove(in_use)
                 return bytes(everyone)
@@ -79,12 +103,13 @@ def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Me
         )
 
     def allgather(mine: bytes, timeout: float) -> bytes:
-        deadline = time.monotonic() + timeout
+        patience = _Patience(timeout)
         number = _count_meeting(store, f"{prefix}/meetings/{rank}")
         store.set(f"{prefix}/{number}/{rank}", mine)
         cards = []
         for peer in range(size):
-            card = _await_key(store, f"{prefix}/{number}/{peer}", deadline)
+            attempts = patience.attempts(f"rank {peer}", longest_pause=0.05)
+            card = _await_key(store, f"{prefix}/{number}/{peer}", attempts)
             if card is None:
                 raise TimeoutError(
                     f"rank {peer} of {size} did not create the communicator within {timeout:g} s",
@@ -104,8 +129,8 @@ def _count_meeting(store: Store, key: str) -> int:
     return count + 1
 
 
-def _await_key(store: Store, key: str, deadline: float) -> bytes | None:
-    for _ in _until(deadline, longest_pause=0.05):
+def _await_key(store: Store, key: str, attempts: Iterator[None]) -> bytes | None:
+    for _ in attempts:
         if hasattr(store, "check") and not store.check([key]):
             continue
         try:

@@ -112,6 +112,27 @@ def test_a_receive_from_a_rank_that_is_gone(transport, how):
     assert run_ranks(sender_ends, 2, transport, how, killed=[1])[0] == 1
 
 
+def talks_past_a_death(store, rank, size):
+    comm = join(store, rank, size, "auto")
+    store.barrier("joined", rank, size)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def talk():
+        for _ in range(1000):
+            comm.send(np.ones(1), 1 - rank)
+            comm.recv(np.ones(1), 1 - rank)
+            time.sleep(0.02)
+
+    with pytest.raises(lpcoll.PeerError) as caught:
+        talk()
+    return caught.value.rank
+
+
+def test_survivors_that_only_exchange_messages_learn_of_a_death():
+    assert run_ranks(talks_past_a_death, 3, killed=[2]) == [2, 2, None]
+
+
 def nobody_sends(store, rank, size):
     comm = join(store, rank, size, "auto", timeout=3)
     if rank == 0:

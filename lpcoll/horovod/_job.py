@@ -51,7 +51,7 @@ def connect(process_set: hvd.ProcessSet, **options: Any) -> Communicator:
     def allgather(mine: bytes, timeout: float) -> bytes:
         card = torch.tensor(list(mine), dtype=torch.uint8)
         handle = hvd.allgather_async(card, unique_name(process_set), process_set)
-        for _ in _meeting._until(time.monotonic() + timeout, longest_pause=0.01):
+        for _ in _meeting.until(time.monotonic() + timeout, longest_pause=0.01):
             if hvd.poll(handle):
                 return bytes(hvd.synchronize(handle).tolist())
         raise TimeoutError(f"not all ranks of {process_set} came within {timeout:g} s")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from lpcoll._errors import TimeoutError
-from lpcoll._meeting import _until
+from lpcoll._meeting import until
 from lpcoll._request import Request
 
 _completers: set[threading.Thread] = set()
@@ -34,7 +34,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else 0
         if seconds > 0 and not any(
-            self.is_completed() for _ in _until(time.monotonic() + seconds, longest_pause=0.002)
+            self.is_completed() for _ in until(time.monotonic() + seconds, longest_pause=0.002)
         ):
             raise TimeoutError(f"the operation has not finished within {seconds:g} s")
         for request in self._requests:

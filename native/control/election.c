@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/log.h"
 #include "base/util.h"
 #include "control/watch.h"
 
@@ -70,6 +71,7 @@ static lpcoll_result call_roll(struct lp_election *election, struct lp_monitor *
 {
     LP_TRY(lp_monitor_call_roll(monitor));
     double start = lp_now();
+    bool warned = false;
     for (int peer = 0; peer < election->size; peer++) {
         while (peer != election->rank) {
             enum lp_presence presence = lp_monitor_presence(monitor, peer);
@@ -77,6 +79,12 @@ static lpcoll_result call_roll(struct lp_election *election, struct lp_monitor *
                                                     : election->patience;
             if (presence == LP_GONE || presence == LP_PRESENT || lp_now() - start > patience)
                 break;
+            if (!warned && lp_now() - start > lp_warning_seconds(election->patience)) {
+                warned = true;
+                lp_log(election->options, LPCOLL_LOG_WARNING,
+                       "rank %d waits in shrink for rank %d to call it too; the timeout is %g s",
+                       election->rank, peer, election->patience);
+            }
             LP_TRY(check_interrupt(election));
             poll(NULL, 0, ROLL_CALL_MILLISECONDS);
         }

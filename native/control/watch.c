@@ -13,9 +13,9 @@ static const double warning_seconds = 60.0;
 static const double broken_link_seconds = 1.0;
 static const double foreign_frame_seconds = 3.0;
 
-double lp_warning_seconds(const lpcoll_options *options)
+double lp_warning_seconds(double timeout)
 {
-    return LP_MIN(warning_seconds, options->timeout / 2);
+    return LP_MIN(warning_seconds, timeout / 2);
 }
 
 double lp_watch_stalled_for(struct lp_watch *watch)
@@ -79,7 +79,7 @@ static lpcoll_result check_deadline(struct lp_watch *watch, int awaited, double 
     }
 
     struct lp_error error;
-    if (!watch->warned && stalled_for >= lp_warning_seconds(watch->options)) {
+    if (!watch->warned && stalled_for >= lp_warning_seconds(timeout)) {
         watch->warned = true;
         explain_stall(watch, awaited, stalled_for, &error);
         lp_log(watch->options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message,

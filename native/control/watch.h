@@ -10,7 +10,7 @@
 #define LP_INTERRUPT_SECONDS 0.1
 
 /* After how many seconds without progress a wait is worth a warning. */
-double lp_warning_seconds(const lpcoll_options *options);
+double lp_warning_seconds(double timeout);
 
 struct lp_watch {
     struct lp_monitor *monitor;

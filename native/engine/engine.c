@@ -14,11 +14,13 @@ enum { LINGER_MILLISECONDS = 20 }; /* at a time */
 /* ---- Set-up ---- */
 
 /* The usual soft limit of 1,024 descriptors exists for select(); the hard one is far higher. */
-static void allow_descriptors(int size)
+static void allow_descriptors(void)
 {
+    enum { AMPLE_DESCRIPTORS = 16 * LPCOLL_MAX_RANKS };
     struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < 8 * (rlim_t)size + 256) {
-        files.rlim_cur = files.rlim_max;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0 &&
+        files.rlim_cur < LP_MIN(files.rlim_max, AMPLE_DESCRIPTORS)) {
+        files.rlim_cur = LP_MIN(files.rlim_max, AMPLE_DESCRIPTORS);
         setrlimit(RLIMIT_NOFILE, &files);
     }
 }
@@ -61,7 +63,7 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
                              lpcoll_allgather_fn allgather, void *context)
 {
     engine->rank = rank;
-    allow_descriptors(size);
+    allow_descriptors();
     LP_TRY(lp_roster_meet(&engine->roster, rank, size, &engine->options, allgather, context));
     lp_journal_addresses(engine);
     engine->crowded = lp_roster_is_crowded(&engine->roster);

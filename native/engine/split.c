@@ -46,6 +46,19 @@ static int meet(void *context, const void *mine, void *all, size_t bytes)
     return 0;
 }
 
+/* The latest error names ranks of a part that the caller never got. */
+static struct lp_error in_ranks_of_the_whole(const struct split *split)
+{
+    int blamed = lpcoll_last_error_rank();
+    if (blamed != LP_NO_RANK) {
+        int rank = (int)split->members[blamed].rank;
+        lp_fail(lp_error_last()->code, rank,
+                "cannot split because of rank %d, which was to be rank %d of its part: %s", rank,
+                blamed, lpcoll_last_error());
+    }
+    return *lp_error_last();
+}
+
 static lpcoll_result create_part(struct split *split, struct wish mine, lpcoll_comm **part)
 {
     LP_TRY(allgather_bytes(split->whole, &mine, split->members, sizeof mine));
@@ -61,7 +74,7 @@ static lpcoll_result create_part(struct split *split, struct wish mine, lpcoll_c
     struct lp_error creation = {LPCOLL_SUCCESS, LP_NO_RANK, ""};
     if (mine.color >= 0 && lpcoll_comm_create(rank, split->member_count, meet, split,
                                               &split->whole->engine.options, part))
-        creation = *lp_error_last();
+        creation = in_ranks_of_the_whole(split);
     if (!split->has_met)
         meet(split, &(union lp_card){.bytes = {0}}, NULL, sizeof(union lp_card));
     if (split->meeting.code == LPCOLL_SUCCESS)

@@ -59,6 +59,16 @@ static lpcoll_result check_company(const struct lp_engine *engine, struct stall 
                    engine->rank);
 }
 
+static bool has_unsent_letter(const struct lp_exchange *exchange)
+{
+    const lpcoll_request *request = NULL;
+    TAILQ_FOREACH (request, &exchange->letters, link) {
+        if (request->letter.sends && request->letter.phase == LP_LETTER_NEW)
+            return true;
+    }
+    return false;
+}
+
 static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct stall *stall)
 {
     const struct lp_engine *engine = exchange->queue->engine;
@@ -67,11 +77,13 @@ static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct s
     if (stall->since == 0 || stall->call != call)
         *stall = (struct stall){.since = lp_now(), .call = call};
     double stalled_for = lp_now() - stall->since;
-    LP_TRY(lp_monitor_check_mail(engine->monitor, stalled_for));
+    /* After bad news, what is on its way may still arrive, but nothing new may leave. */
+    LP_TRY(lp_monitor_check_mail(engine->monitor,
+                                 has_unsent_letter(exchange) ? INFINITY : stalled_for));
     const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
     if (oldest->peer == LPCOLL_ANY_RANK)
         LP_TRY(check_company(engine, stall));
-    if (stalled_for < (stall->warned ? options->timeout : lp_warning_seconds(options)))
+    if (stalled_for < (stall->warned ? options->timeout : lp_warning_seconds(options->timeout)))
         return LPCOLL_SUCCESS;
 
     char peer[32] = "any rank";

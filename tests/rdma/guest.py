@@ -53,7 +53,7 @@ class Rank:
 
     def connect(self, transport, **options):
         # Left to themselves, ranks that share a kernel would meet on loopback.
-        options.update(transport=transport, interface="dummy0", timeout=120)
+        options = {"transport": transport, "interface": "dummy0", "timeout": 120, **options}
         return lpcoll.Communicator.from_store(self, self.rank, self.size, **options)
 
     def meet(self):

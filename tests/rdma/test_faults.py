@@ -37,3 +37,47 @@ def test_survivors_shrink_and_go_on_over_verbs():
             return smaller.lost_ranks, smaller.completed, smaller.stats().transport
 
     assert run(body, "abc") == [None, ([0], 1, "verbs"), ([0], 1, "verbs")]
+
+
+def test_messages_go_round_a_ring_over_verbs():
+    def body(me):
+        comm = me.connect("verbs")
+        for count in (1, 1 << 18):
+            sent = comm.isend(np.arange(count, dtype=np.int32) + me.rank, (me.rank + 1) % 3)
+            received = np.empty(count, np.int32)
+            assert comm.recv(received) == (me.rank - 1) % 3
+            assert np.array_equal(received, np.arange(count) + (me.rank - 1) % 3)
+            assert sent.stats().transport == "verbs"
+        me.meet()
+
+    run(body, "abc")
+
+
+def test_a_rank_that_never_makes_the_call_is_named():
+    def body(me):
+        comm = me.connect("verbs", timeout=10)
+        if me.rank > 0:
+            with pytest.raises(lpcoll.TimeoutError, match="has not made this call") as caught:
+                comm.allreduce(np.ones(1 << 18, np.float32))
+            assert caught.value.rank == 0
+        me.meet()
+
+    run(body, "abc")
+
+
+def test_ctrl_c_ends_a_wait():
+    def body(me):
+        comm = me.connect("verbs")
+        if me.rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.alarm(2)
+            with pytest.raises(KeyboardInterrupt):
+                comm.barrier()
+            me.set("interrupted", b"")
+        else:
+            me.get("interrupted")
+            with pytest.raises(lpcoll.PeerError, match="interrupted"):
+                comm.recv(np.ones(1), 0)
+        me.meet()
+
+    run(body, "ab")
