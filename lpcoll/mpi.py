@@ -21,6 +21,7 @@ __all__ = ["wrap"]
 _FLOAT_TYPECODES = ("e", "f", "d", "F", "D")
 _FEWEST_VALUES = 4096  # fewer stay exact under a communicator's codec, so MPI may as well sum them
 _POLL_SECONDS = 5e-5
+_UNLIKELY_TAG = 32749
 
 
 def wrap(comm: MPI.Intracomm, codec: str | Codec = "exact", **options: Any) -> "_Wrapped":
@@ -62,7 +63,8 @@ class _Wrapped(MPI.Intracomm):
         try:
             while not request.test():
                 # A peer may first have to receive an Isend of ours, which moves only inside MPI.
-                MPI.COMM_SELF.Iprobe()
+                # MPICH makes progress only for a probe that misses, and not on COMM_SELF.
+                self._mpi.Iprobe(self._mpi.rank, _UNLIKELY_TAG)
                 time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt:
             self._lpcoll.abort()
