@@ -4,7 +4,6 @@ Under a launcher, it also reports the path between each pair of hosts, and why i
 """
 
 import argparse
-import json
 import os
 import resource
 import socket
@@ -12,10 +11,10 @@ import sys
 import textwrap
 from typing import Any
 
-import numpy as np
 from _lpcoll import ffi, lib
 
 import lpcoll
+from lpcoll._gather import gather_values
 
 __all__: list[str] = []
 
@@ -50,14 +49,6 @@ def _describe_paths(comm: lpcoll.Communicator) -> list[list[str]]:
         for peer in range(comm.rank + 1, comm.size)
     )
     return list({(link[0], link[1]): link for link in reversed(list(links))}.values())[::-1]
-
-
-def _gather(comm: lpcoll.Communicator, mine: Any) -> list[Any]:
-    """Return every rank's JSON value, as the sum of arrays that are zero elsewhere."""
-    text = json.dumps(mine).encode()
-    table = np.zeros((comm.size, comm.allreduce(len(text), op="max")), np.uint8)
-    table[comm.rank, : len(text)] = np.frombuffer(text, np.uint8)
-    return [json.loads(row.tobytes().rstrip(b"\0")) for row in comm.allreduce(table)]
 
 
 def _print_host(name: str, description: str) -> None:
@@ -96,7 +87,7 @@ def _main() -> int:
     }
     try:
         with lpcoll.Communicator(timeout=120, **network) as comm:
-            reports = _gather(comm, [host, description, _describe_paths(comm)])
+            reports = gather_values(comm, [host, description, _describe_paths(comm)])
     except (lpcoll.Error, ValueError) as error:
         print(f"lpcoll {lpcoll.__version__}")
         _print_host(host, description)

@@ -33,6 +33,7 @@ class Contender:
     codec = "exact"
     algorithm: str | None = None
     transport: str | None = None
+    threads: int | None = None
 
     def bind(self, collective: str, source: Floats, own: slice) -> Call:
         """Return the call that leaves its result in a copy of `source`, at its usual place."""
@@ -50,17 +51,23 @@ class Contender:
 
 
 class Lpcoll(Contender):
-    """lpcoll, over a communicator that was made with `transport`."""
+    """lpcoll, over a communicator that was made with `transport` and `threads`."""
 
     library = "lpcoll"
 
     def __init__(
-        self, comm: lpcoll.Communicator, codec: str, algorithm: str, transport: str
+        self,
+        comm: lpcoll.Communicator,
+        codec: str,
+        algorithm: str,
+        transport: str,
+        threads: int | None,
     ) -> None:
         self._comm = comm
         self.codec = codec
         self.algorithm = algorithm
         self.transport = transport
+        self.threads = threads
 
     def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
         comm, codec = self._comm, self.codec

@@ -1,49 +1,44 @@
 """The ranks of a run, and how they compare notes. It needs no MPI."""
 
-import json
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-
 import lpcoll
+from lpcoll._gather import gather_values
 from lpcoll.bench._flags import UsageError
 
 
 class Job:
-    """A communicator for the benchmark's own exact traffic, and the ranks' host names."""
+    """A communicator for the benchmark's own exact traffic, and the ranks' host names.
 
-    def __init__(self, interface: str | None, timeout: float, cleanup: ExitStack) -> None:
-        self._interface = interface
-        self._timeout = timeout
+    `options` are keywords for every communicator of the run; None leaves one at its default.
+    """
+
+    def __init__(self, cleanup: ExitStack, **options: Any) -> None:
+        self._options = options
         self.on_exit = cleanup.callback
         try:
-            self.comm = self.connect("auto")
+            self.comm = self.connect()
         except ValueError as error:
             raise UsageError(str(error)) from None
         self.rank = self.comm.rank
         self.size = self.comm.size
         self.hosts: list[str] = self.allgather(socket.gethostname())
 
-    def connect(self, transport: str) -> lpcoll.Communicator:
+    def connect(self, **options: Any) -> lpcoll.Communicator:
         """Return a new communicator over all ranks, which lasts as long as the run."""
-        comm = lpcoll.Communicator(
-            transport=transport, interface=self._interface, timeout=self._timeout
-        )
+        given = {
+            key: value for key, value in (self._options | options).items() if value is not None
+        }
+        comm = lpcoll.Communicator(**given)
         self.on_exit(comm.close)
         return comm
 
     def allgather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which is anything small that JSON can hold."""
-        mine = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        width = np.array([mine.size])
-        self.comm.allreduce(width, op="max")
-        table = np.zeros((self.size, width[0]), np.uint8)
-        table[self.rank, : mine.size] = mine
-        self.comm.allreduce(table)
-        return [json.loads(row.tobytes().rstrip(b"\0")) for row in table]
+        return gather_values(self.comm, value)
 
     @contextmanager
     def preparing(self) -> Iterator[None]:

@@ -42,6 +42,7 @@ class Row:
     codec: str
     algorithm: str | None
     transport: str | None
+    threads: int | None
     algorithm_used: str | None
     transport_used: str | None
     iterations: int
@@ -154,6 +155,7 @@ class Race:
             codec=contender.codec,
             algorithm=contender.algorithm,
             transport=contender.transport,
+            threads=contender.threads,
             algorithm_used=route.algorithm,
             transport_used=route.transport,
             iterations=len(timed),

@@ -41,7 +41,8 @@ def main(arguments: list[str]) -> int:
     if flags.collective != "allreduce" and "gloo-bf16" in flags.compare:
         raise UsageError(f"gloo-bf16 is an allreduce: compare {flags.collective} with mpi or gloo")
     with ExitStack() as cleanup:
-        rows = _run(Job(flags.interface, flags.timeout, cleanup), flags)
+        job = Job(cleanup, interface=flags.interface, link=flags.link, timeout=flags.timeout)
+        rows = _run(job, flags)
     return int(any(row.fault for row in rows))
 
 
@@ -108,6 +109,14 @@ def _parser() -> Parser:
         help="of auto (the default), tcp, ipoib, shm, verbs",
     )
     add(
+        "--threads",
+        type=list_of(whole_number(1)),
+        default=[None],
+        metavar="LIST",
+        help="numbers of threads for each rank's codec and reduction work",
+    )
+    add("--link", metavar="RATE:RTT", help="the link to declare to lpcoll, such as 200mbit:100ms")
+    add(
         "--compare",
         type=list_of(_parse_peer),
         default=[],
@@ -163,7 +172,9 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
         if versions:
             print(f"# Peers: {'; '.join(dict.fromkeys(versions.values()))}")
         print("# Time: the median of the slowest rank. Error: relative, against a float64 sum.")
-        table = _speed_report.SpeedTable(flags.codec, flags.compare, flags.counters)
+        table = _speed_report.SpeedTable(
+            flags.codec, flags.compare, flags.counters, any(flags.threads)
+        )
 
     settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters)
     rows: list[Row] = []
@@ -175,7 +186,12 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
 
     with job.preparing():  # a rank that failed sooner would have the launcher end rank 0
         if job.rank == 0:
-            description = {"ranks": job.size, "hosts": hosts, "input": flags.input}
+            description = {
+                "ranks": job.size,
+                "hosts": hosts,
+                "input": flags.input,
+                "link": flags.link,
+            }
             _conclude(rows, flags, title, description | {"peers": versions})
     return rows
 
@@ -225,15 +241,15 @@ def _check_memory(job: Job, size: int) -> None:
 
 
 def _lpcoll_contenders(job: Job, flags: argparse.Namespace) -> list[Contender]:
-    comms = {"auto": job.comm}
-    for transport in flags.transport:
-        if transport not in comms:
+    comms = {("auto", None): job.comm}
+    for transport, threads in itertools.product(flags.transport, flags.threads):
+        if (transport, threads) not in comms:
             with job.preparing():
-                comms[transport] = job.connect(transport)
+                comms[transport, threads] = job.connect(transport=transport, threads=threads)
     contenders: list[Contender] = [
-        Lpcoll(comms[transport], codec, algorithm, transport)
-        for codec, algorithm, transport in itertools.product(
-            flags.codec, flags.algorithm, flags.transport
+        Lpcoll(comms[transport, threads], codec, algorithm, transport, threads)
+        for codec, algorithm, transport, threads in itertools.product(
+            flags.codec, flags.algorithm, flags.transport, flags.threads
         )
     ]
     with job.preparing():

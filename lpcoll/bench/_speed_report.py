@@ -10,7 +10,10 @@ from lpcoll.bench._race import Row
 class SpeedTable:
     """One line for each row, with its speed as a multiple of each peer's."""
 
-    def __init__(self, codecs: Sequence[str], peers: Sequence[str], counters: str | None) -> None:
+    def __init__(
+        self, codecs: Sequence[str], peers: Sequence[str], counters: str | None, threads: bool
+    ) -> None:
+        self._threads = threads
         self._peers = peers
         self._counters = counters
         self._table = Table(
@@ -19,6 +22,7 @@ class SpeedTable:
                 ("codec", f"<{max(map(len, [*codecs, *peers]))}"),
                 ("algorithm", "<12"),
                 ("transport", "<9"),
+                *([("threads", ">0")] if threads else []),
                 ("time (us)", ">11"),
                 ("algbw (GB/s)", ">0"),
                 ("busbw (GB/s)", ">0"),
@@ -40,6 +44,7 @@ class SpeedTable:
                     _name(row),
                     row.algorithm_used,
                     row.transport_used,
+                    *([row.threads] if self._threads else []),
                     f"{row.seconds * 1e6:.1f}",
                     f"{row.algbw / 1e9:.3f}",
                     f"{row.busbw / 1e9:.3f}",
@@ -54,24 +59,27 @@ class SpeedTable:
 
 def print_transports(rows: Sequence[Row], transports: Sequence[str]) -> None:
     """Print the transports side by side, each with its speed as a multiple of the first's."""
-    cases: dict[tuple[int, str, str | None], list[float]] = {}
+    cases: dict[tuple[int, str, str | None, int | None], list[float]] = {}
     for row in rows:
         if row.transport is not None:
-            cases.setdefault((row.bytes, row.codec, row.algorithm), []).append(row.seconds)
+            case = row.bytes, row.codec, row.algorithm, row.threads
+            cases.setdefault(case, []).append(row.seconds)
     print()
     table = Table(
         [
             ("size", ">8"),
-            ("codec", f"<{max(len(codec) for _, codec, _ in cases)}"),
+            ("codec", f"<{max(len(codec) for _, codec, *_ in cases)}"),
             ("algorithm", "<12"),
+            *([("threads", ">0")] if any(row.threads for row in rows) else []),
             *((f"{transport} (us)", ">11") for transport in transports),
             *((f"{transport} vs {transports[0]}", ">0") for transport in transports[1:]),
         ]
     )
-    for (size, codec, algorithm), times in cases.items():
+    for (size, codec, algorithm, threads), times in cases.items():
         microseconds = [f"{seconds * 1e6:.1f}" for seconds in times]
         ratios = [f"{times[0] / seconds:.2f}x" for seconds in times[1:]]
-        table.print([format_size(size), codec, algorithm, *microseconds, *ratios])
+        case_cells = [format_size(size), codec, algorithm, *([threads] if threads else [])]
+        table.print([*case_cells, *microseconds, *ratios])
 
 
 def plot(path: str, rows: Sequence[Row], title: str) -> None:
@@ -79,10 +87,11 @@ def plot(path: str, rows: Sequence[Row], title: str) -> None:
     from matplotlib.figure import Figure
 
     ours = [row for row in rows if row.library == "lpcoll"]
-    varied = [f for f in ("algorithm", "transport") if len({getattr(r, f) for r in ours}) > 1]
+    labels = {"algorithm": "{}", "transport": "{}", "threads": "threads={}"}
+    varied = [field for field in labels if len({getattr(row, field) for row in ours}) > 1]
     lines: dict[str, list[Row]] = {}
     for row in rows:
-        details = filter(None, (getattr(row, field) for field in varied))
+        details = [labels[field].format(getattr(row, field)) for field in varied if row in ours]
         lines.setdefault(", ".join([_name(row), *details]), []).append(row)
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
