@@ -32,6 +32,10 @@ class Communicator:
         interface: network interfaces to use, as names or CIDR ranges with commas between them.
         advertise: the address, and perhaps port, at which peers reach this rank through NAT.
         ports: the port or range ("50000-50100") to listen on.
+        link: the rate of each host's link, and perhaps the round trip, as in "200mbit:100ms". It
+            guides "auto", and must be the same on all ranks.
+        threads: how many share this rank's codec and reduction work; at most 8, and at most the
+            processors that it may run on. The bits do not depend on it.
     """
 
     __module__ = "lpcoll"
@@ -47,7 +51,11 @@ class Communicator:
         interface: str | None = None,
         advertise: str | None = None,
         ports: str | int | None = None,
+        link: str | None = None,
+        threads: int | None = None,
     ) -> None:
+        if threads is not None and not 1 <= _calls.int64("threads", threads) < 2**31:
+            raise ValueError(f"threads is {threads}; give 1 or more")
         timeout = checked_timeout(timeout)
         options = {
             "transport": c_string("transport", transport),
@@ -56,6 +64,7 @@ class Communicator:
             "network_interface": c_string("interface", interface),
             "advertise": c_string("advertise", advertise),
             "ports": c_string("ports", str(ports) if isinstance(ports, int) else ports),
+            "link": c_string("link", link),
         }
         if isinstance(mpi_comm, _meeting.Meeting):
             meeting = mpi_comm
@@ -63,7 +72,7 @@ class Communicator:
             meeting = _launcher.meet_job(timeout)
         else:
             meeting = _launcher.meet_mpi(mpi_comm)
-        self._handle = Handle.create(meeting, timeout, **options)
+        self._handle = Handle.create(meeting, timeout, operator.index(threads or 0), **options)
 
     @classmethod
     def from_store(
@@ -210,8 +219,8 @@ class Communicator:
         *,
         out: Any = None,
         op: str = "sum",
-        codec: str | Codec | None = None,
-        feedback: ErrorFeedback | None = None,
+        codec: Codecs = None,
+        feedback: Feedback = None,
     ) -> Any:
         """Reduce `x` into the root's `out`, or its `x`. Other ranks' arrays stay as they are."""
         return self._run(_calls.reduce(self._handle, x, root, out, op, codec, feedback))
@@ -223,17 +232,17 @@ class Communicator:
         *,
         out: Any = None,
         op: str = "sum",
-        codec: str | Codec | None = None,
-        feedback: ErrorFeedback | None = None,
+        codec: Codecs = None,
+        feedback: Feedback = None,
     ) -> Request:
         """Start a `reduce`."""
         return self._start(_calls.reduce(self._handle, x, root, out, op, codec, feedback))
 
-    def broadcast(self, x: Any, root: int = 0, *, codec: str | Codec | None = None) -> Any:
+    def broadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Any:
         """Give every rank the root's `x`, in place. A lossy codec rounds the root's too."""
         return self._run(_calls.broadcast(self._handle, x, root, codec))
 
-    def ibroadcast(self, x: Any, root: int = 0, *, codec: str | Codec | None = None) -> Request:
+    def ibroadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Request:
         """Start a `broadcast`."""
         return self._start(_calls.broadcast(self._handle, x, root, codec))
 

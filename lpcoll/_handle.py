@@ -123,7 +123,7 @@ class Handle:
         _open_handles.add(self)
 
     @classmethod
-    def create(cls, meeting: Meeting, timeout: float, **strings: Any) -> "Handle":
+    def create(cls, meeting: Meeting, timeout: float, threads: int, **strings: Any) -> "Handle":
         """Connect the ranks of a meeting. `strings` are fields of `lpcoll_options`."""
         fields = {
             name: text if text is ffi.NULL else ffi.new("char[]", text)
@@ -132,6 +132,7 @@ class Handle:
         options = ffi.new("lpcoll_options *", fields)
         options.size = ffi.sizeof("lpcoll_options")
         options.timeout = timeout
+        options.threads = threads
         options.interrupted = lib.on_interrupted
         options.log = lib.on_log
         options.log_level = _set_up_logging()

@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import os
 from collections.abc import Hashable, Sequence, Sized
 from typing import Any
 
@@ -21,6 +22,7 @@ def simulate(
     hosts: Sequence[Hashable] | int | None = None,
     call: int = 0,
     *,
+    link: str | None = None,
     op: str = "sum",
     feedback: Sequence[Feedback] | None = None,
     accumulate: str = "wide",
@@ -35,6 +37,7 @@ def simulate(
         hosts: each rank's host, as any labels; or a number of hosts, to be filled evenly in rank
             order. By default all ranks share one.
         call: how many collectives the communicator has made before; it seeds random rounding.
+        link: as for `Communicator`; it matters only to "auto".
         op: as for `allreduce`.
         feedback: each rank's `ErrorFeedback`.
         accumulate: "wide" is what a real run does. "low" rounds every term and partial sum to the
@@ -64,7 +67,8 @@ def simulate(
         raise ValueError(f"call counts earlier collectives, from 0; it cannot be {call}")
 
     arguments = (
-        *(operands.arrays, count, len(ranks), _host_ids(hosts, len(ranks)), op_code(op)),
+        *(operands.arrays, count, len(ranks), _host_ids(hosts, len(ranks))),
+        *(c_string("link", link or os.environ.get("LPCOLL_LINK") or None), op_code(op)),
         *(c_string("algorithm", algorithm), call, c_string("accumulate", accumulate or "wide")),
     )
     summary = read_stats(lambda filled: lib.lp_simulate(*arguments, filled))

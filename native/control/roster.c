@@ -37,6 +37,7 @@ static lpcoll_result write_card(struct lp_roster *roster, const lpcoll_options *
     card->rank = roster->rank;
     card->size = roster->size;
     identify_host(card);
+    LP_TRY(lp_network_parse(options->link, &card->network));
 
     struct lp_secret secrets[3];
     if (getrandom(secrets, sizeof secrets, 0) != sizeof secrets)
@@ -76,6 +77,14 @@ static lpcoll_result check_card(const struct lp_roster *roster, const union lp_c
     if (card->problem[0])
         return lp_fail(LPCOLL_ERROR_PEER, rank, "rank %d on %s cannot join: %s", rank,
                        card->host_name, card->problem);
+    const struct lp_network *ours = &mine->network;
+    const struct lp_network *theirs = &card->network;
+    if (theirs->bits_per_second != ours->bits_per_second || theirs->round_trip != ours->round_trip)
+        return lp_fail(
+            LPCOLL_ERROR_MISMATCH, rank,
+            "ranks disagree on the link: rank %d has %gmbit:%gms, rank %d has %gmbit:%gms", rank,
+            theirs->bits_per_second / 1e6, theirs->round_trip * 1e3, mine->rank,
+            ours->bits_per_second / 1e6, ours->round_trip * 1e3);
     return LPCOLL_SUCCESS;
 }
 

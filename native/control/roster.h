@@ -3,6 +3,7 @@
 #define LP_CONTROL_ROSTER_H
 
 #include "control/listeners.h"
+#include "schedule/network.h"
 
 enum { LP_CARD_BYTES = 1536, LP_SECRET_BYTES = 16 };
 
@@ -24,6 +25,7 @@ union lp_card {
         /* For the handshake, in order: each is shown only to one who has shown the one before. */
         struct lp_secret name, answer, key;
         struct lp_addresses addresses;
+        struct lp_network network;
         char problem[512]; /* why this rank cannot take part, if it cannot */
     };
     char bytes[LP_CARD_BYTES];

@@ -38,7 +38,7 @@ void lp_aps_propose(const struct lp_call *call, struct lp_reducer_memory *worksp
         const struct lp_segment *segment = &call->segments[i];
         if (!segment->codec.aps || !segment->input)
             continue;
-        double largest = largest_input(segment, workspace->values);
+        double largest = largest_input(segment, workspace->scratch.values);
         if (segment->residual)
             largest += lp_max_finite(LPCOLL_FLOAT32, segment->residual, segment->count);
         /* With headroom, neither a partial sum nor the mean exceeds the largest input. */

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "codec/arith.h"
+#include "engine/cargo.h"
 #include "engine/overlap.h"
 
 /* What a collective's input or output is. */
@@ -157,9 +158,12 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
 static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_arguments *arguments,
                                       const struct lp_context *context)
 {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < call->segment_count; i++)
-        bytes += call->segments[i].count * call->segments[i].value_bytes;
+    struct lp_cargo cargo = {0};
+    for (size_t i = 0; i < call->segment_count; i++) {
+        const struct lp_segment *segment = &call->segments[i];
+        lp_cargo_add(&cargo, &segment->codec, segment->count, segment->value_bytes);
+    }
+    uint64_t bytes = (uint64_t)cargo.bytes;
     call->algorithm = context->algorithm;
     if (call->sliced)
         call->algorithm = collectives[arguments->collective].sliced_algorithm;
@@ -170,7 +174,7 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
     else if (arguments->algorithm)
         LP_TRY(lp_algorithm_find(arguments->algorithm, &call->algorithm));
     if (!call->algorithm)
-        call->algorithm = lp_algorithm_choose(context->topology, bytes, call->lossy);
+        call->algorithm = lp_model_choose(context->model, &cargo);
     return LPCOLL_SUCCESS;
 }
 

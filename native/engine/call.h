@@ -4,7 +4,7 @@
 
 #include "control/signature.h"
 #include "engine/segment.h"
-#include "schedule/schedule.h"
+#include "schedule/cost.h"
 
 enum lp_collective {
     LP_ALLREDUCE,
@@ -36,6 +36,7 @@ struct lp_call {
 struct lp_context {
     int rank;
     const struct lp_topology *topology;
+    const struct lp_model *model;
     const struct lp_codec *codec;         /* NULL for exact */
     const struct lp_algorithm *algorithm; /* NULL for auto */
     /* If not 0, selects the random numbers in place of the call's number. With it, a run that is

@@ -16,6 +16,38 @@ const char *lpcoll_version(void)
     return VERSION(LPCOLL_VERSION_MAJOR, LPCOLL_VERSION_MINOR, LPCOLL_VERSION_PATCH);
 }
 
+static const char *read_variable(const char *name)
+{
+    const char *text = getenv(name);
+    return text && *text ? text : NULL;
+}
+
+static lpcoll_result read_link(lpcoll_options *options)
+{
+    struct lp_network unused;
+    if (options->link)
+        return lp_network_parse(options->link, &unused);
+    options->link = read_variable("LPCOLL_LINK");
+    if (lp_network_parse(options->link, &unused) != LPCOLL_SUCCESS)
+        return lp_fail_argument("LPCOLL_LINK: %s", lpcoll_last_error());
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result read_threads(lpcoll_options *options)
+{
+    if (options->threads < 0)
+        return lp_fail_argument("threads is %d; give 1 or more", options->threads);
+    const char *text = options->threads == 0 ? read_variable("LPCOLL_THREADS") : NULL;
+    if (text) {
+        char *end = NULL;
+        long threads = strtol(text, &end, 10);
+        if (*end || threads < 1)
+            return lp_fail_argument("LPCOLL_THREADS is \"%.40s\"; give 1 or more", text);
+        options->threads = (int)LP_MIN(threads, LP_MOST_THREADS);
+    }
+    return LPCOLL_SUCCESS;
+}
+
 static lpcoll_result read_options(const lpcoll_options *given, lpcoll_options *options)
 {
     if (given && given->size < sizeof *options)
@@ -29,14 +61,17 @@ static lpcoll_result read_options(const lpcoll_options *given, lpcoll_options *o
     options->codec = options->codec ? options->codec : "exact";
     options->algorithm = options->algorithm ? options->algorithm : "auto";
     lp_log_read_environment(options);
+    LP_TRY(read_link(options));
+    LP_TRY(read_threads(options));
     return lp_transport_check_name(options->transport);
 }
 
 /* Later communicators are made with the same options, when the caller's strings are gone. */
 static lpcoll_result copy_strings(lpcoll_options *options, char **storage)
 {
-    const char **fields[] = {&options->transport,         &options->codec,     &options->algorithm,
-                             &options->network_interface, &options->advertise, &options->ports};
+    const char **fields[] = {
+        &options->transport, &options->codec, &options->algorithm, &options->network_interface,
+        &options->advertise, &options->ports, &options->link};
     size_t bytes = 0;
     for (size_t i = 0; i < LP_LENGTH(fields); i++)
         bytes += *fields[i] ? strlen(*fields[i]) + 1 : 0;
@@ -58,7 +93,8 @@ static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_all
     LP_TRY(read_options(given, options));
     LP_TRY(copy_strings(options, &comm->strings));
     LP_TRY(lp_codec_parse(options->codec, &comm->codec));
-    comm->context = (struct lp_context){rank, &comm->engine.topology, .codec = &comm->codec};
+    comm->context = (struct lp_context){rank, &comm->engine.topology, &comm->engine.model,
+                                        .codec = &comm->codec};
     LP_TRY(lp_algorithm_find(options->algorithm, &comm->context.algorithm));
     LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context));
     return lp_mailbox_start(&comm->mailbox, &comm->queue);

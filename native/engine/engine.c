@@ -68,7 +68,8 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     lp_journal_addresses(engine);
     engine->crowded = lp_roster_is_crowded(&engine->roster);
     LP_TRY(map_hosts(engine));
-    LP_TRY(lp_pipeline_memory_init(&engine->memory));
+    LP_TRY(lp_model_init(&engine->model, &engine->topology, engine->options.link));
+    LP_TRY(lp_pipeline_memory_init(&engine->memory, engine->options.threads));
     LP_TRY(lp_monitor_start(&engine->roster, &engine->monitor));
 
     static const struct lp_signature set_up = {.collective = "set-up"};
@@ -136,7 +137,7 @@ static lpcoll_result agree_on_shifts(struct lp_engine *engine, struct lp_call *c
 
     lpcoll_array array = {exponents, exponents, call->signature.arrays, LPCOLL_INT32, NULL, NULL};
     struct lp_arguments arguments = {LP_ALLREDUCE, &array, 1, .op = LPCOLL_MAX};
-    struct lp_context context = {engine->rank, .topology = &engine->topology};
+    struct lp_context context = {engine->rank, &engine->topology, .model = &engine->model};
     struct lp_call exchange;
     struct lp_segment segment;
     double no_error = 0;

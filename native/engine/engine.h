@@ -11,6 +11,7 @@ struct lp_engine {
     int rank;
     struct lp_roster roster;
     struct lp_topology topology;
+    struct lp_model model;
     struct lp_monitor *monitor;
     struct lp_links links;
     bool crowded;

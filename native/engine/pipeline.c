@@ -253,8 +253,10 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
                               double *relative_error)
 {
     struct pipeline pipeline = {.schedule = schedule, .wire = wire};
-    pipeline.reducer = (struct lp_reducer){
-        .layout = &pipeline.layout, .schedule = schedule, .workspace = memory->workspace};
+    pipeline.reducer = (struct lp_reducer){.layout = &pipeline.layout,
+                                           .schedule = schedule,
+                                           .workspace = memory->workspace,
+                                           .team = memory->team};
     LP_TRY(plan(&pipeline, call, memory));
     cursor_find_work(&pipeline, &pipeline.receiving);
     cursor_find_work(&pipeline, &pipeline.sending);
@@ -264,16 +266,18 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory)
+lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int threads)
 {
     memory->workspace = lp_allocate(1, sizeof *memory->workspace);
     memory->buffer = lp_allocate(BANKS, WINDOW_BYTES);
     memory->buffer_bytes = (size_t)BANKS * WINDOW_BYTES;
-    return memory->workspace && memory->buffer ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
+    return memory->workspace && memory->buffer ? lp_team_create(threads, &memory->team)
+                                               : LPCOLL_ERROR_SYSTEM;
 }
 
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)
 {
+    lp_team_destroy(memory->team);
     free(memory->workspace);
     free(memory->buffer);
     *memory = (struct lp_pipeline_memory){0};

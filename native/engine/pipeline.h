@@ -12,11 +12,12 @@
 /* Memory that outlives a call. Its size follows from the schedules used, not from any message. */
 struct lp_pipeline_memory {
     struct lp_reducer_memory *workspace;
+    struct lp_team *team; /* NULL for one thread */
     char *buffer;
     size_t buffer_bytes;
 };
 
-lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory);
+lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int threads);
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory);
 
 lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedule *schedule,

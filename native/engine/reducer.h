@@ -1,41 +1,25 @@
-/* The arithmetic of a step, for one piece: decode, add, encode and store, tile by tile while each
- * is in cache. The pipeline and the simulator both run on this, which is why their bits agree. */
+/* A step, for one piece: takes a source's message apart into tasks, has them run, and puts the
+ * step's own message together. The pipeline and the simulator both run on this, which is why their
+ * bits agree. */
 #ifndef LP_ENGINE_REDUCER_H
 #define LP_ENGINE_REDUCER_H
 
-#include "engine/layout.h"
-#include "engine/message.h"
-
-enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
+#include "engine/team.h"
 
 struct lp_reducer_memory {
-    char sums[LP_ACCUMULATOR_BYTES]; /* last from one source to the next; the rest is scratch */
-    char values[LP_WIDE_TILE_BYTES];
-    char term[LP_WIDE_TILE_BYTES];
-    char codec[LP_CODEC_SCRATCH_BYTES];
-};
-
-/* Replaces wide addition, for the simulator's study of narrow accumulators. */
-struct lp_adder {
-    /* sum = left + term. `left` is NULL or the rank's own input if `first`, and `sum` if not.
-     * `offset` is where the tile's sum lies among those of its piece. */
-    void (*add)(struct lp_adder *self, const struct lp_codec *codec, const struct lp_tile *tile,
-                size_t offset, bool first, const void *left, const void *term, void *sum);
+    char sums[LP_ACCUMULATOR_BYTES];
+    struct lp_scratch scratch;
 };
 
 struct lp_reducer {
     const struct lp_layout *layout;
     const struct lp_schedule *schedule;
     struct lp_reducer_memory *workspace;
+    struct lp_team *team;   /* or NULL */
     struct lp_adder *adder; /* or NULL */
 
     double carried_error;               /* from the earlier sources of the piece in hand */
     double squared_error, squared_norm; /* of the results stored so far */
-};
-
-struct lp_bytes {
-    const void *data;
-    size_t size;
 };
 
 /* A result that is rounded is encoded even if it goes nowhere. */

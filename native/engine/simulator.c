@@ -29,6 +29,7 @@ struct turn {
 
 struct simulation {
     struct lp_topology topology;
+    struct lp_model model;
     struct rank *ranks;
     struct lp_segment *segments;
     struct lp_shard *shards;
@@ -45,9 +46,9 @@ static lpcoll_result make_calls(struct simulation *simulation, struct lp_argumen
     const struct lp_signature *first = &simulation->ranks[0].call.signature;
     for (int i = 0; i < simulation->topology.size; i++) {
         struct lp_call *call = &simulation->ranks[i].call;
-        LP_TRY(lp_call_init(call, simulation->segments + (size_t)i * arguments.array_count,
-                            &arguments,
-                            &(struct lp_context){i, .topology = &simulation->topology}));
+        LP_TRY(lp_call_init(
+            call, simulation->segments + (size_t)i * arguments.array_count, &arguments,
+            &(struct lp_context){i, &simulation->topology, .model = &simulation->model}));
         call->signature.call = number + 1;
         arguments.arrays += arguments.array_count;
         if (call->signature.hash != first->hash) {
@@ -219,8 +220,9 @@ static void clean_up(struct simulation *simulation)
 }
 
 lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int size,
-                          const uint64_t *host_ids, lpcoll_op op, const char *algorithm,
-                          uint64_t call, const char *accumulate, lpcoll_stats *stats)
+                          const uint64_t *host_ids, const char *link, lpcoll_op op,
+                          const char *algorithm, uint64_t call, const char *accumulate,
+                          lpcoll_stats *stats)
 {
     if (size < 1 || size > LP_MAX_SIMULATED_RANKS)
         return lp_fail_argument("cannot simulate %d ranks; give inputs for 1 to %d", size,
@@ -230,6 +232,8 @@ lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int si
     lpcoll_result result = lp_narrow_adder_create(accumulate, &simulation.adder);
     if (result == LPCOLL_SUCCESS)
         result = lp_topology_init(&simulation.topology, size, host_ids);
+    if (result == LPCOLL_SUCCESS)
+        result = lp_model_init(&simulation.model, &simulation.topology, link);
     if (result == LPCOLL_SUCCESS)
         result = run(
             &simulation,

@@ -11,7 +11,8 @@ enum { LP_MAX_SIMULATED_RANKS = 1024 };
  * `accumulate` is "wide", as in a real run, "low" or "kahan". The stats' bytes are the mean over
  * the ranks. */
 lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int size,
-                          const uint64_t *host_ids, lpcoll_op op, const char *algorithm,
-                          uint64_t call, const char *accumulate, lpcoll_stats *stats);
+                          const uint64_t *host_ids, const char *link, lpcoll_op op,
+                          const char *algorithm, uint64_t call, const char *accumulate,
+                          lpcoll_stats *stats);
 
 #endif

@@ -110,6 +110,8 @@ typedef struct lpcoll_options {
     void (*log)(void *context, lpcoll_log_level level, const char *message);
     void *context;              /* for the two callbacks above */
     lpcoll_log_level log_level; /* the most detailed to log, unless $LPCOLL_LOG asks for more */
+    int threads;                /* for codec and reduction work; $LPCOLL_THREADS, else 1 */
+    const char *link; /* between hosts, such as "200mbit:100ms", for "auto"; $LPCOLL_LINK */
 } lpcoll_options;
 
 /* clang-format off */

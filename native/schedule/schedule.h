@@ -78,10 +78,6 @@ const struct lp_algorithm *lp_reduce_choose(const struct lp_topology *topology, 
 /* Sets *algorithm to NULL for "auto". */
 lpcoll_result lp_algorithm_find(const char *name, const struct lp_algorithm **algorithm);
 
-/* Resolves "auto", from nothing that could differ between ranks or between runs. */
-const struct lp_algorithm *lp_algorithm_choose(const struct lp_topology *topology, uint64_t bytes,
-                                               bool lossy);
-
 lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
                                 const struct lp_topology *topology, int rank, int root);
 void lp_schedule_free(struct lp_schedule *schedule);

@@ -1,0 +1,48 @@
+#include "engine/cargo.h"
+
+#include "base/util.h"
+#include "codec/family.h"
+
+/* Bytes of float32 a second on one AVX2 core, from bench/codec_speed.sh. They are constants because
+ * every rank must choose alike, whatever its processor. */
+struct speed {
+    double encode, decode;
+};
+
+static struct speed speed_of(const struct lp_codec *codec)
+{
+    if (codec->exact) /* the adding */
+        return (struct speed){1e12, 15e9};
+    if (codec->tolerance > 0)
+        return (struct speed){2.6e9, 9.4e9};
+    if (codec->family == &lp_adaptive_family)
+        return (struct speed){5e9, 10e9};
+    if (codec->family == &lp_minifloat_family)
+        return (struct speed){8e9, 13e9};
+    return (struct speed){13e9, 15e9};
+}
+
+static double bytes_per_value(const struct lp_codec *codec)
+{
+    if (codec->tolerance <= 0)
+        return (double)lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) / LP_TILE_VALUES;
+    /* The size depends on the values; on Gaussian ones it is about this. */
+    int bits = 2;
+    for (double error = 1; error > codec->tolerance && bits < 64; error /= 2)
+        bits++;
+    return bits / 8.0;
+}
+
+void lp_cargo_add(struct lp_cargo *cargo, const struct lp_codec *codec, uint64_t count,
+                  size_t value_bytes)
+{
+    double values = (double)count;
+    double bytes = values * (double)value_bytes;
+    double passes = codec->exact ? bytes : values * sizeof(float) * (codec->refine + 1);
+    struct speed speed = speed_of(codec);
+    cargo->lossy |= !codec->exact;
+    cargo->bytes += bytes;
+    cargo->rounded_bytes += codec->exact ? bytes : values * bytes_per_value(codec);
+    cargo->encode_seconds += passes / speed.encode;
+    cargo->decode_seconds += passes / speed.decode;
+}

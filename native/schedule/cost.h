@@ -1,0 +1,34 @@
+/* The cost model: how long an all-reduce takes, and so which algorithm `auto` is.
+ *
+ * It knows sizes, the codec, the host layout and the declared link, and nothing that could differ
+ * between ranks or between runs: the algorithm decides the bits of the result. */
+#ifndef LP_SCHEDULE_COST_H
+#define LP_SCHEDULE_COST_H
+
+#include "schedule/network.h"
+#include "schedule/profile.h"
+
+struct lp_model {
+    struct lp_network network;
+    int size, host_count;
+    struct lp_profile profiles[LP_ALGORITHM_COUNT]; /* as in lp_algorithms */
+};
+
+/* All the arrays of a call. */
+struct lp_cargo {
+    bool lossy;
+    double bytes;                          /* where they travel exact */
+    double rounded_bytes;                  /* where their codecs apply */
+    double encode_seconds, decode_seconds; /* once, on one core */
+};
+
+lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
+                            const char *link);
+
+double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
+                        const struct lp_cargo *cargo);
+
+const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
+                                           const struct lp_cargo *cargo);
+
+#endif

@@ -1,0 +1,16 @@
+/* The link between two hosts, as the user declares it. */
+#ifndef LP_SCHEDULE_NETWORK_H
+#define LP_SCHEDULE_NETWORK_H
+
+#include "lpcoll.h"
+
+struct lp_network {
+    double bits_per_second; /* of one host's port, each way */
+    double round_trip;      /* seconds */
+};
+
+/* Reads "RATE" or "RATE:ROUND_TRIP", such as "200mbit:100ms". What is left out, or all if `text` is
+ * NULL, is that of a data centre's Ethernet. */
+lpcoll_result lp_network_parse(const char *text, struct lp_network *network);
+
+#endif
