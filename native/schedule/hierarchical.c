@@ -1,105 +1,175 @@
-/* `direct` between hosts, on sums that each host first forms exactly.
+/* `direct` between hosts, on sums that each host first forms exactly. With many hosts, `direct`
+ * within groups of them, and one more hop between the groups.
  *
- * Every host owns as many shards as any other, whatever its number of ranks, because the hosts'
- * links are what limits the speed. A host's shards are numbered by lane, and on every host one
- * rank, the delegate, does that host's work for a lane. */
+ * Each shard goes up a tree of its own, and its result comes back down: a rank hands it to its
+ * host's delegate, that one to its group's, and that one to the root, which is one of the groups'.
+ *
+ * A shard is a lane and a column. The lane picks the delegate on each host, and the column the
+ * delegate's host in each group. So every host does a like share, whatever its number of ranks,
+ * because the hosts' links are what limits the speed. */
 #include "base/util.h"
 #include "schedule/schedule.h"
 
-enum { HAND_IN, CROSS, SUM, CROSS_BACK, HAND_OUT, STAGES };
-
-struct lane {
-    struct lp_schedule *schedule;
-    const struct lp_topology *topology;
-    int index;
-    int host; /* this rank's */
+enum {
+    MOST_UNGROUPED_HOSTS = 64,
+    /* More groups mean fewer shards, and so fewer messages and peers, but a less even load. The
+     * roots, and a group that has a host to spare, may each cost a link about the array / this. */
+    EVENNESS = 8,
 };
 
-static int host_at(const struct lane *lane, int distance)
+/* All ranks' view of the hosts, and this rank's place among them. */
+struct grid {
+    struct lp_schedule *schedule;
+    const struct lp_topology *topology;
+    int groups;
+    int columns; /* the hosts of a group; the first groups may have one more, with no column */
+    int root_stage;
+    int host, group;
+};
+
+/* This rank's place in one shard's tree. */
+struct node {
+    int lane, column;
+    bool leads_host, leads_group;
+    int depth;
+    int parent;
+};
+
+typedef void add_peer(struct lp_schedule *schedule, int peer);
+
+/* ---- Groups ---- */
+
+/* A root carries groups / (lanes x columns) of the array more, which is groups^2 / ranks. */
+static int count_groups(const struct lp_topology *topology)
 {
-    return lp_wrap(lane->host + distance, lane->topology->host_count);
+    int groups = 1;
+    while (topology->host_count > MOST_UNGROUPED_HOSTS &&
+           groups < topology->host_count / EVENNESS && EVENNESS * groups * groups < topology->size)
+        groups++;
+    return groups;
 }
 
-static int delegate_at(const struct lane *lane, int distance)
+static int first_host(const struct grid *grid, int group)
 {
-    return lp_host_member(lane->topology, host_at(lane, distance), lane->index);
+    return group * grid->columns + LP_MIN(group, grid->topology->host_count % grid->groups);
 }
 
-/* Adds a step on the lane's shard that the host `distance` away owns. */
-static void add_step(const struct lane *lane, int distance, struct lp_step step)
+static int group_size(const struct grid *grid)
 {
-    step.shard = lane->index * lane->topology->host_count + host_at(lane, distance);
-    step.adds_input = step.role != LP_RELAY;
-    lp_schedule_step(lane->schedule, step);
+    return first_host(grid, grid->group + 1) - first_host(grid, grid->group);
 }
 
-static void add_host_mates(const struct lane *lane, void (*add)(struct lp_schedule *, int))
+/* The column of the host that is `distance` away, round this rank's group. */
+static int column_at(const struct grid *grid, int distance)
 {
-    for (int mate = 1; mate < lp_host_size(lane->topology, lane->host); mate++)
-        add(lane->schedule, lp_host_member(lane->topology, lane->host, lane->index + mate));
+    return lp_wrap(grid->host - first_host(grid, grid->group) + distance, group_size(grid));
 }
 
-static void add_delegate_stage(const struct lane *lane, int stage)
+static int delegate(const struct grid *grid, int group, int column, int lane)
 {
-    int hosts = lane->topology->host_count;
-    if (stage == SUM) {
-        add_step(lane, 0, (struct lp_step){.stage = stage, .role = LP_RESULT, .exact = hosts == 1});
-        add_host_mates(lane, lp_schedule_from);
-        for (int distance = 1; distance < hosts; distance++)
-            lp_schedule_from(lane->schedule, delegate_at(lane, -distance));
-        for (int distance = 1; distance < hosts; distance++)
-            lp_schedule_to(lane->schedule, delegate_at(lane, distance));
-        add_host_mates(lane, lp_schedule_to);
-        return;
+    return lp_host_member(grid->topology, first_host(grid, group) + column, lane);
+}
+
+/* ---- A shard's tree ---- */
+
+static struct node find_node(const struct grid *grid, int lane, int column)
+{
+    const int path[] = {
+        grid->schedule->rank,
+        lp_host_member(grid->topology, grid->host, lane),
+        delegate(grid, grid->group, column, lane),
+        delegate(grid, (lane + column) % grid->groups, column, lane),
+    };
+    struct node node = {lane, column, .leads_host = path[1] == path[0],
+                        .leads_group = path[2] == path[0]};
+    for (size_t i = 1; i < LP_LENGTH(path); i++) {
+        if (path[i] != path[i - 1] && node.depth++ == 0)
+            node.parent = path[i];
     }
-    for (int distance = 1; distance < hosts; distance++) {
-        if (stage == CROSS) {
-            add_step(lane, distance, (struct lp_step){.stage = stage, .role = LP_PARTIAL});
-            add_host_mates(lane, lp_schedule_from);
-            lp_schedule_to(lane->schedule, delegate_at(lane, distance));
-        } else if (stage == CROSS_BACK) {
-            add_step(lane, -distance, (struct lp_step){.stage = stage, .role = LP_RELAY});
-            lp_schedule_from(lane->schedule, delegate_at(lane, -distance));
-            add_host_mates(lane, lp_schedule_to);
-        }
+    return node;
+}
+
+static void add_host_mates(const struct grid *grid, const struct node *node, add_peer *add)
+{
+    for (int mate = 1; node->leads_host && mate < lp_host_size(grid->topology, grid->host); mate++)
+        add(grid->schedule, lp_host_member(grid->topology, grid->host, node->lane + mate));
+}
+
+/* Other groups come first, because their delegates' steps on this column come before all others. */
+static void add_other_hosts(const struct grid *grid, const struct node *node, int direction,
+                            add_peer *add)
+{
+    for (int distance = 1; node->depth == 0 && distance < grid->groups; distance++) {
+        int group = lp_wrap(grid->group + direction * distance, grid->groups);
+        add(grid->schedule, delegate(grid, group, node->column, node->lane));
+    }
+    for (int distance = 1; node->leads_group && distance < group_size(grid); distance++)
+        add(grid->schedule,
+            delegate(grid, grid->group, column_at(grid, direction * distance), node->lane));
+}
+
+static void add_step(const struct grid *grid, const struct node *node, int stage)
+{
+    struct lp_schedule *schedule = grid->schedule;
+    bool sums = stage <= grid->root_stage;
+    bool spreads = stage >= grid->root_stage;
+    lp_schedule_step(schedule,
+                     (struct lp_step){
+                         .shard = node->lane * grid->columns + node->column,
+                         .stage = stage,
+                         .role = sums ? (spreads ? LP_RESULT : LP_PARTIAL) : LP_RELAY,
+                         .adds_input = sums,
+                         .exact = sums && (!node->leads_host || grid->topology->host_count == 1),
+                     });
+    if (sums) {
+        add_host_mates(grid, node, lp_schedule_from);
+        add_other_hosts(grid, node, -1, lp_schedule_from);
+    } else {
+        lp_schedule_from(schedule, node->parent);
+    }
+    if (spreads) {
+        add_other_hosts(grid, node, 1, lp_schedule_to);
+        add_host_mates(grid, node, lp_schedule_to);
+    } else {
+        lp_schedule_to(schedule, node->parent);
     }
 }
 
-/* The host's own shard has no crossing to wait for: it is handed in later, and out earlier. */
-static void add_mate_stage(const struct lane *lane, int stage)
+/* Columns go by distance, so that no host is everyone's first target. */
+static void add_stage(const struct grid *grid, int stage, int lane)
 {
-    bool own_shard = stage == CROSS || stage == CROSS_BACK;
-    int first = own_shard ? 0 : 1;
-    int end = own_shard ? 1 : lane->topology->host_count;
-    for (int distance = first; distance < end; distance++) {
-        if (stage < SUM) {
-            add_step(lane, distance,
-                     (struct lp_step){.stage = stage, .role = LP_PARTIAL, .exact = true});
-            lp_schedule_to(lane->schedule, delegate_at(lane, 0));
-        } else if (stage > SUM) {
-            add_step(lane, -distance, (struct lp_step){.stage = stage, .role = LP_RELAY});
-            lp_schedule_from(lane->schedule, delegate_at(lane, 0));
-        }
+    int direction = stage <= grid->root_stage ? 1 : -1;
+    for (int distance = 0; distance < group_size(grid); distance++) {
+        int column = column_at(grid, direction * distance);
+        if (column == grid->columns)
+            continue;
+        struct node node = find_node(grid, lane, column);
+        if (stage + direction * node.depth == grid->root_stage)
+            add_step(grid, &node, stage);
     }
 }
 
 static void hierarchical_allreduce(struct lp_schedule *schedule, const struct lp_topology *topology)
 {
     int lanes = (int)lp_divide_up((uint64_t)topology->size, (uint64_t)topology->host_count);
-    schedule->shard_count = lanes * topology->host_count;
-    schedule->stage_count = STAGES;
-    schedule->roundings = 2;
-    schedule->width = schedule->shard_count;
-    schedule->mixes_exact = topology->host_count < topology->size || topology->host_count == 1;
+    int groups = count_groups(topology);
+    struct grid grid = {schedule,
+                        topology,
+                        groups,
+                        .columns = topology->host_count / groups,
+                        .root_stage = groups > 1 ? 3 : 2,
+                        .host = topology->host_of[schedule->rank]};
+    while (first_host(&grid, grid.group + 1) <= grid.host)
+        grid.group++;
 
-    struct lane lane = {schedule, topology, .host = topology->host_of[schedule->rank]};
-    for (int stage = 0; stage < STAGES; stage++) {
-        for (lane.index = 0; lane.index < lanes; lane.index++) {
-            if (delegate_at(&lane, 0) == schedule->rank)
-                add_delegate_stage(&lane, stage);
-            else
-                add_mate_stage(&lane, stage);
-        }
+    schedule->shard_count = lanes * grid.columns;
+    schedule->stage_count = 2 * grid.root_stage + 1;
+    schedule->roundings = grid.root_stage; /* at each hop up but the first, and at the root */
+    schedule->width = schedule->shard_count + groups - 1;
+    schedule->mixes_exact = topology->host_count < topology->size || topology->host_count == 1;
+    for (int stage = 0; stage < schedule->stage_count; stage++) {
+        for (int lane = 0; lane < lanes; lane++)
+            add_stage(&grid, stage, lane);
     }
 }
 

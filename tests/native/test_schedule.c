@@ -1,15 +1,16 @@
 /* Plays every schedule on links with no buffering at all, for many sizes, roots and host layouts.
  * It must finish, and leave each result made of the right inputs, each counted once. */
+#include <math.h>
 #include <string.h>
 
 #include "base/util.h"
 #include "check.h"
 #include "schedule/schedule.h"
 
-enum { MOST_RANKS = 64 };
+enum { SMALL_JOB_RANKS = 64 };
 
 struct value {
-    uint64_t inputs; /* one bit for each rank */
+    uint64_t inputs; /* the sum of their marks, which shows one that is missing or counted twice */
     int roundings;
 };
 
@@ -20,17 +21,21 @@ struct player {
     int take_step, take_index; /* and to receive */
 };
 
-static struct player players[MOST_RANKS];
+static struct player players[LPCOLL_MAX_RANKS];
 
 static const struct lp_step *step_of(const struct player *player, int index)
 {
     return &player->schedule.steps[index];
 }
 
-static void add(struct value *sum, struct value term, const char *name)
+static uint64_t mark(int rank)
 {
-    CHECK((sum->inputs & term.inputs) == 0, "%s counts an input twice", name);
-    sum->inputs |= term.inputs;
+    return lp_hash(1, (uint64_t)rank);
+}
+
+static void add(struct value *sum, struct value term)
+{
+    sum->inputs += term.inputs;
     sum->roundings = LP_MAX(sum->roundings, term.roundings);
 }
 
@@ -82,7 +87,7 @@ static bool take_one(int rank, int size, int stage)
           "%s on %d ranks: rank %d gets the wrong message from rank %d", algorithm->name, size,
           rank, source);
     if (stage >= 0)
-        add(&taker->values[taker->take_step], output_of(sender, made), algorithm->name);
+        add(&taker->values[taker->take_step], output_of(sender, made));
     taker->take_index++;
     sender->send_index += source != rank;
     return true;
@@ -110,7 +115,10 @@ typedef uint64_t expectation(int rank, int shard, int root, int size);
 
 static uint64_t everyone(int size)
 {
-    return UINT64_MAX >> (MOST_RANKS - size);
+    static uint64_t sums[LPCOLL_MAX_RANKS + 1];
+    if (size > 0 && sums[size] == 0)
+        sums[size] = everyone(size - 1) + mark(size - 1);
+    return sums[size];
 }
 
 #define EXPECTATION(name, inputs)                                                                  \
@@ -122,32 +130,38 @@ static uint64_t everyone(int size)
 
 EXPECTATION(allreduced, everyone(size))
 EXPECTATION(reduced, rank == root ? everyone(size) : 0)
-EXPECTATION(broadcast, 1ULL << root)
+EXPECTATION(broadcast, mark(root))
 EXPECTATION(reduce_scattered, rank == shard ? everyone(size) : 0)
-EXPECTATION(allgathered, 1ULL << shard)
-EXPECTATION(gathered, rank == root ? 1ULL << shard : 0)
-EXPECTATION(scattered, rank == shard ? 1ULL << root : 0)
-EXPECTATION(exchanged, (shard < size) == (shard % size == rank) ? 1ULL << shard % size : 0)
+EXPECTATION(allgathered, mark(shard))
+EXPECTATION(gathered, rank == root ? mark(shard) : 0)
+EXPECTATION(scattered, rank == shard ? mark(root) : 0)
+EXPECTATION(exchanged, (shard < size) == (shard % size == rank) ? mark(shard % size) : 0)
 
-static void check_results(int rank, int size, expectation *expected)
+/* Returns the most roundings in any of them. */
+static int check_results(int rank, int size, expectation *expected)
 {
     const struct lp_schedule *schedule = &players[rank].schedule;
-    for (int shard = 0; shard < schedule->shard_count - schedule->has_token; shard++) {
-        struct value stored = {0};
-        for (int i = 0; i < schedule->step_count; i++) {
-            if (schedule->steps[i].shard == shard && schedule->steps[i].role != LP_PARTIAL)
-                add(&stored, output_of(&players[rank], i), schedule->algorithm->name);
-        }
-        CHECK(stored.inputs == expected(rank, shard, schedule->root, size) &&
-                  stored.roundings <= schedule->roundings,
-              "%s on %d ranks: rank %d, shard %d has inputs %llx after %d roundings",
-              schedule->algorithm->name, size, rank, shard, (unsigned long long)stored.inputs,
-              stored.roundings);
+    struct value *stored = calloc((size_t)schedule->shard_count, sizeof *stored);
+    for (int i = 0; i < schedule->step_count; i++) {
+        if (schedule->steps[i].role != LP_PARTIAL)
+            add(&stored[schedule->steps[i].shard], output_of(&players[rank], i));
     }
+    int roundings = 0;
+    for (int shard = 0; shard < schedule->shard_count - schedule->has_token; shard++) {
+        CHECK(stored[shard].inputs == expected(rank, shard, schedule->root, size),
+              "%s on %d ranks: rank %d has the wrong inputs in shard %d", schedule->algorithm->name,
+              size, rank, shard);
+        roundings = LP_MAX(roundings, stored[shard].roundings);
+    }
+    CHECK(roundings <= schedule->roundings, "%s on %d ranks rounds %d times",
+          schedule->algorithm->name, size, roundings);
+    free(stored);
+    return roundings;
 }
 
-static void play(const struct lp_algorithm *algorithm, const struct lp_topology *topology, int root,
-                 expectation *expected)
+/* Returns the most roundings in any result. */
+static int play(const struct lp_algorithm *algorithm, const struct lp_topology *topology, int root,
+                expectation *expected)
 {
     int size = topology->size;
     for (int rank = 0; rank < size; rank++) {
@@ -156,18 +170,21 @@ static void play(const struct lp_algorithm *algorithm, const struct lp_topology 
         player->values = calloc((size_t)player->schedule.step_count, sizeof *player->values);
         for (int i = 0; i < player->schedule.step_count; i++) {
             CHECK(step_of(player, i)->stage < player->schedule.stage_count, "%s", algorithm->name);
-            player->values[i].inputs = (uint64_t)step_of(player, i)->adds_input << rank;
+            player->values[i].inputs = step_of(player, i)->adds_input ? mark(rank) : 0;
         }
     }
     for (int stage = 0; stage < players[0].schedule.stage_count; stage++)
         play_tick(size, stage);
     if (!players[0].schedule.sequential)
         play_tick(size, -1);
+    int roundings = 0;
     for (int rank = 0; rank < size; rank++) {
-        check_results(rank, size, expected);
+        int most = check_results(rank, size, expected);
+        roundings = LP_MAX(roundings, most);
         lp_schedule_free(&players[rank].schedule);
         free(players[rank].values);
     }
+    return roundings;
 }
 
 static void play_all(const struct lp_topology *topology, int root)
@@ -185,18 +202,109 @@ static void play_all(const struct lp_topology *topology, int root)
     play(&lp_scatter, topology, root, scattered);
 }
 
-int main(void)
+/* ---- Host layouts ---- */
+
+static struct lp_topology lay_out(int size, int hosts, bool evenly)
 {
-    for (int size = 1; size <= MOST_RANKS; size++) {
+    static uint64_t host_ids[LPCOLL_MAX_RANKS];
+    for (int rank = 0; rank < size; rank++) /* or else uneven, and not in rank order */
+        host_ids[rank] = evenly ? (uint64_t)(rank * hosts / size)
+                                : lp_hash((uint64_t)size, (uint64_t)rank) % (uint64_t)hosts;
+    struct lp_topology topology;
+    CHECK_OK(lp_topology_init(&topology, size, host_ids));
+    return topology;
+}
+
+static void play_small_jobs(void)
+{
+    for (int size = 1; size <= SMALL_JOB_RANKS; size++) {
         for (int hosts = 1; hosts <= size; hosts += 1 + hosts / 2) {
-            uint64_t host_ids[MOST_RANKS];
-            for (int rank = 0; rank < size; rank++) /* uneven, and not in rank order */
-                host_ids[rank] = lp_hash((uint64_t)size, (uint64_t)rank) % (uint64_t)hosts;
-            struct lp_topology topology;
-            CHECK_OK(lp_topology_init(&topology, size, host_ids));
+            struct lp_topology topology = lay_out(size, hosts, false);
             play_all(&topology, hosts - 1);
             lp_topology_free(&topology);
         }
     }
+}
+
+/* ---- Groups of hosts ---- */
+
+static void play_hierarchical(int size, int hosts, bool evenly)
+{
+    struct lp_topology topology = lay_out(size, hosts, evenly);
+    int roundings = play(&lp_hierarchical, &topology, 0, allreduced);
+    CHECK(roundings == (topology.host_count > 64 ? 3 : 2), "%d ranks on %d hosts round %d times",
+          size, topology.host_count, roundings);
+    lp_topology_free(&topology);
+}
+
+/* The most that any rank, or for `arrays` any host, has of each. */
+struct load {
+    int peers;
+    int messages;  /* sent, for one piece of each shard */
+    double arrays; /* sent to other hosts */
+};
+
+static struct load measure_hierarchical(const struct lp_topology *topology)
+{
+    struct load most = {0};
+    double sent[LPCOLL_MAX_RANKS] = {0};
+    for (int rank = 0; rank < topology->size; rank++) {
+        struct lp_schedule schedule;
+        CHECK_OK(lp_schedule_build(&schedule, &lp_hierarchical, topology, rank, 0));
+        bool met[LPCOLL_MAX_RANKS] = {false};
+        int peers = 0;
+        for (int i = 0; i < schedule.peer_count; i++) {
+            peers += !met[schedule.peers[i]];
+            met[schedule.peers[i]] = true;
+        }
+        int host = topology->host_of[rank];
+        int messages = 0;
+        for (int i = 0; i < schedule.step_count; i++) {
+            const struct lp_step *step = &schedule.steps[i];
+            for (int target = 0; target < step->target_count; target++, messages++) {
+                bool leaves = topology->host_of[lp_step_target(&schedule, step, target)] != host;
+                CHECK(!step->exact || (!leaves && schedule.mixes_exact), "an exact step is amiss");
+                sent[host] += (double)leaves / schedule.shard_count;
+            }
+        }
+        most = (struct load){LP_MAX(most.peers, peers), LP_MAX(most.messages, messages),
+                             LP_MAX(most.arrays, sent[host])};
+        lp_schedule_free(&schedule);
+    }
+    return most;
+}
+
+/* `direct` has size - 1 peers, twice as many messages, and sends two arrays. */
+static void check_load(int size, int hosts)
+{
+    struct lp_topology topology = lay_out(size, hosts, true);
+    struct load load = measure_hierarchical(&topology);
+    printf("%d ranks on %d hosts: %d peers, %d messages, %.2f arrays\n", size, hosts, load.peers,
+           load.messages, load.arrays);
+    double shards = sqrt(8.0 * size);
+    CHECK(load.peers <= 1.25 * shards && load.messages <= 2.25 * shards && load.arrays <= 2.25,
+          "that is too much");
+    lp_topology_free(&topology);
+}
+
+static void play_large_jobs(void)
+{
+    for (int hosts = 64; hosts <= 100; hosts++) {
+        play_hierarchical(hosts, hosts, true);
+        play_hierarchical(3 * hosts, hosts, hosts % 2);
+    }
+    static const int jobs[][2] = {{256, 256},  {256, 128},   {999, 333}, {1024, 1024},
+                                  {1024, 128}, {4093, 4093}, {4096, 512}};
+    for (size_t i = 0; i < LP_LENGTH(jobs); i++) {
+        play_hierarchical(jobs[i][0], jobs[i][1], true);
+        check_load(jobs[i][0], jobs[i][1]);
+    }
+    play_hierarchical(2000, 300, false);
+}
+
+int main(void)
+{
+    play_small_jobs();
+    play_large_jobs();
     return 0;
 }
