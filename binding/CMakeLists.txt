@@ -9,9 +9,11 @@ add_custom_command(
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate.py _lpcoll.c ${headers}
   DEPENDS generate.py ${headers})
 
-Python_add_library(_lpcoll MODULE WITH_SOABI _lpcoll.c)
+Python_add_library(_lpcoll MODULE WITH_SOABI _lpcoll.c module.c)
 target_link_libraries(_lpcoll PRIVATE core)
-target_compile_options(_lpcoll PRIVATE -w)  # generated code
+# Generated code gets no warnings, and module.c wraps its entry point.
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/_lpcoll.c PROPERTIES
+  COMPILE_OPTIONS "-w;-DPyInit__lpcoll=lp_init_cffi_module")
 # Bind to this copy of the core even if the process has loaded a liblpcoll as well.
 target_link_options(_lpcoll PRIVATE -Wl,-Bsymbolic)
 install(TARGETS _lpcoll LIBRARY DESTINATION .)

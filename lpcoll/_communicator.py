@@ -6,14 +6,16 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from _lpcoll import ffi, lib
+from _lpcoll import allreduce_in_place, ffi, lib
+from numpy import ndarray
 
 from lpcoll import _calls, _launcher, _meeting
+from lpcoll._arrays import _NUMPY_DTYPES
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
-from lpcoll._handle import Handle, c_string, check, checked_timeout
+from lpcoll._handle import Handle, c_string, check, checked_timeout, interrupts
 from lpcoll._operands import Codecs, Feedback
-from lpcoll._request import Request, Stats, read_stats, release_finished
+from lpcoll._request import Request, Stats, _unfinished, read_stats, release_finished
 
 
 class Communicator:
@@ -189,6 +191,14 @@ class Communicator:
         Returns:
             `out`, or else `x`; for a scalar, the reduced value.
         """
+        if type(x) is ndarray and out is None and feedback is None:
+            dtype = _NUMPY_DTYPES.get(x.dtype)
+            result = allreduce_in_place(self._handle.address, x, dtype, op, codec, algorithm)
+            if result is not None:
+                if result or interrupts or _unfinished:  # each call here costs a tenth of the whole
+                    check(result)
+                    release_finished()
+                return x
         return self._run(_calls.allreduce(self._handle, x, out, op, codec, algorithm, feedback))
 
     def iallreduce(

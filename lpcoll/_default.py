@@ -20,7 +20,7 @@ def _job() -> Communicator:
 
 def allreduce(x: Any, **options: Any) -> Any:
     """`Communicator.allreduce` over all ranks of the job: in place by default; returns `x`."""
-    return _job().allreduce(x, **options)
+    return (_communicator or _job()).allreduce(x, **options)
 
 
 def iallreduce(x: Any, **options: Any) -> Request:

@@ -118,6 +118,7 @@ class Handle:
 
     def __init__(self, comm: Any) -> None:
         self.comm = ffi.gc(comm, lib.lpcoll_comm_destroy)
+        self.address = int(ffi.cast("uintptr_t", comm))
         self.rank: int = lib.lpcoll_comm_rank(comm)
         self.size: int = lib.lpcoll_comm_size(comm)
         _open_handles.add(self)
