@@ -18,12 +18,8 @@ NEED_MPI := $(shell command -v mpirun >/dev/null || echo $(BIN)/mpirun)
 export PATH := $(BIN):$(PATH)
 MAKEFLAGS += --no-print-directory
 
-# Lets Open MPI 4 and 5 run as root and with more ranks than cores. Other MPIs ignore it.
-OPEN_MPI_ANYWHERE := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
-    OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
-
 MODULE_SOURCES := pyproject.toml CMakeLists.txt $(shell find native binding -not -path '*__pycache__*')
-C_FILES = $(shell find native binding tests bench examples -name '*.[ch]')
+C_FILES = $(shell find native binding tests tools bench examples -name '*.[ch]')
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci tools bench)
 
 # $(call cmake_build,FOLDER,OPTIONS,TARGET)
@@ -43,7 +39,7 @@ help: ## List the targets
 build: $(VENV)/.module $(NEED_MPI) ## Build the Python package and install it in .venv
 
 bench: build ## Run the benchmark on this machine [RANKS=4] [ARGS="--compare mpi"]
-	@$(OPEN_MPI_ANYWHERE) mpirun -n $(RANKS) python -m lpcoll.bench $(ARGS)
+	@env $$(cat tools/open-mpi-anywhere.env) mpirun -n $(RANKS) python -m lpcoll.bench $(ARGS)
 
 test: build $(VENV)/.extra-test c-tests ## Run the C and Python tests [ARGS="-k codec"]
 	cd build/c && ctest --output-on-failure --parallel $(JOBS)

@@ -299,15 +299,13 @@ def run(*argv, env=None, timeout=DEADLINE, cwd=None):
 
 
 # Open MPI 4 and 5, as root and with more ranks than cores. Other MPIs ignore these.
+_PERMISSIONS = Path(__file__).parent.parent / "tools/open-mpi-anywhere.env"
 OPEN_MPI_ANYWHERE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    **dict(line.split("=") for line in _PERMISSIONS.read_text().split()),
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_pml": "ob1",  # the others take a second to find that there is no fabric
     "OMPI_MCA_odls_base_sigkill_timeout": "0",  # or each failed run takes two seconds more
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
 
