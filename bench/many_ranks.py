@@ -1,27 +1,22 @@
-"""64 ranks on one host: how long the benchmark takes with no flags, and 1 MiB against MPI.
+"""1 MiB on 64 ranks of one host, against Open MPI and MPICH.
 
-Flags go to the second run: `--plot FILE` draws it.
+Flags that this script does not know go to the benchmark.
 """
 
-import sys
-import time
+import argparse
 
 import scenario
-
-RANKS = 64
 
 
 def main() -> None:
     """Run the scenario and print its table."""
-    start = time.monotonic()
-    rows = scenario.benchmark(scenario.mpirun(RANKS), [])["rows"]
-    seconds = time.monotonic() - start
-    flags = ["-b", "1M", "-e", "1M", "-n", "11", "--codec", "exact,int8", "--compare", "mpi"]
-    run = scenario.benchmark(scenario.mpirun(RANKS), [*flags, *sys.argv[1:]])
-    print(
-        f"With no flags, {RANKS} ranks gave {len(rows)} rows in {seconds:.0f} s, start included.\n"
-    )
-    print(scenario.against_peer(run["rows"]), scenario.machine(run), sep="\n\n")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--ranks", type=int, default=64)
+    parser.add_argument("--gloo", action="store_true", help="race Gloo too: each rank loads torch")
+    flags, others = parser.parse_known_args()
+    common = [*scenario.sizes("1M"), "-n", "11", "--codec", "exact,int8", *others]
+    runs = scenario.race(scenario.mpirun(flags.ranks), common, ["gloo"] if flags.gloo else [])
+    print(scenario.against_peer(runs), scenario.machine(*runs), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the scripts behind the published figures share: launching, and Markdown."""
+"""What the scripts behind the published figures share: launching, peers, and Markdown."""
 
 import json
 import os
@@ -8,65 +8,110 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lpcoll.bench._flags import format_size
 
 ROOT = Path(__file__).resolve().parent.parent
-FLOAT32_PEERS = ("mpi", "gloo")
-
-# Lets Open MPI 4 and 5 run as root and with more ranks than cores. Other MPIs ignore it.
-OPEN_MPI_ANYWHERE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
+OPEN_MPI_ANYWHERE = dict(
+    line.split("=") for line in (ROOT / "tools/open-mpi-anywhere.env").read_text().split()
+)
 
 Row = dict[str, Any]
+Run = dict[str, Any]  # the benchmark's JSON
 
 
-def mpirun(ranks: int) -> list[str]:
+def mpirun(ranks: int, *options: str) -> list[str]:
     """Return a launcher for ranks on this host."""
-    return ["mpirun", "-n", str(ranks)]
+    return ["mpirun", "-n", str(ranks), *options]
 
 
-def netlab(hosts: int, rate: str) -> list[str]:
-    """Return a launcher for one rank on each of so many emulated hosts. It needs root."""
-    return [str(ROOT / "tools/netlab"), str(hosts), rate]
+def netlab(hosts: int, link: str, ranks_each: int = 1) -> list[str]:
+    """Return a launcher for emulated hosts, with a link such as 200mbit:100ms. It needs root."""
+    return ["env", f"SLOTS={ranks_each}", str(ROOT / "tools/netlab"), str(hosts), link]
 
 
-def benchmark(launcher: Sequence[str], flags: Sequence[str]) -> dict[str, Any]:
+def sizes(smallest: str, largest: str | None = None, factor: int = 2) -> list[str]:
+    """Return the benchmark's flags for one size, or for a range."""
+    return ["-b", smallest, "-e", largest or smallest, "-f", str(factor)]
+
+
+def benchmark(launcher: Sequence[str], flags: Sequence[str]) -> Run:
     """Run the benchmark and return its JSON. Its own table goes to standard error."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "results.json"
         command = [*launcher, sys.executable, "-m", "lpcoll.bench", "--json", str(results), *flags]
-        environment = os.environ | OPEN_MPI_ANYWHERE | {"PATH": path}
-        status = subprocess.run(command, env=environment, stdout=sys.stderr).returncode
+        # The idle threads of BLAS and OpenMP spin, and would take the cores from the ranks.
+        environment = os.environ | OPEN_MPI_ANYWHERE | {"PATH": path, "OMP_NUM_THREADS": "1"}
+        status = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr
+        ).returncode
         if status != 0:
             sys.exit(f"the benchmark failed with status {status}")
-        return json.loads(results.read_text())
+        run = json.loads(results.read_text())
+    for row in run["rows"]:
+        row["name"] = _name(row, run["peers"])
+    return run
 
 
-def name(row: Row) -> str:
-    """Return what to call a row's contender."""
-    return f"lpcoll {row['codec']}" if row["library"] == "lpcoll" else row["library"]
+def _name(row: Row, versions: dict[str, str]) -> str:
+    if row["library"] == "mpi":
+        return re.split(r" v?\d| Version", versions["mpi"])[0]
+    gloo = {"gloo": "Gloo", "gloo-bf16": "Gloo, bf16"}
+    return gloo.get(row["library"], f"lpcoll {row['codec']}")
 
 
-def peer_seconds(rows: Iterable[Row], size: int) -> float:
-    """Return the time of the fastest float32 peer at one size."""
-    return min(r["seconds"] for r in rows if r["library"] in FLOAT32_PEERS and r["bytes"] == size)
+def race(
+    launcher: Sequence[str], flags: Sequence[str], gloo: Sequence[str] = ("gloo",)
+) -> list[Run]:
+    """Run against the system's MPI and Gloo, and again against MPICH: a process has one MPI."""
+    return [
+        benchmark(launcher, ["--compare", ",".join(["mpi", *gloo]), *flags]),
+        benchmark([str(ROOT / "tools/with-mpich"), *launcher], ["--compare", "mpi", *flags]),
+    ]
 
 
-def machine(run: dict[str, Any]) -> str:
+@dataclass(frozen=True)
+class Standing:
+    """One of lpcoll's rows, and the fastest float32 peer that took turns with it."""
+
+    ours: Row
+    peer: Row
+
+    @property
+    def speed(self) -> float:
+        """Return how many times as fast as the peer lpcoll was."""
+        return self.peer["seconds"] / self.ours["seconds"]
+
+
+def standings(runs: Iterable[Run]) -> list[Standing]:
+    """Return each of lpcoll's cases once, from the run in which it did worst against its peers."""
+    cases: dict[tuple[object, ...], list[Standing]] = {}
+    for run in runs:
+        peers = [row for row in peer_rows([run]) if row["codec"] == "exact"]
+        for row in (row for row in run["rows"] if row["library"] == "lpcoll"):
+            rivals = [Standing(row, peer) for peer in peers if peer["bytes"] == row["bytes"]]
+            case = tuple(row[key] for key in ("bytes", "codec", "algorithm", "transport"))
+            cases.setdefault(case, []).extend(rivals)
+    return [min(found, key=lambda standing: standing.speed) for found in cases.values()]
+
+
+def peer_rows(runs: Iterable[Run]) -> list[Row]:
+    """Return the rows that are not lpcoll's."""
+    return [row for run in runs for row in run["rows"] if row["library"] != "lpcoll"]
+
+
+def machine(*runs: Run) -> str:
     """Return a sentence on the hardware and the peers' versions."""
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
     )
-    return "; ".join([f"Measured on {processor}", *dict.fromkeys(run["peers"].values())]) + "."
+    versions = [re.sub(r" Version:\s*", " ", v) for run in runs for v in run["peers"].values()]
+    return "; ".join([f"Measured on {processor}", *dict.fromkeys(versions)]) + "."
 
 
 def markdown(titles: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> str:
@@ -75,21 +120,25 @@ def markdown(titles: Sequence[str], rows: Iterable[Sequence[object]], labels: in
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [titles, rule, *rows])
 
 
-def against_peer(rows: Sequence[Row]) -> str:
-    """Return a table of lpcoll's rows, each beside the fastest float32 peer at its size."""
-    lines = []
-    for row in (row for row in rows if row["library"] == "lpcoll"):
-        ours, peer = row["seconds"], peer_seconds(rows, row["bytes"])
-        route = [row["codec"], row["algorithm_used"], row["transport_used"]]
-        times = [f"{ours * 1e6:,.1f}", f"{peer * 1e6:,.1f}", f"{peer / ours:.2f}"]
-        lines.append([format_size(row["bytes"]), *route, *times])
-    titles = [
-        "Bytes",
-        "Codec",
-        "Algorithm",
-        "Transport",
-        "lpcoll (µs)",
-        "Peer (µs)",
-        "Speed vs peer",
+def link_in_words(link: str) -> str:
+    """Write 200mbit:100ms as "200 Mbit/s, 100 ms"."""
+    for unit, words in (("gbit", " Gbit/s"), ("mbit", " Mbit/s"), (":", ", "), ("ms", " ms")):
+        link = link.replace(unit, words)
+    return link
+
+
+def against_peer(runs: Iterable[Run]) -> str:
+    """Return a table of lpcoll's cases, each beside its peer."""
+    lines = [
+        [
+            format_size(standing.ours["bytes"]),
+            f"`{standing.ours['codec']}`",
+            standing.ours["algorithm_used"],
+            standing.peer["name"],
+            *(f"{row['seconds'] * 1e6:,.1f}" for row in (standing.ours, standing.peer)),
+            f"{standing.speed:.2f}",
+        ]
+        for standing in standings(runs)
     ]
+    titles = ["Bytes", "Codec", "Algorithm", "Peer", "lpcoll (µs)", "Peer (µs)", "Speed vs peer"]
     return markdown(titles, lines, labels=4)

@@ -1,4 +1,4 @@
-"""32 MiB between emulated hosts on shaped links, against MPI and Gloo.
+"""32 MiB between emulated hosts on shaped links, against Open MPI, MPICH and Gloo.
 
 Needs root, Open MPI and PyTorch. Flags that this script does not know go to the benchmark.
 """
@@ -6,53 +6,51 @@ Needs root, Open MPI and PyTorch. Flags that this script does not know go to the
 import argparse
 
 import scenario
-from scenario import Row
-
-SIZE = 32 << 20
+from scenario import Row, Run, Standing
 
 
-def table(runs: dict[int, list[Row]]) -> str:
-    """Return the times, and the interface's own byte counts as a share of exact's."""
-    lines = []
-    for hosts, rows in runs.items():
-        peer = scenario.peer_seconds(rows, SIZE)
-        exact_bytes = rows[0]["interface_bytes"]
-        lines += [
-            [
-                hosts,
-                scenario.name(row),
-                row["algorithm_used"] or "",
-                f"{row['seconds'] * 1e3:.1f}",
-                f"{peer / row['seconds']:.2f}",
-                f"{row['interface_bytes'] / 2**20:.2f}",
-                f"{row['interface_bytes'] / exact_bytes:.3f}",
-                f"{row['error']:.1e}",
-            ]
-            for row in rows
+def contenders(runs: list[Run]) -> list[tuple[Row, Standing | None]]:
+    """Return lpcoll's rows, each with its standing, and then the peers'."""
+    ours = [(standing.ours, standing) for standing in scenario.standings(runs)]
+    return [*ours, *((row, None) for row in scenario.peer_rows(runs))]
+
+
+def table(races: dict[int, list[Run]]) -> str:
+    """Return the times, and the interface's own byte counts."""
+    lines = [
+        [
+            hosts,
+            row["name"],
+            row["algorithm_used"] or "",
+            f"{row['seconds'] * 1e3:.1f}",
+            *([f"{standing.speed:.2f}", standing.peer["name"]] if standing else ["", ""]),
+            f"{row['interface_bytes'] / 2**20:.2f}",
+            f"{row['error']:.1e}",
         ]
-    titles = ["Hosts", "Contender", "Algorithm", "Time (ms)", "Speed vs the faster peer"]
-    return scenario.markdown([*titles, "MiB sent", "vs exact", "Error"], lines, labels=3)
+        for hosts, runs in races.items()
+        for row, standing in contenders(runs)
+    ]
+    titles = ["Hosts", "Contender", "Algorithm", "Time (ms)", "Speed vs peer", "Peer"]
+    return scenario.markdown([*titles, "MiB sent", "Error"], lines, labels=3)
 
 
-def plot(path: str, runs: dict[int, list[Row]], rate: str) -> None:
+def plot(path: str, races: dict[int, list[Run]], rate: str) -> None:
     """Draw a bar for each contender, slowest first."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3), layout="constrained")
-    speed = rate.replace("gbit", " Gbit/s").replace("mbit", " Mbit/s")
-    figure.suptitle(
-        f"All-reduce of 32 MiB of float32 at {speed}, and speed against the faster peer"
-    )
-    panels = figure.subplots(1, len(runs), squeeze=False)[0]
-    for axes, (hosts, rows) in zip(panels, runs.items(), strict=True):
-        peer = scenario.peer_seconds(rows, SIZE)
-        ordered = sorted(rows, key=lambda row: row["seconds"])
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    link = scenario.link_in_words(rate)
+    figure.suptitle(f"All-reduce of 32 MiB of float32 at {link}, and speed against the best peer")
+    panels = figure.subplots(1, len(races), squeeze=False)[0]
+    for axes, (hosts, runs) in zip(panels, races.items(), strict=True):
+        ordered = sorted(contenders(runs), key=lambda entry: entry[0]["seconds"])
         bars = axes.barh(
-            [scenario.name(row) for row in ordered],
-            [row["seconds"] * 1e3 for row in ordered],
-            color=["C0" if row["library"] == "lpcoll" else "0.65" for row in ordered],
+            [row["name"] for row, _ in ordered],
+            [row["seconds"] * 1e3 for row, _ in ordered],
+            color=["C0" if standing else "0.65" for _, standing in ordered],
         )
-        axes.bar_label(bars, [f"{peer / row['seconds']:.1f}x" for row in ordered], padding=3)
+        speeds = [f"{standing.speed:.1f}x" if standing else "" for _, standing in ordered]
+        axes.bar_label(bars, speeds, padding=3)
         axes.set(title=f"{hosts} emulated hosts", xlabel="time (ms)")
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
@@ -64,19 +62,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--hosts", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--rate", default="1gbit", help="as tc spells it (%(default)s)")
-    parser.add_argument("--lossy", default="int8,adaptive:bits=4", help="codecs (%(default)s)")
     parser.add_argument("--plot", metavar="FILE")
     flags, others = parser.parse_known_args()
-    common = ["-b", str(SIZE), "-e", str(SIZE), "-n", "11", "--codec", f"exact,{flags.lossy}"]
-    common += ["--compare", "mpi,gloo,gloo-bf16", "--counters", "eth0", *others]
+    common = [*scenario.sizes("32M"), "-n", "9", "--counters", "eth0"]
+    common += ["--codec", "exact,int8,adaptive:bits=8,adaptive:bits=4", *others]
 
-    runs = {}
-    for hosts in flags.hosts:
-        run = scenario.benchmark(scenario.netlab(hosts, flags.rate), common)
-        runs[hosts] = run["rows"]
-    print(table(runs), scenario.machine(run), sep="\n\n")
+    races = {
+        hosts: scenario.race(scenario.netlab(hosts, flags.rate), common, ["gloo", "gloo-bf16"])
+        for hosts in flags.hosts
+    }
+    print(table(races), scenario.machine(*races[flags.hosts[0]]), sep="\n\n")
     if flags.plot:
-        plot(flags.plot, runs, flags.rate)
+        plot(flags.plot, races, flags.rate)
 
 
 if __name__ == "__main__":
