@@ -4,12 +4,132 @@
 #include <sys/resource.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "codec/arith.h"
 #include "engine/aps.h"
 #include "engine/journal.h"
+#include "engine/window.h"
 
 static const double linger_seconds = 2.5;
 enum { LINGER_MILLISECONDS = 20 }; /* at a time */
+
+/* ---- Calls ---- */
+
+static struct lp_watch watch_for(const struct lp_engine *engine,
+                                 const struct lp_signature *signature, bool on_callers_thread)
+{
+    return (struct lp_watch){.monitor = engine->monitor,
+                             .options = &engine->options,
+                             .signature = signature,
+                             .rank = engine->rank,
+                             .on_callers_thread = on_callers_thread};
+}
+
+static struct lp_wire wire_for(const struct lp_engine *engine, struct lp_watch *watch)
+{
+    return (struct lp_wire){.links = &engine->links,
+                            .host_of = engine->topology.host_of,
+                            .watch = watch,
+                            .crowded = engine->crowded};
+}
+
+static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_call *call,
+                                   struct lp_schedule **schedule)
+{
+    for (int i = 0; i < LP_SCHEDULES_KEPT; i++) {
+        *schedule = &engine->schedules[i];
+        if ((*schedule)->algorithm == call->algorithm && (*schedule)->root == call->root)
+            return LPCOLL_SUCCESS;
+    }
+    *schedule = &engine->schedules[engine->schedules_built++ % LP_SCHEDULES_KEPT];
+    lp_schedule_free(*schedule);
+    return lp_schedule_build(*schedule, call->algorithm, &engine->topology, engine->rank,
+                             call->root);
+}
+
+static lpcoll_result run_phase(struct lp_engine *engine, const struct lp_call *call,
+                               struct lp_wire *wire, double *relative_error)
+{
+    struct lp_schedule *schedule = NULL;
+    LP_TRY(find_schedule(engine, call, &schedule));
+    return lp_pipeline_run(call, schedule, wire, &engine->memory, relative_error);
+}
+
+/* A phase of whatever call the wire belongs to. */
+static lpcoll_result agree_on_maxima(struct lp_engine *engine, int32_t *numbers, size_t count,
+                                     struct lp_wire *wire)
+{
+    lpcoll_array array = {NULL, NULL, count, LPCOLL_INT32, NULL, NULL};
+    array.input = array.output = numbers;
+    struct lp_arguments arguments = {LP_ALLREDUCE, &array, 1, .op = LPCOLL_MAX};
+    struct lp_context context = {engine->rank, &engine->topology, &engine->model,
+                                 .algorithm = &lp_doubling};
+    struct lp_call exchange;
+    struct lp_segment segment;
+    double no_error = 0;
+    LP_TRY(lp_call_init(&exchange, &segment, &arguments, &context));
+    return run_phase(engine, &exchange, wire, &no_error);
+}
+
+static lpcoll_result agree_on_shifts(struct lp_engine *engine, struct lp_call *call,
+                                     struct lp_wire *wire)
+{
+    int32_t *exponents = lp_aps_exponents(call);
+    if (!exponents)
+        return LPCOLL_ERROR_SYSTEM;
+    lp_aps_propose(call, engine->memory.workspace, exponents);
+
+    lpcoll_result result = agree_on_maxima(engine, exponents, call->signature.arrays, wire);
+    if (result == LPCOLL_SUCCESS)
+        lp_aps_apply(call, exponents);
+    free(exponents);
+    /* The exponents count as bytes, but they are not the caller's values. */
+    wire->traffic = (struct lp_traffic){.bytes = wire->traffic.bytes};
+    return result;
+}
+
+static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
+                                struct lp_wire *wire, double *relative_error)
+{
+    uint64_t callers_mode = lp_float_mode_enter();
+    lpcoll_result result = call->aps ? agree_on_shifts(engine, call, wire) : LPCOLL_SUCCESS;
+    if (result == LPCOLL_SUCCESS)
+        result = run_phase(engine, call, wire, relative_error);
+    lp_float_mode_leave(callers_mode);
+    return result == LPCOLL_SUCCESS ? result : lp_watch_fail(wire->watch);
+}
+
+lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool on_callers_thread,
+                            lpcoll_stats *stats)
+{
+    call->signature.call = engine->calls + 1;
+    if (engine->options.log_level >= LPCOLL_LOG_INFO)
+        lp_journal_call(engine, &call->signature);
+    struct lp_watch watch = watch_for(engine, &call->signature, on_callers_thread);
+    struct lp_wire wire = wire_for(engine, &watch);
+    double relative_error = 0;
+    lpcoll_result result = lp_monitor_enter(engine->monitor, &call->signature);
+    if (result == LPCOLL_SUCCESS)
+        result = run_phases(engine, call, &wire, &relative_error);
+    if (result != LPCOLL_SUCCESS) {
+        lp_call_clear_residuals(call);
+        return result;
+    }
+
+    lp_monitor_finish(engine->monitor);
+    engine->bytes_sent += wire.traffic.bytes;
+    *stats = (lpcoll_stats){
+        .size = sizeof *stats,
+        .algorithm = call->algorithm->name,
+        .transport = lp_transport_names(wire.kinds),
+        .bytes_sent = wire.traffic.bytes,
+        .bits_per_value = lp_traffic_bits_per_value(&wire.traffic),
+        .relative_error = relative_error,
+        .calls = ++engine->calls,
+        .total_bytes_sent = engine->bytes_sent,
+    };
+    return LPCOLL_SUCCESS;
+}
 
 /* ---- Set-up ---- */
 
@@ -38,14 +158,19 @@ static lpcoll_result map_hosts(struct lp_engine *engine)
     return result;
 }
 
-static struct lp_watch watch_for(const struct lp_engine *engine,
-                                 const struct lp_signature *signature, bool on_callers_thread)
+static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_watch *watch)
 {
-    return (struct lp_watch){.monitor = engine->monitor,
-                             .options = &engine->options,
-                             .signature = signature,
-                             .rank = engine->rank,
-                             .on_callers_thread = on_callers_thread};
+    if (engine->topology.host_count == 1)
+        return LPCOLL_SUCCESS;
+    struct lp_wire wire = wire_for(engine, watch);
+    int32_t microseconds =
+        (int32_t)(1e6 * lp_longest_round_trip(engine->monitor, engine->topology.size));
+    LP_TRY(agree_on_maxima(engine, &microseconds, 1, &wire));
+    engine->memory.window_bytes = lp_window_bytes(&engine->model.network, 1e-6 * microseconds);
+    lp_log(&engine->options, LPCOLL_LOG_INFO,
+           "rank %d has a window of %zu KiB, for round trips of up to %.3f ms", engine->rank,
+           engine->memory.window_bytes / 1024, 1e-3 * microseconds);
+    return LPCOLL_SUCCESS;
 }
 
 /* A rank that fails in set-up stays for its slower neighbours, so that they learn why. */
@@ -75,7 +200,8 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     static const struct lp_signature set_up = {.collective = "set-up"};
     struct lp_watch watch = watch_for(engine, &set_up, true);
     if (lp_links_connect(&engine->links, &engine->roster, engine->topology.host_of, &watch) ==
-        LPCOLL_SUCCESS) {
+            LPCOLL_SUCCESS &&
+        agree_on_window(engine, &watch) == LPCOLL_SUCCESS) {
         lp_monitor_finish(engine->monitor);
         lp_journal_links(engine);
         return LPCOLL_SUCCESS;
@@ -101,99 +227,4 @@ void lp_engine_free(struct lp_engine *engine)
 {
     lp_monitor_destroy(engine->monitor);
     lp_topology_free(&engine->topology);
-}
-
-/* ---- Calls ---- */
-
-static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_call *call,
-                                   struct lp_schedule **schedule)
-{
-    for (int i = 0; i < LP_SCHEDULES_KEPT; i++) {
-        *schedule = &engine->schedules[i];
-        if ((*schedule)->algorithm == call->algorithm && (*schedule)->root == call->root)
-            return LPCOLL_SUCCESS;
-    }
-    *schedule = &engine->schedules[engine->schedules_built++ % LP_SCHEDULES_KEPT];
-    lp_schedule_free(*schedule);
-    return lp_schedule_build(*schedule, call->algorithm, &engine->topology, engine->rank,
-                             call->root);
-}
-
-static lpcoll_result run_phase(struct lp_engine *engine, const struct lp_call *call,
-                               struct lp_wire *wire, double *relative_error)
-{
-    struct lp_schedule *schedule = NULL;
-    LP_TRY(find_schedule(engine, call, &schedule));
-    return lp_pipeline_run(call, schedule, wire, &engine->memory, relative_error);
-}
-
-static lpcoll_result agree_on_shifts(struct lp_engine *engine, struct lp_call *call,
-                                     struct lp_wire *wire)
-{
-    int32_t *exponents = lp_aps_exponents(call);
-    if (!exponents)
-        return LPCOLL_ERROR_SYSTEM;
-    lp_aps_propose(call, engine->memory.workspace, exponents);
-
-    lpcoll_array array = {exponents, exponents, call->signature.arrays, LPCOLL_INT32, NULL, NULL};
-    struct lp_arguments arguments = {LP_ALLREDUCE, &array, 1, .op = LPCOLL_MAX};
-    struct lp_context context = {engine->rank, &engine->topology, .model = &engine->model};
-    struct lp_call exchange;
-    struct lp_segment segment;
-    double no_error = 0;
-    lpcoll_result result = lp_call_init(&exchange, &segment, &arguments, &context);
-    if (result == LPCOLL_SUCCESS)
-        result = run_phase(engine, &exchange, wire, &no_error);
-    if (result == LPCOLL_SUCCESS)
-        lp_aps_apply(call, exponents);
-    free(exponents);
-    /* The exponents count as bytes, but they are not the caller's values. */
-    wire->traffic = (struct lp_traffic){.bytes = wire->traffic.bytes};
-    return result;
-}
-
-static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
-                                struct lp_wire *wire, double *relative_error)
-{
-    uint64_t callers_mode = lp_float_mode_enter();
-    lpcoll_result result = call->aps ? agree_on_shifts(engine, call, wire) : LPCOLL_SUCCESS;
-    if (result == LPCOLL_SUCCESS)
-        result = run_phase(engine, call, wire, relative_error);
-    lp_float_mode_leave(callers_mode);
-    return result == LPCOLL_SUCCESS ? result : lp_watch_fail(wire->watch);
-}
-
-lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool on_callers_thread,
-                            lpcoll_stats *stats)
-{
-    call->signature.call = engine->calls + 1;
-    if (engine->options.log_level >= LPCOLL_LOG_INFO)
-        lp_journal_call(engine, &call->signature);
-    struct lp_watch watch = watch_for(engine, &call->signature, on_callers_thread);
-    struct lp_wire wire = {.links = &engine->links,
-                           .host_of = engine->topology.host_of,
-                           .watch = &watch,
-                           .crowded = engine->crowded};
-    double relative_error = 0;
-    lpcoll_result result = lp_monitor_enter(engine->monitor, &call->signature);
-    if (result == LPCOLL_SUCCESS)
-        result = run_phases(engine, call, &wire, &relative_error);
-    if (result != LPCOLL_SUCCESS) {
-        lp_call_clear_residuals(call);
-        return result;
-    }
-
-    lp_monitor_finish(engine->monitor);
-    engine->bytes_sent += wire.traffic.bytes;
-    *stats = (lpcoll_stats){
-        .size = sizeof *stats,
-        .algorithm = call->algorithm->name,
-        .transport = lp_transport_names(wire.kinds),
-        .bytes_sent = wire.traffic.bytes,
-        .bits_per_value = lp_traffic_bits_per_value(&wire.traffic),
-        .relative_error = relative_error,
-        .calls = ++engine->calls,
-        .total_bytes_sent = engine->bytes_sent,
-    };
-    return LPCOLL_SUCCESS;
 }

@@ -3,9 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* About how far a rank sends ahead of what it has received. More only builds queues in the
- * network, behind which the messages that others wait for are delayed. */
-enum { WINDOW_BYTES = 512 * 1024 };
+#include "engine/window.h"
 
 /* Messages made in one tick are sent while those of the next are made. */
 enum { BANKS = 2 };
@@ -234,7 +232,7 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     pipeline->held_bytes = sizeof(struct held) + lp_round_up(capacity, 64);
 
     /* From nothing but what all ranks share, because it fixes the order of frames on a link. */
-    uint64_t batch = WINDOW_BYTES / ((size_t)schedule->width * layout->message_bytes);
+    uint64_t batch = memory->window_bytes / ((size_t)schedule->width * layout->message_bytes);
     pipeline->batch = LP_MAX(LP_MIN(batch, layout->most_pieces), 1);
     uint64_t batches = lp_divide_up(layout->most_pieces, pipeline->batch);
     uint64_t stages = (uint64_t)schedule->stage_count;
@@ -268,9 +266,10 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
 
 lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int threads)
 {
+    memory->window_bytes = LP_NARROWEST_WINDOW;
     memory->workspace = lp_allocate(1, sizeof *memory->workspace);
-    memory->buffer = lp_allocate(BANKS, WINDOW_BYTES);
-    memory->buffer_bytes = (size_t)BANKS * WINDOW_BYTES;
+    memory->buffer = lp_allocate(BANKS, LP_NARROWEST_WINDOW);
+    memory->buffer_bytes = (size_t)BANKS * LP_NARROWEST_WINDOW;
     return memory->workspace && memory->buffer ? lp_team_create(threads, &memory->team)
                                                : LPCOLL_ERROR_SYSTEM;
 }

@@ -9,10 +9,12 @@
 
 #include "engine/wire.h"
 
-/* Memory that outlives a call. Its size follows from the schedules used, not from any message. */
+/* Memory that outlives a call. Its size follows from the window and the schedules used, not from
+ * any message. */
 struct lp_pipeline_memory {
     struct lp_reducer_memory *workspace;
     struct lp_team *team; /* NULL for one thread */
+    size_t window_bytes;  /* see window.h */
     char *buffer;
     size_t buffer_bytes;
 };

@@ -242,6 +242,7 @@ static void *be_rank(void *argument)
     lpcoll_options options = LPCOLL_OPTIONS_INIT;
     options.transport = member->job->transport;
     options.timeout = 120;
+    options.threads = 1 + member->rank % 2;
     options.log = count_message;
     options.context = &links_logged;
     options.log_level = LPCOLL_LOG_DEBUG;

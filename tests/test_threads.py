@@ -1,0 +1,91 @@
+"""`threads=` spreads the work, and changes nothing else."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import run_ranks
+from oracle import ALGORITHMS, BFLOAT16, CODECS, TILE, assert_same_bits, gaussians
+
+import lpcoll
+
+needs_two_processors = pytest.mark.skipif(
+    len(os.sched_getaffinity(0)) < 2, reason="threads are cut to the affinity mask"
+)
+
+
+def count_team():
+    names = (task / "comm" for task in Path("/proc/self/task").iterdir())
+    return sum(name.read_text() == "lpcoll-team\n" for name in names)
+
+
+def every_case(store, rank, size, threads):
+    x = gaussians(size, 17 * TILE + 77)[rank]
+    x[5 * TILE : 7 * TILE] = 0  # these tiles' payloads are shorter than their bound
+    many = [x[i * 500 : i * 500 + 1 + i].astype(BFLOAT16 if i % 2 else float) for i in range(150)]
+    results = []
+    with lpcoll.Communicator.from_store(store, rank, size, threads=threads) as comm:
+
+        def keep(result):
+            results.append((result, comm.stats()))
+
+        for codec in CODECS:
+            keep(comm.allreduce(x.copy(), codec=codec, op="avg"))
+        for algorithm in ALGORITHMS:
+            keep(comm.iallreduce(x.copy(), codec="adaptive:tol=0.01", algorithm=algorithm).wait())
+        feedback = lpcoll.ErrorFeedback()
+        for _ in range(2):
+            keep(comm.allreduce(x.astype(np.float16), codec="adaptive:bits=3", feedback=feedback))
+        arrays = comm.allreduce([a.copy() for a in many], codec="adaptive:bits=6")
+        keep(np.concatenate([a.astype(float) for a in arrays]))
+        keep(comm.allgather(x, np.empty(size * x.size, x.dtype), codec="int4"))
+        return results, count_team()
+
+
+@needs_two_processors
+@pytest.mark.parametrize("size", [1, 3])
+def test_bits_and_statistics_are_those_of_one_thread(size):
+    alone, together = (run_ranks(every_case, size, threads) for threads in (1, 2))
+    for (expected, no_helpers), (results, helpers) in zip(alone, together, strict=True):
+        assert (no_helpers, helpers) == (0, 1)
+        for (result, stats), (bits, their_stats) in zip(results, expected, strict=True):
+            assert_same_bits(result, bits)
+            assert stats == their_stats
+
+
+def count_helpers(store, rank, size, processors, options):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:processors])
+    with lpcoll.Communicator.from_store(store, rank, size, **options):
+        during = count_team()
+    return during, count_team()
+
+
+@needs_two_processors
+@pytest.mark.parametrize(
+    ("processors", "options", "variable", "helpers"),
+    [
+        (2, {}, "", 0),
+        (2, {"threads": 64}, "", 1),
+        (1, {"threads": 2}, "", 0),
+        (2, {}, "2", 1),
+        (2, {"threads": 1}, "2", 0),
+    ],
+)
+def test_threads_stay_within_the_mask_and_end_on_close(processors, options, variable, helpers):
+    env = {"LPCOLL_THREADS": variable}
+    assert run_ranks(count_helpers, 1, processors, options, env=env) == [(helpers, 0)]
+
+
+@pytest.mark.parametrize(
+    ("threads", "error"), [(0, ValueError), (-1, ValueError), (2**40, ValueError), (1.5, TypeError)]
+)
+def test_a_bad_number_of_threads_is_refused(threads, error):
+    with pytest.raises(error, match="threads"):
+        lpcoll.Communicator(threads=threads)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("LPCOLL_THREADS", "many")
+    with pytest.raises(ValueError, match='LPCOLL_THREADS is "many"'):
+        lpcoll.Communicator()
