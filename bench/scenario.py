@@ -19,6 +19,8 @@ OPEN_MPI_ANYWHERE = dict(
     line.split("=") for line in (ROOT / "tools/open-mpi-anywhere.env").read_text().split()
 )
 
+_CASE = ("bytes", "codec", "algorithm", "transport", "threads")
+
 Row = dict[str, Any]
 Run = dict[str, Any]  # the benchmark's JSON
 
@@ -94,7 +96,7 @@ def standings(runs: Iterable[Run]) -> list[Standing]:
         peers = [row for row in peer_rows([run]) if row["codec"] == "exact"]
         for row in (row for row in run["rows"] if row["library"] == "lpcoll"):
             rivals = [Standing(row, peer) for peer in peers if peer["bytes"] == row["bytes"]]
-            case = tuple(row[key] for key in ("bytes", "codec", "algorithm", "transport"))
+            case = tuple(row[key] for key in _CASE)
             cases.setdefault(case, []).extend(rivals)
     return [min(found, key=lambda standing: standing.speed) for found in cases.values()]
 
