@@ -68,6 +68,23 @@ def test_transports_stand_side_by_side(tmp_path):
     assert output.splitlines()[-2].split() == ["100K", "int8", "auto", *times, ratio]
 
 
+def test_threads_and_link_reach_the_communicators(tmp_path, monkeypatch, capsys):
+    made, results = [], tmp_path / "results.json"
+    create = lpcoll.Communicator.__init__
+
+    def record(comm, **options):
+        made.append((options.get("threads"), options["link"]))
+        create(comm, **options)
+
+    monkeypatch.setattr(lpcoll.Communicator, "__init__", record)
+    flags = "-e 1K -n 1 --codec int8 --transport auto,tcp --threads 1,2 --link 200mbit:100ms"
+    assert main([*flags.split(), "--json", str(results), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert made == [(threads, "200mbit:100ms") for threads in (None, 1, 2, 1, 2)]
+    assert [row["threads"] for row in rows_of(results)] == [1, 2, 1, 2]
+    lines = [line.split() for line in capsys.readouterr().out.splitlines() if " int8 " in line]
+    assert [line[4] for line in lines[:4]] + [line[3] for line in lines[4:]] == ["1", "2"] * 3
+
+
 @needs_torch
 def test_gloo_under_torchrun_needs_no_mpi(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError")
@@ -176,6 +193,8 @@ def files(tmp_path, monkeypatch):
         ("--codec float9", "adaptive"),
         ("--algorithm star", "doubling"),
         ("--transport pigeon", "tcp"),
+        ("--threads 0", "1 or more"),
+        ("--link fast", "mbit"),
         ("--compare nccl", "mpi, gloo, gloo-bf16"),
         ("--counters nowhere0", "lo"),
         ("--input missing.npy", "No such file"),
