@@ -13,7 +13,8 @@ def register() -> None:
     with contextlib.suppress(Exception):  # such as a torch built without torch.distributed
         from torch.distributed import Backend
 
-        Backend.register_backend("lpcoll", _create_group, extended_api=True, devices=["cpu"])
+        devices = ["cpu", "cuda"]
+        Backend.register_backend("lpcoll", _create_group, extended_api=True, devices=devices)
         Backend._plugins = _Plugins(Backend._plugins)
 
 

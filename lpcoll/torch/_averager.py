@@ -68,7 +68,7 @@ class Averager:
         self._communicator = comm = (
             Communicator(codec=codec, **options)
             if process_group is None
-            else _groups.connect(process_group, codec=codec, **options)
+            else _groups.connect(process_group, self._parameters[0].device, codec=codec, **options)
         )
         self._residuals = None
         if error_feedback and codec != Codec("exact"):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import math
 import threading
 import weakref
@@ -26,6 +27,8 @@ from lpcoll.torch._operation import (
 )
 from lpcoll.torch._reductions import bitwise_fold, core_op, premultiplied, sparse_sum
 from lpcoll.torch._work import Work, copy_into, join_completers
+
+_DEVICE_TYPES = ("cpu", "cuda")
 
 _groups: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 
@@ -54,6 +57,8 @@ def _close_groups() -> None:
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """Each collective takes torch's options last, and returns a `Work`."""
 
+    supports_splitting = False  # torch asks when `init_process_group` is given a `device_id`
+
     def __init__(self, comm: Communicator, store: dist.Store, timeout: float) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm
@@ -69,7 +74,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _work(self, operation: Operation, outputs: Tensors) -> Work:
         self._deliver_finished()
-        work = Work(operation.requests, outputs, operation.finish)
+        work = Work(operation.requests, outputs, operation.afterwards)
         if operation.requests:
             self._unfinished.append(work)
         else:
@@ -95,7 +100,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         fused = []
         for tensor in tensors:
             if tensor.is_sparse:
-                copy_into(tensor, sparse_sum(self.comm, tensor, op))
+                total = sparse_sum(self.comm, tensor, op)
+                operation.afterwards.append(functools.partial(copy_into, tensor, total))
             elif function := bitwise_fold(op, tensor):
                 operation.fold("allgather", tensor, tensor, function)
             else:
@@ -269,11 +275,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @property
     def _device_types(self) -> list[torch.device]:
         """torch asks this before `async_save`, and to broadcast a state dict."""
-        return [torch.device("cpu")]
+        return [torch.device(kind) for kind in _DEVICE_TYPES]
 
     def _get_backend(self, device: torch.device) -> Any:
         """torch expects one for each of those types. A Python group is its own."""
-        return self if device.type == "cpu" else super()._get_backend(device)
+        return self if device.type in _DEVICE_TYPES else super()._get_backend(device)
 
     def get_group_store(self) -> dist.Store:
         return self._store

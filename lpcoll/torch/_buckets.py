@@ -7,16 +7,15 @@ parameters, and each starts as soon as the buckets have brought all of its gradi
 
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from lpcoll._communicator import Communicator
-from lpcoll._request import Request
+from lpcoll.torch._cuda import gpus_of
 from lpcoll.torch._gradients import Gradients, in_backward, overflows
 from lpcoll.torch._policy import EXACT
+from lpcoll.torch._routes import Route, Transfer
 
 # Enough to hide a call's latency, and well below a bucket, whose last batch may have to wait for
 # the next bucket. The first is as small as DDP's first bucket, so that the link gets busy early.
@@ -37,12 +36,6 @@ class _BucketFuture(torch.futures.Future):  # type: ignore[misc]
         return super().wait()
 
 
-class _Call(NamedTuple):
-    request: Request
-    exact_bytes: int
-    lossy: bool
-
-
 class BucketReducer:
     """Starts calls as buckets arrive, and waits for them all in the last bucket's hook.
 
@@ -54,19 +47,20 @@ class BucketReducer:
         self,
         model: DistributedDataParallel,
         parameters: Mapping[str, torch.Tensor],
-        comm: Communicator,
+        route: Route,
         gradients: Gradients,
     ) -> None:
         self._model = weakref.proxy(model)  # its reducer holds us where the collector cannot see
         self._names = {parameter: name for name, parameter in parameters.items()}
-        self._comm = comm
+        self._route = route
         self._gradients = gradients
-        gradients.residual_sizes = {name: _real_count(p) for name, p in parameters.items()}
+        for name, parameter in parameters.items():
+            gradients.expect(name, _real_count(parameter), route.share)
         self._batches: list[list[str]] = []  # known once a step has shown what DDP reduces
 
         self._unstarted: list[int] = []
         self._arrived: dict[str, torch.Tensor] = {}
-        self._calls: list[_Call] = []
+        self._calls: list[tuple[Transfer, bool]] = []  # and whether each is lossy
         self._futures: list[tuple[_BucketFuture, torch.Tensor]] = []
         self._join_factor = 1.0
 
@@ -86,22 +80,24 @@ class BucketReducer:
         return future
 
     def _begin_step(self) -> None:
-        self._wait_for_calls()  # there are some only if the last backward pass raised
+        abandoned, self._calls = self._calls, []  # by a backward pass that raised
+        for transfer, _ in abandoned:
+            transfer.request.wait()
         self._arrived, self._futures = {}, []
         self._unstarted = list(range(len(self._batches)))
         self._gradients.begin_step()
-        self._join_factor = self._comm.size / self._ranks_to_average()
+        self._join_factor = self._route.size / self._ranks_to_average()
 
     def _ranks_to_average(self) -> int:
         """DDP leaves `join(divide_by_initial_world_size=False)` to the hook."""
         model = self._model
         if not model._join_config.enable or model._divide_by_initial_world_size:
-            return self._comm.size
-        return int(self._comm.allreduce(int(in_backward())))  # a rank that has joined is not
+            return self._route.size
+        return self._route.count(in_backward())  # a rank that has joined is not
 
     def _reduce_sparse(self, bucket: dist.GradBucket) -> torch.futures.Future:
         """Sparse gradients are small already, and stay with the model's process group."""
-        share = bucket.buffer().div_(self._comm.size)
+        share = bucket.buffer().div_(self._route.size)
         work = dist.all_reduce(share, group=self._model.process_group, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
 
@@ -113,7 +109,7 @@ class BucketReducer:
             if parameter not in self._names:
                 raise ValueError("this HookState was made for another model; give each its own")
             self._arrived[self._names[parameter]] = gradient
-        future = _BucketFuture()
+        future = _BucketFuture(devices=gpus_of([buffer]))  # so that callbacks wait for our stream
         self._futures.append((future, buffer))
         return future
 
@@ -125,22 +121,19 @@ class BucketReducer:
                 self._start(index)
 
     def _start(self, index: int) -> None:
-        names, comm, gradients = self._batches[index], self._comm, self._gradients
+        names, route, gradients = self._batches[index], self._route, self._gradients
         arrays = [self._arrived.pop(name) for name in names]
         codecs = [gradients.codec_for(name) for name in names]
-        feedback = list(map(gradients.feedback_for, names, codecs))
-        gradients.seed_next_call(comm, names[0])
-        request = comm.iallreduce(arrays, op="avg", codec=codecs, feedback=feedback)
-        exact_bytes = 2 * sum(array.nbytes for array in arrays) * (comm.size - 1) // comm.size
-        self._calls.append(_Call(request, exact_bytes, any(codec != EXACT for codec in codecs)))
-
-    def _wait_for_calls(self) -> None:
-        calls, self._calls = self._calls, []
-        for call in calls:
-            self._gradients.tally.add_gradients(call.request.stats(), call.exact_bytes, call.lossy)
+        keys = [route.share.mark(name) for name in names]
+        feedback = list(map(gradients.feedback_for, keys, codecs))
+        gradients.seed_next_call(route.comm, keys[0])
+        transfer = route.start_allreduce(arrays, "avg", codec=codecs, feedback=feedback)
+        self._calls.append((transfer, any(codec != EXACT for codec in codecs)))
 
     def _end_step(self) -> None:
-        self._wait_for_calls()
+        calls, self._calls = self._calls, []
+        for transfer, lossy in calls:
+            self._gradients.tally.add_gradients(transfer.finish(), transfer.exact_bytes, lossy)
         futures, self._futures = self._futures, []
         self._gradients.end_step(
             bool(self._gradients.residuals) and any(overflows(buffer) for _, buffer in futures)

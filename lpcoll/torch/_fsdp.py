@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll._codec import Codec
-from lpcoll._communicator import Communicator
-from lpcoll.torch import _groups, _models
+from lpcoll.torch import _models
 from lpcoll.torch._gradients import KEY_SEPARATOR, Gradients, in_backward, overflows
 from lpcoll.torch._policy import EXACT
 from lpcoll.torch._reductions import core_op, premultiplied
+from lpcoll.torch._routes import Route, open_route
 from lpcoll.torch._shards import Part, split_row
 from lpcoll.torch._work import Work
 
@@ -34,9 +34,9 @@ def install(
     steps = _Steps(gradients)
 
     @functools.cache
-    def connect(group: dist.ProcessGroup) -> Communicator:
-        steps.communicators.append(_groups.connect(group, **options))
-        return steps.communicators[-1]
+    def connect(group: dist.ProcessGroup, device: torch.device) -> Route:
+        steps.routes.append(open_route(group, device, options))
+        return steps.routes[-1]
 
     for unit, module in units.items():
         steps.end_after(unit)
@@ -44,17 +44,20 @@ def install(
             names[getattr(shard._module_info.module, shard._module_info.param_name)]: shard
             for shard in unit.fsdp_params
         }
+        replicas = getattr(unit.mesh_info, "replicate_process_group", None)
         if group := getattr(unit.mesh_info, "shard_process_group", None):
-            module.set_custom_reduce_scatter(_ReduceScatter(shards, connect(group), steps))
+            route = connect(group, unit.device)
+            reduce_scatter = _ReduceScatter(shards, route, steps)
+            # HSDP that shards within an island has the two steps already, and NCCL keeps its one.
+            if not (replicas and route.share.parts == route.size):
+                module.set_custom_reduce_scatter(reduce_scatter)
             if weight_codec is not None:
-                module.set_custom_all_gather(
-                    _AllGather(shards, connect(group), gradients, weight_codec)
-                )
-        if group := getattr(unit.mesh_info, "replicate_process_group", None):
+                module.set_custom_all_gather(_AllGather(shards, route, gradients, weight_codec))
+        if replicas:
             # HSDP's all-reduce has no setter, so the unit gets a group that does it our way.
             unit.mesh_info = copy.copy(unit.mesh_info)
             unit.mesh_info.replicate_process_group = _Replicas(
-                _AllReduce(shards, connect(group), steps)
+                _AllReduce(shards, connect(replicas, unit.device), steps)
             )
 
 
@@ -85,7 +88,7 @@ class _Steps:
 
     def __init__(self, gradients: Gradients) -> None:
         self.gradients = gradients
-        self.communicators: list[Communicator] = []
+        self.routes: list[Route] = []
         self.overflowed = False
         self._begun = False
 
@@ -117,16 +120,16 @@ class _Steps:
             return
         self._begun = False
         if self.gradients.error_feedback:  # only a shard's owners have seen it overflow
-            for comm in self.communicators:
-                self.overflowed = comm.allreduce(self.overflowed, op="max")
+            for route in self.routes:
+                self.overflowed = route.count(self.overflowed) > 0
         self.gradients.end_step(self.overflowed)
 
 
 class _Hook:
     """A collective on one unit's flat buffer. `shards` are FSDP2's own records, by name."""
 
-    def __init__(self, shards: Mapping[str, Any], comm: Communicator, gradients: Gradients) -> None:
-        self.comm = comm
+    def __init__(self, shards: Mapping[str, Any], route: Route, gradients: Gradients) -> None:
+        self.route = route
         self._shards = shards
         self._widths = {name: s.padded_sharded_param_size.numel() for name, s in shards.items()}
         self._gradients = gradients
@@ -141,12 +144,12 @@ class _Reduction(_Hook):
 
     suffix: str
 
-    def __init__(self, shards: Mapping[str, Any], comm: Communicator, steps: _Steps) -> None:
-        super().__init__(shards, comm, steps.gradients)
+    def __init__(self, shards: Mapping[str, Any], route: Route, steps: _Steps) -> None:
+        super().__init__(shards, route, steps.gradients)
         self._steps = steps
         rows = self.rows()
         for name, width in self._widths.items():
-            steps.gradients.residual_sizes[name + self.suffix] = rows * width
+            steps.gradients.expect(name + self.suffix, rows * width, route.share)
 
     def rows(self) -> int:
         """The rows of the input. The output has one."""
@@ -159,13 +162,13 @@ class _Reduction(_Hook):
     def reduce(self, x: Tensor, out: Tensor, op: dist.ReduceOp) -> None:
         """Reduce flat `x` into flat `out`."""
         self._steps.enter()
-        gradients = self._gradients
+        gradients, route = self._gradients, self.route
         rows, row = premultiplied(x, op).view(self.rows(), -1), out.view(1, -1)
         for part in self._parts(out.numel()):
-            key = KEY_SEPARATOR.join(name + self.suffix for name in part.names)
+            key = route.share.mark(KEY_SEPARATOR.join(name + self.suffix for name in part.names))
             codec = gradients.codec_for(part.names[0]) if part.names else EXACT
             result = part.room_for(row)
-            gradients.seed_next_call(self.comm, key)
+            gradients.seed_next_call(route.comm, key)
             exact_bytes = self.run(
                 part.pack(rows),
                 result,
@@ -174,7 +177,7 @@ class _Reduction(_Hook):
                 feedback=gradients.feedback_for(key, codec),
             )
             part.unpack(result, row)
-            gradients.tally.add_gradients(self.comm.stats(), exact_bytes, codec != EXACT)
+            gradients.tally.add_gradients(route.comm.stats(), exact_bytes, codec != EXACT)
         if gradients.error_feedback:
             self._steps.overflowed |= overflows(out)
 
@@ -199,11 +202,10 @@ class _ReduceScatter(_Reduction):
     suffix = ""
 
     def rows(self) -> int:
-        return self.comm.size
+        return self.route.size
 
     def run(self, x: Tensor, out: Tensor, **options: Any) -> int:
-        self.comm.reduce_scatter(x, out, **options)
-        return int(x.nbytes - out.nbytes)
+        return self.route.reduce_scatter(x, out, **options)
 
     def __call__(
         self,
@@ -223,15 +225,14 @@ class _AllReduce(_Reduction):
         return 1
 
     def run(self, x: Tensor, out: Tensor, **options: Any) -> int:
-        self.comm.allreduce(x, out=out, **options)
-        return int(2 * x.nbytes * (self.comm.size - 1) // self.comm.size)
+        return self.route.allreduce(x, out, **options)
 
 
 class _Replicas(dist.ProcessGroup):  # type: ignore[misc]
     """As much of a process group as HSDP uses."""
 
     def __init__(self, all_reduce: _AllReduce) -> None:
-        super().__init__(all_reduce.comm.rank, all_reduce.comm.size)
+        super().__init__(all_reduce.route.rank, all_reduce.route.size)
         self._all_reduce = all_reduce
 
     def allreduce(self, tensors: Sequence[Tensor], opts: Any) -> Work:
@@ -243,9 +244,9 @@ class _AllGather(_Hook):
     """Quantizes the weights of all parameters whose gradients are not pinned to exact."""
 
     def __init__(
-        self, shards: Mapping[str, Any], comm: Communicator, gradients: Gradients, codec: Codec
+        self, shards: Mapping[str, Any], route: Route, gradients: Gradients, codec: Codec
     ) -> None:
-        super().__init__(shards, comm, gradients)
+        super().__init__(shards, route, gradients)
         exact = {name: EXACT for name in shards if gradients.pinned.get(name) == EXACT}
         self._parts = [
             (part, exact.get(part.names[0], codec)) for part in split_row(self._widths, exact)
@@ -259,20 +260,19 @@ class _AllGather(_Hook):
         async_op: bool = False,
     ) -> dist.Work | None:
         if (
-            group.size() != self.comm.size  # resharded to fewer ranks: quantized once already
+            group.size() != self.route.size  # resharded to fewer ranks: quantized once already
             or input_tensor.numel() != sum(self._widths.values())  # a tensor subclass's own form
             or not input_tensor.is_floating_point()
             or input_tensor.itemsize == 1
         ):
             return group._allgather_base(output_tensor, input_tensor)
-        row, rows = input_tensor.view(1, -1), output_tensor.view(self.comm.size, -1)
+        row, rows = input_tensor.view(1, -1), output_tensor.view(self.route.size, -1)
         for part, lossy_codec in self._parts:
             codec = EXACT if self._gradients.warming_up else lossy_codec
             mine, everyone = part.pack(row), part.room_for(rows)
             # So the backward pass, and every replica, sees the weights of the forward pass.
-            self._gradients.seed_next_call(self.comm, f"weights of {part.names[0]}")
-            self.comm.allgather(mine, everyone, codec=codec)
+            self._gradients.seed_next_call(self.route.comm, f"weights of {part.names[0]}")
+            exact_bytes = self.route.allgather(mine, everyone, codec)
             part.unpack(everyone, rows)
-            exact_bytes = everyone.nbytes - mine.nbytes
-            self._gradients.tally.add_bytes(self.comm.stats(), exact_bytes, codec != EXACT)
+            self._gradients.tally.add_bytes(self.route.comm.stats(), exact_bytes, codec != EXACT)
         return None

@@ -1,7 +1,8 @@
 """The codec and the residual of each gradient, from step to step. DDP and FSDP2 share this."""
 
+import re
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from _lpcoll import lib
@@ -13,6 +14,29 @@ from lpcoll.torch._policy import EXACT
 from lpcoll.torch._tally import Tally
 
 KEY_SEPARATOR = "+"
+
+
+class Share(NamedTuple):
+    """The one of equal parts of every gradient that this rank sends, and has residuals for."""
+
+    place: int
+    parts: int
+
+    def of(self, count: int) -> int:
+        """Return its values, padding included, in an array of `count`."""
+        return -(-count // self.parts)
+
+    def mark(self, key: str) -> str:
+        """Return the key of its residual."""
+        return key if self.parts == 1 else f"{key}@shard{self.place}/{self.parts}"
+
+
+WHOLE = Share(0, 1)
+
+
+def _unmark(key: str) -> tuple[str, Share]:
+    match = re.fullmatch(r"(.*)@shard(\d+)/([1-9]\d*)", key)
+    return (match[1], Share(int(match[2]), int(match[3]))) if match else (key, WHOLE)
 
 
 class Gradients:
@@ -32,10 +56,11 @@ class Gradients:
         self.steps = 0
         self.loss_scale = 1.0  # the units of the residuals
         self.residuals: dict[str, ErrorFeedback] = {}
-        self.residual_sizes: dict[str, int] = {}  # for each parameter that a key may name
         self.tally = Tally()
         self._warmup_steps = warmup_steps
-        self._grad_scaler = grad_scaler
+        self._grad_scaler = grad_scaler if error_feedback else None  # asking it waits for the GPU
+        self._sizes: dict[str, int] = {}
+        self._shares: dict[str, Share] = {}
 
     @property
     def warming_up(self) -> bool:
@@ -58,15 +83,21 @@ class Gradients:
         """Tie random rounding to the step and the key: a resumed run has other call numbers."""
         lib.lp_comm_set_draw(comm._handle.comm, (self.steps + 1) << 32 | zlib.crc32(key.encode()))
 
-    def check_residual(self, key: str, size: int) -> None:
-        """Refuse a saved residual that does not fit this model."""
-        names = [key] if key in self.residual_sizes else key.split(KEY_SEPARATOR)
-        needed = sum(self.residual_sizes.get(name, 0) for name in names)
+    def expect(self, name: str, size: int, share: Share) -> None:
+        """Note a parameter that a key may name, and its values in a whole array."""
+        self._sizes[name], self._shares[name] = size, share
+
+    def owns_residual(self, key: str, size: int) -> bool:
+        """Tell whether a saved residual is of this rank's share. Refuse another model's."""
+        whole, share = _unmark(key)
+        names = [whole] if whole in self._sizes else whole.split(KEY_SEPARATOR)
+        needed = share.of(sum(self._sizes.get(name, 0) for name in names))
         if size != needed:
             raise ValueError(
                 f"the state is another model's: it has a residual of {size} values for {key}, "
                 f"and this model has {needed}"
             )
+        return all(self._shares.get(name) == share for name in names)
 
     def begin_step(self) -> None:
         """Bring the residuals to the units of this step's gradients."""

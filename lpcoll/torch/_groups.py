@@ -1,5 +1,6 @@
 """Communicators over the ranks of torch's process groups."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,29 +8,45 @@ import torch.distributed as dist
 
 from lpcoll._communicator import Communicator
 from lpcoll._meeting import Meeting
+from lpcoll.torch import _cuda
 from lpcoll.torch._backend import ProcessGroup
 
 
-def connect(group: dist.ProcessGroup, **options: Any) -> Communicator:
+def connect(
+    group: dist.ProcessGroup,
+    device: torch.device,
+    members: Sequence[int] | None = None,
+    /,
+    **options: Any,
+) -> Communicator:
     """Return a new communicator with the ranks, and by default the timeout, of `group`.
 
-    The ranks meet through the group itself, so any backend and any launcher will do.
+    The ranks meet through the group itself, so any backend and any launcher will do. If they
+    divide into several communicators, each gives the `members` of its own.
     """
+    ranks = members or range(group.size())
 
     def allgather(mine: bytes, timeout: float) -> bytes:
-        everyone = [b""] * group.size()
+        everyone = gather_objects(group, device, mine)
+        return b"".join(everyone[rank] for rank in ranks)
+
+    meeting = Meeting(ranks.index(group.rank()), len(ranks), allgather)
+    return Communicator(meeting, **{**_timeout_of(group, device), **options})
+
+
+def gather_objects(group: dist.ProcessGroup, device: torch.device, mine: Any) -> list[Any]:
+    """Return every rank's object. `device` is this rank's own, which need not be the current."""
+    everyone = [None] * group.size()
+    with _cuda.using(device):
         dist.all_gather_object(everyone, mine, group=group)
-        return b"".join(everyone)
-
-    meeting = Meeting(group.rank(), group.size(), allgather)
-    return Communicator(meeting, **{**_timeout_of(group), **options})
+    return everyone
 
 
-def _timeout_of(group: dist.ProcessGroup) -> dict[str, float]:
+def _timeout_of(group: dist.ProcessGroup, device: torch.device) -> dict[str, float]:
     """torch has no public way to ask, and not every backend can tell."""
     if isinstance(group, ProcessGroup):
         return {"timeout": group.timeout}
     try:
-        return {"timeout": group._get_backend(torch.device("cpu")).options._timeout.total_seconds()}
+        return {"timeout": group._get_backend(device).options._timeout.total_seconds()}
     except (AttributeError, RuntimeError):
         return {}

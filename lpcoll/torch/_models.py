@@ -36,11 +36,22 @@ def served_parameters(model: Any) -> dict[str, torch.Tensor]:
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():
         # FSDP2 models are often built on the meta device, and given memory later.
-        if parameter.device.type not in ("cpu", "meta"):
+        if parameter.device.type not in ("cpu", "cuda", "meta"):
             raise ValueError(
-                f"lpcoll.torch serves only models on the CPU, and {name} is on {parameter.device}"
+                f"lpcoll serves models on the CPU or on CUDA, and {name} is on {parameter.device}"
             )
     return parameters
+
+
+def device_of(model: DistributedDataParallel) -> torch.device:
+    """Return the one device that has the gradients which DDP reduces."""
+    devices = {parameter.device for parameter in model._module_parameters}
+    if len(devices) > 1:
+        raise ValueError(
+            f"the model is spread over {', '.join(sorted(map(str, devices)))}; lpcoll needs one "
+            "process for each GPU"
+        )
+    return devices.pop()
 
 
 def aliases(model: torch.nn.Module, parameters: Mapping[str, torch.Tensor]) -> dict[str, str]:

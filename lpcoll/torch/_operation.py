@@ -50,11 +50,6 @@ class Operation:
         if output is not None:
             self.afterwards.append(lambda: copy_into(output, functools.reduce(function, parts)))
 
-    def finish(self) -> None:
-        """Make the copies."""
-        for step in self.afterwards:
-            step()
-
 
 def movable(argument: Any) -> Any:
     """The core has no 8-bit floats, but can move their bytes."""

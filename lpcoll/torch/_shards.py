@@ -1,9 +1,9 @@
-"""Finds the parameters within FSDP2's flat buffers, so that each can have its own codec.
+"""Finds the parameters within flat buffers of shards, so that each can have its own codec.
 
 A buffer has one row for each rank, and a row holds that rank's shard of each parameter in turn.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +14,7 @@ from lpcoll._codec import Codec
 
 @dataclass
 class Part:
-    """The parameters of a buffer that share a codec, and so a call."""
+    """The parameters of one of FSDP2's buffers that share a codec, and so a call."""
 
     names: list[str] = field(default_factory=list)
     columns: list[slice] = field(default_factory=list)
@@ -53,3 +53,47 @@ def split_row(widths: Mapping[str, int], pinned: Mapping[str, Codec]) -> list[Pa
         part.columns.append(slice(start, start + width))
         start += width
     return list(parts.values())
+
+
+class Table:
+    """Lays some flat tensors of one dtype out as such a buffer. They are known by their indices."""
+
+    def __init__(self, counts: Mapping[int, int], dtype: torch.dtype, height: int) -> None:
+        self.dtype = dtype
+        self._height = height
+        self._widths = {index: -(-count // height) for index, count in counts.items()}
+
+    @classmethod
+    def by_dtype(cls, tensors: Sequence[Tensor], height: int) -> list["Table"]:
+        """Return tables that together hold all of `tensors`."""
+        counts: dict[torch.dtype, dict[int, int]] = {}
+        for index, tensor in enumerate(tensors):
+            counts.setdefault(tensor.dtype, {})[index] = tensor.numel()
+        return [cls(each, dtype, height) for dtype, each in counts.items()]
+
+    def cells(self, rows: Tensor) -> dict[int, Tensor]:
+        """Return each tensor's columns of a buffer, or of one row."""
+        return dict(zip(self._widths, rows.split([*self._widths.values()], dim=-1), strict=True))
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Return a new buffer, padded with zeros, and wide enough to add up 16-bit values in."""
+        first, wide = next(iter(self._widths)), torch.promote_types(self.dtype, torch.float32)
+        rows = tensors[first].new_zeros(self._height, sum(self._widths.values()), dtype=wide)
+        for values, place in self._pairs(tensors, rows):
+            place.copy_(values)
+        return rows
+
+    def unpack(self, rows: Tensor, tensors: Sequence[Tensor]) -> None:
+        """Copy a buffer's values into the tensors."""
+        for values, place in self._pairs(tensors, rows):
+            values.copy_(place)
+
+    def _pairs(self, tensors: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield views of equal shapes: of the rows that a tensor fills, and of what is left."""
+        for index, columns in self.cells(rows).items():
+            values, width = tensors[index], columns.shape[1]
+            if width:
+                full, rest = divmod(len(values), width)
+                yield values[: full * width].view(full, width), columns[:full]
+                if rest:
+                    yield values[full * width :], columns[full, :rest]

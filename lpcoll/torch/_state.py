@@ -10,11 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
 from lpcoll._feedback import ErrorFeedback
-from lpcoll.torch import _groups, _models
+from lpcoll.torch import _models
 from lpcoll.torch._buckets import BucketReducer
 from lpcoll.torch._gradients import Gradients
 from lpcoll.torch._policy import checked_codec, checked_count, pin_codecs
 from lpcoll.torch._residuals import check_state
+from lpcoll.torch._routes import open_route
 from lpcoll.torch._tally import HookStats
 
 _FORMAT_VERSION = 1
@@ -72,8 +73,8 @@ class HookState:
         self._communicator_options = options
         self._buckets: BucketReducer | None = None
         if isinstance(model, DistributedDataParallel):
-            comm = _groups.connect(model.process_group, **options)
-            self._buckets = BucketReducer(model, parameters, comm, self._gradients)
+            route = open_route(model.process_group, _models.device_of(model), options)
+            self._buckets = BucketReducer(model, parameters, route, self._gradients)
 
     @property
     def codec(self) -> Codec:
@@ -118,11 +119,13 @@ class HookState:
         )
 
     def _read_residuals(self, state: Mapping[str, Any]) -> dict[str, ErrorFeedback]:
-        if not state["residuals"]:
-            return {}
         if not self._gradients.error_feedback:
-            warnings.warn("error_feedback is off, so the saved residuals are dropped", stacklevel=3)
+            if state["residuals"]:
+                warnings.warn(
+                    "error_feedback is off, so the saved residuals are dropped", stacklevel=3
+                )
             return {}
+        # Even with no residuals in sight: torch.distributed.checkpoint loses them on the way.
         if (state["rank"], state["size"]) != self._place:
             warnings.warn(
                 f"rank {self._place[0]} of {self._place[1]} drops the residuals of rank "
@@ -131,9 +134,16 @@ class HookState:
                 stacklevel=3,
             )
             return {}
+        owned = [self._gradients.owns_residual(k, r.numel()) for k, r in state["residuals"].items()]
+        if not all(owned):
+            warnings.warn(
+                f"rank {self._place[0]} drops the saved residuals, which are for other shards of "
+                "the gradients; to resume bit for bit, keep the backend and each host's ranks",
+                stacklevel=3,
+            )
+            return {}
         residuals = {}
         for key, residual in state["residuals"].items():
-            self._gradients.check_residual(key, residual.numel())
             residuals[key] = ErrorFeedback()
             residuals[key].load_state_dict({"version": 1, "residuals": [residual.cpu()]})
         return residuals

@@ -41,8 +41,9 @@ class Tally:
     def add_gradients(self, call: Stats, exact_bytes: int, lossy: bool) -> None:
         """Count a call's bytes, and its error too."""
         self.add_bytes(call, exact_bytes, lossy)
-        self._squared_error += exact_bytes * call.relative_error**2
-        self._weight += exact_bytes
+        weight = exact_bytes or 1  # a rank that is alone rounds too
+        self._squared_error += weight * call.relative_error**2
+        self._weight += weight
 
     def end_step(self) -> None:
         """Make the error gathered so far the latest."""

@@ -11,23 +11,27 @@ import torch.distributed as dist
 from lpcoll._errors import TimeoutError
 from lpcoll._meeting import until
 from lpcoll._request import Request
+from lpcoll.torch._cuda import gpus_of
 
 _completers: set[threading.Thread] = set()
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """Done once its requests are, and `finish` has put their results into `tensors`."""
+    """Done once its requests are, and `copies` have put their results into `tensors`.
+
+    On a GPU too, done means complete: the results may then be used on any stream.
+    """
 
     def __init__(
         self,
         requests: Sequence[Request] = (),
         tensors: Sequence[torch.Tensor] = (),
-        finish: Callable[[], object] | None = None,
+        copies: Sequence[Callable[[], object]] = (),
     ) -> None:
         super().__init__()
         self._requests = requests
         self._tensors = list(tensors)
-        self._finish = finish
+        self._copies = copies
         self._finishing = threading.Lock()
         self._future: torch.futures.Future | None = None
 
@@ -40,10 +44,17 @@ class Work(dist.Work):  # type: ignore[misc]
         for request in self._requests:
             request.wait()
         with self._finishing:
-            if self._finish:
-                self._finish()
-                self._finish = None
+            if self._copies:
+                self._make_copies()
         return True
+
+    def _make_copies(self) -> None:
+        for copy in self._copies:
+            copy()
+        # Whoever asks next may be on another stream, and so may the next user of what is freed.
+        for gpu in gpus_of(self._tensors):
+            torch.cuda.current_stream(gpu).synchronize()
+        self._copies = ()
 
     def is_completed(self) -> bool:
         try:
@@ -76,20 +87,23 @@ class Work(dist.Work):  # type: ignore[misc]
         if self._future is None:
             # C++ takes the error of Future.set_exception() for a value, and DDP then crashes.
             # So the result comes from a callback, whose errors are errors there too.
-            trigger = torch.futures.Future()
+            gpus = gpus_of(self._tensors)
+            trigger = torch.futures.Future(devices=gpus)  # which orders its callbacks' streams
             self._future = trigger.then(lambda _: self.result())
             if self.is_completed():
                 trigger.set_result(None)
             else:
-                _trigger_on_thread(trigger)
+                _trigger_on_thread(trigger, gpus)
         return self._future
 
 
-def _trigger_on_thread(trigger: torch.futures.Future) -> None:
+def _trigger_on_thread(trigger: torch.futures.Future, gpus: Sequence[torch.device]) -> None:
     """Each future gets a thread, since its callbacks may wait for later ones, as PowerSGD's do."""
 
     def complete() -> None:
         try:
+            if gpus:
+                torch.cuda.set_device(gpus[0])  # or callbacks would use the first GPU
             trigger.set_result(None)  # runs the callback that waits, and then the user's
         finally:
             _completers.discard(thread)

@@ -1,6 +1,7 @@
 """HookState's state_dict: resuming, its stored format, and states that do not fit."""
 
 import io
+import warnings
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,29 @@ def test_another_ranks_residuals_are_dropped_with_a_warning():
         state.load_state_dict(theirs)
     assert state.state_dict()["residuals"] == {}
     assert state.stats().steps == 2
+
+
+@on_ranks(2)
+def test_a_distributed_checkpoint_keeps_residuals_under_a_key_for_each_rank(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    model = DDP(mlp())
+    state, resumed = (compress(m, "int4", error_feedback=True) for m in (model, DDP(mlp())))
+    train(model, range(2))
+    key = f"lpcoll-{dist.get_rank()}"
+    dcp.save({key: (state.state_dict(),), "shared": state}, checkpoint_id=tmp_path)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        dcp.load({"shared": resumed}, checkpoint_id=tmp_path)
+    assert any(from_all_ranks(any("drops the residuals" in str(w.message) for w in caught)))
+
+    checkpoint = {key: ()}
+    dcp.load(checkpoint, checkpoint_id=tmp_path)
+    resumed.load_state_dict(*checkpoint[key])
+    saved, loaded = (each.state_dict()["residuals"] for each in (state, resumed))
+    assert len(saved) == 3
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
 
 
 @on_ranks(1)

@@ -44,15 +44,22 @@ def _rank_main(store, rank, size, test, backend, killed, arguments):
         store.barrier("end", rank, size)
 
 
-def on_ranks(size, backend="gloo", killed=()):
-    """Decorate a test to run within a process group. A parameter named `backend` overrides it."""
+def on_ranks(size, backend="gloo", killed=(), hosts=None):
+    """Decorate a test to run within a process group, with a label for each rank's host.
+
+    Parameters named `backend` and `hosts` override these, and the second sets the size too.
+    """
 
     def decorate(body):
         @functools.wraps(body)
         def test(**arguments):
-            job = (harness.run_ranks, _rank_main, size, test, backend, killed, arguments)
+            labels = arguments.get("hosts", hosts)
+            if labels:
+                harness.require_host_names()
+            count = len(labels) if labels else size
+            job = (harness.run_ranks, _rank_main, count, test, backend, killed, arguments)
             env = {"GLOO_SOCKET_IFNAME": "lo"}
-            _parent_of_ranks().submit(*job, env=env, killed=killed).result()
+            _parent_of_ranks().submit(*job, env=env, killed=killed, hosts=labels).result()
 
         return test
 

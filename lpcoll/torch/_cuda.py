@@ -1,0 +1,40 @@
+"""What the adapters do with CUDA's devices and streams. On the CPU, each of these does nothing."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+
+def gpus_of(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
+    """Return the GPUs that hold any of `tensors`."""
+    return list(dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda))
+
+
+def using(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make `device` this thread's current one, which is where NCCL puts pickled objects."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+class SideStream:
+    """Work on a device that runs beside that of the caller's stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        # A high priority, so that the link is not left idle behind a long backward pass.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._device = device
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """Work after all that the caller's stream has so far, without holding that stream up."""
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def merge(self) -> None:
+        """Have the caller's stream wait for all branches so far."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)

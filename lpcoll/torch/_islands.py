@@ -1,0 +1,99 @@
+"""Islands: equally large sets of ranks on one host, within which NCCL does the work."""
+
+import atexit
+import math
+import socket
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lpcoll.torch import _cuda, _groups
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
+
+
+def _new_nccl(parent: Any, store: dist.Store, rank: int, size: int) -> Any:
+    # Not dist.new_group(): ranks outside the model's group would have to call that too.
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = getattr(parent, "wrapped_pg", parent).options._timeout
+    backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    atexit.register(backend.abort)  # a shutdown would wait for ranks that may be stuck
+    return backend
+
+
+# The backends that are faster within a host than lpcoll, and how to make one like `parent`.
+BACKENDS: dict[str, Callable[[Any, dist.Store, int, int], Any]] = {"nccl": _new_nccl}
+
+# An NCCL communicator takes much of a GPU's memory, so the models of a group share one.
+_islands: "WeakKeyDictionary[dist.ProcessGroup, Island | None]" = WeakKeyDictionary()
+
+
+def divide(hosts: Sequence[Hashable]) -> list[list[int]]:
+    """Cut each host's ranks into islands, of the largest size that all hosts can fill."""
+    by_host: dict[Hashable, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        by_host.setdefault(host, []).append(rank)
+    size = math.gcd(*map(len, by_host.values()))
+    return [
+        ranks[at : at + size] for ranks in by_host.values() for at in range(0, len(ranks), size)
+    ]
+
+
+class Island:
+    """This rank's island. Its calls are ordered on the current stream, and block only the CPU's."""
+
+    def __init__(self, backend: Any, layout: list[list[int]]) -> None:
+        self._backend = backend
+        self.rank: int = backend.rank()
+        self.size: int = backend.size()
+        # For each place in an island, the group's ranks that have it.
+        self.counterparts = [list(ranks) for ranks in zip(*layout, strict=True)]
+
+    def reduce_scatter(self, rows: Tensor, op: str) -> Tensor:
+        """Return the reduction of row `self.rank`."""
+        mine, options = rows.new_empty(rows.shape[1]), dist.ReduceScatterOptions()
+        options.reduceOp = _OPS[op]
+        self._backend._reduce_scatter_base(mine, rows.view(-1), options).wait()
+        return mine
+
+    def allgather(self, mine: Tensor) -> Tensor:
+        """Return a row from each rank."""
+        rows = mine.new_empty(self.size, mine.numel())
+        self._backend._allgather_base(rows.view(-1), mine.view(-1)).wait()
+        return rows
+
+
+def island_of(group: dist.ProcessGroup, device: torch.device) -> Island | None:
+    """Return None if the group's backend is not to be used, or if an island is a single rank."""
+    try:
+        parent = group._get_backend(device)
+    except RuntimeError:
+        return None
+    if parent.name() not in BACKENDS:
+        return None
+    if group not in _islands:
+        _islands[group] = _form(group, parent, device)
+    return _islands[group]
+
+
+def _form(group: dist.ProcessGroup, parent: Any, device: torch.device) -> Island | None:
+    host = socket.gethostname(), _BOOT_ID.read_text() if _BOOT_ID.exists() else ""  # as the core's
+    hosts, tokens = zip(*_groups.gather_objects(group, device, (host, uuid.uuid4())), strict=True)
+    layout = divide(hosts)
+    (members,) = (ranks for ranks in layout if group.rank() in ranks)
+    if len(members) == 1:
+        return None
+    store = dist.distributed_c10d._get_process_group_store(group)
+    store = dist.PrefixStore(f"lpcoll/island/{tokens[members[0]]}", store)
+    with _cuda.using(device):
+        backend = BACKENDS[parent.name()](parent, store, members.index(group.rank()), len(members))
+        island = Island(backend, layout)
+        island.allgather(torch.zeros(1, device=device))  # NCCL connects now, and not in backward
+    return island
