@@ -12,7 +12,7 @@ struct speed {
 static struct speed speed_of(const struct lp_codec *codec)
 {
     if (codec->exact) /* the adding */
-        return (struct speed){1e12, 15e9};
+        return (struct speed){1e12, 25e9};
     if (codec->tolerance > 0)
         return (struct speed){2.6e9, 9.4e9};
     if (codec->family == &lp_adaptive_family)

@@ -3,15 +3,20 @@
 #include "base/error.h"
 #include "base/util.h"
 
-/* What one core of a recent server spends, in seconds, at one end of a message. */
-static const double local_message = 0.25e-6, local_byte = 1 / 20e9;
-static const double remote_message = 5e-6, remote_byte = 1 / 4e9;
-static const double added_byte = 1 / 15e9;
-static const double local_hop = 0.2e-6;
+/* What one core of a recent server spends at one end of a message, in seconds. */
+struct toll {
+    double message, byte;
+};
 
+static const struct toll shared_memory = {0.25e-6, 1 / 30e9};
+static const struct toll tcp = {5e-6, 1 / 4e9};
+static const double added_byte = 1 / 25e9;
+static const double local_hop = 0.2e-6;
 static const double frame_bytes = 128 * 1024;
-/* Of a link's rate, what Ethernet's, IP's and TCP's headers leave. */
-static const double payload_share = 1448.0 / 1514;
+/* Of the shorter of a core's and a port's time, what the longer does not hide. */
+static const double never_hidden = 0.05;
+
+const double lp_payload_share = 1448.0 / 1514;
 
 /* An algorithm must win by this much for each further rounding of a lossy call. */
 static const double price_of_a_rounding = 0.03;
@@ -29,46 +34,56 @@ lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *to
     return LPCOLL_SUCCESS;
 }
 
-/* For a load in which each shard is `share` of the cargo, in so many frames. */
-static double core_seconds(const struct lp_load *load, const struct lp_cargo *cargo, double share,
-                           double frames)
+/* For one piece of each shard, which is `piece` of the cargo. */
+static double core_seconds(const struct lp_load *load, const struct lp_cargo *cargo, double piece,
+                           struct toll remote)
 {
     const double *labour = load->labour;
-    double messages =
-        labour[LP_LOCAL_MESSAGES] * local_message + labour[LP_REMOTE_MESSAGES] * remote_message;
-    double exact = labour[LP_LOCAL_EXACT] * local_byte + labour[LP_ADDED] * added_byte;
-    double rounded = labour[LP_LOCAL_ROUNDED] * local_byte + labour[LP_REMOTE] * remote_byte;
+    double messages = (labour[LP_LOCAL_EXACT] + labour[LP_LOCAL_ROUNDED]) * shared_memory.message +
+                      labour[LP_REMOTE] * remote.message;
+    double exact = labour[LP_LOCAL_EXACT] * shared_memory.byte + labour[LP_ADDED] * added_byte;
+    double rounded =
+        labour[LP_LOCAL_ROUNDED] * shared_memory.byte + labour[LP_REMOTE] * remote.byte;
     double codec =
         labour[LP_ENCODED] * cargo->encode_seconds + labour[LP_DECODED] * cargo->decode_seconds;
-    return frames * messages +
-           share * (exact * cargo->bytes + rounded * cargo->rounded_bytes + codec);
+    return messages + piece * (exact * cargo->bytes + rounded * cargo->rounded_bytes + codec);
+}
+
+static double overlapped(double core, double port, double serial)
+{
+    return LP_MAX(core, port) + serial * LP_MIN(core, port);
 }
 
 /* The first piece of each shard goes through all stages, one after another. The other pieces follow
  * at the pace of the busiest core or port. */
 static double profile_seconds(const struct lp_profile *profile, const struct lp_network *network,
-                              const struct lp_cargo *cargo)
+                              const struct lp_cargo *cargo, struct toll remote)
 {
     double shard = 1.0 / profile->shards;
     double pieces = LP_MAX(shard * cargo->rounded_bytes / frame_bytes, 1);
     double piece = shard / pieces;
-    double on_wire = piece * cargo->rounded_bytes * 8 / (payload_share * network->bits_per_second);
+    double on_wire =
+        piece * cargo->rounded_bytes * 8 / (lp_payload_share * network->bits_per_second);
 
     double latency =
         profile->local_hops * local_hop + profile->remote_hops * network->round_trip / 2;
-    double first = core_seconds(&profile->path, cargo, piece, 1) + profile->path.port * on_wire;
-    double core = core_seconds(&profile->busiest, cargo, piece, 1);
-    double port = profile->busiest.port * on_wire;
-    return latency + first + (pieces - 1) * LP_MAX(core, port);
+    /* The fewer messages a stage has, the less their making overlaps their transfer. */
+    double serial = profile->remote_hops / LP_MAX(profile->path.port, 1);
+    double first = overlapped(core_seconds(&profile->path, cargo, piece, remote),
+                              profile->path.port * on_wire, LP_MAX(serial, never_hidden));
+    double later = overlapped(core_seconds(&profile->busiest, cargo, piece, remote),
+                              profile->busiest.port * on_wire, never_hidden);
+    return latency + first + (pieces - 1) * later;
 }
 
 double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
-                        const struct lp_cargo *cargo)
+                        const struct lp_cargo *cargo, bool over_rdma)
 {
     int index = 0;
     while (lp_algorithms[index] != algorithm)
         index++;
-    return profile_seconds(&model->profiles[index], &model->network, cargo);
+    return profile_seconds(&model->profiles[index], &model->network, cargo,
+                           over_rdma ? shared_memory : tcp);
 }
 
 static bool is_candidate(const struct lp_model *model, const struct lp_algorithm *algorithm)
@@ -87,7 +102,7 @@ const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
         if (!is_candidate(model, lp_algorithms[i]))
             continue;
-        double cost = profile_seconds(&model->profiles[i], &model->network, cargo);
+        double cost = profile_seconds(&model->profiles[i], &model->network, cargo, tcp);
         if (cargo->lossy)
             cost *= 1 + price_of_a_rounding * model->profiles[i].roundings;
         if (!best || cost < least) {

@@ -8,6 +8,9 @@
 #include "schedule/network.h"
 #include "schedule/profile.h"
 
+/* Of a link's rate, what the headers of Ethernet, IP and TCP leave. */
+extern const double lp_payload_share;
+
 struct lp_model {
     struct lp_network network;
     int size, host_count;
@@ -25,9 +28,11 @@ struct lp_cargo {
 lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
                             const char *link);
 
+/* Over RDMA, a message between hosts is taken to cost a core what one in shared memory does. */
 double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
-                        const struct lp_cargo *cargo);
+                        const struct lp_cargo *cargo, bool over_rdma);
 
+/* As if over TCP, since a result may not depend on the transport. */
 const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
                                            const struct lp_cargo *cargo);
 

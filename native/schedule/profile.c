@@ -25,7 +25,6 @@ struct census {
 
 static void count_message(struct stage *stage, bool remote, bool rounded)
 {
-    stage->labour[remote ? LP_REMOTE_MESSAGES : LP_LOCAL_MESSAGES]++;
     stage->labour[remote ? LP_REMOTE : rounded ? LP_LOCAL_ROUNDED : LP_LOCAL_EXACT]++;
 }
 
@@ -124,7 +123,8 @@ static void sum_stages(const struct census *census)
         profile->path.port += most->port;
         if (most->port > 0)
             profile->remote_hops++;
-        else if (i + 1 < census->stage_count && most->labour[LP_LOCAL_MESSAGES] > 0)
+        else if (i + 1 < census->stage_count &&
+                 most->labour[LP_LOCAL_EXACT] + most->labour[LP_LOCAL_ROUNDED] > 0)
             profile->local_hops++;
     }
     for (int kind = 0; kind < LP_LABOUR_KINDS; kind++)

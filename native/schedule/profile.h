@@ -4,11 +4,9 @@
 
 #include "schedule/schedule.h"
 
-/* Messages are counted for one piece of each shard; the rest, in shards. A message counts at both
- * of its ends. "Rounded" means that a lossy codec would apply. */
+/* What a rank does to shards. A message counts at both of its ends. "Rounded" means that a lossy
+ * codec would apply. */
 enum lp_labour {
-    LP_LOCAL_MESSAGES,
-    LP_REMOTE_MESSAGES,
     LP_LOCAL_EXACT, /* moved within a host */
     LP_LOCAL_ROUNDED,
     LP_REMOTE, /* moved between hosts, always rounded */

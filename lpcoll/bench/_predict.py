@@ -1,0 +1,240 @@
+"""The `predict` subcommand: what the cost model expects of a training job."""
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from _lpcoll import lib
+
+import lpcoll
+from lpcoll.bench import _output
+from lpcoll.bench._flags import (
+    Parser,
+    UsageError,
+    launched_rank,
+    list_of,
+    parse_codec,
+    whole_number,
+)
+from lpcoll.bench._job import Job
+from lpcoll.bench._model import Link, Model, format_rate
+from lpcoll.bench._probe import measure_link
+
+_CODECS = "exact,bf16,int8,adaptive:bits=8,adaptive:bits=4"
+_RANKS = "2,8,64,512,4096"
+_COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_TIMES = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One codec on so many ranks. The fields are the keys of the JSON file."""
+
+    ranks: int
+    hosts: int
+    codec: str
+    algorithm: str
+    seconds: float
+    step_seconds: float
+    efficiency: float
+    speedup: float
+    pays_below: float | None
+
+
+def main(arguments: list[str]) -> int:
+    """Run the subcommand, and return the exit status."""
+    flags = _parser().parse_args(arguments)
+    link = flags.link or _measured_link(flags)
+    if launched_rank() != 0:
+        return 0  # one process does the rest
+    _output.check_destinations(flags.json, flags.plot, [])
+    try:
+        rows = [row for ranks in sorted(flags.ranks) for row in _predict(flags, link, ranks)]
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+    _print(flags, link, rows)
+    if flags.json:
+        keys = ("parameters", "step", "overlap", "transport", "ranks_per_host")
+        description = {"predicted": True, "link_measured": not flags.link, **link._asdict()}
+        _output.save_json(flags.json, description | {k: getattr(flags, k) for k in keys}, rows)
+    if flags.plot:
+        _plot(flags.plot, rows, f"Predicted: {flags.parameters:,} parameters, link {link}")
+    return 0
+
+
+def _measured_link(flags: argparse.Namespace) -> Link:
+    with ExitStack() as cleanup:
+        job = Job(cleanup)
+        with job.preparing():
+            if job.rank == 0:
+                _output.check_destinations(flags.json, flags.plot, [])
+        return measure_link(job)
+
+
+def _predict(flags: argparse.Namespace, link: Link, ranks: int) -> list[Prediction]:
+    over_rdma = flags.transport == "verbs"
+    model = Model(ranks, flags.ranks_per_host, flags.parameters, flags.algorithm, over_rdma)
+    hosts = math.ceil(ranks / flags.ranks_per_host)
+
+    def step_with(seconds: float) -> float:
+        return float(flags.step + max(0, seconds - flags.overlap * flags.step))
+
+    exact_step = step_with(model.predict(link, "exact")[0])
+    rows = []
+    for codec in flags.codec:
+        seconds, algorithm = model.predict(link, codec)
+        step = step_with(seconds)
+        has_limit = hosts > 1 and lpcoll.Codec(codec) != lpcoll.Codec("exact")
+        limit = model.pays_below(link.round_trip, codec) if has_limit else None
+        gains = flags.step / step, exact_step / step
+        rows.append(Prediction(ranks, hosts, codec, algorithm, seconds, step, *gains, limit))
+    return rows
+
+
+def _quantity(text: str, units: dict[str, float]) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d{1,2})?)([a-z]*)", text.strip().lower())
+    return float(match[1]) * units.get(match[2], math.nan) if match else math.nan
+
+
+def _parse_parameters(text: str) -> int:
+    count = _quantity(text, _COUNTS)
+    if not 1 <= count <= 1e15:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 25000000, 124M or 7B")
+    return round(count)
+
+
+def _parse_seconds(text: str) -> float:
+    seconds = _quantity(text, _TIMES)
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 0.25, 2s or 250ms")
+    return seconds
+
+
+def _parse_share(text: str) -> float:
+    share = _quantity(text, {"": 1})
+    if not share <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share from 0 to 1, such as 0.6")
+    return share
+
+
+def _parse_link(text: str) -> Link:
+    try:
+        return Link.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        "python -m lpcoll.bench predict",
+        "Predict the step time and parallel efficiency of data-parallel training, from the cost "
+        "model that drives `auto`.",
+    )
+    add = parser.add_argument
+    add(
+        "--parameters",
+        type=_parse_parameters,
+        required=True,
+        metavar="N",
+        help="the model's size, such as 124M or 7B; gradients are float32",
+    )
+    add(
+        "--step",
+        type=_parse_seconds,
+        required=True,
+        metavar="TIME",
+        help="a step on one rank, with no communication, such as 250ms",
+    )
+    add(
+        "--link",
+        type=_parse_link,
+        metavar="RATE[:ROUND_TRIP]",
+        help="such as 200mbit:100ms (measured between the hosts of this job)",
+    )
+    add(
+        "--codec",
+        type=list_of(parse_codec),
+        default=_CODECS,
+        metavar="LIST",
+        help="codecs, with commas (%(default)s)",
+    )
+    add(
+        "--ranks",
+        type=list_of(whole_number(2, lib.LPCOLL_MAX_RANKS)),
+        default=_RANKS,
+        metavar="LIST",
+        help="numbers of ranks (%(default)s)",
+    )
+    add(
+        "--ranks-per-host",
+        type=whole_number(1),
+        default=1,
+        metavar="N",
+        help="ranks that share a link (%(default)s)",
+    )
+    add(
+        "--overlap",
+        type=_parse_share,
+        default=0.0,
+        metavar="SHARE",
+        help="of the step, during which the all-reduce can run; about 0.6 under DDP (0)",
+    )
+    add("--algorithm", default="auto", help="in place of %(default)s")
+    add("--transport", choices=["tcp", "verbs"], default="tcp", help="between hosts (%(default)s)")
+    parser.add_output_flags()
+    return parser
+
+
+def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) -> None:
+    print(
+        f"# lpcoll {lpcoll.__version__}. PREDICTED, not measured: {flags.parameters:,} parameters, "
+        f"{flags.step * 1e3:g} ms of work a step, overlap {flags.overlap:g}\n"
+        f"# Link: {link} ({'declared' if flags.link else 'measured'}), over {flags.transport}\n"
+        "# The model has been checked only on up to 8 emulated hosts over tcp.\n"
+        "# It gives each rank a core, and knows no congestion or stragglers."
+    )
+    table = _output.Table(
+        [
+            ("ranks", ">0"),
+            ("hosts", ">0"),
+            ("codec", f"<{max(map(len, flags.codec))}"),
+            ("algorithm", "<12"),
+            ("all-reduce (ms)", ">0"),
+            ("step (ms)", ">11"),
+            ("efficiency", ">0"),
+            ("vs exact", ">0"),
+            ("pays below", ">0"),
+        ]
+    )
+    for row in rows:
+        times = f"{row.seconds * 1e3:,.2f}", f"{row.step_seconds * 1e3:,.1f}"
+        gains = f"{row.efficiency:.1%}", f"{row.speedup:.2f}x", _limit(row.pays_below)
+        table.print([row.ranks, row.hosts, row.codec, row.algorithm, *times, *gains])
+
+
+def _limit(rate: float | None) -> str | None:
+    if rate is None:
+        return None
+    return {0.0: "no rate", math.inf: "any rate"}.get(rate) or format_rate(rate)
+
+
+def _plot(path: str, rows: Sequence[Prediction], title: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for codec in dict.fromkeys(row.codec for row in rows):
+        line = [(row.ranks, 100 * row.efficiency) for row in rows if row.codec == codec]
+        axes.plot(*zip(*line, strict=True), "o--", label=codec)
+    ranks = sorted({row.ranks for row in rows})
+    axes.set(title=title, xlabel="ranks", ylabel="parallel efficiency (%)", xscale="log")
+    axes.set_ylim(0, 100)
+    axes.set_xticks(ranks, map(str, ranks))
+    axes.set_xticks([], minor=True)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=100)

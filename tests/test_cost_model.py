@@ -1,0 +1,174 @@
+"""What `auto` chooses, `link=`, and `python -m lpcoll.bench predict`."""
+
+import json
+import math
+
+import pytest
+from harness import run_ranks
+from oracle import assert_same_bits, gaussians
+
+import lpcoll
+from lpcoll.bench.__main__ import main
+from lpcoll.bench._model import Link, Model
+
+PAYLOAD_SHARE = 1448 / 1514  # of an Ethernet frame, under TCP with timestamps
+
+
+def choice(ranks, ranks_per_host, count, codec="exact", link="10gbit"):
+    return Model(ranks, ranks_per_host, count, "auto", False).predict(Link.parse(link), codec)[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("200mbit:100ms", (2e8, 0.1)),
+        ("2.5Gbit:0.5s", (2.5e9, 0.5)),
+        ("64kbit:250us", (64e3, 250e-6)),
+        ("1tbit:0ms", (1e12, 0)),
+        ("100gbit", (1e11, 50e-6)),
+    ],
+)
+def test_links_are_read_and_written(text, expected):
+    assert Link.parse(text) == expected
+    assert Link.parse(str(Link.parse(text))) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "fast", "200", "200mbps", "1gbit:", "1gbit:5", ":5ms", "-1gbit", "1gbit:1ms:1ms", "0gbit"],
+)
+def test_a_bad_link_is_refused(text):
+    with pytest.raises(ValueError, match=r"link .* give"):
+        lpcoll.Communicator(link=text)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("LPCOLL_LINK", "fast")
+    with pytest.raises(ValueError, match="LPCOLL_LINK"):
+        lpcoll.Communicator()
+
+
+def meet(store, rank, size, links):
+    try:
+        lpcoll.Communicator.from_store(store, rank, size, link=links[rank]).close()
+    except lpcoll.MismatchError as error:
+        return str(error)
+    return "agreed"
+
+
+def test_ranks_must_declare_the_same_link():
+    assert run_ranks(meet, 2, ["1gbit:0.1s", "1000mbit:100ms"]) == ["agreed"] * 2
+    for message in run_ranks(meet, 2, ["1gbit:1ms", "200mbit:100ms"]):
+        assert "1000mbit:1ms" in message
+        assert "200mbit:100ms" in message
+
+
+def reduce_over(store, rank, size, inputs, links):
+    results = []
+    for link in links:
+        with lpcoll.Communicator.from_store(store, rank, size, link=link) as comm:
+            results.append((comm.allreduce(inputs[rank].copy(), codec="int8"), comm.stats()))
+    return results
+
+
+def test_the_link_changes_the_choice_in_real_and_simulated_runs_alike():
+    inputs, links = gaussians(4, 4096), ["10mbit:1us", "100gbit:1us"]
+    results = run_ranks(reduce_over, 4, inputs, links, hosts=list("abcd"))[0]
+    assert [stats.algorithm for _, stats in results] == ["direct", "doubling"]
+    for link, (result, _) in zip(links, results, strict=True):
+        assert_same_bits(result, lpcoll.simulate(inputs, "int8", hosts=4, link=link))
+
+
+def test_a_wide_window_changes_no_bit():
+    inputs = gaussians(3, 3_000_000)
+    results = run_ranks(reduce_over, 3, inputs, ["1gbit:1us", "1gbit:1s"], hosts=list("abc"))[0]
+    (narrow, stats), (wide, wide_stats) = results
+    assert stats == wide_stats
+    assert_same_bits(narrow, wide)
+
+
+def test_auto_trades_hops_against_bytes():
+    assert choice(8, 1, 2) == "doubling"
+    assert choice(8, 1, 1 << 24) == "direct"
+    assert choice(8, 1, 2, link="1gbit:100ms") == "direct"  # two hops, not three
+    assert choice(32, 8, 1 << 24, "int8") == "hierarchical"
+
+
+@pytest.mark.parametrize("count", [2, 5000, 1 << 24])
+def test_auto_applies_the_codec_on_one_host(count):
+    assert choice(4, 4, count, "int8") != "hierarchical"
+
+
+@pytest.mark.parametrize(("ranks", "ranks_per_host"), [(256, 1), (512, 8), (4096, 1), (4096, 8)])
+@pytest.mark.parametrize("link", ["1gbit", "10gbit"])
+def test_auto_uses_groups_for_gradients_on_hundreds_of_ranks(ranks, ranks_per_host, link):
+    assert choice(ranks, ranks_per_host, 100_000_000, "int8", link) == "hierarchical"
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "ranks", "per_host", "arrays_through_a_port", "hops"),
+    [
+        ("direct", 8, 1, 2 * 7 / 8, 2),
+        ("ring", 8, 1, 2 * 7 / 8, 14),
+        ("doubling", 8, 1, 3, 3),
+        ("tree", 15, 1, 2, 6),
+        ("hierarchical", 16, 4, 2 * 3 / 4, 2),
+        ("direct", 16, 4, 4 * 2 * 12 / 16, 2),
+    ],
+)
+def test_the_model_has_the_textbook_limits(algorithm, ranks, per_host, arrays_through_a_port, hops):
+    count = 1 << 28
+    slow = Model(ranks, per_host, count, algorithm, False).predict(Link(1e7, 0), "int8")[0]
+    bits = arrays_through_a_port * 8.25 * count
+    assert slow == pytest.approx(bits / (1e7 * PAYLOAD_SHARE), rel=0.01)
+    far = Model(ranks, per_host, 1024, algorithm, False).predict(Link(1e10, 2), "exact")[0]
+    assert far == pytest.approx(hops, rel=0.01)
+
+
+def predict(tmp_path, flags):
+    assert main(["predict", *flags.split(), "--json", str(tmp_path / "out.json")]) == 0
+    return json.loads((tmp_path / "out.json").read_text())["rows"]
+
+
+def test_predict_gives_efficiency_and_says_that_it_predicts(tmp_path, capsys):
+    flags = "--parameters 250M --step 2s --link 1gbit --ranks 2,4096 --codec exact,int8"
+    exact, int8, *many = predict(tmp_path, f"{flags} --plot {tmp_path}/plot.png")
+    on_wire = 8 / PAYLOAD_SHARE
+    assert exact["efficiency"] == pytest.approx(2 / (2 + on_wire), rel=0.02)
+    assert int8["speedup"] == pytest.approx((2 + on_wire) / (2 + on_wire * 8.25 / 32), rel=0.02)
+    assert [row["ranks"] for row in many] == [4096, 4096]
+    assert "PREDICTED" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+    _, hidden, *_ = predict(tmp_path, f"{flags} --overlap 0.5")
+    assert hidden["step_seconds"] == pytest.approx(1 + int8["seconds"])
+
+
+def test_a_codec_stops_paying_where_predict_says(tmp_path):
+    flags = "--parameters 1B --step 1 --ranks 8 --codec adaptive:bits=8 --transport verbs --link"
+    limit = predict(tmp_path, f"{flags} 1gbit")[0]["pays_below"]
+    assert 1e9 < limit < math.inf
+    below, above = (predict(tmp_path, f"{flags} {f * limit / 1e9:f}gbit")[0] for f in (0.9, 1.1))
+    assert below["speedup"] > 1 > above["speedup"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--parameters lots", "124M"),
+        ("--parameters 0", "124M"),
+        ("--step 0", "250ms"),
+        ("--link 5", "200mbit:100ms"),
+        ("--ranks 4097", "2 to 4096"),
+        ("--overlap 2", "0 to 1"),
+        ("--algorithm star", "ring"),
+    ],
+)
+def test_predict_refuses_bad_flags(flags, advice, capsys):
+    assert main(["predict", *f"--parameters 1M --step 1 --link 1gbit {flags}".split()]) == 2
+    assert advice in capsys.readouterr().err
+
+
+def test_predict_needs_a_link_on_one_host(capsys):
+    assert main(["predict", "--parameters", "1M", "--step", "1"]) == 2
+    assert "--link" in capsys.readouterr().err
