@@ -1,7 +1,6 @@
-"""Measure every figure of docs/accuracy.md, and rewrite its tables and plots in place.
+"""Print a table of docs/accuracy.md, or draw its plot. `make figures` puts them into the page.
 
-The first run makes 4 GB of gradients in build/gradients; see make_gradients.py for what that needs.
-Name tables to redo only those.
+The first runs make 4 GB of gradients in build/gradients; see make_gradients.py for what that needs.
 """
 
 import argparse
@@ -22,7 +21,6 @@ from lpcoll.bench._check import energy, relative_error
 from lpcoll.bench._inputs import Gaussian, Recorded, read_tensors
 from lpcoll.bench._simulation import Simulation
 
-PAGE = ROOT / "docs/accuracy.md"
 GRADIENTS = ROOT / "build/gradients"
 SAMPLE = ROOT / "tests/data/distilgpt2-gradients.npy"
 MODELS = ("distilgpt2", "distilbert", "resnet50", "vit")
@@ -51,7 +49,9 @@ def recorded(
         GRADIENTS.mkdir(parents=True, exist_ok=True)
         script = Path(__file__).with_name("make_gradients.py")
         subprocess.run(
-            [sys.executable, script, model, path, f"--ranks={ranks}", *flags], check=True
+            [sys.executable, script, model, path, f"--ranks={ranks}", *flags],
+            check=True,
+            stdout=sys.stderr,
         )
     inputs = Scaled(path, factor)
     tensors = read_tensors(str(path.with_suffix(".tensors.json")), inputs.count)
@@ -239,7 +239,7 @@ def accumulation() -> str:
     return markdown(["Codec", "Algorithm", *(f"`{way}`" for way in ways)], lines, 2)
 
 
-def error_against_bits() -> str:
+def error_against_bits(image: str) -> None:
     """Each family of codecs on two models and on Gaussian data."""
     families = {
         "adaptive": [f"adaptive:bits={bits}" for bits in (3, 4, 6, 8, 10)],
@@ -260,15 +260,11 @@ def error_against_bits() -> str:
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("relative error")
     drawing.legend(*panels[0].get_legend_handles_labels(), loc="outside right", frameon=False)
-    image = PAGE.parent / "images/error-against-bits.png"
-    image.parent.mkdir(exist_ok=True)
     drawing.savefig(image, dpi=100)
-    return f"![Error against bits per value]({image.relative_to(PAGE.parent)})"
 
 
-FIGURES = (
+TABLES = (
     codecs,
-    error_against_bits,
     tensors,
     algorithms,
     scale,
@@ -282,18 +278,18 @@ FIGURES = (
 
 
 def main() -> None:
-    """Replace what stands between each `<!-- NAME -->` and `<!-- end -->` of the page."""
-    by_name = {make.__name__: make for make in FIGURES}
+    """Make the one figure that is named."""
+    tables = {make.__name__: make for make in TABLES}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(by_name)}")
-    names = parser.parse_args().names or list(by_name)
-    if unknown := set(names) - set(by_name):
-        parser.error(f"unknown table {unknown.pop()!r}: choose of {', '.join(by_name)}")
-    for name in names:
-        text = by_name[name]()
-        print(text, end="\n\n", flush=True)
-        before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
-        PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
+    parser.add_argument("name", choices=[*tables, error_against_bits.__name__])
+    parser.add_argument("--plot", metavar="FILE", help="where to draw error_against_bits")
+    flags = parser.parse_args()
+    if (flags.name in tables) == bool(flags.plot):
+        parser.error("--plot FILE goes with error_against_bits, and with nothing else")
+    if flags.plot:
+        error_against_bits(flags.plot)
+    else:
+        print(tables[flags.name]())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-/* The speed of each codec on one core, as ratios to memcpy.
+/* The speed of each codec on one core, as a Markdown table of ratios to memcpy.
  *
  *     bench/codec_speed.sh [MIB [CODEC...]]
  *
@@ -93,13 +93,10 @@ static void measure(const char *text, const struct arrays *arrays)
         for (enum job job = COPY; job < JOBS; job++)
             best[job] = fmin(best[job], time_job(job, &codec, arrays));
 
-    printf("%-32s", codec.name);
-    for (enum job job = COPY; job < JOBS; job++) {
-        printf(" %7.1f", (double)(arrays->tiles * TILE_BYTES) / best[job] * 1e-9);
-        if (job != COPY)
-            printf(" %5.2fx", best[COPY] / best[job]);
-    }
-    printf("\n");
+    printf("| `%s` |", codec.name);
+    for (enum job job = ENCODE; job < JOBS; job++)
+        printf(" %.2f |", best[COPY] / best[job]);
+    printf(" %.1f |\n", (double)(arrays->tiles * TILE_BYTES) / best[COPY] * 1e-9);
     fflush(stdout);
 }
 
@@ -129,13 +126,13 @@ int main(int argc, char **argv)
     arrays.scratch = allocate(1, LP_CODEC_SCRATCH_BYTES);
     fill(arrays.input, arrays.tiles * LP_TILE_VALUES);
 
-    printf("# %ld MiB on the %s path: GB/s of float32, and ratios to memcpy\n", mebibytes,
-           lp_vector_path());
-    printf("%-32s %7s %14s %14s %14s\n", "codec", "memcpy", "encode", "decode", "decode and add");
+    puts("| Codec | Encode | Decode | Decode and add | `memcpy` (GB/s) |");
+    puts("| --- | ---: | ---: | ---: | ---: |");
     for (int i = 2; i < argc; i++)
         measure(argv[i], &arrays);
     for (size_t i = 0; argc <= 2 && i < LP_LENGTH(usual); i++)
         measure(usual[i], &arrays);
+    printf("\nMeasured on %ld MiB of float32, with the `%s` path.\n", mebibytes, lp_vector_path());
 
     free(arrays.input);
     free(arrays.output);

@@ -1,0 +1,9 @@
+#!/bin/sh
+# Repeats the whole study, prints its tables, and replaces results.jsonl: publish.sh [--plot FILE]
+set -eu
+here=$(dirname "$0")
+results=$(mktemp)
+trap 'rm -f "$results"' EXIT
+torchrun --standalone --nproc-per-node 4 "$here/run.py" "$results" >&2
+python "$here/report.py" "$results" "$@"
+cat "$results" >"$here/results.jsonl"
