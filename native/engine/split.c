@@ -18,10 +18,13 @@ struct split {
     struct lp_error meeting; /* how that went */
 };
 
+/* As a sum of arrays that are zero elsewhere, since an all-gather would connect every pair. */
 static lpcoll_result allgather_bytes(lpcoll_comm *comm, const void *mine, void *all, size_t bytes)
 {
-    lpcoll_array array = {mine, all, bytes, LPCOLL_UINT8, NULL, NULL};
-    return lpcoll_allgather(comm, &array, NULL);
+    size_t total = (size_t)lpcoll_comm_size(comm) * bytes;
+    memset(all, 0, total);
+    memcpy((char *)all + (size_t)lpcoll_comm_rank(comm) * bytes, mine, bytes);
+    return lpcoll_allreduce(comm, all, all, total, LPCOLL_UINT8, LPCOLL_SUM, "exact", "tree", NULL);
 }
 
 static int by_key_and_rank(const void *a, const void *b)
