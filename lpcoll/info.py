@@ -11,6 +11,7 @@ import sys
 import textwrap
 from typing import Any
 
+import numpy as np
 from _lpcoll import ffi, lib
 
 import lpcoll
@@ -44,6 +45,8 @@ def _describe_host() -> str:
 
 def _describe_paths(comm: lpcoll.Communicator) -> list[list[str]]:
     """Return the distinct paths to higher ranks: host, transport, and a reason for each skip."""
+    # In a large job, a pair connects only once it has something to say.
+    comm.alltoall(np.zeros(comm.size, np.uint8), np.empty(comm.size, np.uint8))
     links = (
         _take_text(lib.lp_describe_link(comm._handle.comm, peer)).splitlines()
         for peer in range(comm.rank + 1, comm.size)

@@ -131,7 +131,9 @@ static void on_connection_failed(void *context)
     }
     monitor->roll[error->rank].unreachable = true;
     /* A peer may connect, send and leave while it is still being asked to call back. */
-    if (monitor->connections[error->rank][LP_MAIL_CHANNEL].fd < 0)
+    const struct connection *data = &monitor->connections[error->rank][LP_DATA_CHANNEL];
+    if (monitor->connections[error->rank][LP_MAIL_CHANNEL].fd < 0 ||
+        (data->dialled && data->fd < 0))
         lp_gossip_report_loss(&monitor->gossip, error);
 }
 

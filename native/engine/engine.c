@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "codec/arith.h"
 #include "engine/aps.h"
+#include "engine/connect.h"
 #include "engine/journal.h"
 #include "engine/window.h"
 
@@ -34,7 +35,7 @@ static struct lp_wire wire_for(const struct lp_engine *engine, struct lp_watch *
 }
 
 static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_call *call,
-                                   struct lp_schedule **schedule)
+                                   struct lp_watch *watch, struct lp_schedule **schedule)
 {
     for (int i = 0; i < LP_SCHEDULES_KEPT; i++) {
         *schedule = &engine->schedules[i];
@@ -43,15 +44,16 @@ static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_cal
     }
     *schedule = &engine->schedules[engine->schedules_built++ % LP_SCHEDULES_KEPT];
     lp_schedule_free(*schedule);
-    return lp_schedule_build(*schedule, call->algorithm, &engine->topology, engine->rank,
-                             call->root);
+    LP_TRY(
+        lp_schedule_build(*schedule, call->algorithm, &engine->topology, engine->rank, call->root));
+    return lp_connect_peers(engine, *schedule, watch);
 }
 
 static lpcoll_result run_phase(struct lp_engine *engine, const struct lp_call *call,
                                struct lp_wire *wire, double *relative_error)
 {
     struct lp_schedule *schedule = NULL;
-    LP_TRY(find_schedule(engine, call, &schedule));
+    LP_TRY(find_schedule(engine, call, wire->watch, &schedule));
     return lp_pipeline_run(call, schedule, wire, &engine->memory, relative_error);
 }
 
@@ -160,8 +162,6 @@ static lpcoll_result map_hosts(struct lp_engine *engine)
 
 static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_watch *watch)
 {
-    if (engine->topology.host_count == 1)
-        return LPCOLL_SUCCESS;
     struct lp_wire wire = wire_for(engine, watch);
     int32_t microseconds =
         (int32_t)(1e6 * lp_longest_round_trip(engine->monitor, engine->topology.size));
@@ -171,6 +171,21 @@ static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_watch *
            "rank %d has a window of %zu KiB, for round trips of up to %.3f ms", engine->rank,
            engine->memory.window_bytes / 1024, 1e-3 * microseconds);
     return LPCOLL_SUCCESS;
+}
+
+/* Where only some pairs connect, an all-reduce keeps every rank here until all of them have, so
+ * that set-up fails on all ranks or on none. */
+static lpcoll_result join_up(struct lp_engine *engine, struct lp_watch *watch)
+{
+    LP_TRY(lp_links_init(&engine->links, &engine->roster, engine->topology.host_of, engine->monitor,
+                         LP_DATA_CHANNEL));
+    LP_TRY(lp_connect_first_pairs(engine, watch));
+    if (engine->topology.host_count > 1)
+        return agree_on_window(engine, watch);
+    if (engine->topology.size <= LP_MOST_RANKS_FULLY_CONNECTED)
+        return LPCOLL_SUCCESS;
+    struct lp_wire wire = wire_for(engine, watch);
+    return agree_on_maxima(engine, &(int32_t){0}, 1, &wire);
 }
 
 /* A rank that fails in set-up stays for its slower neighbours, so that they learn why. */
@@ -199,11 +214,8 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
 
     static const struct lp_signature set_up = {.collective = "set-up"};
     struct lp_watch watch = watch_for(engine, &set_up, true);
-    if (lp_links_connect(&engine->links, &engine->roster, engine->topology.host_of, &watch) ==
-            LPCOLL_SUCCESS &&
-        agree_on_window(engine, &watch) == LPCOLL_SUCCESS) {
+    if (join_up(engine, &watch) == LPCOLL_SUCCESS) {
         lp_monitor_finish(engine->monitor);
-        lp_journal_links(engine);
         return LPCOLL_SUCCESS;
     }
     lp_watch_fail(&watch);

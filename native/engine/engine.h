@@ -23,6 +23,7 @@ struct lp_engine {
     uint64_t bytes_sent;
     uint64_t logged_hashes[LP_CALLS_LOGGED_KEPT];
     unsigned calls_logged;
+    unsigned kinds_logged; /* of links */
 };
 
 /* Collective. The engine is zero but for its options, which are complete. Close and free it even

@@ -23,15 +23,14 @@ void lp_journal_addresses(const struct lp_engine *engine)
 
 static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level level)
 {
+    const struct lp_link *link = &engine->links.to[peer];
     struct sockaddr_storage remote;
     socklen_t length = sizeof remote;
     char address[NI_MAXHOST] = "an unknown address";
-    if (getpeername(lp_monitor_socket(engine->monitor, peer, LP_DATA_CHANNEL),
-                    (struct sockaddr *)&remote, &length) == 0)
+    if (getpeername(link->fd, (struct sockaddr *)&remote, &length) == 0)
         getnameinfo((struct sockaddr *)&remote, length, address, sizeof address, NULL, 0,
                     NI_NUMERICHOST);
 
-    const struct lp_link *link = &engine->links.to[peer];
     const char *why = link->passed_over ? link->passed_over : "";
     bool named = strcmp(engine->options.transport, "auto") != 0;
     lp_log(&engine->options, level, "rank %d reaches rank %d on %s (%s) over %s, %s%.*s",
@@ -43,16 +42,30 @@ static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level 
            (int)strlen(why) - (*why != '\0'), why);
 }
 
-void lp_journal_links(const struct lp_engine *engine)
+static void log_totals(const struct lp_engine *engine, unsigned kinds)
 {
-    unsigned kinds_shown = 0;
-    for (int peer = 0; peer < engine->links.size; peer++) {
-        unsigned kind = engine->links.to[peer].kind;
-        lpcoll_log_level level = kinds_shown & kind ? LPCOLL_LOG_DEBUG : LPCOLL_LOG_INFO;
-        if (peer != engine->rank && level <= engine->options.log_level)
-            log_link(engine, peer, level);
-        kinds_shown |= kind;
+    for (unsigned kind = 1; kind <= kinds; kind *= 2) {
+        int peers = 0;
+        for (int peer = 0; peer < engine->links.size; peer++)
+            peers += engine->links.to[peer].kind == kind;
+        if (kinds & kind)
+            lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d reaches %d of its peers over %s",
+                   engine->rank, peers, lp_transport_names(kind));
     }
+}
+
+void lp_journal_links(struct lp_engine *engine, const int *peers, int count)
+{
+    unsigned kinds = 0;
+    for (int i = 0; i < count; i++) {
+        unsigned kind = engine->links.to[peers[i]].kind;
+        lpcoll_log_level level = engine->kinds_logged & kind ? LPCOLL_LOG_DEBUG : LPCOLL_LOG_INFO;
+        if (level <= engine->options.log_level)
+            log_link(engine, peers[i], level);
+        engine->kinds_logged |= kind;
+        kinds |= kind;
+    }
+    log_totals(engine, kinds);
 }
 
 void lp_journal_call(struct lp_engine *engine, const struct lp_signature *signature)

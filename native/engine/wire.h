@@ -2,6 +2,7 @@
 #ifndef LP_ENGINE_WIRE_H
 #define LP_ENGINE_WIRE_H
 
+#include "control/watch.h"
 #include "engine/links.h"
 #include "engine/reducer.h"
 

@@ -136,19 +136,13 @@ static lpcoll_result deliver(struct lp_exchange *exchange, int sender, struct lp
 
 static lpcoll_result drain_line(struct lp_exchange *exchange, int peer, bool *progressed)
 {
-    struct lp_line *line = &exchange->lines.to[peer];
-    enum lp_line_state before = line->state;
-    if (line->state < LP_LINE_READY)
-        LP_TRY(lp_lines_advance(&exchange->lines, peer));
     struct lp_bytes frame = {NULL, 0};
-    lpcoll_result result = line->state == LP_LINE_READY
-                               ? lp_lines_receive(&exchange->lines, peer, &frame)
-                               : LPCOLL_PENDING;
-    *progressed |= result == LPCOLL_SUCCESS || line->state != before;
+    lpcoll_result result = lp_lines_receive(&exchange->lines, peer, &frame, progressed);
     if (result != LPCOLL_SUCCESS)
         return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
     LP_TRY(deliver(exchange, peer, frame));
-    return line->transport->ops->release(line->transport, peer);
+    struct lp_transport *transport = exchange->lines.links.to[peer].transport;
+    return transport->ops->release(transport, peer);
 }
 
 /* ---- Letters; each of these returns LPCOLL_PENDING if it could do nothing ---- */
@@ -156,8 +150,8 @@ static lpcoll_result drain_line(struct lp_exchange *exchange, int peer, bool *pr
 static lpcoll_result post_frame(struct lp_exchange *exchange, struct lp_letter *letter,
                                 enum kind kind, size_t most_bytes)
 {
-    const struct lp_line *line = &exchange->lines.to[letter->peer];
-    if (line->state != LP_LINE_READY)
+    const struct lp_link *line = &exchange->lines.links.to[letter->peer];
+    if (line->state != LP_LINK_READY)
         return LPCOLL_PENDING;
     struct envelope envelope = {kind, (int32_t)letter->dtype, letter->count, letter->tag,
                                 letter->number};
@@ -219,8 +213,8 @@ static lpcoll_result advance_letter(struct lp_exchange *exchange, struct lp_lett
     if (result != LPCOLL_PENDING || has_moved_all(letter) || letter->peer == LPCOLL_ANY_RANK)
         return result;
     /* A receive connects too, to learn if its sender has left. */
-    LP_TRY(lp_lines_want(&exchange->lines, letter->peer));
-    if (exchange->lines.to[letter->peer].state != LP_LINE_GONE)
+    LP_TRY(lp_links_want(&exchange->lines.links, letter->peer));
+    if (exchange->lines.links.to[letter->peer].state != LP_LINK_GONE)
         return LPCOLL_PENDING;
     return lp_fail(LPCOLL_ERROR_PEER, letter->peer,
                    "rank %d died or closed its communicator before rank %d's %s with tag %" PRId64,
@@ -238,7 +232,7 @@ static void finish(struct lp_exchange *exchange, lpcoll_request *request)
     request->stats = (lpcoll_stats){
         .size = sizeof request->stats,
         .algorithm = "direct",
-        .transport = exchange->lines.to[letter->peer].transport->ops->name,
+        .transport = exchange->lines.links.to[letter->peer].transport->ops->name,
         .bytes_sent = letter->sends ? letter->moved : 0,
     };
     TAILQ_REMOVE(&exchange->letters, request, link);
@@ -248,14 +242,10 @@ static void finish(struct lp_exchange *exchange, lpcoll_request *request)
 /* A send is done only once its frames will arrive even if this rank exits. */
 static lpcoll_result finish_letters(struct lp_exchange *exchange)
 {
-    bool drained = true;
-    for (int i = 0; i < exchange->lines.transport_count; i++) {
-        struct lp_transport *transport = exchange->lines.transports[i];
-        lpcoll_result result = transport->ops->progress(transport);
-        if (result > LPCOLL_PENDING)
-            return result;
-        drained &= result == LPCOLL_SUCCESS;
-    }
+    lpcoll_result result = lp_links_progress(&exchange->lines.links);
+    if (result > LPCOLL_PENDING)
+        return result;
+    bool drained = result == LPCOLL_SUCCESS;
     lpcoll_request *next = NULL;
     for (lpcoll_request *request = TAILQ_FIRST(&exchange->letters); request; request = next) {
         next = TAILQ_NEXT(request, link);
