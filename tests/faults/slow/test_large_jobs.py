@@ -44,8 +44,12 @@ def count_sockets():
 ALGORITHMS = ("ring", "tree", "hierarchical")
 
 
-def reduce_and_count(store, rank, size, count):
-    x = gaussians(size, count)[rank]
+def gradient(rank):
+    return gaussians(1, 20_000, seed=rank)[0]
+
+
+def reduce_and_count(store, rank, size):
+    x = gradient(rank)
     before = count_sockets()
     comm = lpcoll.Communicator.from_store(store, rank, size, codec="int8", interface="127.0.0.1/32")
     sockets, results = [], []
@@ -54,15 +58,20 @@ def reduce_and_count(store, rank, size, count):
             results.append(comm.allreduce(x.copy(), algorithm=algorithm))
         sockets.append(count_sockets() - before)
         comm.allreduce(ones(1), algorithm="ring")  # nobody goes on until all have counted
+    # So long that each shard takes several frames, and the stages work at once.
+    ramp = np.arange(2**21, dtype=np.int32)
+    total = comm.allreduce(ramp + rank, algorithm="hierarchical")
+    assert np.array_equal(total, size * ramp + sum(range(size)))
     return sockets, results
 
 
 def test_137_ranks_on_69_hosts_connect_few_pairs_and_match_the_simulator():
-    size, count = 137, 20_000
+    size = 137
     hosts = [rank // 2 for rank in range(size)]
-    by_rank = run_ranks(reduce_and_count, size, count, hosts=hosts)
+    by_rank = run_ranks(reduce_and_count, size, hosts=hosts)
+    inputs = [gradient(rank) for rank in range(size)]
     for turn, algorithm in enumerate(ALGORITHMS):
-        expected = lpcoll.simulate(gaussians(size, count), "int8", algorithm, hosts)
+        expected = lpcoll.simulate(inputs, "int8", algorithm, hosts)
         for _, results in by_rank:
             assert_same_bits(results[turn], expected)
 

@@ -1,0 +1,28 @@
+"""Pairs that try verbs after set-up, while other pairs have frames on the same card."""
+
+import os
+
+import numpy as np
+from guest import DEVICE, only_in_the_guest, run
+from test_rdma import card_on_another_fabric  # noqa: F401
+
+pytestmark = only_in_the_guest
+
+
+def test_mail_goes_on_while_another_pair_finds_no_way(card_on_another_fabric):  # noqa: F811
+    count = 1 << 18
+
+    def body(me):
+        os.environ["LPCOLL_VERBS_DEVICE"] = card_on_another_fabric if me.rank == 1 else DEVICE
+        with me.connect("auto") as comm:
+            peers = [peer for peer in range(me.size) if peer != me.rank]
+            sends = [comm.isend(np.full(count, me.rank, np.int32), peer) for peer in peers]
+            for peer in peers:
+                received = np.empty(count, np.int32)
+                comm.recv(received, peer)
+                assert (received == peer).all()
+            transports = [send.stats().transport for send in sends]
+            me.meet()
+            return transports
+
+    assert run(body, "abc") == [["ipoib", "verbs"], ["ipoib", "ipoib"], ["verbs", "ipoib"]]
