@@ -347,7 +347,7 @@ lpcoll_result lp_links_init(struct lp_links *links, const struct lp_roster *rost
                                .roster = roster,
                                .monitor = monitor,
                                .channel = channel,
-                               .config = {roster->rank, roster->size, host_of},
+                               .config = {roster->rank, roster->size, host_of, .named = false},
                                .last_kind = LP_TRANSPORT_COUNT - 1};
     if (!links->to)
         return LPCOLL_ERROR_SYSTEM;
