@@ -8,18 +8,25 @@
 #define LP_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LP_MAX(a, b) ((a) > (b) ? (a) : (b))
 
-static inline uint64_t lp_divide_up(uint64_t value, uint64_t divisor)
+/* Marks a function that the CUDA kernels call too. */
+#ifdef __CUDACC__
+#define LP_PORTABLE __device__
+#else
+#define LP_PORTABLE
+#endif
+
+static inline LP_PORTABLE uint64_t lp_divide_up(uint64_t value, uint64_t divisor)
 {
     return (value + divisor - 1) / divisor;
 }
 
-static inline uint64_t lp_round_up(uint64_t value, uint64_t multiple)
+static inline LP_PORTABLE uint64_t lp_round_up(uint64_t value, uint64_t multiple)
 {
     return lp_divide_up(value, multiple) * multiple;
 }
 
 /* Folds `value` into `hash`, with the finalizer of SplitMix64. Not for secrets. */
-static inline uint64_t lp_hash(uint64_t hash, uint64_t value)
+static inline LP_PORTABLE uint64_t lp_hash(uint64_t hash, uint64_t value)
 {
     uint64_t mixed = (hash ^ value) + 0x9e3779b97f4a7c15U;
     mixed = (mixed ^ (mixed >> 30)) * 0xbf58476d1ce4e5b9U;
@@ -27,7 +34,7 @@ static inline uint64_t lp_hash(uint64_t hash, uint64_t value)
     return (mixed ^ (mixed >> 31)) + (hash << 1);
 }
 
-static inline uint64_t lp_hash_text(uint64_t hash, const char *text)
+static inline LP_PORTABLE uint64_t lp_hash_text(uint64_t hash, const char *text)
 {
     for (; *text; text++)
         hash = lp_hash(hash, (unsigned char)*text);

@@ -4,6 +4,7 @@
 #ifndef LP_CODEC_FAMILY_H
 #define LP_CODEC_FAMILY_H
 
+#include "base/util.h"
 #include "codec/codec.h"
 
 /* The options that a name takes, as bits. */
@@ -18,7 +19,11 @@ enum {
     LP_OPTIONS_COMMON = LP_OPTION_ROUNDING | LP_OPTION_SEED | LP_OPTION_REFINE,
 };
 
-enum { LP_PASS_SCRATCH_BYTES = 3 * 4 * LP_TILE_VALUES };
+enum {
+    LP_PASS_SCRATCH_BYTES = 3 * 4 * LP_TILE_VALUES,
+    /* Kernels count the error in their padding too, so that of a shorter tile is measured. */
+    LP_SHORT_TILE = 64,
+};
 
 struct lp_pass {
     size_t count;
@@ -26,6 +31,12 @@ struct lp_pass {
     int shift;      /* as in lp_tile */
     void *scratch;  /* LP_PASS_SCRATCH_BYTES on a cache line */
 };
+
+/* The noise of pass number `index` of the tile with this key. */
+static inline LP_PORTABLE uint64_t lp_pass_noise(uint64_t seed, uint64_t key, int index)
+{
+    return lp_hash(lp_hash(lp_hash(0, seed), key), (uint64_t)index);
+}
 
 struct lp_family {
     const char *forms; /* its names, for error messages */

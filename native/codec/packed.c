@@ -22,9 +22,11 @@ struct layout {
 
 static struct layout layout_of(const struct lp_codec *codec, size_t scale_bytes, size_t count)
 {
+    struct lp_packed_sizes sizes =
+        lp_packed_sizes_of(codec->width, codec->block, scale_bytes, count);
     struct layout layout = {
-        .codes = lp_divide_up(count * codec->width, 8),
-        .scales = lp_divide_up(count, codec->block) * scale_bytes,
+        .codes = sizes.codes,
+        .scales = sizes.scales,
         .padded_count = lp_round_up(count, LP_GROUP),
     };
     bool has_slack = layout.scales >= LP_CODE_SLACK || codec->width == 8 || codec->width == 16;

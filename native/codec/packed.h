@@ -5,7 +5,18 @@
 #include "codec/family.h"
 #include "codec/kernels/kernels.h"
 
+struct lp_packed_sizes {
+    size_t codes, scales; /* bytes of each */
+};
+
 /* `scale_bytes` is the size of one block's scale, which may be 0. */
+static inline LP_PORTABLE struct lp_packed_sizes
+lp_packed_sizes_of(int width, uint32_t block, size_t scale_bytes, size_t count)
+{
+    return (struct lp_packed_sizes){lp_divide_up(count * width, 8),
+                                    lp_divide_up(count, block) * scale_bytes};
+}
+
 size_t lp_packed_bound(const struct lp_codec *codec, size_t scale_bytes, size_t count);
 
 size_t lp_packed_encode(const struct lp_codec *codec, size_t scale_bytes, lp_encode_kernel *kernel,

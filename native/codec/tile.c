@@ -8,8 +8,6 @@
 #include "codec/kernels/kernels.h"
 #include "codec/tile.h"
 
-enum { SHORT_TILE = 64 };
-
 static_assert(sizeof(struct lp_workspace) <= LP_CODEC_SCRATCH_BYTES, "the scratch is too small");
 
 void lp_deliver(lpcoll_dtype wide, const void *decoded, const void *addend, void *out, size_t count)
@@ -25,7 +23,7 @@ struct lp_pass lp_tile_pass(const struct lp_codec *codec, const struct lp_tile *
     struct lp_workspace *work = tile->scratch;
     return (struct lp_pass){
         .count = tile->count,
-        .noise = lp_hash(lp_hash(lp_hash(0, codec->seed), tile->key), (uint64_t)index),
+        .noise = lp_pass_noise(codec->seed, tile->key, index),
         .shift = codec->aps ? LP_MAX(-LP_MAX_SHIFT, LP_MIN(tile->shift, LP_MAX_SHIFT)) : 0,
         .scratch = work->pass,
     };
@@ -66,8 +64,7 @@ size_t lp_codec_encode(const struct lp_codec *codec, const struct lp_tile *tile,
 
     struct lp_workspace *work = tile->scratch;
     const void *remainder = values;
-    /* Kernels count the error in their padding too, which matters only in a short tile. */
-    bool is_measured = tile->count < SHORT_TILE;
+    bool is_measured = tile->count < LP_SHORT_TILE;
     size_t bytes = 0;
     for (int index = 0;; index++) {
         struct lp_pass pass = lp_tile_pass(codec, tile, index);

@@ -5,7 +5,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-static inline void lp_pack_codes(const uint32_t *codes, size_t count, int width, uint8_t *bytes)
+#include "base/util.h"
+
+static inline LP_PORTABLE void lp_pack_codes(const uint32_t *codes, size_t count, int width,
+                                             uint8_t *bytes)
 {
     uint64_t pending = 0;
     int pending_bits = 0;
@@ -18,7 +21,8 @@ static inline void lp_pack_codes(const uint32_t *codes, size_t count, int width,
     }
 }
 
-static inline void lp_unpack_codes(const uint8_t *bytes, size_t count, int width, uint32_t *codes)
+static inline LP_PORTABLE void lp_unpack_codes(const uint8_t *bytes, size_t count, int width,
+                                               uint32_t *codes)
 {
     uint64_t pending = 0;
     int pending_bits = 0;

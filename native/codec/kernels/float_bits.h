@@ -5,8 +5,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "base/util.h"
+
 /* For what must be inlined to be fast: its arguments are often constants. */
-#define LP_INLINE static inline __attribute__((always_inline, unused))
+#define LP_INLINE static inline LP_PORTABLE __attribute__((always_inline, unused))
 
 enum {
     LP_FLOAT_MIN_NORMAL = 0x00800000,
@@ -57,6 +59,39 @@ LP_INLINE double lp_double_power(int exponent)
     return lp_double_from((uint64_t)(exponent + 1023) << 52);
 }
 
+LP_INLINE float lp_canonical_float(float value)
+{
+    return value == value ? value : lp_float_from(LP_FLOAT_NAN);
+}
+
+LP_INLINE double lp_canonical_double(double value)
+{
+    return value == value ? value : lp_double_from(UINT64_C(0x7ff8) << 48);
+}
+
+LP_INLINE float lp_finite_or_zero(float value)
+{
+    uint32_t bits = lp_float_bits(value);
+    return lp_float_from(bits & -(uint32_t)((bits & LP_FLOAT_INF) != LP_FLOAT_INF));
+}
+
+/* Error feedback: what a residual becomes after a rounding. */
+LP_INLINE float lp_residual_with(float residual, float error, float factor)
+{
+    return lp_finite_or_zero(residual + error * factor);
+}
+
+LP_INLINE float lp_from_bfloat16(uint32_t half)
+{
+    return lp_float_from(half << 16);
+}
+
+LP_INLINE uint16_t lp_to_bfloat16(float value)
+{
+    uint32_t bits = lp_float_bits(lp_canonical_float(value));
+    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
 /* These two make every NaN canonical. */
 LP_INLINE float lp_from_float16(uint32_t half)
 {
@@ -79,6 +114,16 @@ LP_INLINE uint16_t lp_to_float16(float value)
         return (uint16_t)(sign | (lp_float_bits(lp_float_from(bits) + 0.5F) - lp_float_bits(0.5F)));
     uint32_t code = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
     return (uint16_t)(sign | (code < 0x7c00 ? code : 0x7c00));
+}
+
+/* Magnitudes above float16's largest, up to `reach`, become that largest. */
+LP_INLINE float lp_saturate_float16(float value, float reach)
+{
+    const float largest = 65504;
+    float magnitude = lp_float_from(lp_float_bits(value) & LP_FLOAT_MAGNITUDE);
+    if (magnitude > largest && magnitude <= reach)
+        return value < 0 ? -largest : largest;
+    return value;
 }
 
 #endif

@@ -1,51 +1,8 @@
-/* The kernels of int2 to int16. A value is its two's-complement code times its block's step. */
+/* The kernels of int2 to int16: loops over integer_block.h. */
 #ifndef LP_CODEC_KERNELS_INTEGER_H
 #define LP_CODEC_KERNELS_INTEGER_H
 
-#include <float.h>
-
-#include "codec/kernels/lanes.h"
-
-/* The float32 bits of the step of a block whose largest magnitude has the bits `peak`. It is a
- * bfloat16: 0 for a block of zeros, and NaN for one that is not finite. */
-LP_INLINE vint integer_step(vint peak, int width, enum lp_rounding rounding)
-{
-    float top = (float)((1 << (width - 1)) - 1);
-    float reach = rounding == LP_DITHER ? top + 0.5F : top;
-    vint step = bits_of(from_bits(min_int(peak, all_ints(LP_FLOAT_MAX))) / top);
-    /* Always rounding the step up would inflate the peak at each hop of a ring. Up to 8 bits, the
-     * nearest step still leaves the peak within half a step of the top code. */
-    step += rounding == LP_NEAREST && width <= 8 ? 0x8000 : 0xffff;
-    step = min_int(step, all_ints((int32_t)lp_float_bits(FLT_MAX / reach) - 1));
-    step = max_int(step, all_ints(LP_FLOAT_MIN_NORMAL)) & ~0xffff & mask_of(peak != 0);
-    return select_int(mask_of(peak < LP_FLOAT_INF), step, all_ints(LP_FLOAT_NAN));
-}
-
-/* Encodes the values from `start` to `end`. Returns their squared errors, in steps. */
-LP_INLINE vfloat integer_encode_block(const float *values, size_t start, size_t end, float inverse,
-                                      int width, enum lp_rounding rounding, uint64_t noise,
-                                      uint8_t *codes)
-{
-    float top = (float)((1 << (width - 1)) - 1);
-    vfloat squares = all_floats(0);
-    for (size_t first = start; first < end; first += LP_GROUP) {
-        vint group[GROUP_VECTORS];
-        for (size_t i = 0; i < GROUP_VECTORS; i++) {
-            size_t at = first + i * LANES;
-            vfloat steps = load(values + at) * inverse, random = uniform(noise, at);
-            vint code = rounding == LP_NEAREST ? to_nearest(clamp(steps, top))
-                                               : to_stochastic(clamp(steps, top), random);
-            vfloat error = to_float(code) - steps;
-            if (rounding == LP_DITHER)
-                error += dither_offset(random);
-            squares += error * error;
-            group[i] = code & ((1 << width) - 1);
-        }
-        put_group(group, width, codes, first);
-        prefetch(values, first + PREFETCH_VALUES);
-    }
-    return squares;
-}
+#include "codec/kernels/integer_block.h"
 
 LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rounding,
                                    struct lp_pass pass, const float *values, uint8_t *codes,
@@ -54,8 +11,7 @@ LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rou
     struct errors errors = {0};
     for (size_t start = 0; start < pass.count;) {
         vint step = integer_step(batch_peaks(values, start, block, pass.count), width, rounding);
-        vint usable = mask_of(step != 0) & mask_of(step != LP_FLOAT_NAN);
-        vfloat unit = select_float(usable, from_bits(step), all_floats(1)), squares[LANES];
+        vfloat unit = integer_unit(step), squares[LANES];
         int32_t steps[LANES];
         float inverses[LANES];
         store_ints(steps, step);
@@ -67,11 +23,8 @@ LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rou
                 continue;
             memcpy(scales, &(uint16_t){(uint16_t)(steps[lane] >> 16)}, 2);
             scales += 2;
-            if (steps[lane] == 0 || steps[lane] == LP_FLOAT_NAN)
-                clear_codes(width, codes, start, end);
-            else
-                squares[lane] = integer_encode_block(values, start, end, inverses[lane], width,
-                                                     rounding, pass.noise, codes);
+            squares[lane] = integer_encode_block(values, start, end, steps[lane], inverses[lane],
+                                                 width, rounding, pass.noise, codes);
         }
         add_batch_errors(&errors, squares, unit);
     }
@@ -86,22 +39,7 @@ LP_INLINE void integer_decode_as(size_t block, int width, bool dither, struct lp
         size_t end = LP_MIN(start + block, pass.count);
         uint16_t stored;
         memcpy(&stored, scales, sizeof stored);
-        if (stored == 0 || stored >= LP_FLOAT_INF >> 16) {
-            deliver_constant(lp_float_from(stored ? LP_FLOAT_NAN : 0), addend, out, start, end);
-            continue;
-        }
-        float step = lp_float_from((uint32_t)stored << 16);
-        for (size_t first = start; first < end; first += LP_GROUP) {
-            vint group[GROUP_VECTORS];
-            get_group(codes, first, width, group);
-            for (size_t i = 0; i < GROUP_VECTORS; i++) {
-                size_t at = first + i * LANES;
-                vfloat steps = to_float(shift_left(group[i], 32 - width) >> (32 - width));
-                if (dither)
-                    steps += dither_offset(uniform(pass.noise, at));
-                deliver(steps * step, addend, out, at);
-            }
-        }
+        integer_decode_block(codes, start, end, stored, width, dither, pass.noise, addend, out);
     }
 }
 

@@ -1,7 +1,8 @@
 /* The inner loops of codec/, compiled once per instruction set from one source.
  *
  * scalar.c, avx2.c and their siblings each define the few operations that lanes.h lists, and then
- * include table.h. With one lane the source is plain C: that is the reference. */
+ * include table.h. With one lane the source is plain C: that is the reference. The CUDA kernels do
+ * the same with the *_block.h files, and bring loops of their own. */
 #ifndef LP_CODEC_KERNELS_KERNELS_H
 #define LP_CODEC_KERNELS_KERNELS_H
 
@@ -24,7 +25,8 @@ typedef void lp_decode_kernel(const struct lp_codec *codec, const struct lp_pass
                               const uint8_t *codes, const uint8_t *scales, const float *addend,
                               float *out);
 
-/* The blocks of one pass of `adaptive`. Arrays are zero from `count` to the next whole group. */
+/* The blocks of one pass of `adaptive`. Each has a symbol; those from `count` to the next whole
+ * group are zero. */
 enum {
     LP_ADAPTIVE_BLOCK = 32,
     LP_ADAPTIVE_BLOCKS = LP_TILE_VALUES / LP_ADAPTIVE_BLOCK,
@@ -41,7 +43,6 @@ enum {
     LP_SYMBOL_NAN = 1,
 };
 struct lp_adaptive_plan {
-    int32_t symbols[LP_ADAPTIVE_BLOCKS];
     size_t count;
     int32_t top_scale;
     int32_t symbol_width;
@@ -53,16 +54,18 @@ struct lp_kernels {
     lp_encode_kernel *integer_encode, *minifloat_encode;
     lp_decode_kernel *integer_decode, *minifloat_decode;
 
-    /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets the plan's
-     * symbols, top scale and symbol width. Its limit becomes the largest magnitude in the finite
-     * blocks. */
-    void (*adaptive_survey)(const float *values, float *rotated, struct lp_adaptive_plan *plan);
-    size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan);
-    double (*adaptive_encode)(const struct lp_adaptive_plan *plan, enum lp_rounding rounding,
-                              uint64_t noise, const float *values, const float *rotated,
-                              uint8_t *codes);
-    void (*adaptive_decode)(const struct lp_adaptive_plan *plan, enum lp_rounding rounding,
-                            uint64_t noise, const uint8_t *codes, const float *addend, float *out);
+    /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets their
+     * symbols and the plan's top scale and symbol width. Its limit becomes the largest magnitude in
+     * the finite blocks. */
+    void (*adaptive_survey)(const float *values, float *rotated, struct lp_adaptive_plan *plan,
+                            int32_t *symbols);
+    size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *symbols);
+    double (*adaptive_encode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                              enum lp_rounding rounding, uint64_t noise, const float *values,
+                              const float *rotated, uint8_t *codes);
+    void (*adaptive_decode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                            enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
+                            const float *addend, float *out);
     /* `count` codes of one width below 16, rounded up to whole groups. */
     void (*pack)(const int32_t *codes, size_t count, int width, uint8_t *bytes);
     void (*unpack)(const uint8_t *bytes, size_t count, int width, int32_t *codes);

@@ -20,7 +20,13 @@
 enum { GROUP_VECTORS = LP_GROUP / LANES, PREFETCH_VALUES = 2048 };
 
 /* For short loops whose counter must become a constant. */
+#ifdef __CUDACC__
+#define UNROLLED _Pragma("unroll")
+#define NOT_UNROLLED _Pragma("unroll 1")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+#endif
 
 LP_INLINE vfloat load(const float *values)
 {
@@ -167,7 +173,7 @@ LP_INLINE void add_batch_errors(struct errors *errors, vfloat *squares, vfloat u
     float sums[LANES], units[LANES];
     store(sums, from_bits(sum & mask_of(sum < LP_FLOAT_INF)));
     store(units, unit);
-    _Pragma("GCC unroll 1") for (size_t lane = 0; lane < LANES; lane++)
+    NOT_UNROLLED for (size_t lane = 0; lane < LANES; lane++)
     {
         errors->lanes[lane] += (double)units[lane] * units[lane] * sums[lane];
     }
@@ -185,8 +191,10 @@ LP_INLINE double total_error(const struct errors *errors)
  * the next burst, which need not exist. */
 LP_INLINE void prefetch(const float *values, size_t at)
 {
+#ifndef __CUDACC__
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer beyond its array would be undefined
     __builtin_prefetch((const void *)((uintptr_t)values + at * sizeof *values), 0, 2);
+#endif
 }
 
 /* Processors disagree on which NaN an operation gives, so results get the same one. */
@@ -216,6 +224,12 @@ LP_INLINE vfloat uniform(uint64_t key, size_t at)
     hash = (hash ^ (hash >> 16) ^ (uint32_t)(key >> 32)) * 0x85ebca6bU;
     hash = (hash ^ (hash >> 13)) * 0xc2b2ae35U;
     return to_float((vint)(hash >> 8)) * 0x1p-24F;
+}
+
+/* The key under which position 0 gets the number of position `start`, and so on. */
+LP_INLINE uint64_t key_from(uint64_t key, size_t start)
+{
+    return key >> 32 << 32 | (uint32_t)(key + start);
 }
 
 /* Rounds up where the fraction exceeds `random`, else down. That is unbiased. */

@@ -44,27 +44,17 @@
 /* Sums are split over this many accumulators on every path, so that their bits agree. */
 enum { ACCUMULATORS = 32 };
 
-LP_INLINE float canonical_float(float value)
-{
-    return value == value ? value : lp_float_from(LP_FLOAT_NAN);
-}
-
-LP_INLINE double canonical_double(double value)
-{
-    return value == value ? value : lp_double_from(UINT64_C(0x7ff8) << 48);
-}
-
 /* The two candidates differ only for zeros of both signs, and OR then gives -0. */
 LP_INLINE float least_float(float a, float b)
 {
     float least = lp_float_from(lp_float_bits(a < b ? a : b) | lp_float_bits(b < a ? b : a));
-    return canonical_float(least);
+    return lp_canonical_float(least);
 }
 
 LP_INLINE double least_double(double a, double b)
 {
     double least = lp_double_from(lp_double_bits(a < b ? a : b) | lp_double_bits(b < a ? b : a));
-    return canonical_double(least);
+    return lp_canonical_double(least);
 }
 
 /* Compilers fuse the products of a vectorized complex multiplication, whatever they are told. */
@@ -79,15 +69,15 @@ LP_INLINE double least_double(double a, double b)
 static void combine_floats(lpcoll_op op, const void *left, const void *right, void *out,
                            size_t count)
 {
-    EACH_PAIR_BY_OP(float, canonical_float(a + b), canonical_float(a * b), least_float(a, b),
-                    canonical_float(-least_float(-a, -b)));
+    EACH_PAIR_BY_OP(float, lp_canonical_float(a + b), lp_canonical_float(a * b), least_float(a, b),
+                    lp_canonical_float(-least_float(-a, -b)));
 }
 
 static void combine_doubles(lpcoll_op op, const void *left, const void *right, void *out,
                             size_t count)
 {
-    EACH_PAIR_BY_OP(double, canonical_double(a + b), canonical_double(a * b), least_double(a, b),
-                    canonical_double(-least_double(-a, -b)));
+    EACH_PAIR_BY_OP(double, lp_canonical_double(a + b), lp_canonical_double(a * b),
+                    least_double(a, b), lp_canonical_double(-least_double(-a, -b)));
 }
 
 static void combine(lpcoll_dtype dtype, lpcoll_op op, const void *left, const void *right,
@@ -102,13 +92,13 @@ static void combine(lpcoll_dtype dtype, lpcoll_op op, const void *left, const vo
         break;
     case LPCOLL_COMPLEX64:
         if (op == LPCOLL_PROD)
-            MULTIPLY_COMPLEX(float, canonical_float)
+            MULTIPLY_COMPLEX(float, lp_canonical_float)
         else
             combine_floats(op, left, right, out, 2 * count);
         break;
     case LPCOLL_COMPLEX128:
         if (op == LPCOLL_PROD)
-            MULTIPLY_COMPLEX(double, canonical_double)
+            MULTIPLY_COMPLEX(double, lp_canonical_double)
         else
             combine_doubles(op, left, right, out, 2 * count);
         break;
@@ -149,15 +139,9 @@ static void subtract(lpcoll_dtype wide, const void *left, const void *right, voi
                      size_t count)
 {
     if (wide == LPCOLL_FLOAT32)
-        EACH_PAIR(float, canonical_float(a - b));
+        EACH_PAIR(float, lp_canonical_float(a - b));
     else
-        EACH_PAIR(double, canonical_double(a - b));
-}
-
-LP_INLINE uint16_t to_bfloat16(float value)
-{
-    uint32_t bits = lp_float_bits(canonical_float(value));
-    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+        EACH_PAIR(double, lp_canonical_double(a - b));
 }
 
 static void widen_scaled(const float *in, double factor, const double *addend, double *out,
@@ -166,11 +150,11 @@ static void widen_scaled(const float *in, double factor, const double *addend, d
     if (addend) {
         INDEPENDENT for (size_t i = 0; i < count; i++)
         {
-            out[i] = canonical_double(addend[i] + in[i] * factor);
+            out[i] = lp_canonical_double(addend[i] + in[i] * factor);
         }
     } else {
         for (size_t i = 0; i < count; i++)
-            out[i] = canonical_double(in[i] * factor);
+            out[i] = lp_canonical_double(in[i] * factor);
     }
 }
 
@@ -200,15 +184,15 @@ static void convert(lpcoll_dtype from, const void *in, lpcoll_dtype to, void *ou
         widen_float16(halves, out, count);
     else if (from == LPCOLL_BFLOAT16)
         for (size_t i = 0; i < count; i++)
-            ((float *)out)[i] = lp_float_from((uint32_t)halves[i] << 16);
+            ((float *)out)[i] = lp_from_bfloat16(halves[i]);
     else if (from == LPCOLL_FLOAT64)
         for (size_t i = 0; i < count; i++)
-            ((float *)out)[i] = canonical_float((float)((const double *)in)[i]);
+            ((float *)out)[i] = lp_canonical_float((float)((const double *)in)[i]);
     else if (to == LPCOLL_FLOAT16)
         narrow_float16(floats, out, count);
     else if (to == LPCOLL_BFLOAT16)
         for (size_t i = 0; i < count; i++)
-            ((uint16_t *)out)[i] = to_bfloat16(floats[i]);
+            ((uint16_t *)out)[i] = lp_to_bfloat16(floats[i]);
     else
         widen_scaled(floats, 1, NULL, out, count);
 }
@@ -217,11 +201,11 @@ static void divide(lpcoll_dtype wide, const void *in, double divisor, void *out,
 {
     const void *left = in, *right = in;
     if (wide == LPCOLL_FLOAT64)
-        EACH_PAIR(double, ((void)b, canonical_double(a / divisor)));
+        EACH_PAIR(double, ((void)b, lp_canonical_double(a / divisor)));
     else if ((float)divisor == divisor)
-        EACH_PAIR(float, ((void)b, canonical_float(a / (float)divisor)));
+        EACH_PAIR(float, ((void)b, lp_canonical_float(a / (float)divisor)));
     else
-        EACH_PAIR(float, ((void)b, canonical_float((float)(a / divisor))));
+        EACH_PAIR(float, ((void)b, lp_canonical_float((float)(a / divisor))));
 }
 
 LP_INLINE double wide_value(lpcoll_dtype wide, const void *values, size_t i)
@@ -252,7 +236,7 @@ LP_INLINE double sum_squares_as(lpcoll_dtype wide, const void *values, double fa
         double value = wide_value(wide, values, i) * factor;
         total += value * value;
     }
-    return canonical_double(total);
+    return lp_canonical_double(total);
 }
 
 static double sum_squares(lpcoll_dtype wide, const void *values, double factor, size_t count)
@@ -269,7 +253,7 @@ static double narrow_scaled(const double *in, double factor, float *out, size_t 
         size_t length = LP_MIN(count - first, (size_t)ACCUMULATORS);
         for (size_t i = 0; i < length; i++) {
             double value = in[first + i] * factor;
-            out[first + i] = canonical_float((float)value);
+            out[first + i] = lp_canonical_float((float)value);
             double square = (value - (float)value) * (value - (float)value);
             sums[i] += lp_double_from(lp_double_bits(square) & -(uint64_t)(square < INFINITY));
         }
@@ -297,23 +281,17 @@ static double max_finite(lpcoll_dtype wide, const void *values, size_t count)
     return lp_double_from((uint64_t)peak);
 }
 
-LP_INLINE float finite_or_zero(float value)
-{
-    uint32_t bits = lp_float_bits(value);
-    return lp_float_from(bits & -(uint32_t)((bits & LP_FLOAT_INF) != LP_FLOAT_INF));
-}
-
 static void residual_keep(lpcoll_dtype wide, const void *values, const void *rounded, double factor,
                           float *residual, size_t count)
 {
     if (wide == LPCOLL_FLOAT32) {
         const float *before = values, *after = rounded;
         for (size_t i = 0; i < count; i++)
-            residual[i] = finite_or_zero(residual[i] + (before[i] - after[i]) * (float)factor);
+            residual[i] = lp_residual_with(residual[i], before[i] - after[i], (float)factor);
     } else {
         const double *before = values, *after = rounded;
         for (size_t i = 0; i < count; i++)
-            residual[i] = finite_or_zero((float)(residual[i] + (before[i] - after[i]) * factor));
+            residual[i] = lp_finite_or_zero((float)(residual[i] + (before[i] - after[i]) * factor));
     }
 }
 

@@ -1,0 +1,199 @@
+/* One block of `adaptive`, on a processor or a GPU. It is coded as it is or after a Hadamard
+ * rotation, whichever has the lower peak, on a uniform grid with a width of its own. */
+#ifndef LP_CODEC_KERNELS_ADAPTIVE_BLOCK_H
+#define LP_CODEC_KERNELS_ADAPTIVE_BLOCK_H
+
+#include "codec/kernels/lanes.h"
+
+enum {
+    BLOCK_VECTORS = LP_ADAPTIVE_BLOCK / LANES,
+    INTERLEAVED = LANES >= 4 ? LANES / 4 : 1,
+    LARGEST_SCALE = LP_FLOAT_MAX >> LP_SCALE_SHIFT,
+    ROTATION_LIMIT = (127 + 118) << 23, /* from this peak up, rotating back could overflow */
+    LEAST_WIDTH_WITH_ZERO = 4,
+};
+
+/* The rotation's factors from position `at` of a block on: 1 / sqrt(32), with signs that spread a
+ * constant or alternating block evenly. */
+LP_INLINE vfloat rotation_factors(size_t at)
+{
+    vint signs = (vint)((vuint)all_ints(0x121d47b7) << (vuint)(lane_numbers() + (int32_t)at));
+    return flip_signs(all_floats(0x1.6a09e6p-3F), signs);
+}
+
+/* The Walsh-Hadamard transform of each of `blocks` blocks. It is its own inverse, times 32. */
+LP_INLINE void hadamard(vfloat *vectors, int blocks)
+{
+    int count = blocks * BLOCK_VECTORS, pairs = count / 2;
+    UNROLLED for (int stride = 1; stride < LANES; stride *= 2)
+    {
+        vint upper = mask_of((lane_numbers() & stride) != 0);
+        UNROLLED for (int i = 0; i < count; i++)
+        {
+            vectors[i] = swap_lanes(vectors[i], stride) + flip_signs(vectors[i], upper);
+        }
+    }
+    UNROLLED for (int stride = 1; stride < BLOCK_VECTORS; stride *= 2)
+    {
+        UNROLLED for (int pair = 0; pair < pairs; pair++)
+        {
+            int i = pair + (pair & -stride);
+            vfloat lower = vectors[i], upper = vectors[i + stride];
+            vectors[i] = lower + upper;
+            vectors[i + stride] = lower - upper;
+        }
+    }
+}
+
+/* One transform is a long chain of dependent steps, so INTERLEAVED blocks go side by side. */
+LP_INLINE void adaptive_rotate(const float *values, float *rotated)
+{
+    vfloat vectors[INTERLEAVED * BLOCK_VECTORS];
+    for (size_t i = 0; i < LP_LENGTH(vectors); i++)
+        vectors[i] = load(values + i * LANES) * rotation_factors(i % BLOCK_VECTORS * LANES);
+    hadamard(vectors, INTERLEAVED);
+    for (size_t i = 0; i < LP_LENGTH(vectors); i++)
+        store(rotated + i * LANES, vectors[i]);
+}
+
+struct adaptive_choice {
+    vint scale, peak; /* both 0 for a block that is not finite */
+    vint symbol;      /* as if the top scale were the largest that there is */
+};
+
+/* How to code blocks whose largest magnitudes have the bits `plain`, and `turned` once rotated. */
+LP_INLINE struct adaptive_choice adaptive_choose(vint plain, vint turned)
+{
+    vint rotates = mask_of(turned < plain) & mask_of(plain < ROTATION_LIMIT);
+    vint finite = mask_of(plain < LP_FLOAT_INF), coded = finite & mask_of(plain != 0);
+    vint scale = ((select_int(rotates, turned, plain) - 1) >> LP_SCALE_SHIFT) + 1;
+    scale = min_int(scale, all_ints(LARGEST_SCALE)) & coded;
+    vint symbol = 2 + 2 * (LARGEST_SCALE - scale) - rotates;
+    return (struct adaptive_choice){scale, plain & finite,
+                                    select_int(coded, symbol, ~finite & LP_SYMBOL_NAN)};
+}
+
+LP_INLINE vint adaptive_final_symbol(vint chosen, int32_t top_scale)
+{
+    return chosen - (2 * (LARGEST_SCALE - top_scale) & mask_of(chosen > LP_SYMBOL_NAN));
+}
+
+LP_INLINE int32_t adaptive_symbol_width(int32_t largest_symbol)
+{
+    int32_t width = 0;
+    while (largest_symbol >> width)
+        width++;
+    return width;
+}
+
+/* The widths of the batch of blocks at `first`. Each octave of scale is worth a bit, so that all
+ * blocks have about the same step. */
+LP_INLINE vint adaptive_widths(const struct lp_adaptive_plan *plan, vint symbol, size_t first)
+{
+    vint rank = (symbol & ~1) * (LP_LEVELS_PER_SCALE / 2) + (lane_numbers() + (int32_t)first);
+    vint width = (plan->level + LP_LEVELS_PER_SCALE - rank) >> LP_LEVEL_SHIFT;
+    width = min_int(max_int(width, all_ints(plan->least_width)), all_ints(LP_ADAPTIVE_MAX_WIDTH));
+    return width & mask_of(symbol > LP_SYMBOL_NAN);
+}
+
+/* The grids of a batch of blocks: a code stands for (code - middle) * step. */
+struct adaptive_grids {
+    int32_t width[LANES];
+    float step[LANES], middle[LANES], last[LANES];
+};
+
+LP_INLINE struct adaptive_grids adaptive_grids_at(const struct lp_adaptive_plan *plan, vint symbol,
+                                                  size_t first, enum lp_rounding rounding)
+{
+    vint width = adaptive_widths(plan, symbol, first);
+    vint top_bits = max_int(plan->top_scale + 1 - (symbol >> 1), all_ints(0));
+    vfloat scale =
+        from_bits(shift_left(min_int(top_bits, all_ints(LARGEST_SCALE)), LP_SCALE_SHIFT));
+
+    /* Where it costs little, a block that is not rotated gives up a code to keep its zeros. */
+    vint keeps_zeros = mask_of((symbol & 1) == 0) & mask_of(width >= LEAST_WIDTH_WITH_ZERO);
+    vfloat last = to_float((all_ints(1) << width) - 1 + keeps_zeros), middle = last * 0.5F;
+
+    /* Random rounding is unbiased only if the outer codes reach the scale. Rounding to nearest
+     * may end half a step short of it, and narrow grids do best to clip a little too. */
+    vfloat reach = all_floats(1), steps = max_float(middle, all_floats(0.5F));
+    if (rounding == LP_NEAREST) {
+        steps = middle + 0.5F;
+        reach = select_float(mask_of(width == 4), all_floats(0.984375F), reach);
+        reach = select_float(mask_of(width == 3), all_floats(0.9375F), reach);
+        reach = select_float(mask_of(width == 2), all_floats(0.84375F), reach);
+        reach = select_float(mask_of(width == 1), all_floats(0.71875F), reach);
+    }
+    vint step = min_int(bits_of(scale * (reach / steps)), all_ints(LP_FLOAT_MAX));
+
+    struct adaptive_grids grids;
+    store_ints(grids.width, width);
+    store(grids.step, from_bits(max_int(step, all_ints(LP_FLOAT_MIN_NORMAL))));
+    store(grids.middle, middle);
+    store(grids.last, last);
+    return grids;
+}
+
+/* Rounds block `lane` of a batch, which starts at position `start`. Returns its squared errors, in
+ * steps. */
+LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t lane,
+                                      float inverse, enum lp_rounding rounding, uint64_t noise,
+                                      const float *values, size_t start, vint *codes)
+{
+    float middle = grids->middle[lane], last = grids->last[lane];
+    vfloat squares[BLOCK_VECTORS];
+    for (size_t i = 0; i < BLOCK_VECTORS; i++) {
+        size_t at = start + i * LANES;
+        vfloat steps = load(values + at) * inverse + middle, random = uniform(noise, at);
+        vfloat within = min_float(max_float(steps, all_floats(0)), all_floats(last));
+        codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
+        vfloat error = to_float(codes[i]) - steps;
+        if (rounding == LP_DITHER)
+            error += dither_offset(random);
+        squares[i] = i ? squares[i - 1] + error * error : error * error;
+    }
+    return squares[BLOCK_VECTORS - 1];
+}
+
+/* The values of block `lane` of a batch, which starts at position `start`, as they were coded. */
+LP_INLINE void adaptive_decode_block(const struct adaptive_grids *grids, size_t lane,
+                                     enum lp_rounding rounding, uint64_t noise,
+                                     const uint8_t *codes, size_t start, float *block)
+{
+    int width = grids->width[lane];
+    float middle = grids->middle[lane], step = grids->step[lane];
+    for (size_t first = 0; first < LP_ADAPTIVE_BLOCK; first += LP_GROUP) {
+        vint group[GROUP_VECTORS];
+        unpack_group(codes + first / 8 * (size_t)width, width, group);
+        for (size_t i = 0; i < GROUP_VECTORS; i++) {
+            vfloat steps = to_float(group[i]) - middle;
+            if (rounding == LP_DITHER)
+                steps += dither_offset(uniform(noise, start + first + i * LANES));
+            store(block + first + i * LANES, steps * step);
+        }
+    }
+}
+
+LP_INLINE void adaptive_rotate_back(float *values)
+{
+    vfloat block[BLOCK_VECTORS];
+    for (size_t i = 0; i < BLOCK_VECTORS; i++)
+        block[i] = load(values + i * LANES);
+    hadamard(block, 1);
+    for (size_t i = 0; i < BLOCK_VECTORS; i++)
+        store(values + i * LANES, block[i] * rotation_factors(i * LANES));
+}
+
+/* Delivers a block that has been decoded and rotated back, to position `at`. */
+LP_INLINE void adaptive_deliver(const float *block, int32_t symbol, float limit,
+                                const float *addend, float *out, size_t at)
+{
+    if (symbol == LP_SYMBOL_NAN) {
+        deliver_constant(lp_float_from(LP_FLOAT_NAN), addend, out, at, at + LP_ADAPTIVE_BLOCK);
+        return;
+    }
+    for (size_t i = 0; i < LP_ADAPTIVE_BLOCK; i += LANES)
+        deliver(clamp(load(block + i), limit), addend, out, at + i);
+}
+
+#endif
