@@ -3,8 +3,6 @@
 
 #include "codec/packed.h"
 
-enum { SCALE_BYTES = 2 };
-
 static unsigned match(const char *name, struct lp_codec *codec)
 {
     if (strncmp(name, "int", 3) != 0)
@@ -19,21 +17,21 @@ static unsigned match(const char *name, struct lp_codec *codec)
 
 static size_t bound(const struct lp_codec *codec, size_t count)
 {
-    return lp_packed_bound(codec, SCALE_BYTES, count);
+    return lp_packed_bound(codec, LP_INTEGER_SCALE_BYTES, count);
 }
 
 static size_t encode(const struct lp_codec *codec, const struct lp_pass *pass, const float *values,
                      uint8_t *payload, double *squared_error)
 {
-    return lp_packed_encode(codec, SCALE_BYTES, codec->kernels->integer_encode, pass, values,
-                            payload, squared_error);
+    return lp_packed_encode(codec, LP_INTEGER_SCALE_BYTES, codec->kernels->integer_encode, pass,
+                            values, payload, squared_error);
 }
 
 static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
                      const uint8_t *payload, size_t bytes, const float *addend, float *out)
 {
-    return lp_packed_decode(codec, SCALE_BYTES, codec->kernels->integer_decode, pass, payload,
-                            bytes, addend, out);
+    return lp_packed_decode(codec, LP_INTEGER_SCALE_BYTES, codec->kernels->integer_decode, pass,
+                            payload, bytes, addend, out);
 }
 
 const struct lp_family lp_integer_family = {"int2 to int16", match, bound, encode, decode};

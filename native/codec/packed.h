@@ -5,6 +5,8 @@
 #include "codec/family.h"
 #include "codec/kernels/kernels.h"
 
+enum { LP_INTEGER_SCALE_BYTES = 2 };
+
 struct lp_packed_sizes {
     size_t codes, scales; /* bytes of each */
 };

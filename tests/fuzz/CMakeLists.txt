@@ -6,6 +6,7 @@ add_compile_options(-gline-tables-only -O1
   -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=fuzzer,address,undefined)
 set(CMAKE_BUILD_TYPE None)
+set(LPCOLL_CUDA OFF CACHE STRING "")
 add_subdirectory(../.. lpcoll EXCLUDE_FROM_ALL)
 
 foreach(name codec_string payload frames)

@@ -11,9 +11,8 @@
 bool emulator_has_kernel(const char *name);
 
 /* Returns when the whole grid has run. It aborts if there is no such kernel, if threads disagree
- * on a barrier, or if they write beyond their shared memory. */
-void emulator_launch(const char *name, unsigned blocks, size_t shared_bytes,
-                     const struct lp_job_list *list);
+ * on a barrier, or if they reach beyond their shared memory. */
+void emulator_launch(const char *name, unsigned blocks, size_t shared_bytes, const void *parameter);
 
 /* The order in which threads run between barriers. A kernel without races does not notice. */
 enum emulator_order { EMULATOR_ASCENDING, EMULATOR_DESCENDING, EMULATOR_SHUFFLED };

@@ -10,6 +10,15 @@
 /* For what must be inlined to be fast: its arguments are often constants. */
 #define LP_INLINE static inline LP_PORTABLE __attribute__((always_inline, unused))
 
+/* For short loops whose counter must become a constant. */
+#ifdef __CUDACC__
+#define UNROLLED _Pragma("unroll")
+#define NOT_UNROLLED _Pragma("unroll 1")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+#endif
+
 enum {
     LP_FLOAT_MIN_NORMAL = 0x00800000,
     LP_FLOAT_MAX = 0x7f7fffff,

@@ -19,15 +19,6 @@
 
 enum { GROUP_VECTORS = LP_GROUP / LANES, PREFETCH_VALUES = 2048 };
 
-/* For short loops whose counter must become a constant. */
-#ifdef __CUDACC__
-#define UNROLLED _Pragma("unroll")
-#define NOT_UNROLLED _Pragma("unroll 1")
-#else
-#define UNROLLED _Pragma("GCC unroll 16")
-#define NOT_UNROLLED _Pragma("GCC unroll 1")
-#endif
-
 LP_INLINE vfloat load(const float *values)
 {
     vfloat v;

@@ -2,25 +2,8 @@
 #ifndef LP_CODEC_KERNELS_SCALAR_H
 #define LP_CODEC_KERNELS_SCALAR_H
 
-#include "base/util.h"
 #include "codec/kernels/bit_stream.h"
-#include "codec/kernels/float_bits.h"
-#include "codec/kernels/kernels.h"
-
-enum { LANES = 1 };
-typedef float vfloat;
-typedef int32_t vint;
-typedef uint32_t vuint;
-
-LP_INLINE vint mask_of(vint comparison)
-{
-    return -comparison;
-}
-
-LP_INLINE vfloat to_float(vint v)
-{
-    return (float)v;
-}
+#include "codec/kernels/one_lane.h"
 
 LP_INLINE vint to_nearest(vfloat v)
 {
@@ -31,21 +14,6 @@ LP_INLINE vint to_nearest(vfloat v)
 LP_INLINE vint to_truncated(vfloat v)
 {
     return (int32_t)v;
-}
-
-LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
-{
-    return mask ? chosen : otherwise;
-}
-
-LP_INLINE vint min_int(vint a, vint b)
-{
-    return LP_MIN(a, b);
-}
-
-LP_INLINE vint max_int(vint a, vint b)
-{
-    return LP_MAX(a, b);
 }
 
 LP_INLINE vfloat min_float(vfloat a, vfloat b)
@@ -66,12 +34,6 @@ LP_INLINE vfloat load_float16(const uint16_t *halves)
 LP_INLINE void store_float16(uint16_t *halves, vfloat v)
 {
     *halves = lp_to_float16(v);
-}
-
-LP_INLINE vfloat swap_lanes(vfloat v, int stride)
-{
-    (void)stride;
-    return v;
 }
 
 LP_INLINE void pack_groups(const vint *codes, int groups, int width, uint8_t *bytes)

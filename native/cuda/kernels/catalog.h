@@ -5,6 +5,8 @@
 #include "codec/codec.h"
 #include "cuda/kernels/job.h"
 
+#define LP_CUDA_ARCHITECTURES "sm_80, sm_90, and PTX for later cards"
+
 enum {
     LP_CUDA_MAX_KERNELS = 8,
     /* What every card from sm_80 on grants a block, once the function's limit is raised to it. */

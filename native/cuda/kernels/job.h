@@ -36,8 +36,8 @@ struct lp_job {
     float headroom; /* 0 or 1 for none */
     uint64_t input, residual;
 
-    /* 2. A payload is added to them or, if there is no input, becomes them. If it is malformed or
-     *    has the wrong size for its form, the job ends here. */
+    /* 2. A payload is added to them or, if there is no input, becomes them. If it is malformed, or
+     * has a size that no encoder gives it, the job ends here. */
     uint64_t heard, heard_key; /* keys are as in lp_tile */
     uint32_t heard_bytes;
 
@@ -73,10 +73,23 @@ struct lp_job_codec {
     uint32_t code_capacity; /* bytes of shared memory for a tile's codes */
 };
 
-/* The one parameter of every kernel, passed by value. */
+/* The one parameter of a codec's kernel, passed by value. */
 struct lp_job_list {
     uint64_t jobs, reports; /* the device's addresses of two arrays, indexed by thread block */
     struct lp_job_codec codec;
+};
+
+#define LP_STRIDED_COPY_KERNEL "lp_copy_strided"
+enum { LP_MAX_DIMENSIONS = 16 };
+
+/* The parameter of that kernel, which takes any number of blocks and no shared memory. */
+struct lp_strided_copy {
+    uint64_t to, from;   /* the first items; every item is aligned to its size */
+    uint64_t count;      /* the product of the shape */
+    uint32_t item_bytes; /* 1, 2, 4, 8 or 16 */
+    uint32_t dimensions;
+    uint64_t shape[LP_MAX_DIMENSIONS];
+    int64_t to_strides[LP_MAX_DIMENSIONS], from_strides[LP_MAX_DIMENSIONS]; /* in bytes */
 };
 
 #endif

@@ -1,0 +1,190 @@
+/* The stages of `adaptive`. Each thread has one block, which it rotates in its registers. */
+#ifndef LP_CUDA_KERNELS_ADAPTIVE_H
+#define LP_CUDA_KERNELS_ADAPTIVE_H
+
+#include <assert.h>
+
+#include "codec/kernels/adaptive_block.h"
+#include "cuda/kernels/payload.h"
+
+static_assert((int)LP_JOB_THREADS == (int)LP_ADAPTIVE_BLOCKS, "a thread for each block");
+static_assert(LP_WARP * LP_GROUP == LP_ADAPTIVE_BLOCKS, "one warp packs all symbols");
+
+LP_INLINE struct lp_adaptive_memory *adaptive_memory(void)
+{
+    return (struct lp_adaptive_memory *)after_codes();
+}
+
+LP_INLINE uint32_t own_start(void)
+{
+    return thread_index() * LP_ADAPTIVE_BLOCK;
+}
+
+/* Where this thread's codes start, and where all end. */
+LP_INLINE struct running_sum place_codes(const struct lp_adaptive_plan *plan, int32_t symbol)
+{
+    return block_running_sum(adaptive_widths(plan, symbol, thread_index()) * LP_BYTES_PER_WIDTH);
+}
+
+/* The symbol of this thread's block, from the payload in shared memory. */
+LP_INLINE int32_t own_symbol(const struct lp_adaptive_plan *plan)
+{
+    if (thread_index() >= plan->count)
+        return LP_SYMBOL_ZERO;
+    uint32_t bit = thread_index() * plan->symbol_width;
+    const uint16_t *halves = adaptive_memory()->packed_symbols + bit / 16;
+    uint32_t window = halves[0] | (uint32_t)halves[1] << 16;
+    return (int32_t)(window >> bit % 16 & ((1U << plan->symbol_width) - 1));
+}
+
+/* ---- Encoding ---- */
+
+/* Starts the plan, and sets the symbols. */
+LP_INLINE void survey(struct lp_adaptive_plan *plan)
+{
+    struct adaptive_choice choice = {0, 0, LP_SYMBOL_ZERO};
+    plan->count = lp_divide_up(tile_count(), LP_ADAPTIVE_BLOCK);
+    if (thread_index() < plan->count) {
+        float block[LP_ADAPTIVE_BLOCK];
+        read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
+        int32_t plain = batch_peaks(block, 0, LP_ADAPTIVE_BLOCK, LP_ADAPTIVE_BLOCK);
+        adaptive_rotate(block, block);
+        choice =
+            adaptive_choose(plain, batch_peaks(block, 0, LP_ADAPTIVE_BLOCK, LP_ADAPTIVE_BLOCK));
+    }
+    plan->top_scale = block_max(choice.scale);
+    plan->limit = from_bits(block_max(choice.peak));
+    int32_t symbol = adaptive_final_symbol(choice.symbol, plan->top_scale);
+    adaptive_memory()->symbols[thread_index()] = symbol;
+    plan->symbol_width = adaptive_symbol_width(block_max(symbol));
+}
+
+LP_INLINE size_t warp_code_bytes(const struct lp_adaptive_plan *plan, const int32_t *symbols)
+{
+    int32_t widths = 0;
+    UNROLLED for (uint32_t i = 0; i < LP_ADAPTIVE_BLOCKS / LP_WARP; i++)
+    {
+        uint32_t block = i * LP_WARP + lane_index();
+        widths += adaptive_widths(plan, symbols[block], block);
+    }
+    return (size_t)warp_sum(widths) * LP_BYTES_PER_WIDTH;
+}
+
+/* Completes the plan, and stores it as the start of the payload. Each probe of the search depends
+ * on the last, so one warp makes them all and needs no barriers. */
+LP_INLINE void complete_plan(struct lp_adaptive_plan *plan)
+{
+    struct lp_adaptive_memory *memory = adaptive_memory();
+    if (warp_index() == 0) {
+        lp_adaptive_fit_size(plan, memory->symbols, job_codec()->bits, tile_count(),
+                             warp_code_bytes);
+        if (thread_index() == 0)
+            memory->header = lp_adaptive_header_of(plan, job_rounding());
+        pack_groups(memory->symbols + lane_index() * LP_GROUP, 1, plan->symbol_width,
+                    (uint8_t *)(memory->packed_symbols + lane_index() * plan->symbol_width));
+    }
+    sync_block();
+}
+
+/* The plan of the payload in shared memory, whose header is known to be sound. */
+LP_INLINE struct lp_adaptive_plan stored_plan(void)
+{
+    struct lp_adaptive_plan plan;
+    lp_adaptive_read_header(adaptive_memory()->header, tile_count(), SIZE_MAX, &plan);
+    return plan;
+}
+
+/* Returns the block's squared error. */
+LP_INLINE double encode_own_block(const struct lp_adaptive_plan *plan, int32_t symbol,
+                                  enum lp_rounding rounding, uint8_t *codes)
+{
+    struct adaptive_grids grids = adaptive_grids_at(plan, symbol, thread_index(), rounding);
+    if (grids.width[0] == 0)
+        return 0;
+    float inverse = 1 / grids.step[0], block[LP_ADAPTIVE_BLOCK];
+    read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
+    if (symbol & 1)
+        adaptive_rotate(block, block);
+    int32_t rounded[LP_ADAPTIVE_BLOCK];
+    float squares = adaptive_round_block(&grids, 0, inverse, rounding,
+                                         run_noise(block_memory()->job.made_key, own_start()),
+                                         block, 0, rounded);
+    pack_groups(rounded, LP_ADAPTIVE_BLOCK / LP_GROUP, grids.width[0], codes);
+    struct errors errors = {{0}};
+    add_batch_errors(&errors, &squares, grids.step[0]);
+    return total_error(&errors);
+}
+
+STAGE struct encoded adaptive_encode(void)
+{
+    struct lp_adaptive_plan plan;
+    survey(&plan);
+    complete_plan(&plan);
+    plan = stored_plan();
+    int32_t symbol = own_symbol(&plan);
+    struct running_sum place = place_codes(&plan, symbol);
+    uint8_t *codes = shared_codes() + place.before;
+    double squared_error = job_rounding() == LP_NEAREST
+                               ? encode_own_block(&plan, symbol, LP_NEAREST, codes)
+                               : encode_own_block(&plan, symbol, job_rounding(), codes);
+    squared_error = block_sum_doubles(squared_error); /* it has the barrier */
+
+    uint64_t made = block_memory()->job.made;
+    uint32_t offset = lp_adaptive_codes_offset(&plan);
+    block_copy(global_memory(made), adaptive_memory(), offset);
+    block_copy(global_memory(made + offset), shared_codes(), place.total);
+    return (struct encoded){squared_error, offset + place.total};
+}
+
+/* ---- Decoding ---- */
+
+STAGE bool adaptive_fetch(void)
+{
+    struct lp_adaptive_memory *memory = adaptive_memory();
+    const uint8_t *payload = global_memory(block_memory()->job.heard);
+    uint32_t bytes = block_memory()->job.heard_bytes;
+    if (bytes < sizeof memory->header || bytes > lp_adaptive_bound(job_codec()->bits, tile_count()))
+        return false;
+    block_copy(memory, payload,
+               LP_MIN(bytes, sizeof memory->header + sizeof memory->packed_symbols));
+    sync_block();
+    struct lp_adaptive_plan plan;
+    if (!lp_adaptive_read_header(memory->header, tile_count(), bytes, &plan))
+        return false;
+
+    uint32_t offset = lp_adaptive_codes_offset(&plan);
+    block_copy(shared_codes(), payload + offset, bytes - offset);
+    /* This has the barrier that the copy needs. */
+    return offset + place_codes(&plan, own_symbol(&plan)).total == bytes;
+}
+
+LP_INLINE void decode_own_block(const struct lp_adaptive_plan *plan, int32_t symbol,
+                                enum lp_rounding rounding, uint64_t key, const uint8_t *codes,
+                                float *block)
+{
+    struct adaptive_grids grids = adaptive_grids_at(plan, symbol, thread_index(), rounding);
+    adaptive_decode_block(&grids, 0, rounding, run_noise(key, own_start()), codes, 0, block);
+}
+
+STAGE void adaptive_decode(uint64_t key, enum landing landing)
+{
+    struct lp_adaptive_plan plan = stored_plan();
+    int32_t symbol = own_symbol(&plan);
+    const uint8_t *codes = shared_codes() + place_codes(&plan, symbol).before;
+    if (thread_index() < plan.count) {
+        float block[LP_ADAPTIVE_BLOCK] = {0};
+        if (adaptive_widths(&plan, symbol, thread_index()) > 0) {
+            if (job_rounding() == LP_NEAREST)
+                decode_own_block(&plan, symbol, LP_NEAREST, key, codes, block);
+            else
+                decode_own_block(&plan, symbol, job_rounding(), key, codes, block);
+            if (symbol & 1)
+                adaptive_rotate_back(block);
+        }
+        adaptive_deliver(block, symbol, plan.limit, NULL, block, 0);
+        land_run(own_start(), LP_ADAPTIVE_BLOCK, block, landing);
+    }
+    sync_block();
+}
+
+#endif

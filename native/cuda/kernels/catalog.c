@@ -1,0 +1,77 @@
+#include "cuda/kernels/catalog.h"
+
+#include "cuda/kernels/memory.h"
+
+#ifdef LP_CUDA_FATBIN
+
+__asm__(".pushsection .rodata\n"
+        ".globl lp_cuda_fatbin, lp_cuda_fatbin_bytes\n"
+        ".hidden lp_cuda_fatbin, lp_cuda_fatbin_bytes\n"
+        ".balign 64\n"
+        "lp_cuda_fatbin: .incbin \"" LP_CUDA_FATBIN "\"\n"
+        "1: .balign 4\n"
+        "lp_cuda_fatbin_bytes: .long 1b - lp_cuda_fatbin\n"
+        ".popsection");
+extern const char lp_cuda_fatbin[] __attribute__((visibility("hidden")));
+extern const uint32_t lp_cuda_fatbin_bytes __attribute__((visibility("hidden")));
+
+const void *lp_cuda_image(void)
+{
+    return lp_cuda_fatbin_bytes > 0 ? lp_cuda_fatbin : NULL; /* it is empty if nvcc failed */
+}
+
+#else
+
+const void *lp_cuda_image(void)
+{
+    return NULL;
+}
+
+#endif
+
+static const struct {
+    const struct lp_family *family;
+    const char *name;
+} kernels[] = {
+    {&lp_integer_family, "lp_integer_jobs"},
+    {&lp_minifloat_family, "lp_minifloat_jobs"},
+    {&lp_adaptive_family, "lp_adaptive_jobs"},
+};
+
+static bool is_served(const struct lp_codec *codec, lpcoll_dtype value)
+{
+    bool sums_in_float32 =
+        value == LPCOLL_FLOAT32 || value == LPCOLL_FLOAT16 || value == LPCOLL_BFLOAT16;
+    bool is_one_pass = !codec->exact && codec->tolerance == 0 && codec->refine == 0;
+    return sums_in_float32 && is_one_pass && !codec->aps && codec->width <= LP_CUDA_MAX_WIDTH &&
+           codec->block <= LP_CUDA_MAX_BLOCK;
+}
+
+bool lp_cuda_kernel_for(const struct lp_codec *codec, lpcoll_dtype value,
+                        struct lp_cuda_kernel *kernel)
+{
+    size_t index = 0;
+    while (index < LP_LENGTH(kernels) && kernels[index].family != codec->family)
+        index++;
+    if (index == LP_LENGTH(kernels) || !is_served(codec, value))
+        return false;
+
+    size_t bound = lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES);
+    bool is_adaptive = codec->family == &lp_adaptive_family;
+    size_t codes = is_adaptive ? lp_round_up(bound, 16) : LP_TILE_VALUES / 8 * (size_t)codec->width;
+    size_t rest = is_adaptive ? sizeof(struct lp_adaptive_memory) : lp_round_up(bound - codes, 16);
+    *kernel = (struct lp_cuda_kernel){
+        .name = kernels[index].name,
+        .index = (int)index,
+        .shared_bytes = sizeof(struct lp_block_memory) + codes + rest,
+        .codec = {.bits = codec->bits,
+                  .seed = codec->seed,
+                  .block = codec->block,
+                  .width = codec->width,
+                  .mantissa_bits = codec->mantissa_bits,
+                  .scaling = codec->scaling,
+                  .rounding = codec->rounding,
+                  .code_capacity = codes},
+    };
+    return true;
+}

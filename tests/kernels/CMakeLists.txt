@@ -1,0 +1,9 @@
+# The CUDA kernels, compiled for the host. `make test-cuda` runs their test.
+add_library(emulator STATIC emulator.c fibers.c)
+target_link_libraries(emulator PUBLIC settings)
+target_include_directories(emulator PUBLIC ..)
+# Shared memory has many types. Fortified longjmp refuses to change stacks.
+target_compile_options(emulator PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE)
+
+add_executable(test_kernels test_kernels.c)
+target_link_libraries(test_kernels PRIVATE core emulator)
