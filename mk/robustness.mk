@@ -16,11 +16,16 @@ SANITIZE_thread := -O0 -fsanitize=thread
 # The other tests have one thread, in which ThreadSanitizer can find nothing.
 SANITIZED_TESTS_thread := --tests-regex 'engine|transport'
 
-.PHONY: test-faults test-sanitizers sanitize-address sanitize-thread fuzz fuzzers $(FUZZ_TARGETS) \
-    soak test-soak
+LARGE_JOB_TESTS := tests/faults/slow/test_large_jobs.py
+
+.PHONY: test-faults test-large-jobs test-sanitizers sanitize-address sanitize-thread fuzz fuzzers \
+    $(FUZZ_TARGETS) soak test-soak
 
 test-faults: build $(VENV)/.extra-test ## Test long outages, 64 ranks and 2^31 elements
-	python -m pytest tests/faults/slow
+	python -m pytest tests/faults/slow --ignore $(LARGE_JOB_TESTS)
+
+test-large-jobs: build $(VENV)/.extra-test ## Test groups of hosts and late links, on up to 137 ranks
+	python -m pytest $(LARGE_JOB_TESTS)
 
 test-sanitizers: sanitize-address sanitize-thread ## Run the C tests under ASan, UBSan and TSan
 

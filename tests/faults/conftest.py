@@ -1,2 +1,2 @@
-# `make test-faults` names this folder.
+# `make test-faults` and `make test-large-jobs` run this folder.
 collect_ignore = ["slow"]
