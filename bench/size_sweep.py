@@ -59,24 +59,26 @@ def plot(path: str, sweeps: dict[str, list[Run]]) -> None:
     """Draw each codec's speed against the size."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(9, 3.7), layout="constrained")
     panels = figure.subplots(1, len(sweeps), squeeze=False, sharey=True)[0]
     for axes, (title, runs) in zip(panels, sweeps.items(), strict=True):
         for codec, standings in by_codec(runs).items():
             sizes = [standing.ours["bytes"] for standing in standings]
             speeds = [standing.speed for standing in standings]
             axes.plot(speeds, "o-", markersize=4, label=codec)
-        axes.set_xticks(range(0, len(sizes), 2), map(format_size, sizes[::2]))
+        ticks = sorted({0, *range(len(sizes) - 1, 0, -4)})
+        axes.set_xticks(ticks, [format_size(sizes[tick]) for tick in ticks])
         axes.set(title=f"{title}, 2 ranks", xlabel="bytes of float32")
         axes.set_yscale("log", base=2)
-        axes.yaxis.set_major_formatter("{x:g}x")
+        axes.yaxis.set_major_formatter("{x:.3g}x")
         axes.axhline(1, color="0.3", linewidth=1)
         axes.grid(alpha=0.3)
     limits = panels[0].get_ylim()
     for axes in panels:
         axes.axhspan(limits[0], 1, color="0.92", zorder=0, label="slower than the peer")
     panels[0].set(ylabel="speed against the best peer", ylim=limits)
-    panels[0].legend(frameon=False)
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=len(legend[0]), frameon=False)
     figure.savefig(path, dpi=100)
 
 
