@@ -137,7 +137,11 @@ LP_INLINE void adaptive_decode_as(const struct lp_adaptive_plan *plan, const int
         for (size_t block = start; block < end; block++) {
             size_t at = block * LP_ADAPTIVE_BLOCK;
             const float *values = run + (block - start) * LP_ADAPTIVE_BLOCK;
-            adaptive_deliver(values, symbols[block], limit, addend, out, at);
+            if (symbols[block] == LP_SYMBOL_NAN)
+                deliver_constant(lp_float_from(LP_FLOAT_NAN), addend, out, at,
+                                 at + LP_ADAPTIVE_BLOCK);
+            else
+                adaptive_deliver(values, limit, addend, out, at);
         }
     }
 }

@@ -184,14 +184,10 @@ LP_INLINE void adaptive_rotate_back(float *values)
         store(values + i * LANES, block[i] * rotation_factors(i * LANES));
 }
 
-/* Delivers a block that has been decoded and rotated back, to position `at`. */
-LP_INLINE void adaptive_deliver(const float *block, int32_t symbol, float limit,
-                                const float *addend, float *out, size_t at)
+/* Delivers a finite block that has been decoded and rotated back, to position `at`. */
+LP_INLINE void adaptive_deliver(const float *block, float limit, const float *addend, float *out,
+                                size_t at)
 {
-    if (symbol == LP_SYMBOL_NAN) {
-        deliver_constant(lp_float_from(LP_FLOAT_NAN), addend, out, at, at + LP_ADAPTIVE_BLOCK);
-        return;
-    }
     for (size_t i = 0; i < LP_ADAPTIVE_BLOCK; i += LANES)
         deliver(clamp(load(block + i), limit), addend, out, at + i);
 }

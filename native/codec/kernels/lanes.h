@@ -1,7 +1,9 @@
 /* What kernels build on. C's operators act on each lane; the file of an instruction set adds:
  *
  *   LANES                                   1, 4, 8 or 16
+ *   MAX_CODE_WIDTH                          16 leaves out the code for wider formats; else 32
  *   vfloat, vint, vuint                     that many float, int32_t and uint32_t
+ *   all_floats(value)                       the same bits in each lane
  *   mask_of(comparison), select_int         a mask is all ones where the comparison holds
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
  *   load_float16, store_float16             conversions from and to memory
@@ -55,11 +57,6 @@ LP_INLINE vfloat from_bits(vint bits)
     vfloat v;
     memcpy(&v, &bits, sizeof v);
     return v;
-}
-
-LP_INLINE vfloat all_floats(float value)
-{
-    return value - (vfloat){0};
 }
 
 LP_INLINE vint all_ints(int32_t value)
@@ -243,7 +240,7 @@ LP_INLINE void put_group(const vint *group, int width, uint8_t *codes, size_t at
     uint8_t *bytes = codes + at / 8 * (size_t)width;
     if (width == 8 || width == 16) {
         pack_whole(group, width, bytes);
-    } else if (width < 16) {
+    } else if (width < 16 || MAX_CODE_WIDTH == 16) {
         pack_groups(group, 1, width, bytes);
     } else {
         uint32_t plain[LP_GROUP];
@@ -257,7 +254,7 @@ LP_INLINE void get_group(const uint8_t *codes, size_t at, int width, vint *group
     const uint8_t *bytes = codes + at / 8 * (size_t)width;
     if (width == 8 || width == 16) {
         unpack_whole(bytes, width, group);
-    } else if (width < 16) {
+    } else if (width < 16 || MAX_CODE_WIDTH == 16) {
         unpack_group(bytes, width, group);
     } else {
         uint32_t plain[LP_GROUP];

@@ -11,6 +11,11 @@ typedef float vfloat;
 typedef int32_t vint;
 typedef uint32_t vuint;
 
+LP_INLINE vfloat all_floats(float value)
+{
+    return value;
+}
+
 LP_INLINE vint mask_of(vint comparison)
 {
     return -comparison;

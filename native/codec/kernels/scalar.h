@@ -5,6 +5,8 @@
 #include "codec/kernels/bit_stream.h"
 #include "codec/kernels/one_lane.h"
 
+enum { MAX_CODE_WIDTH = 32 };
+
 LP_INLINE vint to_nearest(vfloat v)
 {
     /* The sum has no bits left for a fraction, so it rounds, with ties to even. */

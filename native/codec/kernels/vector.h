@@ -5,9 +5,16 @@
 #include "codec/kernels/float_bits.h"
 #include "codec/kernels/kernels.h"
 
+enum { MAX_CODE_WIDTH = 32 };
+
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
+
+LP_INLINE vfloat all_floats(float value)
+{
+    return value - (vfloat){0};
+}
 
 LP_INLINE vint mask_of(vint comparison)
 {

@@ -160,10 +160,15 @@ STAGE bool adaptive_fetch(void)
 
 LP_INLINE void decode_own_block(const struct lp_adaptive_plan *plan, int32_t symbol,
                                 enum lp_rounding rounding, uint64_t key, const uint8_t *codes,
-                                float *block)
+                                enum landing landing)
 {
     struct adaptive_grids grids = adaptive_grids_at(plan, symbol, thread_index(), rounding);
+    float block[LP_ADAPTIVE_BLOCK];
     adaptive_decode_block(&grids, 0, rounding, run_noise(key, own_start()), codes, 0, block);
+    if (symbol & 1)
+        adaptive_rotate_back(block);
+    adaptive_deliver(block, plan->limit, NULL, block, 0);
+    land_run(own_start(), LP_ADAPTIVE_BLOCK, block, landing);
 }
 
 STAGE void adaptive_decode(uint64_t key, enum landing landing)
@@ -171,18 +176,15 @@ STAGE void adaptive_decode(uint64_t key, enum landing landing)
     struct lp_adaptive_plan plan = stored_plan();
     int32_t symbol = own_symbol(&plan);
     const uint8_t *codes = shared_codes() + place_codes(&plan, symbol).before;
-    if (thread_index() < plan.count) {
-        float block[LP_ADAPTIVE_BLOCK] = {0};
-        if (adaptive_widths(&plan, symbol, thread_index()) > 0) {
-            if (job_rounding() == LP_NEAREST)
-                decode_own_block(&plan, symbol, LP_NEAREST, key, codes, block);
-            else
-                decode_own_block(&plan, symbol, job_rounding(), key, codes, block);
-            if (symbol & 1)
-                adaptive_rotate_back(block);
-        }
-        adaptive_deliver(block, symbol, plan.limit, NULL, block, 0);
+    if (adaptive_widths(&plan, symbol, thread_index()) == 0) {
+        float block[LP_ADAPTIVE_BLOCK];
+        deliver_constant(lp_float_from(symbol == LP_SYMBOL_NAN ? LP_FLOAT_NAN : 0), NULL, block, 0,
+                         LP_ADAPTIVE_BLOCK);
         land_run(own_start(), LP_ADAPTIVE_BLOCK, block, landing);
+    } else if (job_rounding() == LP_NEAREST) {
+        decode_own_block(&plan, symbol, LP_NEAREST, key, codes, landing);
+    } else {
+        decode_own_block(&plan, symbol, job_rounding(), key, codes, landing);
     }
     sync_block();
 }

@@ -68,7 +68,7 @@ struct lp_job_report {
 struct lp_job_codec {
     double bits;
     uint64_t seed;
-    uint32_t block;
+    uint32_t block_shift; /* a block has 2^block_shift values */
     int32_t width, mantissa_bits, scaling, rounding;
     uint32_t code_capacity; /* bytes of shared memory for a tile's codes */
 };

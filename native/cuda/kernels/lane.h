@@ -6,6 +6,9 @@
 #include <math.h>
 
 #include "codec/kernels/one_lane.h"
+#include "cuda/kernels/memory.h"
+
+enum { MAX_CODE_WIDTH = LP_CUDA_MAX_WIDTH };
 
 /* Aggregates that move with one instruction. */
 struct __attribute__((aligned(8))) two_words {

@@ -9,9 +9,19 @@
 
 enum { ROUND_VALUES = LP_JOB_THREADS * LP_GROUP };
 
+LP_INLINE int job_width(void)
+{
+    return job_codec()->width;
+}
+
+LP_INLINE uint32_t job_block(void)
+{
+    return 1U << job_codec()->block_shift;
+}
+
 LP_INLINE struct lp_packed_sizes packed_sizes(uint32_t scale_bytes)
 {
-    return lp_packed_sizes_of(job_codec()->width, job_codec()->block, scale_bytes, tile_count());
+    return lp_packed_sizes_of(job_width(), job_block(), scale_bytes, tile_count());
 }
 
 LP_INLINE bool packed_fetch(uint32_t scale_bytes)
@@ -36,12 +46,6 @@ LP_INLINE struct encoded packed_finish(const struct errors *errors, uint32_t sca
     return (struct encoded){squared_error, (uint32_t)(sizes.codes + sizes.scales)};
 }
 
-/* Telling the compiler of the limit leaves out the code for wider formats. */
-LP_INLINE int job_width(void)
-{
-    return LP_MIN(job_codec()->width, (int)LP_CUDA_MAX_WIDTH);
-}
-
 LP_INLINE uint8_t *group_codes(uint32_t start, int width)
 {
     return shared_codes() + start / 8 * width;
@@ -58,21 +62,21 @@ LP_INLINE int32_t read_group(uint32_t start, float *group)
 {
     read_run(start, LP_GROUP, group);
     int32_t peak = start < tile_count() ? batch_peaks(group, 0, LP_GROUP, LP_GROUP) : 0;
-    for (uint32_t distance = 1; distance < job_codec()->block / LP_GROUP; distance *= 2)
+    for (uint32_t distance = 1; distance < job_block() / LP_GROUP; distance *= 2)
         peak = max_int(peak, warp_read(peak, lane_index() ^ distance));
     return peak;
 }
 
 LP_INLINE bool starts_block(uint32_t start)
 {
-    return (start & (job_codec()->block - 1)) == 0;
+    return start % job_block() == 0;
 }
 
 /* ---- Integers ---- */
 
 LP_INLINE uint16_t *integer_scale_at(uint32_t start)
 {
-    return (uint16_t *)after_codes() + start / job_codec()->block;
+    return (uint16_t *)after_codes() + start / job_block();
 }
 
 LP_INLINE void integer_encode_as(int width, enum lp_rounding rounding, struct errors *errors)
@@ -152,7 +156,7 @@ LP_INLINE bool is_plain_e4m3(struct minifloat format)
 
 LP_INLINE uint8_t *minifloat_scale_at(uint32_t start)
 {
-    return after_codes() + start / job_codec()->block;
+    return after_codes() + start / job_block();
 }
 
 LP_INLINE void minifloat_encode_as(struct minifloat format, struct errors *errors)
