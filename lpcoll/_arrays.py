@@ -1,4 +1,4 @@
-"""One view of every kind of array that lpcoll takes: NumPy, torch, buffers and DLPack."""
+"""One view of every kind of array that lpcoll takes: NumPy, torch, buffers, DLPack and CUDA."""
 
 import sys
 from typing import Any, NamedTuple
@@ -8,15 +8,13 @@ from _lpcoll import ffi, lib
 from numpy.typing import NDArray
 
 from lpcoll import _dlpack
+from lpcoll._dtypes import DTYPE_NAMES as DTYPE_NAMES
+from lpcoll._dtypes import DTYPES as DTYPES
+from lpcoll._dtypes import dtype_code
+from lpcoll._dtypes import storage_dtype as storage_dtype
+from lpcoll.cuda import _memory, _producers
+from lpcoll.cuda._array import DeviceArray
 
-DTYPES: dict[str, int] = {
-    name: getattr(lib, f"LPCOLL_{name.upper()}")
-    for name in (
-        *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
-        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
-    )
-}
-DTYPE_NAMES = {code: name for name, code in DTYPES.items()}
 _NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name != "bfloat16"}
 
 
@@ -27,6 +25,11 @@ class Array(NamedTuple):
     dtype: int
 
     @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.values.size
+
+    @property
     def is_dense(self) -> bool:
         """Whether the core can use the memory as it lies."""
         flags = self.values.flags
@@ -35,6 +38,10 @@ class Array(NamedTuple):
     def pointer(self) -> Any:
         """Return the address of a dense array, for the core."""
         return ffi.from_buffer(self.values)
+
+    def footprint(self) -> NDArray[Any]:
+        """Return an array with the same addresses."""
+        return self.values
 
     def dense(self) -> "Array":
         """Return this array if it is dense, or else a dense copy in logical C order."""
@@ -53,9 +60,7 @@ class Array(NamedTuple):
         self.values[...] = source.values.reshape(self.values.shape)
 
 
-def storage_dtype(dtype: int) -> np.dtype[Any]:
-    """Return the NumPy type that `Array.values` has for one of the core's dtypes."""
-    return np.dtype("uint16" if dtype == lib.LPCOLL_BFLOAT16 else DTYPE_NAMES[dtype])
+AnyArray = Array | DeviceArray
 
 
 def is_torch_tensor(x: object) -> bool:
@@ -70,7 +75,7 @@ def plain_dtype(x: object) -> int | None:
 
 
 def view(x: Any) -> Array:
-    """View `x` without copying it."""
+    """View an array in host memory without copying it."""
     if type(x) is np.ndarray:
         return _from_numpy(x)
     if isinstance(x, np.ndarray):
@@ -78,23 +83,62 @@ def view(x: Any) -> Array:
             raise TypeError("a mask cannot be reduced; pass the array's filled() or its data")
         return _from_numpy(np.asarray(x))
     if is_torch_tensor(x):
-        return _from_tensor(_describe_torch(x))
+        if not x.is_cpu:
+            raise TypeError(f"the tensor is on {x.device}, not in host memory; pass tensor.cpu()")
+        return _from_tensor(_dlpack.read_torch(x))
     try:
         buffer = memoryview(x)
     except (TypeError, ValueError, BufferError):
         if hasattr(x, "__dlpack__"):
             return _from_tensor(_dlpack.read(x))
         raise TypeError(
-            "expected an array (NumPy, torch, or anything with the buffer protocol or DLPack), "
-            f"not {type(x).__name__}"
+            "expected an array (NumPy, torch, CuPy, or anything with the buffer protocol or "
+            f"DLPack), not {type(x).__name__}"
         ) from None
     return _from_numpy(np.asarray(buffer))
 
 
-def writable_view(x: Any, what: str = "out", advice: str = "pass a writable array") -> Array:
+def anywhere(x: Any) -> AnyArray:
+    """View an array on the host or a GPU without copying it. An empty one counts as the host's."""
+    if isinstance(x, np.ndarray):
+        return view(x)
+    if is_torch_tensor(x):
+        array = _producers.from_torch(x) if x.is_cuda else None
+    else:
+        array = x if isinstance(x, DeviceArray) else _producers.describe(x)
+    if array is None:
+        return view(x)
+    return array if array.size else host_like(array)
+
+
+def on_host(x: Any) -> Array:
+    """View an array on the host, or copy one from a GPU."""
+    array = anywhere(x)
+    return array if isinstance(array, Array) else Array(_memory.download(array), array.dtype)
+
+
+def host_like(array: AnyArray) -> Array:
+    """Return a new dense array of this shape and dtype on the host."""
+    return Array(np.empty(array.footprint().shape, storage_dtype(array.dtype)), array.dtype)
+
+
+def dense_on_host(target: AnyArray) -> Array:
+    """Return where the CPU is to write a result: the target itself, if that will do."""
+    return target if isinstance(target, Array) and target.is_dense else host_like(target)
+
+
+def deliver(target: AnyArray, dense: Array) -> None:
+    """Copy what `dense_on_host` gave into its target."""
+    if isinstance(target, DeviceArray):
+        _memory.upload(target, dense.values)
+    elif dense is not target:
+        target.assign(dense)
+
+
+def writable_view(x: Any, what: str = "out", advice: str = "pass a writable array") -> AnyArray:
     """View `x` as the place for a result. `what` and `advice` go into the error."""
-    array = view(x)
-    values = array.values
+    array = anywhere(x)
+    values = array.footprint()
     if not values.flags.writeable:
         raise ValueError(f"{what} is read-only; {advice}")
     if not values.flags.c_contiguous and _repeats_elements(values):
@@ -103,13 +147,15 @@ def writable_view(x: Any, what: str = "out", advice: str = "pass a writable arra
 
 
 def new_like(x: Any) -> Any:
-    """Return an uninitialized array like `x`: a tensor for a torch tensor, or else NumPy's."""
+    """Return an uninitialized array like `x`: torch's or CuPy's for theirs, or else NumPy's."""
     if is_torch_tensor(x):
         return x.new_empty(x.shape)
     if isinstance(x, np.ndarray):
         return np.empty(x.shape, x.dtype)
-    array = view(x)
-    return np.empty(array.values.shape, numpy_dtype(array.dtype))
+    if _producers.is_cupy_array(x):
+        return _producers.new_cupy_like(x)
+    array = anywhere(x)
+    return np.empty(array.footprint().shape, numpy_dtype(array.dtype))
 
 
 def numpy_dtype(dtype: int) -> np.dtype[Any]:
@@ -124,35 +170,13 @@ def numpy_dtype(dtype: int) -> np.dtype[Any]:
     return bfloat16
 
 
-def _unsupported(dtype_name: str) -> TypeError:
-    return TypeError(f"arrays of {dtype_name} are not supported; use one of {', '.join(DTYPES)}")
-
-
 def _from_numpy(x: NDArray[Any]) -> Array:
     code = _NUMPY_DTYPES.get(x.dtype)
     if code is not None:
         return Array(x, code)
     if x.dtype.name == "bfloat16":
         return Array(x.view(np.uint16), lib.LPCOLL_BFLOAT16)
-    if x.dtype.name in DTYPES:  # in the other byte order
-        return Array(x, DTYPES[x.dtype.name])
-    raise _unsupported(x.dtype.name)
-
-
-def _describe_torch(x: Any) -> _dlpack.Tensor:
-    # Not x.numpy(): it refuses bfloat16, and for ever stops the storage from being resized.
-    if not x.is_cpu:
-        raise TypeError(f"the tensor is on {x.device}, not in host memory; pass tensor.cpu()")
-    if x.layout is not sys.modules["torch"].strided or x.is_nested:
-        raise TypeError("the tensor is sparse or nested; pass a dense one")
-    if x.is_conj() or x.is_neg():
-        raise ValueError("the tensor is a lazy view; pass tensor.resolve_conj().resolve_neg()")
-    address = x.data_ptr()
-    if not address and x.numel():
-        raise TypeError(f"this {type(x).__name__} has no memory of its own; pass a plain tensor")
-    name = str(x.dtype).removeprefix("torch.")
-    owner = (x, x.untyped_storage())  # the storage too, in case the tensor is given another
-    return _dlpack.Tensor(owner, address, name, tuple(x.shape), x.stride(), read_only=False)
+    return Array(x, dtype_code(x.dtype.name))  # in the other byte order
 
 
 class _Foreign:
@@ -170,9 +194,7 @@ class _Foreign:
 
 
 def _from_tensor(tensor: _dlpack.Tensor) -> Array:
-    code = DTYPES.get(tensor.dtype_name)
-    if code is None:
-        raise _unsupported(tensor.dtype_name)
+    code = dtype_code(tensor.dtype_name)
     if 0 in tensor.shape:  # its address may be null
         return Array(np.empty(tensor.shape, storage_dtype(code)), code)
     return Array(np.asarray(_Foreign(tensor, storage_dtype(code))), code)

@@ -9,7 +9,7 @@ import numpy as np
 from _lpcoll import ffi, lib
 
 from lpcoll import _arrays
-from lpcoll._arrays import Array
+from lpcoll._arrays import AnyArray
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle, c_string
@@ -41,7 +41,34 @@ def _rank(group: Handle, what: str, value: Any) -> int:
     return rank
 
 
+# Each function of the core, with the names of the arguments between its arrays and its request.
+_COLLECTIVES = {
+    lib.lpcoll_allreduce_arrays: (lib.LP_ALLREDUCE, "count", "op", "algorithm"),
+    lib.lp_reduce_arrays: (lib.LP_REDUCE, "count", "op", "root"),
+    lib.lp_broadcast_arrays: (lib.LP_BROADCAST, "count", "root"),
+    lib.lpcoll_reduce_scatter: (lib.LP_REDUCE_SCATTER, "op"),
+    lib.lpcoll_allgather: (lib.LP_ALLGATHER,),
+    lib.lpcoll_alltoall: (lib.LP_ALLTOALL, "send_counts", "recv_counts"),
+    lib.lpcoll_gather: (lib.LP_GATHER, "root"),
+    lib.lpcoll_scatter: (lib.LP_SCATTER, "root"),
+}
+# The arguments of the one function that takes any of them on a GPU, in its order.
+_DEFAULTS = {
+    "count": 1,
+    "op": lib.LPCOLL_SUM,
+    "algorithm": ffi.NULL,
+    "root": 0,
+    "send_counts": ffi.NULL,
+    "recv_counts": ffi.NULL,
+}
+
+
 def _call(group: Handle, function: Any, operands: Operands, *arguments: Any) -> Call:
+    if operands.visit:
+        collective, *names = _COLLECTIVES[function]
+        given = _DEFAULTS | dict(zip(names, arguments, strict=True))
+        function, arguments = lib.lp_cuda_collective, (collective, operands.seal(), *given.values())
+
     def start(request: Any) -> int:
         result: int = function(group.comm, operands.arrays, *arguments, request)
         if result == lib.LPCOLL_SUCCESS:
@@ -52,10 +79,14 @@ def _call(group: Handle, function: Any, operands: Operands, *arguments: Any) -> 
 
 
 def _one_array(
-    source: Array | None, target: Array | None, count: int, codec: str | Codec | None, returned: Any
+    source: AnyArray | None,
+    target: AnyArray | None,
+    count: int,
+    codec: str | Codec | None,
+    returned: Any,
 ) -> Operands:
     operands = Operands(1, returned)
-    operands.add(source and source.dense(), target and operands.stage(target), codec, count)
+    operands.add(source and operands.dense(source), target and operands.stage(target), codec, count)
     return operands
 
 
@@ -98,11 +129,11 @@ def broadcast(group: Handle, x: Any, root: int, codec: Codecs) -> Call:
     )
 
 
-def _slice_count(group: Handle, what: str, array: Array) -> int:
-    count, rest = divmod(array.values.size, group.size)
+def _slice_count(group: Handle, what: str, array: AnyArray) -> int:
+    count, rest = divmod(array.size, group.size)
     if rest:
         raise ValueError(
-            f"{what} has {array.values.size} elements; it must have a slice of equal size for "
+            f"{what} has {array.size} elements; it must have a slice of equal size for "
             f"each of {group.size} ranks"
         )
     return count
@@ -116,7 +147,7 @@ def reduce_scatter(
     codec: str | Codec | None,
     feedback: ErrorFeedback | None,
 ) -> Call:
-    source, target = _arrays.view(x), _arrays.writable_view(out)
+    source, target = _arrays.anywhere(x), _arrays.writable_view(out)
     count = _slice_count(group, "x", source)
     check_pair(source, target, count)
     operands = _one_array(source, target, count, codec, out)
@@ -125,22 +156,24 @@ def reduce_scatter(
 
 
 def allgather(group: Handle, x: Any, out: Any, codec: str | Codec | None) -> Call:
-    source, target = _arrays.view(x), _arrays.writable_view(out)
-    check_pair(source, target, group.size * source.values.size)
-    operands = _one_array(source, target, source.values.size, codec, out)
+    source, target = _arrays.anywhere(x), _arrays.writable_view(out)
+    check_pair(source, target, group.size * source.size)
+    operands = _one_array(source, target, source.size, codec, out)
     return _call(group, lib.lpcoll_allgather, operands)
 
 
-def _counts(group: Handle, what: str, counts: Sequence[int] | None, name: str, array: Array) -> Any:
+def _counts(
+    group: Handle, what: str, counts: Sequence[int] | None, name: str, array: AnyArray
+) -> Any:
     if counts is None:
         return [_slice_count(group, name, array)] * group.size
     if not hasattr(counts, "__len__"):
         raise TypeError(f"{what} must be a list of integers, not {type(counts).__name__}")
     numbers = [int64(f"each of {what}", count) for count in counts]
-    if len(numbers) != group.size or min(numbers) < 0 or sum(numbers) != array.values.size:
+    if len(numbers) != group.size or min(numbers) < 0 or sum(numbers) != array.size:
         raise ValueError(
             f"{what} is {numbers}; it must have a count for each of {group.size} ranks, and they "
-            f"must add up to the {array.values.size} elements of {name}"
+            f"must add up to the {array.size} elements of {name}"
         )
     return numbers
 
@@ -153,49 +186,51 @@ def alltoall(
     recv_counts: Sequence[int] | None,
     codec: str | Codec | None,
 ) -> Call:
-    source, target = _arrays.view(x), _arrays.writable_view(out)
+    source, target = _arrays.anywhere(x), _arrays.writable_view(out)
     even = send_counts is None and recv_counts is None
-    check_pair(source, target, (source if even else target).values.size)
+    check_pair(source, target, (source if even else target).size)
     sent = _counts(group, "send_counts", send_counts, "x", source)
     received = _counts(group, "recv_counts", recv_counts, "out", target)
-    if np.may_share_memory(source.values, target.values):  # slices arrive before others have left
-        source = Array(source.values.copy(), source.dtype)
-    return _call(
-        group, lib.lpcoll_alltoall, _one_array(source, target, 0, codec, out), sent, received
-    )
+    operands = Operands(1, out)
+    # Slices arrive before others have left.
+    overlaps = np.may_share_memory(source.footprint(), target.footprint())
+    dense = operands.copy(source) if overlaps else operands.dense(source)
+    operands.add(dense, operands.stage(target), codec, 0)
+    return _call(group, lib.lpcoll_alltoall, operands, sent, received)
 
 
 def gather(group: Handle, x: Any, out: Any, root: int) -> Call:
-    source, target = _arrays.view(x), None
+    source, target = _arrays.anywhere(x), None
     if _rank(group, "root", root) == group.rank:
         if out is None:
             raise TypeError("the root needs `out`, an array with a slice for each rank")
         target = _arrays.writable_view(out)
-        check_pair(source, target, group.size * source.values.size)
-    operands = _one_array(source, target, source.values.size, None, out)
+        check_pair(source, target, group.size * source.size)
+    operands = _one_array(source, target, source.size, None, out)
     return _call(group, lib.lpcoll_gather, operands, root)
 
 
 def scatter(group: Handle, x: Any, out: Any, root: int) -> Call:
     source, target = None, _arrays.writable_view(out)
     if _rank(group, "root", root) == group.rank:
-        source = _arrays.view(x)
+        source = _arrays.anywhere(x)
         check_pair(source, target, _slice_count(group, "x", source))
-    operands = _one_array(source, target, target.values.size, None, out)
+    operands = _one_array(source, target, target.size, None, out)
     return _call(group, lib.lpcoll_scatter, operands, root)
 
 
 def send(group: Handle, x: Any, dst: int, tag: int) -> Call:
-    source = _arrays.view(x).dense()
-    data = source.pointer(), source.values.size, source.dtype
-    start = partial(lib.lpcoll_send, group.comm, *data, _rank(group, "dst", dst), int64("tag", tag))
-    return Call(start, lambda: None)
+    operands = Operands(1)
+    operands.add(operands.dense(_arrays.anywhere(x)), None, None)
+    array = operands.arrays[0]
+    letter = array.input, array.count, array.dtype, _rank(group, "dst", dst), int64("tag", tag)
+    return Call(partial(lib.lp_send, group.comm, operands.seal(), *letter), operands.result)
 
 
 def recv(group: Handle, x: Any, src: int | None, tag: int) -> Call:
-    operands = Operands(0)
-    target = operands.stage(_arrays.writable_view(x, "x"))
-    data = target.pointer(), target.values.size, target.dtype
+    operands = Operands(1)
+    operands.add(None, operands.stage(_arrays.writable_view(x, "x")), None)
+    array = operands.arrays[0]
     source = lib.LPCOLL_ANY_RANK if src is None else _rank(group, "src", src)
     sender = ffi.new("int *")
 
@@ -203,6 +238,5 @@ def recv(group: Handle, x: Any, src: int | None, tag: int) -> Call:
         operands.result()
         return int(sender[0])
 
-    return Call(
-        partial(lib.lpcoll_recv, group.comm, *data, source, int64("tag", tag), sender), finish
-    )
+    letter = array.output, array.count, array.dtype, source, int64("tag", tag), sender
+    return Call(partial(lib.lp_recv, group.comm, operands.seal(), *letter), finish)

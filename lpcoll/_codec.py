@@ -90,21 +90,19 @@ def codec_text(codec: str | Codec) -> bytes:
 def quantize(x: Any, codec: str | Codec) -> Any:
     """Return a new array of the kind, shape and dtype of `x`: `x` after one encode and decode."""
     text = codec_text(codec)
-    source = _arrays.view(x).dense()
+    source = _arrays.on_host(x).dense()
     result = _arrays.new_like(x)
-    target = _arrays.view(result)
-    dense = target if target.is_dense else target.empty_like()
-    count = source.values.size
-    check(lib.lpcoll_quantize(source.pointer(), dense.pointer(), count, source.dtype, text))
-    if dense is not target:
-        target.assign(dense)
+    target = _arrays.anywhere(result)
+    dense = _arrays.dense_on_host(target)
+    check(lib.lpcoll_quantize(source.pointer(), dense.pointer(), dense.size, dense.dtype, text))
+    _arrays.deliver(target, dense)
     return result
 
 
 def encode(x: Any, codec: str | Codec) -> bytes:
     """Return `x`, in C order, as a versioned payload that names its codec, dtype and count."""
     text = codec_text(codec)
-    source = _arrays.view(x).dense()
+    source = _arrays.on_host(x).dense()
     count, size = source.values.size, ffi.new("size_t *")
     check(lib.lpcoll_encode_bound(count, source.dtype, text, size))
     payload = np.empty(size[0], np.uint8)
@@ -133,8 +131,7 @@ def decode(payload: bytes | bytearray | memoryview, out: Any = None) -> Any:
         check(lib.lpcoll_payload_info(data, len(data), count, dtype))
         out = np.empty(count[0], _arrays.numpy_dtype(dtype[0]))
     target = _arrays.writable_view(out)
-    dense = target if target.is_dense else target.empty_like()
-    check(lib.lpcoll_decode(data, len(data), dense.pointer(), dense.values.size, dense.dtype))
-    if dense is not target:
-        target.assign(dense)
+    dense = _arrays.dense_on_host(target)
+    check(lib.lpcoll_decode(data, len(data), dense.pointer(), dense.size, dense.dtype))
+    _arrays.deliver(target, dense)
     return out

@@ -1,6 +1,7 @@
-"""Reads DLPack capsules. NumPy's own reader refuses bfloat16."""
+"""Reads DLPack capsules and torch tensors. NumPy's own readers refuse bfloat16."""
 
 import ctypes
+import sys
 from typing import Any, NamedTuple
 
 from _lpcoll import ffi
@@ -29,14 +30,33 @@ class Tensor(NamedTuple):
     read_only: bool
 
 
+def read_torch(x: Any) -> Tensor:
+    """Describe a tensor. Not by x.numpy(), which for ever stops its storage from being resized."""
+    if x.layout is not sys.modules["torch"].strided or x.is_nested:
+        raise TypeError("the tensor is sparse or nested; pass a dense one")
+    if x.is_conj() or x.is_neg():
+        raise ValueError("the tensor is a lazy view; pass tensor.resolve_conj().resolve_neg()")
+    address = x.data_ptr()
+    if not address and x.numel():
+        raise TypeError(f"this {type(x).__name__} has no memory of its own; pass a plain tensor")
+    name = str(x.dtype).removeprefix("torch.")
+    owner = (x, x.untyped_storage())  # the storage too, in case the tensor is given another
+    return Tensor(owner, address, name, tuple(x.shape), x.stride(), read_only=False)
+
+
 def read(x: Any) -> Tensor:
-    """Describe an object that has `__dlpack__`."""
+    """Describe an object in host memory that has `__dlpack__`."""
     if x.__dlpack_device__()[0] not in _HOST_DEVICES:
-        raise TypeError("the array is not in host memory; copy it to the CPU first")
+        raise TypeError("the array is not in host memory, nor on a CUDA GPU; copy it to the CPU")
+    return export(x)
+
+
+def export(x: Any, **options: Any) -> Tensor:
+    """Describe what `x.__dlpack__` gives with these options, on any device."""
     try:
-        capsule = x.__dlpack__(max_version=(1, 0))
+        capsule = x.__dlpack__(max_version=(1, 0), **options)
     except TypeError:  # a producer from before DLPack 1.0
-        capsule = x.__dlpack__()
+        capsule = x.__dlpack__(**options)
 
     # The capsule stays unconsumed, so it keeps the memory for as long as it lives.
     name = _capsule_name(capsule)

@@ -10,8 +10,11 @@ from _lpcoll import lib
 from numpy.typing import NDArray
 
 from lpcoll import _arrays
+from lpcoll.cuda import _memory
+from lpcoll.cuda._array import DeviceArray, empty
+from lpcoll.cuda._visit import Visit
 
-Residual = NDArray[np.float32]
+Residual = NDArray[np.float32] | DeviceArray
 
 _FORMAT_VERSION = 1
 _DAMAGED = "the state is damaged: its residuals must be finite float32 arrays"
@@ -21,7 +24,8 @@ class ErrorFeedback:
     """This rank's rounding errors for one array, or one list of arrays, from call to call.
 
     Pass the same object as `feedback=` each time. It holds one float32 per value, starts at zero,
-    and is cleared by a call that fails. Like the arrays, leave it alone while a call uses it.
+    and is cleared by a call that fails. Like the arrays, leave it alone while a call uses it. Its
+    memory follows the arrays to a GPU, and back.
     """
 
     __module__ = "lpcoll"
@@ -31,7 +35,11 @@ class ErrorFeedback:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state: a format version, and a flat NumPy array for each array."""
-        return {"version": _FORMAT_VERSION, "residuals": [r.copy() for r in self._residuals]}
+        copies = [r.copy() if isinstance(r, np.ndarray) else _on_host(r) for r in self._residuals]
+        return {"version": _FORMAT_VERSION, "residuals": copies}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_residuals": [_on_host(r) for r in self._residuals]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state with one from `state_dict`, of this or an earlier release."""
@@ -55,26 +63,48 @@ class ErrorFeedback:
             raise TypeError(f"factor must be a number, not {type(factor).__name__}")
         if not math.isfinite(factor):
             raise ValueError(f"factor must be finite, not {factor}")
+        residuals = [_on_host(residual) for residual in self._residuals]
         with np.errstate(over="ignore", invalid="ignore"):
-            for residual in self._residuals:
+            for residual in residuals:
                 residual *= factor
                 residual[~np.isfinite(residual)] = 0
+        self._residuals = [*residuals]
 
-    def _residuals_for(self, counts: Sequence[int]) -> list[Residual]:
-        """Return the residuals, or zeros that become them if the call is accepted."""
+    def _residuals_for(self, counts: Sequence[int], visit: Visit | None) -> list[Residual]:
+        """Return residuals where the call's arrays are, to be kept if the call is accepted."""
         if not self._residuals:
-            return [np.zeros(count, np.float32) for count in counts]
+            return [_zeros(count, visit) for count in counts]
         held = [residual.size for residual in self._residuals]
         if held != list(counts):
             raise ValueError(
                 f"this ErrorFeedback holds residuals for arrays of {held} values, not "
                 f"{list(counts)}; use one ErrorFeedback for each array, or list of arrays"
             )
-        return self._residuals
+        return [_on_gpu(r, visit) if visit else _on_host(r) for r in self._residuals]
+
+
+def _zeros(count: int, visit: Visit | None) -> Residual:
+    if visit is None:
+        return np.zeros(count, np.float32)
+    residual = empty([count], lib.LPCOLL_FLOAT32, visit.device)
+    visit.clear(residual)
+    return residual
+
+
+def _on_host(residual: Residual) -> NDArray[np.float32]:
+    return residual if isinstance(residual, np.ndarray) else _memory.download(residual)
+
+
+def _on_gpu(residual: Residual, visit: Visit) -> DeviceArray:
+    if isinstance(residual, DeviceArray) and residual.device == visit.device:
+        return residual
+    moved = empty([residual.size], lib.LPCOLL_FLOAT32, visit.device)
+    visit.upload(moved, _on_host(residual))
+    return moved
 
 
 def _read_residual(stored: Any) -> Residual:
-    array = _arrays.view(stored)
+    array = _arrays.on_host(stored)
     if array.dtype != lib.LPCOLL_FLOAT32 or not np.isfinite(array.values).all():
         raise ValueError(_DAMAGED)
     return np.array(array.values, np.float32).reshape(-1)

@@ -7,9 +7,11 @@ import numpy as np
 from _lpcoll import ffi, lib
 
 from lpcoll import _arrays
-from lpcoll._arrays import Array
+from lpcoll._arrays import AnyArray, Array
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback, Residual
+from lpcoll.cuda._array import DeviceArray
+from lpcoll.cuda._visit import Visit
 
 Codecs = str | Codec | Sequence[str | Codec | None] | None
 Feedback = ErrorFeedback | Sequence[ErrorFeedback | None] | None
@@ -50,13 +52,13 @@ def one_each(what: str, value: Any, count: int) -> Sequence[Any]:
     return entries
 
 
-def check_pair(source: Array, target: Array, count: int) -> None:
+def check_pair(source: AnyArray, target: AnyArray, count: int) -> None:
     """Refuse an `out` that does not hold `count` elements of the input's dtype."""
     if target.dtype != source.dtype:
         names = _arrays.DTYPE_NAMES
         raise TypeError(f"out is {names[target.dtype]}; it must be {names[source.dtype]}, like x")
-    if target.values.size != count:
-        raise ValueError(f"out has {target.values.size} elements; it must have {count}")
+    if target.size != count:
+        raise ValueError(f"out has {target.size} elements; it must have {count}")
 
 
 class Operands:
@@ -66,35 +68,71 @@ class Operands:
         self.count = count
         self._returned = returned
         self.arrays = ffi.new("lpcoll_array[]", count)
+        self.visit: Visit | None = None  # if the arrays are on a GPU
+        self._uses_host = False
         self._filled = 0
         self._alive: list[object] = []
         self._staged: list[tuple[Array, Array]] = []
         self._new_residuals: list[tuple[ErrorFeedback, list[Residual]]] = []
 
-    def stage(self, target: Array, dense: Array | None = None) -> Array:
-        """Return a dense array for the core to write, which `deliver` copies into `target`."""
+    def _visit_for(self, array: DeviceArray) -> Visit:
+        self.visit = self.visit or Visit(array.device)
+        self.visit.follow(array)
+        return self.visit
+
+    def copy(self, source: AnyArray) -> AnyArray:
+        """Return a dense copy for the core to read."""
+        if isinstance(source, DeviceArray):
+            return self._visit_for(source).gather(source)
+        copy = source.empty_like()
+        copy.values[...] = source.values
+        return copy
+
+    def dense(self, source: AnyArray) -> AnyArray:
+        """Return the array if the core can read it as it lies, or else a copy."""
+        return source if source.is_dense else self.copy(source)
+
+    def stage(self, target: AnyArray, dense: AnyArray | None = None) -> AnyArray:
+        """Return a dense array for the core to write, whose elements end up in `target`.
+
+        That is `dense`, if one is given that is in the same memory.
+        """
         if target.is_dense:
             return target
-        dense = dense or target.empty_like()
-        self._staged.append((target, dense))
+        if isinstance(target, DeviceArray):
+            dense = dense if isinstance(dense, DeviceArray) else target.empty_like()
+            self._visit_for(target).scatter(target, dense)
+        else:
+            dense = dense if isinstance(dense, Array) else target.empty_like()
+            self._staged.append((target, dense))
         return dense
 
     def add(
         self,
-        source: Array | None,
-        target: Array | None,
+        source: AnyArray | None,
+        target: AnyArray | None,
         codec: str | Codec | None,
         count: int | None = None,
     ) -> None:
         """Describe the next array. `source` and `target` are dense; this rank may lack one."""
         name = ffi.NULL if codec is None else ffi.new("char[]", codec_text(codec))
         self._alive.append((source, target, name))
+        for array in (source, target):
+            if isinstance(array, DeviceArray):
+                self._visit_for(array)
+            elif array and array.values.size:
+                self._uses_host = True
+        if self.visit and self._uses_host:
+            raise ValueError(
+                f"some arrays are on the host, and some on GPU {self.visit.device}; those of one "
+                "call must be in one place, so move them or make a call for each place"
+            )
         either = source or target
         assert either is not None
         self.arrays[self._filled] = {
             "input": source.pointer() if source else ffi.NULL,
             "output": target.pointer() if target else ffi.NULL,
-            "count": either.values.size if count is None else count,
+            "count": either.size if count is None else count,
             "dtype": either.dtype,
             "codec": name,
         }
@@ -119,25 +157,30 @@ class Operands:
         if arrays and not floats:
             raise ValueError("error feedback needs floats; leave it out for other arrays")
         residuals = feedback._residuals_for(
-            [slices * array.count * _VALUES_PER_ELEMENT[array.dtype] for array in floats]
+            [slices * array.count * _VALUES_PER_ELEMENT[array.dtype] for array in floats],
+            self.visit,
         )
         for array, residual in zip(floats, residuals, strict=True):
-            array.residual = ffi.from_buffer("float[]", residual)
+            array.residual = (
+                residual.pointer()
+                if isinstance(residual, DeviceArray)
+                else ffi.from_buffer("float[]", residual)
+            )
         self._new_residuals.append((feedback, residuals))
+
+    def seal(self) -> Any:
+        """Return the core's visit for arrays on a GPU, or NULL. It marks the caller's streams."""
+        return self.visit.seal() if self.visit else ffi.NULL
 
     def accept(self) -> None:
         """Note that the core has taken the call, so the residuals now belong to these arrays."""
         for feedback, residuals in self._new_residuals:
             feedback._residuals = residuals
 
-    def deliver(self) -> None:
-        """Copy results into the arrays that the core could not write itself."""
-        for target, dense in self._staged:
-            target.assign(dense)
-
     def result(self) -> Any:
         """Return what the call returns, once the core has finished it."""
-        self.deliver()
+        for target, dense in self._staged:
+            target.assign(dense)
         return self._returned
 
 
@@ -166,21 +209,21 @@ class WholeArrays(Operands):
         codecs = one_each("codec", codec, self.count)
         if receives:
             targets = [self._add_pair(*each) for each in zip(inputs, outputs, codecs, strict=True)]
-            if self._staged:
+            if self._staged or self.visit:
                 _check_strided_outputs(targets)
         else:
             for each, each_codec in zip(inputs, codecs, strict=True):
-                self.add(_arrays.view(each).dense(), None, each_codec)
+                self.add(self.dense(_arrays.anywhere(each)), None, each_codec)
         self.add_feedback(feedback, 0, self.count)
 
-    def _add_pair(self, x: Any, out: Any, codec: str | Codec | None) -> Array:
+    def _add_pair(self, x: Any, out: Any, codec: str | Codec | None) -> AnyArray:
         if out is None:
             source = target = _arrays.writable_view(x, "x", "pass a writable copy, or out=")
         else:
-            source, target = _arrays.view(x), _arrays.writable_view(out)
-            check_pair(source, target, source.values.size)
+            source, target = _arrays.anywhere(x), _arrays.writable_view(out)
+            check_pair(source, target, source.size)
             _check_strided_overlap(source, target)
-        dense = source.dense()
+        dense = self.dense(source)
         self.add(dense, self.stage(target, None if dense is source else dense), codec)
         return target
 
@@ -204,18 +247,18 @@ def _scalar_array(x: Any, op: str) -> Any:
     return np.array(x, np.int64)
 
 
-def _check_strided_outputs(targets: list[Array]) -> None:
+def _check_strided_outputs(targets: list[AnyArray]) -> None:
     for staged in (target for target in targets if not target.is_dense):
         others = (target for target in targets if target is not staged)
-        if any(np.shares_memory(staged.values, other.values) for other in others):
+        if any(np.shares_memory(staged.footprint(), other.footprint()) for other in others):
             raise ValueError("the arrays overlap: each output must be apart from all the others")
 
 
-def _check_strided_overlap(source: Array, target: Array) -> None:
+def _check_strided_overlap(source: AnyArray, target: AnyArray) -> None:
     """The core checks dense arrays, but sees only copies of the others."""
     if source.is_dense and target.is_dense:
         return
-    a, b = source.values, target.values
+    a, b = source.footprint(), target.footprint()
     same = a.ctypes.data == b.ctypes.data and (a.shape, a.strides) == (b.shape, b.strides)
     if not same and np.shares_memory(a, b):
         raise ValueError("out overlaps x; it must be either x itself or apart from it")

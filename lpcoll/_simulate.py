@@ -51,11 +51,12 @@ def simulate(
     count = len(ranks[0])
     results = [_arrays.new_like(x) for x in ranks[0]]
     operands = Operands(len(ranks) * count)
-    outputs = [operands.stage(_arrays.view(result)) for result in results]
+    targets = [_arrays.anywhere(result) for result in results]
+    outputs = [_arrays.dense_on_host(target) for target in targets]
     codecs = one_each("codec", codec, count)
     for arrays in ranks:
         for x, output, each_codec in zip(arrays, outputs, codecs, strict=True):
-            operands.add(_like(_arrays.view(x), output).dense(), output, each_codec)
+            operands.add(_like(_arrays.on_host(x), output).dense(), output, each_codec)
     if feedback is not None:
         if not is_list(feedback) or len(feedback) != len(ranks):
             raise ValueError(
@@ -73,7 +74,8 @@ def simulate(
     )
     summary = read_stats(lambda filled: lib.lp_simulate(*arguments, filled))
     operands.accept()
-    operands.deliver()
+    for target, output in zip(targets, outputs, strict=True):
+        _arrays.deliver(target, output)
     result = results if is_list(inputs[0]) else results[0]
     return (result, summary) if stats else result
 

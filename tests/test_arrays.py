@@ -103,9 +103,9 @@ def test_a_memory_map(comm, tmp_path):
     assert np.array_equal(mapped, rounded(VALUES))
 
 
-def test_dlpack_on_a_device_is_refused(comm):
+def test_dlpack_on_a_device_other_than_cuda_is_refused(comm):
     on_gpu = OnlyDLPack(VALUES)
-    on_gpu.__dlpack_device__ = lambda: (2, 0)
+    on_gpu.__dlpack_device__ = lambda: (10, 0)  # ROCm
     with pytest.raises(TypeError, match="host memory"):
         comm.allreduce(on_gpu)
 

@@ -8,8 +8,8 @@
 int32_t *lp_aps_exponents(const struct lp_call *call);
 
 /* Raises each of `exponents` to what this rank's array needs. */
-void lp_aps_propose(const struct lp_call *call, struct lp_reducer_memory *workspace,
-                    int32_t *exponents);
+lpcoll_result lp_aps_propose(const struct lp_call *call, struct lp_reducer_memory *workspace,
+                             int32_t *exponents);
 
 /* Sets the segments' shifts. */
 void lp_aps_apply(struct lp_call *call, const int32_t *exponents);

@@ -251,6 +251,7 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
         .draw = context->draw,
         .sliced = collective->sliced_algorithm != NULL,
         .uneven = arguments->collective == LP_ALLTOALL,
+        .visit = arguments->visit,
     };
     LP_TRY(add_arrays(call, arguments, context->rank));
     LP_TRY(lp_check_overlap(call));

@@ -30,6 +30,8 @@ struct lp_call {
     bool sliced;     /* each segment is a shard of its own */
     bool uneven;     /* a segment's count is known only to the two ranks at its ends */
     bool lossy, aps; /* in any segment */
+    /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
+    struct lp_cuda_visit *visit;
 };
 
 /* What a call takes from its communicator. */
@@ -52,6 +54,7 @@ struct lp_arguments {
     const char *algorithm;
     int root;
     const uint64_t *send_counts, *recv_counts;
+    struct lp_cuda_visit *visit;
 };
 
 size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);

@@ -1,5 +1,6 @@
 #include "engine/describe.h"
 
+#include "cuda/device.h"
 #include "engine/comm.h"
 
 char *lp_describe_host(void)
@@ -14,6 +15,7 @@ char *lp_describe_host(void)
         fprintf(report, " %s", lp_algorithms[i]->name);
     fprintf(report, "\ntransports: %s\n", lp_transport_names((1U << LP_TRANSPORT_COUNT) - 1));
     lp_transports_describe(report);
+    lp_cuda_describe(report);
     fputs("[interfaces]\n", report);
     lp_addresses_describe(report);
     fclose(report);

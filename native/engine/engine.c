@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "codec/arith.h"
+#include "cuda/visit.h"
 #include "engine/aps.h"
 #include "engine/connect.h"
 #include "engine/journal.h"
@@ -79,9 +80,9 @@ static lpcoll_result agree_on_shifts(struct lp_engine *engine, struct lp_call *c
     int32_t *exponents = lp_aps_exponents(call);
     if (!exponents)
         return LPCOLL_ERROR_SYSTEM;
-    lp_aps_propose(call, engine->memory.workspace, exponents);
-
-    lpcoll_result result = agree_on_maxima(engine, exponents, call->signature.arrays, wire);
+    lpcoll_result result = lp_aps_propose(call, engine->memory.workspace, exponents);
+    if (result == LPCOLL_SUCCESS)
+        result = agree_on_maxima(engine, exponents, call->signature.arrays, wire);
     if (result == LPCOLL_SUCCESS)
         lp_aps_apply(call, exponents);
     free(exponents);
@@ -101,6 +102,19 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
     return result == LPCOLL_SUCCESS ? result : lp_watch_fail(wire->watch);
 }
 
+static lpcoll_result run_phases_on_gpu(struct lp_engine *engine, struct lp_call *call,
+                                       struct lp_wire *wire, double *relative_error)
+{
+    struct lp_cuda_patience patience = {&engine->options, wire->watch};
+    lpcoll_result result = lp_cuda_visit_begin(call->visit, patience) == LPCOLL_SUCCESS
+                               ? run_phases(engine, call, wire, relative_error)
+                               : lp_watch_fail(wire->watch);
+    if (result == LPCOLL_SUCCESS && lp_cuda_visit_finish(call->visit) != LPCOLL_SUCCESS)
+        result = lp_watch_fail(wire->watch);
+    lp_cuda_visit_end(call->visit);
+    return result;
+}
+
 lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool on_callers_thread,
                             lpcoll_stats *stats)
 {
@@ -112,9 +126,10 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
     double relative_error = 0;
     lpcoll_result result = lp_monitor_enter(engine->monitor, &call->signature);
     if (result == LPCOLL_SUCCESS)
-        result = run_phases(engine, call, &wire, &relative_error);
+        result = call->visit ? run_phases_on_gpu(engine, call, &wire, &relative_error)
+                             : run_phases(engine, call, &wire, &relative_error);
     if (result != LPCOLL_SUCCESS) {
-        lp_call_clear_residuals(call);
+        (call->visit ? lp_cuda_clear_residuals : lp_call_clear_residuals)(call);
         return result;
     }
 

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cuda/runner.h"
+#include "cuda/visit.h"
 #include "engine/window.h"
 
 /* Messages made in one tick are sent while those of the next are made. */
@@ -47,12 +49,13 @@ static bool is_leaf(const struct lp_step *step)
     return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept;
 }
 
-/* An exact result waits in the output, from where it is copied into frames. */
+/* An exact result waits in the output, from where it is copied into frames; but not on a GPU. */
 static bool is_held(const struct pipeline *pipeline, const struct lp_step *step)
 {
     if (step->role == LP_PARTIAL)
         return !is_leaf(step);
-    return pipeline->layout.call->lossy && lp_step_makes_message(step);
+    const struct lp_call *call = pipeline->layout.call;
+    return (call->lossy || call->visit) && lp_step_makes_message(step);
 }
 
 static struct held *held_at(const struct pipeline *pipeline, uint64_t tick, uint64_t slot, int step)
@@ -77,18 +80,24 @@ static void cursor_step_on(const struct pipeline *pipeline, struct cursor *curso
     cursor->step = schedule->sequential ? (int)(cursor->tick % (uint64_t)schedule->step_count) : 0;
 }
 
-static bool cursor_has_work(const struct pipeline *pipeline, struct cursor *cursor)
+static bool cursor_has_piece(const struct pipeline *pipeline, struct cursor *cursor)
 {
     const struct lp_schedule *schedule = pipeline->schedule;
     const struct lp_step *step = &schedule->steps[cursor->step];
-    bool concerned = cursor == &pipeline->sending ? step->target_count > 0 : !is_leaf(step);
-    if (!concerned || cursor->tick < (uint64_t)step->stage)
+    if (cursor->tick < (uint64_t)step->stage)
         return false;
     uint64_t batch = cursor->tick - (uint64_t)step->stage;
     if (schedule->sequential)
         batch /= (uint64_t)schedule->stage_count;
     cursor->piece = batch * pipeline->batch + cursor->slot;
     return cursor->piece < pipeline->layout.shards[step->shard].pieces;
+}
+
+static bool cursor_has_work(const struct pipeline *pipeline, struct cursor *cursor)
+{
+    const struct lp_step *step = &pipeline->schedule->steps[cursor->step];
+    bool concerned = cursor == &pipeline->sending ? step->target_count > 0 : !is_leaf(step);
+    return concerned && cursor_has_piece(pipeline, cursor);
 }
 
 static void cursor_find_work(const struct pipeline *pipeline, struct cursor *cursor)
@@ -246,6 +255,41 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     return LPCOLL_SUCCESS;
 }
 
+/* Two more cursors walk ahead, and tell a GPU which pieces of the input will be needed next. */
+struct scouts {
+    const struct pipeline *pipeline;
+    struct cursor cursors[LP_RUNNER_LANES]; /* ahead of the receiving one, and the sending one */
+};
+
+static bool scout_next(void *context, int lane, struct lp_piece *piece)
+{
+    struct scouts *scouts = context;
+    struct cursor *at = &scouts->cursors[lane];
+    bool found = false;
+    for (; !found && !at->done; cursor_step_on(scouts->pipeline, at)) {
+        const struct lp_step *step = &scouts->pipeline->schedule->steps[at->step];
+        found = step->adds_input && is_leaf(step) == lane && cursor_has_piece(scouts->pipeline, at);
+        *piece = (struct lp_piece){step, at->piece};
+    }
+    return found;
+}
+
+static lpcoll_result drive_with_gpu(struct pipeline *pipeline)
+{
+    struct scouts scouts = {.pipeline = pipeline};
+    struct lp_cuda_runner runner = {.station = pipeline->layout.call->visit->station,
+                                    .layout = &pipeline->layout,
+                                    .schedule = pipeline->schedule,
+                                    .team = pipeline->reducer.team,
+                                    .scratch = &pipeline->reducer.workspace->scratch,
+                                    .foresight = {scout_next, &scouts}};
+    LP_TRY(lp_runner_start(&runner));
+    pipeline->reducer.gpu = &runner;
+    lpcoll_result result = lp_wire_drive(pipeline->wire, advance, pipeline);
+    pipeline->reducer.gpu = NULL;
+    return result == LPCOLL_SUCCESS ? lp_runner_finish(&runner) : result;
+}
+
 lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedule *schedule,
                               struct lp_wire *wire, struct lp_pipeline_memory *memory,
                               double *relative_error)
@@ -258,7 +302,7 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
     LP_TRY(plan(&pipeline, call, memory));
     cursor_find_work(&pipeline, &pipeline.receiving);
     cursor_find_work(&pipeline, &pipeline.sending);
-    LP_TRY(lp_wire_drive(wire, advance, &pipeline));
+    LP_TRY(call->visit ? drive_with_gpu(&pipeline) : lp_wire_drive(wire, advance, &pipeline));
     *relative_error =
         lp_relative_error(pipeline.reducer.squared_error, pipeline.reducer.squared_norm);
     return LPCOLL_SUCCESS;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "cuda/runner.h"
 
 /* Only a piece of many tiny arrays has more tiles than this. */
 enum { MOST_TASKS = 32 };
@@ -74,9 +75,8 @@ static void count_result(struct lp_reducer *reducer, const struct lp_message *me
  * with the first that has no payload in `rest` marked as malformed. */
 static size_t deal_tasks(const struct lp_reducer *reducer, const struct lp_work *work,
                          uint64_t piece, size_t first, struct lp_bytes *rest, char *made,
-                         struct lp_task *tasks)
+                         struct lp_task *tasks, size_t most)
 {
-    size_t most = reducer->team ? MOST_TASKS : 1;
     size_t count = 0;
     struct lp_span span;
     while (count < most &&
@@ -84,8 +84,8 @@ static size_t deal_tasks(const struct lp_reducer *reducer, const struct lp_work 
         struct lp_task *task = &tasks[count];
         if (made && count > 0)
             made += lp_tile_record_bytes(lp_task_bound(work, task - 1));
-        *task =
-            (struct lp_task){span, (first + count) * reducer->layout->tile_sum_bytes, .made = made};
+        *task = lp_task_for(span, (first + count) * reducer->layout->tile_sum_bytes);
+        task->made = made;
         count++;
         task->malformed = work->step->source_count > 0 && !take_payload(rest, &task->heard);
         if (task->malformed)
@@ -111,15 +111,19 @@ static bool collect_tasks(const struct lp_task *tasks, size_t count, struct writ
     return true;
 }
 
+static char *first_payload(const struct lp_work *work, const struct writer *made)
+{
+    return work->last && work->step->role != LP_RELAY ? next_payload(made) : NULL;
+}
+
 /* False if the source's message is malformed. */
 static bool run_tasks(struct lp_reducer *reducer, const struct lp_work *work, uint64_t piece,
                       struct lp_bytes rest, struct writer *made)
 {
-    bool makes_payloads = work->last && work->step->role != LP_RELAY;
     struct lp_task tasks[MOST_TASKS];
     for (size_t done = 0, count = 0;; done += count) {
-        count = deal_tasks(reducer, work, piece, done, &rest,
-                           makes_payloads ? next_payload(made) : NULL, tasks);
+        count = deal_tasks(reducer, work, piece, done, &rest, first_payload(work, made), tasks,
+                           reducer->team ? MOST_TASKS : 1);
         if (count == 0)
             return rest.size == 0;
         if (tasks[count - 1].malformed)
@@ -131,6 +135,19 @@ static bool run_tasks(struct lp_reducer *reducer, const struct lp_work *work, ui
         if (!collect_tasks(tasks, count, made))
             return false;
     }
+}
+
+static lpcoll_result run_tasks_on_gpu(struct lp_reducer *reducer, const struct lp_work *work,
+                                      uint64_t piece, int peer, struct lp_bytes rest,
+                                      struct writer *made)
+{
+    struct lp_task *tasks = reducer->gpu->station->tasks;
+    size_t count = deal_tasks(reducer, work, piece, 0, &rest, first_payload(work, made), tasks,
+                              LP_CUDA_MOST_TILES);
+    if (rest.size > 0 || (count > 0 && tasks[count - 1].malformed))
+        return lp_refuse_frame(peer);
+    LP_TRY(lp_runner_run(reducer->gpu, work, piece, peer, tasks, count));
+    return collect_tasks(tasks, count, made) ? LPCOLL_SUCCESS : lp_refuse_frame(peer);
 }
 
 static void pass_errors_on(struct lp_reducer *reducer, const struct lp_work *work, uint64_t piece,
@@ -155,11 +172,16 @@ static struct writer begin_message(const struct lp_reducer *reducer, const struc
 {
     const struct lp_shard *shard = &reducer->layout->shards[step->shard];
     struct lp_message header = {
-        .stream = (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author,
+        .stream = lp_step_stream(step),
         .exact = step->exact,
         .shard_values = shard->end - shard->begin,
     };
     return (struct writer){made, sizeof header, header};
+}
+
+static int sender_of(const struct lp_reducer *reducer, const struct lp_step *step, int source)
+{
+    return step->source_count > 0 ? lp_step_source(reducer->schedule, step, source) : LP_NO_RANK;
 }
 
 static lpcoll_result refuse_message(const struct lp_reducer *reducer, int peer,
@@ -167,7 +189,7 @@ static lpcoll_result refuse_message(const struct lp_reducer *reducer, int peer,
 {
     const struct lp_call *call = reducer->layout->call;
     if (!call->uneven || heard->shard_values == expected_values)
-        return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a malformed frame", peer);
+        return lp_refuse_frame(peer);
     return lp_fail(LPCOLL_ERROR_MISMATCH, peer,
                    "ranks disagree on the count in call %" PRIu64 ", an alltoall: rank %d sends "
                    "%" PRIu64 " values to rank %d, which expects %" PRIu64,
@@ -180,25 +202,21 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *s
 {
     struct writer writer = begin_message(reducer, step, made);
     struct lp_message heard = {.shard_values = writer.header.shard_values};
-    struct lp_work work = {
-        .call = reducer->layout->call,
-        .schedule = reducer->schedule,
-        .step = step,
-        .first = source == 0,
-        .last = source + 1 >= step->source_count,
-        .heard = &heard,
-        .stream = writer.header.stream,
-        .sums = reducer->workspace->sums,
-        .adder = reducer->adder,
-    };
+    struct lp_work work = lp_work_for(reducer->layout->call, reducer->schedule, step, source);
+    work.heard = &heard;
+    work.sums = reducer->workspace->sums;
+    work.adder = reducer->adder;
     struct lp_bytes tiles = message;
     bool forwards = step->role == LP_RELAY && made && message.data;
     if ((step->source_count > 0 && !take_bytes(&tiles, &heard, sizeof heard)) ||
         heard.shard_values != writer.header.shard_values ||
         (forwards && message.size > lp_layout_capacity(reducer->layout, step)) ||
-        !run_tasks(reducer, &work, piece, tiles, &writer))
-        return refuse_message(reducer, lp_step_source(reducer->schedule, step, source), &heard,
+        (!reducer->gpu && !run_tasks(reducer, &work, piece, tiles, &writer)))
+        return refuse_message(reducer, sender_of(reducer, step, source), &heard,
                               writer.header.shard_values);
+    if (reducer->gpu)
+        LP_TRY(run_tasks_on_gpu(reducer, &work, piece, sender_of(reducer, step, source), tiles,
+                                &writer));
 
     if (step->role == LP_RELAY) {
         count_result(reducer, &heard);

@@ -15,18 +15,13 @@ struct lp_reducer {
     const struct lp_layout *layout;
     const struct lp_schedule *schedule;
     struct lp_reducer_memory *workspace;
-    struct lp_team *team;   /* or NULL */
-    struct lp_adder *adder; /* or NULL */
+    struct lp_team *team;       /* or NULL */
+    struct lp_adder *adder;     /* or NULL */
+    struct lp_cuda_runner *gpu; /* NULL if the arrays are on the host */
 
     double carried_error;               /* from the earlier sources of the piece in hand */
     double squared_error, squared_norm; /* of the results stored so far */
 };
-
-/* A result that is rounded is encoded even if it goes nowhere. */
-static inline bool lp_step_makes_message(const struct lp_step *step)
-{
-    return step->target_count > 0 || step->kept || (step->role == LP_RESULT && !step->exact);
-}
 
 /* Takes the message from the step's source number `source`; a step without sources is run once,
  * with none. A piece's sources come in order, with only sourceless steps in between.
@@ -37,7 +32,8 @@ static inline bool lp_step_makes_message(const struct lp_step *step)
 lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
                              int source, struct lp_bytes message, void *made, size_t *made_bytes);
 
-/* In a call that is all exact, makes the message for a piece that is in the output already. */
+/* In a call on the host that is all exact, makes the message for a piece that is in the output
+ * already. */
 size_t lp_reducer_reload(const struct lp_reducer *reducer, const struct lp_step *step,
                          uint64_t piece, void *made);
 

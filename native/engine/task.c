@@ -3,7 +3,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "codec/arith.h"
+
+static const float largest_float16 = 65504;
 
 /* A task in hand. */
 struct tile {
@@ -12,22 +15,10 @@ struct tile {
     struct lp_scratch *scratch;
     const struct lp_segment *segment;
     size_t count;
-    uint64_t offset; /* within the segment */
     float *residual;
     bool rounds; /* the step applies a lossy codec to it */
     void *sum;   /* where its values accumulate */
 };
-
-/* A segment has an input, or an output, only if the schedule uses it. */
-static const char *input_of(const struct tile *tile)
-{
-    return tile->segment->input + tile->offset * tile->segment->value_bytes;
-}
-
-static char *output_of(const struct tile *tile)
-{
-    return tile->segment->output + tile->offset * tile->segment->value_bytes;
-}
 
 static bool rounds(const struct lp_work *work, const struct lp_segment *segment)
 {
@@ -44,17 +35,23 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
         .scratch = scratch,
         .segment = segment,
         .count = task->span.count,
-        .offset = task->span.offset,
-        .residual = segment->residual ? segment->residual + task->span.offset : NULL,
+        .residual = task->residual,
         .rounds = rounds(work, segment),
         .sum = scratch->values,
     };
     /* Summing in the output is safe in place too, because the input is the first operand. */
     if (work->step->role == LP_RESULT && !tile.rounds && segment->wide == segment->value)
-        tile.sum = output_of(&tile);
+        tile.sum = task->output;
     else if (work->step->source_count > 1)
         tile.sum = work->sums + task->sum_offset;
     return tile;
+}
+
+uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uint32_t stream)
+{
+    uint64_t draw = work->call->draw ? work->call->draw : work->call->signature.call;
+    return lp_hash(lp_hash(lp_hash(lp_hash(0, draw), stream), task->span.segment->salt),
+                   task->span.offset);
 }
 
 static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
@@ -63,13 +60,10 @@ static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
      * norms, and this t keeps that below the tolerance. */
     double tolerance = tile->segment->codec.tolerance;
     double share = tolerance / (1 + tolerance) / tile->work->schedule->roundings;
-    const struct lp_call *call = tile->work->call;
-    uint64_t draw = call->draw ? call->draw : call->signature.call;
     return (struct lp_tile){
         .count = tile->count,
         .wide = tile->segment->wide,
-        .key =
-            lp_hash(lp_hash(lp_hash(lp_hash(0, draw), stream), tile->segment->salt), tile->offset),
+        .key = lp_task_key(tile->work, tile->task, stream),
         .shift = tile->segment->shift,
         .tolerance = share,
         .scratch = tile->scratch->codec,
@@ -91,7 +85,7 @@ static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, 
 static const void *load_input(const struct tile *tile)
 {
     const struct lp_segment *segment = tile->segment;
-    const void *values = input_of(tile);
+    const void *values = tile->task->input;
     if (segment->value != segment->wide) {
         convert(tile, segment->value, values, segment->wide, tile->sum);
         values = tile->sum;
@@ -161,19 +155,24 @@ static bool add_payload(const struct tile *tile, const void *left)
 
 /* A codec this coarse can double a value at each rounding, and so overflow a float16 that the true
  * sum fills only by half. Its results saturate, unless they are too large for that to explain. */
+float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment)
+{
+    const struct lp_codec *codec = &segment->codec;
+    if (segment->value != LPCOLL_FLOAT16 || codec->exact ||
+        8 * lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) >= 5 * (size_t)LP_TILE_VALUES)
+        return 0;
+    return largest_float16 / 2 * (float)(1 << LP_MIN(work->schedule->roundings, 30));
+}
+
 static const void *saturate_if_coarse(const struct tile *tile, const float *values)
 {
-    const float largest = 65504;
-    const struct lp_codec *codec = &tile->segment->codec;
-    if (tile->segment->value != LPCOLL_FLOAT16 || codec->exact ||
-        8 * lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) >= 5 * (size_t)LP_TILE_VALUES ||
-        lp_max_finite(LPCOLL_FLOAT32, values, tile->count) <= largest)
+    float limit = lp_saturation_limit(tile->work, tile->segment);
+    if (limit == 0 || lp_max_finite(LPCOLL_FLOAT32, values, tile->count) <= largest_float16)
         return values;
     float *saturated = (float *)tile->scratch->term;
-    float explicable = largest / 2 * (float)(1 << LP_MIN(tile->work->schedule->roundings, 30));
     for (size_t i = 0; i < tile->count; i++) {
-        bool overflows = fabsf(values[i]) > largest && fabsf(values[i]) <= explicable;
-        saturated[i] = overflows ? copysignf(largest, values[i]) : values[i];
+        bool overflows = fabsf(values[i]) > largest_float16 && fabsf(values[i]) <= limit;
+        saturated[i] = overflows ? copysignf(largest_float16, values[i]) : values[i];
     }
     return saturated;
 }
@@ -181,7 +180,7 @@ static const void *saturate_if_coarse(const struct tile *tile, const float *valu
 static void store_values(const struct tile *tile, const void *values)
 {
     convert(tile, tile->segment->wide, saturate_if_coarse(tile, values), tile->segment->value,
-            output_of(tile));
+            tile->task->output);
 }
 
 static bool store_payload(const struct tile *tile, bool exact, uint32_t stream,
@@ -191,34 +190,41 @@ static bool store_payload(const struct tile *tile, bool exact, uint32_t stream,
     if (segment->codec.exact || exact) {
         if (payload.size != tile->count * segment->value_bytes)
             return false;
-        memcpy(output_of(tile), payload.data, payload.size);
+        memcpy(tile->task->output, payload.data, payload.size);
         return true;
     }
     struct lp_tile coding = codec_tile(tile, stream);
-    void *wide = segment->wide == segment->value ? output_of(tile) : tile->scratch->term;
+    void *wide = segment->wide == segment->value ? tile->task->output : tile->scratch->term;
     if (!lp_codec_decode(&segment->codec, &coding, payload.data, payload.size, NULL, wide))
         return false;
     store_values(tile, wide);
     return true;
 }
 
+double lp_residual_factor(const struct lp_work *work, const struct lp_segment *segment)
+{
+    /* Where several ranks make the same rounding, one of them remembers its error. */
+    if (!segment->residual || work->step->role == LP_RELAY || !rounds(work, segment) ||
+        work->step->author != work->schedule->rank)
+        return 0;
+    const struct lp_treatment *treatment = &work->call->treatment;
+    bool averaged = treatment->op == LPCOLL_AVG && work->step->role == LP_RESULT;
+    return averaged ? treatment->size : segment->headroom;
+}
+
 static size_t round_values(const struct tile *tile, const void *values)
 {
     const struct lp_segment *segment = tile->segment;
-    const struct lp_call *call = tile->work->call;
     struct lp_tile coding = codec_tile(tile, tile->work->stream);
     void *payload = tile->task->made;
     size_t bytes =
         lp_codec_encode(&segment->codec, &coding, values, payload, &tile->task->squared_error);
 
-    /* Where several ranks make the same rounding, one of them remembers its error. */
-    if (tile->residual && tile->work->step->author == tile->work->schedule->rank) {
-        bool averaged = call->treatment.op == LPCOLL_AVG && tile->work->step->role == LP_RESULT;
+    double factor = lp_residual_factor(tile->work, segment);
+    if (factor != 0) {
         void *rounded = tile->scratch->term;
         lp_codec_decode(&segment->codec, &coding, payload, bytes, NULL, rounded);
-        lp_residual_keep(segment->wide, values, rounded,
-                         averaged ? call->treatment.size : segment->headroom, tile->residual,
-                         tile->count);
+        lp_residual_keep(segment->wide, values, rounded, factor, tile->residual, tile->count);
     }
     return bytes;
 }
@@ -229,7 +235,7 @@ static size_t finish_partial(const struct tile *tile, const void *values)
     const struct lp_segment *segment = tile->segment;
     if (tile->rounds)
         return round_values(tile, values);
-    bool only_input = tile->work->step->source_count == 0 && !tile->residual;
+    bool only_input = lp_sends_only_input(tile->work, segment);
     convert(tile, segment->wide, values, only_input ? segment->value : segment->wide,
             tile->task->made);
     return tile->count * (only_input ? segment->value_bytes : segment->wide_bytes);
@@ -262,7 +268,7 @@ static size_t finish_result(const struct tile *tile, const void *values)
     size_t bytes = tile->count * segment->value_bytes;
     store_values(tile, values);
     if (payload)
-        memcpy(payload, output_of(tile), bytes);
+        memcpy(payload, tile->task->output, bytes);
     return bytes;
 }
 
@@ -293,4 +299,9 @@ size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)
     const struct lp_segment *segment = task->span.segment;
     return rounds(work, segment) ? lp_codec_bound(&segment->codec, segment->wide, task->span.count)
                                  : task->span.count * segment->wide_bytes;
+}
+
+lpcoll_result lp_refuse_frame(int peer)
+{
+    return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a malformed frame", peer);
 }

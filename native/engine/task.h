@@ -44,6 +44,9 @@ struct lp_work {
 
 struct lp_task {
     struct lp_span span;
+    const char *input; /* where its tile lies; each may be NULL, as in its segment */
+    char *output;
+    float *residual;
     size_t sum_offset;     /* among the sums of its piece */
     struct lp_bytes heard; /* its payload from the source */
     void *made;            /* where its own payload goes, or NULL */
@@ -54,10 +57,70 @@ struct lp_task {
     double squared_error, squared_norm;
 };
 
+/* Tells the random numbers of one rounding of a shard from those of the others. */
+static inline uint32_t lp_step_stream(const struct lp_step *step)
+{
+    return (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author;
+}
+
+/* A result that is rounded is encoded even if it goes nowhere. */
+static inline bool lp_step_makes_message(const struct lp_step *step)
+{
+    return step->target_count > 0 || step->kept || (step->role == LP_RESULT && !step->exact);
+}
+
+/* Sets what follows from the step and the number of its source. */
+static inline struct lp_work lp_work_for(const struct lp_call *call,
+                                         const struct lp_schedule *schedule,
+                                         const struct lp_step *step, int source)
+{
+    return (struct lp_work){
+        .call = call,
+        .schedule = schedule,
+        .step = step,
+        .first = source == 0,
+        .last = source + 1 >= step->source_count,
+        .stream = lp_step_stream(step),
+    };
+}
+
+static inline struct lp_task lp_task_for(struct lp_span span, size_t sum_offset)
+{
+    const struct lp_segment *segment = span.segment;
+    size_t skipped = span.offset * segment->value_bytes;
+    return (struct lp_task){
+        .span = span,
+        .input = segment->input ? segment->input + skipped : NULL,
+        .output = segment->output ? segment->output + skipped : NULL,
+        .residual = segment->residual ? segment->residual + span.offset : NULL,
+        .sum_offset = sum_offset,
+    };
+}
+
 void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scratch *scratch);
 
 /* The largest payload that the task makes. */
 size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task);
+
+/* For a source's message that is malformed. */
+lpcoll_result lp_refuse_frame(int peer);
+
+/* ---- The rules that a GPU's kernels follow too ---- */
+
+/* As in lp_tile. */
+uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uint32_t stream);
+
+/* What the step's rounding errors count in the residual; 0 if this rank keeps none. */
+double lp_residual_factor(const struct lp_work *work, const struct lp_segment *segment);
+
+/* Results beyond float16's range saturate up to this magnitude; 0 if none do. */
+float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment);
+
+/* Then a partial that is not rounded loses nothing in the array's own type. */
+static inline bool lp_sends_only_input(const struct lp_work *work, const struct lp_segment *segment)
+{
+    return work->step->source_count == 0 && !segment->residual;
+}
 
 /* What a finished sum is divided by. */
 double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment);

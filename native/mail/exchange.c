@@ -30,6 +30,7 @@ struct lp_early_frame {
 lpcoll_result lp_exchange_init(struct lp_exchange *exchange, struct lp_queue *queue)
 {
     exchange->queue = queue;
+    exchange->courier.options = &queue->engine->options;
     TAILQ_INIT(&exchange->letters);
     TAILQ_INIT(&exchange->early);
     exchange->blocked = lp_allocate((size_t)queue->engine->topology.size, sizeof(bool));
@@ -43,6 +44,7 @@ void lp_exchange_close(struct lp_exchange *exchange)
         next = TAILQ_NEXT(early, link);
         free(early);
     }
+    lp_courier_close(&exchange->courier);
     lp_lines_close(&exchange->lines);
     free(exchange->blocked);
 }
@@ -63,7 +65,9 @@ static lpcoll_result take_bytes(struct lp_letter *letter, struct lp_bytes body)
 {
     if (body.size > bytes_left(letter))
         return malformed(letter->peer);
-    if (body.size > 0)
+    if (body.size > 0 && letter->parcel.visit)
+        LP_TRY(lp_parcel_write(&letter->parcel, letter->data, letter->moved, body));
+    else if (body.size > 0)
         memcpy(letter->data + letter->moved, body.data, body.size);
     letter->moved += body.size;
     return LPCOLL_SUCCESS;
@@ -160,7 +164,11 @@ static lpcoll_result post_frame(struct lp_exchange *exchange, struct lp_letter *
     LP_TRY(line->transport->ops->acquire(line->transport, letter->peer, sizeof envelope + bytes,
                                          &frame));
     memcpy(frame, &envelope, sizeof envelope);
-    if (bytes > 0)
+    if (bytes > 0 && letter->parcel.visit)
+        LP_TRY(lp_parcel_read(&exchange->courier, &letter->parcel, letter->data,
+                              letter->moved + bytes_left(letter), letter->moved,
+                              (char *)frame + sizeof envelope, bytes));
+    else if (bytes > 0)
         memcpy((char *)frame + sizeof envelope, letter->data + letter->moved, bytes);
     letter->moved += bytes;
     return line->transport->ops->commit(line->transport, letter->peer, sizeof envelope + bytes);
@@ -170,6 +178,7 @@ static lpcoll_result advance_send(struct lp_exchange *exchange, struct lp_letter
 {
     if (letter->phase == LP_LETTER_MOVING && bytes_left(letter) > 0)
         return post_frame(exchange, letter, LATER, LATER_FRAME_BYTES);
+    exchange->blocked[letter->peer] |= lp_letter_awaits_stream(letter);
     if (letter->phase != LP_LETTER_NEW || exchange->blocked[letter->peer])
         return LPCOLL_PENDING;
     letter->number = exchange->letters_sent + 1;
@@ -184,7 +193,7 @@ static lpcoll_result advance_send(struct lp_exchange *exchange, struct lp_letter
 
 static lpcoll_result advance_receive(struct lp_exchange *exchange, struct lp_letter *letter)
 {
-    if (letter->phase == LP_LETTER_MATCHING) {
+    if (letter->phase == LP_LETTER_MATCHING && !lp_letter_awaits_stream(letter)) {
         LP_TRY(post_frame(exchange, letter, MATCHED, 0));
         letter->phase = LP_LETTER_MOVING;
         return LPCOLL_SUCCESS;
@@ -209,6 +218,11 @@ static bool has_moved_all(const struct lp_letter *letter)
 
 static lpcoll_result advance_letter(struct lp_exchange *exchange, struct lp_letter *letter)
 {
+    if (lp_letter_awaits_stream(letter)) {
+        lpcoll_result opened = lp_parcel_open(&exchange->courier, &letter->parcel, letter->data);
+        if (opened > LPCOLL_PENDING)
+            return opened;
+    }
     lpcoll_result result = (letter->sends ? advance_send : advance_receive)(exchange, letter);
     if (result != LPCOLL_PENDING || has_moved_all(letter) || letter->peer == LPCOLL_ANY_RANK)
         return result;
@@ -249,8 +263,13 @@ static lpcoll_result finish_letters(struct lp_exchange *exchange)
     lpcoll_request *next = NULL;
     for (lpcoll_request *request = TAILQ_FIRST(&exchange->letters); request; request = next) {
         next = TAILQ_NEXT(request, link);
-        if (has_moved_all(&request->letter) && (drained || !request->letter.sends))
-            finish(exchange, request);
+        struct lp_letter *letter = &request->letter;
+        if (!has_moved_all(letter) || lp_letter_awaits_stream(letter) ||
+            (letter->sends && !drained))
+            continue;
+        if (letter->parcel.visit)
+            LP_TRY(lp_parcel_close(&letter->parcel));
+        finish(exchange, request);
     }
     return LPCOLL_SUCCESS;
 }

@@ -16,6 +16,7 @@ struct lp_exchange {
     struct lp_lines lines;
     struct lp_requests letters; /* oldest first */
     TAILQ_HEAD(, lp_early_frame) early;
+    struct lp_courier courier;
     uint64_t letters_sent;
     bool *blocked; /* by peer, within a pass: an older message has yet to start */
 };

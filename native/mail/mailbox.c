@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "base/thread.h"
 
-enum { TICK_MILLISECONDS = 100, FOR_EVER = -1 };
+enum { TICK_MILLISECONDS = 100, STREAM_TICK_MILLISECONDS = 1, FOR_EVER = -1 };
 
 /* A message may arrive after its sender's goodbye. */
 static const double last_words_seconds = 1.0;
@@ -69,6 +69,17 @@ static bool has_unsent_letter(const struct lp_exchange *exchange)
     return false;
 }
 
+/* For how long to sleep. Nothing rings when a GPU's stream moves on. */
+static int patience_of(const struct lp_exchange *exchange)
+{
+    const lpcoll_request *request = NULL;
+    TAILQ_FOREACH (request, &exchange->letters, link) {
+        if (lp_letter_awaits_stream(&request->letter))
+            return STREAM_TICK_MILLISECONDS;
+    }
+    return TAILQ_EMPTY(&exchange->letters) ? FOR_EVER : TICK_MILLISECONDS;
+}
+
 static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct stall *stall)
 {
     const struct lp_engine *engine = exchange->queue->engine;
@@ -87,13 +98,16 @@ static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct s
         return LPCOLL_SUCCESS;
 
     char peer[32] = "any rank";
-    if (oldest->peer != LPCOLL_ANY_RANK)
+    int culprit = lp_letter_awaits_stream(oldest) ? engine->rank : oldest->peer;
+    if (culprit == engine->rank)
+        snprintf(peer, sizeof peer, "the work on its CUDA stream");
+    else if (culprit != LPCOLL_ANY_RANK)
         snprintf(peer, sizeof peer, "rank %d", oldest->peer);
     char wait[160];
     snprintf(wait, sizeof wait, "rank %d has waited %.1f s in a %s with tag %" PRId64 " for %s",
              engine->rank, stalled_for, oldest->sends ? "send" : "recv", oldest->tag, peer);
     if (stall->warned)
-        return lp_fail(LPCOLL_ERROR_TIMEOUT, oldest->peer, "timed out: %s", wait);
+        return lp_fail(LPCOLL_ERROR_TIMEOUT, culprit, "timed out: %s", wait);
     stall->warned = true;
     lp_log(options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", wait, options->timeout);
     return LPCOLL_SUCCESS;
@@ -108,8 +122,7 @@ static lpcoll_result serve_once(struct lp_exchange *exchange, struct stall *stal
     if (!progressed) {
         LP_TRY(lp_lines_arm(&exchange->lines));
         LP_TRY(lp_exchange_advance(exchange, &progressed));
-        int patience = TAILQ_EMPTY(&exchange->letters) ? FOR_EVER : TICK_MILLISECONDS;
-        lp_lines_sleep(&exchange->lines, progressed ? 0 : patience);
+        lp_lines_sleep(&exchange->lines, progressed ? 0 : patience_of(exchange));
     }
     if (progressed || TAILQ_EMPTY(&exchange->letters))
         *stall = (struct stall){0};
@@ -126,10 +139,12 @@ static void refuse_letters(struct lp_mailbox *mailbox)
         lp_monitor_rule_out_loss(monitor);
     lp_monitor_check_mail(monitor, INFINITY);
     lpcoll_result failure = lp_monitor_fail(monitor);
+    lp_courier_close(&exchange->courier);
     struct pollfd doorbell = {doorbell_of(mailbox), POLLIN, 0};
     while (collect(mailbox)) {
         for (lpcoll_request *request; (request = TAILQ_FIRST(&exchange->letters));) {
             TAILQ_REMOVE(&exchange->letters, request, link);
+            lp_parcel_drop(&request->letter.parcel);
             lp_queue_finish_letter(exchange->queue, request, failure);
         }
         poll(&doorbell, 1, FOR_EVER);

@@ -1,4 +1,6 @@
 /* The public send and receive. */
+#include "mail/point_to_point.h"
+
 #include <stdlib.h>
 
 #include "engine/comm.h"
@@ -41,16 +43,32 @@ static lpcoll_result post(lpcoll_comm *comm, struct lp_letter letter, lpcoll_req
     return result;
 }
 
+lpcoll_result lp_send(lpcoll_comm *comm, struct lp_cuda_visit *visit, const void *input,
+                      uint64_t count, lpcoll_dtype dtype, int destination, int64_t tag,
+                      lpcoll_request **request)
+{
+    struct lp_letter letter = {
+        true, (char *)input, count, dtype, destination, tag, .parcel = {.visit = visit}};
+    return post(comm, letter, request);
+}
+
+lpcoll_result lp_recv(lpcoll_comm *comm, struct lp_cuda_visit *visit, void *output, uint64_t count,
+                      lpcoll_dtype dtype, int source, int64_t tag, int *sender,
+                      lpcoll_request **request)
+{
+    struct lp_letter letter = {false,  output, count,  dtype,
+                               source, tag,    sender, .parcel = {.visit = visit}};
+    return post(comm, letter, request);
+}
+
 lpcoll_result lpcoll_send(lpcoll_comm *comm, const void *input, uint64_t count, lpcoll_dtype dtype,
                           int destination, int64_t tag, lpcoll_request **request)
 {
-    struct lp_letter letter = {true, (char *)input, count, dtype, destination, .tag = tag};
-    return post(comm, letter, request);
+    return lp_send(comm, NULL, input, count, dtype, destination, tag, request);
 }
 
 lpcoll_result lpcoll_recv(lpcoll_comm *comm, void *output, uint64_t count, lpcoll_dtype dtype,
                           int source, int64_t tag, int *sender, lpcoll_request **request)
 {
-    struct lp_letter letter = {false, output, count, dtype, source, tag, .sender = sender};
-    return post(comm, letter, request);
+    return lp_recv(comm, NULL, output, count, dtype, source, tag, sender, request);
 }

@@ -1,0 +1,3 @@
+"""Arrays on NVIDIA GPUs. Nothing here is public: pass such arrays to the usual calls."""
+
+__all__: list[str] = []

@@ -1,0 +1,51 @@
+"""The GPUs of this host, and copies to and from them that wait until they are done."""
+
+from typing import Any
+
+import numpy as np
+from _lpcoll import ffi, lib
+from numpy.typing import NDArray
+
+from lpcoll._dtypes import storage_dtype
+from lpcoll._errors import check
+from lpcoll.cuda._array import DeviceArray, empty
+from lpcoll.cuda._visit import Visit
+
+__all__ = ["device_count", "device_name", "download", "empty", "upload"]
+
+
+def device_count() -> int:
+    """Return the number of GPUs, or raise `lpcoll.Error` with the reason why there is none."""
+    count = ffi.new("int *")
+    check(lib.lp_cuda_device_count(count))
+    return int(count[0])
+
+
+def device_name(device: int) -> str:
+    """Return the name of a GPU's model."""
+    name = ffi.new("char[128]")
+    check(lib.lp_cuda_device_name(device, name, len(name)))
+    return str(ffi.string(name).decode(errors="replace"))
+
+
+def download(source: DeviceArray) -> NDArray[Any]:
+    """Return a copy on the host, in which bfloat16 is uint16."""
+    values = np.empty(source.shape, storage_dtype(source.dtype))
+    if values.size:
+        visit = Visit(source.device)
+        visit.download(values, source if source.is_dense else visit.gather(source))
+        visit.run()
+    return values
+
+
+def upload(target: DeviceArray, source: NDArray[Any]) -> None:
+    """Copy the bytes of as many elements, in C order."""
+    if (source.size, source.itemsize) != (target.size, target.itemsize):
+        raise ValueError(f"{source.size} {source.dtype} do not fill {target}")
+    if source.size:
+        visit = Visit(target.device)
+        dense = target if target.is_dense else target.empty_like()
+        visit.upload(dense, np.ascontiguousarray(source).view(storage_dtype(target.dtype)))
+        if dense is not target:
+            visit.scatter(target, dense)
+        visit.run()

@@ -1,0 +1,27 @@
+"""The kernels' own speed, for the benchmark."""
+
+import numpy as np
+from _lpcoll import ffi, lib
+
+from lpcoll._codec import Codec, codec_text
+from lpcoll._handle import check
+from lpcoll.cuda._memory import empty, upload
+from lpcoll.cuda._visit import lone_options
+
+_TRIALS = ("copy", "encode", "decode_sum", "decode")
+
+
+def time_kernels(
+    codec: str | Codec, count: int, device: int = 0, repeats: int = 20
+) -> dict[str, float]:
+    """Return the mean seconds of a copy within the GPU, and of each kernel, on Gaussian float32."""
+    values, spare = (empty([count], lib.LPCOLL_FLOAT32, device) for _ in range(2))
+    upload(values, np.random.default_rng(0).standard_normal(count, np.float32))
+    seconds = ffi.new("double[]", len(_TRIALS))
+    arrays = values.pointer(), spare.pointer(), count
+    check(
+        lib.lp_cuda_time_kernels(
+            device, lone_options(), codec_text(codec), *arrays, repeats, seconds
+        )
+    )
+    return dict(zip(_TRIALS, seconds, strict=True))

@@ -1,0 +1,119 @@
+"""What a call does on a GPU, besides the collective: streams to follow, and copies around it."""
+
+import math
+import time
+from typing import Any
+
+from _lpcoll import ffi, lib
+from numpy.typing import NDArray
+
+from lpcoll._handle import check
+from lpcoll.cuda._array import DeviceArray
+
+_LARGEST_ITEM = 16
+_SHORTEST_NAP, _LONGEST_NAP = 1e-5, 1e-3
+_TIMEOUT = 1800.0  # as a communicator's, for lpcoll's own work where there is none
+
+
+class Visit:
+    """Collects a call's needs on one GPU, and keeps their memory alive. Nothing runs, or waits,
+    until the call does."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self._streams: set[int] = set()
+        self._before: list[dict[str, Any]] = []
+        self._after: list[dict[str, Any]] = []
+        self._alive: list[object] = []
+
+    def follow(self, array: DeviceArray) -> None:
+        """Have the call wait for the work that makes `array`."""
+        if array.device != self.device:
+            raise ValueError(
+                f"the arrays are on GPUs {self.device} and {array.device}; those of one call must "
+                "be on one GPU, so make a call for each"
+            )
+        if array.stream is not None:
+            self._streams.add(array.stream)
+        self._alive.append(array)
+
+    def gather(self, source: DeviceArray) -> DeviceArray:
+        """Return a dense array that will have the elements of `source` before the call."""
+        dense = source.empty_like()
+        self._add_strided(self._before, lib.LP_CUDA_GATHER, dense, source)
+        return dense
+
+    def scatter(self, target: DeviceArray, dense: DeviceArray) -> None:
+        """Copy a dense array into `target` after the call."""
+        self._add_strided(self._after, lib.LP_CUDA_SCATTER, dense, target)
+
+    def clear(self, dense: DeviceArray) -> None:
+        """Fill an array with zeros before the call."""
+        self._add(self._before, lib.LP_CUDA_CLEAR, dense)
+
+    def upload(self, dense: DeviceArray, source: NDArray[Any]) -> None:
+        """Fill an array from a contiguous one of the same size before the call."""
+        self._add(self._before, lib.LP_CUDA_UPLOAD, dense, other=ffi.from_buffer(source))
+
+    def download(self, target: NDArray[Any], dense: DeviceArray) -> None:
+        """The reverse, after the call."""
+        self._add(self._after, lib.LP_CUDA_DOWNLOAD, dense, other=ffi.from_buffer(target))
+
+    def seal(self) -> Any:
+        """Mark how far the streams have to come, and return the core's visit."""
+        streams, moves = list(self._streams), self._before + self._after
+        made = ffi.new("struct lp_cuda_visit **")
+        check(
+            lib.lp_cuda_visit_create(
+                self.device, streams, len(streams), moves, len(self._before), len(moves), made
+            )
+        )
+        visit = ffi.gc(made[0], lib.lp_cuda_visit_free)
+        self._alive.append(visit)
+        return visit
+
+    def run(self) -> None:
+        """Make the copies now, with no call between them."""
+        visit, nap = self.seal(), _SHORTEST_NAP
+        while lib.lp_cuda_visit_test(visit) == lib.LPCOLL_PENDING:  # here, Ctrl-C works
+            time.sleep(nap)
+            nap = min(2 * nap, _LONGEST_NAP)
+        check(lib.lp_cuda_visit_run(visit, lone_options()))
+
+    def _add(
+        self, moves: list[dict[str, Any]], motion: int, dense: DeviceArray, **fields: Any
+    ) -> None:
+        self.follow(dense)
+        if size := dense.size * dense.itemsize:
+            moves.append({"motion": motion, "dense": dense.pointer(), "bytes": size, **fields})
+
+    def _add_strided(
+        self, moves: list[dict[str, Any]], motion: int, dense: DeviceArray, other: DeviceArray
+    ) -> None:
+        self.follow(other)
+        item, axes = _simplest_axes(other, dense.address)
+        shape, strides = zip(*axes, strict=True)
+        layout = {"item_bytes": item, "axes": len(axes), "shape": shape, "strides": strides}
+        self._add(moves, motion, dense, other=other.pointer(), **layout)
+
+
+def lone_options() -> Any:
+    """Return the core's options for work on a GPU outside any communicator."""
+    return ffi.new("lpcoll_options *", {"timeout": _TIMEOUT, "log": lib.on_log})
+
+
+def _simplest_axes(array: DeviceArray, other_address: int) -> tuple[int, list[tuple[int, int]]]:
+    """Return the array as the widest aligned items, on the fewest axes of (length, stride)."""
+    axes: list[tuple[int, int]] = []  # from the innermost, outside a run of adjacent bytes
+    run = array.itemsize
+    for length, stride in zip(array.shape[::-1], array.strides[::-1], strict=True):
+        if not axes and stride == run:
+            run *= length
+        elif axes and stride == axes[-1][0] * axes[-1][1]:
+            axes[-1] = (axes[-1][0] * length, axes[-1][1])
+        elif length > 1:
+            axes.append((length, stride))
+    item = math.gcd(_LARGEST_ITEM, run, array.address, other_address, *(s for _, s in axes))
+    if run > item or not axes:
+        axes.insert(0, (run // item, item))
+    return item, axes[::-1]

@@ -1,0 +1,79 @@
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "base/util.h"
+
+struct lp_cu_driver lp_cu;
+
+#define FUNCTION(member, symbol, parameters) {#symbol, &lp_cu.member},
+
+static const struct {
+    const char *name;
+    void *member;
+} functions[] = {LP_CU_FUNCTIONS(FUNCTION)};
+
+static struct lp_error outcome;
+
+static lpcoll_result load(void)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library)
+        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                       "cannot load the CUDA driver (%s); install NVIDIA's driver, or give the "
+                       "container its GPUs",
+                       dlerror());
+    for (size_t i = 0; i < LP_LENGTH(functions); i++) {
+        void *address = dlsym(library, functions[i].name);
+        if (!address)
+            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                           "this CUDA driver has no %s; install one for CUDA 11.2 or later",
+                           functions[i].name);
+        memcpy(functions[i].member, &address, sizeof address);
+    }
+    return lp_cu_check(lp_cu.init(0), "start");
+}
+
+static void load_and_remember(void)
+{
+    if (load() != LPCOLL_SUCCESS)
+        outcome = *lp_error_last();
+}
+
+lpcoll_result lp_cu_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_and_remember);
+    return outcome.code == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&outcome);
+}
+
+static const char *advice_for(lp_cu_status status)
+{
+    switch (status) {
+    case LP_CUDA_ERROR_NOT_INITIALIZED:
+        return "; CUDA does not work in the child of a fork, so spawn the ranks";
+    case LP_CUDA_ERROR_NO_DEVICE:
+        return "; check CUDA_VISIBLE_DEVICES";
+    case LP_CUDA_ERROR_ILLEGAL_ADDRESS:
+    case LP_CUDA_ERROR_ASSERT:
+        return "; any kernel of this process may be the cause, and CUDA_LAUNCH_BLOCKING=1 shows "
+               "which";
+    default:
+        return "";
+    }
+}
+
+lpcoll_result lp_cu_check(lp_cu_status status, const char *action)
+{
+    if (status == LP_CUDA_SUCCESS)
+        return LPCOLL_SUCCESS;
+    const char *name = NULL;
+    const char *text = NULL;
+    if (lp_cu.error_name(status, &name) != LP_CUDA_SUCCESS ||
+        lp_cu.error_text(status, &text) != LP_CUDA_SUCCESS)
+        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "CUDA cannot %s: error %u", action, status);
+    return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "CUDA cannot %s: %s (%s)%s", action, text, name,
+                   advice_for(status));
+}

@@ -1,0 +1,104 @@
+#include "cuda/module.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "cuda/self_test.h"
+
+static bool is_switched_off(void)
+{
+    const char *setting = getenv("LPCOLL_CUDA_KERNELS");
+    return setting && strcmp(setting, "0") == 0;
+}
+
+static lpcoll_result find_function(struct lp_cuda_module *module, const char *name,
+                                   lp_cu_function *function)
+{
+    if (!lp_cuda_image())
+        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                       "lpcoll was built without nvcc; install it again with nvcc on the PATH");
+    if (!module->handle)
+        LP_TRY(lp_cu_check(lp_cu.module_load(&module->handle, lp_cuda_image()), "load them"));
+    return lp_cu_check(lp_cu.module_function(function, module->handle, name), "load them");
+}
+
+static lpcoll_result test_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
+                                lpcoll_dtype value)
+{
+    struct lp_cuda_module *module = station->device->module;
+    uint64_t hash = lp_hash(codec->digest, value);
+    for (unsigned i = 0; i < LP_MIN(module->passed_count, LP_CUDA_TESTS_KEPT); i++) {
+        if (module->passed[i] == hash)
+            return LPCOLL_SUCCESS;
+    }
+    struct lp_cuda_kernel kernel;
+    lp_cuda_kernel_for(codec, value, &kernel);
+    if (!module->codec_kernels[kernel.index]) {
+        lp_cu_function function = NULL;
+        LP_TRY(find_function(module, kernel.name, &function));
+        LP_TRY(lp_cu_check(lp_cu.function_set(function,
+                                              LP_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                              LP_CUDA_MAX_SHARED_BYTES),
+                           "give them enough shared memory"));
+        module->codec_kernels[kernel.index] = function;
+    }
+    LP_TRY(lp_cuda_test_codec(station, codec, value));
+    module->passed[module->passed_count++ % LP_CUDA_TESTS_KEPT] = hash;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result test_copy(struct lp_cuda_station *station)
+{
+    struct lp_cuda_module *module = station->device->module;
+    if (module->strided_copy)
+        return LPCOLL_SUCCESS;
+    lp_cu_function function = NULL;
+    LP_TRY(find_function(module, LP_STRIDED_COPY_KERNEL, &function));
+    LP_TRY(lp_cuda_test_copy(station, function));
+    module->strided_copy = function;
+    return LPCOLL_SUCCESS;
+}
+
+/* Locks the device's module. False if it is not to be used; unlock it in any case. */
+static bool lock_module(struct lp_cuda_device *device)
+{
+    pthread_mutex_lock(&device->module_lock);
+    if (!device->module && (device->module = calloc(1, sizeof *device->module)))
+        device->module->rejected = is_switched_off();
+    return device->module && !device->module->rejected;
+}
+
+/* An interrupt or a lost peer ends a test, but says nothing about the kernels. */
+static lpcoll_result unlock_module(struct lp_cuda_station *station, lpcoll_result test)
+{
+    struct lp_cuda_device *device = station->device;
+    bool rejects = test == LPCOLL_ERROR_SYSTEM && lp_error_last()->rank == LP_NO_RANK;
+    if (rejects)
+        device->module->rejected = true;
+    pthread_mutex_unlock(&device->module_lock);
+    if (!rejects)
+        return test;
+    lp_log(station->patience.options, LPCOLL_LOG_WARNING,
+           "the kernels are not used on GPU %d, so its arrays take a slower way, staged through "
+           "the host, with the same results: %s",
+           device->ordinal, lpcoll_last_error());
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_cuda_approve_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
+                                    lpcoll_dtype value, bool *approved)
+{
+    bool usable = lock_module(station->device);
+    lpcoll_result test = usable ? test_codec(station, codec, value) : LPCOLL_SUCCESS;
+    *approved = usable && test == LPCOLL_SUCCESS;
+    return unlock_module(station, test);
+}
+
+lpcoll_result lp_cuda_approve_copy(struct lp_cuda_station *station, lp_cu_function *kernel)
+{
+    bool usable = lock_module(station->device);
+    lpcoll_result test = usable ? test_copy(station) : LPCOLL_SUCCESS;
+    *kernel = usable ? station->device->module->strided_copy : NULL;
+    return unlock_module(station, test);
+}

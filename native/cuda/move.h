@@ -1,0 +1,37 @@
+/* Copies of whole arrays, before or after a call: strided arrays to dense ones and back, and
+ * residuals to the device. */
+#ifndef LP_CUDA_MOVE_H
+#define LP_CUDA_MOVE_H
+
+#include "cuda/station.h"
+
+#define LP_CUDA_MAX_AXES 64
+
+enum lp_cuda_motion {
+    LP_CUDA_CLEAR,    /* dense = 0 */
+    LP_CUDA_UPLOAD,   /* dense = other, which is dense and on the host */
+    LP_CUDA_DOWNLOAD, /* the reverse */
+    LP_CUDA_GATHER,   /* dense = other, which is strided and on the device */
+    LP_CUDA_SCATTER,  /* the reverse */
+};
+
+struct lp_cuda_move {
+    enum lp_cuda_motion motion;
+    char *dense, *other;
+    size_t bytes; /* not 0 */
+
+    /* Of a strided array. Its items have 1, 2, 4, 8 or 16 bytes, to which both arrays are aligned.
+     * Strides count bytes, and there is at least one axis. */
+    size_t item_bytes;
+    int axes;
+    int64_t shape[LP_CUDA_MAX_AXES], strides[LP_CUDA_MAX_AXES];
+};
+
+/* Only a download is sure to be complete on return. */
+lpcoll_result lp_cuda_move(struct lp_cuda_station *station, const struct lp_cuda_move *move);
+
+/* A gather or a scatter of at most LP_MAX_DIMENSIONS axes. */
+lpcoll_result lp_cuda_move_by_kernel(struct lp_cuda_station *station, lp_cu_function kernel,
+                                     const struct lp_cuda_move *move);
+
+#endif

@@ -1,0 +1,222 @@
+#include "cuda/self_test.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "codec/arith.h"
+#include "cuda/move.h"
+#include "cuda/offload.h"
+
+enum { TILES = 2, VALUES = LP_TILE_VALUES + 1001, RANKS = 3, HEADROOM = 4 };
+
+struct arrays {
+    float input[VALUES], output[VALUES], residual[VALUES];
+};
+
+_Static_assert(sizeof(struct arrays) <= LP_CUDA_COPY_SLOT_BYTES, "a slot holds the arrays");
+
+struct payloads {
+    struct lp_message header;
+    size_t bytes[TILES];
+    _Alignas(64) char tiles[TILES][LP_TILE_MAX_BYTES];
+};
+
+struct side {
+    struct arrays *arrays;
+    struct lp_segment segment;
+    struct payloads made;
+};
+
+struct test {
+    struct lp_scratch scratch;
+    _Alignas(64) float sums[TILES * LP_TILE_VALUES];
+    struct arrays cpu_arrays;
+    struct side cpu, gpu;
+    struct payloads heard;
+    struct lp_offload offload;
+};
+
+/* One after another, each on what the one before it made. */
+static const struct lp_step steps[] = {
+    {.role = LP_PARTIAL, .adds_input = true},
+    {.role = LP_RESULT, .adds_input = true, .source_count = 2},
+    {.role = LP_RELAY, .source_count = 1},
+    {.role = LP_PARTIAL, .adds_input = true, .exact = true},
+    {.role = LP_RESULT, .source_count = 1, .target_count = 1, .exact = true},
+};
+
+/* Runs of values of one magnitude, from subnormal to huge; a run of zeros; and a few oddities. */
+static void invent(float *values)
+{
+    static const float oddities[] = {INFINITY, -INFINITY, NAN, FLT_MAX, FLT_TRUE_MIN, -0.0F, 65504};
+    enum { RUN = 128 };
+    for (size_t i = 0; i < VALUES; i++) {
+        uint64_t run = lp_hash(1, i / RUN);
+        int exponent = run % 4 ? (int)(run / 4 % 16) - 8 : (int)(run / 4 % 270) - 145;
+        float unit = (float)(lp_hash(2, i) >> 40) / (1 << 23) - 1;
+        values[i] = i / RUN == 1 ? 0 : ldexpf(unit, exponent);
+    }
+    for (size_t i = 0; i < LP_LENGTH(oddities); i++)
+        values[(i + 1) * 2048 + i] = oddities[i];
+}
+
+static void prepare(struct side *side, struct arrays *arrays, const struct lp_codec *codec,
+                    lpcoll_dtype value)
+{
+    invent(arrays->output);
+    lp_convert(LPCOLL_FLOAT32, arrays->output, value, arrays->input, VALUES);
+    memset(arrays->residual, 0, sizeof arrays->residual);
+    side->arrays = arrays;
+    side->segment = (struct lp_segment){
+        .input = (char *)arrays->input,
+        .output = (char *)arrays->output,
+        .residual = arrays->residual,
+        .count = VALUES,
+        .dtype = value,
+        .value = value,
+        .wide = LPCOLL_FLOAT32,
+        .value_bytes = lp_dtype_info(value)->size,
+        .wide_bytes = sizeof(float),
+        .codec = *codec,
+        .headroom = HEADROOM,
+    };
+}
+
+static void deal(struct side *side, const struct lp_work *work, const struct payloads *heard,
+                 struct lp_task *tasks)
+{
+    for (size_t i = 0; i < TILES; i++) {
+        size_t offset = i * LP_TILE_VALUES;
+        struct lp_span span = {&side->segment, offset, LP_MIN(VALUES - offset, LP_TILE_VALUES)};
+        tasks[i] = lp_task_for(span, offset * sizeof(float));
+        if (work->step->source_count > 0)
+            tasks[i].heard = (struct lp_bytes){heard->tiles[i], heard->bytes[i]};
+        if (work->last && work->step->role != LP_RELAY)
+            tasks[i].made = side->made.tiles[i];
+    }
+}
+
+static bool same_bytes(const void *a, const void *b, size_t bytes)
+{
+    return memcmp(a, b, bytes) == 0;
+}
+
+static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, bool *same)
+{
+    struct lp_task on_cpu[TILES];
+    struct lp_task on_gpu[TILES];
+    deal(&test->cpu, work, &test->heard, on_cpu);
+    deal(&test->gpu, work, &test->heard, on_gpu);
+    struct lp_cuda_slot *launch = NULL;
+    lpcoll_result result =
+        lp_offload_launch(&test->offload, work, on_gpu, TILES, LP_NO_RANK, &launch);
+    if (result == LPCOLL_SUCCESS)
+        result = lp_offload_collect(&test->offload, launch, on_gpu, TILES);
+    lp_slot_release(launch);
+    /* With no rank to blame, it is the kernel that found a sound payload malformed. */
+    *same = !(result == LPCOLL_ERROR_PEER && lp_error_last()->rank == LP_NO_RANK);
+    if (result != LPCOLL_SUCCESS)
+        return *same ? result : LPCOLL_SUCCESS;
+
+    for (size_t i = 0; i < TILES; i++) {
+        lp_task_run(work, &on_cpu[i], &test->scratch);
+        test->cpu.made.bytes[i] = on_cpu[i].made_bytes;
+        *same &=
+            !on_cpu[i].made || (on_gpu[i].made_bytes == on_cpu[i].made_bytes &&
+                                same_bytes(on_gpu[i].made, on_cpu[i].made, on_cpu[i].made_bytes));
+    }
+    const struct arrays *cpu = test->cpu.arrays;
+    const struct arrays *gpu = test->gpu.arrays;
+    *same &= same_bytes(cpu->residual, gpu->residual, sizeof cpu->residual) &&
+             (!work->last || same_bytes(cpu->output, gpu->output, sizeof cpu->output));
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result run_step(struct test *test, const struct lp_step *step)
+{
+    static const struct lp_call call = {.treatment = {true, LPCOLL_AVG, RANKS}, .lossy = true};
+    static const struct lp_schedule schedule = {.roundings = 2};
+    struct lp_work work = {.call = &call,
+                           .schedule = &schedule,
+                           .step = step,
+                           .heard = &test->heard.header,
+                           .stream = (uint32_t)(step - steps),
+                           .sums = (char *)test->sums};
+    memset(test->cpu.arrays->output, 0, sizeof test->cpu.arrays->output);
+    memset(test->gpu.arrays->output, 0, sizeof test->gpu.arrays->output);
+    for (int source = 0; !work.last; source++) {
+        work.first = source == 0;
+        work.last = source + 1 >= step->source_count;
+        bool same = false;
+        LP_TRY(run_on_both(test, &work, &same));
+        if (!same)
+            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                           "in a self-test of %s on %s, their bytes differ from the CPU's",
+                           test->cpu.segment.codec.name,
+                           lp_dtype_info(test->cpu.segment.value)->name);
+    }
+    test->heard = test->cpu.made;
+    test->heard.header = (struct lp_message){.stream = work.stream, .exact = step->exact};
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_cuda_test_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
+                                 lpcoll_dtype value)
+{
+    struct test *test = lp_allocate(1, sizeof *test);
+    if (!test)
+        return LPCOLL_ERROR_SYSTEM;
+    uint64_t callers_mode = lp_float_mode_enter();
+    struct lp_cuda_slot *slot = NULL; /* pinned memory, which both sides can reach */
+    lpcoll_result result = lp_slot_take(station, &station->copies, &slot);
+    if (result == LPCOLL_SUCCESS) {
+        test->offload.station = station;
+        prepare(&test->cpu, &test->cpu_arrays, codec, value);
+        prepare(&test->gpu, (struct arrays *)slot->memory, codec, value);
+    }
+    for (size_t i = 0; i < LP_LENGTH(steps) && result == LPCOLL_SUCCESS; i++)
+        result = run_step(test, &steps[i]);
+    lp_slot_release(slot);
+    lp_float_mode_leave(callers_mode);
+    free(test);
+    return result;
+}
+
+/* Gathers a transposed matrix whose rows run backwards. */
+static lpcoll_result test_items(struct lp_cuda_station *station, lp_cu_function kernel,
+                                char *memory, int64_t item)
+{
+    enum { ROWS = 37, COLUMNS = 29 };
+    int64_t bytes = item * ROWS * COLUMNS;
+    for (int64_t i = 0; i < 2 * bytes; i++)
+        memory[i] = (char)lp_hash((uint64_t)item, (uint64_t)i);
+    struct lp_cuda_move move = {.motion = LP_CUDA_GATHER,
+                                .dense = memory + bytes,
+                                .other = memory + (ROWS - 1) * item,
+                                .bytes = (size_t)bytes,
+                                .item_bytes = (size_t)item,
+                                .axes = 2,
+                                .shape = {ROWS, COLUMNS},
+                                .strides = {-item, ROWS * item}};
+    LP_TRY(lp_cuda_move_by_kernel(station, kernel, &move));
+    LP_TRY(lp_station_finish(station));
+    for (int64_t i = 0; i < ROWS * COLUMNS; i++) {
+        int64_t offset = i / COLUMNS * move.strides[0] + i % COLUMNS * move.strides[1];
+        if (!same_bytes(move.dense + i * item, move.other + offset, (size_t)item))
+            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                           "in a self-test of a strided copy, their bytes differ from the CPU's");
+    }
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_cuda_test_copy(struct lp_cuda_station *station, lp_cu_function kernel)
+{
+    struct lp_cuda_slot *slot = NULL;
+    lpcoll_result result = lp_slot_take(station, &station->copies, &slot);
+    for (int64_t item = 1; item <= 16 && result == LPCOLL_SUCCESS; item *= 2)
+        result = test_items(station, kernel, slot->memory, item);
+    lp_slot_release(slot);
+    return result;
+}

@@ -1,0 +1,12 @@
+/* Runs each kind of task on both the CPU and the kernels, with awkward values, and compares. */
+#ifndef LP_CUDA_SELF_TEST_H
+#define LP_CUDA_SELF_TEST_H
+
+#include "cuda/station.h"
+
+/* Both give LPCOLL_ERROR_SYSTEM if a byte differs. The codec's kernel is loaded. */
+lpcoll_result lp_cuda_test_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
+                                 lpcoll_dtype value);
+lpcoll_result lp_cuda_test_copy(struct lp_cuda_station *station, lp_cu_function kernel);
+
+#endif
