@@ -1,0 +1,173 @@
+"""Kernels that cannot be trusted, a driver that fails, and ranks that fail in mid-call."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import gpus
+import numpy as np
+import pytest
+from gpu_tools import TILE, assert_same_bits, connect, logged_warnings, values_for
+from harness import run, run_ranks
+
+import lpcoll
+
+
+def distrusted_kernels(store, rank, size, gpu, fault):
+    if rank == 0 and fault == "wrong bytes":
+        gpu.switches.wrong_bytes = True
+    elif rank == 0 and fault:
+        gpu.fail(fault, gpus.NO_BINARY)
+    comm = connect(store, rank, size)
+    inputs = [values_for(peer, 4 * TILE) for peer in range(size)]
+    with logged_warnings() as warnings:
+        for call, codec in enumerate(["int8", "int8", "adaptive:bits=4"]):
+            x, before = gpu.array(inputs[rank]), gpu.counters()
+            comm.allreduce(x[::-1], codec=codec)
+            expected = lpcoll.simulate([each[::-1] for each in inputs], codec, call=call)
+            assert_same_bits(gpu.numpy(x)[::-1], expected)
+    return warnings, gpu.counters(before).launches
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("wrong bytes", "self-test of int8 on float32, their bytes differ from the CPU's"),
+        ("cuModuleLoadData", "cannot load them: no image for the device"),
+        ("cuLaunchKernel", "cannot launch a kernel"),
+    ],
+)
+def test_faulty_kernels_give_one_warning_and_the_right_bits(standin, fault, words):
+    (warnings, launches), (peers_warnings, peers_launches) = run_ranks(
+        distrusted_kernels, 2, standin, fault
+    )
+    assert len(warnings) == 1
+    assert words in warnings[0]
+    assert "staged" in warnings[0]
+    assert (launches, peers_warnings) == (0, [])
+    assert peers_launches > 0
+
+
+def test_the_kernels_can_be_switched_off(standin):
+    results = run_ranks(distrusted_kernels, 2, standin, None, env={"LPCOLL_CUDA_KERNELS": "0"})
+    assert results == [([], 0)] * 2
+
+
+def sound_kernels(store, rank, size, gpu):
+    comm = connect(store, rank, size)
+    with logged_warnings() as warnings:
+        for codec in ("int8", "int4:rounding=dither", "e4m3", "mxfp4", "adaptive:bits=3"):
+            for dtype in (np.float32, np.float16):
+                comm.allreduce(gpu.array(values_for(rank, 200, dtype))[::2], codec=codec)
+    assert warnings == []
+
+
+def test_sound_kernels_pass_their_self_test(gpu):
+    run_ranks(sound_kernels, 1, gpu)
+
+
+def pitches_refused(store, rank, size, gpu):
+    gpu.fail("cuMemcpy2DAsync_v2", gpus.INVALID_VALUE)
+    values = values_for(0, 900).reshape(30, 30)
+    assert lpcoll.encode(gpu.array(values).T, "exact") == lpcoll.encode(values.T, "exact")
+
+
+def test_a_driver_that_refuses_a_pitch(standin):
+    run_ranks(pitches_refused, 1, standin, env={"LPCOLL_CUDA_KERNELS": "0"})
+
+
+def failing_driver(store, rank, size, gpu, function, status, after, call):
+    comm = connect(store, rank, size)
+    if function != "cuMemHostAlloc":
+        comm.allreduce(gpu.array(values_for(rank, 100)), codec="int8")
+    x = gpu.array(values_for(rank, 80 * TILE))
+    if rank == 0:
+        gpu.fail(function, status, after)
+
+    def exchange():
+        comm.recv(x) if rank == 0 else comm.send(x, 0)
+        comm.barrier()
+
+    with pytest.raises(lpcoll.Error) as caught:
+        exchange() if call == "message" else comm.allreduce(x, codec=call)
+    with pytest.raises(lpcoll.Error):
+        comm.barrier()
+    counters = gpu.counters()
+    assert (counters.pending, counters.context_depth) == (0, 0)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("function", "status", "after", "call", "words"),
+    [
+        ("cuMemHostAlloc", gpus.OUT_OF_MEMORY, 0, "exact", "pinned host memory: out of memory"),
+        ("cuEventRecord", gpus.ILLEGAL_ADDRESS, 0, "exact", "on the caller's stream: illegal"),
+        ("cuMemcpyAsync", 999, 20, "exact", "copy to or from the GPU: error 999"),
+        ("cuMemcpyAsync", 999, 5, "message", "copy to or from the GPU: error 999"),
+        ("cuLaunchKernel", gpus.INVALID_VALUE, 6, "int8", "(CUDA_ERROR_INVALID_VALUE)"),
+        (None, gpus.ILLEGAL_ADDRESS, 60, "exact", "CUDA_LAUNCH_BLOCKING=1"),
+    ],
+)
+def test_a_drivers_error_ends_the_call_on_all_ranks(standin, function, status, after, call, words):
+    for message in run_ranks(failing_driver, 2, standin, function, status, after, call):
+        assert words in message
+
+
+def peer_fails(store, rank, size, gpu, how, codec):
+    comm = connect(store, rank, size)
+    values, feedback = values_for(rank, 200 * TILE), lpcoll.ErrorFeedback()
+    comm.allreduce(gpu.array(values[:100]), codec=codec)
+    x, out = gpu.array(values), gpu.array(values)
+    if rank == 1 and how == "dies":
+        before, _ = gpu.counters(), comm.iallreduce(x, codec=codec)
+        while gpu.counters(before).bytes_to_device < 10 * TILE:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(lpcoll.PeerError if how == "dies" else lpcoll.MismatchError):
+        comm.allreduce(x[rank:], out=out[rank:], codec=codec, feedback=feedback)
+    assert gpu.counters().pending == 0
+    assert_same_bits(gpu.numpy(x), values)
+    assert not any(residual.any() for residual in feedback.state_dict()["residuals"])
+    lone = lpcoll.Communicator.from_store(store, 0, 1, generation=1 + rank)
+    assert_same_bits(gpu.numpy(lone.allreduce(x, out=out)), values)  # on the same pinned memory
+
+
+@pytest.mark.parametrize("codec", ["int8:refine=1", "int8"])
+@pytest.mark.parametrize("how", ["dies", "disagrees"])
+def test_nothing_is_left_on_the_gpu_after_a_peer_fails(standin, how, codec):
+    run_ranks(peer_fails, 2, standin, how, codec, killed=[1] * (how == "dies"))
+
+
+def slow_gpu(store, rank, size, gpu):
+    comm = connect(store, rank, size, timeout=0.5)
+    x = gpu.array(values_for(rank, TILE))
+    comm.allreduce(x)
+    gpu.switches.wedged = True
+    threading.Timer(1.5, setattr, (gpu.switches, "wedged", False)).start()
+    with pytest.raises(lpcoll.TimeoutError, match="its own copies and kernels"):
+        comm.allreduce(x)
+    assert (gpu.switches.wedged, gpu.counters().pending) == (False, 0)
+
+
+def test_a_timeout_is_raised_only_when_the_gpu_has_let_go(standin):
+    run_ranks(slow_gpu, 1, standin)
+
+
+def no_memory(store, rank, size, gpu):
+    comm, x = connect(store, rank, size), gpu.array(values_for(rank, 100))
+    gpu.fail("cuMemAllocAsync", gpus.OUT_OF_MEMORY)
+    with pytest.raises(MemoryError, match="allocate 400 bytes on GPU 0"):
+        comm.allreduce(x, feedback=lpcoll.ErrorFeedback())
+    assert_same_bits(gpu.numpy(comm.allreduce(x)), values_for(0, 100) + values_for(1, 100))
+
+
+def test_no_memory_for_a_residual_leaves_the_communicator_usable(standin):
+    run_ranks(no_memory, 2, standin)
+
+
+def test_info_lists_the_kernels_and_the_gpus(standin):
+    report = run(sys.executable, "-m", "lpcoll.info", env=standin.environment).stdout
+    for line in ("kernels: sm_80, sm_90", "driver: for CUDA 1", "GPU 1: Stand-in 1, sm_90"):
+        assert line in report

@@ -1,0 +1,93 @@
+"""What crosses the bus, and how, by the stand-in's counters."""
+
+import gc
+
+import pytest
+from gpu_tools import TILE, connect, values_for
+from harness import run_ranks
+
+import lpcoll
+
+MIB = 2**20
+
+
+def count_a_call(store, rank, size, gpu, tiles, options):
+    """Return the counters' growth in a call after the first, and the bytes sent."""
+    comm = connect(store, rank, size)
+    comm.allreduce(gpu.array(values_for(rank, TILE)), **options)
+    feedback = None if options["codec"] == "exact" else lpcoll.ErrorFeedback()
+    x, before = gpu.array(values_for(rank, tiles * TILE)), gpu.counters()
+    comm.allreduce(x, feedback=feedback, **options)
+    return gpu.counters(before), comm.stats().bytes_sent
+
+
+@pytest.mark.parametrize(
+    ("codec", "algorithm"),
+    [("int8", "direct"), ("int4", "ring"), ("e4m3", "ring"), ("adaptive:bits=4", "direct")],
+)
+def test_only_compressed_bytes_cross_the_bus(standin, codec, algorithm):
+    tiles = 96
+    options = {"codec": codec, "algorithm": algorithm}
+    for counted, sent in run_ranks(count_a_call, 2, standin, tiles, options):
+        assert sent < 0.27 * 4 * tiles * TILE
+        assert 0.99 * sent < counted.bytes_to_host < 1.01 * sent
+        assert 0.99 * sent < counted.bytes_to_device < 1.03 * sent  # the jobs too
+        assert counted.copies == 0
+        assert counted.jobs == 3 * tiles // 2
+        assert counted.waits <= counted.launches <= counted.jobs / 6
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "direct", "tree", "doubling"])
+def test_staging_crosses_once_each_way_and_keeps_the_stream_busy(standin, algorithm):
+    tiles = 256
+    options = {"codec": "exact", "algorithm": algorithm}
+    for counted, _ in run_ranks(count_a_call, 3, standin, tiles, options):
+        assert counted.bytes_to_host == counted.bytes_to_device == 4 * tiles * TILE
+        assert counted.copies > 200
+        assert counted.drying_waits <= 2
+
+
+def sending(store, rank, size, gpu):
+    comm, x = connect(store, rank, size), gpu.array(values_for(rank, 4 * MIB))
+    comm.send(x, 1) if rank == 0 else comm.recv(x)
+    return gpu.counters()
+
+
+def test_a_message_is_fetched_ahead_and_written_behind(standin):
+    sender, receiver = run_ranks(sending, 2, standin)
+    assert sender.bytes_to_host == receiver.bytes_to_device == 16 * MIB
+    assert max(sender.drying_waits, receiver.drying_waits) <= 3
+    assert sender.pinned_bytes == receiver.pinned_bytes == 22 * MIB
+
+
+def growing_arrays(store, rank, size, gpu, has_pools):
+    gpu.switches.no_pools = not has_pools
+    held = []
+    for generation, count in enumerate((100, 100 * TILE, 32 * MIB // 4)):
+        with connect(store, rank, size, generation=generation) as comm:
+            x = gpu.array(values_for(rank, count))
+            comm.allreduce(x, feedback=lpcoll.ErrorFeedback())
+            comm.iallreduce(x.reshape(-1, 4)[:50, 1:]).wait()
+        gc.collect()
+        now = gpu.counters()
+        held.append((now.pinned_bytes, now.device_bytes, now.events, now.context_depth))
+    assert held == [(22 * MIB, MIB // 2, 32, 0)] * 3
+
+
+@pytest.mark.parametrize("has_pools", [True, False])
+def test_memory_is_bounded_and_nothing_leaks(standin, has_pools):
+    run_ranks(growing_arrays, 2, standin, has_pools)
+
+
+def timing(store, rank, size, gpu):
+    from lpcoll.cuda._timing import time_kernels
+
+    with pytest.raises(ValueError, match="no kernel serves exact"):
+        time_kernels("exact", 100)
+    return time_kernels("adaptive:bits=4", 2 * TILE + 5, repeats=2)
+
+
+def test_the_kernels_can_be_timed(gpu):
+    (seconds,) = run_ranks(timing, 1, gpu)
+    assert list(seconds) == ["copy", "encode", "decode_sum", "decode"]
+    assert min(seconds.values()) > 0
