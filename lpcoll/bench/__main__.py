@@ -4,10 +4,10 @@ import os
 import sys
 
 import lpcoll
-from lpcoll.bench import _accuracy, _predict, _speed
+from lpcoll.bench import _accuracy, _kernels, _predict, _speed
 from lpcoll.bench._flags import UsageError, launched_rank
 
-SUBCOMMANDS = {"accuracy": _accuracy.main, "predict": _predict.main}
+SUBCOMMANDS = {"accuracy": _accuracy.main, "kernels": _kernels.main, "predict": _predict.main}
 
 
 def main(arguments: list[str]) -> int:

@@ -14,6 +14,7 @@ from lpcoll.bench._collectives import COLLECTIVES, Place
 from lpcoll.bench._contenders import Contender, Lpcoll, Route
 from lpcoll.bench._inputs import Floats, Inputs
 from lpcoll.bench._job import Job
+from lpcoll.bench._memory import HostMemory
 
 FEWEST_ITERATIONS = 3
 MOST_ITERATIONS = 20
@@ -31,6 +32,7 @@ class Settings:
     iterations: int | None
     warmup: int
     counters: str | None
+    memory: HostMemory
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Race:
     def __init__(self, job: Job, inputs: Inputs, mine: Floats, settings: Settings) -> None:
         self._job = job
         self._mine = mine
+        self._source = settings.memory.place(mine)
         self._settings = settings
         largest = np.array([np.abs(mine).max(initial=0)])
         job.comm.allreduce(largest, op="max")
@@ -108,22 +111,28 @@ class Race:
             self._buffer = np.empty((lead_in + batch, self._mine.size), np.float32)
         self._buffer[: lead_in + batch] = self._mine
         arrays = list(self._buffer[: lead_in + batch])
+        placed = [self._settings.memory.place(array) for array in arrays]
+        operands = [contender.adopt(array) for array in placed]
 
-        call = contender.bind(self._settings.collective, self._mine, self._own)
+        call = contender.bind(self._settings.collective, self._source, self._own)
 
         counted = self._interface_bytes()
         self._job.comm.barrier()
         if lead_in:
-            call(arrays[0])
+            call(operands[0])
+            contender.synchronize()
         start = time.perf_counter()
-        for array in arrays[lead_in:]:
-            call(array)
+        for operand in operands[lead_in:]:
+            call(operand)
+        contender.synchronize()
         seconds = (time.perf_counter() - start) / batch
         contender.settle()
         route = contender.route()
         self._job.comm.barrier()
         counted = (self._interface_bytes() - counted) // len(arrays)
 
+        for result, array in zip(placed, arrays, strict=True):
+            self._settings.memory.fetch(result, array)
         verdicts = [self._reference.judge(a, contender.codec, route.algorithm) for a in arrays]
         wrong = not all(verdict.right for verdict in verdicts)
         # Only lpcoll promises every rank the same bits.

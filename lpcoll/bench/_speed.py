@@ -22,6 +22,7 @@ from lpcoll.bench._flags import (
 )
 from lpcoll.bench._inputs import Gaussian, Inputs, Recorded
 from lpcoll.bench._job import Job
+from lpcoll.bench._memory import GpuMemory, HostMemory, count_gpus
 from lpcoll.bench._race import Race, Row, Settings
 
 _SMALLEST = 1 << 10
@@ -40,6 +41,9 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"--algorithm is for allreduce: {flags.collective} chooses its own")
     if flags.collective != "allreduce" and "gloo-bf16" in flags.compare:
         raise UsageError(f"gloo-bf16 is an allreduce: compare {flags.collective} with mpi or gloo")
+    for name in flags.compare:
+        if PEERS[name].device != flags.device:
+            raise UsageError(f"--compare {name} is for --device {PEERS[name].device}")
     with ExitStack() as cleanup:
         job = Job(cleanup, interface=flags.interface, link=flags.link, timeout=flags.timeout)
         rows = _run(job, flags)
@@ -51,7 +55,8 @@ def _parser() -> Parser:
         "python -m lpcoll.bench",
         "Time a collective on float32 arrays and check every result. "
         "Start it with mpirun, srun or torchrun.",
-        "`python -m lpcoll.bench accuracy` measures errors alone, and needs no launcher.",
+        "These subcommands need no launcher: `accuracy` measures errors alone, `predict` "
+        "estimates times at scale, and `kernels` times the CUDA kernels.",
     )
     add = parser.add_argument
     add(
@@ -60,6 +65,12 @@ def _parser() -> Parser:
         default="allreduce",
         metavar="NAME",
         help=f"one of {', '.join(COLLECTIVES)} (%(default)s)",
+    )
+    add(
+        "--device",
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help="where the arrays are; a host's ranks take its GPUs in turn (%(default)s)",
     )
     add("-b", "--minbytes", type=parse_size, metavar="SIZE", help="smallest size (1K)")
     add("-e", "--maxbytes", type=parse_size, metavar="SIZE", help="largest size (up to 16M)")
@@ -153,6 +164,7 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             _output.check_destinations(flags.json, flags.plot, [flags.input])
         if flags.counters:
             _counters.bytes_sent(flags.counters)
+        memory = _memory(job, flags.device)
         inputs: Inputs = Gaussian() if flags.input is None else Recorded(flags.input)
         sizes = _sizes(job, flags, inputs)
         if COLLECTIVES[flags.collective].sliced:  # into equal slices
@@ -160,15 +172,18 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
         _check_memory(job, sizes[-1])
         mine = inputs.values(job.rank, 0, sizes[-1] // 4)
     contenders = _lpcoll_contenders(job, flags)
-    peers = [PEERS[name](job) for name in flags.compare]
+    peers = [PEERS[name](job, memory) for name in flags.compare]
     contenders += peers
 
     hosts = len(set(job.hosts))
     title = COLLECTIVES[flags.collective].title
     title += f", {_count(job.size, 'rank')} on {_count(hosts, 'host')}"
     versions = {peer.library: peer.version for peer in peers}
+    gpus = [] if memory.gpu is None else job.allgather(memory.name)
     if job.rank == 0:
         print(f"# lpcoll {lpcoll.__version__}. {title}, float32, input: {inputs.name}")
+        if gpus:
+            print(f"# Arrays on: {'; '.join(dict.fromkeys(gpus))}")
         if versions:
             print(f"# Peers: {'; '.join(dict.fromkeys(versions.values()))}")
         print("# Time: the median of the slowest rank. Error: relative, against a float64 sum.")
@@ -176,7 +191,7 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             flags.codec, flags.compare, flags.counters, any(flags.threads)
         )
 
-    settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters)
+    settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters, memory)
     rows: list[Row] = []
     for size in sizes:
         finished = Race(job, inputs, mine[: size // 4], settings).run(contenders)
@@ -192,7 +207,7 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
                 "input": flags.input,
                 "link": flags.link,
             }
-            _conclude(rows, flags, title, description | {"peers": versions})
+            _conclude(rows, flags, title, description | {"gpus": gpus, "peers": versions})
     return rows
 
 
@@ -227,6 +242,13 @@ def _sizes(job: Job, flags: argparse.Namespace, inputs: Inputs) -> list[int]:
     while sizes[-1] < largest:
         sizes.append(min(largest, sizes[-1] * flags.stepfactor or 4))
     return sizes
+
+
+def _memory(job: Job, device: str) -> HostMemory:
+    if device == "cpu":
+        return HostMemory()
+    turn = job.hosts[: job.rank].count(job.hosts[job.rank])
+    return GpuMemory(turn % count_gpus("--device cuda"))
 
 
 def _check_memory(job: Job, size: int) -> None:

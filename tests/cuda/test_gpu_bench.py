@@ -1,0 +1,148 @@
+"""The benchmark's `--device cuda`, `--compare nccl` and `kernels`."""
+
+import importlib.util
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from gpus import RealGPU, TorchGPU
+from harness import mpirun, run
+
+from lpcoll.bench._collectives import COLLECTIVES
+from lpcoll.cuda._memory import device_count
+
+BENCH = [sys.executable, "-m", "lpcoll.bench"]
+QUICK = ["--device", "cuda", "-b", "0", "-e", "256K", "-f", "256", "-n", "1", "-w", "1"]
+
+# One start of the ranks serves all collectives.
+EACH_COLLECTIVE = """
+import sys
+from lpcoll.bench.__main__ import main
+from lpcoll.bench._collectives import COLLECTIVES
+
+for name in COLLECTIVES:
+    assert main(["--collective", name, *sys.argv[1:], "--json", f"{name}.json"]) == 0
+"""
+
+
+@pytest.fixture(params=["standin", "real"])
+def environment(request):
+    if request.param == "standin":
+        return request.getfixturevalue("standin").environment
+    if reason := type("AnyGPU", (RealGPU,), {"library": "lpcoll"}).why_not():
+        pytest.skip(reason)
+    return {}
+
+
+def succeeded(done):
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def refused(done):
+    assert (done.returncode, done.stdout) == (2, ""), done.stdout + done.stderr
+    assert done.stderr.count("lpcoll.bench: error") == 1
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def rows_of(path):
+    return json.loads(path.read_text())["rows"]
+
+
+def test_each_collective_has_the_errors_that_it_has_on_the_cpu(environment, tmp_path):
+    command = sys.executable, "-c", EACH_COLLECTIVE, *QUICK, "--codec", "exact,bf16,int8"
+    errors = {}
+    for device in ("cpu", "cuda"):
+        output = succeeded(mpirun(3, *command, "--device", device, env=environment, cwd=tmp_path))
+        rows = [row for name in COLLECTIVES for row in rows_of(tmp_path / f"{name}.json")]
+        errors[device] = [row["error"] for row in rows]
+    assert errors["cuda"] == errors["cpu"]
+    assert max(errors["cuda"]) > 1e-3
+    gpus = json.loads((tmp_path / "allreduce.json").read_text())["gpus"]
+    assert len(gpus) == 3
+    assert f"# Arrays on: {gpus[0]}" in output
+
+
+def test_a_call_that_leaves_the_device_as_it_was_fails_the_run(standin):
+    script = """
+import sys, lpcoll
+from lpcoll.bench.__main__ import main
+real = lpcoll.Communicator.allreduce
+lpcoll.Communicator.allreduce = lambda c, x, **k: x if hasattr(x, "address") else real(c, x, **k)
+sys.exit(main(sys.argv[1:]))
+"""
+    done = mpirun(2, sys.executable, "-c", script, *QUICK, "-b", "256K", env=standin.environment)
+    assert done.returncode == 1
+    assert "4 of 4 rows WRONG" in done.stdout
+
+
+@pytest.fixture
+def imitated_nccl(standin, tmp_path):
+    """Return the environment in which `import torch` finds imitated_torch.py."""
+    shutil.copy(Path(__file__).with_name("imitated_torch.py"), tmp_path / "torch.py")
+    return standin.environment | {"PYTHONPATH": str(tmp_path)}
+
+
+def test_nccl_gets_each_ranks_own_gpu_and_is_waited_for(imitated_nccl, tmp_path):
+    flags = *QUICK, "--codec", "int8", "--compare", "nccl", "--json", tmp_path / "rows.json"
+    output = succeeded(mpirun(2, *BENCH, *flags, env=imitated_nccl))
+    ours, nccl = rows_of(tmp_path / "rows.json")[-2:]
+    assert nccl["error"] < 1e-7 < 1e-3 < ours["error"]
+    assert nccl["seconds"] >= 0.002  # which the imitation takes, once it is waited for
+    assert output.splitlines()[-3].split()[-2:] == [
+        f"{nccl['seconds'] / ours['seconds']:.2f}x",
+        "ok",
+    ]
+
+
+def test_nccl_is_refused_for_ranks_that_share_a_gpu(imitated_nccl):
+    error = refused(mpirun(3, *BENCH, *QUICK, "--compare", "nccl", env=imitated_nccl))
+    assert "ranks 0 and 2 share one" in error
+
+
+def test_nccl_is_refused_without_a_torch_for_cuda(standin, tmp_path):
+    command, environment = [*BENCH, *QUICK, "--compare", "nccl"], standin.environment
+    if importlib.util.find_spec("torch") and TorchGPU.why_not():
+        assert "can use CUDA and NCCL" in refused(run(*command, env=environment))
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    environment |= {"PYTHONPATH": str(tmp_path)}
+    assert "pip install torch" in refused(mpirun(2, *command, env=environment))
+
+
+def test_real_nccl(tmp_path):
+    if reason := TorchGPU.why_not():
+        pytest.skip(reason)
+    command = sys.executable, "-c", EACH_COLLECTIVE, *QUICK, "--compare", "nccl"
+    succeeded(mpirun(min(device_count(), 2), *command, cwd=tmp_path))
+    assert rows_of(tmp_path / "allreduce.json")[-1]["library"] == "nccl"
+
+
+@pytest.mark.parametrize("flags", [["--device", "cuda"], ["kernels"]])
+def test_no_gpu_is_one_clear_error(flags):
+    done = mpirun(2, *BENCH, *flags, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "needs an NVIDIA GPU" in refused(done)
+
+
+def test_kernels_stand_beside_a_copy(environment, tmp_path):
+    flags = "--size", "256K", "-n", "2", "--json", tmp_path / "rows.json"
+    output = succeeded(run(*BENCH, "kernels", *flags, env=environment))
+    rows = rows_of(tmp_path / "rows.json")
+    assert [row["kernel"] for row in rows] == ["copy", "encode", "decode_sum", "decode"] * 4
+    copy, encode = rows[4:6]
+    assert encode["throughput"] == pytest.approx(256 * 1024 / encode["seconds"])
+    ratio = f"{copy['seconds'] / encode['seconds']:.2f}x"
+    assert [ratio] == [
+        line.split()[-1] for line in output.splitlines() if line.split()[:2] == ["int4", "encode"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--codec int8,exact", "exact"), ("--gpu 9", "sees GPUs 0 to"), ("--size 0", "such as 256M")],
+)
+def test_mistakes_about_kernels(standin, flags, message):
+    done = run(*BENCH, "kernels", "--size", "64K", *flags.split(), env=standin.environment)
+    assert message in refused(done)
