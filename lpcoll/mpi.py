@@ -5,7 +5,8 @@ import operator
 import time
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -15,6 +16,7 @@ from lpcoll import _arrays
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request, Stats
+from lpcoll.cuda._array import DeviceArray
 
 __all__ = ["wrap"]
 
@@ -27,8 +29,8 @@ _UNLIKELY_TAG = 32749
 def wrap(comm: MPI.Intracomm, codec: str | Codec = "exact", **options: Any) -> "_Wrapped":
     """Return a stand-in for `comm` whose `Allreduce` and `Iallreduce` use `codec`. Collective.
 
-    lpcoll takes `MPI.SUM` over 4,096 or more floats in host memory. All other reductions and
-    methods are `comm`'s own. `stats()` is added, and `options` are those of `Communicator`.
+    lpcoll takes `MPI.SUM` over 4,096 or more floats, on the host or on a GPU. All other reductions
+    and methods are `comm`'s own. `stats()` is added; `options` are those of `Communicator`.
     """
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(
@@ -116,31 +118,64 @@ class _Wrapped(MPI.Intracomm):
         ctypes.memmove(MPI._addressof(self), MPI._addressof(MPI.COMM_NULL), MPI._sizeof(MPI.Comm))
 
 
-def _operands(sendbuf: Any, recvbuf: Any, op: MPI.Op) -> tuple[NDArray[Any], NDArray[Any]] | None:
+class _Floats(NamedTuple):
+    """A message's values. If they lie `within` a GPU's array, only their addresses may be used."""
+
+    values: NDArray[Any]
+    within: DeviceArray | None
+
+    def __repr__(self) -> str:
+        return f"<{self.values.size} {self.values.dtype}>"  # a debugger must not read them either
+
+    @property
+    def gpu(self) -> int | None:
+        return self.within.device if self.within else None
+
+    def operand(self) -> Any:
+        """Return the values as a communicator takes them."""
+        if self.within is None:
+            return self.values
+        return replace(
+            self.within,
+            address=self.values.ctypes.data,
+            dtype=_arrays.view(self.values).dtype,
+            shape=self.values.shape,
+            strides=self.values.strides,
+            new_like=None,
+        )
+
+
+def _operands(sendbuf: Any, recvbuf: Any, op: MPI.Op) -> tuple[Any, Any] | None:
     """Return the input and output of a reduction for lpcoll, or None to leave it to MPI."""
     if op != MPI.SUM:
         return None
     try:
-        target = _floats(recvbuf)
-        source = target if _is_in_place(sendbuf) else _floats(sendbuf)
+        receiving = _floats(recvbuf)
+        sending = receiving if _is_in_place(sendbuf) else _floats(sendbuf)
     except (TypeError, ValueError):  # MPI can serve it, or else knows best how to refuse it
         return None
+    source, target = sending.values, receiving.values
     fits = (source.dtype, source.size) == (target.dtype, target.size) and target.flags.writeable
     values = target.size * (2 if target.dtype.kind == "c" else 1)
-    return (source, target) if fits and values >= _FEWEST_VALUES else None
+    if not fits or values < _FEWEST_VALUES or sending.gpu != receiving.gpu:
+        return None
+    return sending.operand(), receiving.operand()
 
 
 def _is_in_place(sendbuf: Any) -> bool:
     return sendbuf is None or sendbuf is MPI.IN_PLACE
 
 
-def _floats(message: Any) -> NDArray[Any]:
+def _floats(message: Any) -> _Floats:
     """View `buffer` or `[buffer, count, datatype]`, where count may be `(count, displacement)`.
 
     Either of the last two may be missing. As in MPI, elements pair in the order of their memory.
     """
     buffer, *details = message if isinstance(message, list | tuple) else [message]
-    values = _arrays.view(buffer).values
+    array = _arrays.anywhere(buffer)
+    values, on_gpu = (
+        (array.footprint(), array) if isinstance(array, DeviceArray) else (array.values, None)
+    )
     datatype = details.pop() if details and isinstance(details[-1], MPI.Datatype | str) else None
     if isinstance(datatype, str):
         datatype = MPI.Datatype.fromcode(datatype)
@@ -154,6 +189,5 @@ def _floats(message: Any) -> NDArray[Any]:
         raise ValueError("a negative count")
     dtype = np.dtype(typecode)
     memory = values.ravel(order="K").view(np.uint8)
-    return np.frombuffer(
-        memory, dtype, -1 if count is None else count, (first or 0) * dtype.itemsize
-    )
+    offset = (first or 0) * dtype.itemsize
+    return _Floats(np.frombuffer(memory, dtype, -1 if count is None else count, offset), on_gpu)
