@@ -1,5 +1,6 @@
 """Compressed gradients under Lightning."""
 
+import pickle
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -17,6 +18,8 @@ else:
     from lightning.pytorch import Callback
 
 __all__ = ["Compress"]
+
+_GATHERED_AT_ONCE = 64 << 20
 
 
 class Compress(Compression, Callback):  # type: ignore[misc]
@@ -43,10 +46,22 @@ class Compress(Compression, Callback):  # type: ignore[misc]
         """Gather all ranks' states on the first, which writes the checkpoint. Collective."""
         if not self.state or not dist.is_initialized():
             return {}
-        ranks = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-        dist.gather_object(self.state.state_dict(), ranks)
+        ranks = _gather(self.state.state_dict())
         return {"ranks": ranks} if ranks else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep the ranks' states, each of which has a format version, until training starts."""
         self._saved = state_dict["ranks"]
+
+
+def _gather(mine: Any) -> list[Any]:
+    """Give the first rank all objects, piece by piece: NCCL takes them through its GPU's memory."""
+    size, is_first, pickled = dist.get_world_size(), dist.get_rank() == 0, pickle.dumps(mine)
+    lengths = [0] * size
+    dist.all_gather_object(lengths, len(pickled))
+    step = _GATHERED_AT_ONCE // size
+    rounds = []
+    for start in range(0, max(lengths), step):
+        rounds.append([b""] * size if is_first else [])
+        dist.gather_object(pickled[start : start + step], rounds[-1] or None)
+    return [pickle.loads(b"".join(pieces)) for pieces in zip(*rounds, strict=True)]

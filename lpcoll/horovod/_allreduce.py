@@ -9,6 +9,7 @@ import torch
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll.horovod import _job
+from lpcoll.torch._cuda import workplace
 
 _communicators: dict[tuple[int, ...], Communicator] = {}
 
@@ -42,7 +43,7 @@ def allreduce(
         _communicators[ranks] = _job.connect(process_set)
 
     def reduce(x: torch.Tensor) -> torch.Tensor:
-        result = _scaled(x.to("cpu", copy=True), prescale_factor)
+        result = _scaled(x.to(workplace([x]), copy=True), prescale_factor)
         _communicators[ranks].allreduce(result, op=operation, codec=codec)
         return _scaled(result, postscale_factor).to(x.device)
 

@@ -12,6 +12,7 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
 from lpcoll.horovod import _buckets, _job
+from lpcoll.torch._cuda import workplace
 from lpcoll.torch._policy import checked_codec
 from lpcoll.torch._residuals import Residuals
 
@@ -88,6 +89,7 @@ class _Reducer:
         place = self._communicator.rank, self._communicator.size
         trained = {self._names[p]: p for bucket in self._buckets for p in bucket}
         self._residuals = Residuals(trained, *place) if error_feedback else None
+        self._device = workplace(trained.values())
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._ready: dict[torch.Tensor, torch.Tensor | None] = {}  # None: left to Horovod
         self._next_bucket = 0
@@ -122,7 +124,7 @@ class _Reducer:
             wait, context = self._leave_to_horovod(parameter)
         else:
             gradient, context = self._optimizer._compression.compress(parameter.grad.to_dense())
-            gradient = gradient.cpu()
+            gradient = gradient.to(self._device)
             wait = partial(self._result, gradient, parameter.device)
         with self._lock:
             self._ready[parameter] = gradient

@@ -1,4 +1,4 @@
-"""What the adapters do with CUDA's devices and streams. On the CPU, each of these does nothing."""
+"""What the adapters do with CUDA's devices and streams. All of it works on the CPU too."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,12 @@ import torch
 def gpus_of(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
     """Return the GPUs that hold any of `tensors`."""
     return list(dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda))
+
+
+def workplace(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """Return where one call of the core can have all of `tensors`: their GPU, or else the CPU."""
+    devices = {tensor.device for tensor in tensors}
+    return devices.pop() if [d.type for d in devices] == ["cuda"] else torch.device("cpu")
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[object]:

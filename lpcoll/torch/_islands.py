@@ -1,13 +1,12 @@
 """Islands: equally large sets of ranks on one host, within which NCCL does the work."""
 
-import atexit
 import math
 import socket
 import uuid
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -23,16 +22,14 @@ def _new_nccl(parent: Any, store: dist.Store, rank: int, size: int) -> Any:
     # Not dist.new_group(): ranks outside the model's group would have to call that too.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = getattr(parent, "wrapped_pg", parent).options._timeout
-    backend = dist.ProcessGroupNCCL(store, rank, size, options)
-    atexit.register(backend.abort)  # a shutdown would wait for ranks that may be stuck
-    return backend
+    return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
 # The backends that are faster within a host than lpcoll, and how to make one like `parent`.
 BACKENDS: dict[str, Callable[[Any, dist.Store, int, int], Any]] = {"nccl": _new_nccl}
 
 # An NCCL communicator takes much of a GPU's memory, so the models of a group share one.
-_islands: "WeakKeyDictionary[dist.ProcessGroup, Island | None]" = WeakKeyDictionary()
+_islands: "weakref.WeakKeyDictionary[Any, Island | None]" = weakref.WeakKeyDictionary()
 
 
 def divide(hosts: Sequence[Hashable]) -> list[list[int]]:
@@ -47,7 +44,7 @@ def divide(hosts: Sequence[Hashable]) -> list[list[int]]:
 
 
 class Island:
-    """This rank's island. Its calls are ordered on the current stream, and block only the CPU's."""
+    """This rank's island. The current stream waits for its calls, and the caller does not."""
 
     def __init__(self, backend: Any, layout: list[list[int]]) -> None:
         self._backend = backend
@@ -94,6 +91,7 @@ def _form(group: dist.ProcessGroup, parent: Any, device: torch.device) -> Island
     store = dist.PrefixStore(f"lpcoll/island/{tokens[members[0]]}", store)
     with _cuda.using(device):
         backend = BACKENDS[parent.name()](parent, store, members.index(group.rank()), len(members))
+        weakref.finalize(group, backend.abort)  # a shutdown would wait for ranks that may be stuck
         island = Island(backend, layout)
         island.allgather(torch.zeros(1, device=device))  # NCCL connects now, and not in backward
     return island

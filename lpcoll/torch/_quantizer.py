@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from lpcoll._codec import Codec, quantize
+from lpcoll.torch._cuda import workplace
 
 
 def optional_codec(codec: str | Codec | None) -> Codec | None:
@@ -16,7 +17,7 @@ def rounded(x: torch.Tensor, codec: Codec | None) -> torch.Tensor:
     """Return a new tensor: `x` in the format of `codec`. Autograd does not see through it."""
     if codec is None:
         return x.clone()
-    return quantize(x.detach().cpu(), _reseeded(codec)).to(x.device)
+    return quantize(x.detach().to(workplace([x])), _reseeded(codec)).to(x.device)
 
 
 def _reseeded(codec: Codec) -> Codec:

@@ -1,5 +1,6 @@
 """Leaving the step within a host to the model's group. Gloo stands in for NCCL."""
 
+import gc
 import os
 import signal
 import socket
@@ -41,6 +42,9 @@ class Witness:
     def __init__(self, backend, calls):
         self._backend, self._calls = backend, calls
         self.rank, self.size = backend.rank, backend.size
+
+    def abort(self):
+        self._calls.append(("abort", 0))
 
     def __getattr__(self, name):
         def call(output, x, *options):
@@ -309,6 +313,20 @@ def test_the_ranks_are_those_of_the_models_group():
         backward(model, 0)
         torch.testing.assert_close(gradients(model), reference_gradients(mlp(), 0, ranks))
         assert calls
+
+
+@slow
+@on_ranks(2)
+def test_a_groups_models_share_an_island_that_ends_with_it():
+    calls, group = treat_gloo_as_nccl(), dist.new_group()
+    models = [DDP(mlp(), process_group=group) for _ in range(2)]
+    assert len({compress(model)._buckets._route._island for model in models}) == 1
+    train(models[0], range(2))
+    dist.destroy_process_group(group)
+    assert ("abort", 0) not in calls
+    del models, group
+    gc.collect()
+    assert calls[-1] == ("abort", 0)
 
 
 @slow

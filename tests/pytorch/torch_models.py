@@ -23,7 +23,7 @@ def loss(model, step, rank=None):
     rank = dist.get_rank() if rank is None else rank
     weight = next(model.parameters())
     generator = torch.Generator().manual_seed(100 * step + rank)
-    batch = torch.randn(8, weight.shape[-1], generator=generator).to(weight.dtype)
+    batch = torch.randn(8, weight.shape[-1], generator=generator).to(weight.device, weight.dtype)
     return model(batch).float().square().mean()
 
 
@@ -60,7 +60,7 @@ def _make_one_gradient_infinite(layer, inputs, output):
 
 def check_one_inf_skips_one_step(model, layer, state, local_values):
     """Rank 1 gets one Inf in the gradient of `layer`, in step 2."""
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    scaler = torch.amp.GradScaler(layer.weight.device.type, init_scale=1024.0)
     skipped = []
     for step in range(6):
         before = local_values()

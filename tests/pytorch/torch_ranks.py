@@ -7,6 +7,7 @@ A test module imports this one first, which skips it if there is no torch.
 import functools
 import importlib
 import multiprocessing
+import os
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
@@ -19,6 +20,7 @@ dist = torch.distributed
 
 
 def _preload():
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # any other check spoils CUDA for forks
     for module in ("torch._dynamo", "torch.distributed.fsdp", "lpcoll.torch"):
         importlib.import_module(module)
     torch.set_num_threads(1)
@@ -31,6 +33,8 @@ def _parent_of_ranks():
 
 
 def _rank_main(store, rank, size, test, backend, killed, arguments):
+    if arguments.get("device") == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
         arguments.get("backend", backend),
         store=dist.FileStore(str(store.path / "torch"), size),
@@ -48,6 +52,7 @@ def on_ranks(size, backend="gloo", killed=(), hosts=None):
     """Decorate a test to run within a process group, with a label for each rank's host.
 
     Parameters named `backend` and `hosts` override these, and the second sets the size too.
+    With one named `device` that is "cuda", the ranks take the GPUs in turn.
     """
 
     def decorate(body):
@@ -58,7 +63,7 @@ def on_ranks(size, backend="gloo", killed=(), hosts=None):
                 harness.require_host_names()
             count = len(labels) if labels else size
             job = (harness.run_ranks, _rank_main, count, test, backend, killed, arguments)
-            env = {"GLOO_SOCKET_IFNAME": "lo"}
+            env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
             _parent_of_ranks().submit(*job, env=env, killed=killed, hosts=labels).result()
 
         return test
@@ -78,7 +83,7 @@ def flat(tensors):
 
 
 def identical_on_all_ranks(tensors):
-    mine = flat(tensors)
+    mine = flat(tensors).cpu()
     return all(torch.equal(mine, theirs) for theirs in from_all_ranks(mine))
 
 

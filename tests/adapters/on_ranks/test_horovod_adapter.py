@@ -26,7 +26,7 @@ class Branches(nn.Module):
 
     def forward(self, step):
         generator = torch.Generator().manual_seed(100 * step + RANK)
-        x = self.table(torch.randint(64, (8,), generator=generator))
+        x = self.table(torch.randint(64, (8,), generator=generator).to(self.table.weight.device))
         for turn in range(3):
             x = self.branches[(turn + RANK) % 3](x).tanh()
         return (self.sometimes(x) if step % SIZE == RANK else x).square().mean()
@@ -103,6 +103,19 @@ def test_a_codec_saves_bytes_and_keeps_the_ranks_identical():
     assert_same_on_all_ranks(weights["int8"])
     assert sent["int8"] < 0.3 * sent["exact"]
     assert 0 < (weights["int8"] - weights["exact"]).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_on_every_device_that_there_is(device):
+    model = Branches().to(device)
+    optimizer = distribute(
+        lpcoll.horovod.DistributedOptimizer, model, codec="int16", error_feedback=True
+    )
+    ours = train(model, optimizer).cpu()
+    torch.testing.assert_close(ours, trained(hvd.DistributedOptimizer), rtol=0, atol=1e-3)
+    assert_same_on_all_ranks(ours)
+    total = lpcoll.horovod.allreduce(torch.ones(5000, device=device), op=hvd.Sum, codec="bf16")
+    assert (total.device.type, total.unique().tolist()) == (device, [SIZE])
 
 
 def test_buckets_travel_during_backward():

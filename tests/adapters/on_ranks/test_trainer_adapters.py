@@ -70,6 +70,7 @@ class LightningNetwork(Network, lightning.LightningModule):
 
 
 def with_lightning(directory, options, resume_from=None):
+    lpcoll.lightning._GATHERED_AT_ONCE = 10_000  # so that the residuals take several rounds
     compression = options and lpcoll.lightning.Compress(**options)
     callbacks = [ModelCheckpoint(directory, "{step}", save_top_k=-1), *filter(None, [compression])]
     trainer = lightning.Trainer(

@@ -1,0 +1,139 @@
+"""The PyTorch adapters on tensors that show lpcoll the stand-in's memory, against plain ones."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+from test_torch_fsdp import local_values, sharded
+from test_torch_islands import treat_gloo_as_nccl
+from torch_models import mlp, train
+from torch_ranks import dist, flat, on_ranks, torch
+
+import lpcoll
+from lpcoll.torch import HookState, Quantizer, _routes, compress, hook
+
+DDP = torch.nn.parallel.DistributedDataParallel
+GPU = torch.device("cuda", 0)
+WIDTH = 301
+
+
+def note_the_devices_of_futures():
+    """The CPU build of torch refuses them. Return the list of what each future was given."""
+    given, create = [], torch.futures.Future.__init__
+
+    def note(future, *, devices=None):
+        given.append(devices)
+        create(future)
+
+    torch.futures.Future.__init__ = note
+    return given
+
+
+def hook_on(standin):
+    def on_the_gpu(state, bucket):
+        methods = {name: getattr(bucket, name) for name in ("index", "is_last", "parameters")}
+        buffer = standin.tensor(bucket.buffer())
+        return hook(state, SimpleNamespace(buffer=lambda: buffer, **methods))
+
+    return on_the_gpu
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aabb"])
+@on_ranks(None)
+def test_ddp_gives_the_cpus_bits_and_states_pass_between_them(standin, hosts):
+    def start(reduce):
+        model = DDP(mlp(WIDTH), bucket_cap_mb=0.5)
+        state = HookState(model, "int4", True, overrides={"1.weight": "bf16"}, grad_scaler=scaler)
+        model.register_comm_hook(state, reduce)
+        return model, state
+
+    def train_both(steps):
+        before = scaler.state_dict()
+        for model in (on_cpu, on_gpu):
+            scaler.load_state_dict(before)
+            train(model, steps, scaler)
+        assert torch.equal(flat(on_gpu.parameters()), flat(on_cpu.parameters()))
+
+    treat_gloo_as_nccl()
+    futures = note_the_devices_of_futures()
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+    (on_cpu, cpu_state), (on_gpu, gpu_state) = start(hook), start(hook_on(standin))
+    train_both(range(3))
+    assert futures[-1] == [GPU]
+    saved = cpu_state.state_dict(), gpu_state.state_dict()
+    torch.testing.assert_close(saved[1]["residuals"], saved[0]["residuals"], rtol=0, atol=0)
+
+    with_residuals = standin.counters().device_bytes
+    gpu_state.load_state_dict(saved[0])  # which are on the host until the next step
+    assert with_residuals - standin.counters().device_bytes >= 4 * 3 * WIDTH**2 * 2 // len(hosts)
+    cpu_state.load_state_dict(saved[1])
+    train_both(range(3, 5))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@on_ranks(4)
+def test_fsdp_gives_the_cpus_bits(standin, replicas):
+    def trained():
+        model = sharded(replicas)
+        compress(model, "e4m3", True, weight_codec="int8")
+        train(model, range(2))
+        return local_values(model)
+
+    def on_the_gpu(collective):
+        @functools.wraps(collective)
+        def call(route, x, out, *arguments, **options):
+            return collective(route, *map(standin.tensor, (x, out)), *arguments, **options)
+
+        return call
+
+    expected = trained()
+    for name in ("allreduce", "reduce_scatter", "allgather"):
+        setattr(_routes.Route, name, on_the_gpu(getattr(_routes.Route, name)))
+    assert torch.equal(trained(), expected)
+    assert standin.counters().bytes_to_host > 0
+
+
+@on_ranks(2, backend="lpcoll")
+def test_the_backend_gives_the_cpus_results(standin):
+    def results(place):
+        def new(count=6000, dtype=torch.float32):
+            generator = torch.Generator().manual_seed(dist.get_rank())
+            return place((100 * torch.rand(count, generator=generator)).to(dtype))
+
+        group, bitwise = dist.group.WORLD, dist.AllreduceOptions()
+        bitwise.reduceOp = dist.ReduceOp.BXOR
+        mine, peer = 3000 * (1 + group.rank()), 1 - group.rank()
+        works = [
+            group.allreduce([new(dtype=torch.bfloat16)]),
+            group.allreduce([new()[::2]]),
+            group.allreduce([new(dtype=torch.int32)], bitwise),
+            group.broadcast([new(dtype=torch.float8_e4m3fn)], dist.BroadcastOptions()),
+            group.allgather([[new(), new()]], [new()]),
+            group.allgather([[new(3000), new()]], [new(mine)]),
+            group.reduce_scatter([new()], [[new(), new()]]),
+            group.alltoall([new(), new()], [new(), 2 * new()]),
+            group.gather([[new(), new()]], [new()], dist.GatherOptions()),
+            group.send([new()], peer),
+            group.recv([new()], peer),
+        ]
+        return [[x.cpu().float() for x in work.get_future().wait()] for work in works]
+
+    futures, expected = note_the_devices_of_futures(), results(lambda x: x)
+    standin.tensor(torch.zeros(1))  # from here on, torch has a current stream
+    stream, waits, threads = torch.cuda.current_stream(), [], []
+    stream.synchronize = lambda: waits.append(GPU)
+    torch.cuda.current_stream, torch.cuda.set_device = lambda device: stream, threads.append
+    torch.testing.assert_close(results(standin.tensor), expected, rtol=0, atol=0)
+    assert standin.counters().bytes_to_host > 0
+    assert futures[-1] == [GPU]
+    assert set(threads) <= set(waits) == {GPU}
+
+
+@on_ranks(1)
+def test_the_quantizer_rounds_on_the_device(standin):
+    values = torch.randn(100, 200)
+    x = standin.tensor(values)
+    type(x).to = lambda x, device: x if device == GPU else pytest.fail("it left the device")
+    rounded = Quantizer("int8")(x)
+    assert rounded.is_cuda
+    assert torch.equal(rounded.cpu(), lpcoll.quantize(values, "int8"))

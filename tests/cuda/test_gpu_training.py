@@ -1,0 +1,183 @@
+"""The PyTorch adapters on real GPUs. Each test also runs on the CPU, which keeps it in order."""
+
+import pytest
+from torch_models import backward, check_one_inf_skips_one_step, mlp, reference_gradients, train
+from torch_ranks import dist, flat, identical_on_all_ranks, on_ranks, relative_error, torch
+
+import lpcoll
+from lpcoll.torch import Averager, EmulatedRanks, Quantizer, compress, emulate
+
+DDP = torch.nn.parallel.DistributedDataParallel
+WIDTH = 601
+
+
+def on_gpus(count, *values):
+    missing = torch.cuda.device_count() < count
+    reason = f"needs {count} GPU{'s' * (count > 1)} and PyTorch for CUDA"
+    return pytest.param("cuda", *values, marks=pytest.mark.skipif(missing, reason=reason))
+
+
+devices = pytest.mark.parametrize("device", ["cpu", on_gpus(1)])
+groups = pytest.mark.parametrize(
+    ("device", "backend"),
+    [("cpu", "gloo"), on_gpus(1, "gloo"), on_gpus(1, "lpcoll"), on_gpus(2, "nccl")],
+)
+
+
+def fall_behind(x):
+    """Keep the current stream busy, so that whoever fails to wait for it reads too early."""
+    if x.is_cuda:
+        torch.cuda._sleep(50_000_000)
+    return x
+
+
+def on_a_new_stream(device):
+    module = torch.get_device_module(device)
+    module.synchronize()
+    return module.stream(module.Stream())
+
+
+def check_gradients(model, step, bound):
+    actual = flat(getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters())
+    expected = flat(reference_gradients(mlp(WIDTH), step).values())
+    assert relative_error(actual.cpu(), expected) < bound
+    assert identical_on_all_ranks([actual])
+
+
+def check_ddp(device):
+    with on_a_new_stream(device):
+        model = DDP(mlp(WIDTH).to(device), bucket_cap_mb=1)
+        for parameter in model.parameters():
+            parameter.register_hook(fall_behind)
+        state = compress(model, "exact")
+        for step, (codec, bound) in enumerate([("exact", 1e-5), ("int8", 0.02), ("bf16", 0.01)]):
+            state.codec = codec
+            backward(model, step)
+            check_gradients(model, step, bound)
+    return state
+
+
+@groups
+@on_ranks(2)
+def test_ddp_on_a_stream_that_lags(device, backend):
+    state = check_ddp(device)
+    assert (state.stats().bytes_sent == 0) == (backend == "nccl")  # which has this one host
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), on_gpus(4, "nccl")])
+@on_ranks(4, hosts="aabb")
+def test_ddp_on_two_hosts(device, backend):
+    assert check_ddp(device).stats().bytes_saved > 0
+
+
+@groups
+@on_ranks(2)
+def test_ddp_skips_an_overflow(device, backend):
+    model = DDP(mlp().to(device))
+    state = compress(model, "int8", error_feedback=True)
+    check_one_inf_skips_one_step(model, model.module[1], state, lambda: flat(model.parameters()))
+
+
+@devices
+@on_ranks(2)
+def test_a_state_loads_on_either_device_and_gives_the_same_bits(device):
+    def step(model):
+        model.zero_grad()
+        model(torch.eye(96, device=model.device) * (1 + dist.get_rank())).mul(
+            slopes.to(model.device)
+        ).sum().backward()
+        return model.module.weight.grad.cpu()
+
+    slopes = torch.randn(96, 96, generator=torch.Generator().manual_seed(dist.get_rank()))
+    models = [DDP(torch.nn.Linear(96, 96, bias=False).to(place)) for place in ("cpu", device)]
+    states = [compress(model, "int4", error_feedback=True) for model in models]
+    for first, second in ((0, 1), (1, 0)):
+        without_residuals = step(models[first])
+        saved = states[first].state_dict()
+        assert [residual.device.type for residual in saved["residuals"].values()] == ["cpu"]
+        states[second].load_state_dict(saved)
+        expected = step(models[first])
+        assert torch.equal(step(models[second]), expected)
+        assert not torch.equal(expected, without_residuals)
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "gloo"), on_gpus(1, "lpcoll"), on_gpus(2, "nccl")]
+)
+@on_ranks(2)
+def test_fsdp(device, backend):
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = mlp(WIDTH), dist.device_mesh.init_device_mesh(device, (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+        module.register_full_backward_pre_hook(lambda _, gradients: (fall_behind(gradients[0]),))
+    compress(model, "int8", error_feedback=True, weight_codec="int12")
+    for step in range(2):
+        backward(model, step)
+        check_gradients(model, step, 0.02)
+
+
+@devices
+@on_ranks(2, backend="lpcoll")
+def test_the_backend_orders_its_work_with_streams(device):
+    rank = dist.get_rank()
+    with on_a_new_stream(device):
+        x = fall_behind(torch.zeros(10_000, device=device)).add_(rank + 1)
+        parts = [torch.zeros_like(x) for _ in range(2)]
+        gathering = dist.all_gather(parts, x.clone(), async_op=True)
+        summing = dist.all_reduce(x, async_op=True)
+    assert gathering.wait()
+    assert [part.unique().tolist() for part in parts] == [[1], [2]]
+    doubled = summing.get_future().then(lambda done: fall_behind(done.value()[0]) * 2)
+    assert doubled.wait().unique().tolist() == [6]
+
+    sparse = torch.eye(4, device=device)[rank].to_sparse()
+    dist.all_reduce(sparse)
+    assert sparse.to_dense().tolist() == [1, 1, 0, 0]
+
+
+@devices
+@on_ranks(2, backend="lpcoll")
+def test_the_backend_serves_ddp_and_torchs_own_hook(device):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    plain, hooked = (DDP(mlp(WIDTH).to(device), bucket_cap_mb=1) for _ in range(2))
+    hooked.register_comm_hook(None, fp16_compress_hook)
+    for step in range(2):
+        for model, bound in ((plain, 1e-5), (hooked, 0.01)):
+            backward(model, step)
+            check_gradients(model, step, bound)
+
+
+@groups
+@on_ranks(2)
+def test_the_averager(device, backend):
+    model = mlp().to(device)
+    averager = Averager(model.parameters(), "int8", process_group=dist.group.WORLD)
+    start = flat(model.parameters())
+    train(model, range(2))
+    mean = flat(model.parameters()) / 2
+    dist.all_reduce(mean)
+    averager.average()
+    assert relative_error(flat(model.parameters()) - start, mean - start) < 0.02
+    assert identical_on_all_ranks(model.parameters())
+
+
+@devices
+def test_emulation_rounds_as_on_the_cpu(device):
+    values = torch.randn(2, 64, 96)
+    x = values[0].to(device, copy=True).requires_grad_()
+    rounded = Quantizer("e4m3", "e5m2")(x)
+    rounded.backward(values[1].to(device))
+    assert torch.equal(rounded.cpu(), lpcoll.quantize(values[0], "e4m3"))
+    assert torch.equal(x.grad.cpu(), lpcoll.quantize(values[1], "e5m2"))
+
+    results = []
+    for place in ("cpu", device):
+        torch.manual_seed(0)
+        model = emulate(torch.nn.Linear(96, 96).to(place), "int8", "bf16")
+        ranks = EmulatedRanks(model.parameters(), 2, "int8")
+        ranks.backward(lambda rank: model(values[rank].to(place)).sum())  # noqa: B023
+        results.append(model.weight.grad.cpu())
+    assert relative_error(*results) < 0.01

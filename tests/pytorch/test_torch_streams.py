@@ -1,0 +1,111 @@
+"""The order of work on CUDA's streams, which are played here by stand-ins that keep a log."""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import pytest
+from torch_ranks import dist, on_ranks, torch
+
+from lpcoll.torch import _cuda, _work
+from lpcoll.torch._islands import Island
+from lpcoll.torch._routes import _ShardedRoute
+
+GPU = torch.device("cuda", 1)
+
+
+class Streams(torch.utils._python_dispatch.TorchDispatchMode):
+    """Logs (stream, event) for torch's operations, and for waits."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.log, self.current = [], self.new("main")
+        monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: self.new("side"))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.current)
+        monkeypatch.setattr(torch.cuda, "stream", self.switch)
+
+    def new(self, name):
+        return SimpleNamespace(
+            name=name,
+            wait_stream=lambda other: self.log.append((name, f"waits for {other.name}")),
+            synchronize=lambda: self.log.append((name, "synchronize")),
+        )
+
+    @contextlib.contextmanager
+    def switch(self, stream):
+        before, self.current = self.current, stream
+        yield
+        self.current = before
+
+    def noting(self, event, result=None):
+        def call(*_, **__):
+            self.log.append((self.current.name, event))
+            return result
+
+        return call
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.noting("kernels")()
+        return function(*arguments, **keywords or {})
+
+    def take(self):
+        log, self.log = self.log, []
+        return [entry for entry, _ in itertools.groupby(log)]
+
+
+@pytest.fixture
+def streams(monkeypatch):
+    return Streams(monkeypatch)
+
+
+def test_an_islands_steps_neither_read_the_device_nor_hold_up_the_backward_pass(streams):
+    work = SimpleNamespace(wait=streams.noting("waits for NCCL"))
+    nccl = SimpleNamespace(
+        rank=lambda: 0,
+        size=lambda: 2,
+        _reduce_scatter_base=streams.noting("reduce-scatter", work),
+        _allgather_base=streams.noting("all-gather", work),
+    )
+    request = SimpleNamespace(stats=streams.noting("the CPU waits for lpcoll"))
+    comm = SimpleNamespace(rank=0, size=2, iallreduce=streams.noting("lpcoll", request))
+    route = _ShardedRoute(comm, Island(nccl, [[0, 1], [2, 3]]), torch.device("meta"))
+    route._side = _cuda.SideStream(GPU)
+    # Meta tensors have no values, so reading one on the host fails.
+    gradients = [torch.empty(count, dtype=torch.bfloat16, device="meta") for count in (7, 64)]
+
+    with streams:
+        transfer = route.start_allreduce(gradients, "avg")
+        started = streams.take()
+        transfer.finish()
+    assert {stream for stream, _ in started} == {"side"}
+    assert [event for _, event in started] == [
+        *("waits for main", "kernels", "reduce-scatter", "waits for NCCL", "kernels", "lpcoll")
+    ]
+    assert streams.take() == [
+        ("main", "the CPU waits for lpcoll"),
+        *(
+            ("side", event)
+            for event in ("waits for main", "kernels", "all-gather", "waits for NCCL", "kernels")
+        ),
+        ("main", "waits for side"),
+    ]
+
+
+def test_a_work_is_complete_once_its_copies_are(streams, monkeypatch):
+    monkeypatch.setattr(_work, "gpus_of", lambda tensors: [GPU])
+    request = SimpleNamespace(wait=streams.noting("lpcoll"))
+    work = _work.Work([request], [], [streams.noting("copy")])
+    work.wait()
+    assert [event for _, event in streams.take()] == ["lpcoll", "copy", "synchronize"]
+    work.wait()
+    assert streams.take() == [("main", "lpcoll")]
+
+
+@on_ranks(1, backend="lpcoll")
+def test_the_backend_can_be_bound_to_a_gpu_and_keeps_objects_on_the_cpu():
+    group = dist.new_group(device_id=GPU)
+    assert dist.get_backend_config(group) == "cpu:lpcoll,cuda:lpcoll"
+    assert dist.Backend.default_device_backend_map["cuda"] == "nccl"
+    objects = [None]
+    dist.all_gather_object(objects, "mine", group=group)
+    assert objects == ["mine"]
