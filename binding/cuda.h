@@ -1,4 +1,5 @@
 /* Arrays on GPUs. */
+#include "cuda/quantize.h"
 #include "cuda/timing.h"
 #include "cuda/visit.h"
 #include "engine/collectives.h"
@@ -49,8 +50,10 @@ lpcoll_result lp_cuda_visit_create(int ordinal, const uintptr_t *streams, size_t
                                    const struct lp_cuda_move *moves, size_t moves_before,
                                    size_t move_count, struct lp_cuda_visit **visit);
 void lp_cuda_visit_free(struct lp_cuda_visit *visit);
-lpcoll_result lp_cuda_visit_test(const struct lp_cuda_visit *visit);
 lpcoll_result lp_cuda_visit_run(struct lp_cuda_visit *visit, const lpcoll_options *options);
+lpcoll_result lp_cuda_quantize(struct lp_cuda_visit *visit, const lpcoll_options *options,
+                               const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
+                               const char *codec, bool *done);
 
 lpcoll_result lp_cuda_collective(lpcoll_comm *comm, const lpcoll_array *arrays,
                                  enum lp_collective collective, struct lp_cuda_visit *visit,

@@ -9,6 +9,8 @@ from _lpcoll import ffi, lib
 
 from lpcoll import _arrays
 from lpcoll._errors import check
+from lpcoll.cuda._array import DeviceArray
+from lpcoll.cuda._quantize import quantize_on_gpu
 
 _NAME_BYTES = 256
 _KINDS: dict[type, str] = {
@@ -90,9 +92,14 @@ def codec_text(codec: str | Codec) -> bytes:
 def quantize(x: Any, codec: str | Codec) -> Any:
     """Return a new array of the kind, shape and dtype of `x`: `x` after one encode and decode."""
     text = codec_text(codec)
-    source = _arrays.on_host(x).dense()
+    source = _arrays.anywhere(x)
     result = _arrays.new_like(x)
     target = _arrays.anywhere(result)
+    if isinstance(source, DeviceArray):
+        if isinstance(target, DeviceArray) and quantize_on_gpu(source, target, text):
+            return result
+        source = _arrays.on_host(source)
+    source = source.dense()
     dense = _arrays.dense_on_host(target)
     check(lib.lpcoll_quantize(source.pointer(), dense.pointer(), dense.size, dense.dtype, text))
     _arrays.deliver(target, dense)

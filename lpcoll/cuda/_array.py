@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,7 +50,7 @@ class DeviceArray:
         """The bytes of one element."""
         return storage_dtype(self.dtype).itemsize
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
         """Whether the core can use the memory as it lies."""
         flags = self.footprint().flags
@@ -62,6 +62,10 @@ class DeviceArray:
 
     def footprint(self) -> NDArray[Any]:
         """Return an array with the same addresses, which must not be read."""
+        return self._footprint
+
+    @cached_property
+    def _footprint(self) -> NDArray[Any]:
         interface = {
             "version": 3,
             "data": (self.address or self.itemsize, self.read_only),  # NumPy refuses a null one

@@ -1,7 +1,6 @@
 """What a call does on a GPU, besides the collective: streams to follow, and copies around it."""
 
 import math
-import time
 from typing import Any
 
 from _lpcoll import ffi, lib
@@ -11,8 +10,7 @@ from lpcoll._handle import check
 from lpcoll.cuda._array import DeviceArray
 
 _LARGEST_ITEM = 16
-_SHORTEST_NAP, _LONGEST_NAP = 1e-5, 1e-3
-_TIMEOUT = 1800.0  # as a communicator's, for lpcoll's own work where there is none
+_TIMEOUT = 1800.0  # as a communicator's
 
 
 class Visit:
@@ -37,9 +35,9 @@ class Visit:
             self._streams.add(array.stream)
         self._alive.append(array)
 
-    def gather(self, source: DeviceArray) -> DeviceArray:
-        """Return a dense array that will have the elements of `source` before the call."""
-        dense = source.empty_like()
+    def gather(self, source: DeviceArray, dense: DeviceArray | None = None) -> DeviceArray:
+        """Return `dense`, or a new array, to be filled from `source` before the call."""
+        dense = dense or source.empty_like()
         self._add_strided(self._before, lib.LP_CUDA_GATHER, dense, source)
         return dense
 
@@ -74,11 +72,7 @@ class Visit:
 
     def run(self) -> None:
         """Make the copies now, with no call between them."""
-        visit, nap = self.seal(), _SHORTEST_NAP
-        while lib.lp_cuda_visit_test(visit) == lib.LPCOLL_PENDING:  # here, Ctrl-C works
-            time.sleep(nap)
-            nap = min(2 * nap, _LONGEST_NAP)
-        check(lib.lp_cuda_visit_run(visit, lone_options()))
+        check(lib.lp_cuda_visit_run(self.seal(), lone_options()))
 
     def _add(
         self, moves: list[dict[str, Any]], motion: int, dense: DeviceArray, **fields: Any
@@ -99,7 +93,8 @@ class Visit:
 
 def lone_options() -> Any:
     """Return the core's options for work on a GPU outside any communicator."""
-    return ffi.new("lpcoll_options *", {"timeout": _TIMEOUT, "log": lib.on_log})
+    options = {"timeout": _TIMEOUT, "interrupted": lib.on_interrupted, "log": lib.on_log}
+    return ffi.new("lpcoll_options *", options)
 
 
 def _simplest_axes(array: DeviceArray, other_address: int) -> tuple[int, list[tuple[int, int]]]:

@@ -19,7 +19,7 @@ static lpcoll_result find_station(struct lp_courier *courier, struct lp_cuda_dev
         if ((*station)->device == device)
             return LPCOLL_SUCCESS;
     }
-    LP_TRY(lp_station_borrow(device, (struct lp_cuda_patience){courier->options, NULL}, station));
+    LP_TRY(lp_station_borrow(device, courier->patience, station));
     (*station)->next = courier->stations;
     courier->stations = *station;
     return LPCOLL_SUCCESS;
@@ -60,7 +60,7 @@ static lpcoll_result read_windows(struct lp_courier *courier, struct lp_parcel *
                                   const char *data, uint64_t total, uint64_t offset, char *to,
                                   size_t bytes)
 {
-    for (uint64_t end = offset + bytes; offset < end;) {
+    for (uint64_t end = offset + bytes; offset < end && parcel->windows[0];) {
         uint64_t window_end = LP_MIN(parcel->window_begin + WINDOW_BYTES, total);
         size_t part = LP_MIN(end, window_end) - offset;
         LP_TRY(lp_slot_await(parcel->station, parcel->windows[0]));

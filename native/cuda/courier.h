@@ -8,7 +8,7 @@
 #include "cuda/visit.h"
 
 struct lp_courier {
-    const lpcoll_options *options;
+    struct lp_cuda_patience patience;
     struct lp_cuda_station *stations; /* a list */
     int readers_ahead;
 };

@@ -92,7 +92,7 @@ void lp_cuda_describe(FILE *report)
 {
     fprintf(report, "[cuda]\nkernels: %s\n",
             lp_cuda_image() ? LP_CUDA_ARCHITECTURES
-                            : "not built, for want of nvcc; GPU arrays are staged");
+                            : "not built (they need nvcc), so GPU arrays are staged");
     int count = 0;
     int version = 0;
     if (lp_cuda_device_count(&count) != LPCOLL_SUCCESS) {

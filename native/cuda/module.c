@@ -17,7 +17,7 @@ static lpcoll_result find_function(struct lp_cuda_module *module, const char *na
 {
     if (!lp_cuda_image())
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
-                       "lpcoll was built without nvcc; install it again with nvcc on the PATH");
+                       "they were not built; install lpcoll again with nvcc on the PATH");
     if (!module->handle)
         LP_TRY(lp_cu_check(lp_cu.module_load(&module->handle, lp_cuda_image()), "load them"));
     return lp_cu_check(lp_cu.module_function(function, module->handle, name), "load them");

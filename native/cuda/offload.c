@@ -113,6 +113,7 @@ static void write_jobs(struct launch *launch, const struct lp_work *work,
     for (size_t i = 0; i < count; i++) {
         const struct lp_task *task = &tasks[i];
         launch->jobs[i] = job_for(work, task, heard, sums + task->sum_offset, made);
+        launch->reports[i] = (struct lp_job_report){0};
         if (task->heard.size > 0)
             memcpy(heard, task->heard.data, task->heard.size);
         heard += lp_round_up(task->heard.size, PAYLOAD_ALIGNMENT);
@@ -184,8 +185,8 @@ lpcoll_result lp_offload_launch(struct lp_offload *offload, const struct lp_work
     return lp_slot_mark(station, *launch);
 }
 
-lpcoll_result lp_offload_collect(struct lp_offload *offload, struct lp_cuda_slot *launch,
-                                 struct lp_task *tasks, size_t count)
+lpcoll_result lp_offload_collect(struct lp_offload *offload, const struct lp_work *work,
+                                 struct lp_cuda_slot *launch, struct lp_task *tasks, size_t count)
 {
     LP_TRY(lp_slot_await(offload->station, launch));
     LP_TRY(read_reports(offload, unread_in(offload, launch)->number));
@@ -195,9 +196,13 @@ lpcoll_result lp_offload_collect(struct lp_offload *offload, struct lp_cuda_slot
         task->made_bytes = done->reports[i].made_bytes;
         task->squared_error = done->reports[i].squared_error;
         task->squared_norm = done->reports[i].squared_norm;
-        if (task->made)
-            memcpy(task->made, done->made + (done->jobs[i].made - lp_cu_address_of(done->made)),
-                   task->made_bytes);
+        if (!task->made)
+            continue;
+        if (task->made_bytes > lp_task_bound(work, task))
+            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                           "a kernel reports a payload that is larger than its codec allows");
+        memcpy(task->made, done->made + (done->jobs[i].made - lp_cu_address_of(done->made)),
+               task->made_bytes);
     }
     lp_slot_release(launch);
     return LPCOLL_SUCCESS;

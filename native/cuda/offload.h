@@ -27,8 +27,8 @@ lpcoll_result lp_offload_launch(struct lp_offload *offload, const struct lp_work
 
 /* One of these two follows. The first waits, and gives the tasks their payloads and outcomes. The
  * second is for tasks that make nothing; a malformed payload then fails a later function. */
-lpcoll_result lp_offload_collect(struct lp_offload *offload, struct lp_cuda_slot *launch,
-                                 struct lp_task *tasks, size_t count);
+lpcoll_result lp_offload_collect(struct lp_offload *offload, const struct lp_work *work,
+                                 struct lp_cuda_slot *launch, struct lp_task *tasks, size_t count);
 static inline void lp_offload_detach(struct lp_cuda_slot *launch)
 {
     lp_slot_release(launch);

@@ -3,7 +3,7 @@
 #include "cuda/module.h"
 #include "cuda/staging.h"
 
-_Static_assert(LP_RUNNER_LANES *LP_RUNNER_AHEAD + 2 < LP_CUDA_SLOTS,
+_Static_assert(2 + (LP_RUNNER_LANES * LP_RUNNER_AHEAD) < LP_CUDA_SLOTS,
                "slots are left for the pieces in hand and for results on their way");
 
 /* A copy of a piece's tasks, in two parts. */
@@ -134,7 +134,7 @@ lpcoll_result lp_runner_run(struct lp_cuda_runner *runner, const struct lp_work 
         LP_TRY(lp_staging_run(runner->station, work, parts.staged, parts.staged_count,
                               begun->mirror, runner->team, runner->scratch));
     if (begun->launch && work->last && work->step->role != LP_RELAY)
-        LP_TRY(lp_offload_collect(&runner->offload, begun->launch, parts.offloaded,
+        LP_TRY(lp_offload_collect(&runner->offload, work, begun->launch, parts.offloaded,
                                   parts.offloaded_count));
     else if (begun->launch)
         lp_offload_detach(begun->launch);

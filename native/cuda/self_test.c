@@ -113,7 +113,7 @@ static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, 
     lpcoll_result result =
         lp_offload_launch(&test->offload, work, on_gpu, TILES, LP_NO_RANK, &launch);
     if (result == LPCOLL_SUCCESS)
-        result = lp_offload_collect(&test->offload, launch, on_gpu, TILES);
+        result = lp_offload_collect(&test->offload, work, launch, on_gpu, TILES);
     lp_slot_release(launch);
     /* With no rank to blame, it is the kernel that found a sound payload malformed. */
     *same = !(result == LPCOLL_ERROR_PEER && lp_error_last()->rank == LP_NO_RANK);
@@ -136,7 +136,8 @@ static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, 
 
 static lpcoll_result run_step(struct test *test, const struct lp_step *step)
 {
-    static const struct lp_call call = {.treatment = {true, LPCOLL_AVG, RANKS}, .lossy = true};
+    static const struct lp_call call = {.treatment = {true, LPCOLL_AVG, .size = RANKS},
+                                        .lossy = true};
     static const struct lp_schedule schedule = {.roundings = 2};
     struct lp_work work = {.call = &call,
                            .schedule = &schedule,

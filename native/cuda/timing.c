@@ -75,7 +75,8 @@ static lpcoll_result run_on_station(struct bench *bench, struct lp_cuda_device *
                                     const lpcoll_options *options, const struct lp_codec *codec,
                                     int repeats, double *seconds)
 {
-    LP_TRY(lp_station_borrow(device, (struct lp_cuda_patience){options, NULL}, &bench->station));
+    LP_TRY(
+        lp_station_borrow(device, (struct lp_cuda_patience){.options = options}, &bench->station));
     bool approved = false;
     lpcoll_result result = lp_cuda_approve_codec(bench->station, codec, LPCOLL_FLOAT32, &approved);
     if (result == LPCOLL_SUCCESS)

@@ -153,7 +153,8 @@ void lp_cuda_visit_end(struct lp_cuda_visit *visit)
 
 lpcoll_result lp_cuda_visit_run(struct lp_cuda_visit *visit, const lpcoll_options *options)
 {
-    lpcoll_result result = lp_cuda_visit_begin(visit, (struct lp_cuda_patience){options, NULL});
+    lpcoll_result result =
+        lp_cuda_visit_begin(visit, (struct lp_cuda_patience){.options = options});
     if (result == LPCOLL_SUCCESS)
         result = lp_cuda_visit_finish(visit);
     lp_cuda_visit_end(visit);

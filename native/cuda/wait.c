@@ -42,18 +42,34 @@ static lpcoll_result check_deadline(struct lp_cuda_patience patience, const char
     return LPCOLL_SUCCESS;
 }
 
+static lpcoll_result check_news(struct lp_cuda_patience patience, double waited,
+                                double *next_interrupt_check)
+{
+    if (patience.watch)
+        return lp_watch_check(patience.watch);
+    if (patience.mail_monitor)
+        return lp_monitor_check_mail(patience.mail_monitor, 0);
+    const lpcoll_options *options = patience.options;
+    if (!options->interrupted || waited < *next_interrupt_check)
+        return LPCOLL_SUCCESS;
+    *next_interrupt_check = waited + LP_INTERRUPT_SECONDS;
+    return options->interrupted(options->context)
+               ? lp_fail(LPCOLL_ERROR_ABORTED, LP_NO_RANK, "the call was interrupted")
+               : LPCOLL_SUCCESS;
+}
+
 /* For the event or, if there is none, the stream. */
 static lpcoll_result await(lp_cu_event event, lp_cu_stream stream, struct lp_cuda_patience patience,
                            const char *awaited)
 {
     bool warned = false;
+    double next_interrupt_check = LP_INTERRUPT_SECONDS;
     for (double start = lp_now();;) {
         lp_cu_status status = event ? lp_cu.event_query(event) : lp_cu.stream_query(stream);
         if (status != LP_CUDA_ERROR_NOT_READY)
             return lp_cu_check(status, "finish the work on the GPU");
         double waited = lp_now() - start;
-        if (patience.watch)
-            LP_TRY(lp_watch_check(patience.watch));
+        LP_TRY(check_news(patience, waited, &next_interrupt_check));
         LP_TRY(check_deadline(patience, awaited, waited, &warned));
         pause_after(waited);
     }

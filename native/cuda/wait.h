@@ -5,10 +5,12 @@
 #include "control/watch.h"
 #include "cuda/driver.h"
 
-/* What ends a wait early. */
+/* What ends a wait early: the timeout, and the first that there is of the watch, the monitor and
+ * the options' `interrupted`. */
 struct lp_cuda_patience {
-    const lpcoll_options *options; /* for the timeout and the log */
-    struct lp_watch *watch;        /* of a collective, for bad news and interrupts; or NULL */
+    const lpcoll_options *options;
+    struct lp_watch *watch;          /* of a collective */
+    struct lp_monitor *mail_monitor; /* of a send or a receive */
 };
 
 /* `awaited` completes "has waited for". */

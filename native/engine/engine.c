@@ -105,7 +105,7 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
 static lpcoll_result run_phases_on_gpu(struct lp_engine *engine, struct lp_call *call,
                                        struct lp_wire *wire, double *relative_error)
 {
-    struct lp_cuda_patience patience = {&engine->options, wire->watch};
+    struct lp_cuda_patience patience = {&engine->options, .watch = wire->watch};
     lpcoll_result result = lp_cuda_visit_begin(call->visit, patience) == LPCOLL_SUCCESS
                                ? run_phases(engine, call, wire, relative_error)
                                : lp_watch_fail(wire->watch);

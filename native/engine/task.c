@@ -1,10 +1,10 @@
 #include "engine/task.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "base/error.h"
 #include "codec/arith.h"
+#include "codec/kernels/float_bits.h"
 
 static const float largest_float16 = 65504;
 
@@ -170,10 +170,8 @@ static const void *saturate_if_coarse(const struct tile *tile, const float *valu
     if (limit == 0 || lp_max_finite(LPCOLL_FLOAT32, values, tile->count) <= largest_float16)
         return values;
     float *saturated = (float *)tile->scratch->term;
-    for (size_t i = 0; i < tile->count; i++) {
-        bool overflows = fabsf(values[i]) > largest_float16 && fabsf(values[i]) <= limit;
-        saturated[i] = overflows ? copysignf(largest_float16, values[i]) : values[i];
-    }
+    for (size_t i = 0; i < tile->count; i++)
+        saturated[i] = lp_saturate_float16(values[i], limit);
     return saturated;
 }
 

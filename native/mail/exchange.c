@@ -30,7 +30,8 @@ struct lp_early_frame {
 lpcoll_result lp_exchange_init(struct lp_exchange *exchange, struct lp_queue *queue)
 {
     exchange->queue = queue;
-    exchange->courier.options = &queue->engine->options;
+    exchange->courier.patience =
+        (struct lp_cuda_patience){&queue->engine->options, .mail_monitor = queue->engine->monitor};
     TAILQ_INIT(&exchange->letters);
     TAILQ_INIT(&exchange->early);
     exchange->blocked = lp_allocate((size_t)queue->engine->topology.size, sizeof(bool));

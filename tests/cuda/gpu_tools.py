@@ -1,8 +1,5 @@
 """What the tests of GPU arrays share."""
 
-import contextlib
-import logging
-
 import numpy as np
 
 import lpcoll
@@ -35,13 +32,3 @@ def assert_same_state(got, expected, what=""):
     pairs = zip(got.state_dict()["residuals"], expected.state_dict()["residuals"], strict=True)
     for ours, theirs in pairs:
         assert_same_bits(ours, theirs, what)
-
-
-@contextlib.contextmanager
-def logged_warnings():
-    """Give a list that receives lpcoll's warnings."""
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("lpcoll").addHandler(handler)
-    yield messages
-    logging.getLogger("lpcoll").removeHandler(handler)

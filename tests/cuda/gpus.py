@@ -7,6 +7,7 @@ Each is made in pytest's process and passed to ranks, where unpickling starts it
     copy(x, y)       queues x[...] = y on the current stream, for dense arrays
     side_stream()    a context in which a new stream is the current one
     stalled()        a context in which the current stream stands still
+    warnings         those that lpcoll has logged, such as that it does not use the kernels
 """
 
 import collections
@@ -14,6 +15,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import logging
 import sys
 import weakref
 from pathlib import Path
@@ -33,6 +35,9 @@ INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NO_BINARY, ILLEGAL_ADDRESS = 1, 2, 100,
 
 def _started(kind):
     gpu = kind()
+    gpu.warnings, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: gpu.warnings.append(record.getMessage())
+    logging.getLogger("lpcoll").addHandler(handler)
     gpu.start()
     return gpu
 
@@ -59,7 +64,7 @@ _Counters = _struct(
     *("bytes_to_host", "bytes_to_device", "pinned_bytes", "device_bytes", "copies", "launches"),
     *("jobs", "waits", "drying_waits", "pending", "events", "context_depth"),
 )
-_Switches = _struct(ctypes.c_int, "eager", "wrong_bytes", "wedged", "no_pools")
+_Switches = _struct(ctypes.c_int, "eager", "wrong_bytes", "wrong_sizes", "wedged", "no_pools")
 
 
 @functools.cache

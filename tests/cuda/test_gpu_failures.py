@@ -1,15 +1,17 @@
 """Kernels that cannot be trusted, a driver that fails, and ranks that fail in mid-call."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
 import time
+from functools import partial
 
 import gpus
 import numpy as np
 import pytest
-from gpu_tools import TILE, assert_same_bits, connect, logged_warnings, values_for
+from gpu_tools import TILE, assert_same_bits, connect, values_for
 from harness import run, run_ranks
 
 import lpcoll
@@ -18,23 +20,25 @@ import lpcoll
 def distrusted_kernels(store, rank, size, gpu, fault):
     if rank == 0 and fault == "wrong bytes":
         gpu.switches.wrong_bytes = True
+    elif rank == 0 and fault == "wrong sizes":
+        gpu.switches.wrong_sizes = 2**30
     elif rank == 0 and fault:
         gpu.fail(fault, gpus.NO_BINARY)
     comm = connect(store, rank, size)
     inputs = [values_for(peer, 4 * TILE) for peer in range(size)]
-    with logged_warnings() as warnings:
-        for call, codec in enumerate(["int8", "int8", "adaptive:bits=4"]):
-            x, before = gpu.array(inputs[rank]), gpu.counters()
-            comm.allreduce(x[::-1], codec=codec)
-            expected = lpcoll.simulate([each[::-1] for each in inputs], codec, call=call)
-            assert_same_bits(gpu.numpy(x)[::-1], expected)
-    return warnings, gpu.counters(before).launches
+    for call, codec in enumerate(["int8", "int8", "adaptive:bits=4"]):
+        x, before = gpu.array(inputs[rank]), gpu.counters()
+        comm.allreduce(x[::-1], codec=codec)
+        expected = lpcoll.simulate([each[::-1] for each in inputs], codec, call=call)
+        assert_same_bits(gpu.numpy(x)[::-1], expected)
+    return gpu.warnings, gpu.counters(before).launches
 
 
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
         ("wrong bytes", "self-test of int8 on float32, their bytes differ from the CPU's"),
+        ("wrong sizes", "larger than its codec allows"),
         ("cuModuleLoadData", "cannot load them: no image for the device"),
         ("cuLaunchKernel", "cannot launch a kernel"),
     ],
@@ -57,11 +61,10 @@ def test_the_kernels_can_be_switched_off(standin):
 
 def sound_kernels(store, rank, size, gpu):
     comm = connect(store, rank, size)
-    with logged_warnings() as warnings:
-        for codec in ("int8", "int4:rounding=dither", "e4m3", "mxfp4", "adaptive:bits=3"):
-            for dtype in (np.float32, np.float16):
-                comm.allreduce(gpu.array(values_for(rank, 200, dtype))[::2], codec=codec)
-    assert warnings == []
+    for codec in ("int8", "int4:rounding=dither", "e4m3", "mxfp4", "adaptive:bits=3"):
+        for dtype in (np.float32, np.float16):
+            comm.allreduce(gpu.array(values_for(rank, 200, dtype))[::2], codec=codec)
+    assert gpu.warnings == []
 
 
 def test_sound_kernels_pass_their_self_test(gpu):
@@ -140,6 +143,28 @@ def test_nothing_is_left_on_the_gpu_after_a_peer_fails(standin, how, codec):
     run_ranks(peer_fails, 2, standin, how, codec, killed=[1] * (how == "dies"))
 
 
+def truncated_payloads(store, rank, size, gpu, codec, collective):
+    comm = connect(store, rank, size)
+    x = gpu.array(values_for(rank, 4 * TILE))
+    comm.allreduce(x, codec=codec)
+    store.barrier("warm", rank, size)
+    gpu.switches.wrong_sizes = -1 if rank == 1 else 0
+    call = partial(comm.broadcast, x, 1) if collective == "broadcast" else partial(comm.reduce, x)
+    if rank == 0:
+        with pytest.raises(lpcoll.PeerError, match="rank 1 sent a malformed frame"):
+            call(codec=codec)
+    else:
+        with contextlib.suppress(lpcoll.PeerError):  # it may have finished its part
+            call(codec=codec)
+    store.barrier("done", rank, size)
+
+
+@pytest.mark.parametrize("collective", ["broadcast", "reduce"])
+@pytest.mark.parametrize("codec", ["int8", "adaptive:bits=4"])
+def test_a_malformed_payload_is_noticed_by_the_kernels(standin, codec, collective):
+    run_ranks(truncated_payloads, 3, standin, codec, collective)
+
+
 def slow_gpu(store, rank, size, gpu):
     comm = connect(store, rank, size, timeout=0.5)
     x = gpu.array(values_for(rank, TILE))
@@ -153,6 +178,27 @@ def slow_gpu(store, rank, size, gpu):
 
 def test_a_timeout_is_raised_only_when_the_gpu_has_let_go(standin):
     run_ranks(slow_gpu, 1, standin)
+
+
+def aborted_on_a_slow_gpu(store, rank, size, gpu):
+    comm = connect(store, rank, size, timeout=1000)
+    if rank == 0:
+        x = gpu.array(values_for(rank, TILE))
+        gpu.switches.wedged = True
+        request = comm.isend(x, 1)
+        while gpu.counters().pending == 0:
+            time.sleep(0.001)
+        start = time.monotonic()
+        comm.abort()
+        assert time.monotonic() - start >= 10
+        assert "GPU 0 does not answer" in gpu.warnings[0]
+        with pytest.raises(lpcoll.Error, match="aborted"):
+            request.wait()
+    store.barrier("done", rank, size)
+
+
+def test_an_abort_gives_up_on_a_gpu_that_never_answers(standin):
+    run_ranks(aborted_on_a_slow_gpu, 2, standin)
 
 
 def no_memory(store, rank, size, gpu):

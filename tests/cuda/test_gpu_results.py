@@ -32,6 +32,7 @@ class Twins:
         for got, expected in zip(device, host, strict=True):
             assert_same_bits(self.gpu.numpy(got) if self.on_gpu else got, expected, what)
         got, expected = (comm.stats() for comm in self.comms)
+        assert self.gpu.warnings == []
         assert got.bytes_sent == expected.bytes_sent
         assert got.relative_error == pytest.approx(expected.relative_error, 1e-3, nan_ok=True)
 
@@ -52,6 +53,7 @@ def allreduce_like_the_simulator(store, rank, size, gpu, hosts, codecs, count, d
             assert comm.allreduce(x, feedback=ours, **options) is x
             assert_same_bits(read(x), expected, options)
             assert_same_state(ours, theirs[rank], options)
+    assert gpu.warnings == []
 
 
 @pytest.mark.parametrize("codecs", [ON_KERNELS, STAGED], ids=["kernels", "staged"])

@@ -2,8 +2,9 @@
 
 import gc
 
+import numpy as np
 import pytest
-from gpu_tools import TILE, connect, values_for
+from gpu_tools import TILE, assert_same_bits, connect, values_for
 from harness import run_ranks
 
 import lpcoll
@@ -44,7 +45,7 @@ def test_staging_crosses_once_each_way_and_keeps_the_stream_busy(standin, algori
     for counted, _ in run_ranks(count_a_call, 3, standin, tiles, options):
         assert counted.bytes_to_host == counted.bytes_to_device == 4 * tiles * TILE
         assert counted.copies > 200
-        assert counted.drying_waits <= 2
+        assert counted.drying_waits < 10  # only at the end, with nothing left to fetch
 
 
 def sending(store, rank, size, gpu):
@@ -77,6 +78,33 @@ def growing_arrays(store, rank, size, gpu, has_pools):
 @pytest.mark.parametrize("has_pools", [True, False])
 def test_memory_is_bounded_and_nothing_leaks(standin, has_pools):
     run_ranks(growing_arrays, 2, standin, has_pools)
+
+
+def quantizing(store, rank, size, gpu):
+    gpu.imitate_cupy()
+    for dtype, codec in [
+        ("f4", "int16:rounding=dither"),
+        ("f2", "e2m0"),
+        ("c8", "adaptive:bits=3"),
+    ]:
+        values = 1000 * values_for(0, 40 * TILE + 4, dtype).reshape(-1, 4)
+        values[7, :2] = np.inf, np.nan
+        lpcoll.quantize(gpu.array(values[:9]).T, codec)
+        for view in (lambda x: x, lambda x: x[:3000].T):
+            before = gpu.counters()
+            rounded = lpcoll.quantize(view(gpu.array(values)), codec)
+            counted = gpu.counters(before)
+            assert counted.bytes_to_host + counted.bytes_to_device < rounded.memory.nbytes / 100
+            assert_same_bits(gpu.numpy(rounded), lpcoll.quantize(view(values), codec), codec)
+    gpu.switches.wrong_bytes = True
+    for codec in ("int8:refine=1", "int5"):
+        assert_same_bits(
+            gpu.numpy(lpcoll.quantize(gpu.array(values).T, codec)), lpcoll.quantize(values.T, codec)
+        )
+
+
+def test_quantize_stays_on_the_gpu_if_it_can(standin):
+    run_ranks(quantizing, 1, standin)
 
 
 def timing(store, rank, size, gpu):

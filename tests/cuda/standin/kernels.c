@@ -108,13 +108,14 @@ static void run_jobs(const void *arguments, int device)
     emulator_launch(launch->function->name, launch->blocks, launch->shared_bytes, &list);
     free(translated);
 
-    const struct lp_job_report *reports = reach(launch->list.reports, 1, device);
+    struct lp_job_report *reports = reach(launch->list.reports, 1, device);
     for (unsigned i = 0; i < launch->blocks; i++) {
         if (!jobs[i].made || !reports[i].is_valid)
             continue;
         translate(jobs[i].made, reports[i].made_bytes, device, &counters.bytes_to_host);
         if (standin_switches.wrong_bytes && jobs[i].made_form == LP_FORM_CODED)
             *(char *)reach(jobs[i].made + reports[i].made_bytes / 2, 1, device) ^= 1;
+        reports[i].made_bytes += (uint32_t)standin_switches.wrong_sizes;
     }
     counters.launches++;
     counters.jobs += launch->blocks;

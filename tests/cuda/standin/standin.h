@@ -29,6 +29,7 @@ struct standin_counters {
 struct standin_switches {
     int eager;       /* work runs as soon as it is queued, which shows the opposite mistakes */
     int wrong_bytes; /* kernels spoil a bit of each payload that they make */
+    int wrong_sizes; /* kernels add this to the size of each */
     int wedged;      /* the driver's own streams stand still */
     int no_pools;    /* as on some virtual GPUs */
 };
