@@ -14,11 +14,22 @@ __attribute__((weak)) void __sanitizer_start_switch_fiber(void **, const void *,
 __attribute__((weak)) void __sanitizer_finish_switch_fiber(void *, const void **, size_t *);
 // NOLINTEND
 
+/* Unlike swapcontext(), a jump makes no system call. AddressSanitizer makes the C library's jumps
+ * ten times slower, but Clang has its own only for some processors. */
+#ifdef __x86_64__
+#define SAVE(registers) __builtin_setjmp((void **)(registers))
+#define RESTORE(registers) __builtin_longjmp((void **)(registers), 1)
+#else
+#define SAVE(registers) _setjmp(registers)
+#define RESTORE(registers) _longjmp(registers, 1)
+#endif
+#define UNSANITIZED __attribute__((noinline, no_sanitize("address", "thread")))
+
 enum { STACK_BYTES = 128 * 1024 };
 enum stop { AT_WARP, AT_BARRIER, AT_END };
 
 struct context {
-    jmp_buf registers; /* unlike swapcontext(), _longjmp() makes no system call */
+    jmp_buf registers;
     const void *stack;
     size_t stack_bytes;
     void *fake_stack;
@@ -48,12 +59,16 @@ static void arrive(const struct context *here, struct context *from)
         __sanitizer_finish_switch_fiber(here->fake_stack, &from->stack, &from->stack_bytes);
 }
 
-static void change(struct context *from, struct context *to)
+static UNSANITIZED void jump(struct context *from, struct context *to)
 {
-    if (_setjmp(from->registers) == 0) {
-        depart(from, to);
-        _longjmp(to->registers, 1);
-    }
+    depart(from, to);
+    RESTORE(to->registers);
+}
+
+static UNSANITIZED void change(struct context *from, struct context *to)
+{
+    if (SAVE(from->registers) == 0)
+        jump(from, to);
     arrive(from, to);
 }
 
@@ -83,7 +98,7 @@ static void create_fiber(struct context *fiber)
     fiber->stack_bytes = start.uc_stack.ss_size = STACK_BYTES;
     start.uc_link = NULL;
     makecontext(&start, fiber_main, 0);
-    if (_setjmp(scheduler.registers) == 0) {
+    if (SAVE(scheduler.registers) == 0) {
         depart(&scheduler, fiber);
         setcontext(&start);
     }

@@ -8,7 +8,8 @@
 #include "cuda/kernels/payload.h"
 
 static_assert((int)LP_JOB_THREADS == (int)LP_ADAPTIVE_BLOCKS, "a thread for each block");
-static_assert(LP_WARP * LP_GROUP == LP_ADAPTIVE_BLOCKS, "one warp packs all symbols");
+static_assert((int)LP_WARP * (int)LP_GROUP == (int)LP_ADAPTIVE_BLOCKS,
+              "one warp packs all symbols");
 
 LP_INLINE struct lp_adaptive_memory *adaptive_memory(void)
 {

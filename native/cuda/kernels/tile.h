@@ -1,7 +1,8 @@
 /* The tile in shared memory, and the stages that treat its values one by one.
  *
  * Here neighbouring threads take neighbouring quads, so that global memory is accessed in whole
- * lines. Codecs give each thread a run of its own. Every stage ends with a barrier. */
+ * lines. Codecs give each thread a run of its own. A stage ends with a barrier if it changes
+ * the tile, or if the next may. */
 #ifndef LP_CUDA_KERNELS_TILE_H
 #define LP_CUDA_KERNELS_TILE_H
 
@@ -168,7 +169,6 @@ STAGE void store_values(uint64_t address, unsigned form)
         else
             ((uint16_t *)array)[at] = narrow(*tile_value(at), form, saturates_to);
     }
-    sync_block();
 }
 
 STAGE void clear_residual(void)
@@ -177,7 +177,6 @@ STAGE void clear_residual(void)
     uint32_t count = tile_count();
     for (uint32_t at = thread_index(); at < count; at += LP_JOB_THREADS)
         residual[at] = 0;
-    sync_block();
 }
 
 /* The tile holds rounding errors. */
