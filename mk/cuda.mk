@@ -2,7 +2,7 @@
 
 .PHONY: test-cuda test-kernels
 
-test-cuda: test-kernels build c-tests ## Check the CUDA kernels, and GPU arrays on a stand-in driver
+test-cuda: test-kernels build $(VENV)/.extra-test c-tests ## Check the CUDA kernels, and GPU arrays on a stand-in driver
 	python -m pytest tests/cuda $(ARGS)
 
 test-kernels: $(NEED_CMAKE)
