@@ -25,7 +25,7 @@ def choice(ranks, ranks_per_host, count, codec="exact", link="10gbit"):
         ("2.5Gbit:0.5s", (2.5e9, 0.5)),
         ("64kbit:250us", (64e3, 250e-6)),
         ("1tbit:0ms", (1e12, 0)),
-        ("100gbit", (1e11, 50e-6)),
+        ("100gbit", (1e11, 20e-6)),
     ],
 )
 def test_links_are_read_and_written(text, expected):

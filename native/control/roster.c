@@ -151,10 +151,10 @@ void lp_roster_routes(const struct lp_roster *roster, int peer, struct lp_addres
                       roster->fabric, routes);
 }
 
-bool lp_roster_is_crowded(const struct lp_roster *roster)
+double lp_roster_crowding(const struct lp_roster *roster)
 {
     long here = 0;
     for (int rank = 0; rank < roster->size; rank++)
         here += roster->cards[rank].machine == roster->cards[roster->rank].machine;
-    return here > sysconf(_SC_NPROCESSORS_ONLN);
+    return (double)here / (double)sysconf(_SC_NPROCESSORS_ONLN);
 }

@@ -48,7 +48,7 @@ void lp_roster_free(struct lp_roster *roster);
 /* The peer's addresses, in the order in which to try them. */
 void lp_roster_routes(const struct lp_roster *roster, int peer, struct lp_addresses *routes);
 
-/* Whether the job has more ranks on this machine than the machine has processors. */
-bool lp_roster_is_crowded(const struct lp_roster *roster);
+/* The job's ranks on this machine, for each of its processors. */
+double lp_roster_crowding(const struct lp_roster *roster);
 
 #endif

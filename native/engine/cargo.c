@@ -11,8 +11,6 @@ struct speed {
 
 static struct speed speed_of(const struct lp_codec *codec)
 {
-    if (codec->exact) /* the adding */
-        return (struct speed){1e12, 25e9};
     if (codec->tolerance > 0)
         return (struct speed){2.6e9, 9.4e9};
     if (codec->family == &lp_adaptive_family)
@@ -38,11 +36,16 @@ void lp_cargo_add(struct lp_cargo *cargo, const struct lp_codec *codec, uint64_t
 {
     double values = (double)count;
     double bytes = values * (double)value_bytes;
-    double passes = codec->exact ? bytes : values * sizeof(float) * (codec->refine + 1);
-    struct speed speed = speed_of(codec);
-    cargo->lossy |= !codec->exact;
     cargo->bytes += bytes;
-    cargo->rounded_bytes += codec->exact ? bytes : values * bytes_per_value(codec);
-    cargo->encode_seconds += passes / speed.encode;
-    cargo->decode_seconds += passes / speed.decode;
+    if (codec->exact) {
+        cargo->rounded_bytes += bytes;
+        cargo->uncoded_bytes += bytes;
+        return;
+    }
+    double coded = values * sizeof(float) * (codec->refine + 1);
+    struct speed speed = speed_of(codec);
+    cargo->lossy = true;
+    cargo->rounded_bytes += values * bytes_per_value(codec);
+    cargo->encode_seconds += coded / speed.encode;
+    cargo->decode_seconds += coded / speed.decode;
 }

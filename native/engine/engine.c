@@ -27,12 +27,12 @@ static struct lp_watch watch_for(const struct lp_engine *engine,
                              .on_callers_thread = on_callers_thread};
 }
 
-static struct lp_wire wire_for(const struct lp_engine *engine, struct lp_watch *watch)
+static struct lp_wire wire_for(struct lp_engine *engine, struct lp_watch *watch)
 {
     return (struct lp_wire){.links = &engine->links,
                             .host_of = engine->topology.host_of,
                             .watch = watch,
-                            .crowded = engine->crowded};
+                            .patience = &engine->patience};
 }
 
 static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_call *call,
@@ -221,7 +221,7 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     allow_descriptors();
     LP_TRY(lp_roster_meet(&engine->roster, rank, size, &engine->options, allgather, context));
     lp_journal_addresses(engine);
-    engine->crowded = lp_roster_is_crowded(&engine->roster);
+    engine->patience.crowding = lp_roster_crowding(&engine->roster);
     LP_TRY(map_hosts(engine));
     LP_TRY(lp_model_init(&engine->model, &engine->topology, engine->options.link));
     LP_TRY(lp_pipeline_memory_init(&engine->memory, engine->options.threads));

@@ -14,7 +14,7 @@ struct lp_engine {
     struct lp_model model;
     struct lp_monitor *monitor;
     struct lp_links links;
-    bool crowded;
+    struct lp_patience patience;
 
     struct lp_schedule schedules[LP_SCHEDULES_KEPT];
     unsigned schedules_built;

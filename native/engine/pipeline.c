@@ -30,6 +30,7 @@ struct pipeline {
     struct lp_layout layout;
     struct lp_reducer reducer;
     struct lp_wire *wire;
+    bool inputs_travel_as_they_are;
 
     uint64_t batch; /* pieces */
     uint64_t ticks;
@@ -56,6 +57,15 @@ static bool is_held(const struct pipeline *pipeline, const struct lp_step *step)
         return !is_leaf(step);
     const struct lp_call *call = pipeline->layout.call;
     return (call->lossy || call->visit) && lp_step_makes_message(step);
+}
+
+static bool needs_no_arithmetic_to_send(const struct lp_call *call)
+{
+    for (size_t i = 0; i < call->segment_count; i++) {
+        if (call->segments[i].residual || call->segments[i].headroom != 1)
+            return false;
+    }
+    return !call->lossy && !call->visit;
 }
 
 static struct held *held_at(const struct pipeline *pipeline, uint64_t tick, uint64_t slot, int step)
@@ -173,14 +183,19 @@ static lpcoll_result send_next(struct pipeline *pipeline, struct lp_attempt *out
     int target = outcome->target = lp_step_target(pipeline->schedule, step, at->peer);
     void *message = NULL;
     LP_TRY(lp_wire_acquire(pipeline->wire, target, bytes, &message));
-    if (held)
-        memcpy(message, held->message, bytes);
-    else if (is_leaf(step))
+    struct lp_gaps gaps;
+    gaps.count = 0;
+    if (held) {
+        size_t header = sizeof(struct lp_message); /* the wire reads this much */
+        memcpy(message, held->message, header);
+        lp_gaps_leave(&gaps, (char *)message + header, held->message + header, bytes - header);
+    } else if (is_leaf(step) && !pipeline->inputs_travel_as_they_are) {
         LP_TRY(lp_reducer_run(&pipeline->reducer, step, at->piece, 0, (struct lp_bytes){NULL, 0},
                               message, &bytes));
-    else
-        bytes = lp_reducer_reload(&pipeline->reducer, step, at->piece, message);
-    LP_TRY(lp_wire_commit(pipeline->wire, target, message, bytes));
+    } else {
+        bytes = lp_reducer_quote(&pipeline->reducer, step, at->piece, message, &gaps);
+    }
+    LP_TRY(lp_wire_commit(pipeline->wire, target, message, bytes, &gaps));
     cursor_advance(pipeline, at, step->target_count);
     return LPCOLL_SUCCESS;
 }
@@ -299,6 +314,7 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
                                            .schedule = schedule,
                                            .workspace = memory->workspace,
                                            .team = memory->team};
+    pipeline.inputs_travel_as_they_are = needs_no_arithmetic_to_send(call);
     LP_TRY(plan(&pipeline, call, memory));
     cursor_find_work(&pipeline, &pipeline.receiving);
     cursor_find_work(&pipeline, &pipeline.sending);

@@ -230,15 +230,16 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *s
     return LPCOLL_SUCCESS;
 }
 
-size_t lp_reducer_reload(const struct lp_reducer *reducer, const struct lp_step *step,
-                         uint64_t piece, void *made)
+size_t lp_reducer_quote(const struct lp_reducer *reducer, const struct lp_step *step,
+                        uint64_t piece, void *made, struct lp_gaps *gaps)
 {
     struct writer writer = begin_message(reducer, step, made);
     struct lp_span span;
     for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
         size_t value_bytes = span.segment->value_bytes;
-        memcpy(next_payload(&writer), span.segment->output + span.offset * value_bytes,
-               span.count * value_bytes);
+        const char *values = step->role == LP_PARTIAL ? span.segment->input : span.segment->output;
+        lp_gaps_leave(gaps, next_payload(&writer), values + span.offset * value_bytes,
+                      span.count * value_bytes);
         close_payload(&writer, span.count, span.count * value_bytes);
     }
     return close_message(&writer);

@@ -5,6 +5,7 @@
 #define LP_ENGINE_REDUCER_H
 
 #include "engine/team.h"
+#include "transport/gaps.h"
 
 struct lp_reducer_memory {
     char sums[LP_ACCUMULATOR_BYTES];
@@ -32,10 +33,10 @@ struct lp_reducer {
 lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
                              int source, struct lp_bytes message, void *made, size_t *made_bytes);
 
-/* In a call on the host that is all exact, makes the message for a piece that is in the output
- * already. */
-size_t lp_reducer_reload(const struct lp_reducer *reducer, const struct lp_step *step,
-                         uint64_t piece, void *made);
+/* Makes the message of a step whose values lie ready on the host and travel exact: those of the
+ * output for a result, and else those of the input. */
+size_t lp_reducer_quote(const struct lp_reducer *reducer, const struct lp_step *step,
+                        uint64_t piece, void *made, struct lp_gaps *gaps);
 
 double lp_relative_error(double squared_error, double squared_norm);
 

@@ -36,11 +36,13 @@ struct lp_team {
 
 /* A sleeper counts itself and then looks again; a waker makes its change and then looks at the
  * count. So one of the two sees the other. */
-static void await(struct lp_team *team, bool (*is_ready)(struct lp_team *))
+static void await(struct lp_team *team, bool (*is_ready)(struct lp_team *), bool yields)
 {
     for (double start = lp_now(); lp_now() - start < spin_seconds;) {
         if (is_ready(team))
             return;
+        if (yields)
+            sched_yield();
     }
     pthread_mutex_lock(&team->lock);
     team->sleepers++;
@@ -89,7 +91,7 @@ static void *help(void *argument)
     struct lp_team *team = helper->team;
     lp_float_mode_enter();
     while (!team->stopping) {
-        await(team, needs_help);
+        await(team, needs_help, true); /* an idle helper gives way to whoever has work */
         if (take_tasks(team, &helper->scratch))
             announce(team);
     }
@@ -105,7 +107,7 @@ void lp_team_run(struct lp_team *team, const struct lp_work *work, struct lp_tas
     team->unclaimed = (int)count;
     announce(team);
     if (!take_tasks(team, scratch))
-        await(team, is_finished);
+        await(team, is_finished, false);
 }
 
 static int allowed_processors(void)

@@ -2,10 +2,6 @@
 
 #include <string.h>
 
-/* A stalled rank spins for about as long as a wake-up would take, and then sleeps. It never yields:
- * beside busy compute threads, each yield would cost a whole time slice. */
-static const double spin_seconds = 50e-6;
-
 enum { ATTEMPTS_BETWEEN_CHECKS = 32 };
 
 /* On every frame, so that ranks which disagree on a call never use each other's data. */
@@ -63,13 +59,18 @@ lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, v
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message, size_t bytes)
+lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message, size_t bytes,
+                             const struct lp_gaps *gaps)
 {
     const struct lp_link *link = &wire->links->to[peer];
     wire->kinds |= link->kind;
     lp_traffic_count(&wire->traffic, message, bytes,
                      wire->host_of[peer] != wire->host_of[wire->watch->rank]);
-    return link->transport->ops->commit(link->transport, peer, sizeof(struct stamp) + bytes);
+    const struct lp_transport_ops *ops = link->transport->ops;
+    if (gaps->count > 0 && ops->commit_with_gaps)
+        return ops->commit_with_gaps(link->transport, peer, sizeof(struct stamp) + bytes, gaps);
+    lp_gaps_fill(gaps, message);
+    return ops->commit(link->transport, peer, sizeof(struct stamp) + bytes);
 }
 
 lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, struct lp_bytes *message)
@@ -165,14 +166,15 @@ lpcoll_result lp_wire_drive(struct lp_wire *wire,
 {
     struct driver driver = {wire, attempt, context, {.source = LP_NO_RANK, .target = LP_NO_RANK}};
     lpcoll_result result = LPCOLL_PENDING;
-    for (unsigned busy = 0; result == LPCOLL_PENDING;) {
+    for (unsigned busy = 0, idle = 0; result == LPCOLL_PENDING;) {
         result = try_once(&driver);
         if (result == LPCOLL_PENDING && !driver.outcome.progressed) {
-            if (wire->crowded || lp_watch_stalled_for(wire->watch) >= spin_seconds)
+            if (!lp_patience_wait(wire->patience, lp_watch_stalled_for(wire->watch), idle++))
                 result = sleep_once(&driver);
         }
         if (result == LPCOLL_PENDING && driver.outcome.progressed) {
             lp_watch_progress(wire->watch);
+            idle = 0;
             if (++busy % ATTEMPTS_BETWEEN_CHECKS == 0)
                 LP_TRY(lp_watch_check(wire->watch));
         }

@@ -4,6 +4,7 @@
 
 #include "control/watch.h"
 #include "engine/links.h"
+#include "engine/patience.h"
 #include "engine/reducer.h"
 
 struct lp_tally {
@@ -26,7 +27,7 @@ struct lp_wire {
     const struct lp_links *links;
     const int *host_of;
     struct lp_watch *watch;
-    bool crowded; /* spinning would take the processor from a rank that has work */
+    struct lp_patience *patience;
 
     struct lp_traffic traffic;
     unsigned kinds; /* of the links used */
@@ -35,7 +36,8 @@ struct lp_wire {
 /* These four follow transport.h, but deal in messages. A frame from a different call is
  * LPCOLL_ERROR_MISMATCH. */
 lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, void **message);
-lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message, size_t bytes);
+lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message, size_t bytes,
+                             const struct lp_gaps *gaps);
 lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, struct lp_bytes *message);
 lpcoll_result lp_wire_release(struct lp_wire *wire, int peer);
 

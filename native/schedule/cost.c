@@ -12,6 +12,8 @@ static const struct toll shared_memory = {0.25e-6, 1 / 30e9};
 static const struct toll tcp = {5e-6, 1 / 4e9};
 static const double added_byte = 1 / 25e9;
 static const double local_hop = 0.2e-6;
+/* More ranks than this share a host's memory bandwidth, if not its cores. */
+static const double cores_of_a_host = 16;
 static const double frame_bytes = 128 * 1024;
 /* Of the shorter of a core's and a port's time, what the longer does not hide. */
 static const double never_hidden = 0.05;
@@ -41,12 +43,15 @@ static double core_seconds(const struct lp_load *load, const struct lp_cargo *ca
     const double *labour = load->labour;
     double messages = (labour[LP_LOCAL_EXACT] + labour[LP_LOCAL_ROUNDED]) * shared_memory.message +
                       labour[LP_REMOTE] * remote.message;
-    double exact = labour[LP_LOCAL_EXACT] * shared_memory.byte + labour[LP_ADDED] * added_byte;
+    double exact = labour[LP_LOCAL_EXACT] * shared_memory.byte;
+    double added = added_byte * (labour[LP_ADDED] * (cargo->bytes - cargo->uncoded_bytes) +
+                                 labour[LP_COPIED] * cargo->uncoded_bytes);
     double rounded =
         labour[LP_LOCAL_ROUNDED] * shared_memory.byte + labour[LP_REMOTE] * remote.byte;
     double codec =
         labour[LP_ENCODED] * cargo->encode_seconds + labour[LP_DECODED] * cargo->decode_seconds;
-    return messages + piece * (exact * cargo->bytes + rounded * cargo->rounded_bytes + codec);
+    return messages +
+           piece * (exact * cargo->bytes + rounded * cargo->rounded_bytes + added + codec);
 }
 
 static double overlapped(double core, double port, double serial)
@@ -55,10 +60,12 @@ static double overlapped(double core, double port, double serial)
 }
 
 /* The first piece of each shard goes through all stages, one after another. The other pieces follow
- * at the pace of the busiest core or port. */
-static double profile_seconds(const struct lp_profile *profile, const struct lp_network *network,
+ * at the pace of the busiest core or port. Nor can a host do its ranks' work faster than its cores.
+ */
+static double profile_seconds(const struct lp_model *model, const struct lp_profile *profile,
                               const struct lp_cargo *cargo, struct toll remote)
 {
+    const struct lp_network *network = &model->network;
     double shard = 1.0 / profile->shards;
     double pieces = LP_MAX(shard * cargo->rounded_bytes / frame_bytes, 1);
     double piece = shard / pieces;
@@ -73,7 +80,9 @@ static double profile_seconds(const struct lp_profile *profile, const struct lp_
                               profile->path.port * on_wire, LP_MAX(serial, never_hidden));
     double later = overlapped(core_seconds(&profile->busiest, cargo, piece, remote),
                               profile->busiest.port * on_wire, never_hidden);
-    return latency + first + (pieces - 1) * later;
+    double shared = pieces * core_seconds(&profile->mean, cargo, piece, remote) * model->size /
+                    model->host_count / cores_of_a_host;
+    return latency + LP_MAX(first + (pieces - 1) * later, shared);
 }
 
 double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
@@ -82,8 +91,7 @@ double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm 
     int index = 0;
     while (lp_algorithms[index] != algorithm)
         index++;
-    return profile_seconds(&model->profiles[index], &model->network, cargo,
-                           over_rdma ? shared_memory : tcp);
+    return profile_seconds(model, &model->profiles[index], cargo, over_rdma ? shared_memory : tcp);
 }
 
 static bool is_candidate(const struct lp_model *model, const struct lp_algorithm *algorithm)
@@ -102,7 +110,7 @@ const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
         if (!is_candidate(model, lp_algorithms[i]))
             continue;
-        double cost = profile_seconds(&model->profiles[i], &model->network, cargo, tcp);
+        double cost = profile_seconds(model, &model->profiles[i], cargo, tcp);
         if (cargo->lossy)
             cost *= 1 + price_of_a_rounding * model->profiles[i].roundings;
         if (!best || cost < least) {

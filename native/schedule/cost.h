@@ -22,6 +22,7 @@ struct lp_cargo {
     bool lossy;
     double bytes;                          /* where they travel exact */
     double rounded_bytes;                  /* where their codecs apply */
+    double uncoded_bytes;                  /* of the arrays that have no codec */
     double encode_seconds, decode_seconds; /* once, on one core */
 };
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-static const struct lp_network usual = {.bits_per_second = 10e9, .round_trip = 50e-6};
+static const struct lp_network usual = {.bits_per_second = 25e9, .round_trip = 20e-6};
 static const double slowest = 1e3, fastest = 1e14, farthest = 100;
 
 struct unit {

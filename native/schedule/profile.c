@@ -47,6 +47,8 @@ static void count_step(struct census *census, const struct lp_schedule *schedule
         count_message(stage, remote, !step->exact);
         stage->out += remote;
     }
+    bool is_held = step->role == LP_PARTIAL && (step->source_count > 0 || step->kept);
+    stage->labour[LP_COPIED] += step->source_count + is_held;
     if (step->role != LP_RELAY && !step->exact) {
         stage->labour[LP_ENCODED]++;
         stage->labour[LP_DECODED] += step->role == LP_RESULT;

@@ -12,7 +12,8 @@ enum lp_labour {
     LP_REMOTE, /* moved between hosts, always rounded */
     LP_ENCODED,
     LP_DECODED,
-    LP_ADDED, /* or copied */
+    LP_ADDED,  /* where they came exact */
+    LP_COPIED, /* or added, in place of those three, if there is no codec */
     LP_LABOUR_KINDS,
 };
 

@@ -121,14 +121,8 @@ static void tcp_close(struct lp_transport *self)
 
 /* ---- Sending ---- */
 
-static lpcoll_result tcp_progress(struct lp_transport *self)
+static lpcoll_result count_sent(struct transfer *out, ssize_t sent)
 {
-    struct tcp *tcp = tcp_of(self);
-    struct transfer *out = &tcp->out;
-    if (out->peer == NO_PEER)
-        return LPCOLL_SUCCESS;
-    ssize_t sent =
-        send(tcp->connections[out->peer].fd, position(out), remaining(out), MSG_NOSIGNAL);
     if (sent <= 0)
         return stalled_or_broken(out->peer, sent);
     out->moved += (size_t)sent;
@@ -138,6 +132,16 @@ static lpcoll_result tcp_progress(struct lp_transport *self)
     return LPCOLL_SUCCESS;
 }
 
+static lpcoll_result tcp_progress(struct lp_transport *self)
+{
+    struct tcp *tcp = tcp_of(self);
+    struct transfer *out = &tcp->out;
+    if (out->peer == NO_PEER)
+        return LPCOLL_SUCCESS;
+    int fd = tcp->connections[out->peer].fd;
+    return count_sent(out, send(fd, position(out), remaining(out), MSG_NOSIGNAL));
+}
+
 static lpcoll_result tcp_acquire(struct lp_transport *self, int peer, size_t capacity, void **frame)
 {
     (void)peer, (void)capacity;
@@ -145,13 +149,40 @@ static lpcoll_result tcp_acquire(struct lp_transport *self, int peer, size_t cap
     return tcp_progress(self);
 }
 
+static struct transfer *begin_sending(struct tcp *tcp, int peer, size_t bytes)
+{
+    tcp->out.peer = peer;
+    tcp->out.moved = 0;
+    tcp->out.packet.frame_bytes = bytes;
+    return &tcp->out;
+}
+
 static lpcoll_result tcp_commit(struct lp_transport *self, int peer, size_t bytes)
 {
-    struct transfer *out = &tcp_of(self)->out;
-    out->peer = peer;
-    out->moved = 0;
-    out->packet.frame_bytes = bytes;
+    begin_sending(tcp_of(self), peer, bytes);
     lpcoll_result result = tcp_progress(self);
+    return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
+}
+
+/* Only what the socket does not take at once is copied into the packet. */
+static lpcoll_result tcp_commit_with_gaps(struct lp_transport *self, int peer, size_t bytes,
+                                          const struct lp_gaps *gaps)
+{
+    struct transfer *out = begin_sending(tcp_of(self), peer, bytes);
+    struct iovec parts[2 * LP_MOST_GAPS + 1];
+    struct msghdr message = {.msg_iov = parts};
+    char *next = (char *)position(out);
+    char *end = next + remaining(out);
+    for (const struct lp_gap *gap = gaps->at; gap < gaps->at + gaps->count; gap++) {
+        parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(gap->place - next)};
+        parts[message.msg_iovlen++] = (struct iovec){(void *)gap->source, gap->bytes};
+        next = gap->place + gap->bytes;
+    }
+    parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(end - next)};
+
+    ssize_t sent = sendmsg(tcp_of(self)->connections[peer].fd, &message, MSG_NOSIGNAL);
+    lpcoll_result result = count_sent(out, sent);
+    lp_gaps_fill(gaps, position(out));
     return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
 }
 
@@ -244,8 +275,8 @@ static void ipoib_describe(FILE *report)
 
 #define TCP_FUNCTIONS                                                                              \
     .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close, .acquire = tcp_acquire,        \
-    .commit = tcp_commit, .receive = tcp_receive, .release = tcp_release,                          \
-    .progress = tcp_progress, .arm = tcp_arm
+    .commit = tcp_commit, .commit_with_gaps = tcp_commit_with_gaps, .receive = tcp_receive,        \
+    .release = tcp_release, .progress = tcp_progress, .arm = tcp_arm
 
 const struct lp_transport_ops lp_transport_tcp = {"tcp", tcp_open, TCP_FUNCTIONS};
 const struct lp_transport_ops lp_transport_ipoib = {"ipoib", ipoib_open, TCP_FUNCTIONS,
