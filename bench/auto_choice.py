@@ -11,7 +11,10 @@ from scenario import Row
 
 from lpcoll.bench._flags import format_size
 
-ALGORITHMS = "auto,direct,ring,tree,doubling,hierarchical"
+ALGORITHMS = "auto,direct,ring,tree,doubling"
+# From, to, iterations on one host, and the burst that an idle link lets through. A wide one would
+# carry a small call for free, and a narrow one costs much processor time on a large call.
+RANGES = (("2K", "128K", 75, "4kb"), ("1M", "8M", 24, "128kb"))
 # Hosts, ranks on each, and the link, which is both shaped and declared.
 LAYOUTS = {
     "1x2": (1, 2, None),
@@ -24,21 +27,30 @@ LAYOUTS = {
 }
 
 
-def measure(hosts: int, ranks_each: int, link: str | None, others: list[str]) -> scenario.Run:
+def measure(hosts: int, ranks_each: int, link: str | None, others: list[str]) -> list[scenario.Run]:
     """Time every algorithm on one layout."""
-    flags = [*scenario.sizes("2K", "8M", 8), "--codec", "exact,int8", "--algorithm", ALGORITHMS]
-    if link is None:
-        return scenario.benchmark(scenario.mpirun(ranks_each), [*flags, "-n", "15", *others])
-    flags += ["--link", link, "-n", "3" if ":" in link else "7"]
-    return scenario.benchmark(scenario.netlab(hosts, link, ranks_each), [*flags, *others])
+    algorithms = ALGORITHMS
+    if hosts > 1 and ranks_each > 1:  # elsewhere it is `direct`, or does not apply the codec
+        algorithms += ",hierarchical"
+    runs = []
+    for smallest, largest, iterations, burst in RANGES:
+        flags = [*scenario.sizes(smallest, largest, 8), "--codec", "exact,int8"]
+        flags += ["--algorithm", algorithms]
+        launcher = scenario.mpirun(ranks_each)
+        if link is not None:
+            launcher = ["env", f"BURST={burst}", *scenario.netlab(hosts, link, ranks_each)]
+            flags += ["--link", link]
+            iterations //= 8 if ":" in link else 3
+        runs.append(scenario.benchmark(launcher, [*flags, "-n", str(iterations), *others]))
+    return runs
 
 
 def verdict(rows: list[Row]) -> tuple[float, str]:
-    """Return auto's time over the best fixed algorithm's, and the names of the two."""
-    auto = next(row for row in rows if row["algorithm"] == "auto")
-    best = min((row for row in rows if row is not auto), key=lambda row: row["seconds"])
-    names = dict.fromkeys(row["algorithm_used"] for row in (auto, best))
-    return auto["seconds"] / best["seconds"], " / ".join(names)
+    """Return the time of auto's choice over the best algorithm's, and the names of the two."""
+    fixed = {row["algorithm"]: row["seconds"] for row in rows if row["algorithm"] != "auto"}
+    chosen = next(row["algorithm_used"] for row in rows if row["algorithm"] == "auto")
+    best = min(fixed, key=fixed.__getitem__)
+    return fixed[chosen] / fixed[best], " / ".join(dict.fromkeys([chosen, best]))
 
 
 def main() -> None:
@@ -49,10 +61,11 @@ def main() -> None:
 
     lines, ratios = [], []
     for hosts, ranks_each, link in map(LAYOUTS.get, flags.layouts):
-        run = measure(hosts, ranks_each, link, others)
-        sizes, codecs = (dict.fromkeys(r[key] for r in run["rows"]) for key in ("bytes", "codec"))
+        runs = measure(hosts, ranks_each, link, others)
+        rows = [row for run in runs for row in run["rows"]]
+        sizes, codecs = (dict.fromkeys(r[key] for r in rows) for key in ("bytes", "codec"))
         cases: dict[tuple[str, int], list[Row]] = {c: [] for c in itertools.product(codecs, sizes)}
-        for row in run["rows"]:
+        for row in rows:
             cases[row["codec"], row["bytes"]].append(row)
         layout = [hosts, ranks_each, scenario.link_in_words(link or "")]
         for codec in codecs:
@@ -66,7 +79,7 @@ def main() -> None:
         f"{len(ratios)} cases, and takes at most {max(ratios):.2f} times as long."
     )
     table = scenario.markdown(titles, lines, labels=len(titles))
-    print(table, f"{summary} {scenario.machine(run)}", sep="\n\n")
+    print(table, f"{summary} {scenario.machine(*runs)}", sep="\n\n")
 
 
 if __name__ == "__main__":

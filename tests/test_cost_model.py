@@ -61,6 +61,7 @@ def test_ranks_must_declare_the_same_link():
     for message in run_ranks(meet, 2, ["1gbit:1ms", "200mbit:100ms"]):
         assert "1000mbit:1ms" in message
         assert "200mbit:100ms" in message
+    assert all("has none" in message for message in run_ranks(meet, 2, ["25gbit", None]))
 
 
 def reduce_over(store, rank, size, inputs, links):

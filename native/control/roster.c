@@ -77,14 +77,17 @@ static lpcoll_result check_card(const struct lp_roster *roster, const union lp_c
     if (card->problem[0])
         return lp_fail(LPCOLL_ERROR_PEER, rank, "rank %d on %s cannot join: %s", rank,
                        card->host_name, card->problem);
-    const struct lp_network *ours = &mine->network;
     const struct lp_network *theirs = &card->network;
-    if (theirs->bits_per_second != ours->bits_per_second || theirs->round_trip != ours->round_trip)
-        return lp_fail(
-            LPCOLL_ERROR_MISMATCH, rank,
-            "ranks disagree on the link: rank %d has %gmbit:%gms, rank %d has %gmbit:%gms", rank,
-            theirs->bits_per_second / 1e6, theirs->round_trip * 1e3, mine->rank,
-            ours->bits_per_second / 1e6, ours->round_trip * 1e3);
+    if (theirs->declared != mine->network.declared ||
+        theirs->bits_per_second != mine->network.bits_per_second ||
+        theirs->round_trip != mine->network.round_trip) {
+        char links[2][64];
+        lp_network_format(theirs, links[0], sizeof links[0]);
+        lp_network_format(&mine->network, links[1], sizeof links[1]);
+        return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
+                       "ranks disagree on the link: rank %d has %s, rank %d has %s", rank, links[0],
+                       mine->rank, links[1]);
+    }
     return LPCOLL_SUCCESS;
 }
 

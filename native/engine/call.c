@@ -202,7 +202,10 @@ static void sign(struct lp_call *call, const struct lp_arguments *arguments,
     }
 
     uint64_t hash = lp_hash(lp_hash(arguments->collective, arguments->op), (uint64_t)call->root);
-    hash = lp_hash_text(hash, signature->algorithm);
+    uint64_t letters[sizeof signature->algorithm / sizeof(uint64_t)];
+    memcpy(letters, signature->algorithm, sizeof letters);
+    for (size_t i = 0; i < LP_LENGTH(letters); i++)
+        hash = lp_hash(hash, letters[i]);
     for (size_t i = 0; i < arrays; i++) {
         uint64_t count = call->uneven ? 0 : arguments->arrays[i].count;
         hash = lp_hash(lp_hash(lp_hash(hash, count), segments[i].dtype), segments[i].codec.digest);

@@ -34,7 +34,7 @@ lpcoll_result lp_predict(struct lp_model *model, double bits_per_second, double 
     LP_TRY(lp_algorithm_find(*algorithm, &chosen));
     struct lp_cargo cargo = {0};
     lp_cargo_add(&cargo, &parsed, count, sizeof(float));
-    model->network = (struct lp_network){bits_per_second, round_trip};
+    model->network = (struct lp_network){bits_per_second, round_trip, .declared = true};
     if (!chosen)
         chosen = lp_model_choose(model, &cargo);
     *algorithm = chosen->name;

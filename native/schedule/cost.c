@@ -1,5 +1,7 @@
 #include "schedule/cost.h"
 
+#include <math.h>
+
 #include "base/error.h"
 #include "base/util.h"
 
@@ -9,7 +11,7 @@ struct toll {
 };
 
 static const struct toll shared_memory = {0.25e-6, 1 / 30e9};
-static const struct toll tcp = {5e-6, 1 / 4e9};
+static const struct toll tcp = {5e-6, 1 / 5e9};
 static const double added_byte = 1 / 25e9;
 static const double local_hop = 0.2e-6;
 /* More ranks than this share a host's memory bandwidth, if not its cores. */
@@ -22,6 +24,9 @@ const double lp_payload_share = 1448.0 / 1514;
 
 /* An algorithm must win by this much for each further rounding of a lossy call. */
 static const double price_of_a_rounding = 0.03;
+/* So that a tie goes to the earlier algorithm, whatever the caller's rounding mode. */
+static const double clear_win = 0.999;
+static const double slow_link = 1e9;
 /* Beyond this, a connection between every two hosts costs more than the model shows. */
 enum { MOST_HOSTS_FOR_DIRECT = 128 };
 
@@ -63,17 +68,16 @@ static double overlapped(double core, double port, double serial)
  * at the pace of the busiest core or port. Nor can a host do its ranks' work faster than its cores.
  */
 static double profile_seconds(const struct lp_model *model, const struct lp_profile *profile,
-                              const struct lp_cargo *cargo, struct toll remote)
+                              const struct lp_cargo *cargo, double bits_per_second,
+                              struct toll remote)
 {
-    const struct lp_network *network = &model->network;
     double shard = 1.0 / profile->shards;
     double pieces = LP_MAX(shard * cargo->rounded_bytes / frame_bytes, 1);
     double piece = shard / pieces;
-    double on_wire =
-        piece * cargo->rounded_bytes * 8 / (lp_payload_share * network->bits_per_second);
+    double on_wire = piece * cargo->rounded_bytes * 8 / (lp_payload_share * bits_per_second);
 
     double latency =
-        profile->local_hops * local_hop + profile->remote_hops * network->round_trip / 2;
+        profile->local_hops * local_hop + profile->remote_hops * model->network.round_trip / 2;
     /* The fewer messages a stage has, the less their making overlaps their transfer. */
     double serial = profile->remote_hops / LP_MAX(profile->path.port, 1);
     double first = overlapped(core_seconds(&profile->path, cargo, piece, remote),
@@ -91,7 +95,8 @@ double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm 
     int index = 0;
     while (lp_algorithms[index] != algorithm)
         index++;
-    return profile_seconds(model, &model->profiles[index], cargo, over_rdma ? shared_memory : tcp);
+    return profile_seconds(model, &model->profiles[index], cargo, model->network.bits_per_second,
+                           over_rdma ? shared_memory : tcp);
 }
 
 static bool is_candidate(const struct lp_model *model, const struct lp_algorithm *algorithm)
@@ -102,6 +107,16 @@ static bool is_candidate(const struct lp_model *model, const struct lp_algorithm
     return algorithm != &lp_hierarchical || model->host_count > 1;
 }
 
+static double cost_of(const struct lp_model *model, const struct lp_profile *profile,
+                      const struct lp_cargo *cargo)
+{
+    double cost = profile_seconds(model, profile, cargo, model->network.bits_per_second, tcp);
+    /* A link that was not declared may well be slow, so a choice must do well on both. */
+    if (!model->network.declared && model->host_count > 1)
+        cost = sqrt(cost * profile_seconds(model, profile, cargo, slow_link, tcp));
+    return cargo->lossy ? cost * (1 + price_of_a_rounding * profile->roundings) : cost;
+}
+
 const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
                                            const struct lp_cargo *cargo)
 {
@@ -110,10 +125,8 @@ const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
         if (!is_candidate(model, lp_algorithms[i]))
             continue;
-        double cost = profile_seconds(model, &model->profiles[i], cargo, tcp);
-        if (cargo->lossy)
-            cost *= 1 + price_of_a_rounding * model->profiles[i].roundings;
-        if (!best || cost < least) {
+        double cost = cost_of(model, &model->profiles[i], cargo);
+        if (!best || cost < least * clear_win) {
             best = lp_algorithms[i];
             least = cost;
         }

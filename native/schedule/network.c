@@ -1,7 +1,7 @@
 #include "schedule/network.h"
 
 #include <ctype.h>
-#include <stdbool.h>
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
@@ -49,6 +49,7 @@ lpcoll_result lp_network_parse(const char *text, struct lp_network *network)
     *network = usual;
     if (!text)
         return LPCOLL_SUCCESS;
+    network->declared = true;
     const char *next = text;
     bool valid = read_quantity(&next, rates, &network->bits_per_second);
     if (valid && *next == ':') {
@@ -67,4 +68,13 @@ lpcoll_result lp_network_parse(const char *text, struct lp_network *network)
                                 "round trip of at most 100s",
                                 text);
     return LPCOLL_SUCCESS;
+}
+
+void lp_network_format(const struct lp_network *network, char *text, size_t bytes)
+{
+    if (network->declared)
+        snprintf(text, bytes, "%.15gmbit:%.15gms", network->bits_per_second / 1e6,
+                 network->round_trip * 1e3);
+    else
+        snprintf(text, bytes, "none");
 }

@@ -2,15 +2,21 @@
 #ifndef LP_SCHEDULE_NETWORK_H
 #define LP_SCHEDULE_NETWORK_H
 
+#include <stdbool.h>
+
 #include "lpcoll.h"
 
 struct lp_network {
     double bits_per_second; /* of one host's port, each way */
     double round_trip;      /* seconds */
+    bool declared;
 };
 
 /* Reads "RATE" or "RATE:ROUND_TRIP", such as "200mbit:100ms". What is left out, or all if `text` is
  * NULL, is that of a data centre's Ethernet. */
 lpcoll_result lp_network_parse(const char *text, struct lp_network *network);
+
+/* As it would be declared, or "none". */
+void lp_network_format(const struct lp_network *network, char *text, size_t bytes);
 
 #endif
