@@ -78,6 +78,62 @@ static void a_slow_receiver_holds_the_sender_back(struct rank *self)
     fill_then_drain(self, LP_FRAME_MAX_BYTES);
 }
 
+/* Each quarter of the frame may hold a gap, which at times reaches the quarter's start or end. */
+static void leave_gaps(char *frame, const char *source, size_t bytes, uint64_t seed,
+                       struct lp_gaps *gaps)
+{
+    memcpy(frame, source, bytes);
+    size_t share = bytes / LP_MOST_GAPS;
+    for (size_t i = 0; i < LP_MOST_GAPS; i++) {
+        uint64_t random = lp_hash(seed, i);
+        size_t begin = i * share + (random & 1 ? (random >> 8) % share : 0);
+        size_t end = LP_MAX(begin, (i + 1) * share - (random & 2 ? (random >> 32) % share : 0));
+        memset(frame + begin, 0xee, end - begin);
+        lp_gaps_leave(gaps, frame + begin, source + begin, end - begin);
+    }
+}
+
+static size_t gapped_size(uint64_t number)
+{
+    return LP_FRAME_MAX_BYTES - number % 4 * (lp_hash(3, number) % (LP_FRAME_MAX_BYTES / 4));
+}
+
+static struct attempt attempt_frame_with_gaps(struct rank *self, void *context)
+{
+    (void)context;
+    static char source[LP_FRAME_MAX_BYTES];
+    size_t bytes = gapped_size(self->sent[1]);
+    void *frame = NULL;
+    if (!succeeded(self->ops->acquire(self->transport, 1, bytes, &frame)))
+        return (struct attempt){0};
+    struct lp_gaps gaps = {0};
+    fill_frame(source, bytes, 0, 1, self->sent[1]++);
+    leave_gaps(frame, source, bytes, self->sent[1], &gaps);
+    CHECK_OK(self->ops->commit_with_gaps(self->transport, 1, bytes, &gaps));
+    memset(source, 0xdd, bytes); /* it is the caller's again */
+    return (struct attempt){.finished = true};
+}
+
+/* The socket takes nothing of a frame, a part that ends anywhere, or all of it. */
+static void gaps_are_filled_wherever_a_send_stops(struct rank *self)
+{
+    enum { FRAMES = 200 };
+    connect_all(self);
+    if (!self->ops->commit_with_gaps)
+        return;
+    for (uint64_t i = 0; i < FRAMES; i++) {
+        if (self->rank == 1) {
+            run_transfer(self, 0, 1, gapped_size(i));
+            continue;
+        }
+        int room = (int)(lp_hash(4, i) % LP_FRAME_MAX_BYTES);
+        CHECK(setsockopt(self->frame_sockets[1], SOL_SOCKET, SO_SNDBUF, &room, sizeof room) == 0,
+              "cannot size the socket's buffer");
+        drive(self, attempt_frame_with_gaps, NULL);
+    }
+    run_transfers(self, NULL, 0);
+}
+
 static void no_wake_up_is_lost(struct rank *self)
 {
     connect_all(self);
@@ -281,6 +337,7 @@ static const struct {
     CASE(every_size_arrives_whole_and_in_order, 2),
     CASE(every_size_arrives_whole_and_in_order, 7),
     CASE(a_slow_receiver_holds_the_sender_back, 2),
+    CASE(gaps_are_filled_wherever_a_send_stops, 2),
     CASE(no_wake_up_is_lost, 2),
     CASE(an_idle_link_lets_a_rank_sleep, 2),
     CASE(random_traffic_in_one_global_order, 2),
