@@ -80,6 +80,23 @@ def test_the_link_changes_the_choice_in_real_and_simulated_runs_alike():
         assert_same_bits(result, lpcoll.simulate(inputs, "int8", hosts=4, link=link))
 
 
+def choose_in_descendants(store, rank, size, link):
+    comm = lpcoll.Communicator.from_store(store, rank, size, link=link)
+    choices = []
+    for make in (lambda: comm.split(0, -rank), comm.shrink):
+        with make() as descendant:
+            descendant.allreduce(gaussians(1, 4096)[0], codec="int8")
+            choices.append(descendant.stats().algorithm)
+    return choices
+
+
+@pytest.mark.parametrize(
+    ("link", "algorithm"), [("10mbit:1us", "direct"), ("100gbit:1us", "doubling")]
+)
+def test_split_and_shrink_keep_the_link(link, algorithm):
+    assert run_ranks(choose_in_descendants, 4, link, hosts=list("abcd")) == [[algorithm] * 2] * 4
+
+
 def test_a_wide_window_changes_no_bit():
     inputs = gaussians(3, 3_000_000)
     results = run_ranks(reduce_over, 3, inputs, ["1gbit:1us", "1gbit:1s"], hosts=list("abc"))[0]

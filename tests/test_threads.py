@@ -77,6 +77,42 @@ def test_threads_stay_within_the_mask_and_end_on_close(processors, options, vari
     assert run_ranks(count_helpers, 1, processors, options, env=env) == [(helpers, 0)]
 
 
+def fork_beside_a_team(store, rank, size):
+    x = gaussians(1, 17 * TILE)[0]
+    with lpcoll.Communicator.from_store(store, rank, size, codec="int8", threads=2) as comm:
+        before = comm.allreduce(x.copy())
+        child = os.fork()
+        if child == 0:  # it has none of the team's threads to wait for
+            status = 1
+            try:
+                with pytest.raises(ValueError, match="fork"):
+                    comm.allreduce(x)
+                comm.close()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        assert_same_bits(comm.allreduce(x.copy()), before)
+
+
+@needs_two_processors
+def test_a_forked_child_leaves_the_team_alone():
+    run_ranks(fork_beside_a_team, 1)
+
+
+def count_teams_of_descendants(store, rank, size):
+    comm = lpcoll.Communicator.from_store(store, rank, size, threads=2)
+    with comm.split(0):
+        both = count_team()
+    with comm.shrink():
+        return both, count_team()
+
+
+@needs_two_processors
+def test_split_and_shrink_keep_the_threads():
+    assert run_ranks(count_teams_of_descendants, 2) == [(2, 1)] * 2
+
+
 @pytest.mark.parametrize(
     ("threads", "error"), [(0, ValueError), (-1, ValueError), (2**40, ValueError), (1.5, TypeError)]
 )
