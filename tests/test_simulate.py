@@ -129,7 +129,7 @@ def test_ranks_draw_different_random_numbers():
     # The senders' errors then cancel, and leave the owner's one rounding rather than two.
     inputs, codec = np.repeat(gaussians(1, 4096), 64, axis=0), "int8:rounding=dither"
     one_rounding = relative_error(lpcoll.quantize(inputs[0], codec), inputs[:1])
-    assert relative_error(lpcoll.simulate(inputs, codec), inputs) < 1.1 * one_rounding
+    assert relative_error(lpcoll.simulate(inputs, codec, "direct"), inputs) < 1.1 * one_rounding
 
 
 def test_inputs_are_spared_and_the_result_is_like_them():
