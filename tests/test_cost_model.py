@@ -123,6 +123,10 @@ def test_auto_uses_groups_for_gradients_on_hundreds_of_ranks(ranks, ranks_per_ho
     assert choice(ranks, ranks_per_host, 100_000_000, "int8", link) == "hierarchical"
 
 
+def test_auto_does_not_connect_every_pair_of_a_large_job_to_save_a_hop():
+    assert choice(1024, 8, 2, link="200mbit:100ms") != "direct"
+
+
 @pytest.mark.parametrize(
     ("algorithm", "ranks", "per_host", "arrays_through_a_port", "hops"),
     [

@@ -94,6 +94,18 @@ def flush_to_zero_and_round_up():
     libm.fesetenv(environment)
 
 
+def declare_in_either_mode(store, rank, size):
+    if rank == 1:
+        flush_to_zero_and_round_up()
+    with lpcoll.Communicator.from_store(store, rank, size, link="200mbit:30ms") as comm:
+        return comm.allreduce(1)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets the mode as x86-64 does")
+def test_ranks_in_different_modes_read_a_link_alike():
+    assert run_ranks(declare_in_either_mode, 2) == [2, 2]
+
+
 def reduce_in_another_mode(store, rank, size, inputs):
     flush_to_zero_and_round_up()
     with lpcoll.Communicator.from_store(store, rank, size) as comm:

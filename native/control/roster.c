@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "codec/arith.h"
 
 _Static_assert(sizeof(union lp_card) == LP_CARD_BYTES, "a card's size may never change");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
@@ -37,7 +38,10 @@ static lpcoll_result write_card(struct lp_roster *roster, const lpcoll_options *
     card->rank = roster->rank;
     card->size = roster->size;
     identify_host(card);
-    LP_TRY(lp_network_parse(options->link, &card->network));
+    uint64_t callers_mode = lp_float_mode_enter(); /* the ranks compare its very bits */
+    lpcoll_result parsed = lp_network_parse(options->link, &card->network);
+    lp_float_mode_leave(callers_mode);
+    LP_TRY(parsed);
 
     struct lp_secret secrets[3];
     if (getrandom(secrets, sizeof secrets, 0) != sizeof secrets)

@@ -217,32 +217,27 @@ static lpcoll_result advance(void *context, struct lp_attempt *outcome)
     return pipeline->sending.done && pipeline->receiving.done ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
-static lpcoll_result reserve(struct lp_pipeline_memory *memory, size_t bytes, size_t keep)
+/* Keeps nothing: under a wide window, the old buffer and the new would not fit side by side. */
+static lpcoll_result reserve(struct lp_buffer *buffer, size_t bytes)
 {
-    if (bytes <= memory->buffer_bytes)
+    if (bytes <= buffer->bytes)
         return LPCOLL_SUCCESS;
-    char *larger = lp_allocate(1, bytes);
-    if (!larger)
-        return LPCOLL_ERROR_SYSTEM;
-    memcpy(larger, memory->buffer, keep);
-    free(memory->buffer);
-    memory->buffer = larger;
-    memory->buffer_bytes = bytes;
-    return LPCOLL_SUCCESS;
+    free(buffer->start);
+    buffer->start = lp_allocate(1, bytes);
+    buffer->bytes = buffer->start ? bytes : 0;
+    return buffer->start ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
 }
 
-/* The buffer holds the shards, the steps' lanes and the held messages, in that order. */
 static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
                           struct lp_pipeline_memory *memory)
 {
     const struct lp_schedule *schedule = pipeline->schedule;
     struct lp_layout *layout = &pipeline->layout;
     size_t shard_bytes = (size_t)schedule->shard_count * sizeof(struct lp_shard);
-    size_t table_bytes = lp_round_up(shard_bytes + (size_t)schedule->step_count * sizeof(int), 64);
-    LP_TRY(reserve(memory, table_bytes, 0));
-    lp_layout_init(layout, (struct lp_shard *)memory->buffer, call, schedule);
+    LP_TRY(reserve(&memory->tables, shard_bytes + (size_t)schedule->step_count * sizeof(int)));
+    lp_layout_init(layout, (struct lp_shard *)memory->tables.start, call, schedule);
 
-    int *lane_of = (int *)(memory->buffer + shard_bytes);
+    int *lane_of = pipeline->lane_of = (int *)(memory->tables.start + shard_bytes);
     int lanes = 0;
     size_t capacity = 0;
     for (int i = 0; i < schedule->step_count; i++) {
@@ -263,10 +258,8 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     pipeline->ticks = schedule->sequential ? batches * stages : batches + stages - 1;
 
     size_t held_bytes = BANKS * pipeline->batch * pipeline->lanes * pipeline->held_bytes;
-    LP_TRY(reserve(memory, table_bytes + held_bytes, table_bytes));
-    layout->shards = (struct lp_shard *)memory->buffer;
-    pipeline->lane_of = (int *)(memory->buffer + shard_bytes);
-    pipeline->held = memory->buffer + table_bytes;
+    LP_TRY(reserve(&memory->held, held_bytes));
+    pipeline->held = memory->held.start;
     return LPCOLL_SUCCESS;
 }
 
@@ -328,16 +321,15 @@ lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int thr
 {
     memory->window_bytes = LP_NARROWEST_WINDOW;
     memory->workspace = lp_allocate(1, sizeof *memory->workspace);
-    memory->buffer = lp_allocate(BANKS, LP_NARROWEST_WINDOW);
-    memory->buffer_bytes = (size_t)BANKS * LP_NARROWEST_WINDOW;
-    return memory->workspace && memory->buffer ? lp_team_create(threads, &memory->team)
-                                               : LPCOLL_ERROR_SYSTEM;
+    LP_TRY(reserve(&memory->held, (size_t)BANKS * LP_NARROWEST_WINDOW));
+    return memory->workspace ? lp_team_create(threads, &memory->team) : LPCOLL_ERROR_SYSTEM;
 }
 
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)
 {
     lp_team_destroy(memory->team);
     free(memory->workspace);
-    free(memory->buffer);
+    free(memory->tables.start);
+    free(memory->held.start);
     *memory = (struct lp_pipeline_memory){0};
 }

@@ -9,14 +9,19 @@
 
 #include "engine/wire.h"
 
+struct lp_buffer {
+    char *start;
+    size_t bytes;
+};
+
 /* Memory that outlives a call. Its size follows from the window and the schedules used, not from
  * any message. */
 struct lp_pipeline_memory {
     struct lp_reducer_memory *workspace;
-    struct lp_team *team; /* NULL for one thread */
-    size_t window_bytes;  /* see window.h */
-    char *buffer;
-    size_t buffer_bytes;
+    struct lp_team *team;    /* NULL for one thread */
+    size_t window_bytes;     /* see window.h */
+    struct lp_buffer tables; /* the shards, and then the steps' lanes */
+    struct lp_buffer held;   /* messages that wait to be sent */
 };
 
 lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int threads);

@@ -27,8 +27,8 @@ static const double price_of_a_rounding = 0.03;
 /* So that a tie goes to the earlier algorithm, whatever the caller's rounding mode. */
 static const double clear_win = 0.999;
 static const double slow_link = 1e9;
-/* Beyond this, a connection between every two hosts costs more than the model shows. */
-enum { MOST_HOSTS_FOR_DIRECT = 128 };
+/* Beyond this, a connection between every two ranks costs more than the model shows. */
+enum { MOST_RANKS_FOR_DIRECT = 128 };
 
 lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
                             const char *link)
@@ -102,7 +102,7 @@ double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm 
 static bool is_candidate(const struct lp_model *model, const struct lp_algorithm *algorithm)
 {
     if (algorithm == &lp_direct)
-        return model->host_count <= MOST_HOSTS_FOR_DIRECT;
+        return model->size <= MOST_RANKS_FOR_DIRECT;
     /* On one host it would not apply the codec. */
     return algorithm != &lp_hierarchical || model->host_count > 1;
 }

@@ -10,7 +10,9 @@ from fault_tools import (
     TRANSPORTS,
     assert_works,
     extra_memory,
+    join,
     memory_bytes,
+    ones,
     side_by_side,
 )
 from harness import run_ranks
@@ -91,3 +93,16 @@ def test_too_many_ranks():
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_extra_memory_of_two_ranks(transport):
     assert max(run_ranks(extra_memory, 2, transport, 2**25, ["auto"])) < MOST_EXTRA_BYTES
+
+
+def grow_under_the_widest_window(store, rank, size):
+    x = ones(13_000_000)
+    before = memory_bytes("VmRSS")
+    comm = join(store, rank, size, "tcp", link="10gbit:100ms")
+    for count in (11_500_000, x.size):  # shards of just under a window, and of more
+        comm.allreduce(x[:count], algorithm="ring")
+    return memory_bytes("VmHWM") - before
+
+
+def test_extra_memory_under_the_widest_window():
+    assert max(run_ranks(grow_under_the_widest_window, 3, hosts=list("abc"))) < MOST_EXTRA_BYTES
