@@ -51,7 +51,7 @@ def test_a_link_delays_packets_and_keeps_them_in_order(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     script = 'echo $$ >&2; exec "$@"'
     command = [NETLAB, 2, "200mbit:60ms", sys.executable, tmp_path / "echo.py"]
-    done = run("sh", "-c", script, "sh", *command, env={"TMPDIR": str(scratch)})
+    done = run("sh", "-c", script, "sh", *command, env={"TMPDIR": str(scratch), "CC": "cc -g"})
 
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
@@ -63,7 +63,12 @@ def test_a_link_delays_packets_and_keeps_them_in_order(tmp_path):
 
 @pytest.mark.parametrize(
     ("hosts", "link", "advice"),
-    [(0, "1gbit", "from 1 to 253"), (2, "fast", "200mbit:100ms"), (2, "1gbit:5", "200mbit:100ms")],
+    [
+        (0, "1gbit", "from 1 to 253"),
+        (2, "fast", "200mbit:100ms"),
+        (2, "1gbit:5", "200mbit:100ms"),
+        (2, "0mbit", "'none'"),
+    ],
 )
 def test_a_bad_argument_is_explained(hosts, link, advice):
     done = run(NETLAB, hosts, link, "true")
