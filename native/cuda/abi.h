@@ -23,6 +23,7 @@ enum {
     LP_CUDA_ERROR_NOT_READY = 600,
     LP_CUDA_ERROR_ILLEGAL_ADDRESS = 700,
     LP_CUDA_ERROR_ASSERT = 710,
+    LP_CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906,
 
     LP_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     LP_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
@@ -32,6 +33,7 @@ enum {
     LP_CU_MEMHOSTALLOC_DEVICEMAP = 2,
     LP_CU_MEMORYTYPE_UNIFIED = 4,
     LP_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    LP_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     LP_CU_STREAM_CAPTURE_STATUS_NONE = 0,
     LP_CU_STREAM_NON_BLOCKING = 1,
 };
@@ -69,6 +71,7 @@ struct lp_cu_copy_2d {
     X(context_retain, cuDevicePrimaryCtxRetain, (lp_cu_context *context, int device))              \
     X(context_push, cuCtxPushCurrent_v2, (lp_cu_context context))                                  \
     X(context_pop, cuCtxPopCurrent_v2, (lp_cu_context *context))                                   \
+    X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, (unsigned *mode))                      \
     X(stream_create, cuStreamCreateWithPriority,                                                   \
       (lp_cu_stream *stream, unsigned flags, int priority))                                        \
     X(stream_query, cuStreamQuery, (lp_cu_stream stream))                                          \

@@ -12,19 +12,35 @@ enum { MOST_DEVICES = 64 };
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct lp_cuda_device devices[MOST_DEVICES];
 
+/* Entries nest, since a callback may free an array. */
+static _Thread_local unsigned entries, callers_capture_mode;
+
+/* While any thread captures a CUDA graph, a query or an allocation by any other would fail and
+ * spoil the capture. lpcoll's work is never part of a graph, so it is exempted. */
+static lp_cu_status enter(const struct lp_cuda_device *device)
+{
+    lp_cu_status status = lp_cu.context_push(device->context);
+    if (status == LP_CUDA_SUCCESS && entries++ == 0) {
+        callers_capture_mode = LP_CU_STREAM_CAPTURE_MODE_RELAXED;
+        lp_cu.swap_capture_mode(&callers_capture_mode);
+    }
+    return status;
+}
+
 lpcoll_result lp_cuda_enter(const struct lp_cuda_device *device)
 {
-    return lp_cu_check(lp_cu.context_push(device->context), "select the GPU");
+    return lp_cu_check(enter(device), "select the GPU");
 }
 
 bool lp_cuda_enter_quietly(const struct lp_cuda_device *device)
 {
-    return device->fork_generation == lp_fork_generation() &&
-           lp_cu.context_push(device->context) == LP_CUDA_SUCCESS;
+    return device->fork_generation == lp_fork_generation() && enter(device) == LP_CUDA_SUCCESS;
 }
 
 void lp_cuda_leave(void)
 {
+    if (--entries == 0)
+        lp_cu.swap_capture_mode(&callers_capture_mode);
     lp_cu_context ours = NULL;
     lp_cu.context_pop(&ours);
 }

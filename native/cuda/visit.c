@@ -6,12 +6,19 @@
 
 /* ---- On the caller's thread ---- */
 
+/* The legacy default stream counts as captured while a stream that it would wait for is. */
+static bool is_captured(lp_cu_stream stream)
+{
+    unsigned capture = LP_CU_STREAM_CAPTURE_STATUS_NONE;
+    lp_cu_status status = lp_cu.stream_is_capturing(stream, &capture);
+    return status == LP_CUDA_SUCCESS ? capture != LP_CU_STREAM_CAPTURE_STATUS_NONE
+                                     : status == LP_CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+}
+
 static lpcoll_result follow_stream(struct lp_cuda_visit *visit, uintptr_t handle)
 {
     lp_cu_stream stream = (lp_cu_stream)handle; /* NOLINT(performance-no-int-to-ptr) */
-    unsigned capture = LP_CU_STREAM_CAPTURE_STATUS_NONE;
-    if (lp_cu.stream_is_capturing(stream, &capture) == LP_CUDA_SUCCESS &&
-        capture != LP_CU_STREAM_CAPTURE_STATUS_NONE)
+    if (is_captured(stream))
         return lp_fail_argument("the array's stream is being captured, and a CUDA graph cannot "
                                 "hold a collective; make the call outside the capture");
     lp_cu_event *event = &visit->events[visit->event_count];

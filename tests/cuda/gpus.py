@@ -211,9 +211,10 @@ class StandIn(GPU):
 
     @contextlib.contextmanager
     def capturing(self):
-        _call("capture", self.stream_of(), 1)
+        stream = self.stream_of()
+        _call("capture", stream, 1)
         yield
-        _call("capture", self.stream_of(), 0)
+        _call("capture", stream, 0)
 
     def tensor(self, tensor, device=0):
         """Return a CPU tensor as one that claims to be on the GPU, with the same memory.

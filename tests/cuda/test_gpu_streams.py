@@ -1,5 +1,6 @@
 """Calls keep their place on the caller's stream, and end even if it never does."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -122,3 +123,23 @@ def interrupted_without_a_network(store, rank, size, gpu):
 
 def test_ctrl_c_ends_a_quantize_too(gpu):
     run_ranks(interrupted_without_a_network, 1, gpu)
+
+
+def beside_a_capture(store, rank, size, gpu):
+    comm, values = connect(store, rank, size), values_for(rank, COUNT)
+    x, doomed = gpu.array(values), lpcoll.ErrorFeedback()
+    comm.allreduce(gpu.array(values), feedback=doomed)
+    with contextlib.ExitStack() as capture:
+        with gpu.stalled():
+            request = comm.iallreduce(x, codec="int8")
+            with gpu.side_stream():
+                capture.enter_context(gpu.capturing())
+        request.wait()
+        del doomed
+        with pytest.raises(ValueError, match="being captured"):  # on the default stream
+            comm.allreduce(x)
+    assert_same_bits(gpu.numpy(comm.allreduce(x)), lpcoll.simulate([values], "int8", call=1))
+
+
+def test_a_call_goes_on_while_another_stream_is_captured(standin):
+    run_ranks(beside_a_capture, 1, standin)

@@ -18,6 +18,7 @@ static struct CUctx_st {
 } contexts[DEVICES];
 static _Thread_local CUcontext stack[8];
 static _Thread_local unsigned depth;
+static _Thread_local CUstreamCaptureMode capture_mode;
 
 static struct {
     char function[64];
@@ -63,12 +64,20 @@ void standin_fail(const char *function, int calls, CUresult status)
     planned.status = status;
 }
 
+static bool is_unsafe_in_a_capture(const char *function)
+{
+    return strstr(function, "Query") || strstr(function, "Alloc") || strstr(function, "Free");
+}
+
 CUresult failure_of(const char *function)
 {
     if (!function)
         return planned.status;
     if (!started && strcmp(function, "cuInit") != 0)
         violation("%s before cuInit", function);
+    if (captures > 0 && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+        is_unsafe_in_a_capture(function))
+        violation("%s spoils a capture", function);
     bool concerned = !planned.function[0] || strcmp(planned.function, function) == 0;
     if (planned.status == CUDA_SUCCESS || !concerned)
         return CUDA_SUCCESS;
@@ -189,7 +198,16 @@ CUresult cuCtxPushCurrent(CUcontext context)
 CUresult cuCtxPopCurrent(CUcontext *context)
 {
     *context = &contexts[current_device()];
-    depth--;
+    if (--depth == 0 && capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL)
+        violation("the thread's capture mode is not restored");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
     return CUDA_SUCCESS;
 }
 

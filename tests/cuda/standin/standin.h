@@ -56,6 +56,7 @@ void standin_synchronize(CUstream stream);
 enum { DEVICES = 2, PINNED = -1 };
 
 extern struct standin_counters counters;
+extern int captures; /* that are under way */
 
 _Noreturn void violation(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

@@ -28,6 +28,8 @@ struct CUevent_st {
     uint64_t position;
 };
 
+int captures;
+
 static SLIST_HEAD(, CUstream_st) streams;
 static CUstream default_streams[DEVICES];
 
@@ -168,6 +170,8 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
     CUstream stream = resolve(handle);
     if (!stream)
         return CUDA_ERROR_INVALID_HANDLE;
+    if (captures > 0 && stream == default_streams[stream->device])
+        return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
     *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
@@ -266,6 +270,7 @@ void standin_hold(CUstream stream, bool held)
 void standin_capture(CUstream stream, bool capturing)
 {
     LOCKED;
+    captures += capturing - stream->capturing;
     stream->capturing = capturing;
 }
 
