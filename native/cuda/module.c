@@ -12,15 +12,31 @@ static bool is_switched_off(void)
     return setting && strcmp(setting, "0") == 0;
 }
 
-static lpcoll_result find_function(struct lp_cuda_module *module, const char *name,
-                                   lp_cu_function *function)
+static lpcoll_result find_function(lp_cu_module handle, const char *name, lp_cu_function *function)
 {
+    return lp_cu_check(lp_cu.module_function(function, handle, name), "load them");
+}
+
+/* All at once: to load a kernel, the driver may wait for every other that is running, and one of
+ * NCCL's may be waiting for a rank that waits for this call. So only the first call runs that risk.
+ */
+static lpcoll_result load(struct lp_cuda_module *module)
+{
+    if (module->strided_copy)
+        return LPCOLL_SUCCESS;
     if (!lp_cuda_image())
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
                        "they were not built; install lpcoll again with nvcc on the PATH");
-    if (!module->handle)
-        LP_TRY(lp_cu_check(lp_cu.module_load(&module->handle, lp_cuda_image()), "load them"));
-    return lp_cu_check(lp_cu.module_function(function, module->handle, name), "load them");
+    lp_cu_module handle = NULL;
+    LP_TRY(lp_cu_check(lp_cu.module_load(&handle, lp_cuda_image()), "load them"));
+    for (size_t i = 0; lp_cuda_kernel_name(i); i++) {
+        LP_TRY(find_function(handle, lp_cuda_kernel_name(i), &module->codec_kernels[i]));
+        LP_TRY(lp_cu_check(lp_cu.function_set(module->codec_kernels[i],
+                                              LP_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                              LP_CUDA_MAX_SHARED_BYTES),
+                           "give them enough shared memory"));
+    }
+    return find_function(handle, LP_STRIDED_COPY_KERNEL, &module->strided_copy);
 }
 
 static lpcoll_result test_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
@@ -32,17 +48,7 @@ static lpcoll_result test_codec(struct lp_cuda_station *station, const struct lp
         if (module->passed[i] == hash)
             return LPCOLL_SUCCESS;
     }
-    struct lp_cuda_kernel kernel;
-    lp_cuda_kernel_for(codec, value, &kernel);
-    if (!module->codec_kernels[kernel.index]) {
-        lp_cu_function function = NULL;
-        LP_TRY(find_function(module, kernel.name, &function));
-        LP_TRY(lp_cu_check(lp_cu.function_set(function,
-                                              LP_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                              LP_CUDA_MAX_SHARED_BYTES),
-                           "give them enough shared memory"));
-        module->codec_kernels[kernel.index] = function;
-    }
+    LP_TRY(load(module));
     LP_TRY(lp_cuda_test_codec(station, codec, value));
     module->passed[module->passed_count++ % LP_CUDA_TESTS_KEPT] = hash;
     return LPCOLL_SUCCESS;
@@ -51,12 +57,11 @@ static lpcoll_result test_codec(struct lp_cuda_station *station, const struct lp
 static lpcoll_result test_copy(struct lp_cuda_station *station)
 {
     struct lp_cuda_module *module = station->device->module;
-    if (module->strided_copy)
+    if (module->copy_passed)
         return LPCOLL_SUCCESS;
-    lp_cu_function function = NULL;
-    LP_TRY(find_function(module, LP_STRIDED_COPY_KERNEL, &function));
-    LP_TRY(lp_cuda_test_copy(station, function));
-    module->strided_copy = function;
+    LP_TRY(load(module));
+    LP_TRY(lp_cuda_test_copy(station, module->strided_copy));
+    module->copy_passed = true;
     return LPCOLL_SUCCESS;
 }
 
@@ -99,6 +104,6 @@ lpcoll_result lp_cuda_approve_copy(struct lp_cuda_station *station, lp_cu_functi
 {
     bool usable = lock_module(station->device);
     lpcoll_result test = usable ? test_copy(station) : LPCOLL_SUCCESS;
-    *kernel = usable ? station->device->module->strided_copy : NULL;
+    *kernel = usable && test == LPCOLL_SUCCESS ? station->device->module->strided_copy : NULL;
     return unlock_module(station, test);
 }

@@ -8,9 +8,9 @@
 enum { LP_CUDA_TESTS_KEPT = 256 };
 
 struct lp_cuda_module {
-    lp_cu_module handle;
     lp_cu_function codec_kernels[LP_CUDA_MAX_KERNELS];
-    lp_cu_function strided_copy;         /* once it has passed its test */
+    lp_cu_function strided_copy; /* the last to be loaded */
+    bool copy_passed;
     bool rejected;                       /* for the rest of the process's life */
     uint64_t passed[LP_CUDA_TESTS_KEPT]; /* hashes of a codec and a dtype */
     unsigned passed_count;

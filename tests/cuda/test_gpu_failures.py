@@ -71,6 +71,16 @@ def test_sound_kernels_pass_their_self_test(gpu):
     run_ranks(sound_kernels, 1, gpu)
 
 
+def loaded_once(store, rank, size, gpu):
+    lpcoll.quantize(gpu.array(values_for(rank, 100)), "int8")
+    gpu.fail("cuModuleGetFunction", gpus.NO_BINARY)
+    sound_kernels(store, rank, size, gpu)
+
+
+def test_the_first_use_of_a_kernel_loads_them_all(standin):
+    run_ranks(loaded_once, 1, standin)
+
+
 def pitches_refused(store, rank, size, gpu):
     gpu.fail("cuMemcpy2DAsync_v2", gpus.INVALID_VALUE)
     values = values_for(0, 900).reshape(30, 30)

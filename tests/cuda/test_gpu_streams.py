@@ -47,6 +47,7 @@ def test_a_call_waits_for_the_stream_and_its_caller_does_not(gpu, codec):
 
 def letters_behind_a_stalled_stream(store, rank, size, gpu):
     comm, peer = connect(store, rank, size), 1 - rank
+    warm_up(gpu, comm, "exact")
     late = gpu.array(values_for(rank, COUNT))
     arrays = [gpu.array(np.zeros(COUNT, np.float32)) for _ in range(2)]
     gpu.numpy(late)

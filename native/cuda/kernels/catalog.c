@@ -38,6 +38,11 @@ static const struct {
     {&lp_adaptive_family, "lp_adaptive_jobs"},
 };
 
+const char *lp_cuda_kernel_name(size_t index)
+{
+    return index < LP_LENGTH(kernels) ? kernels[index].name : NULL;
+}
+
 static bool is_served(const struct lp_codec *codec, lpcoll_dtype value)
 {
     bool sums_in_float32 =

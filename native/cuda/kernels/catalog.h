@@ -16,13 +16,16 @@ enum {
 /* It is launched with LP_JOB_THREADS threads a block, and a struct lp_job_list. */
 struct lp_cuda_kernel {
     const char *name;
-    int index;             /* the same for the same name, and below LP_CUDA_MAX_KERNELS */
+    int index;             /* as for lp_cuda_kernel_name(), and below LP_CUDA_MAX_KERNELS */
     uint32_t shared_bytes; /* of dynamic shared memory */
     struct lp_job_codec codec;
 };
 
 /* The fatbin, for cuModuleLoadData, or NULL if the library was built without nvcc. */
 const void *lp_cuda_image(void);
+
+/* Of the codecs' kernels; NULL after the last. */
+const char *lp_cuda_kernel_name(size_t index);
 
 /* False if no kernel serves `codec` on values of the real type `value`. */
 bool lp_cuda_kernel_for(const struct lp_codec *codec, lpcoll_dtype value,
