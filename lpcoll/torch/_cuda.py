@@ -1,7 +1,7 @@
 """What the adapters do with CUDA's devices and streams. All of it works on the CPU too."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -20,6 +20,14 @@ def workplace(tensors: Iterable[torch.Tensor]) -> torch.device:
 def using(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make `device` this thread's current one, which is where NCCL puts pickled objects."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def mark_stream(device: torch.device) -> Callable[[], bool]:
+    """Return a function that tells whether the current stream has done all that it has now."""
+    if device.type != "cuda":
+        return lambda: True
+    has_passed: Callable[[], bool] = torch.cuda.current_stream(device).record_event().query
+    return has_passed
 
 
 class SideStream:

@@ -1,7 +1,9 @@
 """Islands: equally large sets of ranks on one host, within which NCCL does the work."""
 
+import contextlib
 import math
 import socket
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -12,14 +14,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lpcoll._meeting import until
 from lpcoll.torch import _cuda, _groups
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
+_LINGER_SECONDS = 30.0
 
 
 def _new_nccl(parent: Any, store: dist.Store, rank: int, size: int) -> Any:
-    # Not dist.new_group(): ranks outside the model's group would have to call that too.
+    # Not dist.new_group(), which all ranks of the job must call. With use_local_synchronization it
+    # still needs them under a device_id, and needs its members to have equally many groups.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = getattr(parent, "wrapped_pg", parent).options._timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
@@ -48,6 +53,7 @@ class Island:
 
     def __init__(self, backend: Any, layout: list[list[int]]) -> None:
         self._backend = backend
+        self._is_idle: Callable[[], bool] = lambda: True
         self.rank: int = backend.rank()
         self.size: int = backend.size()
         # For each place in an island, the group's ranks that have it.
@@ -58,13 +64,26 @@ class Island:
         mine, options = rows.new_empty(rows.shape[1]), dist.ReduceScatterOptions()
         options.reduceOp = _OPS[op]
         self._backend._reduce_scatter_base(mine, rows.view(-1), options).wait()
+        self._is_idle = _cuda.mark_stream(mine.device)
         return mine
 
     def allgather(self, mine: Tensor) -> Tensor:
         """Return a row from each rank."""
         rows = mine.new_empty(self.size, mine.numel())
         self._backend._allgather_base(rows.view(-1), mine.view(-1)).wait()
+        self._is_idle = _cuda.mark_stream(mine.device)
         return rows
+
+    def close(self) -> None:
+        """Let the last call end first: a slower rank of the island still needs this one's part.
+
+        The backend's own shutdown would wait for ever for ranks that are stuck.
+        """
+        with contextlib.suppress(RuntimeError):  # a GPU that has failed has nothing to finish
+            for _ in until(time.monotonic() + _LINGER_SECONDS, longest_pause=0.01):
+                if self._is_idle():
+                    break
+        self._backend.abort()
 
 
 def island_of(group: dist.ProcessGroup, device: torch.device) -> Island | None:
@@ -87,11 +106,10 @@ def _form(group: dist.ProcessGroup, parent: Any, device: torch.device) -> Island
     (members,) = (ranks for ranks in layout if group.rank() in ranks)
     if len(members) == 1:
         return None
-    store = dist.distributed_c10d._get_process_group_store(group)
-    store = dist.PrefixStore(f"lpcoll/island/{tokens[members[0]]}", store)
+    store = dist.PrefixStore(f"lpcoll/island/{tokens[members[0]]}", group.get_group_store())
     with _cuda.using(device):
         backend = BACKENDS[parent.name()](parent, store, members.index(group.rank()), len(members))
-        weakref.finalize(group, backend.abort)  # a shutdown would wait for ranks that may be stuck
         island = Island(backend, layout)
+        weakref.finalize(group, island.close)
         island.allgather(torch.zeros(1, device=device))  # NCCL connects now, and not in backward
     return island

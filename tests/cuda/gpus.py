@@ -229,7 +229,9 @@ class StandIn(GPU):
 
         def current_stream(device=None):
             index = getattr(device, "index", device) or 0
-            return SimpleNamespace(cuda_stream=self.side_streams.get(index, 0))
+            passed = SimpleNamespace(query=lambda: True)
+            stream = self.side_streams.get(index, 0)
+            return SimpleNamespace(cuda_stream=stream, record_event=lambda: passed)
 
         torch.cuda.current_stream = current_stream
         offsets = weakref.WeakKeyDictionary()
@@ -276,6 +278,7 @@ class StandIn(GPU):
             ndarray=CuPyArray,
             empty=lambda shape, dtype: gpu.empty(shape, dtype, current[-1]),
             cuda=SimpleNamespace(
+                Device=Device,
                 runtime=SimpleNamespace(is_hip=False),
                 get_current_stream=lambda device: SimpleNamespace(
                     ptr=gpu.side_streams.get(device, 0)

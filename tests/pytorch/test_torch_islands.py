@@ -1,6 +1,7 @@
 """Leaving the step within a host to the model's group. Gloo stands in for NCCL."""
 
 import gc
+import math
 import os
 import signal
 import socket
@@ -29,7 +30,7 @@ from torch_ranks import (
 )
 
 import lpcoll
-from lpcoll.torch import _islands, compress
+from lpcoll.torch import _cuda, _islands, compress
 
 DDP = torch.nn.parallel.DistributedDataParallel
 PAIRS = "aabb"
@@ -327,6 +328,24 @@ def test_a_groups_models_share_an_island_that_ends_with_it():
     del models, group
     gc.collect()
     assert calls[-1] == ("abort", 0)
+
+
+@slow
+@pytest.mark.parametrize("lag", [3, math.inf])
+@on_ranks(2)
+def test_an_island_ends_only_after_its_last_call_unless_that_is_stuck(lag):
+    def has_passed():
+        calls.append(("query", 0))
+        return calls.count(("query", 0)) > lag
+
+    _cuda.mark_stream = lambda device: has_passed
+    _islands._LINGER_SECONDS = 1 if lag == math.inf else 1000
+    calls, group = treat_gloo_as_nccl(), dist.new_group()
+    _islands.island_of(group, torch.device("cpu"))
+    dist.destroy_process_group(group)
+    del group
+    gc.collect()
+    assert calls[-3:] == [("query", 0), ("query", 0), ("abort", 0)]
 
 
 @slow
