@@ -1,6 +1,7 @@
 """An array in a GPU's memory, and the allocation of one."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -97,10 +98,27 @@ def empty(shape: Sequence[int], dtype: int, device: int = 0) -> DeviceArray:
     itemsize = storage_dtype(dtype).itemsize
     owner, address = None, 0
     if size := math.prod(shape):
-        memory = ffi.new("void **")
-        if result := lib.lp_cuda_allocate(device, size * itemsize, memory):
-            error = last_error(result)
-            raise MemoryError(error) if "CUDA_ERROR_OUT_OF_MEMORY" in str(error) else error
-        owner = ffi.gc(memory[0], partial(lib.lp_cuda_free, device))
+        try:
+            owner = _allocate(device, size * itemsize)
+        except MemoryError:
+            _release_caches(device)
+            owner = _allocate(device, size * itemsize)
         address = int(ffi.cast("uintptr_t", owner))
     return DeviceArray(owner, device, address, dtype, tuple(shape), dense_strides(shape, itemsize))
+
+
+def _allocate(device: int, size: int) -> Any:
+    memory = ffi.new("void **")
+    if result := lib.lp_cuda_allocate(device, size, memory):
+        error = last_error(result)
+        raise MemoryError(error) if "CUDA_ERROR_OUT_OF_MEMORY" in str(error) else error
+    return ffi.gc(memory[0], partial(lib.lp_cuda_free, device))
+
+
+def _release_caches(device: int) -> None:
+    """torch and CuPy keep what their arrays have freed, which may be all the memory there is."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if cupy := sys.modules.get("cupy"):
+        with cupy.cuda.Device(device):
+            cupy.get_default_memory_pool().free_all_blocks()

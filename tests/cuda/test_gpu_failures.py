@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import gpus
 import numpy as np
@@ -72,7 +73,7 @@ def test_sound_kernels_pass_their_self_test(gpu):
 
 
 def loaded_once(store, rank, size, gpu):
-    lpcoll.quantize(gpu.array(values_for(rank, 100)), "int8")
+    connect(store, rank, size, generation=1).allreduce(gpu.array(values_for(0, 100)), codec="int8")
     gpu.fail("cuModuleGetFunction", gpus.NO_BINARY)
     sound_kernels(store, rank, size, gpu)
 
@@ -221,6 +222,26 @@ def no_memory(store, rank, size, gpu):
 
 def test_no_memory_for_a_residual_leaves_the_communicator_usable(standin):
     run_ranks(no_memory, 2, standin)
+
+
+def memory_in_a_cache(store, rank, size, gpu, library):
+    release = partial(gpu.fail, None, 0)
+    if library == "cupy":
+        gpu.imitate_cupy()
+        pool = SimpleNamespace(free_all_blocks=release)
+        sys.modules["cupy"].get_default_memory_pool = lambda: pool
+    else:
+        cuda = SimpleNamespace(empty_cache=release)
+        sys.modules["torch"] = SimpleNamespace(Tensor=type(None), cuda=cuda)
+    x, feedback = gpu.array(values_for(rank, 100)), lpcoll.ErrorFeedback()
+    gpu.fail("cuMemAllocAsync", gpus.OUT_OF_MEMORY)
+    connect(store, rank, size).allreduce(x, codec="int4", feedback=feedback)
+    assert feedback.state_dict()["residuals"][0].any()
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_residual_gets_memory_that_a_library_has_cached(standin, library):
+    run_ranks(memory_in_a_cache, 1, standin, library)
 
 
 def test_info_lists_the_kernels_and_the_gpus(standin):
