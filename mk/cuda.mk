@@ -2,7 +2,10 @@
 
 .PHONY: test-cuda test-kernels
 
-test-cuda: test-kernels build $(VENV)/.extra-test c-tests ## Check the CUDA kernels, and GPU arrays on a stand-in driver
+test-cuda: test-kernels build $(VENV)/.extra-test $(VENV)/.extra-torch c-tests ## Check the CUDA kernels, and GPU arrays on a stand-in driver
+	python -c 'import torch'  # or its tests would be skipped
+	if nvidia-smi -L >/dev/null 2>&1; then python -c 'import cupy' 2>/dev/null || $(PIP_PROJECT) '.[cupy]'; fi
+	cd build/c && ctest --output-on-failure --no-tests=error --tests-regex cuda
 	python -m pytest tests/cuda $(ARGS)
 
 test-kernels: $(NEED_CMAKE)

@@ -1,5 +1,5 @@
 # Runs NVCC at build time. If that fails and WANTED is AUTO, FATBIN is left empty.
-# The PTX and the assembler's report stay beside it, for tests/kernels/test_compiled.py.
+# The PTX and the assembler's report stay beside it, for tests/kernels/check_compiled.py.
 get_filename_component(native ${CMAKE_CURRENT_LIST_DIR}/../.. ABSOLUTE)
 execute_process(
   COMMAND ${NVCC} ${CMAKE_CURRENT_LIST_DIR}/kernels.cu -std=c++17 -I${native} -I${native}/include
