@@ -69,7 +69,7 @@ lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message
     const struct lp_transport_ops *ops = link->transport->ops;
     if (gaps->count > 0 && ops->commit_with_gaps)
         return ops->commit_with_gaps(link->transport, peer, sizeof(struct stamp) + bytes, gaps);
-    lp_gaps_fill(gaps, message);
+    lp_gaps_fill(gaps, NULL);
     return ops->commit(link->transport, peer, sizeof(struct stamp) + bytes);
 }
 

@@ -28,12 +28,13 @@ static inline void lp_gaps_leave(struct lp_gaps *gaps, void *place, const void *
         memcpy(place, source, bytes);
 }
 
-/* Completes the frame from `start` on. */
+/* Completes the frame from `start` on; all of it, for NULL. */
 static inline void lp_gaps_fill(const struct lp_gaps *gaps, const void *start)
 {
     for (const struct lp_gap *gap = gaps->at; gap < gaps->at + gaps->count; gap++) {
-        size_t skipped =
-            (const char *)start > gap->place ? (size_t)((const char *)start - gap->place) : 0;
+        size_t skipped = start && (const char *)start > gap->place
+                             ? (size_t)((const char *)start - gap->place)
+                             : 0;
         if (skipped < gap->bytes)
             memcpy(gap->place + skipped, gap->source + skipped, gap->bytes - skipped);
     }

@@ -14,6 +14,7 @@
 #include "base/fd.h"
 #include "base/util.h"
 #include "transport/pages.h"
+#include "transport/shm/copier.h"
 #include "transport/shm/segment.h"
 #include "transport/transport.h"
 
@@ -57,6 +58,7 @@ struct neighbour {
     uint64_t sent;
     uint64_t reclaimed; /* sent frames known to be released */
     uint64_t received;
+    struct lp_copier copier;
     struct lp_extent extents[CELLS]; /* the pool space behind each cell of `out`; may be empty */
 };
 
@@ -255,6 +257,13 @@ static lpcoll_result shm_commit(struct lp_transport *self, int peer, size_t byte
     return LPCOLL_SUCCESS;
 }
 
+static lpcoll_result shm_commit_with_gaps(struct lp_transport *self, int peer, size_t bytes,
+                                          const struct lp_gaps *gaps)
+{
+    lp_copier_fill(&shm_of(self)->neighbour_of[peer]->copier, gaps);
+    return shm_commit(self, peer, bytes);
+}
+
 static lpcoll_result shm_receive(struct lp_transport *self, int peer, const void **frame,
                                  size_t *bytes)
 {
@@ -367,6 +376,7 @@ const struct lp_transport_ops lp_transport_shm = {
     .close = shm_close,
     .acquire = shm_acquire,
     .commit = shm_commit,
+    .commit_with_gaps = shm_commit_with_gaps,
     .receive = shm_receive,
     .release = shm_release,
     .progress = shm_progress,
