@@ -67,9 +67,11 @@ def simulate(
     if not 0 <= operator.index(call) < 2**63:
         raise ValueError(f"call counts earlier collectives, from 0; it cannot be {call}")
 
+    if link is None:
+        link = os.environ.get("LPCOLL_LINK") or None
     arguments = (
         *(operands.arrays, count, len(ranks), _host_ids(hosts, len(ranks))),
-        *(c_string("link", link or os.environ.get("LPCOLL_LINK") or None), op_code(op)),
+        *(c_string("link", link), op_code(op)),
         *(c_string("algorithm", algorithm), call, c_string("accumulate", accumulate or "wide")),
     )
     summary = read_stats(lambda filled: lib.lp_simulate(*arguments, filled))

@@ -1,7 +1,6 @@
 """What `auto` chooses, `link=`, and `python -m lpcoll.bench predict`."""
 
 import json
-import math
 
 import pytest
 from harness import run_ranks
@@ -9,7 +8,7 @@ from oracle import assert_same_bits, gaussians
 
 import lpcoll
 from lpcoll.bench.__main__ import main
-from lpcoll.bench._model import Link, Model
+from lpcoll.bench._model import FASTEST, Link, Model
 
 PAYLOAD_SHARE = 1448 / 1514  # of an Ethernet frame, under TCP with timestamps
 
@@ -147,6 +146,11 @@ def test_the_model_has_the_textbook_limits(algorithm, ranks, per_host, arrays_th
     assert far == pytest.approx(hops, rel=0.01)
 
 
+def test_the_model_knows_that_a_window_cannot_fill_every_link():
+    seconds, _ = Model(2, 1, 1 << 30, "direct", False).predict(Link.parse("100gbit:1s"), "exact")
+    assert seconds == pytest.approx((4 << 30) / (16 << 20), rel=0.01)
+
+
 def predict(tmp_path, flags):
     assert main(["predict", *flags.split(), "--json", str(tmp_path / "out.json")]) == 0
     return json.loads((tmp_path / "out.json").read_text())["rows"]
@@ -169,7 +173,7 @@ def test_predict_gives_efficiency_and_says_that_it_predicts(tmp_path, capsys):
 def test_a_codec_stops_paying_where_predict_says(tmp_path):
     flags = "--parameters 1B --step 1 --ranks 8 --codec adaptive:bits=8 --transport verbs --link"
     limit = predict(tmp_path, f"{flags} 1gbit")[0]["pays_below"]
-    assert 1e9 < limit < math.inf
+    assert 1e9 < limit < FASTEST
     below, above = (predict(tmp_path, f"{flags} {f * limit / 1e9:f}gbit")[0] for f in (0.9, 1.1))
     assert below["speedup"] > 1 > above["speedup"]
 

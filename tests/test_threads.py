@@ -113,6 +113,16 @@ def test_split_and_shrink_keep_the_threads():
     assert run_ranks(count_teams_of_descendants, 2) == [(2, 1)] * 2
 
 
+def test_a_narrow_mask_is_worth_a_warning(caplog):
+    mask = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(mask)])
+    try:
+        lpcoll.Communicator(threads=2).close()
+    finally:
+        os.sched_setaffinity(0, mask)
+    assert "--bind-to none" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("threads", "error"), [(0, ValueError), (-1, ValueError), (2**40, ValueError), (1.5, TypeError)]
 )

@@ -61,7 +61,7 @@ class Model:
         return seconds[0], ffi.string(algorithm[0]).decode()
 
     def pays_below(self, round_trip: float, codec: str) -> float:
-        """Return the rate up to which `codec` beats exact: 0 for none, and infinity for all."""
+        """Return the rate up to which `codec` beats exact: 0 for none, and FASTEST for all."""
 
         def pays(rate: float) -> bool:
             link = Link(rate, round_trip)
@@ -71,7 +71,7 @@ class Model:
         if not pays(low):
             return 0.0
         if pays(high):
-            return math.inf
+            return FASTEST
         while high > 1.001 * low:
             middle = math.sqrt(low * high)
             low, high = (middle, high) if pays(middle) else (low, middle)

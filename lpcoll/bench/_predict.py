@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -20,7 +21,7 @@ from lpcoll.bench._flags import (
     whole_number,
 )
 from lpcoll.bench._job import Job
-from lpcoll.bench._model import Link, Model, format_rate
+from lpcoll.bench._model import FASTEST, Link, Model, format_rate
 from lpcoll.bench._probe import measure_link
 
 _CODECS = "exact,bf16,int8,adaptive:bits=8,adaptive:bits=4"
@@ -152,8 +153,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--link",
         type=_parse_link,
+        default=os.environ.get("LPCOLL_LINK") or None,
         metavar="RATE[:ROUND_TRIP]",
-        help="such as 200mbit:100ms (measured between the hosts of this job)",
+        help="such as 200mbit:100ms (LPCOLL_LINK, or else measured between the hosts of this job)",
     )
     add(
         "--codec",
@@ -219,7 +221,7 @@ def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) ->
 def _limit(rate: float | None) -> str | None:
     if rate is None:
         return None
-    return {0.0: "no rate", math.inf: "any rate"}.get(rate) or format_rate(rate)
+    return {0.0: "no rate", FASTEST: "any rate"}.get(rate) or format_rate(rate)
 
 
 def _plot(path: str, rows: Sequence[Prediction], title: str) -> None:

@@ -50,14 +50,9 @@ static lpcoll_result read_threads(lpcoll_options *options)
 
 static lpcoll_result read_options(const lpcoll_options *given, lpcoll_options *options)
 {
-    /* The first header ended before `threads`, which took the place of its padding. */
-    const size_t first_bytes = offsetof(lpcoll_options, threads);
-    if (given && given->size < first_bytes)
+    if (given && given->size < sizeof *options)
         return lp_fail_argument("options.size is not set; start from LPCOLL_OPTIONS_INIT");
-    *options = (lpcoll_options){0};
-    if (given)
-        memcpy(options, given, given->size < sizeof *options ? first_bytes : sizeof *options);
-    options->size = sizeof *options;
+    *options = given ? *given : (lpcoll_options)LPCOLL_OPTIONS_INIT;
     if (!(options->timeout >= 0))
         return lp_fail_argument("the timeout is %g; give a positive number of seconds",
                                 options->timeout);

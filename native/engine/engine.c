@@ -225,6 +225,7 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     LP_TRY(map_hosts(engine));
     LP_TRY(lp_model_init(&engine->model, &engine->topology, engine->options.link));
     LP_TRY(lp_pipeline_memory_init(&engine->memory, engine->options.threads));
+    lp_journal_threads(engine);
     LP_TRY(lp_monitor_start(&engine->roster, &engine->monitor));
 
     static const struct lp_signature set_up = {.collective = "set-up"};

@@ -21,6 +21,17 @@ void lp_journal_addresses(const struct lp_engine *engine)
            engine->rank, roster->size, card->host_name, list);
 }
 
+void lp_journal_threads(const struct lp_engine *engine)
+{
+    int threads = lp_team_threads(engine->memory.team);
+    if (threads < LP_MIN(engine->options.threads, LP_MOST_THREADS))
+        lp_log(
+            &engine->options, engine->rank == 0 ? LPCOLL_LOG_WARNING : LPCOLL_LOG_INFO,
+            "threads is %d, but rank %d may run on only %d of the processors; to give it more, use "
+            "mpirun --bind-to none or srun --cpus-per-task",
+            engine->options.threads, engine->rank, threads);
+}
+
 static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level level)
 {
     const struct lp_link *link = &engine->links.to[peer];

@@ -7,6 +7,7 @@
 void lp_journal_addresses(const struct lp_engine *engine);
 
 /* For links that have just become ready. */
+void lp_journal_threads(const struct lp_engine *engine);
 void lp_journal_links(struct lp_engine *engine, const int *peers, int count);
 
 /* Says nothing of a call that is like a recent one. */

@@ -136,6 +136,11 @@ lpcoll_result lp_team_create(int threads, struct lp_team **team)
     return LPCOLL_SUCCESS;
 }
 
+int lp_team_threads(const struct lp_team *team)
+{
+    return team ? team->helper_count + 1 : 1;
+}
+
 void lp_team_destroy(struct lp_team *team)
 {
     if (!team)

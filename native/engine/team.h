@@ -14,6 +14,9 @@ struct lp_team;
 lpcoll_result lp_team_create(int threads, struct lp_team **team);
 void lp_team_destroy(struct lp_team *team);
 
+/* With the caller's; 1 for NULL. */
+int lp_team_threads(const struct lp_team *team);
+
 /* Returns when all tasks are done. The caller works too, on its own `scratch`. */
 void lp_team_run(struct lp_team *team, const struct lp_work *work, struct lp_task *tasks,
                  size_t count, struct lp_scratch *scratch);

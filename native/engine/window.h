@@ -10,8 +10,6 @@
 #include "control/monitor.h"
 #include "schedule/network.h"
 
-enum { LP_NARROWEST_WINDOW = 512 * 1024, LP_WIDEST_WINDOW = 16 * 1024 * 1024 };
-
 /* The longest round trip, in seconds, of the connections that this rank has to its peers. */
 double lp_longest_round_trip(struct lp_monitor *monitor, int size);
 

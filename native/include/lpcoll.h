@@ -89,7 +89,7 @@ typedef struct lpcoll_request lpcoll_request;
 typedef int (*lpcoll_allgather_fn)(void *context, const void *mine, void *all, size_t bytes);
 
 typedef enum lpcoll_log_level {
-    LPCOLL_LOG_WARNING = 0, /* a long wait */
+    LPCOLL_LOG_WARNING = 0, /* a long wait, or an option that cannot take effect */
     LPCOLL_LOG_INFO = 1,    /* addresses, transports, and each distinct call */
     LPCOLL_LOG_DEBUG = 2    /* the link to every peer */
 } lpcoll_log_level;

@@ -74,7 +74,11 @@ static double profile_seconds(const struct lp_model *model, const struct lp_prof
     double shard = 1.0 / profile->shards;
     double pieces = LP_MAX(shard * cargo->rounded_bytes / frame_bytes, 1);
     double piece = shard / pieces;
-    double on_wire = piece * cargo->rounded_bytes * 8 / (lp_payload_share * bits_per_second);
+    /* On a long link, the windows of a host's ranks may not fill it. */
+    double per_byte =
+        LP_MAX(8 / (lp_payload_share * bits_per_second),
+               model->network.round_trip * model->host_count / model->size / LP_WIDEST_WINDOW);
+    double on_wire = piece * cargo->rounded_bytes * per_byte;
 
     double latency =
         profile->local_hops * local_hop + profile->remote_hops * model->network.round_trip / 2;

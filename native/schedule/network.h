@@ -6,6 +6,9 @@
 
 #include "lpcoll.h"
 
+/* The bytes that a rank may have in flight: see engine/window.h. */
+enum { LP_NARROWEST_WINDOW = 512 * 1024, LP_WIDEST_WINDOW = 16 * 1024 * 1024 };
+
 struct lp_network {
     double bits_per_second; /* of one host's port, each way */
     double round_trip;      /* seconds */

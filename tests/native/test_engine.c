@@ -269,17 +269,8 @@ static void run_job(struct job *job)
     pthread_barrier_destroy(&job->barrier);
 }
 
-static void options_of_the_first_header_are_taken(void)
-{
-    lpcoll_options options = {offsetof(lpcoll_options, link), .threads = -1, .link = "not its own"};
-    lpcoll_comm *comm = NULL;
-    CHECK_OK(lpcoll_comm_create(0, 1, NULL, NULL, &options, &comm));
-    lpcoll_comm_destroy(comm);
-}
-
 int main(void)
 {
-    options_of_the_first_header_are_taken();
     static const char *const transports[] = {"tcp", "shm"};
     static void (*const scenarios[])(struct job *, lpcoll_comm *) = {
         collectives, requests_and_messages, abort_from_another_thread, mismatch, shrink};
