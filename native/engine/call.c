@@ -174,7 +174,7 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
     else if (arguments->algorithm)
         LP_TRY(lp_algorithm_find(arguments->algorithm, &call->algorithm));
     if (!call->algorithm)
-        call->algorithm = lp_model_choose(context->model, &cargo);
+        call->algorithm = lp_cargo_algorithm(&cargo, context->model);
     return LPCOLL_SUCCESS;
 }
 

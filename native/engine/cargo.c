@@ -49,3 +49,24 @@ void lp_cargo_add(struct lp_cargo *cargo, const struct lp_codec *codec, uint64_t
     cargo->encode_seconds += coded / speed.encode;
     cargo->decode_seconds += coded / speed.decode;
 }
+
+static bool is_same(const struct lp_cargo *a, const struct lp_cargo *b)
+{
+    return a->lossy == b->lossy && a->bytes == b->bytes && a->rounded_bytes == b->rounded_bytes &&
+           a->uncoded_bytes == b->uncoded_bytes && a->encode_seconds == b->encode_seconds &&
+           a->decode_seconds == b->decode_seconds;
+}
+
+/* A program makes the same call over and over, and choosing is a tenth of a small one's work. */
+const struct lp_algorithm *lp_cargo_algorithm(const struct lp_cargo *cargo,
+                                              const struct lp_model *model)
+{
+    static _Thread_local struct choice {
+        uint64_t model;
+        struct lp_cargo cargo;
+        const struct lp_algorithm *algorithm;
+    } last;
+    if (last.model != model->serial || !is_same(&last.cargo, cargo))
+        last = (struct choice){model->serial, *cargo, lp_model_choose(model, cargo)};
+    return last.algorithm;
+}

@@ -9,4 +9,8 @@
 void lp_cargo_add(struct lp_cargo *cargo, const struct lp_codec *codec, uint64_t count,
                   size_t value_bytes);
 
+/* lp_model_choose, for a model that never changes. */
+const struct lp_algorithm *lp_cargo_algorithm(const struct lp_cargo *cargo,
+                                              const struct lp_model *model);
+
 #endif

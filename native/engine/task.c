@@ -132,23 +132,25 @@ static bool add_payload(const struct tile *tile, const void *left)
     const struct lp_message *message = tile->work->heard;
     struct lp_bytes payload = tile->task->heard;
     const struct lp_codec *codec = &tile->segment->codec;
-    struct lp_adder *adder = codec->exact ? NULL : tile->work->adder;
-    struct lp_tile coding = codec_tile(tile, message->stream);
-    const void *term = tile->scratch->term;
-    if (codec->exact || message->exact)
-        term = widen_payload(tile, payload);
-    else if (!adder)
-        return lp_codec_decode(codec, &coding, payload.data, payload.size, left, tile->sum);
-    else if (!lp_codec_decode(codec, &coding, payload.data, payload.size, NULL,
-                              tile->scratch->term))
-        term = NULL;
-
-    if (term && adder)
-        adder->add(adder, codec, &coding, tile->task->sum_offset, tile->work->first, left, term,
-                   tile->sum);
-    else if (term)
+    struct lp_adder *adder = tile->work->adder;
+    bool came_exact = codec->exact || message->exact;
+    const void *term = came_exact ? widen_payload(tile, payload) : tile->scratch->term;
+    if (!term)
+        return false;
+    if (codec->exact || (came_exact && !adder)) {
         combine(tile, left, term);
-    return term != NULL;
+        return true;
+    }
+
+    struct lp_tile coding = codec_tile(tile, message->stream);
+    if (!adder)
+        return lp_codec_decode(codec, &coding, payload.data, payload.size, left, tile->sum);
+    if (!came_exact &&
+        !lp_codec_decode(codec, &coding, payload.data, payload.size, NULL, tile->scratch->term))
+        return false;
+    adder->add(adder, codec, &coding, tile->task->sum_offset, tile->work->first, left, term,
+               tile->sum);
+    return true;
 }
 
 /* ---- Giving values out ---- */

@@ -33,6 +33,8 @@ enum { MOST_RANKS_FOR_DIRECT = 128 };
 lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
                             const char *link)
 {
+    static _Atomic uint64_t models;
+    model->serial = ++models;
     model->size = topology->size;
     model->host_count = topology->host_count;
     LP_TRY(lp_network_parse(link, &model->network));

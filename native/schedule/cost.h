@@ -12,6 +12,7 @@
 extern const double lp_payload_share;
 
 struct lp_model {
+    uint64_t serial; /* no two in a process have the same, and none has 0 */
     struct lp_network network;
     int size, host_count;
     struct lp_profile profiles[LP_ALGORITHM_COUNT]; /* as in lp_algorithms */
