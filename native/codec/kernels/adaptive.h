@@ -95,11 +95,11 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const i
 
 /* Decodes blocks `start` to `end` into `run`, which is padded to whole batches. Returns the codes
  * that follow. The rotated blocks are listed and turned back afterwards, since a branch on each
- * could not be predicted. */
+ * could not be predicted. Meanwhile the next run of `cold` is fetched. */
 LP_INLINE const uint8_t *adaptive_decode_run(const struct lp_adaptive_plan *plan,
                                              const int32_t *symbols, size_t start, size_t end,
                                              enum lp_rounding rounding, uint64_t noise,
-                                             const uint8_t *codes, float *run, const float *out)
+                                             const uint8_t *codes, float *run, const float *cold)
 {
     float *rotated[RUN_BLOCKS];
     size_t rotated_count = 0;
@@ -107,8 +107,8 @@ LP_INLINE const uint8_t *adaptive_decode_run(const struct lp_adaptive_plan *plan
         struct adaptive_grids grids =
             adaptive_grids_at(plan, load_ints(symbols + first), first, rounding);
         for (size_t lane = 0; lane < LANES; lane++, run += LP_ADAPTIVE_BLOCK) {
-            prefetch(out, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK);
-            prefetch(out, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK + LP_GROUP);
+            prefetch(cold, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK);
+            prefetch(cold, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK + LP_GROUP);
             if (grids.width[lane] == 0) {
                 deliver_constant(0, NULL, run, 0, LP_ADAPTIVE_BLOCK);
                 continue;
@@ -133,7 +133,8 @@ LP_INLINE void adaptive_decode_as(const struct lp_adaptive_plan *plan, const int
     float limit = plan->limit;
     for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
         size_t end = LP_MIN(start + RUN_BLOCKS, plan->count);
-        codes = adaptive_decode_run(plan, symbols, start, end, rounding, noise, codes, run, out);
+        codes = adaptive_decode_run(plan, symbols, start, end, rounding, noise, codes, run,
+                                    addend ? addend : out);
         for (size_t block = start; block < end; block++) {
             size_t at = block * LP_ADAPTIVE_BLOCK;
             const float *values = run + (block - start) * LP_ADAPTIVE_BLOCK;

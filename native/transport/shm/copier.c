@@ -13,7 +13,7 @@ enum {
     LINE_BYTES = 64,
     SMALLEST_TIMED_BYTES = 32 * 1024,
     FIRST_TRIALS = 8,
-    FRAMES_PER_TRIAL = 31, /* a prime, so that trials fall on each of a schedule's steps in turn */
+    FRAMES_PER_TRIAL = 101, /* a prime, so that trials fall on each of a schedule's steps in turn */
 };
 
 /* Streaming must win clearly, because it also makes the reader go to memory. */
