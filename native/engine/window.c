@@ -26,9 +26,12 @@ double lp_longest_round_trip(struct lp_monitor *monitor, int size)
     return longest;
 }
 
-size_t lp_window_bytes(const struct lp_network *declared, double measured_round_trip)
+size_t lp_window_bytes(const struct lp_network *network, double measured_round_trip)
 {
+    /* Connections that share a link take uneven turns, and queue behind each other. The rate that
+     * stands in for an undeclared one is generous already. */
+    double slack = network->declared ? 4 : 1;
     double in_flight =
-        declared->bits_per_second / 8 * LP_MAX(declared->round_trip, measured_round_trip);
-    return (size_t)LP_MIN(LP_MAX(in_flight, LP_NARROWEST_WINDOW), LP_WIDEST_WINDOW);
+        network->bits_per_second / 8 * LP_MAX(network->round_trip, measured_round_trip);
+    return (size_t)LP_MIN(LP_MAX(slack * in_flight, LP_NARROWEST_WINDOW), LP_WIDEST_WINDOW);
 }

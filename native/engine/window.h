@@ -13,6 +13,6 @@
 /* The longest round trip, in seconds, of the connections that this rank has to its peers. */
 double lp_longest_round_trip(struct lp_monitor *monitor, int size);
 
-size_t lp_window_bytes(const struct lp_network *declared, double measured_round_trip);
+size_t lp_window_bytes(const struct lp_network *network, double measured_round_trip);
 
 #endif
