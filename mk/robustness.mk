@@ -21,8 +21,8 @@ LARGE_JOB_TESTS := tests/faults/slow/test_large_jobs.py
 .PHONY: test-faults test-large-jobs test-sanitizers sanitize-address sanitize-thread fuzz fuzzers \
     $(FUZZ_TARGETS) soak test-soak
 
-test-faults: build $(VENV)/.extra-test ## Test long outages, 64 ranks and 2^31 elements
-	python -m pytest tests/faults/slow --ignore $(LARGE_JOB_TESTS)
+test-faults: build $(VENV)/.extra-test ## Test faults, recovery, limits, 64 ranks and 2^31 elements
+	python -m pytest tests/faults --ignore $(LARGE_JOB_TESTS)
 
 test-large-jobs: build $(VENV)/.extra-test ## Test groups of hosts and late links, on up to 137 ranks
 	python -m pytest $(LARGE_JOB_TESTS)

@@ -6,8 +6,8 @@ from harness import Lab
 # For the ranks: the idle threads of BLAS and OpenMP spin, and would take the cores from them.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-# tests/mpi needs a launcher: test_mpi_suite.py gives it one. `make test-cuda` runs tests/cuda.
-collect_ignore = ["mpi", "cuda"]
+# tests/mpi needs a launcher: test_mpi_suite.py gives it one. The others have make targets.
+collect_ignore = ["mpi", "cuda", "faults"]
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ static double bytes_per_value(const struct lp_codec *codec)
         return (double)lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) / LP_TILE_VALUES;
     /* The size depends on the values; on Gaussian ones it is about this. */
     int bits = 2;
-    for (double error = 1; error > codec->tolerance && bits < 64; error /= 2)
+    while (bits < 64 && codec->tolerance * (double)(1ULL << (bits - 2)) < 1)
         bits++;
     return bits / 8.0;
 }

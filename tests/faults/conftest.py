@@ -1,2 +1,0 @@
-# `make test-faults` and `make test-large-jobs` run this folder.
-collect_ignore = ["slow"]
