@@ -52,7 +52,9 @@ def requirement(way, checkout, folder):
 
 
 @pytest.mark.parametrize("way", ["folder", "wheel", "sdist", "git"])
-def test_installed_package_runs_the_benchmark(way, checkout, tmp_path):
+def test_installed_package_runs_the_benchmark(way, checkout, tmp_path, monkeypatch):
+    if way != "folder":  # the optimizer takes most of a build's time, and one such build will do
+        monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
     needs_mpi = Path(shutil.which("mpirun", path=PATH)).is_relative_to(sys.prefix)
