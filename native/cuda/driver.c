@@ -4,16 +4,14 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "base/symbols.h"
 #include "base/util.h"
 
 struct lp_cu_driver lp_cu;
 
 #define FUNCTION(member, symbol, parameters) {#symbol, &lp_cu.member},
 
-static const struct {
-    const char *name;
-    void *member;
-} functions[] = {LP_CU_FUNCTIONS(FUNCTION)};
+static const struct lp_symbol functions[] = {LP_CU_FUNCTIONS(FUNCTION)};
 
 static struct lp_error outcome;
 
@@ -25,14 +23,10 @@ static lpcoll_result load(void)
                        "cannot load the CUDA driver (%s); install NVIDIA's driver, or give the "
                        "container its GPUs",
                        dlerror());
-    for (size_t i = 0; i < LP_LENGTH(functions); i++) {
-        void *address = dlsym(library, functions[i].name);
-        if (!address)
-            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
-                           "this CUDA driver has no %s; install one for CUDA 11.2 or later",
-                           functions[i].name);
-        memcpy(functions[i].member, &address, sizeof address);
-    }
+    const char *missing = lp_symbols_bind(library, functions, LP_LENGTH(functions));
+    if (missing)
+        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                       "this CUDA driver has no %s; install one for CUDA 11.2 or later", missing);
     return lp_cu_check(lp_cu.init(0), "start");
 }
 

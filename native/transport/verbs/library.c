@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/symbols.h"
 #include "base/util.h"
 
 struct lp_ibv_library lp_ibv;
@@ -14,10 +15,7 @@ struct lp_ibv_library lp_ibv;
         "ibv_" #name, &lp_ibv.name                                                                 \
     }
 
-static const struct {
-    const char *name;
-    void *member;
-} functions[] = {
+static const struct lp_symbol functions[] = {
     FUNCTION(fork_init),
     FUNCTION(get_device_list),
     FUNCTION(free_device_list),
@@ -63,13 +61,10 @@ static lpcoll_result load(void)
                        "cannot load libibverbs (%s); install rdma-core (Debian and Ubuntu: "
                        "libibverbs1 and ibverbs-providers)",
                        dlerror());
-    for (size_t i = 0; i < LP_LENGTH(functions); i++) {
-        void *address = dlsym(library, functions[i].name);
-        if (!address)
-            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
-                           "this libibverbs has no %s; install rdma-core's", functions[i].name);
-        memcpy(functions[i].member, &address, sizeof address);
-    }
+    const char *missing = lp_symbols_bind(library, functions, LP_LENGTH(functions));
+    if (missing)
+        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                       "this libibverbs has no %s; install rdma-core's", missing);
     protect_queues_from_fork(library);
     return LPCOLL_SUCCESS;
 }
