@@ -4,17 +4,12 @@
 #include <netinet/in.h>
 #include <stdlib.h>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/fd.h"
 
 /* The kernel picks a port that is free on the first address; it may be taken on another. */
 enum { ANY_PORT = 0, ANY_PORT_ATTEMPTS = 32 };
-
-static const char *option_or_environment(const char *option, const char *variable)
-{
-    const char *value = option ? option : getenv(variable);
-    return value && *value ? value : NULL;
-}
 
 static lpcoll_result parse_ports(const char *text, long *first, long *last)
 {
@@ -99,9 +94,10 @@ static lpcoll_result listen_in_range(struct lp_listeners *listeners,
 lpcoll_result lp_listeners_open(struct lp_listeners *listeners, const lpcoll_options *options,
                                 enum lp_fabric fabric, struct lp_addresses *announced)
 {
-    const char *selection = option_or_environment(options->network_interface, "LPCOLL_INTERFACE");
-    const char *advertise = option_or_environment(options->advertise, "LPCOLL_ADVERTISE");
-    const char *ports = option_or_environment(options->ports, "LPCOLL_PORTS");
+    const char *selection =
+        lp_option_or_environment(options->network_interface, "LPCOLL_INTERFACE");
+    const char *advertise = lp_option_or_environment(options->advertise, "LPCOLL_ADVERTISE");
+    const char *ports = lp_option_or_environment(options->ports, "LPCOLL_PORTS");
 
     struct lp_address advertised = {0};
     if (advertise)

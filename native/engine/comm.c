@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/log.h"
 
 #define STRING(number) #number
@@ -16,18 +17,12 @@ const char *lpcoll_version(void)
     return VERSION(LPCOLL_VERSION_MAJOR, LPCOLL_VERSION_MINOR, LPCOLL_VERSION_PATCH);
 }
 
-static const char *read_variable(const char *name)
-{
-    const char *text = getenv(name);
-    return text && *text ? text : NULL;
-}
-
 static lpcoll_result read_link(lpcoll_options *options)
 {
     struct lp_network unused;
     if (options->link)
         return lp_network_parse(options->link, &unused);
-    options->link = read_variable("LPCOLL_LINK");
+    options->link = lp_option_or_environment(NULL, "LPCOLL_LINK");
     if (lp_network_parse(options->link, &unused) != LPCOLL_SUCCESS)
         return lp_fail_argument("LPCOLL_LINK: %s", lpcoll_last_error());
     return LPCOLL_SUCCESS;
@@ -37,7 +32,8 @@ static lpcoll_result read_threads(lpcoll_options *options)
 {
     if (options->threads < 0)
         return lp_fail_argument("threads is %d; give 1 or more", options->threads);
-    const char *text = options->threads == 0 ? read_variable("LPCOLL_THREADS") : NULL;
+    const char *text =
+        options->threads == 0 ? lp_option_or_environment(NULL, "LPCOLL_THREADS") : NULL;
     if (text) {
         char *end = NULL;
         long threads = strtol(text, &end, 10);
