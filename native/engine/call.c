@@ -158,6 +158,10 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
 static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_arguments *arguments,
                                       const struct lp_context *context)
 {
+    if (call->sliced) {
+        call->algorithm = collectives[arguments->collective].sliced_algorithm;
+        return LPCOLL_SUCCESS;
+    }
     struct lp_cargo cargo = {0};
     for (size_t i = 0; i < call->segment_count; i++) {
         const struct lp_segment *segment = &call->segments[i];
@@ -165,9 +169,7 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
     }
     uint64_t bytes = (uint64_t)cargo.bytes;
     call->algorithm = context->algorithm;
-    if (call->sliced)
-        call->algorithm = collectives[arguments->collective].sliced_algorithm;
-    else if (arguments->collective == LP_BROADCAST)
+    if (arguments->collective == LP_BROADCAST)
         call->algorithm = lp_broadcast_choose(context->topology, bytes);
     else if (arguments->collective == LP_REDUCE)
         call->algorithm = lp_reduce_choose(context->topology, bytes);
