@@ -4,18 +4,18 @@ Needs root, Open MPI and PyTorch. Flags that this script does not know go to the
 """
 
 import argparse
-import re
 
 import scenario
 from scenario import Row
 
+from lpcoll.bench._model import Link
+
 
 def bits_per_second(link: str) -> float:
     """Return the rate of a link such as 200mbit:100ms."""
-    match = re.fullmatch(r"(\d+\.?\d*)([kmg])bit:.+", link)
-    if not match:
+    if ":" not in link:
         raise ValueError(f"{link!r} is not a rate and a round trip, such as 200mbit:100ms")
-    return float(match[1]) * {"k": 1e3, "m": 1e6, "g": 1e9}[match[2]]
+    return Link.parse(link).bits_per_second
 
 
 def share(row: Row, rate: float) -> float:

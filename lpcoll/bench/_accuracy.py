@@ -13,7 +13,6 @@ from lpcoll.bench._flags import (
     UsageError,
     launched_rank,
     list_of,
-    parse_codec,
     whole_number,
 )
 from lpcoll.bench._inputs import Gaussian, Inputs, Recorded, read_tensors
@@ -76,13 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--input", metavar="FILE", help="a .npy file of shape [ranks, n] (Gaussian)")
     add("--tensors", metavar="FILE", help="JSON with the tensors in a row, to show the worst one")
     add("--separate", action="store_true", help="reduce the tensors as a list, not one flat array")
-    add(
-        "--codec",
-        type=list_of(parse_codec),
-        default=_CODECS,
-        metavar="LIST",
-        help="codecs, with commas (%(default)s)",
-    )
+    parser.add_codec_flag(_CODECS)
     add(
         "--algorithm",
         type=list_of(str),

@@ -39,6 +39,16 @@ class Parser(argparse.ArgumentParser):
         if launched_rank() == 0:
             super().print_help(file)
 
+    def add_codec_flag(self, default: str, which: str = "codecs") -> None:
+        """Add --codec, which takes a list."""
+        self.add_argument(
+            "--codec",
+            type=list_of(parse_codec),
+            default=default,
+            metavar="LIST",
+            help=f"{which}, with commas (%(default)s)",
+        )
+
     def add_output_flags(self) -> None:
         """Add --json and --plot."""
         self.add_argument("--json", metavar="FILE", help="save the rows as JSON")

@@ -8,8 +8,6 @@ from lpcoll.bench._flags import (
     Parser,
     UsageError,
     format_size,
-    list_of,
-    parse_codec,
     parse_size,
     whole_number,
 )
@@ -80,13 +78,7 @@ def _parser() -> Parser:
         "device. It needs no launcher.",
     )
     add = parser.add_argument
-    add(
-        "--codec",
-        type=list_of(parse_codec),
-        default="int8,int4,e4m3,adaptive:bits=4",
-        metavar="LIST",
-        help="codecs that have kernels, with commas (%(default)s)",
-    )
+    parser.add_codec_flag("int8,int4,e4m3,adaptive:bits=4", "codecs that have kernels")
     add("--size", type=parse_size, default="256M", help="of the float32 array (%(default)s)")
     add(
         "-n",

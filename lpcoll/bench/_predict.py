@@ -17,7 +17,6 @@ from lpcoll.bench._flags import (
     UsageError,
     launched_rank,
     list_of,
-    parse_codec,
     whole_number,
 )
 from lpcoll.bench._job import Job
@@ -157,13 +156,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="RATE[:ROUND_TRIP]",
         help="such as 200mbit:100ms (LPCOLL_LINK, or else measured between the hosts of this job)",
     )
-    add(
-        "--codec",
-        type=list_of(parse_codec),
-        default=_CODECS,
-        metavar="LIST",
-        help="codecs, with commas (%(default)s)",
-    )
+    parser.add_codec_flag(_CODECS)
     add(
         "--ranks",
         type=list_of(whole_number(2, lib.LPCOLL_MAX_RANKS)),

@@ -16,7 +16,6 @@ from lpcoll.bench._flags import (
     UsageError,
     format_size,
     list_of,
-    parse_codec,
     parse_size,
     whole_number,
 )
@@ -98,13 +97,7 @@ def _parser() -> Parser:
         metavar="N",
         help="untimed iterations before those (%(default)s)",
     )
-    add(
-        "--codec",
-        type=list_of(parse_codec),
-        default="exact,bf16,int8,adaptive:bits=4",
-        metavar="LIST",
-        help="codecs, with commas (%(default)s)",
-    )
+    parser.add_codec_flag("exact,bf16,int8,adaptive:bits=4")
     add(
         "--algorithm",
         type=list_of(str),
