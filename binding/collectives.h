@@ -1,4 +1,4 @@
-#include "engine/collectives.h"
+#include "api/collectives.h"
 
 lpcoll_result lp_reduce_arrays(lpcoll_comm *comm, const lpcoll_array *arrays, size_t array_count,
                                lpcoll_op op, int root, lpcoll_request **request);

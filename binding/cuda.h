@@ -1,12 +1,12 @@
 /* Arrays on GPUs. */
+#include "api/collectives.h"
+#include "api/p2p.h"
+#include "cuda/device_op.h"
 #include "cuda/quantize.h"
 #include "cuda/timing.h"
-#include "cuda/visit.h"
-#include "engine/collectives.h"
-#include "mail/point_to_point.h"
 
 /* These three are in the core's headers, against which cffi checks them. */
-#ifndef LP_CUDA_VISIT_H
+#ifndef LP_CUDA_DEVICE_OP_H
 enum lp_collective {
     LP_ALLREDUCE,
     LP_BARRIER,

@@ -1,8 +1,8 @@
 #include <stdlib.h>
 
-#include "engine/comm.h"
-#include "engine/describe.h"
-#include "engine/simulator.h"
+#include "api/comm.h"
+#include "api/describe.h"
+#include "sim/simulator.h"
 
 void free(void *memory);
 void lp_comm_close(lpcoll_comm *comm);

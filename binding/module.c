@@ -4,7 +4,7 @@
  * core. So the usual call has this shortcut, which declines whatever is unusual or wrong. */
 #include <Python.h>
 
-#include "engine/segment.h"
+#include "call/segment.h"
 
 /* CMakeLists.txt gives this name to cffi's PyInit__lpcoll. */
 PyObject *lp_init_cffi_module(void);

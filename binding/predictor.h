@@ -1,4 +1,4 @@
-#include "engine/predictor.h"
+#include "sim/predictor.h"
 
 struct lp_model;
 extern const double lp_payload_share;

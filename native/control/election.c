@@ -9,7 +9,7 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "base/util.h"
-#include "control/watch.h"
+#include "control/wait.h"
 
 /* A background thread answers the roll call, so a rank that takes this long is stopped or cut off,
  * and not merely busy. */

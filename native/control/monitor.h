@@ -3,9 +3,9 @@
 #ifndef LP_CONTROL_MONITOR_H
 #define LP_CONTROL_MONITOR_H
 
+#include "bootstrap/connector.h"
 #include "control/gossip.h"
-#include "control/roll.h"
-#include "control/switchboard.h"
+#include "control/membership.h"
 
 struct lp_monitor;
 

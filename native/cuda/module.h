@@ -3,7 +3,7 @@
 #define LP_CUDA_MODULE_H
 
 #include "cuda/kernels/catalog.h"
-#include "cuda/station.h"
+#include "cuda/stream.h"
 
 enum { LP_CUDA_TESTS_KEPT = 256 };
 

@@ -3,7 +3,7 @@
 #ifndef LP_CUDA_MOVE_H
 #define LP_CUDA_MOVE_H
 
-#include "cuda/station.h"
+#include "cuda/stream.h"
 
 #define LP_CUDA_MAX_AXES 64
 

@@ -4,7 +4,7 @@
 #define LP_CUDA_OFFLOAD_H
 
 #include "cuda/kernels/catalog.h"
-#include "cuda/station.h"
+#include "cuda/stream.h"
 
 /* Only pieces of arrays so small that a job outweighs their values have more tiles. */
 enum { LP_OFFLOAD_MOST_TASKS = 512 };

@@ -2,7 +2,7 @@
 #ifndef LP_CUDA_QUANTIZE_H
 #define LP_CUDA_QUANTIZE_H
 
-#include "cuda/visit.h"
+#include "cuda/device_op.h"
 
 /* If no kernel serves the codec, or none may be used, *done is false and the output is as it was.
  */

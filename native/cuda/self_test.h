@@ -2,7 +2,7 @@
 #ifndef LP_CUDA_SELF_TEST_H
 #define LP_CUDA_SELF_TEST_H
 
-#include "cuda/station.h"
+#include "cuda/stream.h"
 
 /* Both give LPCOLL_ERROR_SYSTEM if a byte differs. The codec's kernel is loaded. */
 lpcoll_result lp_cuda_test_codec(struct lp_cuda_station *station, const struct lp_codec *codec,

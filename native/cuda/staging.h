@@ -2,8 +2,8 @@
 #ifndef LP_CUDA_STAGING_H
 #define LP_CUDA_STAGING_H
 
-#include "cuda/station.h"
-#include "engine/team.h"
+#include "cuda/stream.h"
+#include "reduce/thread_pool.h"
 
 /* Takes a slot for the mirror, and queues copies into it of what the step will read. */
 lpcoll_result lp_staging_fetch(struct lp_cuda_station *station, const struct lp_work *work,

@@ -2,7 +2,7 @@
 #ifndef LP_CUDA_WAIT_H
 #define LP_CUDA_WAIT_H
 
-#include "control/watch.h"
+#include "control/wait.h"
 #include "cuda/driver.h"
 
 /* What ends a wait early: the timeout, and the first that there is of the watch, the monitor and

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "engine/journal.h"
+#include "engine/log.h"
 
 /* The pairs that connect at one time. */
 struct party {

@@ -6,11 +6,11 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "codec/arith.h"
-#include "cuda/visit.h"
-#include "engine/aps.h"
+#include "cuda/device_op.h"
 #include "engine/connect.h"
-#include "engine/journal.h"
+#include "engine/log.h"
 #include "engine/window.h"
+#include "reduce/prepass.h"
 
 static const double linger_seconds = 2.5;
 enum { LINGER_MILLISECONDS = 20 }; /* at a time */

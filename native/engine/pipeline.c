@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/runner.h"
-#include "cuda/visit.h"
+#include "cuda/device_op.h"
+#include "cuda/executor.h"
 #include "engine/window.h"
 
 /* Messages made in one tick are sent while those of the next are made. */

@@ -2,10 +2,10 @@
 #ifndef LP_ENGINE_WIRE_H
 #define LP_ENGINE_WIRE_H
 
-#include "control/watch.h"
-#include "engine/links.h"
-#include "engine/patience.h"
-#include "engine/reducer.h"
+#include "control/backoff.h"
+#include "control/wait.h"
+#include "link/links.h"
+#include "reduce/reducer.h"
 
 struct lp_tally {
     uint64_t values, payload_bytes;

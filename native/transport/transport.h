@@ -15,7 +15,7 @@
 #include <stdio.h>
 
 #include "lpcoll.h"
-#include "transport/gaps.h"
+#include "transport/iovec.h"
 
 enum {
     LP_FRAME_MAX_BYTES = 133 * 1024,

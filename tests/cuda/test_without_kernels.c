@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "../native/check.h"
-#include "cuda/visit.h"
-#include "engine/collectives.h"
+#include "api/collectives.h"
+#include "cuda/device_op.h"
 #include "standin/standin.h"
 
 enum { COUNT = 40000 };

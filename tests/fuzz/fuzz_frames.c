@@ -5,8 +5,8 @@
 
 #include "base/fd.h"
 #include "control/gossip.h"
-#include "engine/reducer.h"
 #include "fuzz.h"
+#include "reduce/reducer.h"
 #include "transport/transport.h"
 
 enum { RANKS = 3, PEER = 1, MOST_COUNT = 1024 };

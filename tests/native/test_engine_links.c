@@ -3,9 +3,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "api/comm.h"
 #include "base/util.h"
 #include "check.h"
-#include "engine/comm.h"
 #include "engine/connect.h"
 
 /* Rank 0 and FAR have no link after set-up. */

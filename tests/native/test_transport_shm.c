@@ -1,7 +1,7 @@
 /* What shm promises beyond the conformance suite: whom it shares with, and what it costs. */
 
 #include "transport/pages.h"
-#include "transport/shm/segment.h"
+#include "transport/shm/region.h"
 #include "transport_job.h"
 
 static const char SEGMENT_NAME[] = "/memfd:lpcoll (deleted)";

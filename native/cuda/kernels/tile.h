@@ -6,7 +6,7 @@
 #ifndef LP_CUDA_KERNELS_TILE_H
 #define LP_CUDA_KERNELS_TILE_H
 
-#include "cuda/kernels/team.h"
+#include "cuda/kernels/thread_block.h"
 
 enum { QUADS_PER_THREAD = LP_TILE_VALUES / 4 / LP_JOB_THREADS };
 

@@ -6,7 +6,7 @@
 #ifndef LP_TRANSPORT_SHM_COPIER_H
 #define LP_TRANSPORT_SHM_COPIER_H
 
-#include "transport/gaps.h"
+#include "transport/iovec.h"
 
 /* Zero at first. */
 struct lp_copier {

@@ -15,7 +15,7 @@
 #include "base/util.h"
 #include "transport/pages.h"
 #include "transport/shm/copier.h"
-#include "transport/shm/segment.h"
+#include "transport/shm/region.h"
 #include "transport/transport.h"
 
 enum {

@@ -1,0 +1,30 @@
+/* The communicator, and what the Python package needs of it beyond lpcoll.h. */
+#ifndef LP_API_COMM_H
+#define LP_API_COMM_H
+
+#include "p2p/progress.h"
+
+/* What a communicator that a shrink made knows of the one before. */
+struct lp_lineage {
+    int *lost_ranks;
+    int lost_count;
+    uint64_t completed;
+};
+
+struct lpcoll_comm {
+    char *strings; /* those of the options */
+    struct lp_codec codec;
+    struct lp_context context;
+    struct lp_engine engine;
+    struct lp_queue queue;
+    struct lp_mailbox mailbox;
+    struct lp_lineage lineage;
+};
+
+/* The first half of lpcoll_comm_destroy, safe while other threads still use the handle. */
+void lp_comm_close(lpcoll_comm *comm);
+
+/* For the calls submitted from now on: see lp_context. */
+void lp_comm_set_draw(lpcoll_comm *comm, uint64_t draw);
+
+#endif

@@ -1,0 +1,304 @@
+#include "api/queue.h"
+
+#include <math.h>
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/thread.h"
+
+void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine)
+{
+    *queue = (struct lp_queue){
+        .engine = engine,
+        .fork_generation = lp_fork_generation(),
+        .latest = {.size = sizeof(lpcoll_stats), .algorithm = "none", .transport = "none"},
+    };
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_mutex_init(&queue->lock, NULL);
+    pthread_cond_init(&queue->work, NULL);
+    pthread_cond_init(&queue->finished, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    TAILQ_INIT(&queue->waiting);
+    TAILQ_INIT(&queue->failed);
+}
+
+bool lp_queue_is_inherited(const struct lp_queue *queue)
+{
+    return queue->fork_generation != lp_fork_generation();
+}
+
+static lpcoll_result refuse_child(void)
+{
+    return lp_fail_argument("a communicator works only in the process that created it, not in "
+                            "the child of a fork");
+}
+
+/* ---- Running; these need the lock ---- */
+
+static bool is_idle(const struct lp_queue *queue)
+{
+    return !queue->running && TAILQ_EMPTY(&queue->waiting);
+}
+
+/* As when a signal handler runs within a call's `interrupted` callback. */
+static bool is_inside_call(const struct lp_queue *queue)
+{
+    return queue->running && pthread_equal(queue->runner, pthread_self());
+}
+
+static bool is_drained(const struct lp_queue *queue)
+{
+    return is_idle(queue) && queue->letters == 0;
+}
+
+static void publish_failures(struct lp_queue *queue)
+{
+    for (lpcoll_request *request; (request = TAILQ_FIRST(&queue->failed));) {
+        TAILQ_REMOVE(&queue->failed, request, link);
+        atomic_store_explicit(&request->result, request->error.code, memory_order_release);
+    }
+}
+
+/* A failure ends all other calls too, and is told only when they have. So whoever sees an error
+ * has all their memory back. */
+static void finish(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result)
+{
+    if (result == LPCOLL_SUCCESS) {
+        atomic_store_explicit(&request->result, result, memory_order_release);
+    } else {
+        request->error = *lp_error_last();
+        TAILQ_INSERT_TAIL(&queue->failed, request, link);
+    }
+    if (is_drained(queue))
+        publish_failures(queue);
+    pthread_cond_broadcast(&queue->finished);
+}
+
+/* False if this thread is itself inside the call that it would wait for. */
+static bool abort_and_drain(struct lp_queue *queue, const char *why)
+{
+    atomic_store(&queue->cancelled, true);
+    lp_fail(LPCOLL_ERROR_ABORTED, queue->engine->rank, "%s", why);
+    lp_monitor_fail(queue->engine->monitor);
+    if (is_inside_call(queue))
+        return false;
+    while (!is_drained(queue))
+        pthread_cond_wait(&queue->finished, &queue->lock);
+    return true;
+}
+
+static lpcoll_result check_usable(const struct lp_queue *queue)
+{
+    if (queue->closed)
+        return lp_fail_argument("the communicator is closed; %s",
+                                queue->seized
+                                    ? "use the one that shrink returned, or create a new one"
+                                    : "create a new one");
+    if (is_inside_call(queue))
+        return lp_fail_argument("a call cannot start inside another, as from a signal handler; set "
+                                "a flag there and start it afterwards");
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result admit(struct lp_queue *queue, lpcoll_request *request)
+{
+    request->queue = queue;
+    atomic_init(&request->result, LPCOLL_PENDING);
+    return check_usable(queue);
+}
+
+static void run(struct lp_queue *queue, lpcoll_request *request, bool on_callers_thread)
+{
+    queue->running = true;
+    queue->runner = pthread_self();
+    pthread_mutex_unlock(&queue->lock);
+    lpcoll_result result =
+        lp_engine_run(queue->engine, &request->call, on_callers_thread, &request->stats);
+    pthread_mutex_lock(&queue->lock);
+
+    if (result == LPCOLL_SUCCESS)
+        queue->latest = request->stats;
+    queue->running = false;
+    finish(queue, request, result);
+    if (!TAILQ_EMPTY(&queue->waiting))
+        pthread_cond_signal(&queue->work);
+}
+
+static void *work(void *argument)
+{
+    struct lp_queue *queue = argument;
+    pthread_mutex_lock(&queue->lock);
+    while (!queue->closed || !TAILQ_EMPTY(&queue->waiting)) {
+        lpcoll_request *request = TAILQ_FIRST(&queue->waiting);
+        if (!request || queue->running) {
+            pthread_cond_wait(&queue->work, &queue->lock);
+            continue;
+        }
+        TAILQ_REMOVE(&queue->waiting, request, link);
+        run(queue, request, false);
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return NULL;
+}
+
+static lpcoll_result enqueue(struct lp_queue *queue, lpcoll_request *request)
+{
+    if (!queue->has_worker &&
+        lp_thread_start(&queue->worker, "lpcoll-worker", work, queue) != LPCOLL_SUCCESS)
+        return lp_monitor_fail(queue->engine->monitor);
+    queue->has_worker = true;
+    TAILQ_INSERT_TAIL(&queue->waiting, request, link);
+    pthread_cond_signal(&queue->work);
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- Submitting and waiting ---- */
+
+lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    pthread_mutex_lock(&queue->lock);
+    bool runs_here = blocking && is_idle(queue);
+    lpcoll_result result = admit(queue, request);
+    if (result == LPCOLL_SUCCESS && runs_here)
+        run(queue, request, true);
+    else if (result == LPCOLL_SUCCESS)
+        result = enqueue(queue, request);
+    pthread_mutex_unlock(&queue->lock);
+    return blocking && result == LPCOLL_SUCCESS ? lp_queue_wait(request) : result;
+}
+
+lpcoll_result lp_queue_admit_letter(struct lp_queue *queue, lpcoll_request *request)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    pthread_mutex_lock(&queue->lock);
+    lpcoll_result result = admit(queue, request);
+    queue->letters += result == LPCOLL_SUCCESS;
+    pthread_mutex_unlock(&queue->lock);
+    return result;
+}
+
+void lp_queue_finish_letter(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->letters--;
+    finish(queue, request, result);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+static void abort_for(struct lp_queue *queue, const char *why)
+{
+    pthread_mutex_lock(&queue->lock);
+    abort_and_drain(queue, why);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+/* True once the request has finished; false if the time for an interrupt check comes first. */
+static bool await(struct lp_queue *queue, const lpcoll_request *request)
+{
+    double until = lp_now() + LP_INTERRUPT_SECONDS;
+    struct timespec deadline = {(time_t)until, (long)(1e9 * (until - (double)(time_t)until))};
+    pthread_mutex_lock(&queue->lock);
+    if (is_inside_call(queue)) /* which cannot end before this wait does */
+        publish_failures(queue);
+    while (request->result == LPCOLL_PENDING &&
+           pthread_cond_timedwait(&queue->finished, &queue->lock, &deadline) == 0) {
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return request->result != LPCOLL_PENDING;
+}
+
+lpcoll_result lp_queue_wait(lpcoll_request *request)
+{
+    if (request->result == LPCOLL_PENDING) {
+        struct lp_queue *queue = request->queue;
+        if (lp_queue_is_inherited(queue))
+            return refuse_child();
+        const lpcoll_options *options = &queue->engine->options;
+        while (!await(queue, request)) {
+            if (options->interrupted && options->interrupted(options->context))
+                abort_for(queue, "the call was interrupted");
+        }
+    }
+    return request->result == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&request->error);
+}
+
+lpcoll_stats lp_queue_latest(struct lp_queue *queue)
+{
+    if (lp_queue_is_inherited(queue))
+        return queue->latest;
+    pthread_mutex_lock(&queue->lock);
+    lpcoll_stats stats = queue->latest;
+    pthread_mutex_unlock(&queue->lock);
+    return stats;
+}
+
+/* ---- Ending ---- */
+
+void lp_queue_abort(struct lp_queue *queue)
+{
+    if (!lp_queue_is_inherited(queue))
+        abort_for(queue, "the communicator was aborted");
+}
+
+lpcoll_result lp_queue_seize(struct lp_queue *queue)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    pthread_mutex_lock(&queue->lock);
+    lpcoll_result result = check_usable(queue);
+    if (result == LPCOLL_SUCCESS && queue->seized)
+        result = lp_fail_argument("another thread is shrinking the communicator");
+    if (result == LPCOLL_SUCCESS) {
+        queue->seized = true;
+        /* If a rank is known to be lost, that is what the others should hear. */
+        lp_monitor_check(queue->engine->monitor, INFINITY);
+        abort_and_drain(queue, "the communicator is being shrunk");
+        result = check_usable(queue); /* the lock was free meanwhile */
+    }
+    if (result == LPCOLL_SUCCESS) {
+        atomic_store(&queue->cancelled, false);
+        queue->running = true;
+        queue->runner = pthread_self();
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return result;
+}
+
+void lp_queue_release(struct lp_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->running = false;
+    if (is_drained(queue))
+        publish_failures(queue);
+    pthread_cond_signal(&queue->work);
+    pthread_cond_broadcast(&queue->finished);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+bool lp_queue_close(struct lp_queue *queue)
+{
+    if (lp_queue_is_inherited(queue))
+        return false;
+    pthread_mutex_lock(&queue->lock);
+    bool drained =
+        is_drained(queue) || abort_and_drain(queue, "the communicator was closed during a call");
+    bool closes = drained && !queue->closed;
+    queue->closed |= closes;
+    pthread_cond_signal(&queue->work);
+    pthread_mutex_unlock(&queue->lock);
+    if (closes && queue->has_worker)
+        pthread_join(queue->worker, NULL);
+    return closes;
+}
+
+void lp_queue_destroy(struct lp_queue *queue)
+{
+    pthread_cond_destroy(&queue->finished);
+    pthread_cond_destroy(&queue->work);
+    pthread_mutex_destroy(&queue->lock);
+}

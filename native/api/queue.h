@@ -1,0 +1,76 @@
+/* Runs a communicator's calls one at a time, in the order they were submitted.
+ *
+ * A blocking call that finds the queue idle runs on its caller's thread. All others run on a
+ * worker thread, which starts when it is first needed. */
+#ifndef LP_API_QUEUE_H
+#define LP_API_QUEUE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "engine/engine.h"
+#include "p2p/request.h"
+
+struct lpcoll_request {
+    TAILQ_ENTRY(lpcoll_request) link;
+    struct lp_queue *queue; /* not to be touched once the call has finished: it may be gone */
+    union {
+        struct lp_call call;
+        struct lp_letter letter;
+    };
+    _Atomic lpcoll_result result; /* LPCOLL_PENDING until then */
+    lpcoll_stats stats;           /* if it succeeded */
+    struct lp_error error;        /* if it failed */
+};
+
+TAILQ_HEAD(lp_requests, lpcoll_request);
+
+struct lp_queue {
+    struct lp_engine *engine;
+    unsigned fork_generation;
+
+    pthread_mutex_t lock;
+    pthread_cond_t work;     /* for the worker */
+    pthread_cond_t finished; /* for everyone else */
+    struct lp_requests waiting;
+    struct lp_requests failed; /* ended, but not yet told to their owners */
+    int letters;               /* unfinished */
+    bool running;
+    pthread_t runner; /* the thread that is running a call, if any is */
+    bool has_worker;
+    pthread_t worker;
+    bool closed;
+    bool seized;           /* now or earlier */
+    atomic_bool cancelled; /* an abort or a close has come since then */
+    lpcoll_stats latest;
+};
+
+void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine);
+
+/* In the child of a fork, the threads and sockets are gone, and the lock may be held for ever. */
+bool lp_queue_is_inherited(const struct lp_queue *queue);
+
+/* The request's call is initialized. Unless this fails, the request must outlive the call. */
+lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking);
+lpcoll_result lp_queue_wait(lpcoll_request *request);
+
+/* Sends and receives run elsewhere, but are awaited and aborted here. If the result is a failure,
+ * it is the calling thread's latest error. */
+lpcoll_result lp_queue_admit_letter(struct lp_queue *queue, lpcoll_request *request);
+void lp_queue_finish_letter(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result);
+
+lpcoll_stats lp_queue_latest(struct lp_queue *queue);
+
+/* Ends the communicator, and waits until no call is left. */
+void lp_queue_abort(struct lp_queue *queue);
+
+/* Aborts, and then keeps the engine for this thread until the release. It works only once. */
+lpcoll_result lp_queue_seize(struct lp_queue *queue);
+void lp_queue_release(struct lp_queue *queue);
+
+/* Refuses new calls and aborts pending ones. True for the one caller who may close the engine. */
+bool lp_queue_close(struct lp_queue *queue);
+void lp_queue_destroy(struct lp_queue *queue);
+
+#endif

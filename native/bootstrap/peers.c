@@ -1,0 +1,167 @@
+#include "bootstrap/peers.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "codec/arith.h"
+
+_Static_assert(sizeof(union lp_card) == LP_CARD_BYTES, "a card's size may never change");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
+
+static void identify_host(union lp_card *card)
+{
+    gethostname(card->host_name, sizeof card->host_name - 1);
+    char boot_id[64] = "";
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    bool has_boot_id = file && fgets(boot_id, sizeof boot_id, file);
+    if (file)
+        fclose(file);
+    struct stat network = {0};
+    stat("/proc/self/ns/net", &network);
+
+    card->machine = lp_hash_text(0, has_boot_id ? boot_id : card->host_name);
+    card->host = lp_hash_text(card->machine, card->host_name);
+    card->stack = lp_hash(card->machine, network.st_ino);
+}
+
+static lpcoll_result write_card(struct lp_roster *roster, const lpcoll_options *options,
+                                union lp_card *card)
+{
+    memset(card, 0, sizeof *card);
+    snprintf(card->version, sizeof card->version, "lpcoll %s", lpcoll_version());
+    snprintf(card->transport, sizeof card->transport, "%s", options->transport);
+    card->rank = roster->rank;
+    card->size = roster->size;
+    identify_host(card);
+    uint64_t callers_mode = lp_float_mode_enter(); /* the ranks compare its very bits */
+    lpcoll_result parsed = lp_network_parse(options->link, &card->network);
+    lp_float_mode_leave(callers_mode);
+    LP_TRY(parsed);
+
+    struct lp_secret secrets[3];
+    if (getrandom(secrets, sizeof secrets, 0) != sizeof secrets)
+        return lp_fail_errno("cannot make the job's secret");
+    card->name = secrets[0];
+    card->answer = secrets[1];
+    card->key = secrets[2];
+
+    /* A lone rank needs no network, but a mistaken option should not wait for the big run. */
+    bool has_network_option = options->network_interface || options->advertise || options->ports;
+    if (roster->size == 1 && !has_network_option && roster->fabric != LP_ONLY_INFINIBAND)
+        return LPCOLL_SUCCESS;
+    return lp_listeners_open(&roster->listeners, options, roster->fabric, &card->addresses);
+}
+
+static lpcoll_result check_card(const struct lp_roster *roster, const union lp_card *mine, int rank)
+{
+    union lp_card *card = &roster->cards[rank];
+    card->version[sizeof card->version - 1] = '\0';
+    card->transport[sizeof card->transport - 1] = '\0';
+    card->host_name[sizeof card->host_name - 1] = '\0';
+    card->problem[sizeof card->problem - 1] = '\0';
+    card->addresses.count = LP_MIN(card->addresses.count, LP_MAX_ADDRESSES);
+
+    if (strcmp(card->version, mine->version) != 0)
+        return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
+                       "ranks disagree on the version: rank %d has %s, rank %d has %s", rank,
+                       card->version, mine->rank, mine->version);
+    if (card->rank != rank || card->size != mine->size)
+        return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
+                       "expected rank %d of %d, but met a process that calls itself rank %d of %d",
+                       rank, mine->size, card->rank, card->size);
+    if (strcmp(card->transport, mine->transport) != 0)
+        return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
+                       "ranks disagree on the transport: rank %d has %s, rank %d has %s", rank,
+                       card->transport, mine->rank, mine->transport);
+    if (card->problem[0])
+        return lp_fail(LPCOLL_ERROR_PEER, rank, "rank %d on %s cannot join: %s", rank,
+                       card->host_name, card->problem);
+    const struct lp_network *theirs = &card->network;
+    if (theirs->declared != mine->network.declared ||
+        theirs->bits_per_second != mine->network.bits_per_second ||
+        theirs->round_trip != mine->network.round_trip) {
+        char links[2][64];
+        lp_network_format(theirs, links[0], sizeof links[0]);
+        lp_network_format(&mine->network, links[1], sizeof links[1]);
+        return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
+                       "ranks disagree on the link: rank %d has %s, rank %d has %s", rank, links[0],
+                       mine->rank, links[1]);
+    }
+    return LPCOLL_SUCCESS;
+}
+
+/* Whether every rank will reach this one over loopback. */
+static bool needs_only_loopback(const struct lp_roster *roster)
+{
+    const union lp_card *mine = &roster->cards[roster->rank];
+    for (int rank = 0; rank < roster->size; rank++) {
+        if (roster->cards[rank].stack != mine->stack)
+            return false;
+    }
+    struct lp_addresses routes;
+    lp_roster_routes(roster, roster->rank, &routes);
+    return routes.count > 0 && (routes.at[0].flags & LP_LOOPBACK);
+}
+
+lpcoll_result lp_roster_meet(struct lp_roster *roster, int rank, int size,
+                             const lpcoll_options *options, lpcoll_allgather_fn allgather,
+                             void *context)
+{
+    *roster = (struct lp_roster){.rank = rank, .size = size, .fabric = LP_PREFER_INFINIBAND};
+    if (strcmp(options->transport, "ipoib") == 0)
+        roster->fabric = LP_ONLY_INFINIBAND;
+    else if (strcmp(options->transport, "tcp") == 0)
+        roster->fabric = LP_AVOID_INFINIBAND;
+    roster->cards = lp_allocate((size_t)size, sizeof *roster->cards);
+    if (!roster->cards)
+        return LPCOLL_ERROR_SYSTEM;
+
+    union lp_card mine;
+    struct lp_error problem = {.code = LPCOLL_SUCCESS};
+    if (write_card(roster, options, &mine) != LPCOLL_SUCCESS) {
+        problem = *lp_error_last();
+        memcpy(mine.problem, problem.message, sizeof mine.problem - 1);
+    }
+    roster->cards[rank] = mine;
+    bool met = size == 1 || allgather(context, &mine, roster->cards, sizeof mine) == 0;
+    if (problem.code != LPCOLL_SUCCESS)
+        return lp_error_raise(&problem);
+    if (!met)
+        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "the all-gather callback failed");
+
+    for (int peer = 0; peer < size; peer++)
+        LP_TRY(check_card(roster, &mine, peer));
+    if (size == 1)
+        lp_listeners_close(&roster->listeners);
+    else if (needs_only_loopback(roster))
+        lp_listeners_keep_loopback(&roster->listeners);
+    return LPCOLL_SUCCESS;
+}
+
+void lp_roster_free(struct lp_roster *roster)
+{
+    lp_listeners_close(&roster->listeners);
+    free(roster->cards);
+    roster->cards = NULL;
+}
+
+void lp_roster_routes(const struct lp_roster *roster, int peer, struct lp_addresses *routes)
+{
+    const union lp_card *mine = &roster->cards[roster->rank];
+    const union lp_card *theirs = &roster->cards[peer];
+    lp_addresses_rank(&mine->addresses, &theirs->addresses, mine->stack == theirs->stack,
+                      roster->fabric, routes);
+}
+
+double lp_roster_crowding(const struct lp_roster *roster)
+{
+    long here = 0;
+    for (int rank = 0; rank < roster->size; rank++)
+        here += roster->cards[rank].machine == roster->cards[roster->rank].machine;
+    return (double)here / (double)sysconf(_SC_NPROCESSORS_ONLN);
+}

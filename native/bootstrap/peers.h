@@ -1,0 +1,54 @@
+/* The meeting: every rank learns who the others are, and where they listen. */
+#ifndef LP_BOOTSTRAP_PEERS_H
+#define LP_BOOTSTRAP_PEERS_H
+
+#include "bootstrap/listeners.h"
+#include "schedule/network.h"
+
+enum { LP_CARD_BYTES = 1536, LP_SECRET_BYTES = 16 };
+
+struct lp_secret {
+    unsigned char bytes[LP_SECRET_BYTES];
+};
+
+/* What a rank tells all others. Its size and its first field are the same in every release, so
+ * that ranks of different versions can meet and say so. */
+union lp_card {
+    struct {
+        char version[32];
+        int32_t rank, size;
+        char transport[16];
+        char host_name[72];
+        uint64_t machine; /* the running kernel */
+        uint64_t host;    /* the machine and the host name */
+        uint64_t stack;   /* the machine and the network namespace */
+        /* For the handshake, in order: each is shown only to one who has shown the one before. */
+        struct lp_secret name, answer, key;
+        struct lp_addresses addresses;
+        struct lp_network network;
+        char problem[512]; /* why this rank cannot take part, if it cannot */
+    };
+    char bytes[LP_CARD_BYTES];
+};
+
+struct lp_roster {
+    int rank;
+    int size;
+    enum lp_fabric fabric;
+    union lp_card *cards; /* by rank */
+    struct lp_listeners listeners;
+};
+
+/* Collective. A rank that cannot listen still takes part, so that the others learn why. */
+lpcoll_result lp_roster_meet(struct lp_roster *roster, int rank, int size,
+                             const lpcoll_options *options, lpcoll_allgather_fn allgather,
+                             void *context);
+void lp_roster_free(struct lp_roster *roster);
+
+/* The peer's addresses, in the order in which to try them. */
+void lp_roster_routes(const struct lp_roster *roster, int peer, struct lp_addresses *routes);
+
+/* The job's ranks on this machine, for each of its processors. */
+double lp_roster_crowding(const struct lp_roster *roster);
+
+#endif

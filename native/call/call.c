@@ -1,0 +1,277 @@
+#include "call/call.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "call/overlap.h"
+#include "call/workload.h"
+#include "codec/arith.h"
+
+/* What a collective's input or output is. */
+enum extent {
+    WHOLE,         /* the array, on every rank */
+    WHOLE_AT_ROOT, /* and nothing elsewhere */
+    OWN_SLICE,
+    ALL_SLICES,
+    ALL_SLICES_AT_ROOT,
+};
+
+static const struct collective {
+    const char *name;
+    enum extent input, output;
+    const struct lp_algorithm *sliced_algorithm;
+    bool reduces, has_root, ignores_default_codec;
+} collectives[] = {
+    [LP_ALLREDUCE] = {"allreduce", WHOLE, WHOLE, .reduces = true},
+    [LP_BARRIER] = {"barrier", WHOLE, WHOLE, .reduces = true},
+    [LP_REDUCE] = {"reduce", WHOLE, WHOLE_AT_ROOT, .reduces = true, .has_root = true},
+    [LP_BROADCAST] = {"broadcast", WHOLE_AT_ROOT, WHOLE, .has_root = true},
+    [LP_REDUCE_SCATTER] = {"reduce_scatter", ALL_SLICES, OWN_SLICE, &lp_reduce_scatter,
+                           .reduces = true},
+    [LP_ALLGATHER] = {"allgather", OWN_SLICE, ALL_SLICES, &lp_allgather, .reduces = false},
+    [LP_ALLTOALL] = {"alltoall", ALL_SLICES, ALL_SLICES, &lp_alltoall, .reduces = false},
+    [LP_GATHER] = {"gather", OWN_SLICE, ALL_SLICES_AT_ROOT, &lp_gather, .has_root = true,
+                   .ignores_default_codec = true},
+    [LP_SCATTER] = {"scatter", ALL_SLICES_AT_ROOT, OWN_SLICE, &lp_scatter, .has_root = true,
+                    .ignores_default_codec = true},
+};
+
+size_t lp_call_segment_count(const struct lp_arguments *arguments, int size)
+{
+    if (!collectives[arguments->collective].sliced_algorithm)
+        return arguments->array_count;
+    return (size_t)size * (arguments->collective == LP_ALLTOALL ? 2 : 1);
+}
+
+/* ---- Segments ---- */
+
+static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array, uint64_t slices,
+                                 uint64_t identity)
+{
+    struct lp_segment *segment = &call->segments[call->segment_count];
+    LP_TRY(lp_segment_init(segment, array, slices, &call->treatment));
+    segment->salt = identity;
+    segment->first_value = call->values;
+    segment->first_tile = 0;
+    if (call->segment_count++ > 0)
+        segment->first_tile =
+            segment[-1].first_tile + lp_divide_up(segment[-1].count, LP_TILE_VALUES);
+    call->values += segment->count;
+    call->lossy |= !segment->codec.exact;
+    call->aps |= segment->codec.aps;
+    return LPCOLL_SUCCESS;
+}
+
+/* The array, without the buffers that this rank does not use. */
+static lpcoll_result trim_array(const struct collective *collective, bool is_root,
+                                lpcoll_array *array)
+{
+    if (!is_root && (collective->input == WHOLE_AT_ROOT || collective->input == ALL_SLICES_AT_ROOT))
+        array->input = NULL;
+    else
+        LP_TRY(lp_check_buffer(array->input, array->count, array->dtype, "input"));
+    if (!is_root &&
+        (collective->output == WHOLE_AT_ROOT || collective->output == ALL_SLICES_AT_ROOT))
+        array->output = NULL;
+    else
+        LP_TRY(lp_check_buffer(array->output, array->count, array->dtype, "output"));
+    return LPCOLL_SUCCESS;
+}
+
+/* The part of a buffer that lies `elements` in, if there is a buffer. */
+static void *skip(const void *buffer, uint64_t elements, size_t element_bytes)
+{
+    return buffer ? (char *)buffer + elements * element_bytes : NULL;
+}
+
+static void *slice_of(const lpcoll_array *array, const void *buffer, enum extent extent, int slice,
+                      int rank)
+{
+    if (extent == OWN_SLICE)
+        return slice == rank ? (void *)buffer : NULL;
+    return skip(buffer, (uint64_t)slice * array->count, lp_dtype_info(array->dtype)->size);
+}
+
+static lpcoll_result add_slices(struct lp_call *call, const struct collective *collective,
+                                const lpcoll_array *array, int rank)
+{
+    int size = call->treatment.size;
+    for (int i = 0; i < size; i++) {
+        lpcoll_array slice = *array;
+        slice.input = slice_of(array, array->input, collective->input, i, rank);
+        slice.output = slice_of(array, array->output, collective->output, i, rank);
+        slice.residual = skip(array->residual, call->values, sizeof(float));
+        LP_TRY(add_segment(call, &slice, collective->input == OWN_SLICE ? 1 : (uint64_t)size,
+                           (uint64_t)i));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+/* First the slices to send, of which this rank's own has its output too; then those to receive. */
+static lpcoll_result add_exchange(struct lp_call *call, const struct lp_arguments *arguments,
+                                  int rank)
+{
+    const lpcoll_array *array = arguments->arrays;
+    LP_TRY(lp_check_buffer(NULL, 0, array->dtype, "input"));
+    size_t element_bytes = lp_dtype_info(array->dtype)->size;
+    int size = call->treatment.size;
+    for (int receives = 0; receives < 2; receives++) {
+        const uint64_t *counts = receives ? arguments->recv_counts : arguments->send_counts;
+        void *next = receives ? array->output : (void *)array->input;
+        for (int peer = 0; peer < size; peer++) {
+            lpcoll_array slice = *array;
+            slice.count = counts ? counts[peer] : array->count;
+            LP_TRY(lp_check_buffer(next, slice.count, array->dtype, receives ? "output" : "input"));
+            slice.input = receives ? NULL : next;
+            slice.output = receives ? next : NULL;
+            LP_TRY(add_segment(call, &slice, 1, (uint64_t)(receives ? rank : peer)));
+            next = skip(next, slice.count, element_bytes);
+        }
+    }
+    struct lp_segment *own = &call->segments[rank];
+    if (own->count != own[size].count)
+        return lp_fail_argument("send_counts and recv_counts must agree on this rank's own slice");
+    own->output = own[size].output;
+    own[size].output = NULL;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments *arguments,
+                                int rank)
+{
+    const struct collective *collective = &collectives[arguments->collective];
+    if (call->uneven)
+        return add_exchange(call, arguments, rank);
+    for (size_t i = 0; i < arguments->array_count; i++) {
+        lpcoll_array array = arguments->arrays[i];
+        LP_TRY(trim_array(collective, rank == call->root, &array));
+        LP_TRY(call->sliced ? add_slices(call, collective, &array, rank)
+                            : add_segment(call, &array, 1, i));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- The call ---- */
+
+static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_arguments *arguments,
+                                      const struct lp_context *context)
+{
+    if (call->sliced) {
+        call->algorithm = collectives[arguments->collective].sliced_algorithm;
+        return LPCOLL_SUCCESS;
+    }
+    struct lp_cargo cargo = {0};
+    for (size_t i = 0; i < call->segment_count; i++) {
+        const struct lp_segment *segment = &call->segments[i];
+        lp_cargo_add(&cargo, &segment->codec, segment->count, segment->value_bytes);
+    }
+    uint64_t bytes = (uint64_t)cargo.bytes;
+    call->algorithm = context->algorithm;
+    if (arguments->collective == LP_BROADCAST)
+        call->algorithm = lp_broadcast_choose(context->topology, bytes);
+    else if (arguments->collective == LP_REDUCE)
+        call->algorithm = lp_reduce_choose(context->topology, bytes);
+    else if (arguments->algorithm)
+        LP_TRY(lp_algorithm_find(arguments->algorithm, &call->algorithm));
+    if (!call->algorithm)
+        call->algorithm = lp_cargo_algorithm(&cargo, context->model);
+    return LPCOLL_SUCCESS;
+}
+
+static void copy_name(char *field, size_t bytes, const char *name)
+{
+    memcpy(field, name, strnlen(name, bytes - 1));
+}
+
+#define COPY_NAME(field, name) copy_name(field, sizeof(field), name)
+
+/* `segments` stand for the arrays, one each. */
+static void sign(struct lp_call *call, const struct lp_arguments *arguments,
+                 const struct lp_segment *segments, size_t arrays)
+{
+    const struct collective *collective = &collectives[arguments->collective];
+    struct lp_signature *signature = &call->signature;
+    *signature =
+        (struct lp_signature){.arrays = arrays, .root = collective->has_root ? call->root : -1};
+    COPY_NAME(signature->collective, collective->name);
+    COPY_NAME(signature->op, collective->reduces ? lp_op_name(arguments->op) : "no op");
+    COPY_NAME(signature->algorithm, call->algorithm->name);
+    if (arrays > 0) {
+        COPY_NAME(signature->dtype, lp_dtype_info(segments->dtype)->name);
+        COPY_NAME(signature->codec, segments->codec.name);
+    }
+
+    uint64_t hash = lp_hash(lp_hash(arguments->collective, arguments->op), (uint64_t)call->root);
+    uint64_t letters[sizeof signature->algorithm / sizeof(uint64_t)];
+    memcpy(letters, signature->algorithm, sizeof letters);
+    for (size_t i = 0; i < LP_LENGTH(letters); i++)
+        hash = lp_hash(hash, letters[i]);
+    for (size_t i = 0; i < arrays; i++) {
+        uint64_t count = call->uneven ? 0 : arguments->arrays[i].count;
+        hash = lp_hash(lp_hash(lp_hash(hash, count), segments[i].dtype), segments[i].codec.digest);
+        signature->count += count;
+    }
+    signature->hash = hash;
+}
+
+/* All ranks must agree on the codec that a large slice would get, though some may have none. */
+static lpcoll_result sign_exchange(struct lp_call *call, const struct lp_arguments *arguments)
+{
+    lpcoll_array large = arguments->arrays[0];
+    large.count = LP_TILE_VALUES;
+    struct lp_segment segment;
+    LP_TRY(lp_segment_init(&segment, &large, 1, &call->treatment));
+    call->aps = segment.codec.aps;
+    sign(call, arguments, &segment, 1);
+    /* A codec that is named applies to small slices too, and the same one as a default does not. */
+    if (large.codec && !segment.codec.exact) {
+        call->signature.hash = lp_hash(call->signature.hash, 1);
+    } else if (!segment.codec.exact) {
+        char *name = call->signature.codec;
+        size_t length = strlen(name);
+        snprintf(name + length, sizeof call->signature.codec - length, " by default");
+    }
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
+                           const struct lp_arguments *arguments, const struct lp_context *context)
+{
+    const struct collective *collective = &collectives[arguments->collective];
+    int size = context->topology->size;
+    if (!lp_op_name(arguments->op))
+        return lp_fail_argument("%d is not an lpcoll_op", (int)arguments->op);
+    if (arguments->array_count > 0 && !arguments->arrays)
+        return lp_fail_argument("the array of a %s may not be NULL", collective->name);
+    if (arguments->root < 0 || arguments->root >= size)
+        return lp_fail_argument("root is %d; it must be a rank, 0 to %d", arguments->root,
+                                size - 1);
+    *call = (struct lp_call){
+        .treatment = {collective->reduces, arguments->op, size,
+                      collective->ignores_default_codec ? NULL : context->codec},
+        .root = arguments->root,
+        .segments = segments,
+        .draw = context->draw,
+        .sliced = collective->sliced_algorithm != NULL,
+        .uneven = arguments->collective == LP_ALLTOALL,
+        .visit = arguments->visit,
+    };
+    LP_TRY(add_arrays(call, arguments, context->rank));
+    LP_TRY(lp_check_overlap(call));
+    LP_TRY(choose_algorithm(call, arguments, context));
+    if (call->uneven)
+        return sign_exchange(call, arguments);
+    sign(call, arguments, segments, arguments->array_count);
+    return LPCOLL_SUCCESS;
+}
+
+void lp_call_clear_residuals(const struct lp_call *call)
+{
+    for (size_t i = 0; i < call->segment_count; i++) {
+        const struct lp_segment *segment = &call->segments[i];
+        if (segment->residual)
+            memset(segment->residual, 0, segment->count * sizeof(float));
+    }
+}

@@ -1,0 +1,68 @@
+/* A call: the caller's arguments, checked and resolved into what the engine runs. */
+#ifndef LP_CALL_CALL_H
+#define LP_CALL_CALL_H
+
+#include "call/segment.h"
+#include "control/signature.h"
+#include "schedule/cost.h"
+
+enum lp_collective {
+    LP_ALLREDUCE,
+    LP_BARRIER,
+    LP_REDUCE,
+    LP_BROADCAST,
+    LP_REDUCE_SCATTER,
+    LP_ALLGATHER,
+    LP_ALLTOALL,
+    LP_GATHER,
+    LP_SCATTER,
+};
+
+struct lp_call {
+    struct lp_signature signature; /* its number is set when it starts to run */
+    const struct lp_algorithm *algorithm;
+    struct lp_treatment treatment;
+    int root; /* 0 if the collective has none */
+    struct lp_segment *segments;
+    size_t segment_count;
+    uint64_t values;
+    uint64_t draw;   /* as in lp_context */
+    bool sliced;     /* each segment is a shard of its own */
+    bool uneven;     /* a segment's count is known only to the two ranks at its ends */
+    bool lossy, aps; /* in any segment */
+    /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
+    struct lp_cuda_visit *visit;
+};
+
+/* What a call takes from its communicator. */
+struct lp_context {
+    int rank;
+    const struct lp_topology *topology;
+    const struct lp_model *model;
+    const struct lp_codec *codec;         /* NULL for exact */
+    const struct lp_algorithm *algorithm; /* NULL for auto */
+    /* If not 0, selects the random numbers in place of the call's number. With it, a run that is
+     * resumed on a new communicator rounds as it would have on the old one. */
+    uint64_t draw;
+};
+
+struct lp_arguments {
+    enum lp_collective collective;
+    const lpcoll_array *arrays;
+    size_t array_count; /* 1 if the collective has slices */
+    lpcoll_op op;
+    const char *algorithm;
+    int root;
+    const uint64_t *send_counts, *recv_counts;
+    struct lp_cuda_visit *visit;
+};
+
+size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);
+
+/* `segments` has room for that many, and must outlive the call. */
+lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
+                           const struct lp_arguments *arguments, const struct lp_context *context);
+
+void lp_call_clear_residuals(const struct lp_call *call);
+
+#endif

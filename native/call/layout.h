@@ -1,0 +1,48 @@
+/* How a call's values are cut into shards, pieces and tiles.
+ *
+ * Shards and tiles decide the bits of a lossy result. A piece is just the run of a shard's tiles
+ * that travels in one frame. */
+#ifndef LP_CALL_LAYOUT_H
+#define LP_CALL_LAYOUT_H
+
+#include "call/call.h"
+
+/* The sums of one piece's tiles fit into this, and so into a core's cache. */
+enum { LP_ACCUMULATOR_BYTES = 512 * 1024 };
+
+/* Positions are those of lp_segment.first_value and first_tile. */
+struct lp_shard {
+    uint64_t begin, end;
+    uint64_t first_tile, tiles;
+    uint64_t pieces;
+};
+
+struct lp_layout {
+    const struct lp_call *call;
+    struct lp_shard *shards;
+    uint64_t most_pieces; /* in any shard; at least 1 */
+    size_t tiles_per_piece;
+    size_t tile_sum_bytes; /* the largest tile, as wide values */
+    size_t message_bytes;  /* the largest message for one piece */
+    size_t rounded_bytes;  /* the same, from a step that is not exact */
+};
+
+/* One tile. */
+struct lp_span {
+    const struct lp_segment *segment;
+    uint64_t offset; /* in the segment */
+    size_t count;
+};
+
+/* `shards` has room for the schedule's. */
+void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const struct lp_call *call,
+                    const struct lp_schedule *schedule);
+
+/* The largest message that the step makes. */
+size_t lp_layout_capacity(const struct lp_layout *layout, const struct lp_step *step);
+
+/* False if the piece has no such tile. */
+bool lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece, size_t index,
+                    struct lp_span *span);
+
+#endif

@@ -1,0 +1,71 @@
+#include "call/overlap.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/util.h"
+
+struct extent {
+    uintptr_t begin, end;
+    bool written;
+};
+
+enum { EXTENTS_PER_SEGMENT = 3 };
+
+static int by_address(const void *a, const void *b)
+{
+    uintptr_t left = ((const struct extent *)a)->begin;
+    uintptr_t right = ((const struct extent *)b)->begin;
+    return (left > right) - (left < right);
+}
+
+static void add_extent(struct extent *extents, size_t *count, const void *memory, uint64_t bytes,
+                       bool written)
+{
+    if (memory && bytes > 0)
+        extents[(*count)++] =
+            (struct extent){(uintptr_t)memory, (uintptr_t)memory + bytes, written};
+}
+
+static bool writes_overlap(const struct lp_call *call, struct extent *extents)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < call->segment_count; i++) {
+        const struct lp_segment *segment = &call->segments[i];
+        uint64_t bytes = segment->count * segment->value_bytes;
+        add_extent(extents, &count, segment->output, bytes, true);
+        if (segment->input != segment->output)
+            add_extent(extents, &count, segment->input, bytes, false);
+        add_extent(extents, &count, segment->residual, segment->count * sizeof(float), true);
+    }
+    if (count > 1)
+        qsort(extents, count, sizeof *extents, by_address);
+
+    uintptr_t used_until = 0;
+    uintptr_t written_until = 0;
+    for (const struct extent *extent = extents; extent < extents + count; extent++) {
+        if (extent->begin < (extent->written ? used_until : written_until))
+            return true;
+        used_until = LP_MAX(used_until, extent->end);
+        if (extent->written)
+            written_until = extent->end;
+    }
+    return false;
+}
+
+lpcoll_result lp_check_overlap(const struct lp_call *call)
+{
+    struct extent few[EXTENTS_PER_SEGMENT];
+    struct extent *extents = few;
+    if (call->segment_count > 1)
+        extents = lp_allocate(call->segment_count, sizeof few);
+    if (!extents)
+        return LPCOLL_ERROR_SYSTEM;
+    bool overlap = writes_overlap(call, extents);
+    if (extents != few)
+        free(extents);
+    if (overlap)
+        return lp_fail_argument("the arrays overlap: an output must be either its own input or "
+                                "apart from every other array of the call");
+    return LPCOLL_SUCCESS;
+}

@@ -1,0 +1,135 @@
+#include "call/segment.h"
+
+#include <string.h>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "codec/arith.h"
+
+/* Smaller arrays are norms, losses and counters: a default codec leaves them exact. */
+enum { SMALLEST_LOSSY_BY_DEFAULT = 4096 };
+
+static const struct lp_codec exact_codec = {.name = "exact", .exact = true};
+
+const char *lp_op_name(lpcoll_op op)
+{
+    static const char *const names[] = {"sum", "avg", "min", "max", "prod"};
+    return (unsigned)op < LP_LENGTH(names) ? names[op] : NULL;
+}
+
+lpcoll_result lp_check_buffer(const void *buffer, uint64_t count, lpcoll_dtype dtype,
+                              const char *what)
+{
+    const struct lp_dtype_info *info = lp_dtype_info(dtype);
+    if (!info)
+        return lp_fail_argument("%d is not an lpcoll_dtype", (int)dtype);
+    if (count > (uint64_t)PTRDIFF_MAX / 16 / LPCOLL_MAX_RANKS)
+        return lp_fail_argument("a count of %llu is more than memory holds",
+                                (unsigned long long)count);
+    if (count > 0 && !buffer)
+        return lp_fail_argument("the %s may be NULL only if the count is 0", what);
+    size_t alignment = lp_dtype_info(info->value)->size;
+    if (count > 0 && (uintptr_t)buffer % alignment)
+        return lp_fail_argument("an %s of %s must be aligned to %zu bytes", what, info->name,
+                                alignment);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result check_op(const lpcoll_array *array, lpcoll_op op)
+{
+    const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
+    if (op == LPCOLL_AVG && !dtype->is_float)
+        return lp_fail_argument("op avg needs floats, not %s; use sum and divide", dtype->name);
+    if ((op == LPCOLL_MIN || op == LPCOLL_MAX) && dtype->value != array->dtype)
+        return lp_fail_argument("%s has no order, so no %s; use sum, avg or prod", dtype->name,
+                                lp_op_name(op));
+    return LPCOLL_SUCCESS;
+}
+
+/* A program names the same codec over and over, and parsing takes longer than a small call. */
+static lpcoll_result parse_codec(const char *text, struct lp_codec *codec)
+{
+    static _Thread_local char last_text[LP_CODEC_NAME_BYTES];
+    static _Thread_local struct lp_codec last_codec;
+    if (last_text[0] && strcmp(text, last_text) == 0) {
+        *codec = last_codec;
+        return LPCOLL_SUCCESS;
+    }
+    LP_TRY(lp_codec_parse(text, codec));
+    size_t length = strlen(text);
+    if (length < sizeof last_text) {
+        memcpy(last_text, text, length + 1);
+        last_codec = *codec;
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result resolve_codec(struct lp_codec *codec, const lpcoll_array *array,
+                                   uint64_t values, const struct lp_treatment *treatment)
+{
+    const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
+    const char *op = lp_op_name(treatment->op);
+    bool sums = treatment->op == LPCOLL_SUM || treatment->op == LPCOLL_AVG;
+    if (array->codec)
+        LP_TRY(parse_codec(array->codec, codec));
+    else
+        *codec = treatment->default_codec ? *treatment->default_codec : exact_codec;
+
+    if (array->residual && !treatment->reduces)
+        return lp_fail_argument("error feedback is for reductions; leave the residual NULL");
+    if (array->residual && !(dtype->is_float && sums))
+        return lp_fail_argument("error feedback needs floats and op sum or avg, not %s and %s",
+                                dtype->name, op);
+    if (array->residual && codec->tolerance > 0)
+        return lp_fail_argument("codec %s bounds the error of each call, which error feedback "
+                                "would break; use one or the other",
+                                codec->name);
+    if (array->codec && !codec->exact && !dtype->is_float)
+        return lp_fail_argument("codec %s is lossy and needs floats, not %s; use exact",
+                                codec->name, dtype->name);
+    if (array->codec && !codec->exact && !sums)
+        return lp_fail_argument("codec %s is lossy and needs op sum or avg, not %s; use exact",
+                                codec->name, op);
+    if (codec->exact || !dtype->is_float || !sums ||
+        (!array->codec && values < SMALLEST_LOSSY_BY_DEFAULT))
+        *codec = exact_codec;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_dtype plain_bits(size_t bytes)
+{
+    return (lpcoll_dtype)(LPCOLL_UINT8 + __builtin_ctzl(bytes));
+}
+
+static double headroom_for(const lpcoll_array *array, const struct lp_treatment *treatment)
+{
+    /* float16 has headroom enough in its float32 sums, and none to spare at the small end. */
+    int headroom = 1;
+    while (treatment->op == LPCOLL_AVG && array->dtype != LPCOLL_FLOAT16 &&
+           headroom < treatment->size)
+        headroom *= 2;
+    return headroom;
+}
+
+lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *array,
+                              uint64_t slices, const struct lp_treatment *treatment)
+{
+    const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
+    uint64_t count = dtype->value == array->dtype ? array->count : 2 * array->count;
+    LP_TRY(check_op(array, treatment->op));
+    LP_TRY(resolve_codec(&segment->codec, array, slices * count, treatment));
+
+    bool only_moved = !treatment->reduces && segment->codec.exact;
+    segment->input = array->input;
+    segment->output = array->output;
+    segment->residual = array->residual;
+    segment->count = count;
+    segment->dtype = array->dtype;
+    segment->value_bytes = lp_dtype_info(dtype->value)->size;
+    segment->value = only_moved ? plain_bits(segment->value_bytes) : dtype->value;
+    segment->wide = only_moved ? segment->value : dtype->wide;
+    segment->wide_bytes = lp_dtype_info(segment->wide)->size;
+    segment->headroom = headroom_for(array, treatment);
+    segment->shift = 0;
+    return LPCOLL_SUCCESS;
+}

@@ -1,0 +1,16 @@
+/* What a call's arrays and codecs amount to, for the cost model. */
+#ifndef LP_CALL_WORKLOAD_H
+#define LP_CALL_WORKLOAD_H
+
+#include "codec/codec.h"
+#include "schedule/cost.h"
+
+/* `count` values, which take `value_bytes` each where they travel exact. */
+void lp_cargo_add(struct lp_cargo *cargo, const struct lp_codec *codec, uint64_t count,
+                  size_t value_bytes);
+
+/* lp_model_choose, for a model that never changes. */
+const struct lp_algorithm *lp_cargo_algorithm(const struct lp_cargo *cargo,
+                                              const struct lp_model *model);
+
+#endif

@@ -1,0 +1,41 @@
+#include "control/backoff.h"
+
+#include <sched.h>
+
+#include "base/clock.h"
+#include "base/util.h"
+
+static const double spin_seconds = 50e-6;
+/* An answer from another processor comes sooner than this, and a yield would only delay it. */
+static const double first_yield_seconds = 3e-6;
+/* A rank that is communicating gives its processor back sooner than this; a time slice is longer.
+ */
+static const double turn_seconds = 0.5e-3;
+static const double longest_abstinence = 1.0;
+
+enum { YIELDS_IN_A_CROWD = 8, ABSTINENCE_PER_SECOND_LOST = 50 };
+
+/* False if it abstains. */
+static bool yield(struct lp_patience *patience)
+{
+    double start = lp_now();
+    if (start < patience->no_yield_until)
+        return false;
+    sched_yield();
+    double lost = lp_now() - start;
+    if (lost > turn_seconds * LP_MAX(patience->crowding, 1))
+        patience->no_yield_until =
+            start + LP_MIN(ABSTINENCE_PER_SECOND_LOST * lost, longest_abstinence);
+    return true;
+}
+
+bool lp_patience_wait(struct lp_patience *patience, double stalled_for, unsigned attempt)
+{
+    if (patience->crowding > 1) /* spinning would take the processor from a rank that has work */
+        return attempt < YIELDS_IN_A_CROWD && yield(patience);
+    if (stalled_for >= spin_seconds)
+        return false;
+    if (stalled_for >= first_yield_seconds)
+        yield(patience);
+    return true;
+}

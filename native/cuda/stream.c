@@ -1,0 +1,193 @@
+#include "cuda/stream.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+
+enum {
+    PINNED_BYTES = LP_CUDA_SLOTS * (LP_CUDA_COPY_SLOT_BYTES + LP_CUDA_LAUNCH_SLOT_BYTES),
+    /* The driver clamps this to its highest priority: other ranks are waiting for this work. */
+    URGENT = -100,
+    SCANS_AHEAD = 2,
+};
+
+static const char own_work[] = "its own copies and kernels on the GPU";
+
+/* ---- Borrowing ---- */
+
+static lpcoll_result equip_pool(struct lp_cuda_pool *pool, char *memory, size_t slot_bytes)
+{
+    for (size_t i = 0; i < LP_CUDA_SLOTS; i++) {
+        struct lp_cuda_slot *slot = &pool->slots[i];
+        slot->memory = memory + i * slot_bytes;
+        slot->taken = slot->busy = false;
+        if (!slot->event)
+            LP_TRY(lp_cu_check(lp_cu.event_create(&slot->event, LP_CU_EVENT_DISABLE_TIMING),
+                               "create an event"));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+/* Gets what the station still lacks, so one whose set-up failed can be tried again. */
+static lpcoll_result equip(struct lp_cuda_station *station)
+{
+    if (!station->stream)
+        LP_TRY(lp_cu_check(lp_cu.stream_create(&station->stream, LP_CU_STREAM_NON_BLOCKING, URGENT),
+                           "create a stream"));
+    if (!station->sums)
+        LP_TRY(lp_cu_check(lp_cu.allocate(&station->sums, LP_ACCUMULATOR_BYTES),
+                           "allocate memory for sums"));
+    void *pinned = station->copies.slots[0].memory;
+    if (!pinned)
+        LP_TRY(
+            lp_cu_check(lp_cu.allocate_pinned(&pinned, PINNED_BYTES, LP_CU_MEMHOSTALLOC_DEVICEMAP),
+                        "allocate pinned host memory"));
+    LP_TRY(equip_pool(&station->copies, pinned, LP_CUDA_COPY_SLOT_BYTES));
+    return equip_pool(&station->launches, (char *)pinned + LP_CUDA_SLOTS * LP_CUDA_COPY_SLOT_BYTES,
+                      LP_CUDA_LAUNCH_SLOT_BYTES);
+}
+
+static void shelve(struct lp_cuda_station *station)
+{
+    struct lp_cuda_device *device = station->device;
+    pthread_mutex_lock(&device->lock);
+    station->next = device->idle_stations;
+    device->idle_stations = station;
+    pthread_mutex_unlock(&device->lock);
+}
+
+lpcoll_result lp_station_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
+                                struct lp_cuda_station **station)
+{
+    pthread_mutex_lock(&device->lock);
+    struct lp_cuda_station *found = device->idle_stations;
+    if (found)
+        device->idle_stations = found->next;
+    pthread_mutex_unlock(&device->lock);
+    if (!found && !(found = calloc(1, sizeof *found)))
+        return lp_fail_errno("cannot allocate memory for a call on a GPU");
+    found->next = NULL;
+    found->device = device;
+    found->patience = patience;
+    lpcoll_result result = equip(found);
+    if (result == LPCOLL_SUCCESS)
+        *station = found;
+    else
+        shelve(found);
+    return result;
+}
+
+void lp_station_return(struct lp_cuda_station *station)
+{
+    if (lp_cuda_drain_stream(station->stream)) {
+        shelve(station);
+        return;
+    }
+    /* The device may yet write the station's memory, so nobody gets it again. */
+    lp_log(station->patience.options, LPCOLL_LOG_WARNING,
+           "GPU %d does not answer; if it ever does, it may still touch the failed call's arrays",
+           station->device->ordinal);
+    free(station);
+}
+
+lpcoll_result lp_station_finish(struct lp_cuda_station *station)
+{
+    return lp_cuda_await_stream(station->stream, station->patience, own_work);
+}
+
+/* ---- Slots ---- */
+
+lpcoll_result lp_slot_take(struct lp_cuda_station *station, struct lp_cuda_pool *pool,
+                           struct lp_cuda_slot **slot)
+{
+    do
+        *slot = &pool->slots[pool->next++ % LP_CUDA_SLOTS];
+    while ((*slot)->taken);
+    (*slot)->taken = true;
+    return lp_slot_await(station, *slot);
+}
+
+lpcoll_result lp_slot_mark(struct lp_cuda_station *station, struct lp_cuda_slot *slot)
+{
+    slot->busy = true;
+    return lp_cu_check(lp_cu.event_record(slot->event, station->stream), "record an event");
+}
+
+lpcoll_result lp_slot_await(struct lp_cuda_station *station, struct lp_cuda_slot *slot)
+{
+    if (slot->busy)
+        LP_TRY(lp_cuda_await_event(slot->event, station->patience, own_work));
+    slot->busy = false;
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- Copies ---- */
+
+lpcoll_result lp_station_copy(struct lp_cuda_station *station, void *to, const void *from,
+                              size_t bytes)
+{
+    return lp_cu_check(
+        lp_cu.copy(lp_cu_address_of(to), lp_cu_address_of(from), bytes, station->stream),
+        "copy to or from the GPU");
+}
+
+lpcoll_result lp_station_fetch(struct lp_cuda_station *station, const void *from, size_t bytes,
+                               struct lp_cuda_slot **slot)
+{
+    LP_TRY(lp_slot_take(station, &station->copies, slot));
+    LP_TRY(lp_station_copy(station, (*slot)->memory, from, bytes));
+    return lp_slot_mark(station, *slot);
+}
+
+static size_t chunk_bytes(size_t bytes, size_t chunk)
+{
+    return LP_MIN(bytes - chunk * LP_CUDA_COPY_SLOT_BYTES, (size_t)LP_CUDA_COPY_SLOT_BYTES);
+}
+
+lpcoll_result lp_station_scan(struct lp_cuda_station *station, const void *from, size_t bytes,
+                              lp_cuda_visitor *visit, void *context)
+{
+    struct lp_cuda_slot *slots[SCANS_AHEAD];
+    size_t chunks = lp_divide_up(bytes, LP_CUDA_COPY_SLOT_BYTES);
+    for (size_t seen = 0, asked = 0; seen < chunks; seen++) {
+        for (; asked < LP_MIN(seen + SCANS_AHEAD, chunks); asked++)
+            LP_TRY(lp_station_fetch(station, (const char *)from + asked * LP_CUDA_COPY_SLOT_BYTES,
+                                    chunk_bytes(bytes, asked), &slots[asked % SCANS_AHEAD]));
+        struct lp_cuda_slot *slot = slots[seen % SCANS_AHEAD];
+        LP_TRY(lp_slot_await(station, slot));
+        visit(context, slot->memory, chunk_bytes(bytes, seen));
+        lp_slot_release(slot);
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static void append(void *context, const void *chunk, size_t bytes)
+{
+    char **end = context;
+    memcpy(*end, chunk, bytes);
+    *end += bytes;
+}
+
+lpcoll_result lp_station_download(struct lp_cuda_station *station, void *to, const void *from,
+                                  size_t bytes)
+{
+    char *end = to;
+    return lp_station_scan(station, from, bytes, append, &end);
+}
+
+lpcoll_result lp_station_upload(struct lp_cuda_station *station, void *to, const void *from,
+                                size_t bytes)
+{
+    for (size_t chunk = 0; chunk < lp_divide_up(bytes, LP_CUDA_COPY_SLOT_BYTES); chunk++) {
+        size_t offset = chunk * LP_CUDA_COPY_SLOT_BYTES;
+        struct lp_cuda_slot *slot = NULL;
+        LP_TRY(lp_slot_take(station, &station->copies, &slot));
+        memcpy(slot->memory, (const char *)from + offset, chunk_bytes(bytes, chunk));
+        LP_TRY(
+            lp_station_copy(station, (char *)to + offset, slot->memory, chunk_bytes(bytes, chunk)));
+        LP_TRY(lp_slot_mark(station, slot));
+        lp_slot_release(slot);
+    }
+    return LPCOLL_SUCCESS;
+}

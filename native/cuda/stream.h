@@ -1,0 +1,86 @@
+/* A stream and a fixed pool of pinned memory, which one thread at a time borrows from a device.
+ * All functions need the device's context. */
+#ifndef LP_CUDA_STREAM_H
+#define LP_CUDA_STREAM_H
+
+#include "cuda/device.h"
+#include "cuda/wait.h"
+#include "reduce/task.h"
+
+enum {
+    LP_CUDA_SLOTS = 16,
+    LP_CUDA_COPY_SLOT_BYTES = 2 * LP_ACCUMULATOR_BYTES, /* a piece's values and residuals */
+    LP_CUDA_LAUNCH_SLOT_BYTES = 384 * 1024,
+    LP_CUDA_MOST_TILES = LP_ACCUMULATOR_BYTES / 64, /* in a piece */
+};
+
+struct lp_cuda_slot {
+    char *memory;
+    lp_cu_event event;
+    bool taken; /* by the host */
+    bool busy;  /* the stream may be using it, until the event */
+};
+
+struct lp_cuda_pool {
+    struct lp_cuda_slot slots[LP_CUDA_SLOTS];
+    unsigned next;
+};
+
+struct lp_cuda_station {
+    struct lp_cuda_station *next; /* in the list of whoever holds it */
+    struct lp_cuda_device *device;
+    struct lp_cuda_patience patience;
+    lp_cu_stream stream;
+    struct lp_cuda_pool copies, launches;
+    lp_cu_address sums; /* LP_ACCUMULATOR_BYTES on the device */
+    /* Room for the tasks of a piece, and for its two parts. */
+    struct lp_task tasks[LP_CUDA_MOST_TILES];
+    struct lp_task offloaded[LP_CUDA_MOST_TILES], staged[LP_CUDA_MOST_TILES];
+};
+
+lpcoll_result lp_station_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
+                                struct lp_cuda_station **station);
+
+/* Waits for whatever is left on the stream, also after a failure, and records no error. */
+void lp_station_return(struct lp_cuda_station *station);
+
+/* Waits for all that has been queued. */
+lpcoll_result lp_station_finish(struct lp_cuda_station *station);
+
+/* ---- Slots ---- */
+
+/* Takes the next slot in turn, once the stream is done with it. Not all may be taken. */
+lpcoll_result lp_slot_take(struct lp_cuda_station *station, struct lp_cuda_pool *pool,
+                           struct lp_cuda_slot **slot);
+
+/* Notes that the work queued so far uses the slot; the other waits for that work. */
+lpcoll_result lp_slot_mark(struct lp_cuda_station *station, struct lp_cuda_slot *slot);
+lpcoll_result lp_slot_await(struct lp_cuda_station *station, struct lp_cuda_slot *slot);
+
+static inline void lp_slot_release(struct lp_cuda_slot *slot)
+{
+    slot->taken = false;
+}
+
+/* ---- Copies ---- */
+
+/* Queues one between a slot and the device, or within the device. */
+lpcoll_result lp_station_copy(struct lp_cuda_station *station, void *to, const void *from,
+                              size_t bytes);
+
+/* Takes a slot, and queues a copy of the device's bytes into it. */
+lpcoll_result lp_station_fetch(struct lp_cuda_station *station, const void *from, size_t bytes,
+                               struct lp_cuda_slot **slot);
+
+/* Shows the device's bytes to `visit`, a slot at a time and in order, while later ones travel. */
+typedef void lp_cuda_visitor(void *context, const void *chunk, size_t bytes);
+lpcoll_result lp_station_scan(struct lp_cuda_station *station, const void *from, size_t bytes,
+                              lp_cuda_visitor *visit, void *context);
+
+/* To and from any host memory, which is free again on return. An upload may still be on its way. */
+lpcoll_result lp_station_download(struct lp_cuda_station *station, void *to, const void *from,
+                                  size_t bytes);
+lpcoll_result lp_station_upload(struct lp_cuda_station *station, void *to, const void *from,
+                                size_t bytes);
+
+#endif

@@ -1,0 +1,93 @@
+#include "engine/log.h"
+
+#include <inttypes.h>
+#include <netdb.h>
+#include <string.h>
+
+#include "base/log.h"
+
+void lp_journal_addresses(const struct lp_engine *engine)
+{
+    const struct lp_roster *roster = &engine->roster;
+    const union lp_card *card = &roster->cards[engine->rank];
+    char list[LP_MAX_ADDRESSES * (LP_ADDRESS_TEXT_BYTES + 1)] = " none";
+    char *end = list;
+    for (uint32_t i = 0; i < card->addresses.count; i++) {
+        *end++ = ' ';
+        lp_address_format(&card->addresses.at[i], end);
+        end += strlen(end);
+    }
+    lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d of %d on %s announces these addresses:%s",
+           engine->rank, roster->size, card->host_name, list);
+}
+
+void lp_journal_threads(const struct lp_engine *engine)
+{
+    int threads = lp_team_threads(engine->memory.team);
+    if (threads < LP_MIN(engine->options.threads, LP_MOST_THREADS))
+        lp_log(
+            &engine->options, engine->rank == 0 ? LPCOLL_LOG_WARNING : LPCOLL_LOG_INFO,
+            "threads is %d, but rank %d may run on only %d of the processors; to give it more, use "
+            "mpirun --bind-to none or srun --cpus-per-task",
+            engine->options.threads, engine->rank, threads);
+}
+
+static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level level)
+{
+    const struct lp_link *link = &engine->links.to[peer];
+    struct sockaddr_storage remote;
+    socklen_t length = sizeof remote;
+    char address[NI_MAXHOST] = "an unknown address";
+    if (getpeername(link->fd, (struct sockaddr *)&remote, &length) == 0)
+        getnameinfo((struct sockaddr *)&remote, length, address, sizeof address, NULL, 0,
+                    NI_NUMERICHOST);
+
+    const char *why = link->passed_over ? link->passed_over : "";
+    bool named = strcmp(engine->options.transport, "auto") != 0;
+    lp_log(&engine->options, level, "rank %d reaches rank %d on %s (%s) over %s, %s%.*s",
+           engine->rank, peer, engine->roster.cards[peer].host_name, address,
+           lp_transport_names(link->kind),
+           named  ? "as asked"
+           : *why ? "the best that works:\n"
+                  : "the first choice",
+           (int)strlen(why) - (*why != '\0'), why);
+}
+
+static void log_totals(const struct lp_engine *engine, unsigned kinds)
+{
+    for (unsigned kind = 1; kind <= kinds; kind *= 2) {
+        int peers = 0;
+        for (int peer = 0; peer < engine->links.size; peer++)
+            peers += engine->links.to[peer].kind == kind;
+        if (kinds & kind)
+            lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d reaches %d of its peers over %s",
+                   engine->rank, peers, lp_transport_names(kind));
+    }
+}
+
+void lp_journal_links(struct lp_engine *engine, const int *peers, int count)
+{
+    unsigned kinds = 0;
+    for (int i = 0; i < count; i++) {
+        unsigned kind = engine->links.to[peers[i]].kind;
+        lpcoll_log_level level = engine->kinds_logged & kind ? LPCOLL_LOG_DEBUG : LPCOLL_LOG_INFO;
+        if (level <= engine->options.log_level)
+            log_link(engine, peers[i], level);
+        engine->kinds_logged |= kind;
+        kinds |= kind;
+    }
+    log_totals(engine, kinds);
+}
+
+void lp_journal_call(struct lp_engine *engine, const struct lp_signature *signature)
+{
+    for (unsigned i = 0; i < LP_MIN(engine->calls_logged, LP_CALLS_LOGGED_KEPT); i++) {
+        if (engine->logged_hashes[i] == signature->hash)
+            return;
+    }
+    engine->logged_hashes[engine->calls_logged++ % LP_CALLS_LOGGED_KEPT] = signature->hash;
+    char call[256];
+    lp_signature_describe(signature, call, sizeof call);
+    lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d, call %" PRIu64 ": %s", engine->rank,
+           signature->call, call);
+}

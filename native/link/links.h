@@ -1,0 +1,65 @@
+/* Which transport carries the frames of each pair of ranks, and how the pair comes to agree.
+ *
+ * A pair connects when it is first wanted. Nothing here blocks, so no pair holds up another, and
+ * others may have frames under way meanwhile. Collectives have one set of links, and mail another.
+ */
+#ifndef LP_LINK_LINKS_H
+#define LP_LINK_LINKS_H
+
+#include "control/monitor.h"
+#include "transport/table.h"
+
+enum lp_link_state {
+    LP_LINK_UNUSED,
+    LP_LINK_WANTED, /* it waits for its socket */
+    LP_LINK_TALKING,
+    LP_LINK_READY,
+    LP_LINK_GONE, /* the peer has left, and all that it sent has been received */
+};
+
+struct lp_link {
+    struct lp_transport *transport; /* NULL until it is ready */
+    unsigned kind;                  /* one bit, for lp_transport_names */
+    enum lp_link_state state;
+    int fd;               /* the pair's socket, once it is talking; the monitor's */
+    struct lp_talk *talk; /* while it is talking */
+    char *passed_over;    /* why not the better transports, a line for each; or NULL */
+};
+
+struct lp_links {
+    int size;
+    struct lp_link *to;                                  /* by peer */
+    struct lp_transport *transports[LP_TRANSPORT_COUNT]; /* those that are open */
+    int transport_count;
+
+    const struct lp_roster *roster;
+    struct lp_monitor *monitor;
+    enum lp_channel channel;
+    struct lp_transport_config config;
+    int first_kind, last_kind; /* to try */
+    unsigned kinds_used;
+    int talks;
+    char *unavailable[LP_TRANSPORT_COUNT]; /* why a kind did not open for these talks; or NULL */
+};
+
+/* The pointers must outlive the links. Close them even after a failure. */
+lpcoll_result lp_links_init(struct lp_links *links, const struct lp_roster *roster,
+                            const int *host_of, struct lp_monitor *monitor,
+                            enum lp_channel channel);
+void lp_links_close(struct lp_links *links);
+
+/* Starts connecting, unless the pair has. On the data channel, both ends must ask. */
+lpcoll_result lp_links_want(struct lp_links *links, int peer);
+
+/* Takes a link that is not ready one step on, if it can, and then sets *progressed. */
+lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progressed);
+
+/* progress() on every transport. The failure of a link that is only being tried is left to its
+ * talk. */
+lpcoll_result lp_links_progress(struct lp_links *links);
+
+/* Appends what the talks wait for, at most two events each. Arm, advance, sleep and disarm. */
+lpcoll_result lp_links_arm(struct lp_links *links, struct pollfd *events, size_t *count);
+void lp_links_disarm(struct lp_links *links);
+
+#endif

@@ -1,0 +1,128 @@
+/* The arithmetic of a step, for one tile: decode, add, encode and store while it is in cache.
+ *
+ * The tasks of a piece share no memory that they write, so they may run in any order, or at once.
+ */
+#ifndef LP_REDUCE_TASK_H
+#define LP_REDUCE_TASK_H
+
+#include "call/layout.h"
+#include "reduce/message.h"
+
+enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
+
+/* One for each thread. Nothing in it lasts from one task to the next. */
+struct lp_scratch {
+    _Alignas(64) char values[LP_WIDE_TILE_BYTES];
+    char term[LP_WIDE_TILE_BYTES];
+    char codec[LP_CODEC_SCRATCH_BYTES];
+};
+
+/* Replaces wide addition, for the simulator's study of narrow accumulators. */
+struct lp_adder {
+    /* sum = left + term. `left` is NULL or the rank's own input if `first`, and `sum` if not.
+     * `offset` is where the tile's sum lies among those of its piece. */
+    void (*add)(struct lp_adder *self, const struct lp_codec *codec, const struct lp_tile *tile,
+                size_t offset, bool first, const void *left, const void *term, void *sum);
+};
+
+struct lp_bytes {
+    const void *data;
+    size_t size;
+};
+
+/* What the tasks of a piece have in common, at one source of a step. */
+struct lp_work {
+    const struct lp_call *call;
+    const struct lp_schedule *schedule;
+    const struct lp_step *step;
+    bool first, last;               /* of the step's sources; both, if it has none */
+    const struct lp_message *heard; /* the header of that source's message */
+    uint32_t stream;                /* of the message being made */
+    char *sums;                     /* these last from one source to the next */
+    struct lp_adder *adder;         /* or NULL */
+};
+
+struct lp_task {
+    struct lp_span span;
+    const char *input; /* where its tile lies; each may be NULL, as in its segment */
+    char *output;
+    float *residual;
+    size_t sum_offset;     /* among the sums of its piece */
+    struct lp_bytes heard; /* its payload from the source */
+    void *made;            /* where its own payload goes, or NULL */
+
+    /* The outcome; zero at first. */
+    bool malformed; /* the payload that was heard */
+    size_t made_bytes;
+    double squared_error, squared_norm;
+};
+
+/* Tells the random numbers of one rounding of a shard from those of the others. */
+static inline uint32_t lp_step_stream(const struct lp_step *step)
+{
+    return (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author;
+}
+
+/* A result that is rounded is encoded even if it goes nowhere. */
+static inline bool lp_step_makes_message(const struct lp_step *step)
+{
+    return step->target_count > 0 || step->kept || (step->role == LP_RESULT && !step->exact);
+}
+
+/* Sets what follows from the step and the number of its source. */
+static inline struct lp_work lp_work_for(const struct lp_call *call,
+                                         const struct lp_schedule *schedule,
+                                         const struct lp_step *step, int source)
+{
+    return (struct lp_work){
+        .call = call,
+        .schedule = schedule,
+        .step = step,
+        .first = source == 0,
+        .last = source + 1 >= step->source_count,
+        .stream = lp_step_stream(step),
+    };
+}
+
+static inline struct lp_task lp_task_for(struct lp_span span, size_t sum_offset)
+{
+    const struct lp_segment *segment = span.segment;
+    size_t skipped = span.offset * segment->value_bytes;
+    return (struct lp_task){
+        .span = span,
+        .input = segment->input ? segment->input + skipped : NULL,
+        .output = segment->output ? segment->output + skipped : NULL,
+        .residual = segment->residual ? segment->residual + span.offset : NULL,
+        .sum_offset = sum_offset,
+    };
+}
+
+void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scratch *scratch);
+
+/* The largest payload that the task makes. */
+size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task);
+
+/* For a source's message that is malformed. */
+lpcoll_result lp_refuse_frame(int peer);
+
+/* ---- The rules that a GPU's kernels follow too ---- */
+
+/* As in lp_tile. */
+uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uint32_t stream);
+
+/* What the step's rounding errors count in the residual; 0 if this rank keeps none. */
+double lp_residual_factor(const struct lp_work *work, const struct lp_segment *segment);
+
+/* Results beyond float16's range saturate up to this magnitude; 0 if none do. */
+float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment);
+
+/* Then a partial that is not rounded loses nothing in the array's own type. */
+static inline bool lp_sends_only_input(const struct lp_work *work, const struct lp_segment *segment)
+{
+    return work->step->source_count == 0 && !segment->residual;
+}
+
+/* What a finished sum is divided by. */
+double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment);
+
+#endif

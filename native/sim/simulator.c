@@ -1,0 +1,247 @@
+/* With no links to wait for, a piece is taken through all the steps on its shard, stage by stage.
+ */
+#include "sim/simulator.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "codec/arith.h"
+#include "engine/wire.h"
+#include "reduce/prepass.h"
+#include "sim/narrow_adder.h"
+
+/* A rank's message from one stage is read in the next, while the rank may make another. */
+enum { BANKS = 2 };
+
+struct rank {
+    struct lp_call call;
+    struct lp_schedule schedule;
+    struct lp_layout layout;
+    struct lp_reducer reducer;
+    void *buffers[BANKS];
+    struct lp_bytes sent[BANKS];
+};
+
+struct turn {
+    struct rank *rank;
+    const struct lp_step *step;
+};
+
+struct simulation {
+    struct lp_topology topology;
+    struct lp_model model;
+    struct rank *ranks;
+    struct lp_segment *segments;
+    struct lp_shard *shards;
+    struct lp_reducer_memory *workspace;
+    struct lp_adder *adder;
+    struct turn *turns; /* all steps, by shard and then by stage */
+    size_t turn_count;
+    struct lp_traffic traffic;
+};
+
+static lpcoll_result make_calls(struct simulation *simulation, struct lp_arguments arguments,
+                                uint64_t number)
+{
+    const struct lp_signature *first = &simulation->ranks[0].call.signature;
+    for (int i = 0; i < simulation->topology.size; i++) {
+        struct lp_call *call = &simulation->ranks[i].call;
+        LP_TRY(lp_call_init(
+            call, simulation->segments + (size_t)i * arguments.array_count, &arguments,
+            &(struct lp_context){i, &simulation->topology, .model = &simulation->model}));
+        call->signature.call = number + 1;
+        arguments.arrays += arguments.array_count;
+        if (call->signature.hash != first->hash) {
+            char contrast[LP_MESSAGE_BYTES];
+            lp_signature_contrast(i, &call->signature, 0, first, contrast, sizeof contrast);
+            return lp_fail_argument("%s", contrast);
+        }
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result agree_on_shifts(struct simulation *simulation)
+{
+    int32_t *exponents = lp_aps_exponents(&simulation->ranks[0].call);
+    if (!exponents)
+        return LPCOLL_ERROR_SYSTEM;
+    for (int i = 0; i < simulation->topology.size; i++)
+        lp_aps_propose(&simulation->ranks[i].call, simulation->workspace, exponents);
+    for (int i = 0; i < simulation->topology.size; i++)
+        lp_aps_apply(&simulation->ranks[i].call, exponents);
+    free(exponents);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result prepare_rank(struct simulation *simulation, int index)
+{
+    struct rank *rank = &simulation->ranks[index];
+    LP_TRY(
+        lp_schedule_build(&rank->schedule, rank->call.algorithm, &simulation->topology, index, 0));
+    if (!simulation->shards)
+        simulation->shards =
+            lp_allocate((size_t)rank->schedule.shard_count, sizeof(struct lp_shard));
+    if (!simulation->shards)
+        return LPCOLL_ERROR_SYSTEM;
+    lp_layout_init(&rank->layout, simulation->shards, &rank->call, &rank->schedule);
+    rank->reducer = (struct lp_reducer){.layout = &rank->layout,
+                                        .schedule = &rank->schedule,
+                                        .workspace = simulation->workspace,
+                                        .adder = simulation->adder};
+    for (int bank = 0; bank < BANKS; bank++) {
+        rank->buffers[bank] = malloc(rank->layout.message_bytes);
+        if (!rank->buffers[bank])
+            return lp_fail_errno("cannot simulate so many ranks");
+    }
+    simulation->turn_count += (size_t)rank->schedule.step_count;
+    return LPCOLL_SUCCESS;
+}
+
+static int by_shard_and_stage(const void *a, const void *b)
+{
+    const struct lp_step *left = ((const struct turn *)a)->step;
+    const struct lp_step *right = ((const struct turn *)b)->step;
+    return left->shard != right->shard ? left->shard - right->shard : left->stage - right->stage;
+}
+
+static lpcoll_result order_turns(struct simulation *simulation)
+{
+    struct turn *turn = simulation->turns = lp_allocate(simulation->turn_count, sizeof *turn);
+    if (!turn)
+        return LPCOLL_ERROR_SYSTEM;
+    for (int i = 0; i < simulation->topology.size; i++) {
+        struct rank *rank = &simulation->ranks[i];
+        for (int step = 0; step < rank->schedule.step_count; step++)
+            *turn++ = (struct turn){rank, &rank->schedule.steps[step]};
+    }
+    qsort(simulation->turns, simulation->turn_count, sizeof *turn, by_shard_and_stage);
+    return LPCOLL_SUCCESS;
+}
+
+static struct lp_bytes message_for(const struct simulation *simulation, struct turn turn,
+                                   int source)
+{
+    if (turn.step->source_count == 0)
+        return (struct lp_bytes){NULL, 0};
+    int sender = lp_step_source(&turn.rank->schedule, turn.step, source);
+    return simulation->ranks[sender].sent[(turn.step->stage - 1) % BANKS];
+}
+
+static lpcoll_result take_turn(struct simulation *simulation, struct turn turn, uint64_t piece)
+{
+    const struct lp_step *step = turn.step;
+    const struct lp_schedule *schedule = &turn.rank->schedule;
+    struct lp_bytes *sent = &turn.rank->sent[step->stage % BANKS];
+    if (step->role == LP_RELAY) { /* the result is in the one output already */
+        *sent = message_for(simulation, turn, 0);
+    } else {
+        void *made = lp_step_makes_message(step) ? turn.rank->buffers[step->stage % BANKS] : NULL;
+        sent->data = made;
+        for (int source = 0; source < LP_MAX(step->source_count, 1); source++)
+            LP_TRY(lp_reducer_run(&turn.rank->reducer, step, piece, source,
+                                  message_for(simulation, turn, source), made, &sent->size));
+    }
+    const int *host_of = simulation->topology.host_of;
+    for (int target = 0; target < step->target_count; target++)
+        lp_traffic_count(&simulation->traffic, sent->data, sent->size,
+                         host_of[lp_step_target(schedule, step, target)] !=
+                             host_of[schedule->rank]);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result take_turns(struct simulation *simulation)
+{
+    const struct turn *turns = simulation->turns;
+    for (size_t first = 0, end = 0; first < simulation->turn_count; first = end) {
+        int shard = turns[first].step->shard;
+        while (end < simulation->turn_count && turns[end].step->shard == shard)
+            end++;
+        for (uint64_t piece = 0; piece < simulation->shards[shard].pieces; piece++) {
+            for (size_t i = first; i < end; i++)
+                LP_TRY(take_turn(simulation, turns[i], piece));
+        }
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_stats summarize(const struct simulation *simulation, uint64_t call)
+{
+    double squared_error = 0;
+    double squared_norm = 0;
+    for (int i = 0; i < simulation->topology.size; i++) {
+        squared_error += simulation->ranks[i].reducer.squared_error;
+        squared_norm += simulation->ranks[i].reducer.squared_norm;
+    }
+    uint64_t bytes = simulation->traffic.bytes / (uint64_t)simulation->topology.size;
+    return (lpcoll_stats){
+        .size = sizeof(lpcoll_stats),
+        .algorithm = simulation->ranks[0].call.algorithm->name,
+        .transport = "none",
+        .bytes_sent = bytes,
+        .bits_per_value = lp_traffic_bits_per_value(&simulation->traffic),
+        .relative_error = lp_relative_error(squared_error, squared_norm),
+        .calls = call + 1,
+        .total_bytes_sent = bytes,
+    };
+}
+
+static lpcoll_result run(struct simulation *simulation, struct lp_arguments arguments,
+                         uint64_t call)
+{
+    size_t size = (size_t)simulation->topology.size;
+    simulation->ranks = lp_allocate(size, sizeof *simulation->ranks);
+    simulation->segments = lp_allocate(size * arguments.array_count, sizeof(struct lp_segment));
+    simulation->workspace = lp_allocate(1, sizeof *simulation->workspace);
+    if (!simulation->ranks || !simulation->segments || !simulation->workspace)
+        return LPCOLL_ERROR_SYSTEM;
+    LP_TRY(make_calls(simulation, arguments, call));
+    if (simulation->ranks[0].call.aps)
+        LP_TRY(agree_on_shifts(simulation));
+    for (int i = 0; i < simulation->topology.size; i++)
+        LP_TRY(prepare_rank(simulation, i));
+    LP_TRY(order_turns(simulation));
+    return take_turns(simulation);
+}
+
+static void clean_up(struct simulation *simulation)
+{
+    for (int i = 0; simulation->ranks && i < simulation->topology.size; i++) {
+        lp_schedule_free(&simulation->ranks[i].schedule);
+        for (int bank = 0; bank < BANKS; bank++)
+            free(simulation->ranks[i].buffers[bank]);
+    }
+    free(simulation->ranks);
+    free(simulation->segments);
+    free(simulation->shards);
+    free(simulation->workspace);
+    free(simulation->adder);
+    free(simulation->turns);
+    lp_topology_free(&simulation->topology);
+}
+
+lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int size,
+                          const uint64_t *host_ids, const char *link, lpcoll_op op,
+                          const char *algorithm, uint64_t call, const char *accumulate,
+                          lpcoll_stats *stats)
+{
+    if (size < 1 || size > LP_MAX_SIMULATED_RANKS)
+        return lp_fail_argument("cannot simulate %d ranks; give inputs for 1 to %d", size,
+                                LP_MAX_SIMULATED_RANKS);
+    struct simulation simulation = {0};
+    uint64_t callers_mode = lp_float_mode_enter();
+    lpcoll_result result = lp_narrow_adder_create(accumulate, &simulation.adder);
+    if (result == LPCOLL_SUCCESS)
+        result = lp_topology_init(&simulation.topology, size, host_ids);
+    if (result == LPCOLL_SUCCESS)
+        result = lp_model_init(&simulation.model, &simulation.topology, link);
+    if (result == LPCOLL_SUCCESS)
+        result = run(
+            &simulation,
+            (struct lp_arguments){LP_ALLREDUCE, arrays, array_count, op, .algorithm = algorithm},
+            call);
+    if (result == LPCOLL_SUCCESS)
+        *stats = summarize(&simulation, call);
+    lp_float_mode_leave(callers_mode);
+    clean_up(&simulation);
+    return result;
+}
