@@ -30,6 +30,6 @@ class _Plugins(dict[str, Any]):
 
 
 def _create_group(description: Any, pg_options: Any) -> Any:
-    from lpcoll.torch._backend import create_group
+    from lpcoll.torch._backend.process_group import create_group
 
     return create_group(description, pg_options)

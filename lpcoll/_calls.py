@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll import _arrays
-from lpcoll._arrays import AnyArray
+from lpcoll._arrays import views as _arrays
+from lpcoll._arrays.views import AnyArray
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle, c_string

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll import _arrays
+from lpcoll._arrays import views as _arrays
+from lpcoll._arrays.cuda.array import DeviceArray
+from lpcoll._arrays.cuda.quantize import quantize_on_gpu
 from lpcoll._errors import check
-from lpcoll.cuda._array import DeviceArray
-from lpcoll.cuda._quantize import quantize_on_gpu
 
 _NAME_BYTES = 256
 _KINDS: dict[type, str] = {

@@ -9,8 +9,10 @@ from typing import Any
 from _lpcoll import allreduce_in_place, ffi, lib
 from numpy import ndarray
 
-from lpcoll import _calls, _launcher, _meeting
-from lpcoll._arrays import _NUMPY_DTYPES
+from lpcoll import _calls
+from lpcoll._arrays.views import _NUMPY_DTYPES
+from lpcoll._bootstrap import launcher as _launcher
+from lpcoll._bootstrap import rendezvous as _meeting
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle, c_string, check, checked_timeout, interrupts

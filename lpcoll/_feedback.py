@@ -9,10 +9,10 @@ import numpy as np
 from _lpcoll import lib
 from numpy.typing import NDArray
 
-from lpcoll import _arrays
-from lpcoll.cuda import _memory
-from lpcoll.cuda._array import DeviceArray, empty
-from lpcoll.cuda._visit import Visit
+from lpcoll._arrays import views as _arrays
+from lpcoll._arrays.cuda import memory as _memory
+from lpcoll._arrays.cuda.array import DeviceArray, empty
+from lpcoll._arrays.cuda.device_op import Visit
 
 Residual = NDArray[np.float32] | DeviceArray
 

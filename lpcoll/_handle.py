@@ -11,8 +11,8 @@ from typing import Any
 
 from _lpcoll import ffi, lib
 
+from lpcoll._bootstrap.rendezvous import Meeting
 from lpcoll._errors import Error, last_error
-from lpcoll._meeting import Meeting
 
 logger = logging.getLogger("lpcoll")
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll import _arrays
-from lpcoll._arrays import AnyArray, Array
+from lpcoll._arrays import views as _arrays
+from lpcoll._arrays.cuda.array import DeviceArray
+from lpcoll._arrays.cuda.device_op import Visit
+from lpcoll._arrays.views import AnyArray, Array
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback, Residual
-from lpcoll.cuda._array import DeviceArray
-from lpcoll.cuda._visit import Visit
 
 Codecs = str | Codec | Sequence[str | Codec | None] | None
 Feedback = ErrorFeedback | Sequence[ErrorFeedback | None] | None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll import _arrays
+from lpcoll._arrays import views as _arrays
 from lpcoll._handle import c_string
 from lpcoll._operands import Codecs, Feedback, Operands, is_list, one_each, op_code
 from lpcoll._request import read_stats

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from lpcoll._codec import Codec
 from lpcoll.torch import HookState, HookStats, compress
-from lpcoll.torch._policy import checked_codec
+from lpcoll.torch._common.policy import checked_codec
 
 Directory = str | os.PathLike[str]
 

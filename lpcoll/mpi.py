@@ -12,11 +12,11 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from lpcoll import _arrays
+from lpcoll._arrays import views as _arrays
+from lpcoll._arrays.cuda.array import DeviceArray
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request, Stats
-from lpcoll.cuda._array import DeviceArray
 
 __all__ = ["wrap"]
 

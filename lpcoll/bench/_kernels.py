@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import lpcoll
+from lpcoll._arrays.cuda.timing import time_kernels
 from lpcoll.bench import _memory, _output
 from lpcoll.bench._flags import (
     Parser,
@@ -11,7 +12,6 @@ from lpcoll.bench._flags import (
     parse_size,
     whole_number,
 )
-from lpcoll.cuda._timing import time_kernels
 
 
 @dataclass(frozen=True)

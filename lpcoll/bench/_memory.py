@@ -6,9 +6,9 @@ import numpy as np
 from _lpcoll import lib
 
 import lpcoll
+from lpcoll._arrays.cuda import memory as cuda
 from lpcoll.bench._flags import UsageError
 from lpcoll.bench._inputs import Floats
-from lpcoll.cuda import _memory as cuda
 
 
 class HostMemory:

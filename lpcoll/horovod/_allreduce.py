@@ -9,7 +9,7 @@ import torch
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll.horovod import _job
-from lpcoll.torch._cuda import workplace
+from lpcoll.torch._common.cuda import workplace
 
 _communicators: dict[tuple[int, ...], Communicator] = {}
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import horovod.torch as hvd
 import torch
 
-from lpcoll import _meeting
+from lpcoll._bootstrap import rendezvous as _meeting
 from lpcoll._communicator import Communicator
 from lpcoll._errors import TimeoutError
 

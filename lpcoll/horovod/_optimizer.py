@@ -12,9 +12,9 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
 from lpcoll.horovod import _buckets, _job
-from lpcoll.torch._cuda import workplace
-from lpcoll.torch._policy import checked_codec
-from lpcoll.torch._residuals import Residuals
+from lpcoll.torch._common.cuda import workplace
+from lpcoll.torch._common.policy import checked_codec
+from lpcoll.torch._common.residuals import Residuals
 
 _STATE_KEY = "lpcoll"
 

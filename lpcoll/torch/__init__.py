@@ -2,13 +2,13 @@
 
 import _lpcoll_torch
 from lpcoll.torch._averager import Averager
-from lpcoll.torch._compress import compress
-from lpcoll.torch._ddp import hook
-from lpcoll.torch._layers import emulate
-from lpcoll.torch._quantizer import Quantizer
-from lpcoll.torch._ranks import EmulatedRanks
-from lpcoll.torch._state import HookState
-from lpcoll.torch._tally import HookStats
+from lpcoll.torch._emulation.layers import emulate
+from lpcoll.torch._emulation.quantizer import Quantizer
+from lpcoll.torch._emulation.ranks import EmulatedRanks
+from lpcoll.torch._hooks.compress import compress
+from lpcoll.torch._hooks.counters import HookStats
+from lpcoll.torch._hooks.ddp import hook
+from lpcoll.torch._hooks.state import HookState
 
 __all__ = [
     "Averager",

@@ -12,8 +12,8 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Stats
 from lpcoll.torch import _groups
-from lpcoll.torch._policy import checked_codec
-from lpcoll.torch._residuals import Residuals, check_state, checked_tensors
+from lpcoll.torch._common.policy import checked_codec
+from lpcoll.torch._common.residuals import Residuals, check_state, checked_tensors
 
 _FORMAT_VERSION = 1
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lpcoll._bootstrap.rendezvous import Meeting
 from lpcoll._communicator import Communicator
-from lpcoll._meeting import Meeting
-from lpcoll.torch import _cuda
-from lpcoll.torch._backend import ProcessGroup
+from lpcoll.torch._backend.process_group import ProcessGroup
+from lpcoll.torch._common import cuda as _cuda
 
 
 def connect(

@@ -26,7 +26,7 @@ import numpy as np
 from _lpcoll import ffi
 
 import lpcoll
-from lpcoll.cuda._memory import device_count
+from lpcoll._arrays.cuda.memory import device_count
 
 STANDIN_LIBRARY = Path(__file__).parents[2] / "build/c/tests/cuda/libcuda.so.1"
 

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 from mpi4py import MPI
 
-from lpcoll.cuda import _memory, _producers
+from lpcoll._arrays.cuda import memory as _memory
+from lpcoll._arrays.cuda import producers as _producers
 
 __version__ = "0+imitated"
 

@@ -10,7 +10,8 @@ from torch_models import mlp, train
 from torch_ranks import dist, flat, on_ranks, torch
 
 import lpcoll
-from lpcoll.torch import HookState, Quantizer, _routes, compress, hook
+from lpcoll.torch import HookState, Quantizer, compress, hook
+from lpcoll.torch._hooks import routes as _routes
 
 DDP = torch.nn.parallel.DistributedDataParallel
 GPU = torch.device("cuda", 0)

@@ -10,8 +10,8 @@ import pytest
 from gpus import RealGPU, TorchGPU
 from harness import mpirun, run
 
+from lpcoll._arrays.cuda.memory import device_count
 from lpcoll.bench._collectives import COLLECTIVES
-from lpcoll.cuda._memory import device_count
 
 BENCH = [sys.executable, "-m", "lpcoll.bench"]
 QUICK = ["--device", "cuda", "-b", "0", "-e", "256K", "-f", "256", "-n", "1", "-w", "1"]

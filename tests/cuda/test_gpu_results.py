@@ -9,7 +9,7 @@ from gpu_tools import TILE, assert_same_bits, assert_same_state, connect, values
 from harness import run_ranks
 
 import lpcoll
-from lpcoll._dtypes import DTYPES
+from lpcoll._arrays.dtypes import DTYPES
 
 ALGORITHMS = ["ring", "tree", "direct", "doubling", "hierarchical"]
 ON_KERNELS = ["int8", "int4:rounding=stochastic", "e4m3", "adaptive:bits=4.5"]

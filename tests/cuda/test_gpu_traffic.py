@@ -108,7 +108,7 @@ def test_quantize_stays_on_the_gpu_if_it_can(standin):
 
 
 def timing(store, rank, size, gpu):
-    from lpcoll.cuda._timing import time_kernels
+    from lpcoll._arrays.cuda.timing import time_kernels
 
     with pytest.raises(ValueError, match="no kernel serves exact"):
         time_kernels("exact", 100)

@@ -30,7 +30,9 @@ from torch_ranks import (
 )
 
 import lpcoll
-from lpcoll.torch import _cuda, _islands, compress
+from lpcoll.torch import compress
+from lpcoll.torch._common import cuda as _cuda
+from lpcoll.torch._hooks import local_groups as _islands
 
 DDP = torch.nn.parallel.DistributedDataParallel
 PAIRS = "aabb"

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 from torch_ranks import dist, on_ranks, torch
 
-from lpcoll.torch import _cuda, _work
-from lpcoll.torch._islands import Island
-from lpcoll.torch._routes import _ShardedRoute
+from lpcoll.torch._common import cuda as _cuda
+from lpcoll.torch._common import work as _work
+from lpcoll.torch._hooks.local_groups import Island
+from lpcoll.torch._hooks.routes import _ShardedRoute
 
 GPU = torch.device("cuda", 1)
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll import _dlpack
-from lpcoll._dtypes import dtype_code, storage_dtype
+from lpcoll._arrays import dlpack as _dlpack
+from lpcoll._arrays.cuda.array import DeviceArray, dense_strides
+from lpcoll._arrays.dtypes import dtype_code, storage_dtype
 from lpcoll._errors import check
-from lpcoll.cuda._array import DeviceArray, dense_strides
 
 # The driver's handle for it, and its number in both protocols.
 _LEGACY_DEFAULT_STREAM = 1

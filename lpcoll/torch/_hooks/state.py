@@ -10,13 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
 from lpcoll._feedback import ErrorFeedback
-from lpcoll.torch import _models
-from lpcoll.torch._buckets import BucketReducer
-from lpcoll.torch._gradients import Gradients
-from lpcoll.torch._policy import checked_codec, checked_count, pin_codecs
-from lpcoll.torch._residuals import check_state
-from lpcoll.torch._routes import open_route
-from lpcoll.torch._tally import HookStats
+from lpcoll.torch._common.policy import checked_codec, checked_count, pin_codecs
+from lpcoll.torch._common.residuals import check_state
+from lpcoll.torch._hooks import models as _models
+from lpcoll.torch._hooks.buckets import BucketReducer
+from lpcoll.torch._hooks.counters import HookStats
+from lpcoll.torch._hooks.gradients import Gradients
+from lpcoll.torch._hooks.routes import open_route
 
 _FORMAT_VERSION = 1
 _FIELDS = ("rank", "size", "steps", "codec", "loss_scale", "residuals")

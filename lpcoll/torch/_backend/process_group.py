@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lpcoll._communicator import Communicator
 from lpcoll._errors import Error
-from lpcoll.torch._operation import (
+from lpcoll.torch._backend.operation import (
     Operation,
     Tensors,
     check_counts,
@@ -25,8 +25,8 @@ from lpcoll.torch._operation import (
     joined,
     movable,
 )
-from lpcoll.torch._reductions import bitwise_fold, core_op, premultiplied, sparse_sum
-from lpcoll.torch._work import Work, copy_into, join_completers
+from lpcoll.torch._common.reductions import bitwise_fold, core_op, premultiplied, sparse_sum
+from lpcoll.torch._common.work import Work, copy_into, join_completers
 
 _DEVICE_TYPES = ("cpu", "cuda")
 

@@ -8,10 +8,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from lpcoll._bootstrap.rendezvous import until
 from lpcoll._errors import TimeoutError
-from lpcoll._meeting import until
 from lpcoll._request import Request
-from lpcoll.torch._cuda import gpus_of
+from lpcoll.torch._common.cuda import gpus_of
 
 _completers: set[threading.Thread] = set()
 

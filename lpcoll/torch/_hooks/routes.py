@@ -16,11 +16,12 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._errors import Error
 from lpcoll._request import Request, Stats
-from lpcoll.torch import _groups, _islands
-from lpcoll.torch._cuda import SideStream
-from lpcoll.torch._gradients import WHOLE, Share
-from lpcoll.torch._islands import Island
-from lpcoll.torch._shards import Table
+from lpcoll.torch import _groups
+from lpcoll.torch._common.cuda import SideStream
+from lpcoll.torch._hooks import local_groups as _islands
+from lpcoll.torch._hooks.gradients import WHOLE, Share
+from lpcoll.torch._hooks.local_groups import Island
+from lpcoll.torch._hooks.shards import Table
 
 
 class Transfer(NamedTuple):

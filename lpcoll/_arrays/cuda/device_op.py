@@ -6,8 +6,8 @@ from typing import Any
 from _lpcoll import ffi, lib
 from numpy.typing import NDArray
 
+from lpcoll._arrays.cuda.array import DeviceArray
 from lpcoll._handle import check
-from lpcoll.cuda._array import DeviceArray
 
 _LARGEST_ITEM = 16
 _TIMEOUT = 1800.0  # as a communicator's

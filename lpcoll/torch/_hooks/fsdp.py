@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll._codec import Codec
-from lpcoll.torch import _models
-from lpcoll.torch._gradients import KEY_SEPARATOR, Gradients, in_backward, overflows
-from lpcoll.torch._policy import EXACT
-from lpcoll.torch._reductions import core_op, premultiplied
-from lpcoll.torch._routes import Route, open_route
-from lpcoll.torch._shards import Part, split_row
-from lpcoll.torch._work import Work
+from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._common.reductions import core_op, premultiplied
+from lpcoll.torch._common.work import Work
+from lpcoll.torch._hooks import models as _models
+from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients, in_backward, overflows
+from lpcoll.torch._hooks.routes import Route, open_route
+from lpcoll.torch._hooks.shards import Part, split_row
 
 _AMONG_REPLICAS = "@replicas"  # marks the residuals of HSDP's all-reduce
 

@@ -9,8 +9,8 @@ import torch
 from lpcoll._codec import Codec
 from lpcoll._request import Stats
 from lpcoll._simulate import simulate
-from lpcoll.torch._policy import EXACT, checked_codec, checked_count
-from lpcoll.torch._residuals import Residuals, check_state, checked_tensors
+from lpcoll.torch._common.policy import EXACT, checked_codec, checked_count
+from lpcoll.torch._common.residuals import Residuals, check_state, checked_tensors
 
 _FORMAT_VERSION = 1
 

@@ -3,10 +3,10 @@
 import numpy as np
 from _lpcoll import ffi, lib
 
+from lpcoll._arrays.cuda.device_op import lone_options
+from lpcoll._arrays.cuda.memory import empty, upload
 from lpcoll._codec import Codec, codec_text
 from lpcoll._handle import check
-from lpcoll.cuda._memory import empty, upload
-from lpcoll.cuda._visit import lone_options
 
 _TRIALS = ("copy", "encode", "decode_sum", "decode")
 

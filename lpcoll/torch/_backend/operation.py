@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
-from lpcoll.torch._reductions import Fold
-from lpcoll.torch._work import copy_into
+from lpcoll.torch._common.reductions import Fold
+from lpcoll.torch._common.work import copy_into
 
 Tensors = Sequence[Tensor]
 

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from lpcoll.torch._state import HookState
+from lpcoll.torch._hooks.state import HookState
 
 
 # DDP insists on the name `bucket`, and on these annotations as objects, not strings.

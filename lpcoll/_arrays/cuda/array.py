@@ -12,7 +12,7 @@ import numpy as np
 from _lpcoll import ffi, lib
 from numpy.typing import NDArray
 
-from lpcoll._dtypes import storage_dtype
+from lpcoll._arrays.dtypes import storage_dtype
 from lpcoll._errors import last_error
 
 

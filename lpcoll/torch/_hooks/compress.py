@@ -6,9 +6,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
-from lpcoll.torch import _fsdp, _models
-from lpcoll.torch._ddp import hook
-from lpcoll.torch._state import HookState
+from lpcoll.torch._hooks import fsdp as _fsdp
+from lpcoll.torch._hooks import models as _models
+from lpcoll.torch._hooks.ddp import hook
+from lpcoll.torch._hooks.state import HookState
 
 
 def compress(

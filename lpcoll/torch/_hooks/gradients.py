@@ -10,8 +10,8 @@ from _lpcoll import lib
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._feedback import ErrorFeedback
-from lpcoll.torch._policy import EXACT
-from lpcoll.torch._tally import Tally
+from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._hooks.counters import Tally
 
 KEY_SEPARATOR = "+"
 

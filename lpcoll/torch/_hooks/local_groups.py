@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lpcoll._meeting import until
-from lpcoll.torch import _cuda, _groups
+from lpcoll._bootstrap.rendezvous import until
+from lpcoll.torch import _groups
+from lpcoll.torch._common import cuda as _cuda
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}

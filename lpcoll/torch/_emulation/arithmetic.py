@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lpcoll._codec import Codec
-from lpcoll.torch._quantizer import rounded
+from lpcoll.torch._emulation.quantizer import rounded
 
 
 @dataclass(frozen=True)

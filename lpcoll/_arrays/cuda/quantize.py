@@ -2,9 +2,9 @@
 
 from _lpcoll import ffi, lib
 
+from lpcoll._arrays.cuda.array import DeviceArray
+from lpcoll._arrays.cuda.device_op import Visit, lone_options
 from lpcoll._handle import check
-from lpcoll.cuda._array import DeviceArray
-from lpcoll.cuda._visit import Visit, lone_options
 
 
 def quantize_on_gpu(source: DeviceArray, target: DeviceArray, codec: bytes) -> bool:

@@ -6,10 +6,10 @@ import numpy as np
 from _lpcoll import ffi, lib
 from numpy.typing import NDArray
 
-from lpcoll._dtypes import storage_dtype
+from lpcoll._arrays.cuda.array import DeviceArray, empty
+from lpcoll._arrays.cuda.device_op import Visit
+from lpcoll._arrays.dtypes import storage_dtype
 from lpcoll._errors import check
-from lpcoll.cuda._array import DeviceArray, empty
-from lpcoll.cuda._visit import Visit
 
 __all__ = ["device_count", "device_name", "download", "empty", "upload"]
 

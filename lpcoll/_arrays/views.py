@@ -7,13 +7,14 @@ import numpy as np
 from _lpcoll import ffi, lib
 from numpy.typing import NDArray
 
-from lpcoll import _dlpack
-from lpcoll._dtypes import DTYPE_NAMES as DTYPE_NAMES
-from lpcoll._dtypes import DTYPES as DTYPES
-from lpcoll._dtypes import dtype_code
-from lpcoll._dtypes import storage_dtype as storage_dtype
-from lpcoll.cuda import _memory, _producers
-from lpcoll.cuda._array import DeviceArray
+from lpcoll._arrays import dlpack as _dlpack
+from lpcoll._arrays.cuda import memory as _memory
+from lpcoll._arrays.cuda import producers as _producers
+from lpcoll._arrays.cuda.array import DeviceArray
+from lpcoll._arrays.dtypes import DTYPE_NAMES as DTYPE_NAMES
+from lpcoll._arrays.dtypes import DTYPES as DTYPES
+from lpcoll._arrays.dtypes import dtype_code
+from lpcoll._arrays.dtypes import storage_dtype as storage_dtype
 
 _NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name != "bfloat16"}
 

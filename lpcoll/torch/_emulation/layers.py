@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from lpcoll._codec import Codec
-from lpcoll.torch._arithmetic import Arithmetic
-from lpcoll.torch._policy import checked_count
-from lpcoll.torch._quantizer import optional_codec
+from lpcoll.torch._common.policy import checked_count
+from lpcoll.torch._emulation.arithmetic import Arithmetic
+from lpcoll.torch._emulation.quantizer import optional_codec
 
 
 def emulate(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lpcoll._codec import Codec, quantize
-from lpcoll.torch._cuda import workplace
+from lpcoll.torch._common.cuda import workplace
 
 
 def optional_codec(codec: str | Codec | None) -> Codec | None:

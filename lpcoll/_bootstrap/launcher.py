@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from lpcoll import _meeting
+from lpcoll._bootstrap import rendezvous as _meeting
 from lpcoll._errors import Error
 
 # mpirun's come first: within a Slurm job, Slurm's count mpirun's daemons and not its ranks.

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from lpcoll.torch._cuda import gpus_of
-from lpcoll.torch._gradients import Gradients, in_backward, overflows
-from lpcoll.torch._policy import EXACT
-from lpcoll.torch._routes import Route, Transfer
+from lpcoll.torch._common.cuda import gpus_of
+from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._hooks.gradients import Gradients, in_backward, overflows
+from lpcoll.torch._hooks.routes import Route, Transfer
 
 # Enough to hide a call's latency, and well below a bucket, whose last batch may have to wait for
 # the next bucket. The first is as small as DDP's first bucket, so that the link gets busy early.

@@ -1,0 +1,1 @@
+"""The arrays that lpcoll takes, on the host and on GPUs."""

@@ -1,0 +1,1 @@
+"""The `"lpcoll"` backend of `torch.distributed`."""

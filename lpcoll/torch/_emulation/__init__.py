@@ -1,0 +1,1 @@
+"""Number formats and many ranks, emulated in one process."""
