@@ -46,7 +46,7 @@ $(FUZZ_TARGETS): fuzz-%: fuzzers
 	    -artifact_prefix=build/fuzz/ build/fuzz/corpus/$* $(FUZZ_$*)
 
 soak: build $(VENV)/.extra-test ## Run mixed calls, open-and-close cycles and kills [ARGS="--seed 7"]
-	python tests/soak.py --calls $(SOAK_CALLS) --cycles $(SOAK_CYCLES) --kills $(SOAK_KILLS) $(ARGS)
+	PYTHONPATH=tests/support python tests/faults/soak.py --calls $(SOAK_CALLS) --cycles $(SOAK_CYCLES) --kills $(SOAK_KILLS) $(ARGS)
 
 test-soak: ## Run a short soak with a fixed seed
 	$(MAKE) soak SOAK_CALLS=4000 SOAK_CYCLES=100 SOAK_KILLS=6 ARGS="--seed 1"

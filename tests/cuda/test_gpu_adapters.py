@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from test_torch_fsdp import local_values, sharded
-from test_torch_islands import treat_gloo_as_nccl
+from test_torch_local_groups import treat_gloo_as_nccl
 from torch_models import mlp, train
 from torch_ranks import dist, flat, on_ranks, torch
 

@@ -13,7 +13,7 @@ import pytest
 from lpcoll import Codec, decode, encode, quantize
 
 # Written by format version 1. Add to these, but never write them again.
-GOLDEN = Path(__file__).parent / "data" / "payloads"
+GOLDEN = Path(__file__).parents[1] / "data" / "payloads"
 DIGESTS = json.loads((GOLDEN / "sha256.json").read_text())
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.complex64, np.complex128]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import DEADLINE, IMPORTABLE, mpirun
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def run_pytest(size, folder):
