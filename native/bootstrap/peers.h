@@ -2,8 +2,8 @@
 #ifndef LP_BOOTSTRAP_PEERS_H
 #define LP_BOOTSTRAP_PEERS_H
 
+#include "base/network.h"
 #include "bootstrap/listeners.h"
-#include "schedule/network.h"
 
 enum { LP_CARD_BYTES = 1536, LP_SECRET_BYTES = 16 };
 

@@ -7,8 +7,8 @@
 #ifndef LP_ENGINE_WINDOW_H
 #define LP_ENGINE_WINDOW_H
 
+#include "base/network.h"
 #include "control/monitor.h"
-#include "schedule/network.h"
 
 /* The longest round trip, in seconds, of the connections that this rank has to its peers. */
 double lp_longest_round_trip(struct lp_monitor *monitor, int size);

@@ -5,7 +5,7 @@
 #ifndef LP_SCHEDULE_COST_H
 #define LP_SCHEDULE_COST_H
 
-#include "schedule/network.h"
+#include "base/network.h"
 #include "schedule/profile.h"
 
 /* Of a link's rate, what the headers of Ethernet, IP and TCP leave. */

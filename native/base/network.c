@@ -1,4 +1,4 @@
-#include "schedule/network.h"
+#include "base/network.h"
 
 #include <ctype.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 /* The link between two hosts, as the user declares it. */
-#ifndef LP_SCHEDULE_NETWORK_H
-#define LP_SCHEDULE_NETWORK_H
+#ifndef LP_BASE_NETWORK_H
+#define LP_BASE_NETWORK_H
 
 #include <stdbool.h>
 
