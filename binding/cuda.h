@@ -46,23 +46,23 @@ lpcoll_result lp_cuda_time_kernels(int ordinal, const lpcoll_options *options, c
                                    const float *values, float *spare, uint64_t count, int repeats,
                                    double seconds[4]);
 
-lpcoll_result lp_cuda_visit_create(int ordinal, const uintptr_t *streams, size_t stream_count,
-                                   const struct lp_cuda_move *moves, size_t moves_before,
-                                   size_t move_count, struct lp_cuda_visit **visit);
-void lp_cuda_visit_free(struct lp_cuda_visit *visit);
-lpcoll_result lp_cuda_visit_run(struct lp_cuda_visit *visit, const lpcoll_options *options);
-lpcoll_result lp_cuda_quantize(struct lp_cuda_visit *visit, const lpcoll_options *options,
+lpcoll_result lp_device_op_create(int ordinal, const uintptr_t *streams, size_t stream_count,
+                                  const struct lp_cuda_move *moves, size_t moves_before,
+                                  size_t move_count, struct lp_device_op **device_op);
+void lp_device_op_free(struct lp_device_op *device_op);
+lpcoll_result lp_device_op_run(struct lp_device_op *device_op, const lpcoll_options *options);
+lpcoll_result lp_cuda_quantize(struct lp_device_op *device_op, const lpcoll_options *options,
                                const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
                                const char *codec, bool *done);
 
 lpcoll_result lp_cuda_collective(lpcoll_comm *comm, const lpcoll_array *arrays,
-                                 enum lp_collective collective, struct lp_cuda_visit *visit,
+                                 enum lp_collective collective, struct lp_device_op *device_op,
                                  size_t array_count, lpcoll_op op, const char *algorithm, int root,
                                  const uint64_t *send_counts, const uint64_t *recv_counts,
                                  lpcoll_request **request);
-lpcoll_result lp_send(lpcoll_comm *comm, struct lp_cuda_visit *visit, const void *input,
+lpcoll_result lp_send(lpcoll_comm *comm, struct lp_device_op *device_op, const void *input,
                       uint64_t count, lpcoll_dtype dtype, int destination, int64_t tag,
                       lpcoll_request **request);
-lpcoll_result lp_recv(lpcoll_comm *comm, struct lp_cuda_visit *visit, void *output, uint64_t count,
-                      lpcoll_dtype dtype, int source, int64_t tag, int *sender,
+lpcoll_result lp_recv(lpcoll_comm *comm, struct lp_device_op *device_op, void *output,
+                      uint64_t count, lpcoll_dtype dtype, int source, int64_t tag, int *sender,
                       lpcoll_request **request);

@@ -6,7 +6,7 @@
 
 void free(void *memory);
 void lp_comm_close(lpcoll_comm *comm);
-void lp_comm_set_draw(lpcoll_comm *comm, uint64_t draw);
+void lp_comm_set_nonce(lpcoll_comm *comm, uint64_t nonce);
 char *lp_describe_host(void);
 char *lp_describe_link(const lpcoll_comm *comm, int peer);
 lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int size,

@@ -121,12 +121,12 @@ lpcoll_result lpcoll_scatter(lpcoll_comm *comm, const lpcoll_array *array, int r
 }
 
 lpcoll_result lp_cuda_collective(lpcoll_comm *comm, const lpcoll_array *arrays,
-                                 enum lp_collective collective, struct lp_cuda_visit *visit,
+                                 enum lp_collective collective, struct lp_device_op *device_op,
                                  size_t array_count, lpcoll_op op, const char *algorithm, int root,
                                  const uint64_t *send_counts, const uint64_t *recv_counts,
                                  lpcoll_request **request)
 {
-    struct lp_arguments arguments = {collective, arrays,      array_count, op,   algorithm,
-                                     root,       send_counts, recv_counts, visit};
+    struct lp_arguments arguments = {collective, arrays,      array_count, op,       algorithm,
+                                     root,       send_counts, recv_counts, device_op};
     return submit(comm, arguments, request);
 }

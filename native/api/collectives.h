@@ -10,9 +10,9 @@ lpcoll_result lp_reduce_arrays(lpcoll_comm *comm, const lpcoll_array *arrays, si
 lpcoll_result lp_broadcast_arrays(lpcoll_comm *comm, const lpcoll_array *arrays, size_t array_count,
                                   int root, lpcoll_request **request);
 
-/* Any collective, on a GPU's arrays; see lp_arguments. The visit outlives the call. */
+/* Any collective, on a GPU's arrays; see lp_arguments. The device_op outlives the call. */
 lpcoll_result lp_cuda_collective(lpcoll_comm *comm, const lpcoll_array *arrays,
-                                 enum lp_collective collective, struct lp_cuda_visit *visit,
+                                 enum lp_collective collective, struct lp_device_op *device_op,
                                  size_t array_count, lpcoll_op op, const char *algorithm, int root,
                                  const uint64_t *send_counts, const uint64_t *recv_counts,
                                  lpcoll_request **request);

@@ -93,7 +93,8 @@ static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_all
                                         .codec = &comm->codec};
     LP_TRY(lp_algorithm_find(options->algorithm, &comm->context.algorithm));
     LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context));
-    return lp_mailbox_start(&comm->mailbox, &comm->queue);
+    return lp_p2p_start(&comm->p2p, &comm->engine,
+                        (struct lp_p2p_listener){lp_queue_finish_p2p, &comm->queue});
 }
 
 lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
@@ -132,14 +133,14 @@ void lpcoll_comm_abort(lpcoll_comm *comm)
 void lp_comm_close(lpcoll_comm *comm)
 {
     if (lp_queue_close(&comm->queue)) {
-        lp_mailbox_stop(&comm->mailbox);
+        lp_p2p_stop(&comm->p2p);
         lp_engine_close(&comm->engine);
     }
 }
 
-void lp_comm_set_draw(lpcoll_comm *comm, uint64_t draw)
+void lp_comm_set_nonce(lpcoll_comm *comm, uint64_t nonce)
 {
-    comm->context.draw = draw;
+    comm->context.nonce = nonce;
 }
 
 void lpcoll_comm_destroy(lpcoll_comm *comm)

@@ -2,6 +2,7 @@
 #ifndef LP_API_COMM_H
 #define LP_API_COMM_H
 
+#include "api/queue.h"
 #include "p2p/progress.h"
 
 /* What a communicator that a shrink made knows of the one before. */
@@ -17,7 +18,7 @@ struct lpcoll_comm {
     struct lp_context context;
     struct lp_engine engine;
     struct lp_queue queue;
-    struct lp_mailbox mailbox;
+    struct lp_p2p p2p;
     struct lp_lineage lineage;
 };
 
@@ -25,6 +26,6 @@ struct lpcoll_comm {
 void lp_comm_close(lpcoll_comm *comm);
 
 /* For the calls submitted from now on: see lp_context. */
-void lp_comm_set_draw(lpcoll_comm *comm, uint64_t draw);
+void lp_comm_set_nonce(lpcoll_comm *comm, uint64_t nonce);
 
 #endif

@@ -26,7 +26,7 @@ char *lp_describe_link(const lpcoll_comm *comm, int peer)
 {
     const struct lp_link *link = &comm->engine.links.to[peer];
     char *text = NULL;
-    if (asprintf(&text, "%s\n%s\n%s", comm->engine.roster.cards[peer].host_name,
+    if (asprintf(&text, "%s\n%s\n%s", comm->engine.peers.info[peer].host_name,
                  lp_transport_names(link->kind), link->passed_over ? link->passed_over : "") < 0)
         return NULL;
     return text;

@@ -5,34 +5,35 @@
 
 #include "api/comm.h"
 
-static lpcoll_result check_letter(const lpcoll_comm *comm, const struct lp_letter *letter)
+static lpcoll_result check_message(const lpcoll_comm *comm, const struct lp_p2p_request *message)
 {
     if (!comm)
         return lp_fail_argument("comm is NULL");
     int size = lpcoll_comm_size(comm);
-    bool from_any = !letter->sends && letter->peer == LPCOLL_ANY_RANK;
+    bool from_any = !message->sends && message->peer == LPCOLL_ANY_RANK;
     if (size == 1)
         return lp_fail_argument("a message needs another rank, and this communicator has one only");
     if (!from_any &&
-        (letter->peer < 0 || letter->peer >= size || letter->peer == comm->engine.rank))
+        (message->peer < 0 || message->peer >= size || message->peer == comm->engine.rank))
         return lp_fail_argument("the %s is %d; it must be a rank from 0 to %d, other than this one",
-                                letter->sends ? "destination" : "source", letter->peer, size - 1);
-    return lp_check_buffer(letter->data, letter->count, letter->dtype,
-                           letter->sends ? "input" : "output");
+                                message->sends ? "destination" : "source", message->peer, size - 1);
+    return lp_check_buffer(message->data, message->count, message->dtype,
+                           message->sends ? "input" : "output");
 }
 
-static lpcoll_result post(lpcoll_comm *comm, struct lp_letter letter, lpcoll_request **request)
+static lpcoll_result post(lpcoll_comm *comm, struct lp_p2p_request message,
+                          lpcoll_request **request)
 {
     if (request)
         *request = NULL;
-    LP_TRY(check_letter(comm, &letter));
+    LP_TRY(check_message(comm, &message));
     lpcoll_request *made = lp_allocate(1, sizeof *made);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
-    made->letter = letter;
-    lpcoll_result result = lp_queue_admit_letter(&comm->queue, made);
+    made->p2p = message;
+    lpcoll_result result = lp_queue_admit_p2p(&comm->queue, made);
     if (result == LPCOLL_SUCCESS) {
-        lp_mailbox_post(&comm->mailbox, made);
+        lp_p2p_post(&comm->p2p, &made->p2p);
         if (request) {
             *request = made;
             return LPCOLL_SUCCESS;
@@ -43,22 +44,22 @@ static lpcoll_result post(lpcoll_comm *comm, struct lp_letter letter, lpcoll_req
     return result;
 }
 
-lpcoll_result lp_send(lpcoll_comm *comm, struct lp_cuda_visit *visit, const void *input,
+lpcoll_result lp_send(lpcoll_comm *comm, struct lp_device_op *device_op, const void *input,
                       uint64_t count, lpcoll_dtype dtype, int destination, int64_t tag,
                       lpcoll_request **request)
 {
-    struct lp_letter letter = {
-        true, (char *)input, count, dtype, destination, tag, .parcel = {.visit = visit}};
-    return post(comm, letter, request);
+    struct lp_p2p_request message = {
+        true, (char *)input, count, dtype, destination, tag, .array = {.device_op = device_op}};
+    return post(comm, message, request);
 }
 
-lpcoll_result lp_recv(lpcoll_comm *comm, struct lp_cuda_visit *visit, void *output, uint64_t count,
-                      lpcoll_dtype dtype, int source, int64_t tag, int *sender,
+lpcoll_result lp_recv(lpcoll_comm *comm, struct lp_device_op *device_op, void *output,
+                      uint64_t count, lpcoll_dtype dtype, int source, int64_t tag, int *sender,
                       lpcoll_request **request)
 {
-    struct lp_letter letter = {false,  output, count,  dtype,
-                               source, tag,    sender, .parcel = {.visit = visit}};
-    return post(comm, letter, request);
+    struct lp_p2p_request message = {false,  output, count,  dtype,
+                                     source, tag,    sender, .array = {.device_op = device_op}};
+    return post(comm, message, request);
 }
 
 lpcoll_result lpcoll_send(lpcoll_comm *comm, const void *input, uint64_t count, lpcoll_dtype dtype,

@@ -50,7 +50,7 @@ static bool is_inside_call(const struct lp_queue *queue)
 
 static bool is_drained(const struct lp_queue *queue)
 {
-    return is_idle(queue) && queue->letters == 0;
+    return is_idle(queue) && queue->p2p_count == 0;
 }
 
 static void publish_failures(struct lp_queue *queue)
@@ -171,21 +171,29 @@ lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, b
     return blocking && result == LPCOLL_SUCCESS ? lp_queue_wait(request) : result;
 }
 
-lpcoll_result lp_queue_admit_letter(struct lp_queue *queue, lpcoll_request *request)
+lpcoll_result lp_queue_admit_p2p(struct lp_queue *queue, lpcoll_request *request)
 {
     if (lp_queue_is_inherited(queue))
         return refuse_child();
     pthread_mutex_lock(&queue->lock);
     lpcoll_result result = admit(queue, request);
-    queue->letters += result == LPCOLL_SUCCESS;
+    queue->p2p_count += result == LPCOLL_SUCCESS;
     pthread_mutex_unlock(&queue->lock);
     return result;
 }
 
-void lp_queue_finish_letter(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result)
+void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_result result)
 {
+    struct lp_queue *queue = context;
+    lpcoll_request *request = (lpcoll_request *)((char *)p2p - offsetof(lpcoll_request, p2p));
+    request->stats = (lpcoll_stats){
+        .size = sizeof request->stats,
+        .algorithm = "direct",
+        .transport = p2p->transport,
+        .bytes_sent = p2p->sends ? p2p->moved : 0,
+    };
     pthread_mutex_lock(&queue->lock);
-    queue->letters--;
+    queue->p2p_count--;
     finish(queue, request, result);
     pthread_mutex_unlock(&queue->lock);
 }

@@ -17,7 +17,7 @@ struct lpcoll_request {
     struct lp_queue *queue; /* not to be touched once the call has finished: it may be gone */
     union {
         struct lp_call call;
-        struct lp_letter letter;
+        struct lp_p2p_request p2p;
     };
     _Atomic lpcoll_result result; /* LPCOLL_PENDING until then */
     lpcoll_stats stats;           /* if it succeeded */
@@ -35,7 +35,7 @@ struct lp_queue {
     pthread_cond_t finished; /* for everyone else */
     struct lp_requests waiting;
     struct lp_requests failed; /* ended, but not yet told to their owners */
-    int letters;               /* unfinished */
+    int p2p_count;             /* unfinished */
     bool running;
     pthread_t runner; /* the thread that is running a call, if any is */
     bool has_worker;
@@ -57,8 +57,8 @@ lpcoll_result lp_queue_wait(lpcoll_request *request);
 
 /* Sends and receives run elsewhere, but are awaited and aborted here. If the result is a failure,
  * it is the calling thread's latest error. */
-lpcoll_result lp_queue_admit_letter(struct lp_queue *queue, lpcoll_request *request);
-void lp_queue_finish_letter(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result);
+lpcoll_result lp_queue_admit_p2p(struct lp_queue *queue, lpcoll_request *request);
+void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_result result);
 
 lpcoll_stats lp_queue_latest(struct lp_queue *queue);
 

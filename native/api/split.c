@@ -13,7 +13,7 @@ struct split {
     lpcoll_comm *whole;
     struct wish *members; /* of this rank's part, in its order */
     int member_count;
-    union lp_card *cards; /* by rank in the whole */
+    union lp_peer_info *info; /* by rank in the whole */
     bool has_met;
     struct lp_error meeting; /* how that went */
 };
@@ -40,12 +40,12 @@ static int meet(void *context, const void *mine, void *all, size_t bytes)
 {
     struct split *split = context;
     split->has_met = true;
-    if (allgather_bytes(split->whole, mine, split->cards, bytes) != LPCOLL_SUCCESS) {
+    if (allgather_bytes(split->whole, mine, split->info, bytes) != LPCOLL_SUCCESS) {
         split->meeting = *lp_error_last();
         return 1;
     }
     for (int i = 0; all && i < split->member_count; i++)
-        memcpy((char *)all + (size_t)i * bytes, &split->cards[split->members[i].rank], bytes);
+        memcpy((char *)all + (size_t)i * bytes, &split->info[split->members[i].rank], bytes);
     return 0;
 }
 
@@ -79,7 +79,7 @@ static lpcoll_result create_part(struct split *split, struct wish mine, lpcoll_c
                                               &split->whole->engine.options, part))
         creation = in_ranks_of_the_whole(split);
     if (!split->has_met)
-        meet(split, &(union lp_card){.bytes = {0}}, NULL, sizeof(union lp_card));
+        meet(split, &(union lp_peer_info){.bytes = {0}}, NULL, sizeof(union lp_peer_info));
     if (split->meeting.code == LPCOLL_SUCCESS)
         return creation.code ? lp_error_raise(&creation) : LPCOLL_SUCCESS;
     lpcoll_comm_destroy(*part);
@@ -95,11 +95,11 @@ lpcoll_result lpcoll_comm_split(lpcoll_comm *comm, int64_t color, int64_t key, l
     size_t size = (size_t)lpcoll_comm_size(comm);
     struct split split = {.whole = comm,
                           .members = lp_allocate(size, sizeof *split.members),
-                          .cards = lp_allocate(size, sizeof *split.cards)};
+                          .info = lp_allocate(size, sizeof *split.info)};
     struct wish mine = {color, key, lpcoll_comm_rank(comm)};
     lpcoll_result result =
-        split.members && split.cards ? create_part(&split, mine, part) : LPCOLL_ERROR_SYSTEM;
+        split.members && split.info ? create_part(&split, mine, part) : LPCOLL_ERROR_SYSTEM;
     free(split.members);
-    free(split.cards);
+    free(split.info);
     return result;
 }

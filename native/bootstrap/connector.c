@@ -53,9 +53,9 @@ struct handshake {
     size_t heard_bytes;
 };
 
-struct lp_switchboard {
-    const struct lp_roster *roster;
-    struct lp_switchboard_handler handler;
+struct lp_connector {
+    const struct lp_peers *peers;
+    struct lp_connector_handler handler;
     int epoll; /* an event's data is a handshake, or NULL for the listeners */
     LIST_HEAD(, dial) dials;
     TAILQ_HEAD(, handshake) handshakes; /* oldest first */
@@ -71,11 +71,11 @@ static bool same_secret(const struct lp_secret *a, const struct lp_secret *b)
     return difference == 0;
 }
 
-static bool handshake_begin(struct lp_switchboard *board, int fd, struct dial *dial)
+static bool handshake_begin(struct lp_connector *connector, int fd, struct dial *dial)
 {
     struct handshake *shake = lp_allocate(1, sizeof *shake);
     struct epoll_event event = {.events = dial ? EPOLLOUT : EPOLLIN, .data.ptr = shake};
-    if (!shake || epoll_ctl(board->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
+    if (!shake || epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
         free(shake);
         lp_fd_close(&fd);
         return false;
@@ -86,43 +86,43 @@ static bool handshake_begin(struct lp_switchboard *board, int fd, struct dial *d
                                 .phase = dial ? CONNECTING : AWAITING_NAME,
                                 .dial = dial,
                                 .route = dial ? dial->started : 0};
-    TAILQ_INSERT_TAIL(&board->handshakes, shake, link);
+    TAILQ_INSERT_TAIL(&connector->handshakes, shake, link);
     return true;
 }
 
 /* Hands over the socket. The struct is freed later, since an event may still point to it. */
-static int handshake_end(struct lp_switchboard *board, struct handshake *shake)
+static int handshake_end(struct lp_connector *connector, struct handshake *shake)
 {
     int fd = shake->fd;
-    epoll_ctl(board->epoll, EPOLL_CTL_DEL, fd, NULL);
+    epoll_ctl(connector->epoll, EPOLL_CTL_DEL, fd, NULL);
     shake->fd = -1;
     shake->dial = NULL;
     return fd;
 }
 
-static void handshake_drop(struct lp_switchboard *board, struct handshake *shake)
+static void handshake_drop(struct lp_connector *connector, struct handshake *shake)
 {
-    int fd = handshake_end(board, shake);
+    int fd = handshake_end(connector, shake);
     lp_fd_close(&fd);
 }
 
-static void handshakes_sweep(struct lp_switchboard *board)
+static void handshakes_sweep(struct lp_connector *connector)
 {
     struct handshake *next = NULL;
-    for (struct handshake *shake = TAILQ_FIRST(&board->handshakes); shake; shake = next) {
+    for (struct handshake *shake = TAILQ_FIRST(&connector->handshakes); shake; shake = next) {
         next = TAILQ_NEXT(shake, link);
         if (shake->fd < 0) {
-            TAILQ_REMOVE(&board->handshakes, shake, link);
+            TAILQ_REMOVE(&connector->handshakes, shake, link);
             free(shake);
         }
     }
 }
 
 /* This and the next two return 0, EAGAIN, or why the handshake has failed. */
-static int say(const struct lp_switchboard *board, const struct handshake *shake,
+static int say(const struct lp_connector *connector, const struct handshake *shake,
                const struct lp_secret *secret)
 {
-    struct greeting greeting = {*secret, board->roster->rank,
+    struct greeting greeting = {*secret, connector->peers->rank,
                                 shake->dial ? (int32_t)shake->dial->channel : 0};
     ssize_t sent = send(shake->fd, &greeting, sizeof greeting, MSG_NOSIGNAL);
     if (sent < 0)
@@ -143,21 +143,21 @@ static int hear(struct handshake *shake, const struct lp_secret *expected)
     return same_secret(&shake->heard.secret, expected) ? 0 : EPROTO;
 }
 
-static int hear_and_say(const struct lp_switchboard *board, struct handshake *shake,
+static int hear_and_say(const struct lp_connector *connector, struct handshake *shake,
                         const struct lp_secret *expected, const struct lp_secret *reply)
 {
     int status = hear(shake, expected);
-    return status ? status : say(board, shake, reply);
+    return status ? status : say(connector, shake, reply);
 }
 
 /* ---- Calls from this rank ---- */
 
-static void dial_end(struct lp_switchboard *board, struct dial *dial)
+static void dial_end(struct lp_connector *connector, struct dial *dial)
 {
     struct handshake *shake = NULL;
-    TAILQ_FOREACH (shake, &board->handshakes, link) {
+    TAILQ_FOREACH (shake, &connector->handshakes, link) {
         if (shake->dial == dial)
-            handshake_drop(board, shake);
+            handshake_drop(connector, shake);
     }
     LIST_REMOVE(dial, link);
     free(dial);
@@ -170,7 +170,7 @@ static void dial_route_failed(struct dial *dial, uint32_t route, int cause)
     dial->next_start = 0;
 }
 
-static void dial_next_route(struct lp_switchboard *board, struct dial *dial)
+static void dial_next_route(struct lp_connector *connector, struct dial *dial)
 {
     const struct lp_address *route = &dial->routes.at[dial->started];
     struct sockaddr_storage address;
@@ -181,17 +181,17 @@ static void dial_next_route(struct lp_switchboard *board, struct dial *dial)
     if (fd < 0 || (connect(fd, (struct sockaddr *)&address, length) != 0 && errno != EINPROGRESS)) {
         dial_route_failed(dial, dial->started, errno);
         lp_fd_close(&fd);
-    } else if (!handshake_begin(board, fd, dial)) {
+    } else if (!handshake_begin(connector, fd, dial)) {
         dial_route_failed(dial, dial->started, ENOMEM);
     }
     dial->started++;
 }
 
-static void dial_explain(const struct lp_switchboard *board, const struct dial *dial)
+static void dial_explain(const struct lp_connector *connector, const struct dial *dial)
 {
-    const struct lp_roster *roster = board->roster;
-    lp_fail(LPCOLL_ERROR_PEER, dial->peer, "rank %d cannot reach rank %d on %s%s", roster->rank,
-            dial->peer, roster->cards[dial->peer].host_name,
+    const struct lp_peers *peers = connector->peers;
+    lp_fail(LPCOLL_ERROR_PEER, dial->peer, "rank %d cannot reach rank %d on %s%s", peers->rank,
+            dial->peer, peers->info[dial->peer].host_name,
             dial->routes.count ? " at" : ", which has no address that leads off its host");
     for (uint32_t route = 0; route < dial->routes.count; route++) {
         int cause = dial->outcomes[route];
@@ -211,49 +211,49 @@ static void dial_explain(const struct lp_switchboard *board, const struct dial *
             lpcoll_last_error());
 }
 
-static void dials_advance(struct lp_switchboard *board)
+static void dials_advance(struct lp_connector *connector)
 {
     struct dial *next = NULL;
-    for (struct dial *dial = LIST_FIRST(&board->dials); dial; dial = next) {
+    for (struct dial *dial = LIST_FIRST(&connector->dials); dial; dial = next) {
         next = LIST_NEXT(dial, link);
         while (dial->started < dial->routes.count && lp_now() >= dial->next_start)
-            dial_next_route(board, dial);
+            dial_next_route(connector, dial);
         if (dial->failed == dial->routes.count) {
-            dial_explain(board, dial);
-            dial_end(board, dial);
-            board->handler.failed(board->handler.context);
+            dial_explain(connector, dial);
+            dial_end(connector, dial);
+            connector->handler.failed(connector->handler.context);
         }
     }
 }
 
-static int advance_as_caller(struct lp_switchboard *board, struct handshake *shake)
+static int advance_as_caller(struct lp_connector *connector, struct handshake *shake)
 {
     struct dial *dial = shake->dial;
-    const union lp_card *callee = &board->roster->cards[dial->peer];
+    const union lp_peer_info *callee = &connector->peers->info[dial->peer];
     if (shake->phase == CONNECTING) {
         struct epoll_event event = {.events = EPOLLIN, .data.ptr = shake};
-        epoll_ctl(board->epoll, EPOLL_CTL_MOD, shake->fd, &event);
+        epoll_ctl(connector->epoll, EPOLL_CTL_MOD, shake->fd, &event);
         shake->phase = AWAITING_ANSWER;
         dial->next_start = lp_now() + answer_patience;
-        return say(board, shake, &callee->name);
+        return say(connector, shake, &callee->name);
     }
-    int status = hear_and_say(board, shake, &callee->answer, &callee->key);
+    int status = hear_and_say(connector, shake, &callee->answer, &callee->key);
     if (status == 0) {
-        board->handler.connected(board->handler.context, dial->peer, dial->channel,
-                                 handshake_end(board, shake), true);
-        dial_end(board, dial);
+        connector->handler.connected(connector->handler.context, dial->peer, dial->channel,
+                                     handshake_end(connector, shake), true);
+        dial_end(connector, dial);
     }
     return status;
 }
 
 /* ---- Calls to this rank ---- */
 
-static int advance_as_callee(struct lp_switchboard *board, struct handshake *shake)
+static int advance_as_callee(struct lp_connector *connector, struct handshake *shake)
 {
-    const struct lp_roster *roster = board->roster;
-    const union lp_card *mine = &roster->cards[roster->rank];
+    const struct lp_peers *peers = connector->peers;
+    const union lp_peer_info *mine = &peers->info[peers->rank];
     if (shake->phase == AWAITING_NAME) {
-        int status = hear_and_say(board, shake, &mine->name, &mine->answer);
+        int status = hear_and_say(connector, shake, &mine->name, &mine->answer);
         if (status == 0)
             shake->phase = AWAITING_KEY;
         return status;
@@ -262,103 +262,104 @@ static int advance_as_callee(struct lp_switchboard *board, struct handshake *sha
     if (status != 0)
         return status;
     struct greeting heard = shake->heard;
-    if (heard.caller < 0 || heard.caller >= roster->size || heard.channel < 0 ||
+    if (heard.caller < 0 || heard.caller >= peers->size || heard.channel < 0 ||
         heard.channel >= LP_CHANNEL_COUNT)
         return EPROTO;
-    board->handler.connected(board->handler.context, heard.caller, (enum lp_channel)heard.channel,
-                             handshake_end(board, shake), false);
+    connector->handler.connected(connector->handler.context, heard.caller,
+                                 (enum lp_channel)heard.channel, handshake_end(connector, shake),
+                                 false);
     return 0;
 }
 
-static void limit_silent_callers(struct lp_switchboard *board)
+static void limit_silent_callers(struct lp_connector *connector)
 {
     struct handshake *oldest = NULL;
     struct handshake *shake = NULL;
     int silent = 0;
-    TAILQ_FOREACH (shake, &board->handshakes, link) {
+    TAILQ_FOREACH (shake, &connector->handshakes, link) {
         if (shake->fd >= 0 && shake->phase == AWAITING_NAME && silent++ == 0)
             oldest = shake;
     }
-    if (oldest && silent > LP_CHANNEL_COUNT * board->roster->size + SPARE_CALLERS)
-        handshake_drop(board, oldest);
+    if (oldest && silent > LP_CHANNEL_COUNT * connector->peers->size + SPARE_CALLERS)
+        handshake_drop(connector, oldest);
 }
 
-static void accept_callers(struct lp_switchboard *board)
+static void accept_callers(struct lp_connector *connector)
 {
-    const struct lp_listeners *listeners = &board->roster->listeners;
+    const struct lp_listeners *listeners = &connector->peers->listeners;
     for (uint32_t i = 0; i < listeners->count; i++) {
         int listener = listeners->fds[i];
         if (listener < 0)
             continue;
         int fd = lp_fd_adopt(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
-        if (fd >= 0 && handshake_begin(board, fd, NULL)) {
-            limit_silent_callers(board);
+        if (fd >= 0 && handshake_begin(connector, fd, NULL)) {
+            limit_silent_callers(connector);
         } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) {
             lp_fail_errno("cannot accept a connection");
-            epoll_ctl(board->epoll, EPOLL_CTL_DEL, listener, NULL); /* or it would spin */
-            board->handler.failed(board->handler.context);
+            epoll_ctl(connector->epoll, EPOLL_CTL_DEL, listener, NULL); /* or it would spin */
+            connector->handler.failed(connector->handler.context);
         }
     }
 }
 
-/* ---- The board ---- */
+/* ---- The connector ---- */
 
-int lp_switchboard_advance(struct lp_switchboard *board)
+int lp_connector_advance(struct lp_connector *connector)
 {
     struct epoll_event events[EVENTS_AT_ONCE];
-    int count = epoll_wait(board->epoll, events, EVENTS_AT_ONCE, 0);
+    int count = epoll_wait(connector->epoll, events, EVENTS_AT_ONCE, 0);
     for (int i = 0; i < count; i++) {
         struct handshake *shake = events[i].data.ptr;
         if (!shake) {
-            accept_callers(board);
+            accept_callers(connector);
         } else if (shake->fd >= 0) {
             struct dial *dial = shake->dial;
-            int status = dial ? advance_as_caller(board, shake) : advance_as_callee(board, shake);
+            int status =
+                dial ? advance_as_caller(connector, shake) : advance_as_callee(connector, shake);
             if (status == 0 || status == EAGAIN)
                 continue;
             if (dial)
                 dial_route_failed(dial, shake->route, status);
-            handshake_drop(board, shake);
+            handshake_drop(connector, shake);
         }
     }
-    dials_advance(board);
-    handshakes_sweep(board);
-    return LIST_EMPTY(&board->dials) ? -1 : TICK_MILLISECONDS;
+    dials_advance(connector);
+    handshakes_sweep(connector);
+    return LIST_EMPTY(&connector->dials) ? -1 : TICK_MILLISECONDS;
 }
 
-lpcoll_result lp_switchboard_dial(struct lp_switchboard *board, int peer, enum lp_channel channel)
+lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel)
 {
     struct dial *dial = lp_allocate(1, sizeof *dial);
     if (!dial)
         return LPCOLL_ERROR_SYSTEM;
     dial->peer = peer;
     dial->channel = channel;
-    lp_roster_routes(board->roster, peer, &dial->routes);
-    LIST_INSERT_HEAD(&board->dials, dial, link);
+    lp_peers_routes(connector->peers, peer, &dial->routes);
+    LIST_INSERT_HEAD(&connector->dials, dial, link);
     return LPCOLL_SUCCESS;
 }
 
-int lp_switchboard_fd(const struct lp_switchboard *board)
+int lp_connector_fd(const struct lp_connector *connector)
 {
-    return board->epoll;
+    return connector->epoll;
 }
 
-lpcoll_result lp_switchboard_create(const struct lp_roster *roster,
-                                    struct lp_switchboard_handler handler,
-                                    struct lp_switchboard **board)
+lpcoll_result lp_connector_create(const struct lp_peers *peers, struct lp_connector_handler handler,
+                                  struct lp_connector **connector)
 {
-    struct lp_switchboard *made = *board = lp_allocate(1, sizeof *made);
+    struct lp_connector *made = *connector = lp_allocate(1, sizeof *made);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
-    made->roster = roster;
+    made->peers = peers;
     made->handler = handler;
     LIST_INIT(&made->dials);
     TAILQ_INIT(&made->handshakes);
     made->epoll = lp_fd_adopt(epoll_create1(EPOLL_CLOEXEC));
     if (made->epoll < 0)
         return lp_fail_errno("cannot watch for peers");
-    for (uint32_t i = 0; i < roster->listeners.count; i++) {
-        int listener = roster->listeners.fds[i];
+    for (uint32_t i = 0; i < peers->listeners.count; i++) {
+        int listener = peers->listeners.fds[i];
         struct epoll_event event = {.events = EPOLLIN};
         if (listener >= 0 && epoll_ctl(made->epoll, EPOLL_CTL_ADD, listener, &event) != 0)
             return lp_fail_errno("cannot watch for peers");
@@ -366,19 +367,19 @@ lpcoll_result lp_switchboard_create(const struct lp_roster *roster,
     return LPCOLL_SUCCESS;
 }
 
-void lp_switchboard_destroy(struct lp_switchboard *board)
+void lp_connector_destroy(struct lp_connector *connector)
 {
-    if (!board)
+    if (!connector)
         return;
     struct dial *next = NULL;
-    for (struct dial *dial = LIST_FIRST(&board->dials); dial; dial = next) {
+    for (struct dial *dial = LIST_FIRST(&connector->dials); dial; dial = next) {
         next = LIST_NEXT(dial, link);
-        dial_end(board, dial);
+        dial_end(connector, dial);
     }
     struct handshake *shake = NULL;
-    TAILQ_FOREACH (shake, &board->handshakes, link)
+    TAILQ_FOREACH (shake, &connector->handshakes, link)
         lp_fd_close(&shake->fd);
-    handshakes_sweep(board);
-    lp_fd_close(&board->epoll);
-    free(board);
+    handshakes_sweep(connector);
+    lp_fd_close(&connector->epoll);
+    free(connector);
 }

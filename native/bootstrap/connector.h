@@ -1,7 +1,7 @@
 /* Makes authenticated TCP connections between ranks, without ever blocking.
  *
  * A call tries the peer's addresses in order, starting on the next when one is slow or fails. The
- * handshake proves to each end that the other holds this job's roster, so a wrong host at a right
+ * handshake proves to each end that the other holds this job's peers, so a wrong host at a right
  * address, or a stranger at a listener, neither joins nor delays the job. */
 #ifndef LP_BOOTSTRAP_CONNECTOR_H
 #define LP_BOOTSTRAP_CONNECTOR_H
@@ -10,7 +10,7 @@
 
 enum lp_channel {
     LP_DATA_CHANNEL, /* for collectives */
-    LP_MAIL_CHANNEL, /* for sends and receives */
+    LP_P2P_CHANNEL,  /* for sends and receives */
     LP_CONTROL_CHANNEL,
     LP_CALL_BACK_CHANNEL, /* asks the callee to dial the mail channel */
     LP_ROLL_CALL_CHANNEL, /* for the survivors of a failure */
@@ -19,9 +19,9 @@ enum lp_channel {
 
 enum { LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL };
 
-struct lp_switchboard;
+struct lp_connector;
 
-struct lp_switchboard_handler {
+struct lp_connector_handler {
     /* Takes ownership of `fd`. `dialled` says whether this end called. */
     void (*connected)(void *context, int peer, enum lp_channel channel, int fd, bool dialled);
     /* A call came to nothing, or a connection could not be accepted: see lp_error_last(). */
@@ -29,17 +29,16 @@ struct lp_switchboard_handler {
     void *context;
 };
 
-lpcoll_result lp_switchboard_create(const struct lp_roster *roster,
-                                    struct lp_switchboard_handler handler,
-                                    struct lp_switchboard **board);
-void lp_switchboard_destroy(struct lp_switchboard *board);
+lpcoll_result lp_connector_create(const struct lp_peers *peers, struct lp_connector_handler handler,
+                                  struct lp_connector **connector);
+void lp_connector_destroy(struct lp_connector *connector);
 
-/* The call starts at the next lp_switchboard_advance. */
-lpcoll_result lp_switchboard_dial(struct lp_switchboard *board, int peer, enum lp_channel channel);
+/* The call starts at the next lp_connector_advance. */
+lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel);
 
 /* Call advance when this descriptor is readable, and after at most the milliseconds that advance
  * last returned (-1 for no limit). */
-int lp_switchboard_fd(const struct lp_switchboard *board);
-int lp_switchboard_advance(struct lp_switchboard *board);
+int lp_connector_fd(const struct lp_connector *connector);
+int lp_connector_advance(struct lp_connector *connector);
 
 #endif

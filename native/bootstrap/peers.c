@@ -7,13 +7,13 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/float_mode.h"
 #include "base/util.h"
-#include "codec/arith.h"
 
-_Static_assert(sizeof(union lp_card) == LP_CARD_BYTES, "a card's size may never change");
+_Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "a card's size may never change");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
-static void identify_host(union lp_card *card)
+static void identify_host(union lp_peer_info *card)
 {
     gethostname(card->host_name, sizeof card->host_name - 1);
     char boot_id[64] = "";
@@ -29,14 +29,14 @@ static void identify_host(union lp_card *card)
     card->stack = lp_hash(card->machine, network.st_ino);
 }
 
-static lpcoll_result write_card(struct lp_roster *roster, const lpcoll_options *options,
-                                union lp_card *card)
+static lpcoll_result write_card(struct lp_peers *peers, const lpcoll_options *options,
+                                union lp_peer_info *card)
 {
     memset(card, 0, sizeof *card);
     snprintf(card->version, sizeof card->version, "lpcoll %s", lpcoll_version());
     snprintf(card->transport, sizeof card->transport, "%s", options->transport);
-    card->rank = roster->rank;
-    card->size = roster->size;
+    card->rank = peers->rank;
+    card->size = peers->size;
     identify_host(card);
     uint64_t callers_mode = lp_float_mode_enter(); /* the ranks compare its very bits */
     lpcoll_result parsed = lp_network_parse(options->link, &card->network);
@@ -52,14 +52,15 @@ static lpcoll_result write_card(struct lp_roster *roster, const lpcoll_options *
 
     /* A lone rank needs no network, but a mistaken option should not wait for the big run. */
     bool has_network_option = options->network_interface || options->advertise || options->ports;
-    if (roster->size == 1 && !has_network_option && roster->fabric != LP_ONLY_INFINIBAND)
+    if (peers->size == 1 && !has_network_option && peers->fabric != LP_ONLY_INFINIBAND)
         return LPCOLL_SUCCESS;
-    return lp_listeners_open(&roster->listeners, options, roster->fabric, &card->addresses);
+    return lp_listeners_open(&peers->listeners, options, peers->fabric, &card->addresses);
 }
 
-static lpcoll_result check_card(const struct lp_roster *roster, const union lp_card *mine, int rank)
+static lpcoll_result check_card(const struct lp_peers *peers, const union lp_peer_info *mine,
+                                int rank)
 {
-    union lp_card *card = &roster->cards[rank];
+    union lp_peer_info *card = &peers->info[rank];
     card->version[sizeof card->version - 1] = '\0';
     card->transport[sizeof card->transport - 1] = '\0';
     card->host_name[sizeof card->host_name - 1] = '\0';
@@ -96,72 +97,72 @@ static lpcoll_result check_card(const struct lp_roster *roster, const union lp_c
 }
 
 /* Whether every rank will reach this one over loopback. */
-static bool needs_only_loopback(const struct lp_roster *roster)
+static bool needs_only_loopback(const struct lp_peers *peers)
 {
-    const union lp_card *mine = &roster->cards[roster->rank];
-    for (int rank = 0; rank < roster->size; rank++) {
-        if (roster->cards[rank].stack != mine->stack)
+    const union lp_peer_info *mine = &peers->info[peers->rank];
+    for (int rank = 0; rank < peers->size; rank++) {
+        if (peers->info[rank].stack != mine->stack)
             return false;
     }
     struct lp_addresses routes;
-    lp_roster_routes(roster, roster->rank, &routes);
+    lp_peers_routes(peers, peers->rank, &routes);
     return routes.count > 0 && (routes.at[0].flags & LP_LOOPBACK);
 }
 
-lpcoll_result lp_roster_meet(struct lp_roster *roster, int rank, int size,
-                             const lpcoll_options *options, lpcoll_allgather_fn allgather,
-                             void *context)
+lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
+                                const lpcoll_options *options, lpcoll_allgather_fn allgather,
+                                void *context)
 {
-    *roster = (struct lp_roster){.rank = rank, .size = size, .fabric = LP_PREFER_INFINIBAND};
+    *peers = (struct lp_peers){.rank = rank, .size = size, .fabric = LP_PREFER_INFINIBAND};
     if (strcmp(options->transport, "ipoib") == 0)
-        roster->fabric = LP_ONLY_INFINIBAND;
+        peers->fabric = LP_ONLY_INFINIBAND;
     else if (strcmp(options->transport, "tcp") == 0)
-        roster->fabric = LP_AVOID_INFINIBAND;
-    roster->cards = lp_allocate((size_t)size, sizeof *roster->cards);
-    if (!roster->cards)
+        peers->fabric = LP_AVOID_INFINIBAND;
+    peers->info = lp_allocate((size_t)size, sizeof *peers->info);
+    if (!peers->info)
         return LPCOLL_ERROR_SYSTEM;
 
-    union lp_card mine;
+    union lp_peer_info mine;
     struct lp_error problem = {.code = LPCOLL_SUCCESS};
-    if (write_card(roster, options, &mine) != LPCOLL_SUCCESS) {
+    if (write_card(peers, options, &mine) != LPCOLL_SUCCESS) {
         problem = *lp_error_last();
         memcpy(mine.problem, problem.message, sizeof mine.problem - 1);
     }
-    roster->cards[rank] = mine;
-    bool met = size == 1 || allgather(context, &mine, roster->cards, sizeof mine) == 0;
+    peers->info[rank] = mine;
+    bool met = size == 1 || allgather(context, &mine, peers->info, sizeof mine) == 0;
     if (problem.code != LPCOLL_SUCCESS)
         return lp_error_raise(&problem);
     if (!met)
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "the all-gather callback failed");
 
     for (int peer = 0; peer < size; peer++)
-        LP_TRY(check_card(roster, &mine, peer));
+        LP_TRY(check_card(peers, &mine, peer));
     if (size == 1)
-        lp_listeners_close(&roster->listeners);
-    else if (needs_only_loopback(roster))
-        lp_listeners_keep_loopback(&roster->listeners);
+        lp_listeners_close(&peers->listeners);
+    else if (needs_only_loopback(peers))
+        lp_listeners_keep_loopback(&peers->listeners);
     return LPCOLL_SUCCESS;
 }
 
-void lp_roster_free(struct lp_roster *roster)
+void lp_peers_free(struct lp_peers *peers)
 {
-    lp_listeners_close(&roster->listeners);
-    free(roster->cards);
-    roster->cards = NULL;
+    lp_listeners_close(&peers->listeners);
+    free(peers->info);
+    peers->info = NULL;
 }
 
-void lp_roster_routes(const struct lp_roster *roster, int peer, struct lp_addresses *routes)
+void lp_peers_routes(const struct lp_peers *peers, int peer, struct lp_addresses *routes)
 {
-    const union lp_card *mine = &roster->cards[roster->rank];
-    const union lp_card *theirs = &roster->cards[peer];
+    const union lp_peer_info *mine = &peers->info[peers->rank];
+    const union lp_peer_info *theirs = &peers->info[peer];
     lp_addresses_rank(&mine->addresses, &theirs->addresses, mine->stack == theirs->stack,
-                      roster->fabric, routes);
+                      peers->fabric, routes);
 }
 
-double lp_roster_crowding(const struct lp_roster *roster)
+double lp_peers_crowding(const struct lp_peers *peers)
 {
     long here = 0;
-    for (int rank = 0; rank < roster->size; rank++)
-        here += roster->cards[rank].machine == roster->cards[roster->rank].machine;
+    for (int rank = 0; rank < peers->size; rank++)
+        here += peers->info[rank].machine == peers->info[peers->rank].machine;
     return (double)here / (double)sysconf(_SC_NPROCESSORS_ONLN);
 }

@@ -5,7 +5,7 @@
 #include "base/network.h"
 #include "bootstrap/listeners.h"
 
-enum { LP_CARD_BYTES = 1536, LP_SECRET_BYTES = 16 };
+enum { LP_PEER_INFO_BYTES = 1536, LP_SECRET_BYTES = 16 };
 
 struct lp_secret {
     unsigned char bytes[LP_SECRET_BYTES];
@@ -13,7 +13,7 @@ struct lp_secret {
 
 /* What a rank tells all others. Its size and its first field are the same in every release, so
  * that ranks of different versions can meet and say so. */
-union lp_card {
+union lp_peer_info {
     struct {
         char version[32];
         int32_t rank, size;
@@ -28,27 +28,27 @@ union lp_card {
         struct lp_network network;
         char problem[512]; /* why this rank cannot take part, if it cannot */
     };
-    char bytes[LP_CARD_BYTES];
+    char bytes[LP_PEER_INFO_BYTES];
 };
 
-struct lp_roster {
+struct lp_peers {
     int rank;
     int size;
     enum lp_fabric fabric;
-    union lp_card *cards; /* by rank */
+    union lp_peer_info *info; /* by rank */
     struct lp_listeners listeners;
 };
 
 /* Collective. A rank that cannot listen still takes part, so that the others learn why. */
-lpcoll_result lp_roster_meet(struct lp_roster *roster, int rank, int size,
-                             const lpcoll_options *options, lpcoll_allgather_fn allgather,
-                             void *context);
-void lp_roster_free(struct lp_roster *roster);
+lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
+                                const lpcoll_options *options, lpcoll_allgather_fn allgather,
+                                void *context);
+void lp_peers_free(struct lp_peers *peers);
 
 /* The peer's addresses, in the order in which to try them. */
-void lp_roster_routes(const struct lp_roster *roster, int peer, struct lp_addresses *routes);
+void lp_peers_routes(const struct lp_peers *peers, int peer, struct lp_addresses *routes);
 
 /* The job's ranks on this machine, for each of its processors. */
-double lp_roster_crowding(const struct lp_roster *roster);
+double lp_peers_crowding(const struct lp_peers *peers);
 
 #endif

@@ -51,7 +51,7 @@ static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array
                                  uint64_t identity)
 {
     struct lp_segment *segment = &call->segments[call->segment_count];
-    LP_TRY(lp_segment_init(segment, array, slices, &call->treatment));
+    LP_TRY(lp_segment_init(segment, array, slices, &call->spec));
     segment->salt = identity;
     segment->first_value = call->values;
     segment->first_tile = 0;
@@ -97,7 +97,7 @@ static void *slice_of(const lpcoll_array *array, const void *buffer, enum extent
 static lpcoll_result add_slices(struct lp_call *call, const struct collective *collective,
                                 const lpcoll_array *array, int rank)
 {
-    int size = call->treatment.size;
+    int size = call->spec.size;
     for (int i = 0; i < size; i++) {
         lpcoll_array slice = *array;
         slice.input = slice_of(array, array->input, collective->input, i, rank);
@@ -116,7 +116,7 @@ static lpcoll_result add_exchange(struct lp_call *call, const struct lp_argument
     const lpcoll_array *array = arguments->arrays;
     LP_TRY(lp_check_buffer(NULL, 0, array->dtype, "input"));
     size_t element_bytes = lp_dtype_info(array->dtype)->size;
-    int size = call->treatment.size;
+    int size = call->spec.size;
     for (int receives = 0; receives < 2; receives++) {
         const uint64_t *counts = receives ? arguments->recv_counts : arguments->send_counts;
         void *next = receives ? array->output : (void *)array->input;
@@ -162,12 +162,12 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
         call->algorithm = collectives[arguments->collective].sliced_algorithm;
         return LPCOLL_SUCCESS;
     }
-    struct lp_cargo cargo = {0};
+    struct lp_workload workload = {0};
     for (size_t i = 0; i < call->segment_count; i++) {
         const struct lp_segment *segment = &call->segments[i];
-        lp_cargo_add(&cargo, &segment->codec, segment->count, segment->value_bytes);
+        lp_workload_add(&workload, &segment->codec, segment->count, segment->value_bytes);
     }
-    uint64_t bytes = (uint64_t)cargo.bytes;
+    uint64_t bytes = (uint64_t)workload.bytes;
     call->algorithm = context->algorithm;
     if (arguments->collective == LP_BROADCAST)
         call->algorithm = lp_broadcast_choose(context->topology, bytes);
@@ -176,7 +176,7 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
     else if (arguments->algorithm)
         LP_TRY(lp_algorithm_find(arguments->algorithm, &call->algorithm));
     if (!call->algorithm)
-        call->algorithm = lp_cargo_algorithm(&cargo, context->model);
+        call->algorithm = lp_workload_algorithm(&workload, context->model);
     return LPCOLL_SUCCESS;
 }
 
@@ -222,7 +222,7 @@ static lpcoll_result sign_exchange(struct lp_call *call, const struct lp_argumen
     lpcoll_array large = arguments->arrays[0];
     large.count = LP_TILE_VALUES;
     struct lp_segment segment;
-    LP_TRY(lp_segment_init(&segment, &large, 1, &call->treatment));
+    LP_TRY(lp_segment_init(&segment, &large, 1, &call->spec));
     call->aps = segment.codec.aps;
     sign(call, arguments, &segment, 1);
     /* A codec that is named applies to small slices too, and the same one as a default does not. */
@@ -249,14 +249,14 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
         return lp_fail_argument("root is %d; it must be a rank, 0 to %d", arguments->root,
                                 size - 1);
     *call = (struct lp_call){
-        .treatment = {collective->reduces, arguments->op, size,
-                      collective->ignores_default_codec ? NULL : context->codec},
+        .spec = {collective->reduces, arguments->op, size,
+                 collective->ignores_default_codec ? NULL : context->codec},
         .root = arguments->root,
         .segments = segments,
-        .draw = context->draw,
+        .nonce = context->nonce,
         .sliced = collective->sliced_algorithm != NULL,
         .uneven = arguments->collective == LP_ALLTOALL,
-        .visit = arguments->visit,
+        .device_op = arguments->device_op,
     };
     LP_TRY(add_arrays(call, arguments, context->rank));
     LP_TRY(lp_check_overlap(call));

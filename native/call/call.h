@@ -21,17 +21,17 @@ enum lp_collective {
 struct lp_call {
     struct lp_signature signature; /* its number is set when it starts to run */
     const struct lp_algorithm *algorithm;
-    struct lp_treatment treatment;
+    struct lp_reduce_spec spec;
     int root; /* 0 if the collective has none */
     struct lp_segment *segments;
     size_t segment_count;
     uint64_t values;
-    uint64_t draw;   /* as in lp_context */
+    uint64_t nonce;  /* as in lp_context */
     bool sliced;     /* each segment is a shard of its own */
     bool uneven;     /* a segment's count is known only to the two ranks at its ends */
     bool lossy, aps; /* in any segment */
     /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
-    struct lp_cuda_visit *visit;
+    struct lp_device_op *device_op;
 };
 
 /* What a call takes from its communicator. */
@@ -43,7 +43,7 @@ struct lp_context {
     const struct lp_algorithm *algorithm; /* NULL for auto */
     /* If not 0, selects the random numbers in place of the call's number. With it, a run that is
      * resumed on a new communicator rounds as it would have on the old one. */
-    uint64_t draw;
+    uint64_t nonce;
 };
 
 struct lp_arguments {
@@ -54,7 +54,7 @@ struct lp_arguments {
     const char *algorithm;
     int root;
     const uint64_t *send_counts, *recv_counts;
-    struct lp_cuda_visit *visit;
+    struct lp_device_op *device_op;
 };
 
 size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);

@@ -65,17 +65,17 @@ static lpcoll_result parse_codec(const char *text, struct lp_codec *codec)
 }
 
 static lpcoll_result resolve_codec(struct lp_codec *codec, const lpcoll_array *array,
-                                   uint64_t values, const struct lp_treatment *treatment)
+                                   uint64_t values, const struct lp_reduce_spec *spec)
 {
     const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
-    const char *op = lp_op_name(treatment->op);
-    bool sums = treatment->op == LPCOLL_SUM || treatment->op == LPCOLL_AVG;
+    const char *op = lp_op_name(spec->op);
+    bool sums = spec->op == LPCOLL_SUM || spec->op == LPCOLL_AVG;
     if (array->codec)
         LP_TRY(parse_codec(array->codec, codec));
     else
-        *codec = treatment->default_codec ? *treatment->default_codec : exact_codec;
+        *codec = spec->default_codec ? *spec->default_codec : exact_codec;
 
-    if (array->residual && !treatment->reduces)
+    if (array->residual && !spec->reduces)
         return lp_fail_argument("error feedback is for reductions; leave the residual NULL");
     if (array->residual && !(dtype->is_float && sums))
         return lp_fail_argument("error feedback needs floats and op sum or avg, not %s and %s",
@@ -101,25 +101,24 @@ static lpcoll_dtype plain_bits(size_t bytes)
     return (lpcoll_dtype)(LPCOLL_UINT8 + __builtin_ctzl(bytes));
 }
 
-static double headroom_for(const lpcoll_array *array, const struct lp_treatment *treatment)
+static double headroom_for(const lpcoll_array *array, const struct lp_reduce_spec *spec)
 {
     /* float16 has headroom enough in its float32 sums, and none to spare at the small end. */
     int headroom = 1;
-    while (treatment->op == LPCOLL_AVG && array->dtype != LPCOLL_FLOAT16 &&
-           headroom < treatment->size)
+    while (spec->op == LPCOLL_AVG && array->dtype != LPCOLL_FLOAT16 && headroom < spec->size)
         headroom *= 2;
     return headroom;
 }
 
 lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *array,
-                              uint64_t slices, const struct lp_treatment *treatment)
+                              uint64_t slices, const struct lp_reduce_spec *spec)
 {
     const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
     uint64_t count = dtype->value == array->dtype ? array->count : 2 * array->count;
-    LP_TRY(check_op(array, treatment->op));
-    LP_TRY(resolve_codec(&segment->codec, array, slices * count, treatment));
+    LP_TRY(check_op(array, spec->op));
+    LP_TRY(resolve_codec(&segment->codec, array, slices * count, spec));
 
-    bool only_moved = !treatment->reduces && segment->codec.exact;
+    bool only_moved = !spec->reduces && segment->codec.exact;
     segment->input = array->input;
     segment->output = array->output;
     segment->residual = array->residual;
@@ -129,7 +128,7 @@ lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *ar
     segment->value = only_moved ? plain_bits(segment->value_bytes) : dtype->value;
     segment->wide = only_moved ? segment->value : dtype->wide;
     segment->wide_bytes = lp_dtype_info(segment->wide)->size;
-    segment->headroom = headroom_for(array, treatment);
+    segment->headroom = headroom_for(array, spec);
     segment->shift = 0;
     return LPCOLL_SUCCESS;
 }

@@ -22,7 +22,7 @@ struct lp_segment {
 };
 
 /* What a collective does with its arrays. */
-struct lp_treatment {
+struct lp_reduce_spec {
     bool reduces;
     lpcoll_op op;                         /* LPCOLL_SUM if it does not reduce */
     int size;                             /* ranks */
@@ -39,6 +39,6 @@ lpcoll_result lp_check_buffer(const void *buffer, uint64_t count, lpcoll_dtype d
 /* Sets all but the salt and the positions. The array is one of `slices` equal slices, whose total
  * size decides whether a default codec applies. */
 lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *array,
-                              uint64_t slices, const struct lp_treatment *treatment);
+                              uint64_t slices, const struct lp_reduce_spec *spec);
 
 #endif

@@ -31,26 +31,26 @@ static double bytes_per_value(const struct lp_codec *codec)
     return bits / 8.0;
 }
 
-void lp_cargo_add(struct lp_cargo *cargo, const struct lp_codec *codec, uint64_t count,
-                  size_t value_bytes)
+void lp_workload_add(struct lp_workload *workload, const struct lp_codec *codec, uint64_t count,
+                     size_t value_bytes)
 {
     double values = (double)count;
     double bytes = values * (double)value_bytes;
-    cargo->bytes += bytes;
+    workload->bytes += bytes;
     if (codec->exact) {
-        cargo->rounded_bytes += bytes;
-        cargo->uncoded_bytes += bytes;
+        workload->rounded_bytes += bytes;
+        workload->uncoded_bytes += bytes;
         return;
     }
     double coded = values * sizeof(float) * (codec->refine + 1);
     struct speed speed = speed_of(codec);
-    cargo->lossy = true;
-    cargo->rounded_bytes += values * bytes_per_value(codec);
-    cargo->encode_seconds += coded / speed.encode;
-    cargo->decode_seconds += coded / speed.decode;
+    workload->lossy = true;
+    workload->rounded_bytes += values * bytes_per_value(codec);
+    workload->encode_seconds += coded / speed.encode;
+    workload->decode_seconds += coded / speed.decode;
 }
 
-static bool is_same(const struct lp_cargo *a, const struct lp_cargo *b)
+static bool is_same(const struct lp_workload *a, const struct lp_workload *b)
 {
     return a->lossy == b->lossy && a->bytes == b->bytes && a->rounded_bytes == b->rounded_bytes &&
            a->uncoded_bytes == b->uncoded_bytes && a->encode_seconds == b->encode_seconds &&
@@ -58,15 +58,15 @@ static bool is_same(const struct lp_cargo *a, const struct lp_cargo *b)
 }
 
 /* A program makes the same call over and over, and choosing is a tenth of a small one's work. */
-const struct lp_algorithm *lp_cargo_algorithm(const struct lp_cargo *cargo,
-                                              const struct lp_model *model)
+const struct lp_algorithm *lp_workload_algorithm(const struct lp_workload *workload,
+                                                 const struct lp_model *model)
 {
     static _Thread_local struct choice {
         uint64_t model;
-        struct lp_cargo cargo;
+        struct lp_workload workload;
         const struct lp_algorithm *algorithm;
     } last;
-    if (last.model != model->serial || !is_same(&last.cargo, cargo))
-        last = (struct choice){model->serial, *cargo, lp_model_choose(model, cargo)};
+    if (last.model != model->serial || !is_same(&last.workload, workload))
+        last = (struct choice){model->serial, *workload, lp_model_choose(model, workload)};
     return last.algorithm;
 }

@@ -6,11 +6,11 @@
 #include "schedule/cost.h"
 
 /* `count` values, which take `value_bytes` each where they travel exact. */
-void lp_cargo_add(struct lp_cargo *cargo, const struct lp_codec *codec, uint64_t count,
-                  size_t value_bytes);
+void lp_workload_add(struct lp_workload *workload, const struct lp_codec *codec, uint64_t count,
+                     size_t value_bytes);
 
 /* lp_model_choose, for a model that never changes. */
-const struct lp_algorithm *lp_cargo_algorithm(const struct lp_cargo *cargo,
-                                              const struct lp_model *model);
+const struct lp_algorithm *lp_workload_algorithm(const struct lp_workload *workload,
+                                                 const struct lp_model *model);
 
 #endif

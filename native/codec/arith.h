@@ -4,20 +4,8 @@
 #ifndef LP_CODEC_ARITH_H
 #define LP_CODEC_ARITH_H
 
-#include <stdbool.h>
-
-#include "lpcoll.h"
-
-struct lp_dtype_info {
-    const char *name;   /* as NumPy spells it */
-    size_t size;        /* bytes per element */
-    bool is_float;      /* complex types too */
-    lpcoll_dtype value; /* the real type of a complex element's two values; else the type itself */
-    lpcoll_dtype wide;  /* what values accumulate in: float32 for 16-bit floats; else `value` */
-};
-
-/* NULL if `dtype` is not one of the enum. */
-const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype);
+#include "base/dtype.h"
+#include "base/float_mode.h"
 
 /* out = left op right, on `count` elements of any type but the 16-bit floats. LPCOLL_AVG adds.
  * Integers wrap; on bool, sum and max are "or", prod and min are "and"; complex types have no min
@@ -46,10 +34,5 @@ void lp_residual_take(lpcoll_dtype wide, const void *in, float *residual, void *
 /* residual += (values - rounded) * factor, or 0 wherever that is not finite. */
 void lp_residual_keep(lpcoll_dtype wide, const void *values, const void *rounded, double factor,
                       float *residual, size_t count);
-
-/* Everything in codec/ assumes rounding to nearest and no flush-to-zero. Enter sets that mode and
- * returns the caller's, for leave to restore. */
-uint64_t lp_float_mode_enter(void);
-void lp_float_mode_leave(uint64_t callers_mode);
 
 #endif

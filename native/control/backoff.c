@@ -16,7 +16,7 @@ static const double longest_abstinence = 1.0;
 enum { YIELDS_IN_A_CROWD = 8, ABSTINENCE_PER_SECOND_LOST = 50 };
 
 /* False if it abstains. */
-static bool yield(struct lp_patience *patience)
+static bool yield(struct lp_backoff *patience)
 {
     double start = lp_now();
     if (start < patience->no_yield_until)
@@ -29,7 +29,7 @@ static bool yield(struct lp_patience *patience)
     return true;
 }
 
-bool lp_patience_wait(struct lp_patience *patience, double stalled_for, unsigned attempt)
+bool lp_backoff_wait(struct lp_backoff *patience, double stalled_for, unsigned attempt)
 {
     if (patience->crowding > 1) /* spinning would take the processor from a rank that has work */
         return attempt < YIELDS_IN_A_CROWD && yield(patience);

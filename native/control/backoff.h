@@ -8,12 +8,12 @@
 
 #include <stdbool.h>
 
-struct lp_patience {
+struct lp_backoff {
     double crowding; /* the job's ranks on this machine, for each of its processors */
     double no_yield_until;
 };
 
 /* For the stall's attempt number `attempt`, from 0. False if it is time to sleep. */
-bool lp_patience_wait(struct lp_patience *patience, double stalled_for, unsigned attempt);
+bool lp_backoff_wait(struct lp_backoff *patience, double stalled_for, unsigned attempt);
 
 #endif

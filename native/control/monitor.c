@@ -20,7 +20,7 @@ struct connection {
 };
 
 struct lp_monitor {
-    const struct lp_roster *roster;
+    const struct lp_peers *peers;
     pthread_t thread;
     bool has_thread;
     int thread_doorbell;
@@ -30,7 +30,7 @@ struct lp_monitor {
 
     pthread_mutex_t lock; /* guards the rest */
     bool stopping;
-    struct lp_switchboard *board;
+    struct lp_connector *connector;
     struct lp_gossip gossip;
     struct connection (*connections)[LP_PAYLOAD_CHANNELS]; /* by peer */
     struct lp_roll_entry *roll;                            /* by peer */
@@ -74,11 +74,11 @@ static bool ends_call(const struct lp_notice *notice, uint64_t call)
     return notice->error.code != LPCOLL_SUCCESS && notice->from_call <= call;
 }
 
-static lpcoll_result judge(struct lp_monitor *monitor, double stalled_for, bool for_mail)
+static lpcoll_result judge(struct lp_monitor *monitor, double stalled_for, bool for_p2p)
 {
     const struct lp_gossip *gossip = &monitor->gossip;
     bool stuck = stalled_for >= loss_grace;
-    if (ends_call(&gossip->verdict, for_mail && stuck ? UINT64_MAX : gossip->call)) {
+    if (ends_call(&gossip->verdict, for_p2p && stuck ? UINT64_MAX : gossip->call)) {
         struct lp_error verdict = lp_gossip_verdict(gossip);
         fail_with(monitor, &verdict);
     } else if (gossip->loss.error.code != LPCOLL_SUCCESS && stuck) {
@@ -98,8 +98,8 @@ static lpcoll_result dial(struct lp_monitor *monitor, int peer, enum lp_channel 
     if (connection->dialled || connection->fd >= 0)
         return LPCOLL_SUCCESS;
     connection->dialled = true;
-    return lp_switchboard_dial(monitor->board, peer,
-                               peer < monitor->gossip.rank ? channel : LP_CALL_BACK_CHANNEL);
+    return lp_connector_dial(monitor->connector, peer,
+                             peer < monitor->gossip.rank ? channel : LP_CALL_BACK_CHANNEL);
 }
 
 static void on_connected(void *context, int peer, enum lp_channel channel, int fd, bool dialled)
@@ -117,7 +117,7 @@ static void on_connected(void *context, int peer, enum lp_channel channel, int f
         lp_fd_close(&fd);
     }
     if (channel == LP_CALL_BACK_CHANNEL && !dialled &&
-        dial(monitor, peer, LP_MAIL_CHANNEL) != LPCOLL_SUCCESS)
+        dial(monitor, peer, LP_P2P_CHANNEL) != LPCOLL_SUCCESS)
         fail_with(monitor, lp_error_last());
 }
 
@@ -132,8 +132,7 @@ static void on_connection_failed(void *context)
     monitor->roll[error->rank].unreachable = true;
     /* A peer may connect, send and leave while it is still being asked to call back. */
     const struct connection *data = &monitor->connections[error->rank][LP_DATA_CHANNEL];
-    if (monitor->connections[error->rank][LP_MAIL_CHANNEL].fd < 0 ||
-        (data->dialled && data->fd < 0))
+    if (monitor->connections[error->rank][LP_P2P_CHANNEL].fd < 0 || (data->dialled && data->fd < 0))
         lp_gossip_report_loss(&monitor->gossip, error);
 }
 
@@ -144,12 +143,12 @@ static void *serve(void *argument)
     struct lp_gossip *gossip = &monitor->gossip;
     struct pollfd events[NEIGHBOURS + LP_MAX_NEIGHBOURS] = {
         [DOORBELL] = {monitor->thread_doorbell, POLLIN, 0},
-        [SWITCHBOARD] = {lp_switchboard_fd(monitor->board), POLLIN, 0},
+        [SWITCHBOARD] = {lp_connector_fd(monitor->connector), POLLIN, 0},
     };
 
     pthread_mutex_lock(&monitor->lock);
     while (!monitor->stopping) {
-        int milliseconds = lp_switchboard_advance(monitor->board);
+        int milliseconds = lp_connector_advance(monitor->connector);
         if (gossip->verdict.error.code || gossip->loss.error.code || gossip->departure.error.code)
             sound_alarm(monitor);
         int neighbours = gossip->neighbour_count;
@@ -173,48 +172,48 @@ static void *serve(void *argument)
 
 static lpcoll_result start_thread(struct lp_monitor *monitor)
 {
-    const struct lp_roster *roster = monitor->roster;
-    struct lp_switchboard_handler handler = {on_connected, on_connection_failed, monitor};
-    LP_TRY(lp_switchboard_create(roster, handler, &monitor->board));
+    const struct lp_peers *peers = monitor->peers;
+    struct lp_connector_handler handler = {on_connected, on_connection_failed, monitor};
+    LP_TRY(lp_connector_create(peers, handler, &monitor->connector));
     /* Dialling round the circle means that someone notices any rank that died before it called. */
-    for (int level = 0; level < lp_gossip_degree(roster->size); level++)
-        LP_TRY(lp_switchboard_dial(monitor->board, (roster->rank + (1 << level)) % roster->size,
-                                   LP_CONTROL_CHANNEL));
+    for (int level = 0; level < lp_gossip_degree(peers->size); level++)
+        LP_TRY(lp_connector_dial(monitor->connector, (peers->rank + (1 << level)) % peers->size,
+                                 LP_CONTROL_CHANNEL));
     LP_TRY(lp_thread_start(&monitor->thread, "lpcoll-control", serve, monitor));
     monitor->has_thread = true;
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor **monitor)
+lpcoll_result lp_monitor_start(const struct lp_peers *peers, struct lp_monitor **monitor)
 {
     struct lp_monitor *made = lp_allocate(1, sizeof *made);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
-    made->connections = lp_allocate((size_t)roster->size, sizeof *made->connections);
-    made->roll = lp_allocate((size_t)roster->size, sizeof *made->roll);
+    made->connections = lp_allocate((size_t)peers->size, sizeof *made->connections);
+    made->roll = lp_allocate((size_t)peers->size, sizeof *made->roll);
     if (!made->connections || !made->roll) {
         free(made->connections);
         free(made->roll);
         free(made);
         return LPCOLL_ERROR_SYSTEM;
     }
-    made->roster = roster;
+    made->peers = peers;
     pthread_mutex_init(&made->lock, NULL);
-    lp_gossip_init(&made->gossip, roster->rank, roster->size);
+    lp_gossip_init(&made->gossip, peers->rank, peers->size);
     made->thread_doorbell = lp_doorbell_open();
     bool has_doorbells = made->thread_doorbell >= 0;
     for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
         made->doorbells[channel] = lp_doorbell_open();
         has_doorbells &= made->doorbells[channel] >= 0;
-        for (int peer = 0; peer < roster->size; peer++)
+        for (int peer = 0; peer < peers->size; peer++)
             made->connections[peer][channel].fd = -1;
     }
-    for (int peer = 0; peer < roster->size; peer++)
+    for (int peer = 0; peer < peers->size; peer++)
         lp_roll_entry_init(&made->roll[peer]);
     *monitor = made;
     if (!has_doorbells)
         return lp_fail_errno("cannot make an eventfd");
-    return roster->size > 1 ? start_thread(made) : LPCOLL_SUCCESS;
+    return peers->size > 1 ? start_thread(made) : LPCOLL_SUCCESS;
 }
 
 void lp_monitor_stop(struct lp_monitor *monitor)
@@ -236,8 +235,8 @@ void lp_monitor_stop(struct lp_monitor *monitor)
     }
     for (int peer = 0; peer < monitor->gossip.size; peer++)
         lp_roll_entry_close(&monitor->roll[peer]);
-    lp_switchboard_destroy(monitor->board);
-    monitor->board = NULL;
+    lp_connector_destroy(monitor->connector);
+    monitor->connector = NULL;
     lp_fd_close(&monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
 }
@@ -307,7 +306,7 @@ lpcoll_result lp_monitor_call_roll(struct lp_monitor *monitor)
     for (int peer = 0; peer < monitor->gossip.size && result == LPCOLL_SUCCESS; peer++) {
         monitor->roll[peer].unreachable = false;
         if (peer != monitor->gossip.rank)
-            result = lp_switchboard_dial(monitor->board, peer, LP_ROLL_CALL_CHANNEL);
+            result = lp_connector_dial(monitor->connector, peer, LP_ROLL_CALL_CHANNEL);
     }
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
@@ -355,12 +354,12 @@ uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor)
     return atomic_load(&monitor->unfinished);
 }
 
-static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool for_mail)
+static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool for_p2p)
 {
     if (!atomic_load_explicit(&monitor->alarmed, memory_order_relaxed))
         return LPCOLL_SUCCESS;
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = judge(monitor, stalled_for, for_mail);
+    lpcoll_result result = judge(monitor, stalled_for, for_p2p);
     pthread_mutex_unlock(&monitor->lock);
     return result;
 }
@@ -370,7 +369,7 @@ lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for)
     return check(monitor, stalled_for, false);
 }
 
-lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_for)
+lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_for)
 {
     return check(monitor, stalled_for, true);
 }

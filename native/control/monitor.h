@@ -9,8 +9,8 @@
 
 struct lp_monitor;
 
-/* Starts connecting the control links. The roster must outlive lp_monitor_stop. */
-lpcoll_result lp_monitor_start(const struct lp_roster *roster, struct lp_monitor **monitor);
+/* Starts connecting the control links. The peers must outlive lp_monitor_stop. */
+lpcoll_result lp_monitor_start(const struct lp_peers *peers, struct lp_monitor **monitor);
 
 /* Tells the other ranks that this one has left, and closes every socket. */
 void lp_monitor_stop(struct lp_monitor *monitor);
@@ -51,7 +51,7 @@ uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor);
 lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 
 /* The same for sends and receives, which go on after a third rank has left in good order. */
-lpcoll_result lp_monitor_check_mail(struct lp_monitor *monitor, double stalled_for);
+lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_for);
 
 /* For trouble with a peer that would also follow from a death: waits a moment for word of one, and
  * fails with that. It fails at once if the communicator has. */

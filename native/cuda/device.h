@@ -19,7 +19,7 @@ struct lp_cuda_device {
     bool has_pools;        /* memory can be freed without waiting for the device */
 
     pthread_mutex_t lock; /* guards the next */
-    struct lp_cuda_station *idle_stations;
+    struct lp_stream_context *idle_streams;
 
     pthread_mutex_t module_lock; /* likewise; held during a self-test */
     struct lp_cuda_module *module;

@@ -15,44 +15,44 @@ static bool is_captured(lp_cu_stream stream)
                                      : status == LP_CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
 }
 
-static lpcoll_result follow_stream(struct lp_cuda_visit *visit, uintptr_t handle)
+static lpcoll_result follow_stream(struct lp_device_op *device_op, uintptr_t handle)
 {
     lp_cu_stream stream = (lp_cu_stream)handle; /* NOLINT(performance-no-int-to-ptr) */
     if (is_captured(stream))
         return lp_fail_argument("the array's stream is being captured, and a CUDA graph cannot "
                                 "hold a collective; make the call outside the capture");
-    lp_cu_event *event = &visit->events[visit->event_count];
+    lp_cu_event *event = &device_op->events[device_op->event_count];
     LP_TRY(lp_cu_check(lp_cu.event_create(event, LP_CU_EVENT_DISABLE_TIMING), "create an event"));
-    visit->event_count++;
+    device_op->event_count++;
     lp_cu_status status = lp_cu.event_record(*event, stream);
     if (status == LP_CUDA_ERROR_INVALID_HANDLE)
         return lp_fail_argument("the array's stream, %#" PRIxPTR ", is not a stream of GPU %d, "
                                 "which holds the array",
-                                handle, visit->device->ordinal);
+                                handle, device_op->device->ordinal);
     return lp_cu_check(status, "record an event on the caller's stream");
 }
 
-static lpcoll_result follow_streams(struct lp_cuda_visit *visit, int ordinal,
+static lpcoll_result follow_streams(struct lp_device_op *device_op, int ordinal,
                                     const uintptr_t *streams, size_t count)
 {
     struct lp_cuda_device *device = NULL;
     LP_TRY(lp_cuda_device_open(ordinal, &device));
     LP_TRY(lp_cuda_enter(device));
-    visit->device = device;
+    device_op->device = device;
     lpcoll_result result = LPCOLL_SUCCESS;
     for (size_t i = 0; i < count && result == LPCOLL_SUCCESS; i++)
-        result = follow_stream(visit, streams[i]);
+        result = follow_stream(device_op, streams[i]);
     lp_cuda_leave();
     return result;
 }
 
-lpcoll_result lp_cuda_visit_create(int ordinal, const uintptr_t *streams, size_t stream_count,
-                                   const struct lp_cuda_move *moves, size_t moves_before,
-                                   size_t move_count, struct lp_cuda_visit **visit)
+lpcoll_result lp_device_op_create(int ordinal, const uintptr_t *streams, size_t stream_count,
+                                  const struct lp_cuda_move *moves, size_t moves_before,
+                                  size_t move_count, struct lp_device_op **device_op)
 {
     /* The moves and the events follow it. */
-    struct lp_cuda_visit *made = lp_allocate(1, sizeof *made + move_count * sizeof *moves +
-                                                    stream_count * sizeof(lp_cu_event));
+    struct lp_device_op *made = lp_allocate(1, sizeof *made + move_count * sizeof *moves +
+                                                   stream_count * sizeof(lp_cu_event));
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     made->moves = (struct lp_cuda_move *)(made + 1);
@@ -64,114 +64,114 @@ lpcoll_result lp_cuda_visit_create(int ordinal, const uintptr_t *streams, size_t
 
     lpcoll_result result = follow_streams(made, ordinal, streams, stream_count);
     if (result == LPCOLL_ERROR_ARGUMENT) {
-        lp_cuda_visit_free(made);
+        lp_device_op_free(made);
         return result;
     }
     if (result != LPCOLL_SUCCESS)
         made->refusal = *lp_error_last();
-    *visit = made;
+    *device_op = made;
     return LPCOLL_SUCCESS;
 }
 
-void lp_cuda_visit_free(struct lp_cuda_visit *visit)
+void lp_device_op_free(struct lp_device_op *device_op)
 {
-    if (visit->event_count > 0 && lp_cuda_enter_quietly(visit->device)) {
-        for (size_t i = 0; i < visit->event_count; i++)
-            lp_cu.event_destroy(visit->events[i]);
+    if (device_op->event_count > 0 && lp_cuda_enter_quietly(device_op->device)) {
+        for (size_t i = 0; i < device_op->event_count; i++)
+            lp_cu.event_destroy(device_op->events[i]);
         lp_cuda_leave();
     }
-    free(visit);
+    free(device_op);
 }
 
 /* ---- On the thread that runs the call ---- */
 
-static lpcoll_result enter(const struct lp_cuda_visit *visit)
+static lpcoll_result enter(const struct lp_device_op *device_op)
 {
-    return visit->refusal.code == LPCOLL_SUCCESS ? lp_cuda_enter(visit->device)
-                                                 : lp_error_raise(&visit->refusal);
+    return device_op->refusal.code == LPCOLL_SUCCESS ? lp_cuda_enter(device_op->device)
+                                                     : lp_error_raise(&device_op->refusal);
 }
 
-lpcoll_result lp_cuda_visit_test(const struct lp_cuda_visit *visit)
+lpcoll_result lp_device_op_test(const struct lp_device_op *device_op)
 {
-    LP_TRY(enter(visit));
+    LP_TRY(enter(device_op));
     lp_cu_status status = LP_CUDA_SUCCESS;
-    for (size_t i = 0; i < visit->event_count && status == LP_CUDA_SUCCESS; i++)
-        status = lp_cu.event_query(visit->events[i]);
+    for (size_t i = 0; i < device_op->event_count && status == LP_CUDA_SUCCESS; i++)
+        status = lp_cu.event_query(device_op->events[i]);
     lp_cuda_leave();
     return status == LP_CUDA_ERROR_NOT_READY ? LPCOLL_PENDING
                                              : lp_cu_check(status, "finish the work on the GPU");
 }
 
-static lpcoll_result make_moves(const struct lp_cuda_visit *visit, struct lp_cuda_station *station,
-                                size_t begin, size_t end)
+static lpcoll_result make_moves(const struct lp_device_op *device_op,
+                                struct lp_stream_context *stream, size_t begin, size_t end)
 {
     for (size_t i = begin; i < end; i++)
-        LP_TRY(lp_cuda_move(station, &visit->moves[i]));
+        LP_TRY(lp_cuda_move(stream, &device_op->moves[i]));
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_cuda_visit_move_in(const struct lp_cuda_visit *visit,
-                                    struct lp_cuda_station *station)
+lpcoll_result lp_device_op_move_in(const struct lp_device_op *device_op,
+                                   struct lp_stream_context *stream)
 {
-    return make_moves(visit, station, 0, visit->moves_before);
+    return make_moves(device_op, stream, 0, device_op->moves_before);
 }
 
-lpcoll_result lp_cuda_visit_move_out(const struct lp_cuda_visit *visit,
-                                     struct lp_cuda_station *station)
+lpcoll_result lp_device_op_move_out(const struct lp_device_op *device_op,
+                                    struct lp_stream_context *stream)
 {
-    LP_TRY(make_moves(visit, station, visit->moves_before, visit->move_count));
-    return lp_station_finish(station);
+    LP_TRY(make_moves(device_op, stream, device_op->moves_before, device_op->move_count));
+    return lp_stream_finish(stream);
 }
 
-static lpcoll_result await_caller(const struct lp_cuda_visit *visit,
+static lpcoll_result await_caller(const struct lp_device_op *device_op,
                                   struct lp_cuda_patience patience)
 {
-    for (size_t i = 0; i < visit->event_count; i++)
-        LP_TRY(lp_cuda_await_event(visit->events[i], patience,
+    for (size_t i = 0; i < device_op->event_count; i++)
+        LP_TRY(lp_cuda_await_event(device_op->events[i], patience,
                                    "the work that was on the CUDA stream before the call"));
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_cuda_visit_begin(struct lp_cuda_visit *visit, struct lp_cuda_patience patience)
+lpcoll_result lp_device_op_begin(struct lp_device_op *device_op, struct lp_cuda_patience patience)
 {
-    LP_TRY(enter(visit));
-    lpcoll_result result = await_caller(visit, patience);
+    LP_TRY(enter(device_op));
+    lpcoll_result result = await_caller(device_op, patience);
     if (result == LPCOLL_SUCCESS)
-        result = lp_station_borrow(visit->device, patience, &visit->station);
+        result = lp_stream_borrow(device_op->device, patience, &device_op->stream);
     if (result == LPCOLL_SUCCESS)
-        return lp_cuda_visit_move_in(visit, visit->station);
+        return lp_device_op_move_in(device_op, device_op->stream);
     lp_cuda_leave();
     return result;
 }
 
-lpcoll_result lp_cuda_visit_finish(struct lp_cuda_visit *visit)
+lpcoll_result lp_device_op_finish(struct lp_device_op *device_op)
 {
-    return lp_cuda_visit_move_out(visit, visit->station);
+    return lp_device_op_move_out(device_op, device_op->stream);
 }
 
-void lp_cuda_visit_end(struct lp_cuda_visit *visit)
+void lp_device_op_end(struct lp_device_op *device_op)
 {
-    if (!visit->station)
+    if (!device_op->stream)
         return;
-    lp_station_return(visit->station);
-    visit->station = NULL;
+    lp_stream_return(device_op->stream);
+    device_op->stream = NULL;
     lp_cuda_leave();
 }
 
-lpcoll_result lp_cuda_visit_run(struct lp_cuda_visit *visit, const lpcoll_options *options)
+lpcoll_result lp_device_op_run(struct lp_device_op *device_op, const lpcoll_options *options)
 {
     lpcoll_result result =
-        lp_cuda_visit_begin(visit, (struct lp_cuda_patience){.options = options});
+        lp_device_op_begin(device_op, (struct lp_cuda_patience){.options = options});
     if (result == LPCOLL_SUCCESS)
-        result = lp_cuda_visit_finish(visit);
-    lp_cuda_visit_end(visit);
+        result = lp_device_op_finish(device_op);
+    lp_device_op_end(device_op);
     return result;
 }
 
 /* Residuals are lpcoll's own memory, so this need not wait for the caller's streams. */
 void lp_cuda_clear_residuals(const struct lp_call *call)
 {
-    const struct lp_cuda_device *device = call->visit->device;
+    const struct lp_cuda_device *device = call->device_op->device;
     if (!device || !lp_cuda_enter_quietly(device))
         return;
     bool any = false;

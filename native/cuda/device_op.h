@@ -8,42 +8,42 @@
 
 #include "cuda/move.h"
 
-struct lp_cuda_visit {
+struct lp_device_op {
     struct lp_cuda_device *device;
     struct lp_error refusal; /* by the driver, before the call began */
     lp_cu_event *events;     /* one on each of the caller's streams */
     size_t event_count;
     struct lp_cuda_move *moves;
     size_t moves_before, move_count;
-    struct lp_cuda_station *station; /* from begin to end */
+    struct lp_stream_context *stream; /* from begin to end */
 };
 
 /* On the caller's thread. The call follows what is on the streams now.
  *
  * Trouble with the driver is kept for the call to fail with, so that other ranks hear of it. */
-lpcoll_result lp_cuda_visit_create(int ordinal, const uintptr_t *streams, size_t stream_count,
-                                   const struct lp_cuda_move *moves, size_t moves_before,
-                                   size_t move_count, struct lp_cuda_visit **visit);
-void lp_cuda_visit_free(struct lp_cuda_visit *visit);
+lpcoll_result lp_device_op_create(int ordinal, const uintptr_t *streams, size_t stream_count,
+                                  const struct lp_cuda_move *moves, size_t moves_before,
+                                  size_t move_count, struct lp_device_op **device_op);
+void lp_device_op_free(struct lp_device_op *device_op);
 
 /* LPCOLL_PENDING while the caller's streams have not come far enough. */
-lpcoll_result lp_cuda_visit_test(const struct lp_cuda_visit *visit);
+lpcoll_result lp_device_op_test(const struct lp_device_op *device_op);
 
-/* Waits for the caller's streams, enters the context, borrows a station and makes the first moves.
+/* Waits for the caller's streams, enters the context, borrows a stream and makes the first moves.
  * `finish` makes the last ones and waits. `end` follows `begin` in any case, and records no error;
  * after it, the device is done with the call's memory. */
-lpcoll_result lp_cuda_visit_begin(struct lp_cuda_visit *visit, struct lp_cuda_patience patience);
-lpcoll_result lp_cuda_visit_finish(struct lp_cuda_visit *visit);
-void lp_cuda_visit_end(struct lp_cuda_visit *visit);
+lpcoll_result lp_device_op_begin(struct lp_device_op *device_op, struct lp_cuda_patience patience);
+lpcoll_result lp_device_op_finish(struct lp_device_op *device_op);
+void lp_device_op_end(struct lp_device_op *device_op);
 
-/* All three, for a visit that consists of its moves. */
-lpcoll_result lp_cuda_visit_run(struct lp_cuda_visit *visit, const lpcoll_options *options);
+/* All three, for a device_op that consists of its moves. */
+lpcoll_result lp_device_op_run(struct lp_device_op *device_op, const lpcoll_options *options);
 
-/* The moves alone, on a station that someone else holds. */
-lpcoll_result lp_cuda_visit_move_in(const struct lp_cuda_visit *visit,
-                                    struct lp_cuda_station *station);
-lpcoll_result lp_cuda_visit_move_out(const struct lp_cuda_visit *visit,
-                                     struct lp_cuda_station *station);
+/* The moves alone, on a stream that someone else holds. */
+lpcoll_result lp_device_op_move_in(const struct lp_device_op *device_op,
+                                   struct lp_stream_context *stream);
+lpcoll_result lp_device_op_move_out(const struct lp_device_op *device_op,
+                                    struct lp_stream_context *stream);
 
 /* After a failure, and after `end`. It records no error. */
 void lp_cuda_clear_residuals(const struct lp_call *call);

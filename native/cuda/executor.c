@@ -20,8 +20,7 @@ static bool has_kernel(const struct lp_segment *segment)
 
 static struct parts empty_parts(const struct lp_cuda_runner *runner)
 {
-    return (struct parts){.offloaded = runner->station->offloaded,
-                          .staged = runner->station->staged};
+    return (struct parts){.offloaded = runner->stream->offloaded, .staged = runner->stream->staged};
 }
 
 static void add_task(const struct lp_cuda_runner *runner, struct parts *parts, struct lp_task task)
@@ -57,7 +56,7 @@ static lpcoll_result begin(struct lp_cuda_runner *runner, struct lp_piece piece,
         LP_TRY(lp_offload_launch(&runner->offload, &work, parts.offloaded, parts.offloaded_count,
                                  LP_NO_RANK, &begun->launch));
     if (parts.staged_count > 0)
-        LP_TRY(lp_staging_fetch(runner->station, &work, parts.staged, parts.staged_count,
+        LP_TRY(lp_staging_fetch(runner->stream, &work, parts.staged, parts.staged_count,
                                 &begun->mirror));
     return LPCOLL_SUCCESS;
 }
@@ -98,7 +97,7 @@ static lpcoll_result choose_kernels(struct lp_cuda_runner *runner)
         const struct lp_segment *segment = &call->segments[i];
         if (!has_kernel(segment))
             continue;
-        LP_TRY(lp_cuda_approve_codec(runner->station, &segment->codec, segment->value,
+        LP_TRY(lp_cuda_approve_codec(runner->stream, &segment->codec, segment->value,
                                      &runner->uses_kernels));
         if (!runner->uses_kernels)
             break;
@@ -108,7 +107,7 @@ static lpcoll_result choose_kernels(struct lp_cuda_runner *runner)
 
 lpcoll_result lp_runner_start(struct lp_cuda_runner *runner)
 {
-    runner->offload.station = runner->station;
+    runner->offload.stream = runner->stream;
     LP_TRY(choose_kernels(runner));
     for (int lane = 0; lane < LP_RUNNER_LANES; lane++)
         LP_TRY(look_ahead(runner, lane));
@@ -131,8 +130,8 @@ lpcoll_result lp_runner_run(struct lp_cuda_runner *runner, const struct lp_work 
         LP_TRY(lp_offload_launch(&runner->offload, work, parts.offloaded, parts.offloaded_count,
                                  peer, &begun->launch));
     if (begun->mirror)
-        LP_TRY(lp_staging_run(runner->station, work, parts.staged, parts.staged_count,
-                              begun->mirror, runner->team, runner->scratch));
+        LP_TRY(lp_staging_run(runner->stream, work, parts.staged, parts.staged_count, begun->mirror,
+                              runner->team, runner->scratch));
     if (begun->launch && work->last && work->step->role != LP_RELAY)
         LP_TRY(lp_offload_collect(&runner->offload, work, begun->launch, parts.offloaded,
                                   parts.offloaded_count));

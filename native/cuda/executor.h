@@ -30,10 +30,10 @@ struct lp_begun_piece {
 };
 
 struct lp_cuda_runner {
-    struct lp_cuda_station *station;
+    struct lp_stream_context *stream;
     const struct lp_layout *layout;
     const struct lp_schedule *schedule;
-    struct lp_team *team; /* or NULL */
+    struct lp_thread_pool *team; /* or NULL */
     struct lp_scratch *scratch;
     struct lp_foresight foresight;
 
@@ -49,8 +49,8 @@ struct lp_cuda_runner {
 
 lpcoll_result lp_runner_start(struct lp_cuda_runner *runner);
 
-/* `tasks` are all of the piece's, and `peer` sent what they have heard. On return they have their
- * outcomes and payloads, but their results may still be on the way to the arrays. */
+/* `tasks` are all of the piece's, and `peer` sent what they have received. On return they have
+ * their outcomes and payloads, but their results may still be on the way to the arrays. */
 lpcoll_result lp_runner_run(struct lp_cuda_runner *runner, const struct lp_work *work,
                             uint64_t piece, int peer, struct lp_task *tasks, size_t count);
 

@@ -17,10 +17,10 @@ struct lp_cuda_module {
 };
 
 /* The codec is one that the kernels serve. A rejection is of all kernels, and is logged once. */
-lpcoll_result lp_cuda_approve_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
+lpcoll_result lp_cuda_approve_codec(struct lp_stream_context *stream, const struct lp_codec *codec,
                                     lpcoll_dtype value, bool *approved);
 
 /* Likewise for the kernel that copies strided arrays; NULL if it is not approved. */
-lpcoll_result lp_cuda_approve_copy(struct lp_cuda_station *station, lp_cu_function *kernel);
+lpcoll_result lp_cuda_approve_copy(struct lp_stream_context *stream, lp_cu_function *kernel);
 
 #endif

@@ -32,14 +32,14 @@ static struct stacking stack(const struct lp_cuda_move *move)
     return stacking;
 }
 
-static lpcoll_result count_copy(struct lp_cuda_station *station, struct stacking *stacking,
+static lpcoll_result count_copy(struct lp_stream_context *stream, struct stacking *stacking,
                                 lp_cu_status status)
 {
     LP_TRY(lp_cu_check(status, "copy a strided array"));
-    return ++stacking->copies % COPIES_BETWEEN_WAITS ? LPCOLL_SUCCESS : lp_station_finish(station);
+    return ++stacking->copies % COPIES_BETWEEN_WAITS ? LPCOLL_SUCCESS : lp_stream_finish(stream);
 }
 
-static lpcoll_result copy_stack(struct lp_cuda_station *station, const struct lp_cuda_move *move,
+static lpcoll_result copy_stack(struct lp_stream_context *stream, const struct lp_cuda_move *move,
                                 struct stacking *stacking, const char *dense, const char *strided)
 {
     int axis = stacking->stack_axis;
@@ -55,19 +55,19 @@ static lpcoll_result copy_stack(struct lp_cuda_station *station, const struct lp
     struct lp_cu_copy_2d copy = {ends[gathers], ends[!gathers], stacking->row_bytes,
                                  axis < 0 ? 1 : (size_t)move->shape[axis]};
     if (copy.rows > 1) {
-        lp_cu_status status = lp_cu.copy_2d(&copy, station->stream);
+        lp_cu_status status = lp_cu.copy_2d(&copy, stream->handle);
         if (status != LP_CUDA_ERROR_INVALID_VALUE) /* a driver may refuse any pitch */
-            return count_copy(station, stacking, status);
+            return count_copy(stream, stacking, status);
     }
     for (size_t row = 0; row < copy.rows; row++)
-        LP_TRY(count_copy(station, stacking,
+        LP_TRY(count_copy(stream, stacking,
                           lp_cu.copy(copy.to.address + row * copy.to.pitch,
                                      copy.from.address + row * copy.from.pitch, copy.row_bytes,
-                                     station->stream)));
+                                     stream->handle)));
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result copy_by_rows(struct lp_cuda_station *station, const struct lp_cuda_move *move)
+static lpcoll_result copy_by_rows(struct lp_stream_context *stream, const struct lp_cuda_move *move)
 {
     struct stacking stacking = stack(move);
     size_t stacks = move->bytes / stacking.row_bytes;
@@ -84,14 +84,14 @@ static lpcoll_result copy_by_rows(struct lp_cuda_station *station, const struct 
             strided += rest % move->shape[axis] * move->strides[axis];
             rest /= move->shape[axis];
         }
-        LP_TRY(copy_stack(station, move, &stacking, dense, strided));
+        LP_TRY(copy_stack(stream, move, &stacking, dense, strided));
     }
     return LPCOLL_SUCCESS;
 }
 
 /* ---- Moves ---- */
 
-lpcoll_result lp_cuda_move_by_kernel(struct lp_cuda_station *station, lp_cu_function kernel,
+lpcoll_result lp_cuda_move_by_kernel(struct lp_stream_context *stream, lp_cu_function kernel,
                                      const struct lp_cuda_move *move)
 {
     enum { MOST_BLOCKS = 1024 }; /* enough to fill any card; each then takes several items */
@@ -112,32 +112,32 @@ lpcoll_result lp_cuda_move_by_kernel(struct lp_cuda_station *station, lp_cu_func
     }
     unsigned blocks = (unsigned)LP_MIN(lp_divide_up(copy.count, LP_JOB_THREADS), MOST_BLOCKS);
     void *parameters[] = {&copy};
-    return lp_cu_check(lp_cu.launch(kernel, blocks, 1, 1, LP_JOB_THREADS, 1, 1, 0, station->stream,
+    return lp_cu_check(lp_cu.launch(kernel, blocks, 1, 1, LP_JOB_THREADS, 1, 1, 0, stream->handle,
                                     parameters, NULL),
                        "launch a kernel");
 }
 
-static lpcoll_result copy_strided(struct lp_cuda_station *station, const struct lp_cuda_move *move)
+static lpcoll_result copy_strided(struct lp_stream_context *stream, const struct lp_cuda_move *move)
 {
     bool is_one_row = move->axes == 1 && move->strides[0] == (int64_t)move->item_bytes;
     lp_cu_function kernel = NULL;
     if (!is_one_row && move->axes <= LP_MAX_DIMENSIONS)
-        LP_TRY(lp_cuda_approve_copy(station, &kernel));
-    return kernel ? lp_cuda_move_by_kernel(station, kernel, move) : copy_by_rows(station, move);
+        LP_TRY(lp_cuda_approve_copy(stream, &kernel));
+    return kernel ? lp_cuda_move_by_kernel(stream, kernel, move) : copy_by_rows(stream, move);
 }
 
-lpcoll_result lp_cuda_move(struct lp_cuda_station *station, const struct lp_cuda_move *move)
+lpcoll_result lp_cuda_move(struct lp_stream_context *stream, const struct lp_cuda_move *move)
 {
     switch (move->motion) {
     case LP_CUDA_CLEAR:
         return lp_cu_check(
-            lp_cu.fill(lp_cu_address_of(move->dense), 0, move->bytes, station->stream),
+            lp_cu.fill(lp_cu_address_of(move->dense), 0, move->bytes, stream->handle),
             "clear a residual");
     case LP_CUDA_UPLOAD:
-        return lp_station_upload(station, move->dense, move->other, move->bytes);
+        return lp_stream_upload(stream, move->dense, move->other, move->bytes);
     case LP_CUDA_DOWNLOAD:
-        return lp_station_download(station, move->other, move->dense, move->bytes);
+        return lp_stream_download(stream, move->other, move->dense, move->bytes);
     default:
-        return copy_strided(station, move);
+        return copy_strided(stream, move);
     }
 }

@@ -28,10 +28,10 @@ struct lp_cuda_move {
 };
 
 /* Only a download is sure to be complete on return. */
-lpcoll_result lp_cuda_move(struct lp_cuda_station *station, const struct lp_cuda_move *move);
+lpcoll_result lp_cuda_move(struct lp_stream_context *stream, const struct lp_cuda_move *move);
 
 /* A gather or a scatter of at most LP_MAX_DIMENSIONS axes. */
-lpcoll_result lp_cuda_move_by_kernel(struct lp_cuda_station *station, lp_cu_function kernel,
+lpcoll_result lp_cuda_move_by_kernel(struct lp_stream_context *stream, lp_cu_function kernel,
                                      const struct lp_cuda_move *move);
 
 #endif

@@ -10,7 +10,7 @@
 enum { LP_OFFLOAD_MOST_TASKS = 512 };
 
 struct lp_offload {
-    struct lp_cuda_station *station;
+    struct lp_stream_context *stream;
     /* Zero at first. By slot: a launch that nobody waits for, and whose reports are unread. */
     struct lp_unread_launch {
         uint64_t number;
@@ -20,7 +20,8 @@ struct lp_offload {
     uint64_t launches;
 };
 
-/* Queues tasks whose codecs have been approved (see module.h). `peer` sent what they have heard. */
+/* Queues tasks whose codecs have been approved (see module.h). `peer` sent what they have received.
+ */
 lpcoll_result lp_offload_launch(struct lp_offload *offload, const struct lp_work *work,
                                 const struct lp_task *tasks, size_t count, int peer,
                                 struct lp_cuda_slot **launch);
@@ -38,7 +39,7 @@ static inline void lp_offload_detach(struct lp_cuda_slot *launch)
 lpcoll_result lp_offload_finish(struct lp_offload *offload);
 
 /* The jobs and reports are wherever the device can reach them. */
-lpcoll_result lp_offload_start_jobs(struct lp_cuda_station *station,
+lpcoll_result lp_offload_start_jobs(struct lp_stream_context *stream,
                                     const struct lp_cuda_kernel *kernel, const struct lp_job *jobs,
                                     struct lp_job_report *reports, size_t count);
 

@@ -12,7 +12,7 @@ struct launch {
 _Static_assert(sizeof(struct launch) <= LP_CUDA_LAUNCH_SLOT_BYTES, "a slot holds a launch");
 
 /* Nobody wants the payloads, so each launch writes them over those of the one before. */
-static lpcoll_result round_tiles(struct lp_cuda_station *station,
+static lpcoll_result round_tiles(struct lp_stream_context *stream,
                                  const struct lp_array_coder *coder,
                                  const struct lp_cuda_kernel *kernel, const char *input,
                                  const char *output)
@@ -22,7 +22,7 @@ static lpcoll_result round_tiles(struct lp_cuda_station *station,
     size_t most = LP_MIN(LP_ACCUMULATOR_BYTES / room, (size_t)LP_OFFLOAD_MOST_TASKS);
     for (size_t first = 0; first < coder->tiles; first += most) {
         struct lp_cuda_slot *slot = NULL;
-        LP_TRY(lp_slot_take(station, &station->launches, &slot));
+        LP_TRY(lp_slot_take(stream, &stream->launches, &slot));
         struct launch *launch = (struct launch *)slot->memory;
         size_t count = LP_MIN(coder->tiles - first, most);
         for (size_t tile = first; tile < first + count; tile++)
@@ -30,20 +30,20 @@ static lpcoll_result round_tiles(struct lp_cuda_station *station,
                 .count = (uint32_t)LP_MIN(coder->values - tile * LP_TILE_VALUES, LP_TILE_VALUES),
                 .input = lp_cu_address_of(input + tile * tile_bytes),
                 .input_form = lp_job_form_of(coder->dtype->value),
-                .made = station->sums + (tile - first) * room,
-                .made_form = LP_FORM_CODED,
-                .made_key = tile,
+                .produced = stream->sums + (tile - first) * room,
+                .produced_form = LP_FORM_CODED,
+                .produced_key = tile,
                 .output = lp_cu_address_of(output + tile * tile_bytes),
                 .output_form = lp_job_form_of(coder->dtype->value),
             };
-        LP_TRY(lp_offload_start_jobs(station, kernel, launch->jobs, launch->reports, count));
-        LP_TRY(lp_slot_mark(station, slot));
+        LP_TRY(lp_offload_start_jobs(stream, kernel, launch->jobs, launch->reports, count));
+        LP_TRY(lp_slot_mark(stream, slot));
         lp_slot_release(slot);
     }
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_cuda_quantize(struct lp_cuda_visit *visit, const lpcoll_options *options,
+lpcoll_result lp_cuda_quantize(struct lp_device_op *device_op, const lpcoll_options *options,
                                const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
                                const char *codec, bool *done)
 {
@@ -54,13 +54,13 @@ lpcoll_result lp_cuda_quantize(struct lp_cuda_visit *visit, const lpcoll_options
     if (!lp_cuda_kernel_for(&coder.codec, coder.dtype->value, &kernel))
         return LPCOLL_SUCCESS;
     lpcoll_result result =
-        lp_cuda_visit_begin(visit, (struct lp_cuda_patience){.options = options});
+        lp_device_op_begin(device_op, (struct lp_cuda_patience){.options = options});
     if (result == LPCOLL_SUCCESS)
-        result = lp_cuda_approve_codec(visit->station, &coder.codec, coder.dtype->value, done);
+        result = lp_cuda_approve_codec(device_op->stream, &coder.codec, coder.dtype->value, done);
     if (result == LPCOLL_SUCCESS && *done)
-        result = round_tiles(visit->station, &coder, &kernel, input, output);
+        result = round_tiles(device_op->stream, &coder, &kernel, input, output);
     if (result == LPCOLL_SUCCESS)
-        result = lp_cuda_visit_finish(visit);
-    lp_cuda_visit_end(visit);
+        result = lp_device_op_finish(device_op);
+    lp_device_op_end(device_op);
     return result;
 }

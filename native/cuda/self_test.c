@@ -26,7 +26,7 @@ struct payloads {
 struct side {
     struct arrays *arrays;
     struct lp_segment segment;
-    struct payloads made;
+    struct payloads produced;
 };
 
 struct test {
@@ -34,7 +34,7 @@ struct test {
     _Alignas(64) float sums[TILES * LP_TILE_VALUES];
     struct arrays cpu_arrays;
     struct side cpu, gpu;
-    struct payloads heard;
+    struct payloads received;
     struct lp_offload offload;
 };
 
@@ -84,7 +84,7 @@ static void prepare(struct side *side, struct arrays *arrays, const struct lp_co
     };
 }
 
-static void deal(struct side *side, const struct lp_work *work, const struct payloads *heard,
+static void deal(struct side *side, const struct lp_work *work, const struct payloads *received,
                  struct lp_task *tasks)
 {
     for (size_t i = 0; i < TILES; i++) {
@@ -92,9 +92,9 @@ static void deal(struct side *side, const struct lp_work *work, const struct pay
         struct lp_span span = {&side->segment, offset, LP_MIN(VALUES - offset, LP_TILE_VALUES)};
         tasks[i] = lp_task_for(span, offset * sizeof(float));
         if (work->step->source_count > 0)
-            tasks[i].heard = (struct lp_bytes){heard->tiles[i], heard->bytes[i]};
+            tasks[i].received = (struct lp_bytes){received->tiles[i], received->bytes[i]};
         if (work->last && work->step->role != LP_RELAY)
-            tasks[i].made = side->made.tiles[i];
+            tasks[i].produced = side->produced.tiles[i];
     }
 }
 
@@ -107,8 +107,8 @@ static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, 
 {
     struct lp_task on_cpu[TILES];
     struct lp_task on_gpu[TILES];
-    deal(&test->cpu, work, &test->heard, on_cpu);
-    deal(&test->gpu, work, &test->heard, on_gpu);
+    deal(&test->cpu, work, &test->received, on_cpu);
+    deal(&test->gpu, work, &test->received, on_gpu);
     struct lp_cuda_slot *launch = NULL;
     lpcoll_result result =
         lp_offload_launch(&test->offload, work, on_gpu, TILES, LP_NO_RANK, &launch);
@@ -122,10 +122,10 @@ static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, 
 
     for (size_t i = 0; i < TILES; i++) {
         lp_task_run(work, &on_cpu[i], &test->scratch);
-        test->cpu.made.bytes[i] = on_cpu[i].made_bytes;
-        *same &=
-            !on_cpu[i].made || (on_gpu[i].made_bytes == on_cpu[i].made_bytes &&
-                                same_bytes(on_gpu[i].made, on_cpu[i].made, on_cpu[i].made_bytes));
+        test->cpu.produced.bytes[i] = on_cpu[i].produced_bytes;
+        *same &= !on_cpu[i].produced ||
+                 (on_gpu[i].produced_bytes == on_cpu[i].produced_bytes &&
+                  same_bytes(on_gpu[i].produced, on_cpu[i].produced, on_cpu[i].produced_bytes));
     }
     const struct arrays *cpu = test->cpu.arrays;
     const struct arrays *gpu = test->gpu.arrays;
@@ -136,13 +136,12 @@ static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, 
 
 static lpcoll_result run_step(struct test *test, const struct lp_step *step)
 {
-    static const struct lp_call call = {.treatment = {true, LPCOLL_AVG, .size = RANKS},
-                                        .lossy = true};
+    static const struct lp_call call = {.spec = {true, LPCOLL_AVG, .size = RANKS}, .lossy = true};
     static const struct lp_schedule schedule = {.roundings = 2};
     struct lp_work work = {.call = &call,
                            .schedule = &schedule,
                            .step = step,
-                           .heard = &test->heard.header,
+                           .received = &test->received.header,
                            .stream = (uint32_t)(step - steps),
                            .sums = (char *)test->sums};
     memset(test->cpu.arrays->output, 0, sizeof test->cpu.arrays->output);
@@ -158,12 +157,12 @@ static lpcoll_result run_step(struct test *test, const struct lp_step *step)
                            test->cpu.segment.codec.name,
                            lp_dtype_info(test->cpu.segment.value)->name);
     }
-    test->heard = test->cpu.made;
-    test->heard.header = (struct lp_message){.stream = work.stream, .exact = step->exact};
+    test->received = test->cpu.produced;
+    test->received.header = (struct lp_message){.stream = work.stream, .exact = step->exact};
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_cuda_test_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
+lpcoll_result lp_cuda_test_codec(struct lp_stream_context *stream, const struct lp_codec *codec,
                                  lpcoll_dtype value)
 {
     struct test *test = lp_allocate(1, sizeof *test);
@@ -171,9 +170,9 @@ lpcoll_result lp_cuda_test_codec(struct lp_cuda_station *station, const struct l
         return LPCOLL_ERROR_SYSTEM;
     uint64_t callers_mode = lp_float_mode_enter();
     struct lp_cuda_slot *slot = NULL; /* pinned memory, which both sides can reach */
-    lpcoll_result result = lp_slot_take(station, &station->copies, &slot);
+    lpcoll_result result = lp_slot_take(stream, &stream->copies, &slot);
     if (result == LPCOLL_SUCCESS) {
-        test->offload.station = station;
+        test->offload.stream = stream;
         prepare(&test->cpu, &test->cpu_arrays, codec, value);
         prepare(&test->gpu, (struct arrays *)slot->memory, codec, value);
     }
@@ -186,7 +185,7 @@ lpcoll_result lp_cuda_test_codec(struct lp_cuda_station *station, const struct l
 }
 
 /* Gathers a transposed matrix whose rows run backwards. */
-static lpcoll_result test_items(struct lp_cuda_station *station, lp_cu_function kernel,
+static lpcoll_result test_items(struct lp_stream_context *stream, lp_cu_function kernel,
                                 char *memory, int64_t item)
 {
     enum { ROWS = 37, COLUMNS = 29 };
@@ -201,8 +200,8 @@ static lpcoll_result test_items(struct lp_cuda_station *station, lp_cu_function 
                                 .axes = 2,
                                 .shape = {ROWS, COLUMNS},
                                 .strides = {-item, ROWS * item}};
-    LP_TRY(lp_cuda_move_by_kernel(station, kernel, &move));
-    LP_TRY(lp_station_finish(station));
+    LP_TRY(lp_cuda_move_by_kernel(stream, kernel, &move));
+    LP_TRY(lp_stream_finish(stream));
     for (int64_t i = 0; i < ROWS * COLUMNS; i++) {
         int64_t offset = i / COLUMNS * move.strides[0] + i % COLUMNS * move.strides[1];
         if (!same_bytes(move.dense + i * item, move.other + offset, (size_t)item))
@@ -212,12 +211,12 @@ static lpcoll_result test_items(struct lp_cuda_station *station, lp_cu_function 
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_cuda_test_copy(struct lp_cuda_station *station, lp_cu_function kernel)
+lpcoll_result lp_cuda_test_copy(struct lp_stream_context *stream, lp_cu_function kernel)
 {
     struct lp_cuda_slot *slot = NULL;
-    lpcoll_result result = lp_slot_take(station, &station->copies, &slot);
+    lpcoll_result result = lp_slot_take(stream, &stream->copies, &slot);
     for (int64_t item = 1; item <= 16 && result == LPCOLL_SUCCESS; item *= 2)
-        result = test_items(station, kernel, slot->memory, item);
+        result = test_items(stream, kernel, slot->memory, item);
     lp_slot_release(slot);
     return result;
 }

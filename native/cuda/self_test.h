@@ -5,8 +5,8 @@
 #include "cuda/stream.h"
 
 /* Both give LPCOLL_ERROR_SYSTEM if a byte differs. The codec's kernel is loaded. */
-lpcoll_result lp_cuda_test_codec(struct lp_cuda_station *station, const struct lp_codec *codec,
+lpcoll_result lp_cuda_test_codec(struct lp_stream_context *stream, const struct lp_codec *codec,
                                  lpcoll_dtype value);
-lpcoll_result lp_cuda_test_copy(struct lp_cuda_station *station, lp_cu_function kernel);
+lpcoll_result lp_cuda_test_copy(struct lp_stream_context *stream, lp_cu_function kernel);
 
 #endif

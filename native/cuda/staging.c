@@ -34,21 +34,21 @@ static bool next_stretch(const struct lp_work *work, const struct lp_task *tasks
     return true;
 }
 
-lpcoll_result lp_staging_fetch(struct lp_cuda_station *station, const struct lp_work *work,
+lpcoll_result lp_staging_fetch(struct lp_stream_context *stream, const struct lp_work *work,
                                const struct lp_task *tasks, size_t count,
                                struct lp_cuda_slot **mirror)
 {
-    LP_TRY(lp_slot_take(station, &station->copies, mirror));
+    LP_TRY(lp_slot_take(stream, &stream->copies, mirror));
     bool fetches = false;
     for (struct stretch at = before_first(*mirror); next_stretch(work, tasks, count, &at);) {
         const struct lp_task *first = &tasks[at.first];
         if (work->step->adds_input)
-            LP_TRY(lp_station_copy(station, at.values, first->input, at.value_bytes));
+            LP_TRY(lp_stream_copy(stream, at.values, first->input, at.value_bytes));
         if (at.residual_bytes > 0)
-            LP_TRY(lp_station_copy(station, at.residuals, first->residual, at.residual_bytes));
+            LP_TRY(lp_stream_copy(stream, at.residuals, first->residual, at.residual_bytes));
         fetches |= work->step->adds_input || at.residual_bytes > 0;
     }
-    return fetches ? lp_slot_mark(station, *mirror) : LPCOLL_SUCCESS;
+    return fetches ? lp_slot_mark(stream, *mirror) : LPCOLL_SUCCESS;
 }
 
 static void point_at_mirror(struct lp_task *tasks, const struct stretch *stretch)
@@ -62,7 +62,7 @@ static void point_at_mirror(struct lp_task *tasks, const struct stretch *stretch
     }
 }
 
-static lpcoll_result write_back(struct lp_cuda_station *station, const struct lp_work *work,
+static lpcoll_result write_back(struct lp_stream_context *stream, const struct lp_work *work,
                                 const struct lp_task *tasks, size_t count,
                                 struct lp_cuda_slot *mirror)
 {
@@ -71,27 +71,27 @@ static lpcoll_result write_back(struct lp_cuda_station *station, const struct lp
     for (struct stretch at = before_first(mirror); next_stretch(work, tasks, count, &at);) {
         struct lp_task first = lp_task_for(tasks[at.first].span, 0);
         if (stores)
-            LP_TRY(lp_station_copy(station, first.output, at.values, at.value_bytes));
+            LP_TRY(lp_stream_copy(stream, first.output, at.values, at.value_bytes));
         if (at.residual_bytes > 0)
-            LP_TRY(lp_station_copy(station, first.residual, at.residuals, at.residual_bytes));
+            LP_TRY(lp_stream_copy(stream, first.residual, at.residuals, at.residual_bytes));
         writes |= stores || at.residual_bytes > 0;
     }
     lp_slot_release(mirror);
-    return writes ? lp_slot_mark(station, mirror) : LPCOLL_SUCCESS;
+    return writes ? lp_slot_mark(stream, mirror) : LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_staging_run(struct lp_cuda_station *station, const struct lp_work *work,
+lpcoll_result lp_staging_run(struct lp_stream_context *stream, const struct lp_work *work,
                              struct lp_task *tasks, size_t count, struct lp_cuda_slot *mirror,
-                             struct lp_team *team, struct lp_scratch *scratch)
+                             struct lp_thread_pool *team, struct lp_scratch *scratch)
 {
-    LP_TRY(lp_slot_await(station, mirror));
+    LP_TRY(lp_slot_await(stream, mirror));
     for (struct stretch at = before_first(mirror); next_stretch(work, tasks, count, &at);)
         point_at_mirror(tasks, &at);
     if (team && count > 1) {
-        lp_team_run(team, work, tasks, count, scratch);
+        lp_thread_pool_run(team, work, tasks, count, scratch);
     } else {
         for (size_t i = 0; i < count; i++)
             lp_task_run(work, &tasks[i], scratch);
     }
-    return work->last ? write_back(station, work, tasks, count, mirror) : LPCOLL_SUCCESS;
+    return work->last ? write_back(stream, work, tasks, count, mirror) : LPCOLL_SUCCESS;
 }

@@ -6,14 +6,14 @@
 #include "reduce/thread_pool.h"
 
 /* Takes a slot for the mirror, and queues copies into it of what the step will read. */
-lpcoll_result lp_staging_fetch(struct lp_cuda_station *station, const struct lp_work *work,
+lpcoll_result lp_staging_fetch(struct lp_stream_context *stream, const struct lp_work *work,
                                const struct lp_task *tasks, size_t count,
                                struct lp_cuda_slot **mirror);
 
 /* Runs the same tasks for one source. After the last, it queues the copies back, and releases the
  * mirror. The tasks' addresses are changed. */
-lpcoll_result lp_staging_run(struct lp_cuda_station *station, const struct lp_work *work,
+lpcoll_result lp_staging_run(struct lp_stream_context *stream, const struct lp_work *work,
                              struct lp_task *tasks, size_t count, struct lp_cuda_slot *mirror,
-                             struct lp_team *team, struct lp_scratch *scratch);
+                             struct lp_thread_pool *team, struct lp_scratch *scratch);
 
 #endif

@@ -29,41 +29,41 @@ static lpcoll_result equip_pool(struct lp_cuda_pool *pool, char *memory, size_t 
     return LPCOLL_SUCCESS;
 }
 
-/* Gets what the station still lacks, so one whose set-up failed can be tried again. */
-static lpcoll_result equip(struct lp_cuda_station *station)
+/* Gets what the stream still lacks, so one whose set-up failed can be tried again. */
+static lpcoll_result equip(struct lp_stream_context *stream)
 {
-    if (!station->stream)
-        LP_TRY(lp_cu_check(lp_cu.stream_create(&station->stream, LP_CU_STREAM_NON_BLOCKING, URGENT),
+    if (!stream->handle)
+        LP_TRY(lp_cu_check(lp_cu.stream_create(&stream->handle, LP_CU_STREAM_NON_BLOCKING, URGENT),
                            "create a stream"));
-    if (!station->sums)
-        LP_TRY(lp_cu_check(lp_cu.allocate(&station->sums, LP_ACCUMULATOR_BYTES),
+    if (!stream->sums)
+        LP_TRY(lp_cu_check(lp_cu.allocate(&stream->sums, LP_ACCUMULATOR_BYTES),
                            "allocate memory for sums"));
-    void *pinned = station->copies.slots[0].memory;
+    void *pinned = stream->copies.slots[0].memory;
     if (!pinned)
         LP_TRY(
             lp_cu_check(lp_cu.allocate_pinned(&pinned, PINNED_BYTES, LP_CU_MEMHOSTALLOC_DEVICEMAP),
                         "allocate pinned host memory"));
-    LP_TRY(equip_pool(&station->copies, pinned, LP_CUDA_COPY_SLOT_BYTES));
-    return equip_pool(&station->launches, (char *)pinned + LP_CUDA_SLOTS * LP_CUDA_COPY_SLOT_BYTES,
+    LP_TRY(equip_pool(&stream->copies, pinned, LP_CUDA_COPY_SLOT_BYTES));
+    return equip_pool(&stream->launches, (char *)pinned + LP_CUDA_SLOTS * LP_CUDA_COPY_SLOT_BYTES,
                       LP_CUDA_LAUNCH_SLOT_BYTES);
 }
 
-static void shelve(struct lp_cuda_station *station)
+static void shelve(struct lp_stream_context *stream)
 {
-    struct lp_cuda_device *device = station->device;
+    struct lp_cuda_device *device = stream->device;
     pthread_mutex_lock(&device->lock);
-    station->next = device->idle_stations;
-    device->idle_stations = station;
+    stream->next = device->idle_streams;
+    device->idle_streams = stream;
     pthread_mutex_unlock(&device->lock);
 }
 
-lpcoll_result lp_station_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
-                                struct lp_cuda_station **station)
+lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
+                               struct lp_stream_context **stream)
 {
     pthread_mutex_lock(&device->lock);
-    struct lp_cuda_station *found = device->idle_stations;
+    struct lp_stream_context *found = device->idle_streams;
     if (found)
-        device->idle_stations = found->next;
+        device->idle_streams = found->next;
     pthread_mutex_unlock(&device->lock);
     if (!found && !(found = calloc(1, sizeof *found)))
         return lp_fail_errno("cannot allocate memory for a call on a GPU");
@@ -72,72 +72,72 @@ lpcoll_result lp_station_borrow(struct lp_cuda_device *device, struct lp_cuda_pa
     found->patience = patience;
     lpcoll_result result = equip(found);
     if (result == LPCOLL_SUCCESS)
-        *station = found;
+        *stream = found;
     else
         shelve(found);
     return result;
 }
 
-void lp_station_return(struct lp_cuda_station *station)
+void lp_stream_return(struct lp_stream_context *stream)
 {
-    if (lp_cuda_drain_stream(station->stream)) {
-        shelve(station);
+    if (lp_cuda_drain_stream(stream->handle)) {
+        shelve(stream);
         return;
     }
-    /* The device may yet write the station's memory, so nobody gets it again. */
-    lp_log(station->patience.options, LPCOLL_LOG_WARNING,
+    /* The device may yet write the stream's memory, so nobody gets it again. */
+    lp_log(stream->patience.options, LPCOLL_LOG_WARNING,
            "GPU %d does not answer; if it ever does, it may still touch the failed call's arrays",
-           station->device->ordinal);
-    free(station);
+           stream->device->ordinal);
+    free(stream);
 }
 
-lpcoll_result lp_station_finish(struct lp_cuda_station *station)
+lpcoll_result lp_stream_finish(struct lp_stream_context *stream)
 {
-    return lp_cuda_await_stream(station->stream, station->patience, own_work);
+    return lp_cuda_await_stream(stream->handle, stream->patience, own_work);
 }
 
 /* ---- Slots ---- */
 
-lpcoll_result lp_slot_take(struct lp_cuda_station *station, struct lp_cuda_pool *pool,
+lpcoll_result lp_slot_take(struct lp_stream_context *stream, struct lp_cuda_pool *pool,
                            struct lp_cuda_slot **slot)
 {
     do
         *slot = &pool->slots[pool->next++ % LP_CUDA_SLOTS];
     while ((*slot)->taken);
     (*slot)->taken = true;
-    return lp_slot_await(station, *slot);
+    return lp_slot_await(stream, *slot);
 }
 
-lpcoll_result lp_slot_mark(struct lp_cuda_station *station, struct lp_cuda_slot *slot)
+lpcoll_result lp_slot_mark(struct lp_stream_context *stream, struct lp_cuda_slot *slot)
 {
     slot->busy = true;
-    return lp_cu_check(lp_cu.event_record(slot->event, station->stream), "record an event");
+    return lp_cu_check(lp_cu.event_record(slot->event, stream->handle), "record an event");
 }
 
-lpcoll_result lp_slot_await(struct lp_cuda_station *station, struct lp_cuda_slot *slot)
+lpcoll_result lp_slot_await(struct lp_stream_context *stream, struct lp_cuda_slot *slot)
 {
     if (slot->busy)
-        LP_TRY(lp_cuda_await_event(slot->event, station->patience, own_work));
+        LP_TRY(lp_cuda_await_event(slot->event, stream->patience, own_work));
     slot->busy = false;
     return LPCOLL_SUCCESS;
 }
 
 /* ---- Copies ---- */
 
-lpcoll_result lp_station_copy(struct lp_cuda_station *station, void *to, const void *from,
-                              size_t bytes)
+lpcoll_result lp_stream_copy(struct lp_stream_context *stream, void *to, const void *from,
+                             size_t bytes)
 {
     return lp_cu_check(
-        lp_cu.copy(lp_cu_address_of(to), lp_cu_address_of(from), bytes, station->stream),
+        lp_cu.copy(lp_cu_address_of(to), lp_cu_address_of(from), bytes, stream->handle),
         "copy to or from the GPU");
 }
 
-lpcoll_result lp_station_fetch(struct lp_cuda_station *station, const void *from, size_t bytes,
-                               struct lp_cuda_slot **slot)
+lpcoll_result lp_stream_fetch(struct lp_stream_context *stream, const void *from, size_t bytes,
+                              struct lp_cuda_slot **slot)
 {
-    LP_TRY(lp_slot_take(station, &station->copies, slot));
-    LP_TRY(lp_station_copy(station, (*slot)->memory, from, bytes));
-    return lp_slot_mark(station, *slot);
+    LP_TRY(lp_slot_take(stream, &stream->copies, slot));
+    LP_TRY(lp_stream_copy(stream, (*slot)->memory, from, bytes));
+    return lp_slot_mark(stream, *slot);
 }
 
 static size_t chunk_bytes(size_t bytes, size_t chunk)
@@ -145,18 +145,18 @@ static size_t chunk_bytes(size_t bytes, size_t chunk)
     return LP_MIN(bytes - chunk * LP_CUDA_COPY_SLOT_BYTES, (size_t)LP_CUDA_COPY_SLOT_BYTES);
 }
 
-lpcoll_result lp_station_scan(struct lp_cuda_station *station, const void *from, size_t bytes,
-                              lp_cuda_visitor *visit, void *context)
+lpcoll_result lp_stream_scan(struct lp_stream_context *stream, const void *from, size_t bytes,
+                             lp_chunk_fn *consume, void *context)
 {
     struct lp_cuda_slot *slots[SCANS_AHEAD];
     size_t chunks = lp_divide_up(bytes, LP_CUDA_COPY_SLOT_BYTES);
     for (size_t seen = 0, asked = 0; seen < chunks; seen++) {
         for (; asked < LP_MIN(seen + SCANS_AHEAD, chunks); asked++)
-            LP_TRY(lp_station_fetch(station, (const char *)from + asked * LP_CUDA_COPY_SLOT_BYTES,
-                                    chunk_bytes(bytes, asked), &slots[asked % SCANS_AHEAD]));
+            LP_TRY(lp_stream_fetch(stream, (const char *)from + asked * LP_CUDA_COPY_SLOT_BYTES,
+                                   chunk_bytes(bytes, asked), &slots[asked % SCANS_AHEAD]));
         struct lp_cuda_slot *slot = slots[seen % SCANS_AHEAD];
-        LP_TRY(lp_slot_await(station, slot));
-        visit(context, slot->memory, chunk_bytes(bytes, seen));
+        LP_TRY(lp_slot_await(stream, slot));
+        consume(context, slot->memory, chunk_bytes(bytes, seen));
         lp_slot_release(slot);
     }
     return LPCOLL_SUCCESS;
@@ -169,24 +169,24 @@ static void append(void *context, const void *chunk, size_t bytes)
     *end += bytes;
 }
 
-lpcoll_result lp_station_download(struct lp_cuda_station *station, void *to, const void *from,
-                                  size_t bytes)
+lpcoll_result lp_stream_download(struct lp_stream_context *stream, void *to, const void *from,
+                                 size_t bytes)
 {
     char *end = to;
-    return lp_station_scan(station, from, bytes, append, &end);
+    return lp_stream_scan(stream, from, bytes, append, &end);
 }
 
-lpcoll_result lp_station_upload(struct lp_cuda_station *station, void *to, const void *from,
-                                size_t bytes)
+lpcoll_result lp_stream_upload(struct lp_stream_context *stream, void *to, const void *from,
+                               size_t bytes)
 {
     for (size_t chunk = 0; chunk < lp_divide_up(bytes, LP_CUDA_COPY_SLOT_BYTES); chunk++) {
         size_t offset = chunk * LP_CUDA_COPY_SLOT_BYTES;
         struct lp_cuda_slot *slot = NULL;
-        LP_TRY(lp_slot_take(station, &station->copies, &slot));
+        LP_TRY(lp_slot_take(stream, &stream->copies, &slot));
         memcpy(slot->memory, (const char *)from + offset, chunk_bytes(bytes, chunk));
         LP_TRY(
-            lp_station_copy(station, (char *)to + offset, slot->memory, chunk_bytes(bytes, chunk)));
-        LP_TRY(lp_slot_mark(station, slot));
+            lp_stream_copy(stream, (char *)to + offset, slot->memory, chunk_bytes(bytes, chunk)));
+        LP_TRY(lp_slot_mark(stream, slot));
         lp_slot_release(slot);
     }
     return LPCOLL_SUCCESS;

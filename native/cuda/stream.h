@@ -26,11 +26,11 @@ struct lp_cuda_pool {
     unsigned next;
 };
 
-struct lp_cuda_station {
-    struct lp_cuda_station *next; /* in the list of whoever holds it */
+struct lp_stream_context {
+    struct lp_stream_context *next; /* in the list of whoever holds it */
     struct lp_cuda_device *device;
     struct lp_cuda_patience patience;
-    lp_cu_stream stream;
+    lp_cu_stream handle;
     struct lp_cuda_pool copies, launches;
     lp_cu_address sums; /* LP_ACCUMULATOR_BYTES on the device */
     /* Room for the tasks of a piece, and for its two parts. */
@@ -38,24 +38,24 @@ struct lp_cuda_station {
     struct lp_task offloaded[LP_CUDA_MOST_TILES], staged[LP_CUDA_MOST_TILES];
 };
 
-lpcoll_result lp_station_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
-                                struct lp_cuda_station **station);
+lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
+                               struct lp_stream_context **stream);
 
 /* Waits for whatever is left on the stream, also after a failure, and records no error. */
-void lp_station_return(struct lp_cuda_station *station);
+void lp_stream_return(struct lp_stream_context *stream);
 
 /* Waits for all that has been queued. */
-lpcoll_result lp_station_finish(struct lp_cuda_station *station);
+lpcoll_result lp_stream_finish(struct lp_stream_context *stream);
 
 /* ---- Slots ---- */
 
 /* Takes the next slot in turn, once the stream is done with it. Not all may be taken. */
-lpcoll_result lp_slot_take(struct lp_cuda_station *station, struct lp_cuda_pool *pool,
+lpcoll_result lp_slot_take(struct lp_stream_context *stream, struct lp_cuda_pool *pool,
                            struct lp_cuda_slot **slot);
 
 /* Notes that the work queued so far uses the slot; the other waits for that work. */
-lpcoll_result lp_slot_mark(struct lp_cuda_station *station, struct lp_cuda_slot *slot);
-lpcoll_result lp_slot_await(struct lp_cuda_station *station, struct lp_cuda_slot *slot);
+lpcoll_result lp_slot_mark(struct lp_stream_context *stream, struct lp_cuda_slot *slot);
+lpcoll_result lp_slot_await(struct lp_stream_context *stream, struct lp_cuda_slot *slot);
 
 static inline void lp_slot_release(struct lp_cuda_slot *slot)
 {
@@ -65,22 +65,22 @@ static inline void lp_slot_release(struct lp_cuda_slot *slot)
 /* ---- Copies ---- */
 
 /* Queues one between a slot and the device, or within the device. */
-lpcoll_result lp_station_copy(struct lp_cuda_station *station, void *to, const void *from,
-                              size_t bytes);
+lpcoll_result lp_stream_copy(struct lp_stream_context *stream, void *to, const void *from,
+                             size_t bytes);
 
 /* Takes a slot, and queues a copy of the device's bytes into it. */
-lpcoll_result lp_station_fetch(struct lp_cuda_station *station, const void *from, size_t bytes,
-                               struct lp_cuda_slot **slot);
+lpcoll_result lp_stream_fetch(struct lp_stream_context *stream, const void *from, size_t bytes,
+                              struct lp_cuda_slot **slot);
 
-/* Shows the device's bytes to `visit`, a slot at a time and in order, while later ones travel. */
-typedef void lp_cuda_visitor(void *context, const void *chunk, size_t bytes);
-lpcoll_result lp_station_scan(struct lp_cuda_station *station, const void *from, size_t bytes,
-                              lp_cuda_visitor *visit, void *context);
+/* Shows the device's bytes to `consume`, a slot at a time and in order, while later ones travel. */
+typedef void lp_chunk_fn(void *context, const void *chunk, size_t bytes);
+lpcoll_result lp_stream_scan(struct lp_stream_context *stream, const void *from, size_t bytes,
+                             lp_chunk_fn *consume, void *context);
 
 /* To and from any host memory, which is free again on return. An upload may still be on its way. */
-lpcoll_result lp_station_download(struct lp_cuda_station *station, void *to, const void *from,
-                                  size_t bytes);
-lpcoll_result lp_station_upload(struct lp_cuda_station *station, void *to, const void *from,
-                                size_t bytes);
+lpcoll_result lp_stream_download(struct lp_stream_context *stream, void *to, const void *from,
+                                 size_t bytes);
+lpcoll_result lp_stream_upload(struct lp_stream_context *stream, void *to, const void *from,
+                               size_t bytes);
 
 #endif

@@ -9,7 +9,7 @@
 enum trial { COPY, ENCODE, DECODE_AND_ADD, DECODE, TRIALS };
 
 struct bench {
-    struct lp_cuda_station *station;
+    struct lp_stream_context *stream;
     struct lp_cuda_kernel kernel;
     const float *values;
     float *spare;
@@ -29,14 +29,14 @@ static struct lp_job job_for(const struct bench *bench, enum trial trial, size_t
         .input = trial == DECODE ? 0 : lp_cu_address_of(bench->values + offset),
     };
     if (trial == ENCODE) {
-        job.made = payload;
-        job.made_form = LP_FORM_CODED;
-        job.made_key = tile;
+        job.produced = payload;
+        job.produced_form = LP_FORM_CODED;
+        job.produced_key = tile;
     } else {
-        job.heard = payload;
-        job.heard_form = LP_FORM_CODED;
-        job.heard_key = tile;
-        job.heard_bytes = bench->reports[tile].made_bytes;
+        job.received = payload;
+        job.received_form = LP_FORM_CODED;
+        job.received_key = tile;
+        job.received_bytes = bench->reports[tile].produced_bytes;
         job.output = lp_cu_address_of(bench->spare + offset);
     }
     return job;
@@ -46,11 +46,11 @@ static lpcoll_result repeat(const struct bench *bench, enum trial trial, int rep
 {
     for (int i = 0; i < repeats; i++)
         LP_TRY(trial == COPY
-                   ? lp_station_copy(bench->station, bench->spare, bench->values,
-                                     bench->count * sizeof(float))
-                   : lp_offload_start_jobs(bench->station, &bench->kernel, bench->device_jobs,
+                   ? lp_stream_copy(bench->stream, bench->spare, bench->values,
+                                    bench->count * sizeof(float))
+                   : lp_offload_start_jobs(bench->stream, &bench->kernel, bench->device_jobs,
                                            bench->device_reports, bench->tiles));
-    return lp_station_finish(bench->station);
+    return lp_stream_finish(bench->stream);
 }
 
 static lpcoll_result run_trials(struct bench *bench, int repeats, double *seconds)
@@ -58,32 +58,31 @@ static lpcoll_result run_trials(struct bench *bench, int repeats, double *second
     for (enum trial trial = COPY; trial < TRIALS; trial++) {
         for (size_t tile = 0; tile < bench->tiles; tile++)
             bench->jobs[tile] = job_for(bench, trial, tile);
-        LP_TRY(lp_station_upload(bench->station, bench->device_jobs, bench->jobs,
-                                 bench->tiles * sizeof *bench->jobs));
+        LP_TRY(lp_stream_upload(bench->stream, bench->device_jobs, bench->jobs,
+                                bench->tiles * sizeof *bench->jobs));
         LP_TRY(repeat(bench, trial, 1)); /* to warm up */
         double start = lp_now();
         LP_TRY(repeat(bench, trial, repeats));
         seconds[trial] = (lp_now() - start) / repeats;
         if (trial == ENCODE)
-            LP_TRY(lp_station_download(bench->station, bench->reports, bench->device_reports,
-                                       bench->tiles * sizeof *bench->reports));
+            LP_TRY(lp_stream_download(bench->stream, bench->reports, bench->device_reports,
+                                      bench->tiles * sizeof *bench->reports));
     }
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result run_on_station(struct bench *bench, struct lp_cuda_device *device,
-                                    const lpcoll_options *options, const struct lp_codec *codec,
-                                    int repeats, double *seconds)
+static lpcoll_result run_on_stream(struct bench *bench, struct lp_cuda_device *device,
+                                   const lpcoll_options *options, const struct lp_codec *codec,
+                                   int repeats, double *seconds)
 {
-    LP_TRY(
-        lp_station_borrow(device, (struct lp_cuda_patience){.options = options}, &bench->station));
+    LP_TRY(lp_stream_borrow(device, (struct lp_cuda_patience){.options = options}, &bench->stream));
     bool approved = false;
-    lpcoll_result result = lp_cuda_approve_codec(bench->station, codec, LPCOLL_FLOAT32, &approved);
+    lpcoll_result result = lp_cuda_approve_codec(bench->stream, codec, LPCOLL_FLOAT32, &approved);
     if (result == LPCOLL_SUCCESS)
         result = approved ? run_trials(bench, repeats, seconds)
                           : lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
                                     "the kernels are not in use on GPU %d", device->ordinal);
-    lp_station_return(bench->station);
+    lp_stream_return(bench->stream);
     return result;
 }
 
@@ -115,7 +114,7 @@ lpcoll_result lp_cuda_time_kernels(int ordinal, const lpcoll_options *options, c
     lpcoll_result result = bench.jobs ? lp_cuda_enter(device) : LPCOLL_ERROR_SYSTEM;
     if (result == LPCOLL_SUCCESS) {
         bench.reports = (struct lp_job_report *)(bench.jobs + bench.tiles);
-        result = run_on_station(&bench, device, options, &parsed, repeats, seconds);
+        result = run_on_stream(&bench, device, options, &parsed, repeats, seconds);
         lp_cuda_leave();
     }
     free(bench.jobs);

@@ -47,8 +47,8 @@ static lpcoll_result check_news(struct lp_cuda_patience patience, double waited,
 {
     if (patience.watch)
         return lp_watch_check(patience.watch);
-    if (patience.mail_monitor)
-        return lp_monitor_check_mail(patience.mail_monitor, 0);
+    if (patience.p2p_monitor)
+        return lp_monitor_check_p2p(patience.p2p_monitor, 0);
     const lpcoll_options *options = patience.options;
     if (!options->interrupted || waited < *next_interrupt_check)
         return LPCOLL_SUCCESS;

@@ -9,8 +9,8 @@
  * the options' `interrupted`. */
 struct lp_cuda_patience {
     const lpcoll_options *options;
-    struct lp_watch *watch;          /* of a collective */
-    struct lp_monitor *mail_monitor; /* of a send or a receive */
+    struct lp_watch *watch;         /* of a collective */
+    struct lp_monitor *p2p_monitor; /* of a send or a receive */
 };
 
 /* `awaited` completes "has waited for". */

@@ -86,7 +86,7 @@ static lpcoll_result connect_to(struct lp_engine *engine, const int *peers, int 
     if (result == LPCOLL_SUCCESS)
         result = await_links(&party);
     if (result == LPCOLL_SUCCESS)
-        lp_journal_links(engine, party.peers, party.count);
+        lp_log_links(engine, party.peers, party.count);
     free(party.peers);
     free(party.events);
     return result;

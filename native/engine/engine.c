@@ -106,12 +106,12 @@ static lpcoll_result run_phases_on_gpu(struct lp_engine *engine, struct lp_call 
                                        struct lp_wire *wire, double *relative_error)
 {
     struct lp_cuda_patience patience = {&engine->options, .watch = wire->watch};
-    lpcoll_result result = lp_cuda_visit_begin(call->visit, patience) == LPCOLL_SUCCESS
+    lpcoll_result result = lp_device_op_begin(call->device_op, patience) == LPCOLL_SUCCESS
                                ? run_phases(engine, call, wire, relative_error)
                                : lp_watch_fail(wire->watch);
-    if (result == LPCOLL_SUCCESS && lp_cuda_visit_finish(call->visit) != LPCOLL_SUCCESS)
+    if (result == LPCOLL_SUCCESS && lp_device_op_finish(call->device_op) != LPCOLL_SUCCESS)
         result = lp_watch_fail(wire->watch);
-    lp_cuda_visit_end(call->visit);
+    lp_device_op_end(call->device_op);
     return result;
 }
 
@@ -120,16 +120,16 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
 {
     call->signature.call = engine->calls + 1;
     if (engine->options.log_level >= LPCOLL_LOG_INFO)
-        lp_journal_call(engine, &call->signature);
+        lp_log_call(engine, &call->signature);
     struct lp_watch watch = watch_for(engine, &call->signature, on_callers_thread);
     struct lp_wire wire = wire_for(engine, &watch);
     double relative_error = 0;
     lpcoll_result result = lp_monitor_enter(engine->monitor, &call->signature);
     if (result == LPCOLL_SUCCESS)
-        result = call->visit ? run_phases_on_gpu(engine, call, &wire, &relative_error)
-                             : run_phases(engine, call, &wire, &relative_error);
+        result = call->device_op ? run_phases_on_gpu(engine, call, &wire, &relative_error)
+                                 : run_phases(engine, call, &wire, &relative_error);
     if (result != LPCOLL_SUCCESS) {
-        (call->visit ? lp_cuda_clear_residuals : lp_call_clear_residuals)(call);
+        (call->device_op ? lp_cuda_clear_residuals : lp_call_clear_residuals)(call);
         return result;
     }
 
@@ -164,13 +164,13 @@ static void allow_descriptors(void)
 
 static lpcoll_result map_hosts(struct lp_engine *engine)
 {
-    const struct lp_roster *roster = &engine->roster;
-    uint64_t *host_ids = lp_allocate((size_t)roster->size, sizeof *host_ids);
+    const struct lp_peers *peers = &engine->peers;
+    uint64_t *host_ids = lp_allocate((size_t)peers->size, sizeof *host_ids);
     if (!host_ids)
         return LPCOLL_ERROR_SYSTEM;
-    for (int rank = 0; rank < roster->size; rank++)
-        host_ids[rank] = roster->cards[rank].host;
-    lpcoll_result result = lp_topology_init(&engine->topology, roster->size, host_ids);
+    for (int rank = 0; rank < peers->size; rank++)
+        host_ids[rank] = peers->info[rank].host;
+    lpcoll_result result = lp_topology_init(&engine->topology, peers->size, host_ids);
     free(host_ids);
     return result;
 }
@@ -192,7 +192,7 @@ static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_watch *
  * that set-up fails on all ranks or on none. */
 static lpcoll_result join_up(struct lp_engine *engine, struct lp_watch *watch)
 {
-    LP_TRY(lp_links_init(&engine->links, &engine->roster, engine->topology.host_of, engine->monitor,
+    LP_TRY(lp_links_init(&engine->links, &engine->peers, engine->topology.host_of, engine->monitor,
                          LP_DATA_CHANNEL));
     LP_TRY(lp_connect_first_pairs(engine, watch));
     if (engine->topology.host_count > 1)
@@ -219,14 +219,14 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
 {
     engine->rank = rank;
     allow_descriptors();
-    LP_TRY(lp_roster_meet(&engine->roster, rank, size, &engine->options, allgather, context));
-    lp_journal_addresses(engine);
-    engine->patience.crowding = lp_roster_crowding(&engine->roster);
+    LP_TRY(lp_peers_exchange(&engine->peers, rank, size, &engine->options, allgather, context));
+    lp_log_addresses(engine);
+    engine->patience.crowding = lp_peers_crowding(&engine->peers);
     LP_TRY(map_hosts(engine));
     LP_TRY(lp_model_init(&engine->model, &engine->topology, engine->options.link));
     LP_TRY(lp_pipeline_memory_init(&engine->memory, engine->options.threads));
-    lp_journal_threads(engine);
-    LP_TRY(lp_monitor_start(&engine->roster, &engine->monitor));
+    lp_log_threads(engine);
+    LP_TRY(lp_monitor_start(&engine->peers, &engine->monitor));
 
     static const struct lp_signature set_up = {.collective = "set-up"};
     struct lp_watch watch = watch_for(engine, &set_up, true);
@@ -245,7 +245,7 @@ void lp_engine_close(struct lp_engine *engine)
     lp_links_close(&engine->links);
     if (engine->monitor)
         lp_monitor_stop(engine->monitor);
-    lp_roster_free(&engine->roster);
+    lp_peers_free(&engine->peers);
     for (int i = 0; i < LP_SCHEDULES_KEPT; i++)
         lp_schedule_free(&engine->schedules[i]);
     lp_pipeline_memory_free(&engine->memory);

@@ -9,12 +9,12 @@ enum { LP_SCHEDULES_KEPT = 8, LP_CALLS_LOGGED_KEPT = 256 };
 struct lp_engine {
     lpcoll_options options;
     int rank;
-    struct lp_roster roster;
+    struct lp_peers peers;
     struct lp_topology topology;
     struct lp_model model;
     struct lp_monitor *monitor;
     struct lp_links links;
-    struct lp_patience patience;
+    struct lp_backoff patience;
 
     struct lp_schedule schedules[LP_SCHEDULES_KEPT];
     unsigned schedules_built;

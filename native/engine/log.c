@@ -6,10 +6,10 @@
 
 #include "base/log.h"
 
-void lp_journal_addresses(const struct lp_engine *engine)
+void lp_log_addresses(const struct lp_engine *engine)
 {
-    const struct lp_roster *roster = &engine->roster;
-    const union lp_card *card = &roster->cards[engine->rank];
+    const struct lp_peers *peers = &engine->peers;
+    const union lp_peer_info *card = &peers->info[engine->rank];
     char list[LP_MAX_ADDRESSES * (LP_ADDRESS_TEXT_BYTES + 1)] = " none";
     char *end = list;
     for (uint32_t i = 0; i < card->addresses.count; i++) {
@@ -18,12 +18,12 @@ void lp_journal_addresses(const struct lp_engine *engine)
         end += strlen(end);
     }
     lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d of %d on %s announces these addresses:%s",
-           engine->rank, roster->size, card->host_name, list);
+           engine->rank, peers->size, card->host_name, list);
 }
 
-void lp_journal_threads(const struct lp_engine *engine)
+void lp_log_threads(const struct lp_engine *engine)
 {
-    int threads = lp_team_threads(engine->memory.team);
+    int threads = lp_thread_pool_threads(engine->memory.team);
     if (threads < LP_MIN(engine->options.threads, LP_MOST_THREADS))
         lp_log(
             &engine->options, engine->rank == 0 ? LPCOLL_LOG_WARNING : LPCOLL_LOG_INFO,
@@ -45,7 +45,7 @@ static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level 
     const char *why = link->passed_over ? link->passed_over : "";
     bool named = strcmp(engine->options.transport, "auto") != 0;
     lp_log(&engine->options, level, "rank %d reaches rank %d on %s (%s) over %s, %s%.*s",
-           engine->rank, peer, engine->roster.cards[peer].host_name, address,
+           engine->rank, peer, engine->peers.info[peer].host_name, address,
            lp_transport_names(link->kind),
            named  ? "as asked"
            : *why ? "the best that works:\n"
@@ -65,7 +65,7 @@ static void log_totals(const struct lp_engine *engine, unsigned kinds)
     }
 }
 
-void lp_journal_links(struct lp_engine *engine, const int *peers, int count)
+void lp_log_links(struct lp_engine *engine, const int *peers, int count)
 {
     unsigned kinds = 0;
     for (int i = 0; i < count; i++) {
@@ -79,7 +79,7 @@ void lp_journal_links(struct lp_engine *engine, const int *peers, int count)
     log_totals(engine, kinds);
 }
 
-void lp_journal_call(struct lp_engine *engine, const struct lp_signature *signature)
+void lp_log_call(struct lp_engine *engine, const struct lp_signature *signature)
 {
     for (unsigned i = 0; i < LP_MIN(engine->calls_logged, LP_CALLS_LOGGED_KEPT); i++) {
         if (engine->logged_hashes[i] == signature->hash)

@@ -4,13 +4,13 @@
 
 #include "engine/engine.h"
 
-void lp_journal_addresses(const struct lp_engine *engine);
+void lp_log_addresses(const struct lp_engine *engine);
 
 /* For links that have just become ready. */
-void lp_journal_threads(const struct lp_engine *engine);
-void lp_journal_links(struct lp_engine *engine, const int *peers, int count);
+void lp_log_threads(const struct lp_engine *engine);
+void lp_log_links(struct lp_engine *engine, const int *peers, int count);
 
 /* Says nothing of a call that is like a recent one. */
-void lp_journal_call(struct lp_engine *engine, const struct lp_signature *signature);
+void lp_log_call(struct lp_engine *engine, const struct lp_signature *signature);
 
 #endif

@@ -56,7 +56,7 @@ static bool is_held(const struct pipeline *pipeline, const struct lp_step *step)
     if (step->role == LP_PARTIAL)
         return !is_leaf(step);
     const struct lp_call *call = pipeline->layout.call;
-    return (call->lossy || call->visit) && lp_step_makes_message(step);
+    return (call->lossy || call->device_op) && lp_step_makes_message(step);
 }
 
 static bool needs_no_arithmetic_to_send(const struct lp_call *call)
@@ -65,7 +65,7 @@ static bool needs_no_arithmetic_to_send(const struct lp_call *call)
         if (call->segments[i].residual || call->segments[i].headroom != 1)
             return false;
     }
-    return !call->lossy && !call->visit;
+    return !call->lossy && !call->device_op;
 }
 
 static struct held *held_at(const struct pipeline *pipeline, uint64_t tick, uint64_t slot, int step)
@@ -183,19 +183,19 @@ static lpcoll_result send_next(struct pipeline *pipeline, struct lp_attempt *out
     int target = outcome->target = lp_step_target(pipeline->schedule, step, at->peer);
     void *message = NULL;
     LP_TRY(lp_wire_acquire(pipeline->wire, target, bytes, &message));
-    struct lp_gaps gaps;
-    gaps.count = 0;
+    struct lp_iovec iovec;
+    iovec.count = 0;
     if (held) {
         size_t header = sizeof(struct lp_message); /* the wire reads this much */
         memcpy(message, held->message, header);
-        lp_gaps_leave(&gaps, (char *)message + header, held->message + header, bytes - header);
+        lp_iovec_add(&iovec, (char *)message + header, held->message + header, bytes - header);
     } else if (is_leaf(step) && !pipeline->inputs_travel_as_they_are) {
         LP_TRY(lp_reducer_run(&pipeline->reducer, step, at->piece, 0, (struct lp_bytes){NULL, 0},
                               message, &bytes));
     } else {
-        bytes = lp_reducer_quote(&pipeline->reducer, step, at->piece, message, &gaps);
+        bytes = lp_reducer_quote(&pipeline->reducer, step, at->piece, message, &iovec);
     }
-    LP_TRY(lp_wire_commit(pipeline->wire, target, message, bytes, &gaps));
+    LP_TRY(lp_wire_commit(pipeline->wire, target, message, bytes, &iovec));
     cursor_advance(pipeline, at, step->target_count);
     return LPCOLL_SUCCESS;
 }
@@ -285,7 +285,7 @@ static bool scout_next(void *context, int lane, struct lp_piece *piece)
 static lpcoll_result drive_with_gpu(struct pipeline *pipeline)
 {
     struct scouts scouts = {.pipeline = pipeline};
-    struct lp_cuda_runner runner = {.station = pipeline->layout.call->visit->station,
+    struct lp_cuda_runner runner = {.stream = pipeline->layout.call->device_op->stream,
                                     .layout = &pipeline->layout,
                                     .schedule = pipeline->schedule,
                                     .team = pipeline->reducer.team,
@@ -311,7 +311,7 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
     LP_TRY(plan(&pipeline, call, memory));
     cursor_find_work(&pipeline, &pipeline.receiving);
     cursor_find_work(&pipeline, &pipeline.sending);
-    LP_TRY(call->visit ? drive_with_gpu(&pipeline) : lp_wire_drive(wire, advance, &pipeline));
+    LP_TRY(call->device_op ? drive_with_gpu(&pipeline) : lp_wire_drive(wire, advance, &pipeline));
     *relative_error =
         lp_relative_error(pipeline.reducer.squared_error, pipeline.reducer.squared_norm);
     return LPCOLL_SUCCESS;
@@ -322,12 +322,12 @@ lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int thr
     memory->window_bytes = LP_NARROWEST_WINDOW;
     memory->workspace = lp_allocate(1, sizeof *memory->workspace);
     LP_TRY(reserve(&memory->held, (size_t)BANKS * LP_NARROWEST_WINDOW));
-    return memory->workspace ? lp_team_create(threads, &memory->team) : LPCOLL_ERROR_SYSTEM;
+    return memory->workspace ? lp_thread_pool_create(threads, &memory->team) : LPCOLL_ERROR_SYSTEM;
 }
 
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)
 {
-    lp_team_destroy(memory->team);
+    lp_thread_pool_destroy(memory->team);
     free(memory->workspace);
     free(memory->tables.start);
     free(memory->held.start);

@@ -18,10 +18,10 @@ struct lp_buffer {
  * any message. */
 struct lp_pipeline_memory {
     struct lp_reducer_memory *workspace;
-    struct lp_team *team;    /* NULL for one thread */
-    size_t window_bytes;     /* see window.h */
-    struct lp_buffer tables; /* the shards, and then the steps' lanes */
-    struct lp_buffer held;   /* messages that wait to be sent */
+    struct lp_thread_pool *team; /* NULL for one thread */
+    size_t window_bytes;         /* see window.h */
+    struct lp_buffer tables;     /* the shards, and then the steps' lanes */
+    struct lp_buffer held;       /* messages that wait to be sent */
 };
 
 lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int threads);

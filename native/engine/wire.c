@@ -15,28 +15,28 @@ _Static_assert(sizeof(struct stamp) + sizeof(struct lp_message) + sizeof(struct 
                    LP_FRAME_MAX_BYTES,
                "any tile fits into a frame");
 
-static void tally_add(struct lp_tally *tally, const void *message)
+static void count_values(struct lp_counters *counters, const void *message)
 {
     struct lp_message header;
     memcpy(&header, message, sizeof header);
-    tally->values += header.values;
-    tally->payload_bytes += header.payload_bytes;
+    counters->values += header.values;
+    counters->payload_bytes += header.payload_bytes;
 }
 
 void lp_traffic_count(struct lp_traffic *traffic, const void *message, size_t bytes,
                       bool between_hosts)
 {
-    tally_add(between_hosts ? &traffic->between_hosts : &traffic->within_host, message);
+    count_values(between_hosts ? &traffic->between_hosts : &traffic->within_host, message);
     traffic->bytes += sizeof(struct stamp) + bytes;
 }
 
 double lp_traffic_bits_per_value(const struct lp_traffic *traffic)
 {
-    const struct lp_tally tallies[] = {traffic->between_hosts, traffic->within_host,
-                                       traffic->received};
-    for (size_t i = 0; i < LP_LENGTH(tallies); i++) {
-        if (tallies[i].values > 0)
-            return 8.0 * (double)tallies[i].payload_bytes / (double)tallies[i].values;
+    const struct lp_counters counters[] = {traffic->between_hosts, traffic->within_host,
+                                           traffic->received};
+    for (size_t i = 0; i < LP_LENGTH(counters); i++) {
+        if (counters[i].values > 0)
+            return 8.0 * (double)counters[i].payload_bytes / (double)counters[i].values;
     }
     return 0;
 }
@@ -60,16 +60,16 @@ lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, v
 }
 
 lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message, size_t bytes,
-                             const struct lp_gaps *gaps)
+                             const struct lp_iovec *iovec)
 {
     const struct lp_link *link = &wire->links->to[peer];
     wire->kinds |= link->kind;
     lp_traffic_count(&wire->traffic, message, bytes,
                      wire->host_of[peer] != wire->host_of[wire->watch->rank]);
     const struct lp_transport_ops *ops = link->transport->ops;
-    if (gaps->count > 0 && ops->commit_with_gaps)
-        return ops->commit_with_gaps(link->transport, peer, sizeof(struct stamp) + bytes, gaps);
-    lp_gaps_fill(gaps, NULL);
+    if (iovec->count > 0 && ops->commit_iovec)
+        return ops->commit_iovec(link->transport, peer, sizeof(struct stamp) + bytes, iovec);
+    lp_iovec_gather(iovec, NULL);
     return ops->commit(link->transport, peer, sizeof(struct stamp) + bytes);
 }
 
@@ -91,7 +91,7 @@ lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, struct lp_bytes *m
     }
     *message = (struct lp_bytes){(const char *)frame + sizeof stamp, bytes - sizeof stamp};
     if (message->size >= sizeof(struct lp_message))
-        tally_add(&wire->traffic.received, message->data);
+        count_values(&wire->traffic.received, message->data);
     return LPCOLL_SUCCESS;
 }
 
@@ -169,7 +169,7 @@ lpcoll_result lp_wire_drive(struct lp_wire *wire,
     for (unsigned busy = 0, idle = 0; result == LPCOLL_PENDING;) {
         result = try_once(&driver);
         if (result == LPCOLL_PENDING && !driver.outcome.progressed) {
-            if (!lp_patience_wait(wire->patience, lp_watch_stalled_for(wire->watch), idle++))
+            if (!lp_backoff_wait(wire->patience, lp_watch_stalled_for(wire->watch), idle++))
                 result = sleep_once(&driver);
         }
         if (result == LPCOLL_PENDING && driver.outcome.progressed) {

@@ -7,14 +7,14 @@
 #include "link/links.h"
 #include "reduce/reducer.h"
 
-struct lp_tally {
+struct lp_counters {
     uint64_t values, payload_bytes;
 };
 
 /* What a rank has sent, and what it has received. */
 struct lp_traffic {
     uint64_t bytes;
-    struct lp_tally within_host, between_hosts, received;
+    struct lp_counters within_host, between_hosts, received;
 };
 
 void lp_traffic_count(struct lp_traffic *traffic, const void *message, size_t bytes,
@@ -27,7 +27,7 @@ struct lp_wire {
     const struct lp_links *links;
     const int *host_of;
     struct lp_watch *watch;
-    struct lp_patience *patience;
+    struct lp_backoff *patience;
 
     struct lp_traffic traffic;
     unsigned kinds; /* of the links used */
@@ -37,7 +37,7 @@ struct lp_wire {
  * LPCOLL_ERROR_MISMATCH. */
 lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, void **message);
 lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message, size_t bytes,
-                             const struct lp_gaps *gaps);
+                             const struct lp_iovec *iovec);
 lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, struct lp_bytes *message);
 lpcoll_result lp_wire_release(struct lp_wire *wire, int peer);
 

@@ -19,7 +19,7 @@ struct report {
     struct lp_offer offer;
 };
 
-struct lp_talk {
+struct lp_negotiation {
     int peer;
     struct lp_pair_socket socket;
     int kind;                       /* being tried */
@@ -83,24 +83,24 @@ static void close_unused_transports(struct lp_links *links)
 
 /* ---- This end's part in a round ---- */
 
-static void begin_round(struct lp_talk *talk, enum round round)
+static void begin_round(struct lp_negotiation *talk, enum round round)
 {
     talk->round = round;
     talk->said = talk->heard = 0;
     memset(&talk->mine, 0, sizeof talk->mine);
 }
 
-static void refuse(struct lp_talk *talk)
+static void refuse(struct lp_negotiation *talk)
 {
     memcpy(talk->mine.refusal, lpcoll_last_error(), sizeof talk->mine.refusal - 1);
 }
 
-static bool is_refused(const struct lp_talk *talk)
+static bool is_refused(const struct lp_negotiation *talk)
 {
     return talk->mine.refusal[0] || (talk->heard == sizeof talk->theirs && talk->theirs.refusal[0]);
 }
 
-static lpcoll_result offer(struct lp_links *links, struct lp_talk *talk, int kind)
+static lpcoll_result offer(struct lp_links *links, struct lp_negotiation *talk, int kind)
 {
     begin_round(talk, OFFER);
     talk->kind = kind;
@@ -114,14 +114,14 @@ static lpcoll_result offer(struct lp_links *links, struct lp_talk *talk, int kin
     return LPCOLL_SUCCESS;
 }
 
-static void withdraw(struct lp_talk *talk)
+static void withdraw(struct lp_negotiation *talk)
 {
     if (talk->transport && talk->transport->ops->withdraw)
         talk->transport->ops->withdraw(talk->transport, talk->peer);
     talk->transport = NULL;
 }
 
-static void take_offer(struct lp_talk *talk)
+static void take_offer(struct lp_negotiation *talk)
 {
     begin_round(talk, CONNECT);
     if (talk->transport->ops->connect(talk->transport, talk->peer, &talk->theirs.offer) !=
@@ -129,7 +129,7 @@ static void take_offer(struct lp_talk *talk)
         refuse(talk);
 }
 
-static void begin_probe(struct lp_talk *talk)
+static void begin_probe(struct lp_negotiation *talk)
 {
     begin_round(talk, PROBE);
     talk->probing = true;
@@ -138,7 +138,7 @@ static void begin_probe(struct lp_talk *talk)
 }
 
 /* One frame each way. */
-static lpcoll_result swap_test_frames(struct lp_talk *talk)
+static lpcoll_result swap_test_frames(struct lp_negotiation *talk)
 {
     struct lp_transport *transport = talk->transport;
     if (!talk->probe_sent) {
@@ -154,7 +154,7 @@ static lpcoll_result swap_test_frames(struct lp_talk *talk)
     return transport->ops->release(transport, talk->peer);
 }
 
-static void probe(struct lp_talk *talk)
+static void probe(struct lp_negotiation *talk)
 {
     lpcoll_result result = is_refused(talk) ? LPCOLL_SUCCESS : swap_test_frames(talk);
     if (result == LPCOLL_PENDING && lp_now() > talk->probe_deadline)
@@ -167,7 +167,7 @@ static void probe(struct lp_talk *talk)
 
 /* ---- Reports; these two return false if the peer has gone ---- */
 
-static bool say(struct lp_talk *talk)
+static bool say(struct lp_negotiation *talk)
 {
     if (talk->probing || talk->said == sizeof talk->mine)
         return true;
@@ -178,7 +178,7 @@ static bool say(struct lp_talk *talk)
 }
 
 /* Never reads past the report, since the peer's first frames may follow the last. */
-static bool hear(struct lp_talk *talk)
+static bool hear(struct lp_negotiation *talk)
 {
     if (talk->heard == sizeof talk->theirs)
         return true;
@@ -198,11 +198,11 @@ static lpcoll_result begin_talk(struct lp_links *links, int peer, int fd)
     if (!link->talk)
         return LPCOLL_ERROR_SYSTEM;
     const struct lp_address *local =
-        lp_addresses_find_socket(&links->roster->cards[links->config.rank].addresses, fd);
+        lp_addresses_find_socket(&links->peers->info[links->config.rank].addresses, fd);
     link->talk->peer = peer;
     link->talk->socket = (struct lp_pair_socket){fd, local && (local->flags & LP_INFINIBAND)};
     link->fd = fd;
-    link->state = LP_LINK_TALKING;
+    link->state = LP_LINK_NEGOTIATING;
     links->talks++;
     return offer(links, link->talk, links->first_kind);
 }
@@ -223,12 +223,12 @@ static void end_talk(struct lp_links *links, struct lp_link *link, enum lp_link_
         close_unused_transports(links);
 }
 
-static lpcoll_result pass_over(struct lp_links *links, struct lp_talk *talk)
+static lpcoll_result pass_over(struct lp_links *links, struct lp_negotiation *talk)
 {
     int rank = links->config.rank;
     int refuser = talk->mine.refusal[0] ? rank : talk->peer;
     const char *reason = refuser == rank ? talk->mine.refusal : talk->theirs.refusal;
-    const char *host = links->roster->cards[refuser].host_name;
+    const char *host = links->peers->info[refuser].host_name;
     const char *name = lp_transports[talk->kind].ops->name;
     withdraw(talk);
     if (talk->kind == links->last_kind) {
@@ -250,7 +250,7 @@ static lpcoll_result pass_over(struct lp_links *links, struct lp_talk *talk)
 
 static lpcoll_result settle_round(struct lp_links *links, struct lp_link *link)
 {
-    struct lp_talk *talk = link->talk;
+    struct lp_negotiation *talk = link->talk;
     if (is_refused(talk))
         return pass_over(links, talk);
     if (talk->round == OFFER)
@@ -266,14 +266,14 @@ lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progresse
 {
     struct lp_link *link = &links->to[peer];
     bool alive = true;
-    if (link->state < LP_LINK_TALKING) {
+    if (link->state < LP_LINK_NEGOTIATING) {
         int fd = lp_monitor_socket(links->monitor, peer, links->channel);
         if (fd < 0)
             return LPCOLL_SUCCESS;
         *progressed = true;
         LP_TRY(begin_talk(links, peer, fd));
     } else if (link->talk) {
-        struct lp_talk *talk = link->talk;
+        struct lp_negotiation *talk = link->talk;
         alive = hear(talk);
         if (talk->probing)
             probe(talk);
@@ -318,7 +318,7 @@ lpcoll_result lp_links_progress(struct lp_links *links)
 lpcoll_result lp_links_arm(struct lp_links *links, struct pollfd *events, size_t *count)
 {
     for (int peer = 0; links->talks > 0 && peer < links->size; peer++) {
-        const struct lp_talk *talk = links->to[peer].talk;
+        const struct lp_negotiation *talk = links->to[peer].talk;
         if (!talk)
             continue;
         short awaited = talk->heard < sizeof talk->theirs ? POLLIN : 0;
@@ -340,20 +340,20 @@ void lp_links_disarm(struct lp_links *links)
     }
 }
 
-lpcoll_result lp_links_init(struct lp_links *links, const struct lp_roster *roster,
+lpcoll_result lp_links_init(struct lp_links *links, const struct lp_peers *peers,
                             const int *host_of, struct lp_monitor *monitor, enum lp_channel channel)
 {
-    *links = (struct lp_links){.to = lp_allocate((size_t)roster->size, sizeof *links->to),
-                               .roster = roster,
+    *links = (struct lp_links){.to = lp_allocate((size_t)peers->size, sizeof *links->to),
+                               .peers = peers,
                                .monitor = monitor,
                                .channel = channel,
-                               .config = {roster->rank, roster->size, host_of, .named = false},
+                               .config = {peers->rank, peers->size, host_of, .named = false},
                                .last_kind = LP_TRANSPORT_COUNT - 1};
     if (!links->to)
         return LPCOLL_ERROR_SYSTEM;
-    links->size = roster->size;
+    links->size = peers->size;
     for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++) {
-        if (strcmp(roster->cards[roster->rank].transport, lp_transports[kind].ops->name) == 0) {
+        if (strcmp(peers->info[peers->rank].transport, lp_transports[kind].ops->name) == 0) {
             links->first_kind = links->last_kind = kind;
             links->config.named = true;
         }

@@ -12,7 +12,7 @@
 enum lp_link_state {
     LP_LINK_UNUSED,
     LP_LINK_WANTED, /* it waits for its socket */
-    LP_LINK_TALKING,
+    LP_LINK_NEGOTIATING,
     LP_LINK_READY,
     LP_LINK_GONE, /* the peer has left, and all that it sent has been received */
 };
@@ -21,9 +21,9 @@ struct lp_link {
     struct lp_transport *transport; /* NULL until it is ready */
     unsigned kind;                  /* one bit, for lp_transport_names */
     enum lp_link_state state;
-    int fd;               /* the pair's socket, once it is talking; the monitor's */
-    struct lp_talk *talk; /* while it is talking */
-    char *passed_over;    /* why not the better transports, a line for each; or NULL */
+    int fd;                      /* the pair's socket, once it is talking; the monitor's */
+    struct lp_negotiation *talk; /* while it is talking */
+    char *passed_over;           /* why not the better transports, a line for each; or NULL */
 };
 
 struct lp_links {
@@ -32,7 +32,7 @@ struct lp_links {
     struct lp_transport *transports[LP_TRANSPORT_COUNT]; /* those that are open */
     int transport_count;
 
-    const struct lp_roster *roster;
+    const struct lp_peers *peers;
     struct lp_monitor *monitor;
     enum lp_channel channel;
     struct lp_transport_config config;
@@ -43,7 +43,7 @@ struct lp_links {
 };
 
 /* The pointers must outlive the links. Close them even after a failure. */
-lpcoll_result lp_links_init(struct lp_links *links, const struct lp_roster *roster,
+lpcoll_result lp_links_init(struct lp_links *links, const struct lp_peers *peers,
                             const int *host_of, struct lp_monitor *monitor,
                             enum lp_channel channel);
 void lp_links_close(struct lp_links *links);

@@ -8,39 +8,39 @@
 /* Frames that travel outside the socket may arrive a little after it has closed. */
 static const double hang_up_grace = 1.0;
 
-lpcoll_result lp_lines_init(struct lp_lines *lines, const struct lp_engine *engine)
+lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine)
 {
     size_t size = (size_t)engine->topology.size;
     size_t most_events = 2 * size + LP_TRANSPORT_COUNT + 1;
-    *lines = (struct lp_lines){.hung_up_at = lp_allocate(size, sizeof *lines->hung_up_at),
-                               .events = lp_allocate(most_events, sizeof *lines->events),
-                               .event_peers = lp_allocate(most_events, sizeof(int))};
-    if (!lines->hung_up_at || !lines->events || !lines->event_peers)
+    *links = (struct lp_p2p_links){.hung_up_at = lp_allocate(size, sizeof *links->hung_up_at),
+                                   .events = lp_allocate(most_events, sizeof *links->events),
+                                   .event_peers = lp_allocate(most_events, sizeof(int))};
+    if (!links->hung_up_at || !links->events || !links->event_peers)
         return LPCOLL_ERROR_SYSTEM;
-    return lp_links_init(&lines->links, &engine->roster, engine->topology.host_of, engine->monitor,
-                         LP_MAIL_CHANNEL);
+    return lp_links_init(&links->set, &engine->peers, engine->topology.host_of, engine->monitor,
+                         LP_P2P_CHANNEL);
 }
 
-void lp_lines_close(struct lp_lines *lines)
+void lp_p2p_links_close(struct lp_p2p_links *links)
 {
-    lp_links_close(&lines->links);
-    free(lines->hung_up_at);
-    free(lines->events);
-    free(lines->event_peers);
-    *lines = (struct lp_lines){0};
+    lp_links_close(&links->set);
+    free(links->hung_up_at);
+    free(links->events);
+    free(links->event_peers);
+    *links = (struct lp_p2p_links){0};
 }
 
-lpcoll_result lp_lines_receive(struct lp_lines *lines, int peer, struct lp_bytes *frame,
-                               bool *progressed)
+lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
+                                   bool *progressed)
 {
-    struct lp_link *link = &lines->links.to[peer];
+    struct lp_link *link = &links->set.to[peer];
     if (link->state != LP_LINK_READY) {
-        LP_TRY(lp_links_advance(&lines->links, peer, progressed));
+        LP_TRY(lp_links_advance(&links->set, peer, progressed));
         return LPCOLL_PENDING;
     }
     lpcoll_result result =
         link->transport->ops->receive(link->transport, peer, &frame->data, &frame->size);
-    double *hung_up_at = &lines->hung_up_at[peer];
+    double *hung_up_at = &links->hung_up_at[peer];
     if (result == LPCOLL_SUCCESS && *hung_up_at > 0)
         *hung_up_at = lp_now();
 
@@ -57,43 +57,43 @@ lpcoll_result lp_lines_receive(struct lp_lines *lines, int peer, struct lp_bytes
 
 /* ---- Sleeping ---- */
 
-static struct pollfd *next_event(struct lp_lines *lines)
+static struct pollfd *next_event(struct lp_p2p_links *links)
 {
-    return &lines->events[lines->event_count++];
+    return &links->events[links->event_count++];
 }
 
-lpcoll_result lp_lines_arm(struct lp_lines *lines)
+lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links)
 {
-    struct lp_links *links = &lines->links;
-    lines->event_count = 0;
-    *next_event(lines) =
-        (struct pollfd){lp_monitor_doorbell(links->monitor, LP_MAIL_CHANNEL), POLLIN, 0};
-    for (int peer = 0; peer < links->size; peer++) {
-        const struct lp_link *link = &links->to[peer];
+    struct lp_links *set = &links->set;
+    links->event_count = 0;
+    *next_event(links) =
+        (struct pollfd){lp_monitor_doorbell(set->monitor, LP_P2P_CHANNEL), POLLIN, 0};
+    for (int peer = 0; peer < set->size; peer++) {
+        const struct lp_link *link = &set->to[peer];
         if (link->state != LP_LINK_READY)
             continue;
-        LP_TRY(link->transport->ops->arm(link->transport, peer, next_event(lines)));
-        if (lines->hung_up_at[peer] == 0) {
-            lines->event_peers[lines->event_count] = peer;
-            *next_event(lines) = (struct pollfd){link->fd, POLLRDHUP, 0};
+        LP_TRY(link->transport->ops->arm(link->transport, peer, next_event(links)));
+        if (links->hung_up_at[peer] == 0) {
+            links->event_peers[links->event_count] = peer;
+            *next_event(links) = (struct pollfd){link->fd, POLLRDHUP, 0};
         }
     }
-    for (int i = 0; i < links->transport_count; i++) {
-        struct lp_transport *transport = links->transports[i];
-        LP_TRY(transport->ops->arm(transport, LP_SENDING, next_event(lines)));
+    for (int i = 0; i < set->transport_count; i++) {
+        struct lp_transport *transport = set->transports[i];
+        LP_TRY(transport->ops->arm(transport, LP_SENDING, next_event(links)));
     }
-    return lp_links_arm(links, lines->events, &lines->event_count);
+    return lp_links_arm(set, links->events, &links->event_count);
 }
 
-void lp_lines_sleep(struct lp_lines *lines, int milliseconds)
+void lp_p2p_links_sleep(struct lp_p2p_links *links, int milliseconds)
 {
-    if (poll(lines->events, lines->event_count, milliseconds) > 0) {
-        if (lines->events[0].revents)
-            lp_doorbell_clear(lines->events[0].fd);
-        for (size_t i = 0; i < lines->event_count; i++) {
-            if (lines->events[i].revents && lines->events[i].events == POLLRDHUP)
-                lines->hung_up_at[lines->event_peers[i]] = lp_now();
+    if (poll(links->events, links->event_count, milliseconds) > 0) {
+        if (links->events[0].revents)
+            lp_doorbell_clear(links->events[0].fd);
+        for (size_t i = 0; i < links->event_count; i++) {
+            if (links->events[i].revents && links->events[i].events == POLLRDHUP)
+                links->hung_up_at[links->event_peers[i]] = lp_now();
         }
     }
-    lp_links_disarm(&lines->links);
+    lp_links_disarm(&links->set);
 }

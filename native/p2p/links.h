@@ -6,24 +6,24 @@
 
 #include "engine/engine.h"
 
-struct lp_lines {
-    struct lp_links links;
+struct lp_p2p_links {
+    struct lp_links set;
     double *hung_up_at; /* by peer; 0 while its socket is open */
     struct pollfd *events;
     int *event_peers; /* of the events that wait for a hang-up */
     size_t event_count;
 };
 
-lpcoll_result lp_lines_init(struct lp_lines *lines, const struct lp_engine *engine);
-void lp_lines_close(struct lp_lines *lines);
+lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine);
+void lp_p2p_links_close(struct lp_p2p_links *links);
 
 /* As in transport.h; LPCOLL_PENDING too if the link is not ready, which takes it a step on, or has
  * just turned out to be gone. Sets *progressed if anything happened. */
-lpcoll_result lp_lines_receive(struct lp_lines *lines, int peer, struct lp_bytes *frame,
-                               bool *progressed);
+lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
+                                   bool *progressed);
 
 /* Arm, look for work once more, then sleep: for 0 milliseconds if there was any. */
-lpcoll_result lp_lines_arm(struct lp_lines *lines);
-void lp_lines_sleep(struct lp_lines *lines, int milliseconds);
+lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links);
+void lp_p2p_links_sleep(struct lp_p2p_links *links, int milliseconds);
 
 #endif

@@ -13,30 +13,30 @@ enum { TICK_MILLISECONDS = 100, STREAM_TICK_MILLISECONDS = 1, FOR_EVER = -1 };
 /* A message may arrive after its sender's goodbye. */
 static const double last_words_seconds = 1.0;
 
-static int doorbell_of(const struct lp_mailbox *mailbox)
+static int doorbell_of(const struct lp_p2p *p2p)
 {
-    return lp_monitor_doorbell(mailbox->exchange.queue->engine->monitor, LP_MAIL_CHANNEL);
+    return lp_monitor_doorbell(p2p->matching.engine->monitor, LP_P2P_CHANNEL);
 }
 
-void lp_mailbox_post(struct lp_mailbox *mailbox, lpcoll_request *request)
+void lp_p2p_post(struct lp_p2p *p2p, struct lp_p2p_request *request)
 {
-    pthread_mutex_lock(&mailbox->lock);
-    TAILQ_INSERT_TAIL(&mailbox->posted, request, link);
-    lp_doorbell_ring(doorbell_of(mailbox));
-    pthread_mutex_unlock(&mailbox->lock);
+    pthread_mutex_lock(&p2p->lock);
+    TAILQ_INSERT_TAIL(&p2p->posted, request, link);
+    lp_doorbell_ring(doorbell_of(p2p));
+    pthread_mutex_unlock(&p2p->lock);
 }
 
 /* False once it is time to stop. */
-static bool collect(struct lp_mailbox *mailbox)
+static bool collect(struct lp_p2p *p2p)
 {
-    pthread_mutex_lock(&mailbox->lock);
-    TAILQ_CONCAT(&mailbox->exchange.letters, &mailbox->posted, link);
-    bool stopping = mailbox->stopping;
-    pthread_mutex_unlock(&mailbox->lock);
+    pthread_mutex_lock(&p2p->lock);
+    TAILQ_CONCAT(&p2p->matching.requests, &p2p->posted, link);
+    bool stopping = p2p->stopping;
+    pthread_mutex_unlock(&p2p->lock);
     return !stopping;
 }
 
-/* The time for which letters have been waiting and nothing has moved. Collectives count: a receive
+/* The time for which requests have been waiting and nothing has moved. Collectives count: a receive
  * may wait for a whole job, as long as the job goes on. */
 struct stall {
     double since;       /* 0 while there is none */
@@ -45,7 +45,7 @@ struct stall {
     bool warned;
 };
 
-/* A receive from one rank learns from its line that the rank has left. One from any rank has none.
+/* A receive from one rank learns from its link that the rank has left. One from any rank has none.
  */
 static lpcoll_result check_company(const struct lp_engine *engine, struct stall *stall)
 {
@@ -59,46 +59,46 @@ static lpcoll_result check_company(const struct lp_engine *engine, struct stall 
                    engine->rank);
 }
 
-static bool has_unsent_letter(const struct lp_exchange *exchange)
+static bool has_unsent_request(const struct lp_matching *matching)
 {
-    const lpcoll_request *request = NULL;
-    TAILQ_FOREACH (request, &exchange->letters, link) {
-        if (request->letter.sends && request->letter.phase == LP_LETTER_NEW)
+    const struct lp_p2p_request *request = NULL;
+    TAILQ_FOREACH (request, &matching->requests, link) {
+        if (request->sends && request->phase == LP_P2P_NEW)
             return true;
     }
     return false;
 }
 
 /* For how long to sleep. Nothing rings when a GPU's stream moves on. */
-static int patience_of(const struct lp_exchange *exchange)
+static int patience_of(const struct lp_matching *matching)
 {
-    const lpcoll_request *request = NULL;
-    TAILQ_FOREACH (request, &exchange->letters, link) {
-        if (lp_letter_awaits_stream(&request->letter))
+    const struct lp_p2p_request *request = NULL;
+    TAILQ_FOREACH (request, &matching->requests, link) {
+        if (lp_p2p_request_awaits_stream(request))
             return STREAM_TICK_MILLISECONDS;
     }
-    return TAILQ_EMPTY(&exchange->letters) ? FOR_EVER : TICK_MILLISECONDS;
+    return TAILQ_EMPTY(&matching->requests) ? FOR_EVER : TICK_MILLISECONDS;
 }
 
-static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct stall *stall)
+static lpcoll_result check_deadline(const struct lp_matching *matching, struct stall *stall)
 {
-    const struct lp_engine *engine = exchange->queue->engine;
+    const struct lp_engine *engine = matching->engine;
     const lpcoll_options *options = &engine->options;
     uint64_t call = lp_monitor_first_unfinished(engine->monitor);
     if (stall->since == 0 || stall->call != call)
         *stall = (struct stall){.since = lp_now(), .call = call};
     double stalled_for = lp_now() - stall->since;
     /* After bad news, what is on its way may still arrive, but nothing new may leave. */
-    LP_TRY(lp_monitor_check_mail(engine->monitor,
-                                 has_unsent_letter(exchange) ? INFINITY : stalled_for));
-    const struct lp_letter *oldest = &TAILQ_FIRST(&exchange->letters)->letter;
+    LP_TRY(lp_monitor_check_p2p(engine->monitor,
+                                has_unsent_request(matching) ? INFINITY : stalled_for));
+    const struct lp_p2p_request *oldest = TAILQ_FIRST(&matching->requests);
     if (oldest->peer == LPCOLL_ANY_RANK)
         LP_TRY(check_company(engine, stall));
     if (stalled_for < (stall->warned ? options->timeout : lp_warning_seconds(options->timeout)))
         return LPCOLL_SUCCESS;
 
     char peer[32] = "any rank";
-    int culprit = lp_letter_awaits_stream(oldest) ? engine->rank : oldest->peer;
+    int culprit = lp_p2p_request_awaits_stream(oldest) ? engine->rank : oldest->peer;
     if (culprit == engine->rank)
         snprintf(peer, sizeof peer, "the work on its CUDA stream");
     else if (culprit != LPCOLL_ANY_RANK)
@@ -113,39 +113,39 @@ static lpcoll_result check_deadline(const struct lp_exchange *exchange, struct s
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result serve_once(struct lp_exchange *exchange, struct stall *stall)
+static lpcoll_result serve_once(struct lp_matching *matching, struct stall *stall)
 {
-    if (!TAILQ_EMPTY(&exchange->letters))
-        LP_TRY(check_deadline(exchange, stall));
+    if (!TAILQ_EMPTY(&matching->requests))
+        LP_TRY(check_deadline(matching, stall));
     bool progressed = false;
-    LP_TRY(lp_exchange_advance(exchange, &progressed));
+    LP_TRY(lp_matching_advance(matching, &progressed));
     if (!progressed) {
-        LP_TRY(lp_lines_arm(&exchange->lines));
-        LP_TRY(lp_exchange_advance(exchange, &progressed));
-        lp_lines_sleep(&exchange->lines, progressed ? 0 : patience_of(exchange));
+        LP_TRY(lp_p2p_links_arm(&matching->links));
+        LP_TRY(lp_matching_advance(matching, &progressed));
+        lp_p2p_links_sleep(&matching->links, progressed ? 0 : patience_of(matching));
     }
-    if (progressed || TAILQ_EMPTY(&exchange->letters))
+    if (progressed || TAILQ_EMPTY(&matching->requests))
         *stall = (struct stall){0};
     return LPCOLL_SUCCESS;
 }
 
-/* Fails every letter, now and from now on, with the error that ended the communicator. */
-static void refuse_letters(struct lp_mailbox *mailbox)
+/* Fails every request, now and from now on, with the error that ended the communicator. */
+static void refuse_requests(struct lp_p2p *p2p)
 {
-    struct lp_exchange *exchange = &mailbox->exchange;
-    struct lp_monitor *monitor = exchange->queue->engine->monitor;
+    struct lp_matching *matching = &p2p->matching;
+    struct lp_monitor *monitor = matching->engine->monitor;
     /* If the control links know of a failure, theirs is the better explanation. */
     if (lp_error_last()->code != LPCOLL_ERROR_MISMATCH)
         lp_monitor_rule_out_loss(monitor);
-    lp_monitor_check_mail(monitor, INFINITY);
+    lp_monitor_check_p2p(monitor, INFINITY);
     lpcoll_result failure = lp_monitor_fail(monitor);
-    lp_courier_close(&exchange->courier);
-    struct pollfd doorbell = {doorbell_of(mailbox), POLLIN, 0};
-    while (collect(mailbox)) {
-        for (lpcoll_request *request; (request = TAILQ_FIRST(&exchange->letters));) {
-            TAILQ_REMOVE(&exchange->letters, request, link);
-            lp_parcel_drop(&request->letter.parcel);
-            lp_queue_finish_letter(exchange->queue, request, failure);
+    lp_p2p_staging_close(&matching->staging);
+    struct pollfd doorbell = {doorbell_of(p2p), POLLIN, 0};
+    while (collect(p2p)) {
+        for (struct lp_p2p_request *request; (request = TAILQ_FIRST(&matching->requests));) {
+            TAILQ_REMOVE(&matching->requests, request, link);
+            lp_p2p_array_drop(&request->array);
+            matching->listener.finished(matching->listener.context, request, failure);
         }
         poll(&doorbell, 1, FOR_EVER);
         lp_doorbell_clear(doorbell.fd);
@@ -154,38 +154,39 @@ static void refuse_letters(struct lp_mailbox *mailbox)
 
 static void *serve(void *argument)
 {
-    struct lp_mailbox *mailbox = argument;
+    struct lp_p2p *p2p = argument;
     struct stall stall = {0};
-    while (collect(mailbox)) {
-        if (serve_once(&mailbox->exchange, &stall) != LPCOLL_SUCCESS)
-            refuse_letters(mailbox);
+    while (collect(p2p)) {
+        if (serve_once(&p2p->matching, &stall) != LPCOLL_SUCCESS)
+            refuse_requests(p2p);
     }
     return NULL;
 }
 
-lpcoll_result lp_mailbox_start(struct lp_mailbox *mailbox, struct lp_queue *queue)
+lpcoll_result lp_p2p_start(struct lp_p2p *p2p, const struct lp_engine *engine,
+                           struct lp_p2p_listener listener)
 {
-    if (queue->engine->topology.size == 1)
+    if (engine->topology.size == 1)
         return LPCOLL_SUCCESS;
-    pthread_mutex_init(&mailbox->lock, NULL);
-    TAILQ_INIT(&mailbox->posted);
-    LP_TRY(lp_exchange_init(&mailbox->exchange, queue));
-    LP_TRY(lp_thread_start(&mailbox->thread, "lpcoll-mail", serve, mailbox));
-    mailbox->has_thread = true;
+    pthread_mutex_init(&p2p->lock, NULL);
+    TAILQ_INIT(&p2p->posted);
+    LP_TRY(lp_matching_init(&p2p->matching, engine, listener));
+    LP_TRY(lp_thread_start(&p2p->thread, "lpcoll-mail", serve, p2p));
+    p2p->has_thread = true;
     return LPCOLL_SUCCESS;
 }
 
-void lp_mailbox_stop(struct lp_mailbox *mailbox)
+void lp_p2p_stop(struct lp_p2p *p2p)
 {
-    if (!mailbox->exchange.queue)
+    if (!p2p->matching.engine)
         return;
-    if (mailbox->has_thread) {
-        pthread_mutex_lock(&mailbox->lock);
-        mailbox->stopping = true;
-        lp_doorbell_ring(doorbell_of(mailbox));
-        pthread_mutex_unlock(&mailbox->lock);
-        pthread_join(mailbox->thread, NULL);
+    if (p2p->has_thread) {
+        pthread_mutex_lock(&p2p->lock);
+        p2p->stopping = true;
+        lp_doorbell_ring(doorbell_of(p2p));
+        pthread_mutex_unlock(&p2p->lock);
+        pthread_join(p2p->thread, NULL);
     }
-    lp_exchange_close(&mailbox->exchange);
-    pthread_mutex_destroy(&mailbox->lock);
+    lp_matching_close(&p2p->matching);
+    pthread_mutex_destroy(&p2p->lock);
 }

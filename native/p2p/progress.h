@@ -5,23 +5,24 @@
 
 #include "p2p/matching.h"
 
-struct lp_mailbox {
-    struct lp_exchange exchange; /* the thread's alone */
+struct lp_p2p {
+    struct lp_matching matching; /* the thread's alone */
     pthread_t thread;
     bool has_thread;
 
     pthread_mutex_t lock; /* guards the rest */
-    struct lp_requests posted;
+    struct lp_p2p_requests posted;
     bool stopping;
 };
 
-/* Once the queue's engine is open. Stop it even after a failure, or if it is still all zero. */
-lpcoll_result lp_mailbox_start(struct lp_mailbox *mailbox, struct lp_queue *queue);
+/* Once the engine is open. Stop it even after a failure, or if it is still all zero. */
+lpcoll_result lp_p2p_start(struct lp_p2p *p2p, const struct lp_engine *engine,
+                           struct lp_p2p_listener listener);
 
-/* Once the queue is closed. */
-void lp_mailbox_stop(struct lp_mailbox *mailbox);
+/* Once every request has ended. */
+void lp_p2p_stop(struct lp_p2p *p2p);
 
-/* The queue has admitted the request. */
-void lp_mailbox_post(struct lp_mailbox *mailbox, lpcoll_request *request);
+/* The request must last until the listener has been told of its end. */
+void lp_p2p_post(struct lp_p2p *p2p, struct lp_p2p_request *request);
 
 #endif

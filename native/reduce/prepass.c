@@ -44,8 +44,8 @@ static lpcoll_result search_array(const struct lp_call *call, struct search *sea
                                   const void *values, uint64_t count)
 {
     size_t bytes = count * lp_dtype_info(search->value)->size;
-    if (call->visit)
-        return lp_station_scan(call->visit->station, values, bytes, search_chunk, search);
+    if (call->device_op)
+        return lp_stream_scan(call->device_op->stream, values, bytes, search_chunk, search);
     search_chunk(search, values, bytes);
     return LPCOLL_SUCCESS;
 }
@@ -64,8 +64,8 @@ lpcoll_result lp_aps_propose(const struct lp_call *call, struct lp_reducer_memor
             LP_TRY(search_array(call, &residual, segment->residual, segment->count));
         double largest = input.largest + residual.largest;
         /* With headroom, neither a partial sum nor the mean exceeds the largest input. */
-        bool grows = call->treatment.reduces && segment->headroom == 1;
-        int32_t exponent = lp_aps_exponent(largest, grows ? call->treatment.size : 1);
+        bool grows = call->spec.reduces && segment->headroom == 1;
+        int32_t exponent = lp_aps_exponent(largest, grows ? call->spec.size : 1);
         int32_t *agreed = &exponents[array_of(call, i)];
         *agreed = LP_MAX(*agreed, exponent);
     }

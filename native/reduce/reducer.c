@@ -85,9 +85,9 @@ static size_t deal_tasks(const struct lp_reducer *reducer, const struct lp_work 
         if (made && count > 0)
             made += lp_tile_record_bytes(lp_task_bound(work, task - 1));
         *task = lp_task_for(span, (first + count) * reducer->layout->tile_sum_bytes);
-        task->made = made;
+        task->produced = made;
         count++;
-        task->malformed = work->step->source_count > 0 && !take_payload(rest, &task->heard);
+        task->malformed = work->step->source_count > 0 && !take_payload(rest, &task->received);
         if (task->malformed)
             break;
     }
@@ -102,11 +102,11 @@ static bool collect_tasks(const struct lp_task *tasks, size_t count, struct writ
             return false;
         made->header.squared_error += task->squared_error;
         made->header.squared_norm += task->squared_norm;
-        if (!task->made)
+        if (!task->produced)
             continue;
-        if (task->made != next_payload(made))
-            memmove(next_payload(made), task->made, task->made_bytes);
-        close_payload(made, task->span.count, task->made_bytes);
+        if (task->produced != next_payload(made))
+            memmove(next_payload(made), task->produced, task->produced_bytes);
+        close_payload(made, task->span.count, task->produced_bytes);
     }
     return true;
 }
@@ -131,7 +131,7 @@ static bool run_tasks(struct lp_reducer *reducer, const struct lp_work *work, ui
         if (count == 1)
             lp_task_run(work, tasks, &reducer->workspace->scratch);
         else
-            lp_team_run(reducer->team, work, tasks, count, &reducer->workspace->scratch);
+            lp_thread_pool_run(reducer->team, work, tasks, count, &reducer->workspace->scratch);
         if (!collect_tasks(tasks, count, made))
             return false;
     }
@@ -141,7 +141,7 @@ static lpcoll_result run_tasks_on_gpu(struct lp_reducer *reducer, const struct l
                                       uint64_t piece, int peer, struct lp_bytes rest,
                                       struct writer *made)
 {
-    struct lp_task *tasks = reducer->gpu->station->tasks;
+    struct lp_task *tasks = reducer->gpu->stream->tasks;
     size_t count = deal_tasks(reducer, work, piece, 0, &rest, first_payload(work, made), tasks,
                               LP_CUDA_MOST_TILES);
     if (rest.size > 0 || (count > 0 && tasks[count - 1].malformed))
@@ -153,7 +153,7 @@ static lpcoll_result run_tasks_on_gpu(struct lp_reducer *reducer, const struct l
 static void pass_errors_on(struct lp_reducer *reducer, const struct lp_work *work, uint64_t piece,
                            struct lp_message *made)
 {
-    double inherited = work->heard->squared_error + (work->first ? 0 : reducer->carried_error);
+    double inherited = work->received->squared_error + (work->first ? 0 : reducer->carried_error);
     if (!work->last) {
         reducer->carried_error = inherited;
     } else if (work->step->role == LP_PARTIAL) {
@@ -185,61 +185,62 @@ static int sender_of(const struct lp_reducer *reducer, const struct lp_step *ste
 }
 
 static lpcoll_result refuse_message(const struct lp_reducer *reducer, int peer,
-                                    const struct lp_message *heard, uint64_t expected_values)
+                                    const struct lp_message *received, uint64_t expected_values)
 {
     const struct lp_call *call = reducer->layout->call;
-    if (!call->uneven || heard->shard_values == expected_values)
+    if (!call->uneven || received->shard_values == expected_values)
         return lp_refuse_frame(peer);
     return lp_fail(LPCOLL_ERROR_MISMATCH, peer,
                    "ranks disagree on the count in call %" PRIu64 ", an alltoall: rank %d sends "
                    "%" PRIu64 " values to rank %d, which expects %" PRIu64,
-                   call->signature.call, peer, heard->shard_values, reducer->schedule->rank,
+                   call->signature.call, peer, received->shard_values, reducer->schedule->rank,
                    expected_values);
 }
 
 lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
-                             int source, struct lp_bytes message, void *made, size_t *made_bytes)
+                             int source, struct lp_bytes message, void *made,
+                             size_t *produced_bytes)
 {
     struct writer writer = begin_message(reducer, step, made);
-    struct lp_message heard = {.shard_values = writer.header.shard_values};
+    struct lp_message received = {.shard_values = writer.header.shard_values};
     struct lp_work work = lp_work_for(reducer->layout->call, reducer->schedule, step, source);
-    work.heard = &heard;
+    work.received = &received;
     work.sums = reducer->workspace->sums;
     work.adder = reducer->adder;
     struct lp_bytes tiles = message;
     bool forwards = step->role == LP_RELAY && made && message.data;
-    if ((step->source_count > 0 && !take_bytes(&tiles, &heard, sizeof heard)) ||
-        heard.shard_values != writer.header.shard_values ||
+    if ((step->source_count > 0 && !take_bytes(&tiles, &received, sizeof received)) ||
+        received.shard_values != writer.header.shard_values ||
         (forwards && message.size > lp_layout_capacity(reducer->layout, step)) ||
         (!reducer->gpu && !run_tasks(reducer, &work, piece, tiles, &writer)))
-        return refuse_message(reducer, sender_of(reducer, step, source), &heard,
+        return refuse_message(reducer, sender_of(reducer, step, source), &received,
                               writer.header.shard_values);
     if (reducer->gpu)
         LP_TRY(run_tasks_on_gpu(reducer, &work, piece, sender_of(reducer, step, source), tiles,
                                 &writer));
 
     if (step->role == LP_RELAY) {
-        count_result(reducer, &heard);
+        count_result(reducer, &received);
         if (forwards)
             memcpy(made, message.data, message.size);
-        *made_bytes = message.size;
+        *produced_bytes = message.size;
     } else {
         pass_errors_on(reducer, &work, piece, &writer.header);
-        *made_bytes = close_message(&writer);
+        *produced_bytes = close_message(&writer);
     }
     return LPCOLL_SUCCESS;
 }
 
 size_t lp_reducer_quote(const struct lp_reducer *reducer, const struct lp_step *step,
-                        uint64_t piece, void *made, struct lp_gaps *gaps)
+                        uint64_t piece, void *made, struct lp_iovec *iovec)
 {
     struct writer writer = begin_message(reducer, step, made);
     struct lp_span span;
     for (size_t i = 0; lp_layout_tile(reducer->layout, step->shard, piece, i, &span); i++) {
         size_t value_bytes = span.segment->value_bytes;
         const char *values = step->role == LP_PARTIAL ? span.segment->input : span.segment->output;
-        lp_gaps_leave(gaps, next_payload(&writer), values + span.offset * value_bytes,
-                      span.count * value_bytes);
+        lp_iovec_add(iovec, next_payload(&writer), values + span.offset * value_bytes,
+                     span.count * value_bytes);
         close_payload(&writer, span.count, span.count * value_bytes);
     }
     return close_message(&writer);

@@ -49,8 +49,8 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
 
 uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uint32_t stream)
 {
-    uint64_t draw = work->call->draw ? work->call->draw : work->call->signature.call;
-    return lp_hash(lp_hash(lp_hash(lp_hash(0, draw), stream), task->span.segment->salt),
+    uint64_t nonce = work->call->nonce ? work->call->nonce : work->call->signature.call;
+    return lp_hash(lp_hash(lp_hash(lp_hash(0, nonce), stream), task->span.segment->salt),
                    task->span.offset);
 }
 
@@ -117,7 +117,7 @@ static const void *widen_payload(const struct tile *tile, struct lp_bytes payloa
 static void combine(const struct tile *tile, const void *left, const void *right)
 {
     const struct lp_segment *segment = tile->segment;
-    lpcoll_op op = tile->work->call->treatment.op;
+    lpcoll_op op = tile->work->call->spec.op;
     if (!left)
         convert(tile, segment->wide, right, segment->wide, tile->sum);
     else if (op == LPCOLL_PROD && segment->dtype != segment->value)
@@ -129,8 +129,8 @@ static void combine(const struct tile *tile, const void *left, const void *right
 /* tile->sum = left op the payload; `left` may be NULL. False if the payload is malformed. */
 static bool add_payload(const struct tile *tile, const void *left)
 {
-    const struct lp_message *message = tile->work->heard;
-    struct lp_bytes payload = tile->task->heard;
+    const struct lp_message *message = tile->work->received;
+    struct lp_bytes payload = tile->task->received;
     const struct lp_codec *codec = &tile->segment->codec;
     struct lp_adder *adder = tile->work->adder;
     bool came_exact = codec->exact || message->exact;
@@ -207,16 +207,16 @@ double lp_residual_factor(const struct lp_work *work, const struct lp_segment *s
     if (!segment->residual || work->step->role == LP_RELAY || !rounds(work, segment) ||
         work->step->author != work->schedule->rank)
         return 0;
-    const struct lp_treatment *treatment = &work->call->treatment;
-    bool averaged = treatment->op == LPCOLL_AVG && work->step->role == LP_RESULT;
-    return averaged ? treatment->size : segment->headroom;
+    const struct lp_reduce_spec *spec = &work->call->spec;
+    bool averaged = spec->op == LPCOLL_AVG && work->step->role == LP_RESULT;
+    return averaged ? spec->size : segment->headroom;
 }
 
 static size_t round_values(const struct tile *tile, const void *values)
 {
     const struct lp_segment *segment = tile->segment;
     struct lp_tile coding = codec_tile(tile, tile->work->stream);
-    void *payload = tile->task->made;
+    void *payload = tile->task->produced;
     size_t bytes =
         lp_codec_encode(&segment->codec, &coding, values, payload, &tile->task->squared_error);
 
@@ -237,20 +237,20 @@ static size_t finish_partial(const struct tile *tile, const void *values)
         return round_values(tile, values);
     bool only_input = lp_sends_only_input(tile->work, segment);
     convert(tile, segment->wide, values, only_input ? segment->value : segment->wide,
-            tile->task->made);
+            tile->task->produced);
     return tile->count * (only_input ? segment->value_bytes : segment->wide_bytes);
 }
 
 double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment)
 {
-    return call->treatment.op == LPCOLL_AVG ? call->treatment.size / segment->headroom : 1;
+    return call->spec.op == LPCOLL_AVG ? call->spec.size / segment->headroom : 1;
 }
 
 static size_t finish_result(const struct tile *tile, const void *values)
 {
     const struct lp_segment *segment = tile->segment;
     const struct lp_call *call = tile->work->call;
-    void *payload = tile->task->made;
+    void *payload = tile->task->produced;
     double divisor = lp_final_divisor(call, segment);
     /* Dividing by 1 makes NaNs canonical, which adding decoded values does not. */
     if (divisor != 1 || (!tile->rounds && !segment->codec.exact)) {
@@ -280,7 +280,7 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
     struct tile tile = tile_for(work, task, scratch);
     if (step->role == LP_RELAY) {
         task->malformed =
-            !store_payload(&tile, work->heard->exact, work->heard->stream, task->heard);
+            !store_payload(&tile, work->received->exact, work->received->stream, task->received);
         return;
     }
 
@@ -290,7 +290,7 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
         values = tile.sum;
     }
     if (work->last && !task->malformed)
-        task->made_bytes =
+        task->produced_bytes =
             (step->role == LP_RESULT ? finish_result : finish_partial)(&tile, values);
 }
 

@@ -35,11 +35,11 @@ struct lp_work {
     const struct lp_call *call;
     const struct lp_schedule *schedule;
     const struct lp_step *step;
-    bool first, last;               /* of the step's sources; both, if it has none */
-    const struct lp_message *heard; /* the header of that source's message */
-    uint32_t stream;                /* of the message being made */
-    char *sums;                     /* these last from one source to the next */
-    struct lp_adder *adder;         /* or NULL */
+    bool first, last;                  /* of the step's sources; both, if it has none */
+    const struct lp_message *received; /* the header of that source's message */
+    uint32_t stream;                   /* of the message being made */
+    char *sums;                        /* these last from one source to the next */
+    struct lp_adder *adder;            /* or NULL */
 };
 
 struct lp_task {
@@ -47,13 +47,13 @@ struct lp_task {
     const char *input; /* where its tile lies; each may be NULL, as in its segment */
     char *output;
     float *residual;
-    size_t sum_offset;     /* among the sums of its piece */
-    struct lp_bytes heard; /* its payload from the source */
-    void *made;            /* where its own payload goes, or NULL */
+    size_t sum_offset;        /* among the sums of its piece */
+    struct lp_bytes received; /* its payload from the source */
+    void *produced;           /* where its own payload goes, or NULL */
 
     /* The outcome; zero at first. */
-    bool malformed; /* the payload that was heard */
-    size_t made_bytes;
+    bool malformed; /* the payload that was received */
+    size_t produced_bytes;
     double squared_error, squared_norm;
 };
 

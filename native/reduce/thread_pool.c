@@ -16,11 +16,11 @@ static const double spin_seconds = 100e-6;
 
 struct helper {
     struct lp_scratch scratch;
-    struct lp_team *team;
+    struct lp_thread_pool *team;
     pthread_t thread;
 };
 
-struct lp_team {
+struct lp_thread_pool {
     /* Written only while there is no task to claim or to finish. */
     const struct lp_work *work;
     struct lp_task *tasks_end;
@@ -36,7 +36,8 @@ struct lp_team {
 
 /* A sleeper counts itself and then looks again; a waker makes its change and then looks at the
  * count. So one of the two sees the other. */
-static void await(struct lp_team *team, bool (*is_ready)(struct lp_team *), bool yields)
+static void await(struct lp_thread_pool *team, bool (*is_ready)(struct lp_thread_pool *),
+                  bool yields)
 {
     for (double start = lp_now(); lp_now() - start < spin_seconds;) {
         if (is_ready(team))
@@ -52,7 +53,7 @@ static void await(struct lp_team *team, bool (*is_ready)(struct lp_team *), bool
     pthread_mutex_unlock(&team->lock);
 }
 
-static void announce(struct lp_team *team)
+static void announce(struct lp_thread_pool *team)
 {
     if (team->sleepers == 0)
         return;
@@ -61,18 +62,18 @@ static void announce(struct lp_team *team)
     pthread_cond_broadcast(&team->change);
 }
 
-static bool needs_help(struct lp_team *team)
+static bool needs_help(struct lp_thread_pool *team)
 {
     return team->unclaimed > 0 || team->stopping;
 }
 
-static bool is_finished(struct lp_team *team)
+static bool is_finished(struct lp_thread_pool *team)
 {
     return team->unfinished == 0;
 }
 
 /* True if this thread finished the last task. */
-static bool take_tasks(struct lp_team *team, struct lp_scratch *scratch)
+static bool take_tasks(struct lp_thread_pool *team, struct lp_scratch *scratch)
 {
     for (int left = team->unclaimed; left > 0;) {
         if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1))
@@ -88,7 +89,7 @@ static bool take_tasks(struct lp_team *team, struct lp_scratch *scratch)
 static void *help(void *argument)
 {
     struct helper *helper = argument;
-    struct lp_team *team = helper->team;
+    struct lp_thread_pool *team = helper->team;
     lp_float_mode_enter();
     while (!team->stopping) {
         await(team, needs_help, true); /* an idle helper gives way to whoever has work */
@@ -98,8 +99,8 @@ static void *help(void *argument)
     return NULL;
 }
 
-void lp_team_run(struct lp_team *team, const struct lp_work *work, struct lp_task *tasks,
-                 size_t count, struct lp_scratch *scratch)
+void lp_thread_pool_run(struct lp_thread_pool *team, const struct lp_work *work,
+                        struct lp_task *tasks, size_t count, struct lp_scratch *scratch)
 {
     team->work = work;
     team->tasks_end = tasks + count;
@@ -116,13 +117,14 @@ static int allowed_processors(void)
     return sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : LP_MOST_THREADS;
 }
 
-lpcoll_result lp_team_create(int threads, struct lp_team **team)
+lpcoll_result lp_thread_pool_create(int threads, struct lp_thread_pool **team)
 {
     *team = NULL;
     int helpers = LP_MIN(LP_MIN(threads, LP_MOST_THREADS), allowed_processors()) - 1;
     if (helpers < 1)
         return LPCOLL_SUCCESS;
-    struct lp_team *made = lp_allocate(1, sizeof *made + (size_t)helpers * sizeof(struct helper));
+    struct lp_thread_pool *made =
+        lp_allocate(1, sizeof *made + (size_t)helpers * sizeof(struct helper));
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     pthread_mutex_init(&made->lock, NULL);
@@ -136,12 +138,12 @@ lpcoll_result lp_team_create(int threads, struct lp_team **team)
     return LPCOLL_SUCCESS;
 }
 
-int lp_team_threads(const struct lp_team *team)
+int lp_thread_pool_threads(const struct lp_thread_pool *team)
 {
     return team ? team->helper_count + 1 : 1;
 }
 
-void lp_team_destroy(struct lp_team *team)
+void lp_thread_pool_destroy(struct lp_thread_pool *team)
 {
     if (!team)
         return;

@@ -43,22 +43,22 @@ lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *to
     return LPCOLL_SUCCESS;
 }
 
-/* For one piece of each shard, which is `piece` of the cargo. */
-static double core_seconds(const struct lp_load *load, const struct lp_cargo *cargo, double piece,
-                           struct toll remote)
+/* For one piece of each shard, which is `piece` of the workload. */
+static double core_seconds(const struct lp_load *load, const struct lp_workload *workload,
+                           double piece, struct toll remote)
 {
     const double *labour = load->labour;
     double messages = (labour[LP_LOCAL_EXACT] + labour[LP_LOCAL_ROUNDED]) * shared_memory.message +
                       labour[LP_REMOTE] * remote.message;
     double exact = labour[LP_LOCAL_EXACT] * shared_memory.byte;
-    double added = added_byte * (labour[LP_ADDED] * (cargo->bytes - cargo->uncoded_bytes) +
-                                 labour[LP_COPIED] * cargo->uncoded_bytes);
+    double added = added_byte * (labour[LP_ADDED] * (workload->bytes - workload->uncoded_bytes) +
+                                 labour[LP_COPIED] * workload->uncoded_bytes);
     double rounded =
         labour[LP_LOCAL_ROUNDED] * shared_memory.byte + labour[LP_REMOTE] * remote.byte;
-    double codec =
-        labour[LP_ENCODED] * cargo->encode_seconds + labour[LP_DECODED] * cargo->decode_seconds;
+    double codec = labour[LP_ENCODED] * workload->encode_seconds +
+                   labour[LP_DECODED] * workload->decode_seconds;
     return messages +
-           piece * (exact * cargo->bytes + rounded * cargo->rounded_bytes + added + codec);
+           piece * (exact * workload->bytes + rounded * workload->rounded_bytes + added + codec);
 }
 
 static double overlapped(double core, double port, double serial)
@@ -70,38 +70,38 @@ static double overlapped(double core, double port, double serial)
  * at the pace of the busiest core or port. Nor can a host do its ranks' work faster than its cores.
  */
 static double profile_seconds(const struct lp_model *model, const struct lp_profile *profile,
-                              const struct lp_cargo *cargo, double bits_per_second,
+                              const struct lp_workload *workload, double bits_per_second,
                               struct toll remote)
 {
     double shard = 1.0 / profile->shards;
-    double pieces = LP_MAX(shard * cargo->rounded_bytes / frame_bytes, 1);
+    double pieces = LP_MAX(shard * workload->rounded_bytes / frame_bytes, 1);
     double piece = shard / pieces;
     /* On a long link, the windows of a host's ranks may not fill it. */
     double per_byte =
         LP_MAX(8 / (lp_payload_share * bits_per_second),
                model->network.round_trip * model->host_count / model->size / LP_WIDEST_WINDOW);
-    double on_wire = piece * cargo->rounded_bytes * per_byte;
+    double on_wire = piece * workload->rounded_bytes * per_byte;
 
     double latency =
         profile->local_hops * local_hop + profile->remote_hops * model->network.round_trip / 2;
     /* The fewer messages a stage has, the less their making overlaps their transfer. */
     double serial = profile->remote_hops / LP_MAX(profile->path.port, 1);
-    double first = overlapped(core_seconds(&profile->path, cargo, piece, remote),
+    double first = overlapped(core_seconds(&profile->path, workload, piece, remote),
                               profile->path.port * on_wire, LP_MAX(serial, never_hidden));
-    double later = overlapped(core_seconds(&profile->busiest, cargo, piece, remote),
+    double later = overlapped(core_seconds(&profile->busiest, workload, piece, remote),
                               profile->busiest.port * on_wire, never_hidden);
-    double shared = pieces * core_seconds(&profile->mean, cargo, piece, remote) * model->size /
+    double shared = pieces * core_seconds(&profile->mean, workload, piece, remote) * model->size /
                     model->host_count / cores_of_a_host;
     return latency + LP_MAX(first + (pieces - 1) * later, shared);
 }
 
 double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
-                        const struct lp_cargo *cargo, bool over_rdma)
+                        const struct lp_workload *workload, bool over_rdma)
 {
     int index = 0;
     while (lp_algorithms[index] != algorithm)
         index++;
-    return profile_seconds(model, &model->profiles[index], cargo, model->network.bits_per_second,
+    return profile_seconds(model, &model->profiles[index], workload, model->network.bits_per_second,
                            over_rdma ? shared_memory : tcp);
 }
 
@@ -114,24 +114,24 @@ static bool is_candidate(const struct lp_model *model, const struct lp_algorithm
 }
 
 static double cost_of(const struct lp_model *model, const struct lp_profile *profile,
-                      const struct lp_cargo *cargo)
+                      const struct lp_workload *workload)
 {
-    double cost = profile_seconds(model, profile, cargo, model->network.bits_per_second, tcp);
+    double cost = profile_seconds(model, profile, workload, model->network.bits_per_second, tcp);
     /* A link that was not declared may well be slow, so a choice must do well on both. */
     if (!model->network.declared && model->host_count > 1)
-        cost = sqrt(cost * profile_seconds(model, profile, cargo, slow_link, tcp));
-    return cargo->lossy ? cost * (1 + price_of_a_rounding * profile->roundings) : cost;
+        cost = sqrt(cost * profile_seconds(model, profile, workload, slow_link, tcp));
+    return workload->lossy ? cost * (1 + price_of_a_rounding * profile->roundings) : cost;
 }
 
 const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
-                                           const struct lp_cargo *cargo)
+                                           const struct lp_workload *workload)
 {
     const struct lp_algorithm *best = NULL;
     double least = 0;
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
         if (!is_candidate(model, lp_algorithms[i]))
             continue;
-        double cost = cost_of(model, &model->profiles[i], cargo);
+        double cost = cost_of(model, &model->profiles[i], workload);
         if (!best || cost < least * clear_win) {
             best = lp_algorithms[i];
             least = cost;

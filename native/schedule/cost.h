@@ -19,7 +19,7 @@ struct lp_model {
 };
 
 /* All the arrays of a call. */
-struct lp_cargo {
+struct lp_workload {
     bool lossy;
     double bytes;                          /* where they travel exact */
     double rounded_bytes;                  /* where their codecs apply */
@@ -32,10 +32,10 @@ lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *to
 
 /* Over RDMA, a message between hosts is taken to cost a core what one in shared memory does. */
 double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
-                        const struct lp_cargo *cargo, bool over_rdma);
+                        const struct lp_workload *workload, bool over_rdma);
 
 /* As if over TCP, since a result may not depend on the transport. */
 const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
-                                           const struct lp_cargo *cargo);
+                                           const struct lp_workload *workload);
 
 #endif

@@ -32,12 +32,12 @@ lpcoll_result lp_predict(struct lp_model *model, double bits_per_second, double 
     const struct lp_algorithm *chosen = NULL;
     LP_TRY(lp_codec_parse(codec, &parsed));
     LP_TRY(lp_algorithm_find(*algorithm, &chosen));
-    struct lp_cargo cargo = {0};
-    lp_cargo_add(&cargo, &parsed, count, sizeof(float));
+    struct lp_workload workload = {0};
+    lp_workload_add(&workload, &parsed, count, sizeof(float));
     model->network = (struct lp_network){bits_per_second, round_trip, .declared = true};
     if (!chosen)
-        chosen = lp_model_choose(model, &cargo);
+        chosen = lp_model_choose(model, &workload);
     *algorithm = chosen->name;
-    *seconds = lp_model_seconds(model, chosen, &cargo, over_rdma);
+    *seconds = lp_model_seconds(model, chosen, &workload, over_rdma);
     return LPCOLL_SUCCESS;
 }

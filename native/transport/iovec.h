@@ -5,33 +5,33 @@
 
 #include <string.h>
 
-enum { LP_MOST_GAPS = 4, LP_SMALLEST_GAP = 8192 };
+enum { LP_IOVEC_MOST_PARTS = 4, LP_IOVEC_SMALLEST_PART = 8192 };
 
-struct lp_gap {
+struct lp_iovec_part {
     char *place; /* in the frame */
     const char *source;
     size_t bytes;
 };
 
-struct lp_gaps {
+struct lp_iovec {
     int count;
-    struct lp_gap at[LP_MOST_GAPS]; /* in the frame's order */
+    struct lp_iovec_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order */
 };
 
 /* In place of memcpy into a frame. */
-static inline void lp_gaps_leave(struct lp_gaps *gaps, void *place, const void *source,
-                                 size_t bytes)
+static inline void lp_iovec_add(struct lp_iovec *iovec, void *place, const void *source,
+                                size_t bytes)
 {
-    if (bytes >= LP_SMALLEST_GAP && gaps->count < LP_MOST_GAPS)
-        gaps->at[gaps->count++] = (struct lp_gap){place, source, bytes};
+    if (bytes >= LP_IOVEC_SMALLEST_PART && iovec->count < LP_IOVEC_MOST_PARTS)
+        iovec->at[iovec->count++] = (struct lp_iovec_part){place, source, bytes};
     else
         memcpy(place, source, bytes);
 }
 
 /* Completes the frame from `start` on; all of it, for NULL. */
-static inline void lp_gaps_fill(const struct lp_gaps *gaps, const void *start)
+static inline void lp_iovec_gather(const struct lp_iovec *iovec, const void *start)
 {
-    for (const struct lp_gap *gap = gaps->at; gap < gaps->at + gaps->count; gap++) {
+    for (const struct lp_iovec_part *gap = iovec->at; gap < iovec->at + iovec->count; gap++) {
         size_t skipped = start && (const char *)start > gap->place
                              ? (size_t)((const char *)start - gap->place)
                              : 0;

@@ -165,15 +165,15 @@ static lpcoll_result tcp_commit(struct lp_transport *self, int peer, size_t byte
 }
 
 /* Only what the socket does not take at once is copied into the packet. */
-static lpcoll_result tcp_commit_with_gaps(struct lp_transport *self, int peer, size_t bytes,
-                                          const struct lp_gaps *gaps)
+static lpcoll_result tcp_commit_iovec(struct lp_transport *self, int peer, size_t bytes,
+                                      const struct lp_iovec *iovec)
 {
     struct transfer *out = begin_sending(tcp_of(self), peer, bytes);
-    struct iovec parts[2 * LP_MOST_GAPS + 1];
+    struct iovec parts[2 * LP_IOVEC_MOST_PARTS + 1];
     struct msghdr message = {.msg_iov = parts};
     char *next = (char *)position(out);
     char *end = next + remaining(out);
-    for (const struct lp_gap *gap = gaps->at; gap < gaps->at + gaps->count; gap++) {
+    for (const struct lp_iovec_part *gap = iovec->at; gap < iovec->at + iovec->count; gap++) {
         parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(gap->place - next)};
         parts[message.msg_iovlen++] = (struct iovec){(void *)gap->source, gap->bytes};
         next = gap->place + gap->bytes;
@@ -182,7 +182,7 @@ static lpcoll_result tcp_commit_with_gaps(struct lp_transport *self, int peer, s
 
     ssize_t sent = sendmsg(tcp_of(self)->connections[peer].fd, &message, MSG_NOSIGNAL);
     lpcoll_result result = count_sent(out, sent);
-    lp_gaps_fill(gaps, position(out));
+    lp_iovec_gather(iovec, position(out));
     return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
 }
 
@@ -275,7 +275,7 @@ static void ipoib_describe(FILE *report)
 
 #define TCP_FUNCTIONS                                                                              \
     .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close, .acquire = tcp_acquire,        \
-    .commit = tcp_commit, .commit_with_gaps = tcp_commit_with_gaps, .receive = tcp_receive,        \
+    .commit = tcp_commit, .commit_iovec = tcp_commit_iovec, .receive = tcp_receive,                \
     .release = tcp_release, .progress = tcp_progress, .arm = tcp_arm
 
 const struct lp_transport_ops lp_transport_tcp = {"tcp", tcp_open, TCP_FUNCTIONS};

@@ -65,9 +65,9 @@ struct lp_transport_ops {
      * Frames have 1 to LP_FRAME_MAX_BYTES bytes. */
     lpcoll_result (*acquire)(struct lp_transport *self, int peer, size_t capacity, void **frame);
     lpcoll_result (*commit)(struct lp_transport *self, int peer, size_t bytes);
-    /* Optional. The same for a frame with gaps, whose sources it is done with when it returns. */
-    lpcoll_result (*commit_with_gaps)(struct lp_transport *self, int peer, size_t bytes,
-                                      const struct lp_gaps *gaps);
+    /* Optional. The same for a frame with iovec, whose sources it is done with when it returns. */
+    lpcoll_result (*commit_iovec)(struct lp_transport *self, int peer, size_t bytes,
+                                  const struct lp_iovec *iovec);
 
     /* Lends the next frame from `peer`, aligned to 16, until release(). */
     lpcoll_result (*receive)(struct lp_transport *self, int peer, const void **frame,

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 from gpu_tools import assert_same_bits, values_for
@@ -14,7 +15,7 @@ COUNT = 20_000
 
 def test_sums_of_gpu_arrays_have_the_cpus_bits(gpu):
     command = sys.executable, "-m", "mpi4py", __file__, pickle.dumps(gpu).hex()
-    paths = [IMPORTABLE["PYTHONPATH"], IMPORTABLE["PYTHONPATH"] + "/cuda"]
+    paths = [IMPORTABLE["PYTHONPATH"], str(Path(__file__).parent)]
     done = mpirun(2, *command, env={"PYTHONPATH": ":".join(paths)})
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("checked") == 2

@@ -42,12 +42,12 @@ static void reduce_on_gpu(lpcoll_comm *comm, float *values, const char *codec)
          .strides = {-(int64_t)sizeof *values}},
         {.motion = LP_CUDA_DOWNLOAD, .dense = dense, .other = (char *)values, .bytes = bytes},
     };
-    struct lp_cuda_visit *visit = NULL;
-    CHECK_OK(lp_cuda_visit_create(0, NULL, 0, moves, 2, LP_LENGTH(moves), &visit));
+    struct lp_device_op *device_op = NULL;
+    CHECK_OK(lp_device_op_create(0, NULL, 0, moves, 2, LP_LENGTH(moves), &device_op));
     lpcoll_array array = {dense, dense, COUNT, LPCOLL_FLOAT32, codec, NULL};
-    CHECK_OK(lp_cuda_collective(comm, &array, LP_ALLREDUCE, visit, 1, LPCOLL_SUM, NULL, 0, NULL,
+    CHECK_OK(lp_cuda_collective(comm, &array, LP_ALLREDUCE, device_op, 1, LPCOLL_SUM, NULL, 0, NULL,
                                 NULL, NULL));
-    lp_cuda_visit_free(visit);
+    lp_device_op_free(device_op);
     lp_cuda_free(0, memory);
 }
 

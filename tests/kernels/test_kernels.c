@@ -166,7 +166,7 @@ static struct buffer payload_for(struct trial *trial)
 {
     static float values[LP_TILE_VALUES];
     static _Alignas(8) uint8_t payload[LP_TILE_MAX_BYTES];
-    struct lp_tile tile = tile_of(&trial->job, trial->job.heard_key);
+    struct lp_tile tile = tile_of(&trial->job, trial->job.received_key);
     double error = 0;
     fill(values, tile.count);
     size_t bytes = lp_codec_encode(trial->codec, &tile, values, payload, &error);
@@ -210,13 +210,13 @@ static void choose_sources(struct trial *trial)
     }
     if (sources != 1) {
         trial->is_damaged = below(5) == 0;
-        job->heard_form = below(5) ? LP_FORM_CODED : below(LP_FORM_CODED);
+        job->received_form = below(5) ? LP_FORM_CODED : below(LP_FORM_CODED);
         buffers[HEARD] =
-            job->heard_form == LP_FORM_CODED
+            job->received_form == LP_FORM_CODED
                 ? payload_for(trial)
-                : filled_array(job->heard_form,
+                : filled_array(job->received_form,
                                job->count + (trial->is_damaged && job->count > 1 ? -1 : 0));
-        job->heard_bytes = (uint32_t)buffers[HEARD].bytes;
+        job->received_bytes = (uint32_t)buffers[HEARD].bytes;
     }
 }
 
@@ -229,12 +229,12 @@ static void choose_results(struct trial *trial)
     job->flags |= below(2) ? LP_JOB_MEASURES_NORM : 0;
     unsigned made = below(6);
     if (made >= 2) {
-        job->made_form = LP_FORM_CODED;
+        job->produced_form = LP_FORM_CODED;
         job->residual_factor = below(3) == 0 ? (float)(1 + below(6)) : 0;
         buffers[MADE] = buffer_of(bound_of(trial), below(4) ? 8 : 1);
     } else if (made == 1) {
-        job->made_form = below(2) ? job->output_form : LP_FORM_FLOAT32;
-        buffers[MADE] = array_of(job->made_form, job->count);
+        job->produced_form = below(2) ? job->output_form : LP_FORM_FLOAT32;
+        buffers[MADE] = array_of(job->produced_form, job->count);
     }
     if (made == 0 || below(2)) {
         trial->is_in_place = buffers[INPUT].host && job->input_form == job->output_form && below(2);
@@ -253,7 +253,7 @@ static void choose_copy(struct trial *trial)
     job->flags = LP_JOB_COPIES;
     trial->buffers[HEARD] = filled_array(job->output_form, job->count);
     trial->buffers[OUTPUT] = array_of(job->output_form, job->count);
-    job->heard_bytes = (uint32_t)trial->buffers[HEARD].bytes - (below(4) == 0);
+    job->received_bytes = (uint32_t)trial->buffers[HEARD].bytes - (below(4) == 0);
 }
 
 static struct trial any_trial(const struct lp_codec *codec)
@@ -262,8 +262,8 @@ static struct trial any_trial(const struct lp_codec *codec)
     struct lp_job *job = &trial.job;
     job->count = any_count();
     job->output_form = below(2) ? LP_FORM_FLOAT32 : below(LP_FORM_CODED);
-    job->heard_key = draw();
-    job->made_key = draw();
+    job->received_key = draw();
+    job->produced_key = draw();
     if (below(30) == 0) {
         choose_copy(&trial);
     } else {
@@ -272,8 +272,8 @@ static struct trial any_trial(const struct lp_codec *codec)
     }
     job->input = upload(&trial.buffers[INPUT]);
     job->residual = upload(&trial.buffers[RESIDUAL]);
-    job->heard = upload(&trial.buffers[HEARD]);
-    job->made = upload(&trial.buffers[MADE]);
+    job->received = upload(&trial.buffers[HEARD]);
+    job->produced = upload(&trial.buffers[MADE]);
     job->output = trial.is_in_place ? job->input : upload(&trial.buffers[OUTPUT]);
     return trial;
 }
@@ -295,16 +295,16 @@ static bool expect_heard(const struct trial *trial, float *values)
 {
     static float term[LP_TILE_VALUES];
     const struct lp_job *job = &trial->job;
-    const void *heard = on_host(&trial->buffers[HEARD]);
-    if (job->heard_form == LP_FORM_CODED) {
-        struct lp_tile tile = tile_of(job, job->heard_key);
-        return job->heard_bytes <= bound_of(trial) &&
-               lp_codec_decode(trial->codec, &tile, heard, job->heard_bytes,
+    const void *received = on_host(&trial->buffers[HEARD]);
+    if (job->received_form == LP_FORM_CODED) {
+        struct lp_tile tile = tile_of(job, job->received_key);
+        return job->received_bytes <= bound_of(trial) &&
+               lp_codec_decode(trial->codec, &tile, received, job->received_bytes,
                                job->input ? values : NULL, values);
     }
-    if (job->heard_bytes != job->count * form_bytes(job->heard_form))
+    if (job->received_bytes != job->count * form_bytes(job->received_form))
         return false;
-    lp_convert(dtypes[job->heard_form], heard, LPCOLL_FLOAT32, job->input ? term : values,
+    lp_convert(dtypes[job->received_form], received, LPCOLL_FLOAT32, job->input ? term : values,
                job->count);
     if (job->input)
         lp_combine(LPCOLL_FLOAT32, LPCOLL_SUM, values, term, values, job->count);
@@ -316,12 +316,12 @@ static void expect_coded(const struct trial *trial, float *values, struct lp_job
     static float rounded[LP_TILE_VALUES];
     static _Alignas(8) uint8_t payload[LP_TILE_MAX_BYTES];
     const struct lp_job *job = &trial->job;
-    struct lp_tile tile = tile_of(job, job->made_key);
-    report->made_bytes =
+    struct lp_tile tile = tile_of(job, job->produced_key);
+    report->produced_bytes =
         (uint32_t)lp_codec_encode(trial->codec, &tile, values, payload, &report->squared_error);
-    memcpy(on_host(&trial->buffers[MADE]), payload, report->made_bytes);
-    CHECK(lp_codec_decode(trial->codec, &tile, payload, report->made_bytes, NULL, rounded), "%s",
-          trial->codec->name);
+    memcpy(on_host(&trial->buffers[MADE]), payload, report->produced_bytes);
+    CHECK(lp_codec_decode(trial->codec, &tile, payload, report->produced_bytes, NULL, rounded),
+          "%s", trial->codec->name);
     if (job->residual_factor != 0)
         lp_residual_keep(LPCOLL_FLOAT32, values, rounded, job->residual_factor,
                          on_host(&trial->buffers[RESIDUAL]), job->count);
@@ -342,7 +342,7 @@ static struct lp_job_report expect(const struct trial *trial)
     const struct buffer *output = &buffers[trial->is_in_place ? INPUT : OUTPUT];
     struct lp_job_report report = {0};
     if (job->flags & LP_JOB_COPIES) {
-        report.is_valid = job->heard_bytes == output->bytes;
+        report.is_valid = job->received_bytes == output->bytes;
         memcpy(on_host(output), on_host(&buffers[HEARD]), report.is_valid ? output->bytes : 0);
         return report;
     }
@@ -353,17 +353,17 @@ static struct lp_job_report expect(const struct trial *trial)
         lp_residual_take(LPCOLL_FLOAT32, values, on_host(&buffers[RESIDUAL]), values, job->count);
     if (job->headroom > 1)
         lp_divide(LPCOLL_FLOAT32, values, job->headroom, values, job->count);
-    if (job->heard && !expect_heard(trial, values))
+    if (job->received && !expect_heard(trial, values))
         return report;
     if (job->divisor != 0)
         lp_divide(LPCOLL_FLOAT32, values, job->divisor, values, job->count);
     if (job->flags & LP_JOB_MEASURES_NORM)
         report.squared_norm = lp_sum_squares(LPCOLL_FLOAT32, values, job->count);
-    if (job->made && job->made_form == LP_FORM_CODED) {
+    if (job->produced && job->produced_form == LP_FORM_CODED) {
         expect_coded(trial, values, &report);
-    } else if (job->made) {
-        expect_stored(job, values, job->made_form, on_host(&buffers[MADE]));
-        report.made_bytes = (uint32_t)buffers[MADE].bytes;
+    } else if (job->produced) {
+        expect_stored(job, values, job->produced_form, on_host(&buffers[MADE]));
+        report.produced_bytes = (uint32_t)buffers[MADE].bytes;
     }
     if (job->output)
         expect_stored(job, values, job->output_form, on_host(output));
@@ -382,12 +382,12 @@ static bool is_close(double got, double expected, double tolerance)
 
 static void check_trial(const struct trial *trial, const struct lp_job_report *got)
 {
-    static const char *const names[] = {"input", "residual", "heard", "made", "output"};
+    static const char *const names[] = {"input", "residual", "received", "made", "output"};
     const char *codec = trial->codec->name;
     uint32_t count = trial->job.count;
     struct lp_job_report expected = expect(trial);
     CHECK(got->is_valid == expected.is_valid, "%s, %u values", codec, count);
-    CHECK(got->made_bytes == expected.made_bytes, "%s, %u values", codec, count);
+    CHECK(got->produced_bytes == expected.produced_bytes, "%s, %u values", codec, count);
     for (int i = 0; i < BUFFERS; i++) {
         const struct buffer *buffer = &trial->buffers[i];
         for (size_t at = 0; at < buffer->offset + buffer->bytes; at++)

@@ -15,7 +15,7 @@ struct job {
     const char *transport;
     void (*scenario)(lpcoll_comm *comm, int rank);
     pthread_barrier_t barrier;
-    union lp_card cards[RANKS];
+    union lp_peer_info cards[RANKS];
 };
 
 static struct job job;

@@ -80,16 +80,16 @@ static void a_slow_receiver_holds_the_sender_back(struct rank *self)
 
 /* Each quarter of the frame may hold a gap, which at times reaches the quarter's start or end. */
 static void leave_gaps(char *frame, const char *source, size_t bytes, uint64_t seed,
-                       struct lp_gaps *gaps)
+                       struct lp_iovec *iovec)
 {
     memcpy(frame, source, bytes);
-    size_t share = bytes / LP_MOST_GAPS;
-    for (size_t i = 0; i < LP_MOST_GAPS; i++) {
+    size_t share = bytes / LP_IOVEC_MOST_PARTS;
+    for (size_t i = 0; i < LP_IOVEC_MOST_PARTS; i++) {
         uint64_t random = lp_hash(seed, i);
         size_t begin = i * share + (random & 1 ? (random >> 8) % share : 0);
         size_t end = LP_MAX(begin, (i + 1) * share - (random & 2 ? (random >> 32) % share : 0));
         memset(frame + begin, 0xee, end - begin);
-        lp_gaps_leave(gaps, frame + begin, source + begin, end - begin);
+        lp_iovec_add(iovec, frame + begin, source + begin, end - begin);
     }
 }
 
@@ -106,10 +106,10 @@ static struct attempt attempt_frame_with_gaps(struct rank *self, void *context)
     void *frame = NULL;
     if (!succeeded(self->ops->acquire(self->transport, 1, bytes, &frame)))
         return (struct attempt){0};
-    struct lp_gaps gaps = {0};
+    struct lp_iovec iovec = {0};
     fill_frame(source, bytes, 0, 1, self->sent[1]++);
-    leave_gaps(frame, source, bytes, self->sent[1], &gaps);
-    CHECK_OK(self->ops->commit_with_gaps(self->transport, 1, bytes, &gaps));
+    leave_gaps(frame, source, bytes, self->sent[1], &iovec);
+    CHECK_OK(self->ops->commit_iovec(self->transport, 1, bytes, &iovec));
     memset(source, 0xdd, bytes); /* it is the caller's again */
     return (struct attempt){.finished = true};
 }
@@ -119,7 +119,7 @@ static void gaps_are_filled_wherever_a_send_stops(struct rank *self)
 {
     enum { FRAMES = 200 };
     connect_all(self);
-    if (!self->ops->commit_with_gaps)
+    if (!self->ops->commit_iovec)
         return;
     for (uint64_t i = 0; i < FRAMES; i++) {
         if (self->rank == 1) {

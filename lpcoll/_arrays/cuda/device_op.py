@@ -60,19 +60,19 @@ class Visit:
     def seal(self) -> Any:
         """Mark how far the streams have to come, and return the core's visit."""
         streams, moves = list(self._streams), self._before + self._after
-        made = ffi.new("struct lp_cuda_visit **")
+        made = ffi.new("struct lp_device_op **")
         check(
-            lib.lp_cuda_visit_create(
+            lib.lp_device_op_create(
                 self.device, streams, len(streams), moves, len(self._before), len(moves), made
             )
         )
-        visit = ffi.gc(made[0], lib.lp_cuda_visit_free)
+        visit = ffi.gc(made[0], lib.lp_device_op_free)
         self._alive.append(visit)
         return visit
 
     def run(self) -> None:
         """Make the copies now, with no call between them."""
-        check(lib.lp_cuda_visit_run(self.seal(), lone_options()))
+        check(lib.lp_device_op_run(self.seal(), lone_options()))
 
     def _add(
         self, moves: list[dict[str, Any]], motion: int, dense: DeviceArray, **fields: Any

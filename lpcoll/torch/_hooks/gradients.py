@@ -81,7 +81,7 @@ class Gradients:
 
     def seed_next_call(self, comm: Communicator, key: str) -> None:
         """Tie random rounding to the step and the key: a resumed run has other call numbers."""
-        lib.lp_comm_set_draw(comm._handle.comm, (self.steps + 1) << 32 | zlib.crc32(key.encode()))
+        lib.lp_comm_set_nonce(comm._handle.comm, (self.steps + 1) << 32 | zlib.crc32(key.encode()))
 
     def expect(self, name: str, size: int, share: Share) -> None:
         """Note a parameter that a key may name, and its values in a whole array."""

@@ -34,7 +34,7 @@ LP_INLINE vint to_truncated(vfloat v)
 /* Constants for codes of one width. Where it changes from block to block, loading them is faster
  * than computing them.
  *
- * Packing starts from 16-bit lanes, and closes the gaps within pairs, then fours, then eights. */
+ * Packing starts from 16-bit lanes, and closes the iovec within pairs, then fours, then eights. */
 struct packing {
     int32_t raise;      /* factors that move the lower code of a pair up to the upper one */
     int32_t pair_gap;   /* 16 - width */

@@ -108,7 +108,7 @@ LP_INLINE double encode_own_block(const struct lp_adaptive_plan *plan, int32_t s
         adaptive_rotate(block, block);
     int32_t rounded[LP_ADAPTIVE_BLOCK];
     float squares = adaptive_round_block(&grids, 0, inverse, rounding,
-                                         run_noise(block_memory()->job.made_key, own_start()),
+                                         run_noise(block_memory()->job.produced_key, own_start()),
                                          block, 0, rounded);
     pack_groups(rounded, LP_ADAPTIVE_BLOCK / LP_GROUP, grids.width[0], codes);
     struct errors errors = {{0}};
@@ -130,7 +130,7 @@ STAGE struct encoded adaptive_encode(void)
                                : encode_own_block(&plan, symbol, job_rounding(), codes);
     squared_error = block_sum_doubles(squared_error); /* it has the barrier */
 
-    uint64_t made = block_memory()->job.made;
+    uint64_t made = block_memory()->job.produced;
     uint32_t offset = lp_adaptive_codes_offset(&plan);
     block_copy(global_memory(made), adaptive_memory(), offset);
     block_copy(global_memory(made + offset), shared_codes(), place.total);
@@ -142,8 +142,8 @@ STAGE struct encoded adaptive_encode(void)
 STAGE bool adaptive_fetch(void)
 {
     struct lp_adaptive_memory *memory = adaptive_memory();
-    const uint8_t *payload = global_memory(block_memory()->job.heard);
-    uint32_t bytes = block_memory()->job.heard_bytes;
+    const uint8_t *payload = global_memory(block_memory()->job.received);
+    uint32_t bytes = block_memory()->job.received_bytes;
     if (bytes < sizeof memory->header || bytes > lp_adaptive_bound(job_codec()->bits, tile_count()))
         return false;
     block_copy(memory, payload,

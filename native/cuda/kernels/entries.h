@@ -51,23 +51,23 @@ LP_INLINE void take_input(const struct lp_job *job)
 LP_INLINE bool take_heard(const struct lp_job *job, struct family family)
 {
     enum landing landing = job->input ? ADD : REPLACE;
-    if (job->heard_form == LP_FORM_CODED) {
+    if (job->received_form == LP_FORM_CODED) {
         if (!family.fetch())
             return false;
-        family.decode(job->heard_key, landing);
+        family.decode(job->received_key, landing);
         return true;
     }
-    if (job->heard_bytes != job->count * form_bytes(job->heard_form))
+    if (job->received_bytes != job->count * form_bytes(job->received_form))
         return false;
-    load_values(job->heard, job->heard_form, landing);
+    load_values(job->received, job->received_form, landing);
     return true;
 }
 
 LP_INLINE bool copy_heard(const struct lp_job *job)
 {
-    if (job->heard_bytes != job->count * form_bytes(job->output_form))
+    if (job->received_bytes != job->count * form_bytes(job->output_form))
         return false;
-    block_copy(global_memory(job->output), global_memory(job->heard), job->heard_bytes);
+    block_copy(global_memory(job->output), global_memory(job->received), job->received_bytes);
     return true;
 }
 
@@ -78,10 +78,10 @@ LP_INLINE void make_coded(const struct lp_job *job, struct family family,
     struct encoded encoded = family.encode();
     if (thread_index() == 0) {
         report->squared_error = encoded.squared_error;
-        report->made_bytes = encoded.bytes;
+        report->produced_bytes = encoded.bytes;
     }
     if (job->residual_factor != 0 || job->count < LP_SHORT_TILE)
-        family.decode(job->made_key, SUBTRACT);
+        family.decode(job->produced_key, SUBTRACT);
     if (job->residual_factor != 0)
         add_to_residual();
     if (job->count < LP_SHORT_TILE) {
@@ -91,7 +91,7 @@ LP_INLINE void make_coded(const struct lp_job *job, struct family family,
             report->squared_error = measured;
     }
     if (job->output)
-        family.decode(job->made_key, REPLACE);
+        family.decode(job->produced_key, REPLACE);
 }
 
 LP_INLINE bool run_stages(const struct lp_job *job, struct family family,
@@ -99,7 +99,7 @@ LP_INLINE bool run_stages(const struct lp_job *job, struct family family,
 {
     if (job->input)
         take_input(job);
-    if (job->heard && !take_heard(job, family))
+    if (job->received && !take_heard(job, family))
         return false;
     if (job->divisor != 0)
         divide_values(job->divisor);
@@ -109,12 +109,12 @@ LP_INLINE bool run_stages(const struct lp_job *job, struct family family,
         if (thread_index() == 0)
             report->squared_norm = squared_norm;
     }
-    if (job->made && job->made_form == LP_FORM_CODED) {
+    if (job->produced && job->produced_form == LP_FORM_CODED) {
         make_coded(job, family, report);
-    } else if (job->made) {
-        store_values(job->made, job->made_form);
+    } else if (job->produced) {
+        store_values(job->produced, job->produced_form);
         if (thread_index() == 0)
-            report->made_bytes = job->count * form_bytes(job->made_form);
+            report->produced_bytes = job->count * form_bytes(job->produced_form);
     }
     if (job->output)
         store_values(job->output, job->output_form);

@@ -20,16 +20,17 @@ enum lp_job_form {
 enum {
     LP_JOB_TAKES_RESIDUAL = 1 << 0,
     LP_JOB_MEASURES_NORM = 1 << 1,
-    /* Replaces all stages: `heard` is copied to `output`, if it has the size of `output_form`. */
+    /* Replaces all stages: `received` is copied to `output`, if it has the size of `output_form`.
+     */
     LP_JOB_COPIES = 1 << 2,
 };
 
-/* Addresses are the device's. `input` may equal `made` or `output` if their forms are the same;
+/* Addresses are the device's. `input` may equal `produced` or `output` if their forms are the same;
  * nothing else that a launch writes may overlap what it reads or writes. */
 struct lp_job {
     uint32_t count; /* 1 to LP_TILE_VALUES */
     uint32_t flags;
-    uint8_t input_form, heard_form, made_form, output_form; /* only payloads may be coded */
+    uint8_t input_form, received_form, produced_form, output_form; /* only payloads may be coded */
 
     /* 1. The values are the input, or a sum that an earlier job made. With LP_JOB_TAKES_RESIDUAL,
      *    the residual is added and cleared. They are divided by `headroom`, a power of two. */
@@ -38,30 +39,30 @@ struct lp_job {
 
     /* 2. A payload is added to them or, if there is no input, becomes them. If it is malformed, or
      * has a size that no encoder gives it, the job ends here. */
-    uint64_t heard, heard_key; /* keys are as in lp_tile */
-    uint32_t heard_bytes;
+    uint64_t received, received_key; /* keys are as in lp_tile */
+    uint32_t received_bytes;
 
     /* 3. Unless `divisor` is 0 they are divided by it, which makes NaNs canonical even if it is 1.
      *    Then LP_JOB_MEASURES_NORM sums their squares. */
     float divisor;
 
-    /* 4. They are written to `made`. If that is coded, it needs room for lp_codec_bound(); the
+    /* 4. They are written to `produced`. If that is coded, it needs room for lp_codec_bound(); the
      *    rounding errors times `residual_factor`, unless it is 0, are added to the residual; and
      *    the values become the decoded ones. */
-    uint64_t made, made_key;
+    uint64_t produced, produced_key;
     float residual_factor;
 
     /* 5. They are stored. Magnitudes above float16's largest, up to `saturates_to`, become that
-     *    largest: here, and in a `made` that is not coded. */
+     *    largest: here, and in a `produced` that is not coded. */
     float saturates_to; /* 0 for none */
     uint64_t output;
 };
 
 struct lp_job_report {
-    double squared_error; /* of a coded `made`; its last digits differ from the CPU's */
+    double squared_error; /* of a coded `produced`; its last digits differ from the CPU's */
     double squared_norm;  /* likewise; 0 unless it was measured */
-    uint32_t made_bytes;
-    uint32_t is_valid; /* 0 if `heard` was malformed */
+    uint32_t produced_bytes;
+    uint32_t is_valid; /* 0 if `received` was malformed */
 };
 
 /* The fields of lp_codec that kernels need. */

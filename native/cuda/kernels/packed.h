@@ -28,10 +28,10 @@ LP_INLINE bool packed_fetch(uint32_t scale_bytes)
 {
     const struct lp_job *job = &block_memory()->job;
     struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
-    if (job->heard_bytes != sizes.codes + sizes.scales)
+    if (job->received_bytes != sizes.codes + sizes.scales)
         return false;
-    block_copy(shared_codes(), global_memory(job->heard), sizes.codes);
-    block_copy(after_codes(), global_memory(job->heard + sizes.codes), sizes.scales);
+    block_copy(shared_codes(), global_memory(job->received), sizes.codes);
+    block_copy(after_codes(), global_memory(job->received + sizes.codes), sizes.scales);
     sync_block();
     return true;
 }
@@ -39,7 +39,7 @@ LP_INLINE bool packed_fetch(uint32_t scale_bytes)
 LP_INLINE struct encoded packed_finish(const struct errors *errors, uint32_t scale_bytes)
 {
     double squared_error = block_sum_doubles(total_error(errors)); /* it has the barrier */
-    uint64_t made = block_memory()->job.made;
+    uint64_t made = block_memory()->job.produced;
     struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
     block_copy(global_memory(made), shared_codes(), sizes.codes);
     block_copy(global_memory(made + sizes.codes), after_codes(), sizes.scales);
@@ -92,7 +92,7 @@ LP_INLINE void integer_encode_as(int width, enum lp_rounding rounding, struct er
             *integer_scale_at(start) = (uint16_t)(step >> 16);
         float unit = integer_unit(step);
         float squares = integer_encode_block(group, 0, LP_GROUP, step, 1 / unit, width, rounding,
-                                             run_noise(block_memory()->job.made_key, start),
+                                             run_noise(block_memory()->job.produced_key, start),
                                              group_codes(start, width));
         add_batch_errors(errors, &squares, unit);
     }
@@ -171,7 +171,7 @@ LP_INLINE void minifloat_encode_as(struct minifloat format, struct errors *error
             continue;
         if (format.has_blocks && starts_block(start))
             *minifloat_scale_at(start) = (uint8_t)batch.stored[0];
-        struct lp_pass pass = {.noise = run_noise(block_memory()->job.made_key, start)};
+        struct lp_pass pass = {.noise = run_noise(block_memory()->job.produced_key, start)};
         uint8_t *codes = group_codes(start, format.width);
         if (batch.stored[0] == SCALE_NAN)
             clear_codes(format.width, codes, 0, LP_GROUP);

@@ -1,9 +1,9 @@
 /* What the families of codecs have in common. Each has three stages, which work on the tile and on
  * a payload in shared memory:
  *
- *   bool fetch(void)              reads the job's `heard`; false if that is malformed
+ *   bool fetch(void)              reads the job's `received`; false if that is malformed
  *   void decode(key, landing)
- *   struct encoded encode(void)   also writes the job's `made` */
+ *   struct encoded encode(void)   also writes the job's `produced` */
 #ifndef LP_CUDA_KERNELS_PAYLOAD_H
 #define LP_CUDA_KERNELS_PAYLOAD_H
 

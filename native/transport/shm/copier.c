@@ -19,7 +19,7 @@ enum {
 /* Streaming must win clearly, because it also makes the reader go to memory. */
 static const double clear_win = 0.7;
 
-__attribute__((target("avx"))) static void stream(struct lp_gap gap)
+__attribute__((target("avx"))) static void stream(struct lp_iovec_part gap)
 {
     size_t done = LP_MIN(-(uintptr_t)gap.place % LINE_BYTES, gap.bytes);
     memcpy(gap.place, gap.source, done);
@@ -39,13 +39,13 @@ static void learn(double *estimate, double sample)
     *estimate = *estimate > 0 ? (3 * *estimate + LP_MIN(sample, 3 * *estimate)) / 4 : sample;
 }
 
-void lp_copier_fill(struct lp_copier *copier, const struct lp_gaps *gaps)
+void lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec)
 {
     size_t bytes = 0;
-    for (int i = 0; i < gaps->count; i++)
-        bytes += gaps->at[i].bytes;
+    for (int i = 0; i < iovec->count; i++)
+        bytes += iovec->at[i].bytes;
     if (bytes < SMALLEST_TIMED_BYTES || !__builtin_cpu_supports("avx")) {
-        lp_gaps_fill(gaps, NULL);
+        lp_iovec_gather(iovec, NULL);
         return;
     }
 
@@ -58,21 +58,21 @@ void lp_copier_fill(struct lp_copier *copier, const struct lp_gaps *gaps)
 
     double start = lp_now();
     if (streams) {
-        for (int i = 0; i < gaps->count; i++)
-            stream(gaps->at[i]);
+        for (int i = 0; i < iovec->count; i++)
+            stream(iovec->at[i]);
         _mm_sfence(); /* nothing else orders them before the frame's number */
     } else {
-        lp_gaps_fill(gaps, NULL);
+        lp_iovec_gather(iovec, NULL);
     }
     learn(&estimates[streams], (lp_now() - start) / (double)bytes);
 }
 
 #else
 
-void lp_copier_fill(struct lp_copier *copier, const struct lp_gaps *gaps)
+void lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec)
 {
     (void)copier;
-    lp_gaps_fill(gaps, NULL);
+    lp_iovec_gather(iovec, NULL);
 }
 
 #endif

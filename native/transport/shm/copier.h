@@ -14,6 +14,6 @@ struct lp_copier {
     unsigned frames;
 };
 
-void lp_copier_fill(struct lp_copier *copier, const struct lp_gaps *gaps);
+void lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec);
 
 #endif

@@ -60,7 +60,7 @@ static int open_file(int32_t pid, const struct lp_shm_file *file)
     return fd;
 }
 
-static lpcoll_result map_memory(struct lp_shm_segment *segment)
+static lpcoll_result map_memory(struct lp_shm_region *segment)
 {
     size_t bytes = segment->bytes + TOKEN_BYTES;
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->memory_fd, 0);
@@ -72,12 +72,12 @@ static lpcoll_result map_memory(struct lp_shm_segment *segment)
     return LPCOLL_SUCCESS;
 }
 
-static void *token_of(const struct lp_shm_segment *segment)
+static void *token_of(const struct lp_shm_region *segment)
 {
     return (char *)segment->memory + segment->bytes;
 }
 
-static lpcoll_result create_memory(struct lp_shm_segment *segment, struct lp_shm_file *file)
+static lpcoll_result create_memory(struct lp_shm_region *segment, struct lp_shm_file *file)
 {
     int fd = lp_fd_adopt(memfd_create("lpcoll", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0)
@@ -113,7 +113,7 @@ static int create_doorbell(int32_t pid)
     return doorbell;
 }
 
-static lpcoll_result create(struct lp_shm_segment *segment, struct lp_shm_address *address)
+static lpcoll_result create(struct lp_shm_region *segment, struct lp_shm_address *address)
 {
     LP_TRY(find_own_pid(&address->pid));
     LP_TRY(create_memory(segment, &address->memory));
@@ -127,7 +127,7 @@ static lpcoll_result create(struct lp_shm_segment *segment, struct lp_shm_addres
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result attach(struct lp_shm_segment *segment, const struct lp_shm_address *address)
+static lpcoll_result attach(struct lp_shm_region *segment, const struct lp_shm_address *address)
 {
     segment->memory_fd = open_file(address->pid, &address->memory);
     if (segment->memory_fd < 0)
@@ -142,48 +142,48 @@ static lpcoll_result attach(struct lp_shm_segment *segment, const struct lp_shm_
     return segment->doorbell < 0 ? LPCOLL_ERROR_SYSTEM : LPCOLL_SUCCESS;
 }
 
-static void dispose(struct lp_shm_segment *segment)
+static void dispose(struct lp_shm_region *segment)
 {
     if (segment->memory)
         munmap(segment->memory, segment->bytes + TOKEN_BYTES);
     lp_fd_close(&segment->memory_fd);
     lp_fd_close(&segment->doorbell);
-    *segment = (struct lp_shm_segment){0};
+    *segment = (struct lp_shm_region){0};
 }
 
-lpcoll_result lp_shm_segment_create(size_t bytes, struct lp_shm_segment *segment,
-                                    struct lp_shm_address *address)
+lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *segment,
+                                   struct lp_shm_address *address)
 {
-    *segment = (struct lp_shm_segment){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
+    *segment = (struct lp_shm_region){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
     lpcoll_result result = create(segment, address);
     if (result != LPCOLL_SUCCESS)
         dispose(segment);
     return result;
 }
 
-lpcoll_result lp_shm_segment_attach(size_t bytes, const struct lp_shm_address *address,
-                                    struct lp_shm_segment *segment)
+lpcoll_result lp_shm_region_attach(size_t bytes, const struct lp_shm_address *address,
+                                   struct lp_shm_region *segment)
 {
-    *segment = (struct lp_shm_segment){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
+    *segment = (struct lp_shm_region){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
     lpcoll_result result = attach(segment, address);
     if (result != LPCOLL_SUCCESS)
         dispose(segment);
     return result;
 }
 
-void lp_shm_segment_close(struct lp_shm_segment *segment)
+void lp_shm_region_close(struct lp_shm_region *segment)
 {
     if (segment->memory)
         dispose(segment);
 }
 
-void lp_shm_segment_ring(const struct lp_shm_segment *segment)
+void lp_shm_region_ring(const struct lp_shm_region *segment)
 {
     ssize_t written = write(segment->doorbell, "", 1);
     (void)written; /* only a full pipe refuses, and that is readable already */
 }
 
-void lp_shm_segment_clear(const struct lp_shm_segment *segment)
+void lp_shm_region_clear(const struct lp_shm_region *segment)
 {
     char rings[256];
     while (read(segment->doorbell, rings, sizeof rings) == sizeof rings)

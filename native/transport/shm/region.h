@@ -23,20 +23,20 @@ struct lp_shm_address {
 };
 
 /* All zero when closed. */
-struct lp_shm_segment {
+struct lp_shm_region {
     void *memory; /* aligned to a page */
     size_t bytes;
     int memory_fd; /* kept open by the owner only */
     int doorbell;  /* readable from a ring until the next clear */
 };
 
-lpcoll_result lp_shm_segment_create(size_t bytes, struct lp_shm_segment *segment,
-                                    struct lp_shm_address *address);
-lpcoll_result lp_shm_segment_attach(size_t bytes, const struct lp_shm_address *address,
-                                    struct lp_shm_segment *segment);
-void lp_shm_segment_close(struct lp_shm_segment *segment);
+lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *segment,
+                                   struct lp_shm_address *address);
+lpcoll_result lp_shm_region_attach(size_t bytes, const struct lp_shm_address *address,
+                                   struct lp_shm_region *segment);
+void lp_shm_region_close(struct lp_shm_region *segment);
 
-void lp_shm_segment_ring(const struct lp_shm_segment *segment);
-void lp_shm_segment_clear(const struct lp_shm_segment *segment);
+void lp_shm_region_ring(const struct lp_shm_region *segment);
+void lp_shm_region_clear(const struct lp_shm_region *segment);
 
 #endif

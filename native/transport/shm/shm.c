@@ -52,7 +52,7 @@ _Static_assert(sizeof(struct lp_shm_address) <= LP_OFFER_BYTES, "an address fits
 /* Another rank on this host. */
 struct neighbour {
     int rank;
-    struct lp_shm_segment segment;
+    struct lp_shm_region segment;
     struct channel *out; /* in this rank's segment */
     struct channel *in;  /* in the neighbour's; NULL until connected */
     uint64_t sent;
@@ -69,7 +69,7 @@ struct shm {
     int local_size;
     struct neighbour *neighbours;    /* by place on the host */
     struct neighbour **neighbour_of; /* by rank; NULL for other hosts */
-    struct lp_shm_segment segment;
+    struct lp_shm_region segment;
     struct lp_shm_address address;
     struct lp_pages pages;
     uint32_t acquired_offset;
@@ -81,7 +81,7 @@ static struct shm *shm_of(struct lp_transport *self)
     return (struct shm *)self;
 }
 
-static struct layout *layout_of(const struct lp_shm_segment *segment)
+static struct layout *layout_of(const struct lp_shm_region *segment)
 {
     return segment->memory;
 }
@@ -99,8 +99,8 @@ static void shm_close(struct lp_transport *self)
     /* A forked child has neither the mappings nor the descriptors. */
     if (shm->fork_generation == lp_fork_generation()) {
         for (int i = 0; i < shm->local_size; i++)
-            lp_shm_segment_close(&shm->neighbours[i].segment);
-        lp_shm_segment_close(&shm->segment);
+            lp_shm_region_close(&shm->neighbours[i].segment);
+        lp_shm_region_close(&shm->segment);
     }
     free(shm->neighbours);
     free(shm->neighbour_of);
@@ -139,8 +139,7 @@ static lpcoll_result shm_open_transport(const struct lp_transport_config *config
     shm->fork_generation = lp_fork_generation();
     lpcoll_result result = find_neighbours(shm, config);
     if (result == LPCOLL_SUCCESS && shm->local_size > 1)
-        result =
-            lp_shm_segment_create(segment_bytes(shm->local_size), &shm->segment, &shm->address);
+        result = lp_shm_region_create(segment_bytes(shm->local_size), &shm->segment, &shm->address);
     if (result == LPCOLL_SUCCESS)
         *self = &shm->base;
     else
@@ -165,7 +164,7 @@ static lpcoll_result shm_connect(struct lp_transport *self, int peer, const stru
     struct neighbour *neighbour = shm->neighbour_of[peer];
     struct lp_shm_address address;
     memcpy(&address, theirs->bytes, sizeof address);
-    LP_TRY(lp_shm_segment_attach(shm->segment.bytes, &address, &neighbour->segment));
+    LP_TRY(lp_shm_region_attach(shm->segment.bytes, &address, &neighbour->segment));
     neighbour->out = &layout_of(&shm->segment)->channels[neighbour - shm->neighbours];
     neighbour->in = &layout_of(&neighbour->segment)->channels[shm->local_rank];
     return LPCOLL_SUCCESS;
@@ -181,7 +180,7 @@ static void shm_withdraw(struct lp_transport *self, int peer)
 {
     struct neighbour *neighbour = shm_of(self)->neighbour_of[peer];
     reclaim_up_to(shm_of(self), neighbour, neighbour->sent);
-    lp_shm_segment_close(&neighbour->segment);
+    lp_shm_region_close(&neighbour->segment);
     neighbour->in = NULL;
 }
 
@@ -190,7 +189,7 @@ static void shm_withdraw(struct lp_transport *self, int peer)
 static void wake(const struct neighbour *neighbour, atomic_bool *sleeps)
 {
     if (atomic_load(sleeps) && atomic_exchange(sleeps, false))
-        lp_shm_segment_ring(&neighbour->segment);
+        lp_shm_region_ring(&neighbour->segment);
 }
 
 static void reclaim(struct shm *shm, struct neighbour *neighbour)
@@ -257,10 +256,10 @@ static lpcoll_result shm_commit(struct lp_transport *self, int peer, size_t byte
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_commit_with_gaps(struct lp_transport *self, int peer, size_t bytes,
-                                          const struct lp_gaps *gaps)
+static lpcoll_result shm_commit_iovec(struct lp_transport *self, int peer, size_t bytes,
+                                      const struct lp_iovec *iovec)
 {
-    lp_copier_fill(&shm_of(self)->neighbour_of[peer]->copier, gaps);
+    lp_copier_fill(&shm_of(self)->neighbour_of[peer]->copier, iovec);
     return shm_commit(self, peer, bytes);
 }
 
@@ -350,18 +349,18 @@ static void shm_disarm(struct lp_transport *self)
             lower(&neighbour->out->sender_sleeps);
         }
     }
-    lp_shm_segment_clear(&shm->segment);
+    lp_shm_region_clear(&shm->segment);
 }
 
 static void shm_describe(FILE *report)
 {
-    struct lp_shm_segment segment;
+    struct lp_shm_region segment;
     struct lp_shm_address address;
-    if (lp_shm_segment_create(segment_bytes(2), &segment, &address) != LPCOLL_SUCCESS) {
+    if (lp_shm_region_create(segment_bytes(2), &segment, &address) != LPCOLL_SUCCESS) {
         fprintf(report, "unavailable: %s\n", lpcoll_last_error());
         return;
     }
-    lp_shm_segment_close(&segment);
+    lp_shm_region_close(&segment);
     fprintf(report,
             "available: %d KiB a rank, and %zu KiB for each rank on its host; not in /dev/shm\n",
             LP_POOL_BYTES / 1024, sizeof(struct channel) / 1024);
@@ -376,7 +375,7 @@ const struct lp_transport_ops lp_transport_shm = {
     .close = shm_close,
     .acquire = shm_acquire,
     .commit = shm_commit,
-    .commit_with_gaps = shm_commit_with_gaps,
+    .commit_iovec = shm_commit_iovec,
     .receive = shm_receive,
     .release = shm_release,
     .progress = shm_progress,

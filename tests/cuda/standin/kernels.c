@@ -84,8 +84,8 @@ static struct lp_job translate_job(struct lp_job job, int device)
     uint64_t later = 0;
     job.input = translate(job.input, bytes_of(&job, job.input_form), device, in);
     job.residual = translate(job.residual, bytes_of(&job, LP_FORM_FLOAT32), device, in);
-    job.heard = translate(job.heard, job.heard_bytes, device, in);
-    job.made = translate(job.made, 1, device, &later);
+    job.received = translate(job.received, job.received_bytes, device, in);
+    job.produced = translate(job.produced, 1, device, &later);
     job.output = translate(job.output, bytes_of(&job, job.output_form), device, out);
     return job;
 }
@@ -110,12 +110,12 @@ static void run_jobs(const void *arguments, int device)
 
     struct lp_job_report *reports = reach(launch->list.reports, 1, device);
     for (unsigned i = 0; i < launch->blocks; i++) {
-        if (!jobs[i].made || !reports[i].is_valid)
+        if (!jobs[i].produced || !reports[i].is_valid)
             continue;
-        translate(jobs[i].made, reports[i].made_bytes, device, &counters.bytes_to_host);
-        if (standin_switches.wrong_bytes && jobs[i].made_form == LP_FORM_CODED)
-            *(char *)reach(jobs[i].made + reports[i].made_bytes / 2, 1, device) ^= 1;
-        reports[i].made_bytes += (uint32_t)standin_switches.wrong_sizes;
+        translate(jobs[i].produced, reports[i].produced_bytes, device, &counters.bytes_to_host);
+        if (standin_switches.wrong_bytes && jobs[i].produced_form == LP_FORM_CODED)
+            *(char *)reach(jobs[i].produced + reports[i].produced_bytes / 2, 1, device) ^= 1;
+        reports[i].produced_bytes += (uint32_t)standin_switches.wrong_sizes;
     }
     counters.launches++;
     counters.jobs += launch->blocks;

@@ -1,0 +1,26 @@
+#include "base/dtype.h"
+
+#include "base/util.h"
+
+static const struct lp_dtype_info dtypes[] = {
+    [LPCOLL_FLOAT32] = {"float32", 4, true, LPCOLL_FLOAT32, LPCOLL_FLOAT32},
+    [LPCOLL_FLOAT64] = {"float64", 8, true, LPCOLL_FLOAT64, LPCOLL_FLOAT64},
+    [LPCOLL_FLOAT16] = {"float16", 2, true, LPCOLL_FLOAT16, LPCOLL_FLOAT32},
+    [LPCOLL_BFLOAT16] = {"bfloat16", 2, true, LPCOLL_BFLOAT16, LPCOLL_FLOAT32},
+    [LPCOLL_COMPLEX64] = {"complex64", 8, true, LPCOLL_FLOAT32, LPCOLL_FLOAT32},
+    [LPCOLL_COMPLEX128] = {"complex128", 16, true, LPCOLL_FLOAT64, LPCOLL_FLOAT64},
+    [LPCOLL_INT8] = {"int8", 1, false, LPCOLL_INT8, LPCOLL_INT8},
+    [LPCOLL_INT16] = {"int16", 2, false, LPCOLL_INT16, LPCOLL_INT16},
+    [LPCOLL_INT32] = {"int32", 4, false, LPCOLL_INT32, LPCOLL_INT32},
+    [LPCOLL_INT64] = {"int64", 8, false, LPCOLL_INT64, LPCOLL_INT64},
+    [LPCOLL_UINT8] = {"uint8", 1, false, LPCOLL_UINT8, LPCOLL_UINT8},
+    [LPCOLL_UINT16] = {"uint16", 2, false, LPCOLL_UINT16, LPCOLL_UINT16},
+    [LPCOLL_UINT32] = {"uint32", 4, false, LPCOLL_UINT32, LPCOLL_UINT32},
+    [LPCOLL_UINT64] = {"uint64", 8, false, LPCOLL_UINT64, LPCOLL_UINT64},
+    [LPCOLL_BOOL] = {"bool", 1, false, LPCOLL_BOOL, LPCOLL_BOOL},
+};
+
+const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype)
+{
+    return (size_t)dtype < LP_LENGTH(dtypes) ? &dtypes[dtype] : NULL;
+}

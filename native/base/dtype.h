@@ -1,0 +1,20 @@
+/* What is true of each lpcoll_dtype. */
+#ifndef LP_BASE_DTYPE_H
+#define LP_BASE_DTYPE_H
+
+#include <stdbool.h>
+
+#include "lpcoll.h"
+
+struct lp_dtype_info {
+    const char *name;   /* as NumPy spells it */
+    size_t size;        /* bytes per element */
+    bool is_float;      /* complex types too */
+    lpcoll_dtype value; /* the real type of a complex element's two values; else the type itself */
+    lpcoll_dtype wide;  /* what values accumulate in: float32 for 16-bit floats; else `value` */
+};
+
+/* NULL if `dtype` is not one of the enum. */
+const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype);
+
+#endif
