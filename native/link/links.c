@@ -332,6 +332,15 @@ lpcoll_result lp_links_arm(struct lp_links *links, struct pollfd *events, size_t
     return LPCOLL_SUCCESS;
 }
 
+lpcoll_result lp_links_arm_sending(struct lp_links *links, struct pollfd *events, size_t *count)
+{
+    for (int i = 0; i < links->transport_count; i++) {
+        struct lp_transport *transport = links->transports[i];
+        LP_TRY(transport->ops->arm(transport, LP_SENDING, &events[(*count)++]));
+    }
+    return LPCOLL_SUCCESS;
+}
+
 void lp_links_disarm(struct lp_links *links)
 {
     for (int i = 0; i < links->transport_count; i++) {

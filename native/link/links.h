@@ -54,12 +54,75 @@ lpcoll_result lp_links_want(struct lp_links *links, int peer);
 /* Takes a link that is not ready one step on, if it can, and then sets *progressed. */
 lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progressed);
 
-/* progress() on every transport. The failure of a link that is only being tried is left to its
- * talk. */
+/* Appends what the negotiations wait for, at most two events each. */
+lpcoll_result lp_links_arm(struct lp_links *links, struct pollfd *events, size_t *count);
+
+/* ---- Frames, as in transport.h. The peer's link must be ready. ---- */
+
+static inline lpcoll_result lp_link_acquire(struct lp_links *links, int peer, size_t capacity,
+                                            void **frame)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->acquire(transport, peer, capacity, frame);
+}
+
+/* `iovec` may be NULL. */
+static inline lpcoll_result lp_link_commit(struct lp_links *links, int peer, size_t bytes,
+                                           const struct lp_iovec *iovec)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    if (iovec && iovec->count > 0) {
+        if (transport->ops->commit_iovec)
+            return transport->ops->commit_iovec(transport, peer, bytes, iovec);
+        lp_iovec_gather(iovec, NULL);
+    }
+    return transport->ops->commit(transport, peer, bytes);
+}
+
+static inline lpcoll_result lp_link_receive(struct lp_links *links, int peer, const void **frame,
+                                            size_t *bytes)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->receive(transport, peer, frame, bytes);
+}
+
+static inline lpcoll_result lp_link_release(struct lp_links *links, int peer)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->release(transport, peer);
+}
+
+/* Does the background work of all links. Succeeds once all of them are drained. */
 lpcoll_result lp_links_progress(struct lp_links *links);
 
-/* Appends what the talks wait for, at most two events each. Arm, advance, sleep and disarm. */
-lpcoll_result lp_links_arm(struct lp_links *links, struct pollfd *events, size_t *count);
+/* Whether every frame committed to `peer` will arrive with no further call on this rank. It only
+ * looks, so call lp_links_progress() first. */
+static inline bool lp_link_is_drained(const struct lp_links *links, int peer)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->progress(transport) == LPCOLL_SUCCESS;
+}
+
+/* The string is static. */
+static inline const char *lp_link_transport_name(const struct lp_links *links, int peer)
+{
+    return links->to[peer].transport->ops->name;
+}
+
+/* ---- Sleeping: arm, try everything once more, sleep in poll(), and disarm ---- */
+
+/* The one event after which lp_link_receive() may succeed. */
+static inline lpcoll_result lp_link_arm(struct lp_links *links, int peer, struct pollfd *event)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->arm(transport, peer, event);
+}
+
+enum { LP_LINKS_MOST_SENDING_EVENTS = LP_TRANSPORT_COUNT };
+
+/* Appends the events after which lp_link_acquire() or lp_links_progress() may get further. */
+lpcoll_result lp_links_arm_sending(struct lp_links *links, struct pollfd *events, size_t *count);
+
 void lp_links_disarm(struct lp_links *links);
 
 #endif
