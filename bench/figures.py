@@ -1,10 +1,12 @@
 """Rerun the published measurements, and rewrite their tables and plots in the documentation.
 
 A figure is a command that prints Markdown. What it prints replaces the text between
-`<!-- NAME -->` and `<!-- end -->` in its page. If it fails, its page and plot stay as they were.
+`<!-- NAME -->` and `<!-- end -->`, in whichever page under docs/ has that marker. Plots go to
+docs/images/. If a figure fails, its page and plot stay as they were.
 """
 
 import argparse
+import os
 import re
 import shlex
 import shutil
@@ -12,20 +14,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+DOCS = ROOT / "docs"
 END = "<!-- end -->"
 
 
 @dataclass(frozen=True)
 class Figure:
-    """One measurement, and its place in docs/."""
+    """One measurement."""
 
     name: str
-    page: str
     command: str
     seconds: int  # roughly, on two idle cores
     caption: str | None = None  # if there is one, the command draws a plot when given --plot FILE
@@ -33,46 +35,43 @@ class Figure:
 
     @property
     def image(self) -> str:
-        """Return the plot's path, from the page."""
+        """Return the plot's path, from docs/."""
         return f"images/{self.name.replace('_', '-')}.png"
 
 
 def accuracy(name: str, seconds: int, caption: str | None = None) -> Figure:
-    """Return a figure of the accuracy page, which gives one command for all."""
+    """Return a figure of the accuracy study, whose page gives one command for all."""
     command = f"python bench/accuracy_tables.py {name}"
-    return Figure(name, "accuracy", command, seconds, caption, show_command=False)
+    return Figure(name, command, seconds, caption, show_command=False)
 
 
 FIGURES = (
     Figure(
         "shaped_links",
-        "performance",
         "python bench/shaped_links.py",
         100,
-        "Times of lpcoll's codecs and of the peers",
+        "Times of lpcoll's codecs and of the baselines",
     ),
     Figure(
         "fast_links",
-        "performance",
         "python bench/shaped_links.py --rate 10gbit --hosts 2 -n 21",
         30,
     ),
-    Figure("long_link", "performance", "python bench/long_link.py --hosts 2 4", 200),
+    Figure("long_link", "python bench/long_link.py --hosts 2 4", 200),
     Figure(
         "size_sweep",
-        "performance",
         "python bench/size_sweep.py",
         200,
-        "Speed against the peer, by size",
+        "Speed against the baseline, by size",
     ),
-    Figure("size_scaling", "performance", "python bench/size_scaling.py", 90),
-    Figure("many_ranks", "performance", "python bench/many_ranks.py", 40),
-    Figure("auto_choice", "performance", "python bench/auto_choice.py", 130),
-    Figure("thread_scaling", "performance", "python bench/thread_scaling.py", 20),
-    Figure("codec_speed", "performance", "bench/codec_speed.sh", 20),
-    Figure("prediction", "prediction", "python bench/prediction_check.py", 130),
-    Figure("ddp_step", "pytorch", "python bench/ddp_step.py", 30),
-    Figure("locked_memory", "rdma", "bench/locked_memory.sh", 40, show_command=False),
+    Figure("size_scaling", "python bench/size_scaling.py", 90),
+    Figure("many_ranks", "python bench/many_ranks.py", 40),
+    Figure("auto_choice", "python bench/auto_choice.py", 130),
+    Figure("thread_scaling", "python bench/thread_scaling.py", 20),
+    Figure("codec_speed", "bench/codec_speed.sh", 20),
+    Figure("prediction", "python bench/prediction_check.py", 130),
+    Figure("ddp_step", "python bench/ddp_step.py", 30),
+    Figure("locked_memory", "bench/locked_memory.sh", 40, show_command=False),
     accuracy("codecs", 200),
     accuracy("error_against_bits", 20, "Error against bits per value"),
     accuracy("tensors", 200),
@@ -86,7 +85,6 @@ FIGURES = (
     accuracy("accumulation", 10),
     Figure(
         "convergence",
-        "choosing-a-codec",
         "bench/convergence/publish.sh",
         900,
         "Validation loss of each setting against exact training",
@@ -99,12 +97,22 @@ class FigureError(Exception):
     """A figure could not be made."""
 
 
+def page_of(figure: Figure, docs: Path) -> Path:
+    """Return the one page that has a figure's marker."""
+    marker = f"<!-- {figure.name} -->"
+    pages = [page for page in sorted(docs.rglob("*.md")) if marker in page.read_text().splitlines()]
+    if len(pages) != 1:
+        found = " and ".join(str(page.relative_to(docs)) for page in pages) or "none"
+        raise FigureError(f"one page must have `{marker}`; found {found}")
+    return pages[0]
+
+
 def around(page: Path, name: str) -> tuple[str, str]:
     """Return a page's text before and after a figure's, markers included."""
     before, start, rest = page.read_text().partition(f"<!-- {name} -->\n")
     inside, end, after = rest.partition(END)
     if not end or re.search(r"^<!-- \w+ -->$", inside, re.MULTILINE):
-        raise FigureError(f"{page.name} lacks `<!-- {name} -->`, or the `{END}` after it")
+        raise FigureError(f"{page.name} lacks the `{END}` after `<!-- {name} -->`")
     return before + start, end + after
 
 
@@ -122,7 +130,7 @@ def output_of(command: Sequence[str]) -> str:
 
 def remake(figure: Figure, docs: Path) -> str:
     """Measure one figure, write it into its page, and return its text."""
-    page = docs / f"{figure.page}.md"
+    page = page_of(figure, docs)
     around(page, figure.name)  # a missing marker should not cost a whole run
     with tempfile.TemporaryDirectory() as folder:
         plot = Path(folder) / "plot.png"
@@ -135,7 +143,8 @@ def remake(figure: Figure, docs: Path) -> str:
         before, after = around(page, figure.name)  # the page may have been edited meanwhile
         if figure.caption:
             shutil.copyfile(plot, docs / figure.image)
-            parts.append(f"![{figure.caption}]({figure.image})")
+            link = os.path.relpath(docs / figure.image, page.parent)
+            parts.append(f"![{figure.caption}]({link})")
     text = "\n\n".join(filter(None, [*parts, printed]))
     page.write_text(f"{before}{text}\n{after}")
     return text
@@ -162,11 +171,11 @@ def duration(figures: Sequence[Figure]) -> str:
     return f"about {seconds} s" if seconds < 120 else f"about {seconds / 60:.0f} min"
 
 
-def print_list(figures: Sequence[Figure]) -> None:
+def print_list(pages: Mapping[Figure, Path]) -> None:
     """Print the figures by page."""
-    for page in dict.fromkeys(figure.page for figure in figures):
-        of_page = [figure for figure in figures if figure.page == page]
-        print(f"{page} ({duration(of_page)})")
+    for page in dict.fromkeys(pages.values()):
+        of_page = [figure for figure in pages if pages[figure] == page]
+        print(f"{page.relative_to(ROOT)} ({duration(of_page)})")
         for figure in of_page:
             print(f"  {figure.name:<20}{duration([figure]):<14}{figure.command}")
 
@@ -174,17 +183,24 @@ def print_list(figures: Sequence[Figure]) -> None:
 def main() -> None:
     """Remake the figures that are named, or all."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="a figure, or a page's figures")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="a figure, or a page without its folder and .md"
+    )
     parser.add_argument("--list", action="store_true", help="list them, and measure nothing")
     flags = parser.parse_args()
-    known = dict.fromkeys(name for figure in FIGURES for name in (figure.page, figure.name))
+    try:
+        pages = {figure: page_of(figure, DOCS) for figure in FIGURES}
+    except FigureError as error:
+        sys.exit(str(error))
+    known = dict.fromkeys(name for f, page in pages.items() for name in (page.stem, f.name))
     if unknown := [name for name in flags.names if name not in known]:
         parser.error(f"there is no figure or page {unknown[0]!r}: choose of {', '.join(known)}")
-    chosen = [f for f in FIGURES if not flags.names or {f.name, f.page} & set(flags.names)]
+    wanted = set(flags.names or known)
+    chosen = {f: page for f, page in pages.items() if {f.name, page.stem} & wanted}
 
     if flags.list:
         print_list(chosen)
-    elif failed := remake_all(chosen, ROOT / "docs"):
+    elif failed := remake_all(list(chosen), DOCS):
         sys.exit(f"These figures failed, and are left as they were: {' '.join(failed)}")
     else:
         print("Done. Check the sentences that quote these figures, the README's too.")

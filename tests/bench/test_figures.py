@@ -23,18 +23,18 @@ def docs(tmp_path):
 
 
 def figure(name, code, **options):
-    return figures.Figure(name, "page", shlex.join(["python", "-c", code]), 1, **options)
+    return figures.Figure(name, shlex.join(["python", "-c", code]), 1, **options)
 
 
 def test_markers_and_figures_match():
     marked = [
-        (page.stem, name)
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        name
+        for page in [ROOT / "README.md", *figures.DOCS.rglob("*.md")]
         for name in re.findall(r"^<!-- (?!end )(\w+) -->$", page.read_text(), re.MULTILINE)
     ]
-    assert sorted(marked) == sorted((entry.page, entry.name) for entry in figures.FIGURES)
-    for page, name in marked:
-        figures.around(ROOT / f"docs/{page}.md", name)
+    assert sorted(marked) == sorted(entry.name for entry in figures.FIGURES)
+    for entry in figures.FIGURES:
+        figures.around(figures.page_of(entry, figures.DOCS), entry.name)
 
 
 def test_every_plot_has_a_figure_and_every_figure_a_script():
@@ -75,3 +75,17 @@ def test_a_missing_end_marker_does_not_swallow_the_next_figure(docs):
     (docs / "page.md").write_text(damaged)
     assert figures.remake_all([figure("one", "print('new')")], docs) == ["one"]
     assert (docs / "page.md").read_text() == damaged
+
+
+def test_a_page_may_be_in_any_folder(docs):
+    (docs / "guides").mkdir()
+    page = (docs / "page.md").rename(docs / "guides/moved.md")
+    assert figures.remake_all([figure("one", DRAW, caption="A plot")], docs) == []
+    assert "![A plot](../images/one.png)" in page.read_text()
+    assert (docs / "images/one.png").read_text() == "new plot"
+
+
+def test_a_marker_in_two_pages_is_refused(docs):
+    (docs / "copy.md").write_text(PAGE)
+    with pytest.raises(figures.FigureError, match=r"found copy\.md and page\.md"):
+        figures.remake(figure("one", "print('new')"), docs)

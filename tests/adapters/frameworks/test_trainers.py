@@ -42,4 +42,4 @@ def test_the_convergence_study_runs_and_resumes(tmp_path):
 def test_the_published_tables_are_those_of_the_recorded_runs():
     tables = output_of(run(sys.executable, STUDY / "report.py", STUDY / "results.jsonl"))
     assert tables.count("\n|") > 20
-    assert tables.strip() in (EXAMPLES.parent / "docs" / "choosing-a-codec.md").read_text()
+    assert any(tables.strip() in page.read_text() for page in EXAMPLES.parent.glob("docs/**/*.md"))
