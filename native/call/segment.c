@@ -9,7 +9,7 @@
 /* Smaller arrays are norms, losses and counters: a default codec leaves them exact. */
 enum { SMALLEST_LOSSY_BY_DEFAULT = 4096 };
 
-static const struct lp_codec exact_codec = {.name = "exact", .exact = true};
+static const struct lp_codec exact_codec = {.name = "exact", .exact = true, .lossless = true};
 
 const char *lp_op_name(lpcoll_op op)
 {

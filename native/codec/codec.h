@@ -25,14 +25,27 @@ enum lp_scaling {
     LP_SCALE_CLAMP, /* not at all: what is too large saturates */
 };
 
+struct lp_codec;
+
+/* A number on which the ranks must agree, for each array, before any of them encodes it. */
+struct lp_prepass {
+    lpcoll_op op; /* LPCOLL_MAX or LPCOLL_SUM: joins the tiles' measures, then the ranks' */
+    double (*measure)(lpcoll_dtype wide, const void *values, size_t count);
+    /* Gives lp_tile.shift, for values that are sums of up to `terms` of the measured ones. */
+    int (*decide)(const struct lp_codec *codec, double agreed, int terms);
+};
+
 /* A parsed codec string. Plain data: it may be copied. */
 struct lp_codec {
-    char name[LP_CODEC_NAME_BYTES]; /* canonical: the same for strings that mean the same */
-    uint64_t digest;                /* a hash of the name */
-    bool exact;                     /* if so, there is nothing to encode or decode */
-    bool aps;                       /* ranks must agree on lp_tile.shift before they encode */
-    uint32_t block;                 /* values that share a scale; divides LP_TILE_VALUES */
-    double tolerance;               /* tol=, or 0 */
+    char name[LP_CODEC_NAME_BYTES];   /* canonical: the same for strings that mean the same */
+    uint64_t digest;                  /* a hash of the name */
+    bool exact;                       /* if so, there is nothing to encode or decode */
+    bool aps;                         /* ranks must agree on lp_tile.shift before they encode */
+    bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
+    bool lossless;                    /* the result has the bits that `exact` gives */
+    const struct lp_prepass *prepass; /* NULL if it needs none */
+    uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
+    double tolerance;                 /* tol=, or 0 */
 
     /* The rest is private to codec/. */
     const struct lp_family *family;
@@ -65,6 +78,9 @@ lpcoll_result lp_codec_canonical(const char *text, char *name, size_t capacity);
 /* The largest payload for `count` values, at most LP_TILE_MAX_BYTES. It never falls as `count`
  * grows. */
 size_t lp_codec_bound(const struct lp_codec *codec, lpcoll_dtype wide, size_t count);
+
+/* The payload's size on typical values. It is the bound, unless the size depends on the values. */
+size_t lp_codec_expected_bytes(const struct lp_codec *codec, lpcoll_dtype wide, size_t count);
 
 /* Returns the payload's size, and adds the sum of the squared rounding errors to *squared_error.
  * `payload` is aligned to 8 bytes. */

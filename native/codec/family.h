@@ -53,6 +53,8 @@ struct lp_family {
 
 extern const struct lp_family lp_integer_family, lp_minifloat_family, lp_adaptive_family;
 
+extern const struct lp_prepass lp_aps_prepass;
+
 /* out = addend + decoded, where `addend` may be NULL. */
 void lp_deliver(lpcoll_dtype wide, const void *decoded, const void *addend, void *out,
                 size_t count);

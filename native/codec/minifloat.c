@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "codec/arith.h"
 #include "codec/kernels/float_bits.h"
 #include "codec/packed.h"
 
@@ -90,3 +91,10 @@ int lp_aps_shift(const struct lp_codec *codec, int32_t exponent)
     int64_t shift = (1 << (exponent_bits - 1)) - 1 - (int64_t)exponent;
     return (int)LP_MAX(-LP_MAX_SHIFT, LP_MIN(shift, LP_MAX_SHIFT));
 }
+
+static int decide_shift(const struct lp_codec *codec, double largest, int terms)
+{
+    return lp_aps_shift(codec, lp_aps_exponent(largest, terms));
+}
+
+const struct lp_prepass lp_aps_prepass = {LPCOLL_MAX, lp_max_finite, decide_shift};

@@ -250,6 +250,9 @@ lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec)
         return explain(text);
 
     parsed.aps = parsed.scaling == LP_SCALE_APS;
+    parsed.prepass = parsed.aps ? &lp_aps_prepass : NULL;
+    parsed.coded = !parsed.exact;
+    parsed.lossless = parsed.exact;
     parsed.digest = lp_hash_text(0, parsed.name);
     *codec = parsed;
     return LPCOLL_SUCCESS;

@@ -38,6 +38,17 @@ size_t lp_codec_bound(const struct lp_codec *codec, lpcoll_dtype wide, size_t co
     return (size_t)(codec->refine + 1) * codec->family->bound(codec, count);
 }
 
+size_t lp_codec_expected_bytes(const struct lp_codec *codec, lpcoll_dtype wide, size_t count)
+{
+    size_t bound = lp_codec_bound(codec, wide, count);
+    if (codec->tolerance <= 0)
+        return bound;
+    size_t bits = 2; /* on Gaussian values */
+    while (bits < 64 && codec->tolerance * (double)(1ULL << (bits - 2)) < 1)
+        bits++;
+    return LP_MIN(lp_divide_up(count * bits, 8), bound);
+}
+
 size_t lp_tile_decode_pass(const struct lp_codec *codec, const struct lp_tile *tile, int index,
                            double factor, const uint8_t *payload, size_t bytes, const void *addend,
                            void *out)
