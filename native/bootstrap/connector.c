@@ -14,22 +14,22 @@
 
 /* How long an address has to itself before the next is tried as well. A peer that accepted the
  * connection is most likely the right one and merely busy, so it gets longer. */
-static const double connect_patience = 0.3;
-static const double answer_patience = 3.0;
+static const double connect_delay = 0.3;
+static const double answer_delay = 3.0;
 
 enum {
-    SPARE_CALLERS = 64, /* beyond the job's own; past that, the oldest silent one is dropped */
+    SPARE_CLIENTS = 64, /* beyond the job's own; past that, the oldest silent one is dropped */
     EVENTS_AT_ONCE = 64,
     TICK_MILLISECONDS = 50,
 };
 
-/* The caller shows the callee's name, the callee its answer, and the caller the callee's key. So
+/* The client shows the server's name, the server its answer, and the client the server's key. So
  * nothing that opens the job is sent to an address before it has proved to be the peer. */
 enum phase { CONNECTING, AWAITING_ANSWER, AWAITING_NAME, AWAITING_KEY };
 
-struct greeting {
+struct hello {
     struct lp_secret secret;
-    int32_t caller;
+    int32_t rank;
     int32_t channel;
 };
 
@@ -47,10 +47,10 @@ struct handshake {
     TAILQ_ENTRY(handshake) link;
     int fd; /* -1 once it has ended */
     enum phase phase;
-    struct dial *dial; /* NULL if the other end called */
+    struct dial *dial; /* NULL if the other end dialled */
     uint32_t route;
-    struct greeting heard;
-    size_t heard_bytes;
+    struct hello received;
+    size_t received_bytes;
 };
 
 struct lp_connector {
@@ -73,91 +73,92 @@ static bool same_secret(const struct lp_secret *a, const struct lp_secret *b)
 
 static bool handshake_begin(struct lp_connector *connector, int fd, struct dial *dial)
 {
-    struct handshake *shake = lp_allocate(1, sizeof *shake);
-    struct epoll_event event = {.events = dial ? EPOLLOUT : EPOLLIN, .data.ptr = shake};
-    if (!shake || epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
-        free(shake);
+    struct handshake *handshake = lp_allocate(1, sizeof *handshake);
+    struct epoll_event event = {.events = dial ? EPOLLOUT : EPOLLIN, .data.ptr = handshake};
+    if (!handshake || epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
+        free(handshake);
         lp_fd_close(&fd);
         return false;
     }
     int on = 1;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    *shake = (struct handshake){.fd = fd,
-                                .phase = dial ? CONNECTING : AWAITING_NAME,
-                                .dial = dial,
-                                .route = dial ? dial->started : 0};
-    TAILQ_INSERT_TAIL(&connector->handshakes, shake, link);
+    *handshake = (struct handshake){.fd = fd,
+                                    .phase = dial ? CONNECTING : AWAITING_NAME,
+                                    .dial = dial,
+                                    .route = dial ? dial->started : 0};
+    TAILQ_INSERT_TAIL(&connector->handshakes, handshake, link);
     return true;
 }
 
 /* Hands over the socket. The struct is freed later, since an event may still point to it. */
-static int handshake_end(struct lp_connector *connector, struct handshake *shake)
+static int handshake_end(struct lp_connector *connector, struct handshake *handshake)
 {
-    int fd = shake->fd;
+    int fd = handshake->fd;
     epoll_ctl(connector->epoll, EPOLL_CTL_DEL, fd, NULL);
-    shake->fd = -1;
-    shake->dial = NULL;
+    handshake->fd = -1;
+    handshake->dial = NULL;
     return fd;
 }
 
-static void handshake_drop(struct lp_connector *connector, struct handshake *shake)
+static void handshake_drop(struct lp_connector *connector, struct handshake *handshake)
 {
-    int fd = handshake_end(connector, shake);
+    int fd = handshake_end(connector, handshake);
     lp_fd_close(&fd);
 }
 
 static void handshakes_sweep(struct lp_connector *connector)
 {
     struct handshake *next = NULL;
-    for (struct handshake *shake = TAILQ_FIRST(&connector->handshakes); shake; shake = next) {
-        next = TAILQ_NEXT(shake, link);
-        if (shake->fd < 0) {
-            TAILQ_REMOVE(&connector->handshakes, shake, link);
-            free(shake);
+    for (struct handshake *handshake = TAILQ_FIRST(&connector->handshakes); handshake;
+         handshake = next) {
+        next = TAILQ_NEXT(handshake, link);
+        if (handshake->fd < 0) {
+            TAILQ_REMOVE(&connector->handshakes, handshake, link);
+            free(handshake);
         }
     }
 }
 
 /* This and the next two return 0, EAGAIN, or why the handshake has failed. */
-static int say(const struct lp_connector *connector, const struct handshake *shake,
-               const struct lp_secret *secret)
+static int send_hello(const struct lp_connector *connector, const struct handshake *handshake,
+                      const struct lp_secret *secret)
 {
-    struct greeting greeting = {*secret, connector->peers->rank,
-                                shake->dial ? (int32_t)shake->dial->channel : 0};
-    ssize_t sent = send(shake->fd, &greeting, sizeof greeting, MSG_NOSIGNAL);
+    struct hello hello = {*secret, connector->peers->rank,
+                          handshake->dial ? (int32_t)handshake->dial->channel : 0};
+    ssize_t sent = send(handshake->fd, &hello, sizeof hello, MSG_NOSIGNAL);
     if (sent < 0)
         return errno; /* that of connect(), if it failed */
-    return sent == sizeof greeting ? 0 : EPROTO;
+    return sent == sizeof hello ? 0 : EPROTO;
 }
 
-static int hear(struct handshake *shake, const struct lp_secret *expected)
+static int receive_hello(struct handshake *handshake, const struct lp_secret *expected)
 {
-    ssize_t got = recv(shake->fd, (char *)&shake->heard + shake->heard_bytes,
-                       sizeof shake->heard - shake->heard_bytes, 0);
+    ssize_t got = recv(handshake->fd, (char *)&handshake->received + handshake->received_bytes,
+                       sizeof handshake->received - handshake->received_bytes, 0);
     if (got <= 0)
         return got == 0 ? ECONNRESET : errno;
-    shake->heard_bytes += (size_t)got;
-    if (shake->heard_bytes < sizeof shake->heard)
+    handshake->received_bytes += (size_t)got;
+    if (handshake->received_bytes < sizeof handshake->received)
         return EAGAIN;
-    shake->heard_bytes = 0;
-    return same_secret(&shake->heard.secret, expected) ? 0 : EPROTO;
+    handshake->received_bytes = 0;
+    return same_secret(&handshake->received.secret, expected) ? 0 : EPROTO;
 }
 
-static int hear_and_say(const struct lp_connector *connector, struct handshake *shake,
-                        const struct lp_secret *expected, const struct lp_secret *reply)
+static int receive_and_reply(const struct lp_connector *connector, struct handshake *handshake,
+                             const struct lp_secret *expected, const struct lp_secret *reply)
 {
-    int status = hear(shake, expected);
-    return status ? status : say(connector, shake, reply);
+    int status = receive_hello(handshake, expected);
+    return status ? status : send_hello(connector, handshake, reply);
 }
 
-/* ---- Calls from this rank ---- */
+/* ---- Connections from this rank ---- */
 
 static void dial_end(struct lp_connector *connector, struct dial *dial)
 {
-    struct handshake *shake = NULL;
-    TAILQ_FOREACH (shake, &connector->handshakes, link) {
-        if (shake->dial == dial)
-            handshake_drop(connector, shake);
+    struct handshake *handshake = NULL;
+    TAILQ_FOREACH (handshake, &connector->handshakes, link) {
+        if (handshake->dial == dial)
+            handshake_drop(connector, handshake);
     }
     LIST_REMOVE(dial, link);
     free(dial);
@@ -175,7 +176,7 @@ static void dial_next_route(struct lp_connector *connector, struct dial *dial)
     const struct lp_address *route = &dial->routes.at[dial->started];
     struct sockaddr_storage address;
     socklen_t length = lp_address_to_socket(route, &address);
-    dial->next_start = lp_now() + connect_patience;
+    dial->next_start = lp_now() + connect_delay;
 
     int fd = lp_fd_adopt(socket(route->family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0 || (connect(fd, (struct sockaddr *)&address, length) != 0 && errno != EINPROGRESS)) {
@@ -226,65 +227,65 @@ static void dials_advance(struct lp_connector *connector)
     }
 }
 
-static int advance_as_caller(struct lp_connector *connector, struct handshake *shake)
+static int advance_as_client(struct lp_connector *connector, struct handshake *handshake)
 {
-    struct dial *dial = shake->dial;
-    const union lp_peer_info *callee = &connector->peers->info[dial->peer];
-    if (shake->phase == CONNECTING) {
-        struct epoll_event event = {.events = EPOLLIN, .data.ptr = shake};
-        epoll_ctl(connector->epoll, EPOLL_CTL_MOD, shake->fd, &event);
-        shake->phase = AWAITING_ANSWER;
-        dial->next_start = lp_now() + answer_patience;
-        return say(connector, shake, &callee->name);
+    struct dial *dial = handshake->dial;
+    const union lp_peer_info *server = &connector->peers->info[dial->peer];
+    if (handshake->phase == CONNECTING) {
+        struct epoll_event event = {.events = EPOLLIN, .data.ptr = handshake};
+        epoll_ctl(connector->epoll, EPOLL_CTL_MOD, handshake->fd, &event);
+        handshake->phase = AWAITING_ANSWER;
+        dial->next_start = lp_now() + answer_delay;
+        return send_hello(connector, handshake, &server->name);
     }
-    int status = hear_and_say(connector, shake, &callee->answer, &callee->key);
+    int status = receive_and_reply(connector, handshake, &server->answer, &server->key);
     if (status == 0) {
         connector->handler.connected(connector->handler.context, dial->peer, dial->channel,
-                                     handshake_end(connector, shake), true);
+                                     handshake_end(connector, handshake), true);
         dial_end(connector, dial);
     }
     return status;
 }
 
-/* ---- Calls to this rank ---- */
+/* ---- Connections to this rank ---- */
 
-static int advance_as_callee(struct lp_connector *connector, struct handshake *shake)
+static int advance_as_server(struct lp_connector *connector, struct handshake *handshake)
 {
     const struct lp_peers *peers = connector->peers;
     const union lp_peer_info *mine = &peers->info[peers->rank];
-    if (shake->phase == AWAITING_NAME) {
-        int status = hear_and_say(connector, shake, &mine->name, &mine->answer);
+    if (handshake->phase == AWAITING_NAME) {
+        int status = receive_and_reply(connector, handshake, &mine->name, &mine->answer);
         if (status == 0)
-            shake->phase = AWAITING_KEY;
+            handshake->phase = AWAITING_KEY;
         return status;
     }
-    int status = hear(shake, &mine->key);
+    int status = receive_hello(handshake, &mine->key);
     if (status != 0)
         return status;
-    struct greeting heard = shake->heard;
-    if (heard.caller < 0 || heard.caller >= peers->size || heard.channel < 0 ||
-        heard.channel >= LP_CHANNEL_COUNT)
+    struct hello received = handshake->received;
+    if (received.rank < 0 || received.rank >= peers->size || received.channel < 0 ||
+        received.channel >= LP_CHANNEL_COUNT)
         return EPROTO;
-    connector->handler.connected(connector->handler.context, heard.caller,
-                                 (enum lp_channel)heard.channel, handshake_end(connector, shake),
-                                 false);
+    connector->handler.connected(connector->handler.context, received.rank,
+                                 (enum lp_channel)received.channel,
+                                 handshake_end(connector, handshake), false);
     return 0;
 }
 
-static void limit_silent_callers(struct lp_connector *connector)
+static void limit_silent_clients(struct lp_connector *connector)
 {
     struct handshake *oldest = NULL;
-    struct handshake *shake = NULL;
+    struct handshake *handshake = NULL;
     int silent = 0;
-    TAILQ_FOREACH (shake, &connector->handshakes, link) {
-        if (shake->fd >= 0 && shake->phase == AWAITING_NAME && silent++ == 0)
-            oldest = shake;
+    TAILQ_FOREACH (handshake, &connector->handshakes, link) {
+        if (handshake->fd >= 0 && handshake->phase == AWAITING_NAME && silent++ == 0)
+            oldest = handshake;
     }
-    if (oldest && silent > LP_CHANNEL_COUNT * connector->peers->size + SPARE_CALLERS)
+    if (oldest && silent > LP_CHANNEL_COUNT * connector->peers->size + SPARE_CLIENTS)
         handshake_drop(connector, oldest);
 }
 
-static void accept_callers(struct lp_connector *connector)
+static void accept_clients(struct lp_connector *connector)
 {
     const struct lp_listeners *listeners = &connector->peers->listeners;
     for (uint32_t i = 0; i < listeners->count; i++) {
@@ -293,7 +294,7 @@ static void accept_callers(struct lp_connector *connector)
             continue;
         int fd = lp_fd_adopt(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
         if (fd >= 0 && handshake_begin(connector, fd, NULL)) {
-            limit_silent_callers(connector);
+            limit_silent_clients(connector);
         } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) {
             lp_fail_errno("cannot accept a connection");
             epoll_ctl(connector->epoll, EPOLL_CTL_DEL, listener, NULL); /* or it would spin */
@@ -309,18 +310,18 @@ int lp_connector_advance(struct lp_connector *connector)
     struct epoll_event events[EVENTS_AT_ONCE];
     int count = epoll_wait(connector->epoll, events, EVENTS_AT_ONCE, 0);
     for (int i = 0; i < count; i++) {
-        struct handshake *shake = events[i].data.ptr;
-        if (!shake) {
-            accept_callers(connector);
-        } else if (shake->fd >= 0) {
-            struct dial *dial = shake->dial;
-            int status =
-                dial ? advance_as_caller(connector, shake) : advance_as_callee(connector, shake);
+        struct handshake *handshake = events[i].data.ptr;
+        if (!handshake) {
+            accept_clients(connector);
+        } else if (handshake->fd >= 0) {
+            struct dial *dial = handshake->dial;
+            int status = dial ? advance_as_client(connector, handshake)
+                              : advance_as_server(connector, handshake);
             if (status == 0 || status == EAGAIN)
                 continue;
             if (dial)
-                dial_route_failed(dial, shake->route, status);
-            handshake_drop(connector, shake);
+                dial_route_failed(dial, handshake->route, status);
+            handshake_drop(connector, handshake);
         }
     }
     dials_advance(connector);
@@ -348,20 +349,20 @@ int lp_connector_fd(const struct lp_connector *connector)
 lpcoll_result lp_connector_create(const struct lp_peers *peers, struct lp_connector_handler handler,
                                   struct lp_connector **connector)
 {
-    struct lp_connector *made = *connector = lp_allocate(1, sizeof *made);
-    if (!made)
+    struct lp_connector *created = *connector = lp_allocate(1, sizeof *created);
+    if (!created)
         return LPCOLL_ERROR_SYSTEM;
-    made->peers = peers;
-    made->handler = handler;
-    LIST_INIT(&made->dials);
-    TAILQ_INIT(&made->handshakes);
-    made->epoll = lp_fd_adopt(epoll_create1(EPOLL_CLOEXEC));
-    if (made->epoll < 0)
+    created->peers = peers;
+    created->handler = handler;
+    LIST_INIT(&created->dials);
+    TAILQ_INIT(&created->handshakes);
+    created->epoll = lp_fd_adopt(epoll_create1(EPOLL_CLOEXEC));
+    if (created->epoll < 0)
         return lp_fail_errno("cannot watch for peers");
     for (uint32_t i = 0; i < peers->listeners.count; i++) {
         int listener = peers->listeners.fds[i];
         struct epoll_event event = {.events = EPOLLIN};
-        if (listener >= 0 && epoll_ctl(made->epoll, EPOLL_CTL_ADD, listener, &event) != 0)
+        if (listener >= 0 && epoll_ctl(created->epoll, EPOLL_CTL_ADD, listener, &event) != 0)
             return lp_fail_errno("cannot watch for peers");
     }
     return LPCOLL_SUCCESS;
@@ -376,9 +377,9 @@ void lp_connector_destroy(struct lp_connector *connector)
         next = LIST_NEXT(dial, link);
         dial_end(connector, dial);
     }
-    struct handshake *shake = NULL;
-    TAILQ_FOREACH (shake, &connector->handshakes, link)
-        lp_fd_close(&shake->fd);
+    struct handshake *handshake = NULL;
+    TAILQ_FOREACH (handshake, &connector->handshakes, link)
+        lp_fd_close(&handshake->fd);
     handshakes_sweep(connector);
     lp_fd_close(&connector->epoll);
     free(connector);

@@ -1,8 +1,8 @@
 /* Makes authenticated TCP connections between ranks, without ever blocking.
  *
- * A call tries the peer's addresses in order, starting on the next when one is slow or fails. The
- * handshake proves to each end that the other holds this job's peers, so a wrong host at a right
- * address, or a stranger at a listener, neither joins nor delays the job. */
+ * A dial tries the peer's addresses in order, starting on the next when one is slow or fails. The
+ * handshake proves to each end that the other holds this job's peer info, so a wrong host at a
+ * right address, or an outsider at a listener, neither joins nor delays the job. */
 #ifndef LP_BOOTSTRAP_CONNECTOR_H
 #define LP_BOOTSTRAP_CONNECTOR_H
 
@@ -12,8 +12,8 @@ enum lp_channel {
     LP_DATA_CHANNEL, /* for collectives */
     LP_P2P_CHANNEL,  /* for sends and receives */
     LP_CONTROL_CHANNEL,
-    LP_CALL_BACK_CHANNEL, /* asks the callee to dial the mail channel */
-    LP_ROLL_CALL_CHANNEL, /* for the survivors of a failure */
+    LP_DIAL_BACK_CHANNEL,  /* asks the peer to dial the p2p channel */
+    LP_MEMBERSHIP_CHANNEL, /* for the survivors of a failure */
     LP_CHANNEL_COUNT,
 };
 
@@ -22,9 +22,9 @@ enum { LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL };
 struct lp_connector;
 
 struct lp_connector_handler {
-    /* Takes ownership of `fd`. `dialled` says whether this end called. */
+    /* Takes ownership of `fd`. `dialled` says whether this end is the client. */
     void (*connected)(void *context, int peer, enum lp_channel channel, int fd, bool dialled);
-    /* A call came to nothing, or a connection could not be accepted: see lp_error_last(). */
+    /* A dial failed, or a connection could not be accepted: see lp_error_last(). */
     void (*failed)(void *context);
     void *context;
 };
@@ -33,7 +33,7 @@ lpcoll_result lp_connector_create(const struct lp_peers *peers, struct lp_connec
                                   struct lp_connector **connector);
 void lp_connector_destroy(struct lp_connector *connector);
 
-/* The call starts at the next lp_connector_advance. */
+/* The dial starts at the next lp_connector_advance. */
 lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel);
 
 /* Call advance when this descriptor is readable, and after at most the milliseconds that advance

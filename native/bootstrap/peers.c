@@ -10,12 +10,12 @@
 #include "base/float_mode.h"
 #include "base/util.h"
 
-_Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "a card's size may never change");
+_Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "its size may never change");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
-static void identify_host(union lp_peer_info *card)
+static void identify_host(union lp_peer_info *info)
 {
-    gethostname(card->host_name, sizeof card->host_name - 1);
+    gethostname(info->host_name, sizeof info->host_name - 1);
     char boot_id[64] = "";
     FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
     bool has_boot_id = file && fgets(boot_id, sizeof boot_id, file);
@@ -24,65 +24,66 @@ static void identify_host(union lp_peer_info *card)
     struct stat network = {0};
     stat("/proc/self/ns/net", &network);
 
-    card->machine = lp_hash_text(0, has_boot_id ? boot_id : card->host_name);
-    card->host = lp_hash_text(card->machine, card->host_name);
-    card->stack = lp_hash(card->machine, network.st_ino);
+    info->machine = lp_hash_text(0, has_boot_id ? boot_id : info->host_name);
+    info->host = lp_hash_text(info->machine, info->host_name);
+    info->stack = lp_hash(info->machine, network.st_ino);
 }
 
-static lpcoll_result write_card(struct lp_peers *peers, const lpcoll_options *options,
-                                union lp_peer_info *card)
+static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *options,
+                                union lp_peer_info *info)
 {
-    memset(card, 0, sizeof *card);
-    snprintf(card->version, sizeof card->version, "lpcoll %s", lpcoll_version());
-    snprintf(card->transport, sizeof card->transport, "%s", options->transport);
-    card->rank = peers->rank;
-    card->size = peers->size;
-    identify_host(card);
+    memset(info, 0, sizeof *info);
+    snprintf(info->version, sizeof info->version, "lpcoll %s", lpcoll_version());
+    snprintf(info->transport, sizeof info->transport, "%s", options->transport);
+    info->rank = peers->rank;
+    info->size = peers->size;
+    identify_host(info);
     uint64_t callers_mode = lp_float_mode_enter(); /* the ranks compare its very bits */
-    lpcoll_result parsed = lp_network_parse(options->link, &card->network);
+    lpcoll_result parsed = lp_network_parse(options->link, &info->network);
     lp_float_mode_leave(callers_mode);
     LP_TRY(parsed);
 
     struct lp_secret secrets[3];
     if (getrandom(secrets, sizeof secrets, 0) != sizeof secrets)
         return lp_fail_errno("cannot make the job's secret");
-    card->name = secrets[0];
-    card->answer = secrets[1];
-    card->key = secrets[2];
+    info->name = secrets[0];
+    info->answer = secrets[1];
+    info->key = secrets[2];
 
     /* A lone rank needs no network, but a mistaken option should not wait for the big run. */
     bool has_network_option = options->network_interface || options->advertise || options->ports;
     if (peers->size == 1 && !has_network_option && peers->fabric != LP_ONLY_INFINIBAND)
         return LPCOLL_SUCCESS;
-    return lp_listeners_open(&peers->listeners, options, peers->fabric, &card->addresses);
+    return lp_listeners_open(&peers->listeners, options, peers->fabric, &info->addresses);
 }
 
-static lpcoll_result check_card(const struct lp_peers *peers, const union lp_peer_info *mine,
+static lpcoll_result check_info(const struct lp_peers *peers, const union lp_peer_info *mine,
                                 int rank)
 {
-    union lp_peer_info *card = &peers->info[rank];
-    card->version[sizeof card->version - 1] = '\0';
-    card->transport[sizeof card->transport - 1] = '\0';
-    card->host_name[sizeof card->host_name - 1] = '\0';
-    card->problem[sizeof card->problem - 1] = '\0';
-    card->addresses.count = LP_MIN(card->addresses.count, LP_MAX_ADDRESSES);
+    union lp_peer_info *info = &peers->info[rank];
+    info->version[sizeof info->version - 1] = '\0';
+    info->transport[sizeof info->transport - 1] = '\0';
+    info->host_name[sizeof info->host_name - 1] = '\0';
+    info->problem[sizeof info->problem - 1] = '\0';
+    info->addresses.count = LP_MIN(info->addresses.count, LP_MAX_ADDRESSES);
 
-    if (strcmp(card->version, mine->version) != 0)
+    if (strcmp(info->version, mine->version) != 0)
         return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
                        "ranks disagree on the version: rank %d has %s, rank %d has %s", rank,
-                       card->version, mine->rank, mine->version);
-    if (card->rank != rank || card->size != mine->size)
-        return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
-                       "expected rank %d of %d, but met a process that calls itself rank %d of %d",
-                       rank, mine->size, card->rank, card->size);
-    if (strcmp(card->transport, mine->transport) != 0)
+                       info->version, mine->rank, mine->version);
+    if (info->rank != rank || info->size != mine->size)
+        return lp_fail(
+            LPCOLL_ERROR_MISMATCH, rank,
+            "expected rank %d of %d, but found a process that calls itself rank %d of %d", rank,
+            mine->size, info->rank, info->size);
+    if (strcmp(info->transport, mine->transport) != 0)
         return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
                        "ranks disagree on the transport: rank %d has %s, rank %d has %s", rank,
-                       card->transport, mine->rank, mine->transport);
-    if (card->problem[0])
+                       info->transport, mine->rank, mine->transport);
+    if (info->problem[0])
         return lp_fail(LPCOLL_ERROR_PEER, rank, "rank %d on %s cannot join: %s", rank,
-                       card->host_name, card->problem);
-    const struct lp_network *theirs = &card->network;
+                       info->host_name, info->problem);
+    const struct lp_network *theirs = &info->network;
     if (theirs->declared != mine->network.declared ||
         theirs->bits_per_second != mine->network.bits_per_second ||
         theirs->round_trip != mine->network.round_trip) {
@@ -124,19 +125,19 @@ lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
 
     union lp_peer_info mine;
     struct lp_error problem = {.code = LPCOLL_SUCCESS};
-    if (write_card(peers, options, &mine) != LPCOLL_SUCCESS) {
+    if (write_info(peers, options, &mine) != LPCOLL_SUCCESS) {
         problem = *lp_error_last();
         memcpy(mine.problem, problem.message, sizeof mine.problem - 1);
     }
     peers->info[rank] = mine;
-    bool met = size == 1 || allgather(context, &mine, peers->info, sizeof mine) == 0;
+    bool gathered = size == 1 || allgather(context, &mine, peers->info, sizeof mine) == 0;
     if (problem.code != LPCOLL_SUCCESS)
         return lp_error_raise(&problem);
-    if (!met)
+    if (!gathered)
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "the all-gather callback failed");
 
     for (int peer = 0; peer < size; peer++)
-        LP_TRY(check_card(peers, &mine, peer));
+        LP_TRY(check_info(peers, &mine, peer));
     if (size == 1)
         lp_listeners_close(&peers->listeners);
     else if (needs_only_loopback(peers))

@@ -1,4 +1,4 @@
-/* The meeting: every rank learns who the others are, and where they listen. */
+/* The exchange of peer info: every rank learns who the others are, and where they listen. */
 #ifndef LP_BOOTSTRAP_PEERS_H
 #define LP_BOOTSTRAP_PEERS_H
 
@@ -12,7 +12,7 @@ struct lp_secret {
 };
 
 /* What a rank tells all others. Its size and its first field are the same in every release, so
- * that ranks of different versions can meet and say so. */
+ * that ranks of different versions can exchange it and report the difference. */
 union lp_peer_info {
     struct {
         char version[32];

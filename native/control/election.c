@@ -11,14 +11,14 @@
 #include "base/util.h"
 #include "control/wait.h"
 
-/* A background thread answers the roll call, so a rank that takes this long is stopped or cut off,
+/* A background thread accepts the probe, so a rank that takes this long is stopped or cut off,
  * and not merely busy. */
 static const double answer_seconds = 10.0;
 
 /* Added to each wait for a message, for the time that it takes to travel. */
 static const double slack_seconds = 2.0;
 
-enum { ROLL_CALL_MILLISECONDS = 10 };
+enum { PROBE_MILLISECONDS = 10 };
 
 /* ---- Waiting ---- */
 
@@ -34,10 +34,10 @@ static lpcoll_result check_interrupt(struct lp_election *election)
                 : LPCOLL_SUCCESS;
 }
 
-/* Ranks start a patience apart at most, so each step that waits for another adds one. */
+/* Ranks start a timeout apart at most, so each step that waits for another adds one. */
 static double deadline_after(const struct lp_election *election, int steps)
 {
-    return lp_now() + steps * (election->patience + slack_seconds);
+    return lp_now() + steps * (election->timeout + slack_seconds);
 }
 
 static lpcoll_result move(struct lp_election *election, int peer, short direction, void *data,
@@ -65,28 +65,28 @@ static lpcoll_result move(struct lp_election *election, int peer, short directio
     return LPCOLL_SUCCESS;
 }
 
-/* ---- The roll call ---- */
+/* ---- The probe ---- */
 
-static lpcoll_result call_roll(struct lp_election *election, struct lp_monitor *monitor)
+static lpcoll_result probe_members(struct lp_election *election, struct lp_monitor *monitor)
 {
-    LP_TRY(lp_monitor_call_roll(monitor));
+    LP_TRY(lp_monitor_probe_members(monitor));
     double start = lp_now();
     bool warned = false;
     for (int peer = 0; peer < election->size; peer++) {
         while (peer != election->rank) {
             enum lp_presence presence = lp_monitor_presence(monitor, peer);
-            double patience = presence == LP_SILENT ? LP_MIN(answer_seconds, election->patience)
-                                                    : election->patience;
-            if (presence == LP_GONE || presence == LP_PRESENT || lp_now() - start > patience)
+            double timeout = presence == LP_SILENT ? LP_MIN(answer_seconds, election->timeout)
+                                                   : election->timeout;
+            if (presence == LP_GONE || presence == LP_PRESENT || lp_now() - start > timeout)
                 break;
-            if (!warned && lp_now() - start > lp_warning_seconds(election->patience)) {
+            if (!warned && lp_now() - start > lp_warning_seconds(election->timeout)) {
                 warned = true;
                 lp_log(election->options, LPCOLL_LOG_WARNING,
                        "rank %d waits in shrink for rank %d to call it too; the timeout is %g s",
-                       election->rank, peer, election->patience);
+                       election->rank, peer, election->timeout);
             }
             LP_TRY(check_interrupt(election));
-            poll(NULL, 0, ROLL_CALL_MILLISECONDS);
+            poll(NULL, 0, PROBE_MILLISECONDS);
         }
     }
 
@@ -99,7 +99,7 @@ static lpcoll_result call_roll(struct lp_election *election, struct lp_monitor *
             election->leader != election->rank)
             continue;
         election->leader = LP_MIN(peer, election->rank);
-        election->sockets[peer] = lp_monitor_take_roll_socket(monitor, peer);
+        election->sockets[peer] = lp_monitor_take_member_socket(monitor, peer);
     }
     return LPCOLL_SUCCESS;
 }
@@ -185,7 +185,7 @@ lpcoll_result lp_election_hold(struct lp_election *election, struct lp_monitor *
     for (int rank = 0; rank < election->size; rank++)
         election->sockets[rank] = -1;
 
-    LP_TRY(call_roll(election, monitor));
+    LP_TRY(probe_members(election, monitor));
     LP_TRY(election->leader == election->rank ? count_votes(election) : vote(election));
     return check_quorum(election);
 }

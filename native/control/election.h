@@ -1,7 +1,7 @@
 /* How the survivors of a failure agree on who they are.
  *
- * Each calls the roll: it dials every other rank. A rank that answers is alive, and one that dials
- * in turn is taking part. Each then gives its one vote to the lowest rank that takes part, and a
+ * Each probes all others, to learn which are taking part (membership.h). Each then
+ * gives its one vote to the lowest rank that takes part, and a
  * rank with a quorum of votes announces its voters as the members. Any two quorums share a rank,
  * so there are never two announcements, whatever each rank has seen of the others. */
 #ifndef LP_CONTROL_ELECTION_H
@@ -16,7 +16,7 @@ struct lp_election {
     const atomic_bool *cancelled;
     int rank;
     int size;
-    double patience; /* seconds to wait for a rank that is alive, but is not taking part yet */
+    double timeout; /* seconds to wait for a rank that is alive, but is not taking part yet */
 
     /* Zero at first. */
     int leader;

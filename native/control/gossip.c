@@ -8,7 +8,7 @@
 
 #include "base/fd.h"
 
-enum kind { QUESTION = 1, ANSWER, VERDICT, DEPARTURE, LOSS, GOODBYE };
+enum kind { PING = 1, ACK, FAILURE, DEPARTURE, LOSS, LEAVE };
 
 enum { SILENT_AFTER_ROUNDS = 2, MAX_HOPS = LP_MAX_NEIGHBOURS / 2 };
 
@@ -30,12 +30,12 @@ void lp_gossip_init(struct lp_gossip *gossip, int rank, int size)
     strcpy(gossip->history[0].collective, "set-up");
 }
 
-/* ---- Speaking ---- */
+/* ---- Sending ---- */
 
-/* A link has one open question and a few notices at most, so the socket always has room. If it is
+/* A link has one open ping and a few notices at most, so the socket always has room. If it is
  * broken, reading will find out. */
-static void tell(const struct lp_neighbour *neighbour, enum kind kind, const void *body,
-                 size_t bytes)
+static void send_message(const struct lp_neighbour *neighbour, enum kind kind, const void *body,
+                         size_t bytes)
 {
     struct lp_gossip_message message;
     memset(&message, 0, sizeof message);
@@ -46,34 +46,34 @@ static void tell(const struct lp_neighbour *neighbour, enum kind kind, const voi
         send(neighbour->fd, &message, sizeof message, MSG_NOSIGNAL);
 }
 
-static void tell_status(const struct lp_gossip *gossip, const struct lp_neighbour *neighbour,
+static void send_status(const struct lp_gossip *gossip, const struct lp_neighbour *neighbour,
                         enum kind kind)
 {
     struct lp_status status = {gossip->history[gossip->call % LP_CALLS_REMEMBERED],
                                gossip->suspect};
-    tell(neighbour, kind, &status, sizeof status);
+    send_message(neighbour, kind, &status, sizeof status);
 }
 
 static struct lp_notice *known_notice(struct lp_gossip *gossip, enum kind kind)
 {
-    if (kind == VERDICT)
-        return &gossip->verdict;
+    if (kind == FAILURE)
+        return &gossip->failure;
     return kind == DEPARTURE ? &gossip->departure : &gossip->loss;
 }
 
 static void spread(struct lp_gossip *gossip, enum kind kind, const struct lp_notice *notice)
 {
     struct lp_notice *known = known_notice(gossip, kind);
-    if (known->error.code != LPCOLL_SUCCESS && known->from_call <= notice->from_call)
+    if (lp_notice_ends_call(known, notice->from_call))
         return;
     *known = *notice;
     for (int i = 0; i < gossip->neighbour_count; i++)
-        tell(&gossip->neighbours[i], kind, notice, sizeof *notice);
+        send_message(&gossip->neighbours[i], kind, notice, sizeof *notice);
 }
 
-void lp_gossip_declare(struct lp_gossip *gossip, const struct lp_notice *verdict)
+void lp_gossip_report_failure(struct lp_gossip *gossip, const struct lp_notice *failure)
 {
-    spread(gossip, VERDICT, verdict);
+    spread(gossip, FAILURE, failure);
 }
 
 void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *error)
@@ -88,12 +88,31 @@ void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd)
         return;
     }
     struct lp_neighbour *neighbour = &gossip->neighbours[gossip->neighbour_count++];
-    *neighbour = (struct lp_neighbour){.fd = fd, .rank = rank, .answer.suspect = nobody};
-    for (enum kind kind = VERDICT; kind <= LOSS; kind++) {
+    *neighbour = (struct lp_neighbour){.fd = fd, .rank = rank, .status.suspect = nobody};
+    for (enum kind kind = FAILURE; kind <= LOSS; kind++) {
         const struct lp_notice *known = known_notice(gossip, kind);
-        if (known->error.code != LPCOLL_SUCCESS)
-            tell(neighbour, kind, known, sizeof *known);
+        if (lp_notice_is_set(known))
+            send_message(neighbour, kind, known, sizeof *known);
     }
+}
+
+int lp_gossip_missing_neighbour(const struct lp_gossip *gossip, int excused)
+{
+    int size = gossip->size;
+    int missing = LP_NO_RANK;
+    bool counted[LP_MAX_NEIGHBOURS] = {false}; /* two ranks may be linked both ways */
+    for (int link = 0; link < 2 * lp_gossip_degree(size); link++) {
+        int distance = 1 << link / 2;
+        int peer = (gossip->rank + (link % 2 ? size - distance : distance)) % size;
+        int i = 0;
+        while (i < gossip->neighbour_count && (counted[i] || gossip->neighbours[i].rank != peer))
+            i++;
+        if (i < gossip->neighbour_count)
+            counted[i] = true;
+        else if (peer != excused)
+            missing = peer;
+    }
+    return missing;
 }
 
 void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call)
@@ -104,15 +123,15 @@ void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call)
              next_call);
     spread(gossip, DEPARTURE, &departure);
     for (int i = 0; i < gossip->neighbour_count; i++) {
-        tell(&gossip->neighbours[i], GOODBYE, NULL, 0);
+        send_message(&gossip->neighbours[i], LEAVE, NULL, 0);
         lp_fd_close(&gossip->neighbours[i].fd);
     }
 }
 
-static bool has_said_goodbye(const struct lp_gossip *gossip, int rank)
+static bool has_left(const struct lp_gossip *gossip, int rank)
 {
     for (int i = 0; i < gossip->neighbour_count; i++) {
-        if (gossip->neighbours[i].rank == rank && gossip->neighbours[i].leaving)
+        if (gossip->neighbours[i].rank == rank && gossip->neighbours[i].left)
             return true;
     }
     return false;
@@ -121,7 +140,7 @@ static bool has_said_goodbye(const struct lp_gossip *gossip, int rank)
 bool lp_gossip_is_alone(const struct lp_gossip *gossip)
 {
     for (int rank = 0; rank < gossip->size; rank++) {
-        if (rank != gossip->rank && !has_said_goodbye(gossip, rank))
+        if (rank != gossip->rank && !has_left(gossip, rank))
             return false;
     }
     return true;
@@ -137,7 +156,7 @@ void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signat
 }
 
 /* NULL if this rank has not made that call yet, or made it long ago. */
-static const struct lp_signature *recall(const struct lp_gossip *gossip, uint64_t call)
+static const struct lp_signature *find_signature(const struct lp_gossip *gossip, uint64_t call)
 {
     const struct lp_signature *signature = &gossip->history[call % LP_CALLS_REMEMBERED];
     return signature->call == call ? signature : NULL;
@@ -145,26 +164,25 @@ static const struct lp_signature *recall(const struct lp_gossip *gossip, uint64_
 
 static void compare(struct lp_gossip *gossip, int rank, const struct lp_signature *theirs)
 {
-    const struct lp_signature *mine = recall(gossip, theirs->call);
+    const struct lp_signature *mine = find_signature(gossip, theirs->call);
     if (!mine || mine->hash == theirs->hash)
         return;
-    struct lp_notice verdict = {.error = {.code = LPCOLL_ERROR_MISMATCH, .rank = rank},
+    struct lp_notice failure = {.error = {.code = LPCOLL_ERROR_MISMATCH, .rank = rank},
                                 .from_call = theirs->call,
                                 .blamed_hash = theirs->hash,
                                 .other_rank = gossip->rank};
-    lp_signature_contrast(rank, theirs, gossip->rank, mine, verdict.error.message,
-                          sizeof verdict.error.message);
-    lp_gossip_declare(gossip, &verdict);
+    lp_signature_contrast(rank, theirs, gossip->rank, mine, failure.error.message,
+                          sizeof failure.error.message);
+    lp_gossip_report_failure(gossip, &failure);
 }
 
-struct lp_error lp_gossip_verdict(const struct lp_gossip *gossip)
+struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_notice *notice)
 {
-    const struct lp_notice *verdict = &gossip->verdict;
-    struct lp_error error = verdict->error;
-    const struct lp_signature *mine = recall(gossip, verdict->from_call);
-    bool is_blamed = error.rank == gossip->rank || (mine && mine->hash == verdict->blamed_hash);
+    struct lp_error error = notice->error;
+    const struct lp_signature *mine = find_signature(gossip, notice->from_call);
+    bool is_blamed = error.rank == gossip->rank || (mine && mine->hash == notice->blamed_hash);
     if (error.code == LPCOLL_ERROR_MISMATCH && is_blamed)
-        error.rank = verdict->other_rank;
+        error.rank = notice->other_rank;
     return error;
 }
 
@@ -175,21 +193,21 @@ static struct lp_suspect suspect_through(const struct lp_gossip *gossip,
 {
     if (neighbour->fd >= 0 && neighbour->unanswered >= SILENT_AFTER_ROUNDS)
         return (struct lp_suspect){.rank = neighbour->rank, .silent = true};
-    if (neighbour->fd < 0 || neighbour->asked_in != gossip->call)
+    if (neighbour->fd < 0 || neighbour->pinged_in != gossip->call)
         return nobody;
 
     /* A neighbour that is itself waiting for someone is not to blame. */
-    struct lp_suspect theirs = neighbour->answer.suspect;
+    struct lp_suspect theirs = neighbour->status.suspect;
     if (theirs.rank != LP_NO_RANK && theirs.rank != gossip->rank && theirs.hops < MAX_HOPS) {
         theirs.hops++;
         return theirs;
     }
-    if (neighbour->unanswered == 0 && neighbour->answer.signature.call < gossip->call)
+    if (neighbour->unanswered == 0 && neighbour->status.signature.call < gossip->call)
         return (struct lp_suspect){.rank = neighbour->rank};
     return nobody;
 }
 
-void lp_gossip_ask(struct lp_gossip *gossip)
+void lp_gossip_ping(struct lp_gossip *gossip)
 {
     gossip->suspect = nobody;
     for (int i = 0; i < gossip->neighbour_count; i++) {
@@ -201,36 +219,36 @@ void lp_gossip_ask(struct lp_gossip *gossip)
     for (int i = 0; i < gossip->neighbour_count; i++) {
         struct lp_neighbour *neighbour = &gossip->neighbours[i];
         if (neighbour->unanswered++ == 0) {
-            neighbour->asked_in = gossip->call;
-            tell_status(gossip, neighbour, QUESTION);
+            neighbour->pinged_in = gossip->call;
+            send_status(gossip, neighbour, PING);
         }
     }
 }
 
-/* ---- Listening ---- */
+/* ---- Receiving ---- */
 
 static bool is_rank(const struct lp_gossip *gossip, int rank)
 {
     return rank >= LP_NO_RANK && rank < gossip->size;
 }
 
-static bool hear_status(struct lp_gossip *gossip, struct lp_neighbour *neighbour, enum kind kind,
-                        struct lp_status *status)
+static bool handle_status(struct lp_gossip *gossip, struct lp_neighbour *neighbour, enum kind kind,
+                          struct lp_status *status)
 {
     if (!is_rank(gossip, status->suspect.rank))
         return false;
     lp_signature_terminate(&status->signature);
     compare(gossip, neighbour->rank, &status->signature);
-    if (kind == QUESTION) {
-        tell_status(gossip, neighbour, ANSWER);
+    if (kind == PING) {
+        send_status(gossip, neighbour, ACK);
     } else {
-        neighbour->answer = *status;
+        neighbour->status = *status;
         neighbour->unanswered = 0;
     }
     return true;
 }
 
-static bool hear_notice(struct lp_gossip *gossip, enum kind kind, struct lp_notice *notice)
+static bool handle_notice(struct lp_gossip *gossip, enum kind kind, struct lp_notice *notice)
 {
     struct lp_error *error = &notice->error;
     if (error->code < LPCOLL_ERROR_MISMATCH || error->code > LPCOLL_ERROR_TIMEOUT ||
@@ -242,29 +260,30 @@ static bool hear_notice(struct lp_gossip *gossip, enum kind kind, struct lp_noti
 }
 
 /* False if the message is malformed. */
-static bool hear(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
+static bool handle_message(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
 {
     struct lp_gossip_message *message = &neighbour->incoming;
     switch (message->kind) {
-    case QUESTION:
-    case ANSWER:
-        return hear_status(gossip, neighbour, message->kind, &message->status);
-    case VERDICT:
+    case PING:
+    case ACK:
+        return handle_status(gossip, neighbour, message->kind, &message->status);
+    case FAILURE:
     case DEPARTURE:
     case LOSS:
-        return hear_notice(gossip, message->kind, &message->notice);
-    case GOODBYE:
-        neighbour->leaving = true;
+        return handle_notice(gossip, message->kind, &message->notice);
+    case LEAVE:
+        neighbour->left = true;
         return true;
     default:
         return false;
     }
 }
 
-static void lose(struct lp_gossip *gossip, struct lp_neighbour *neighbour, const char *how)
+static void drop_neighbour(struct lp_gossip *gossip, struct lp_neighbour *neighbour,
+                           const char *how)
 {
     lp_fd_close(&neighbour->fd);
-    if (neighbour->leaving)
+    if (neighbour->left)
         return;
     lp_fail(LPCOLL_ERROR_PEER, neighbour->rank,
             "lost rank %d: it died, or exited without closing its communicator (%s)",
@@ -280,14 +299,14 @@ void lp_gossip_read(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
         if (got < 0 && errno == EAGAIN)
             return;
         if (got <= 0) {
-            lose(gossip, neighbour, got ? strerror(errno) : "its connection closed");
+            drop_neighbour(gossip, neighbour, got ? strerror(errno) : "its connection closed");
             return;
         }
         neighbour->incoming_bytes += (size_t)got;
         if (neighbour->incoming_bytes == sizeof neighbour->incoming) {
             neighbour->incoming_bytes = 0;
-            if (!hear(gossip, neighbour))
-                lose(gossip, neighbour, "it sent a malformed message");
+            if (!handle_message(gossip, neighbour))
+                drop_neighbour(gossip, neighbour, "it sent a malformed message");
         }
     }
 }

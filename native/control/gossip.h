@@ -1,8 +1,8 @@
-/* What ranks tell each other over the control links.
+/* The protocol on the control links.
  *
- * Rank r is linked to r +- 1, 2, 4, ..., so news reaches everyone within a few hops, and still
- * does with several ranks gone. Links are silent while all is well. A rank that has waited asks its
- * neighbours which call they are in: if any two ranks differ, some two neighbours do.
+ * Rank r is linked to r +- 1, 2, 4, ..., so a notice reaches everyone within a few hops, and still
+ * does with several ranks gone. Links are silent while all is well. A rank that has waited pings
+ * its neighbours, to learn which call they are in: if any two ranks differ, some two neighbours do.
  *
  * Nothing here blocks or locks; the monitor serializes access. */
 #ifndef LP_CONTROL_GOSSIP_H
@@ -24,11 +24,21 @@ struct lp_notice {
     int32_t other_rank;
 };
 
+static inline bool lp_notice_is_set(const struct lp_notice *notice)
+{
+    return notice->error.code != LPCOLL_SUCCESS;
+}
+
+static inline bool lp_notice_ends_call(const struct lp_notice *notice, uint64_t call)
+{
+    return lp_notice_is_set(notice) && notice->from_call <= call;
+}
+
 /* The rank that seems to hold everyone up. */
 struct lp_suspect {
     int32_t rank;   /* or LP_NO_RANK */
     uint8_t silent; /* it does not answer; otherwise it has not made the call */
-    uint8_t hops;   /* how far the word has come; this also lets stale word die out */
+    uint8_t hops;   /* how far the suspicion has come; the limit on it ends a stale one */
 };
 
 struct lp_status {
@@ -47,10 +57,10 @@ struct lp_gossip_message {
 struct lp_neighbour {
     int fd; /* -1 once closed */
     int rank;
-    bool leaving;      /* it has said goodbye, so the end of the link is no loss */
-    int unanswered;    /* rounds of asking since the open question was sent */
-    uint64_t asked_in; /* the call in which that was */
-    struct lp_status answer;
+    bool left;               /* in good order, so the end of the link is no loss */
+    int unanswered;          /* rounds since the open ping was sent */
+    uint64_t pinged_in;      /* the call in which that was */
+    struct lp_status status; /* from its latest ack */
     struct lp_gossip_message incoming;
     size_t incoming_bytes;
 };
@@ -66,9 +76,9 @@ struct lp_gossip {
     struct lp_suspect suspect;
 
     /* Of each of these two, the one that ends the earliest call. */
-    struct lp_notice verdict;
+    struct lp_notice failure;
     struct lp_notice departure; /* a rank closed in good order */
-    /* A rank that vanished. That is no verdict yet: it may have finished its last call and exited
+    /* A rank that vanished. That is no failure yet: it may have finished its last call and exited
      * without closing, with its frames still on their way. */
     struct lp_notice loss;
 };
@@ -80,22 +90,25 @@ void lp_gossip_init(struct lp_gossip *gossip, int rank, int size);
 void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd);
 void lp_gossip_read(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
 
+/* A rank other than `excused` whose control link is not up yet, or LP_NO_RANK. */
+int lp_gossip_missing_neighbour(const struct lp_gossip *gossip, int excused);
+
 void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature);
 
-/* One round of asking; updates the suspect from the answers so far. */
-void lp_gossip_ask(struct lp_gossip *gossip);
+/* One round of pings; updates the suspect from the acks so far. */
+void lp_gossip_ping(struct lp_gossip *gossip);
 
-/* These spread the news, unless it is no news. */
-void lp_gossip_declare(struct lp_gossip *gossip, const struct lp_notice *verdict);
+/* These spread a notice, unless one that ends as early a call is known. */
+void lp_gossip_report_failure(struct lp_gossip *gossip, const struct lp_notice *failure);
 void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *error);
 
-/* The verdict as this rank should raise it. */
-struct lp_error lp_gossip_verdict(const struct lp_gossip *gossip);
+/* The notice's error as this rank should raise it. */
+struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_notice *notice);
 
-/* Whether every other rank has said goodbye to this one; in a large job, only neighbours do. */
+/* Whether every other rank is known to have left; in a large job, only neighbours are. */
 bool lp_gossip_is_alone(const struct lp_gossip *gossip);
 
-/* Says that this rank will not make `next_call`, and closes the links. */
+/* Announces that this rank will not make `next_call`, and closes the links. */
 void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call);
 
 #endif

@@ -6,18 +6,14 @@
 
 #include "base/fd.h"
 #include "base/thread.h"
+#include "control/sockets.h"
 
 /* How long a call may stand still after a rank has vanished, in case that rank's frames are still
  * arriving. */
 static const double loss_grace = 1.0;
 
-/* How long word of a death may take to arrive, and how often to look for it. */
-enum { NEWS_MILLISECONDS = 300, NEWS_STEP_MILLISECONDS = 10 };
-
-struct connection {
-    int fd;
-    bool dialled;
-};
+/* How long the notice of a death may take to arrive, and how often to look for it. */
+enum { NOTICE_MILLISECONDS = 300, NOTICE_STEP_MILLISECONDS = 10 };
 
 struct lp_monitor {
     const struct lp_peers *peers;
@@ -25,23 +21,23 @@ struct lp_monitor {
     bool has_thread;
     int thread_doorbell;
     int doorbells[LP_PAYLOAD_CHANNELS];
-    atomic_bool alarmed;         /* there is bad news, so checks must take the lock */
+    atomic_bool has_notice;      /* so checks must take the lock */
     _Atomic uint64_t unfinished; /* the first call that this rank has not finished */
 
     pthread_mutex_t lock; /* guards the rest */
     bool stopping;
     struct lp_connector *connector;
     struct lp_gossip gossip;
-    struct connection (*connections)[LP_PAYLOAD_CHANNELS]; /* by peer */
-    struct lp_roll_entry *roll;                            /* by peer */
+    struct lp_sockets sockets;
+    struct lp_membership membership;
     struct lp_error failure;
 };
 
 /* ---- Failure; these need the lock ---- */
 
-static void sound_alarm(struct lp_monitor *monitor)
+static void wake_waiters(struct lp_monitor *monitor)
 {
-    atomic_store(&monitor->alarmed, true);
+    atomic_store(&monitor->has_notice, true);
     for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++)
         lp_doorbell_ring(monitor->doorbells[channel]);
 }
@@ -65,41 +61,45 @@ static void fail_with(struct lp_monitor *monitor, const struct lp_error *error)
         return;
     monitor->failure = *error;
     struct lp_notice notice = notice_of(monitor, error);
-    lp_gossip_declare(&monitor->gossip, &notice);
-    sound_alarm(monitor);
+    lp_gossip_report_failure(&monitor->gossip, &notice);
+    wake_waiters(monitor);
 }
 
-static bool ends_call(const struct lp_notice *notice, uint64_t call)
+/* The notice that ends the current call, or a send or receive; NULL if it may go on. */
+static const struct lp_notice *find_fatal_notice(const struct lp_gossip *gossip, bool stalled,
+                                                 bool for_p2p)
 {
-    return notice->error.code != LPCOLL_SUCCESS && notice->from_call <= call;
+    if (lp_notice_ends_call(&gossip->failure, gossip->call))
+        return &gossip->failure;
+    /* A message belongs to no call, so once it has stalled, a later call's failure ends it too. */
+    if (for_p2p && stalled && lp_notice_is_set(&gossip->failure))
+        return &gossip->failure;
+    if (stalled && lp_notice_is_set(&gossip->loss))
+        return &gossip->loss;
+    if (lp_notice_ends_call(&gossip->departure, gossip->call))
+        return &gossip->departure;
+    return NULL;
 }
 
-static lpcoll_result judge(struct lp_monitor *monitor, double stalled_for, bool for_p2p)
+static lpcoll_result check_notices(struct lp_monitor *monitor, double stalled_for, bool for_p2p)
 {
-    const struct lp_gossip *gossip = &monitor->gossip;
-    bool stuck = stalled_for >= loss_grace;
-    if (ends_call(&gossip->verdict, for_p2p && stuck ? UINT64_MAX : gossip->call)) {
-        struct lp_error verdict = lp_gossip_verdict(gossip);
-        fail_with(monitor, &verdict);
-    } else if (gossip->loss.error.code != LPCOLL_SUCCESS && stuck) {
-        fail_with(monitor, &gossip->loss.error);
-    } else if (ends_call(&gossip->departure, gossip->call)) {
-        fail_with(monitor, &gossip->departure.error);
+    const struct lp_notice *notice =
+        find_fatal_notice(&monitor->gossip, stalled_for >= loss_grace, for_p2p);
+    if (notice) {
+        struct lp_error error = lp_gossip_error(&monitor->gossip, notice);
+        fail_with(monitor, &error);
     }
     return monitor->failure.code ? lp_error_raise(&monitor->failure) : LPCOLL_SUCCESS;
 }
 
 /* ---- The thread ---- */
 
-/* Only the higher rank dials, so that a pair never has two connections. Needs the lock. */
-static lpcoll_result dial(struct lp_monitor *monitor, int peer, enum lp_channel channel)
+static void dial_back(struct lp_monitor *monitor, int peer)
 {
-    struct connection *connection = &monitor->connections[peer][channel];
-    if (connection->dialled || connection->fd >= 0)
-        return LPCOLL_SUCCESS;
-    connection->dialled = true;
-    return lp_connector_dial(monitor->connector, peer,
-                             peer < monitor->gossip.rank ? channel : LP_CALL_BACK_CHANNEL);
+    lpcoll_result result =
+        lp_sockets_dial(&monitor->sockets, monitor->connector, peer, LP_P2P_CHANNEL);
+    if (result != LPCOLL_SUCCESS)
+        fail_with(monitor, lp_error_last());
 }
 
 static void on_connected(void *context, int peer, enum lp_channel channel, int fd, bool dialled)
@@ -108,17 +108,16 @@ static void on_connected(void *context, int peer, enum lp_channel channel, int f
     if (channel == LP_CONTROL_CHANNEL) {
         lp_gossip_add_neighbour(&monitor->gossip, peer, fd);
         lp_doorbell_ring(monitor->doorbells[LP_DATA_CHANNEL]);
-    } else if (channel == LP_ROLL_CALL_CHANNEL) {
-        lp_roll_entry_connect(&monitor->roll[peer], fd, dialled);
-    } else if ((int)channel < LP_PAYLOAD_CHANNELS && monitor->connections[peer][channel].fd < 0) {
-        monitor->connections[peer][channel].fd = fd;
-        lp_doorbell_ring(monitor->doorbells[channel]);
-    } else {
+    } else if (channel == LP_MEMBERSHIP_CHANNEL) {
+        lp_membership_add_socket(&monitor->membership, peer, fd, dialled);
+    } else if (channel == LP_DIAL_BACK_CHANNEL) {
         lp_fd_close(&fd);
+        if (!dialled)
+            dial_back(monitor, peer);
+    } else {
+        lp_sockets_add(&monitor->sockets, peer, channel, fd);
+        lp_doorbell_ring(monitor->doorbells[channel]);
     }
-    if (channel == LP_CALL_BACK_CHANNEL && !dialled &&
-        dial(monitor, peer, LP_P2P_CHANNEL) != LPCOLL_SUCCESS)
-        fail_with(monitor, lp_error_last());
 }
 
 static void on_connection_failed(void *context)
@@ -129,28 +128,27 @@ static void on_connection_failed(void *context)
         fail_with(monitor, error);
         return;
     }
-    monitor->roll[error->rank].unreachable = true;
-    /* A peer may connect, send and leave while it is still being asked to call back. */
-    const struct connection *data = &monitor->connections[error->rank][LP_DATA_CHANNEL];
-    if (monitor->connections[error->rank][LP_P2P_CHANNEL].fd < 0 || (data->dialled && data->fd < 0))
+    monitor->membership.members[error->rank].unreachable = true;
+    if (lp_sockets_need_peer(&monitor->sockets, error->rank))
         lp_gossip_report_loss(&monitor->gossip, error);
 }
 
 static void *serve(void *argument)
 {
-    enum { DOORBELL, SWITCHBOARD, NEIGHBOURS };
+    enum { DOORBELL, CONNECTOR, NEIGHBOURS };
     struct lp_monitor *monitor = argument;
     struct lp_gossip *gossip = &monitor->gossip;
     struct pollfd events[NEIGHBOURS + LP_MAX_NEIGHBOURS] = {
         [DOORBELL] = {monitor->thread_doorbell, POLLIN, 0},
-        [SWITCHBOARD] = {lp_connector_fd(monitor->connector), POLLIN, 0},
+        [CONNECTOR] = {lp_connector_fd(monitor->connector), POLLIN, 0},
     };
 
     pthread_mutex_lock(&monitor->lock);
     while (!monitor->stopping) {
         int milliseconds = lp_connector_advance(monitor->connector);
-        if (gossip->verdict.error.code || gossip->loss.error.code || gossip->departure.error.code)
-            sound_alarm(monitor);
+        if (lp_notice_is_set(&gossip->failure) || lp_notice_is_set(&gossip->loss) ||
+            lp_notice_is_set(&gossip->departure))
+            wake_waiters(monitor);
         int neighbours = gossip->neighbour_count;
         for (int i = 0; i < neighbours; i++)
             events[NEIGHBOURS + i] = (struct pollfd){gossip->neighbours[i].fd, POLLIN, 0};
@@ -175,7 +173,7 @@ static lpcoll_result start_thread(struct lp_monitor *monitor)
     const struct lp_peers *peers = monitor->peers;
     struct lp_connector_handler handler = {on_connected, on_connection_failed, monitor};
     LP_TRY(lp_connector_create(peers, handler, &monitor->connector));
-    /* Dialling round the circle means that someone notices any rank that died before it called. */
+    /* Dialling round the circle means that someone notices any rank that died before it dialled. */
     for (int level = 0; level < lp_gossip_degree(peers->size); level++)
         LP_TRY(lp_connector_dial(monitor->connector, (peers->rank + (1 << level)) % peers->size,
                                  LP_CONTROL_CHANNEL));
@@ -184,36 +182,29 @@ static lpcoll_result start_thread(struct lp_monitor *monitor)
     return LPCOLL_SUCCESS;
 }
 
+static lpcoll_result open_doorbells(struct lp_monitor *monitor)
+{
+    monitor->thread_doorbell = lp_doorbell_open();
+    bool all_open = monitor->thread_doorbell >= 0;
+    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
+        monitor->doorbells[channel] = lp_doorbell_open();
+        all_open &= monitor->doorbells[channel] >= 0;
+    }
+    return all_open ? LPCOLL_SUCCESS : lp_fail_errno("cannot make an eventfd");
+}
+
 lpcoll_result lp_monitor_start(const struct lp_peers *peers, struct lp_monitor **monitor)
 {
-    struct lp_monitor *made = lp_allocate(1, sizeof *made);
-    if (!made)
+    struct lp_monitor *created = *monitor = lp_allocate(1, sizeof *created);
+    if (!created)
         return LPCOLL_ERROR_SYSTEM;
-    made->connections = lp_allocate((size_t)peers->size, sizeof *made->connections);
-    made->roll = lp_allocate((size_t)peers->size, sizeof *made->roll);
-    if (!made->connections || !made->roll) {
-        free(made->connections);
-        free(made->roll);
-        free(made);
-        return LPCOLL_ERROR_SYSTEM;
-    }
-    made->peers = peers;
-    pthread_mutex_init(&made->lock, NULL);
-    lp_gossip_init(&made->gossip, peers->rank, peers->size);
-    made->thread_doorbell = lp_doorbell_open();
-    bool has_doorbells = made->thread_doorbell >= 0;
-    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
-        made->doorbells[channel] = lp_doorbell_open();
-        has_doorbells &= made->doorbells[channel] >= 0;
-        for (int peer = 0; peer < peers->size; peer++)
-            made->connections[peer][channel].fd = -1;
-    }
-    for (int peer = 0; peer < peers->size; peer++)
-        lp_roll_entry_init(&made->roll[peer]);
-    *monitor = made;
-    if (!has_doorbells)
-        return lp_fail_errno("cannot make an eventfd");
-    return peers->size > 1 ? start_thread(made) : LPCOLL_SUCCESS;
+    created->peers = peers;
+    pthread_mutex_init(&created->lock, NULL);
+    lp_gossip_init(&created->gossip, peers->rank, peers->size);
+    LP_TRY(open_doorbells(created));
+    LP_TRY(lp_sockets_init(&created->sockets, peers->rank, peers->size));
+    LP_TRY(lp_membership_init(&created->membership, peers->rank, peers->size));
+    return peers->size > 1 ? start_thread(created) : LPCOLL_SUCCESS;
 }
 
 void lp_monitor_stop(struct lp_monitor *monitor)
@@ -228,13 +219,10 @@ void lp_monitor_stop(struct lp_monitor *monitor)
 
     pthread_mutex_lock(&monitor->lock);
     lp_gossip_leave(&monitor->gossip, atomic_load(&monitor->unfinished));
-    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
-        for (int peer = 0; peer < monitor->gossip.size; peer++)
-            lp_fd_close(&monitor->connections[peer][channel].fd);
+    lp_sockets_close(&monitor->sockets);
+    lp_membership_close(&monitor->membership);
+    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++)
         lp_fd_close(&monitor->doorbells[channel]);
-    }
-    for (int peer = 0; peer < monitor->gossip.size; peer++)
-        lp_roll_entry_close(&monitor->roll[peer]);
     lp_connector_destroy(monitor->connector);
     monitor->connector = NULL;
     lp_fd_close(&monitor->thread_doorbell);
@@ -246,8 +234,8 @@ void lp_monitor_destroy(struct lp_monitor *monitor)
     if (!monitor)
         return;
     pthread_mutex_destroy(&monitor->lock);
-    free(monitor->connections);
-    free(monitor->roll);
+    free(monitor->sockets.to);
+    free(monitor->membership.members);
     free(monitor);
 }
 
@@ -260,22 +248,8 @@ int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channe
 
 int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused)
 {
-    const struct lp_gossip *gossip = &monitor->gossip;
-    int size = gossip->size;
-    int missing = LP_NO_RANK;
-    bool counted[LP_MAX_NEIGHBOURS] = {false}; /* two ranks may be linked both ways */
     pthread_mutex_lock(&monitor->lock);
-    for (int link = 0; link < 2 * lp_gossip_degree(size); link++) {
-        int distance = 1 << link / 2;
-        int peer = (gossip->rank + (link % 2 ? size - distance : distance)) % size;
-        int i = 0;
-        while (i < gossip->neighbour_count && (counted[i] || gossip->neighbours[i].rank != peer))
-            i++;
-        if (i < gossip->neighbour_count)
-            counted[i] = true;
-        else if (peer != excused)
-            missing = peer;
-    }
+    int missing = lp_gossip_missing_neighbour(&monitor->gossip, excused);
     pthread_mutex_unlock(&monitor->lock);
     return missing;
 }
@@ -283,7 +257,7 @@ int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused)
 lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_channel channel)
 {
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = dial(monitor, peer, channel);
+    lpcoll_result result = lp_sockets_dial(&monitor->sockets, monitor->connector, peer, channel);
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
     return result;
@@ -292,22 +266,17 @@ lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_chan
 int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel)
 {
     pthread_mutex_lock(&monitor->lock);
-    int fd = monitor->connections[peer][channel].fd;
+    int fd = monitor->sockets.to[peer][channel].fd;
     pthread_mutex_unlock(&monitor->lock);
     return fd;
 }
 
-/* ---- The roll call ---- */
+/* ---- Membership ---- */
 
-lpcoll_result lp_monitor_call_roll(struct lp_monitor *monitor)
+lpcoll_result lp_monitor_probe_members(struct lp_monitor *monitor)
 {
-    lpcoll_result result = LPCOLL_SUCCESS;
     pthread_mutex_lock(&monitor->lock);
-    for (int peer = 0; peer < monitor->gossip.size && result == LPCOLL_SUCCESS; peer++) {
-        monitor->roll[peer].unreachable = false;
-        if (peer != monitor->gossip.rank)
-            result = lp_connector_dial(monitor->connector, peer, LP_ROLL_CALL_CHANNEL);
-    }
+    lpcoll_result result = lp_membership_probe(&monitor->membership, monitor->connector);
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
     return result;
@@ -316,18 +285,15 @@ lpcoll_result lp_monitor_call_roll(struct lp_monitor *monitor)
 enum lp_presence lp_monitor_presence(struct lp_monitor *monitor, int peer)
 {
     pthread_mutex_lock(&monitor->lock);
-    enum lp_presence presence = lp_roll_entry_presence(&monitor->roll[peer]);
+    enum lp_presence presence = lp_membership_presence(&monitor->membership, peer);
     pthread_mutex_unlock(&monitor->lock);
     return presence;
 }
 
-int lp_monitor_take_roll_socket(struct lp_monitor *monitor, int peer)
+int lp_monitor_take_member_socket(struct lp_monitor *monitor, int peer)
 {
     pthread_mutex_lock(&monitor->lock);
-    struct lp_roll_entry *entry = &monitor->roll[peer];
-    int *place = peer < monitor->gossip.rank ? &entry->dialled : &entry->accepted;
-    int fd = *place;
-    *place = -1;
+    int fd = lp_membership_take_socket(&monitor->membership, peer);
     pthread_mutex_unlock(&monitor->lock);
     return fd;
 }
@@ -339,7 +305,7 @@ lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signa
     pthread_mutex_lock(&monitor->lock);
     if (monitor->failure.code == LPCOLL_SUCCESS)
         lp_gossip_enter(&monitor->gossip, signature);
-    lpcoll_result result = judge(monitor, 0, false);
+    lpcoll_result result = check_notices(monitor, 0, false);
     pthread_mutex_unlock(&monitor->lock);
     return result;
 }
@@ -356,10 +322,10 @@ uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor)
 
 static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool for_p2p)
 {
-    if (!atomic_load_explicit(&monitor->alarmed, memory_order_relaxed))
+    if (!atomic_load_explicit(&monitor->has_notice, memory_order_relaxed))
         return LPCOLL_SUCCESS;
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = judge(monitor, stalled_for, for_p2p);
+    lpcoll_result result = check_notices(monitor, stalled_for, for_p2p);
     pthread_mutex_unlock(&monitor->lock);
     return result;
 }
@@ -377,12 +343,12 @@ lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_fo
 lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor)
 {
     lpcoll_result result = LPCOLL_SUCCESS;
-    for (int waited = 0; result == LPCOLL_SUCCESS && waited < NEWS_MILLISECONDS;
-         waited += NEWS_STEP_MILLISECONDS) {
-        poll(NULL, 0, waited ? NEWS_STEP_MILLISECONDS : 0);
+    for (int waited = 0; result == LPCOLL_SUCCESS && waited < NOTICE_MILLISECONDS;
+         waited += NOTICE_STEP_MILLISECONDS) {
+        poll(NULL, 0, waited ? NOTICE_STEP_MILLISECONDS : 0);
         pthread_mutex_lock(&monitor->lock);
-        if (monitor->failure.code || monitor->gossip.loss.error.code)
-            result = judge(monitor, loss_grace, true);
+        if (monitor->failure.code || lp_notice_is_set(&monitor->gossip.loss))
+            result = check_notices(monitor, loss_grace, true);
         pthread_mutex_unlock(&monitor->lock);
     }
     return result;
@@ -399,7 +365,7 @@ bool lp_monitor_is_alone(struct lp_monitor *monitor)
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);
-    lp_gossip_ask(&monitor->gossip);
+    lp_gossip_ping(&monitor->gossip);
     struct lp_suspect suspect = monitor->gossip.suspect;
     pthread_mutex_unlock(&monitor->lock);
     return suspect;

@@ -9,14 +9,15 @@
 
 struct lp_monitor;
 
-/* Starts connecting the control links. The peers must outlive lp_monitor_stop. */
+/* Starts connecting the control links. The peers must outlive lp_monitor_stop. Unless *monitor is
+ * NULL, stop and destroy it even after a failure. */
 lpcoll_result lp_monitor_start(const struct lp_peers *peers, struct lp_monitor **monitor);
 
 /* Tells the other ranks that this one has left, and closes every socket. */
 void lp_monitor_stop(struct lp_monitor *monitor);
 void lp_monitor_destroy(struct lp_monitor *monitor);
 
-/* Rung on a new connection and on bad news. The thread that serves the channel clears it. */
+/* Rung on a new connection and on a notice. The thread that serves the channel clears it. */
 int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channel);
 
 /* ---- Connections ---- */
@@ -25,19 +26,17 @@ int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channe
 int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused);
 
 /* Has the pair connect on a payload channel, unless it is doing so already. The higher rank of a
- * pair asks for its data channel; either may ask for its mail channel. */
+ * pair asks for its data channel; either may ask for its p2p channel. */
 lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
 /* That connection, or -1 while there is none. It stays the monitor's. */
 int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
-/* ---- The roll call: see election.h ---- */
+/* ---- Membership, as in membership.h ---- */
 
-lpcoll_result lp_monitor_call_roll(struct lp_monitor *monitor);
+lpcoll_result lp_monitor_probe_members(struct lp_monitor *monitor);
 enum lp_presence lp_monitor_presence(struct lp_monitor *monitor, int peer);
-
-/* Hands over the connection that the higher rank of the pair dialled. */
-int lp_monitor_take_roll_socket(struct lp_monitor *monitor, int peer);
+int lp_monitor_take_member_socket(struct lp_monitor *monitor, int peer);
 
 /* ---- Calls ---- */
 
@@ -53,14 +52,14 @@ lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 /* The same for sends and receives, which go on after a third rank has left in good order. */
 lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_for);
 
-/* For trouble with a peer that would also follow from a death: waits a moment for word of one, and
- * fails with that. It fails at once if the communicator has. */
+/* For trouble with a peer that would also follow from a death: waits a moment for the notice of
+ * one, and fails with that. It fails at once if the communicator has. */
 lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor);
 
 /* Whether it is known that every other rank has left in good order. */
 bool lp_monitor_is_alone(struct lp_monitor *monitor);
 
-/* Compares calls with the neighbours; returns who, by their earlier answers, is holding up. */
+/* Pings the neighbours to compare calls; returns who, by their earlier acks, is holding up. */
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor);
 
 /* Ends the communicator on every rank with this thread's latest error, unless it has ended already.
