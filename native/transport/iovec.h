@@ -31,12 +31,12 @@ static inline void lp_iovec_add(struct lp_iovec *iovec, void *place, const void 
 /* Completes the frame from `start` on; all of it, for NULL. */
 static inline void lp_iovec_gather(const struct lp_iovec *iovec, const void *start)
 {
-    for (const struct lp_iovec_part *gap = iovec->at; gap < iovec->at + iovec->count; gap++) {
-        size_t skipped = start && (const char *)start > gap->place
-                             ? (size_t)((const char *)start - gap->place)
+    for (const struct lp_iovec_part *part = iovec->at; part < iovec->at + iovec->count; part++) {
+        size_t skipped = start && (const char *)start > part->place
+                             ? (size_t)((const char *)start - part->place)
                              : 0;
-        if (skipped < gap->bytes)
-            memcpy(gap->place + skipped, gap->source + skipped, gap->bytes - skipped);
+        if (skipped < part->bytes)
+            memcpy(part->place + skipped, part->source + skipped, part->bytes - skipped);
     }
 }
 

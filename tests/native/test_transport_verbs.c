@@ -116,7 +116,7 @@ static void write_faultily(struct rank *self, struct lp_verbs_link *link)
     hear(self, 0, &offer, sizeof offer);
     memcpy(&theirs, offer.bytes, sizeof theirs);
     CHECK_OK(lp_verbs_queue_pair_connect(link->card, &link->pair, &theirs.endpoint));
-    struct lp_verbs_offer mine = {link->pair.endpoint, theirs.landing};
+    struct lp_verbs_offer mine = {link->pair.endpoint, theirs.memory};
     memcpy(offer.bytes, &mine, sizeof mine);
     tell(self, 0, &offer, sizeof offer);
     meet_all(self);
@@ -129,8 +129,8 @@ static void write_faultily(struct rank *self, struct lp_verbs_link *link)
         .num_sge = 1,
         .opcode = LP_IBV_WR_RDMA_WRITE_WITH_IMM,
         .imm_data = htonl(fault.immediate),
-        .remote_addr = theirs.landing.slots + (uint64_t)fault.offset,
-        .rkey = theirs.landing.key,
+        .remote_addr = theirs.memory.slots + (uint64_t)fault.offset,
+        .rkey = theirs.memory.key,
     };
     CHECK(link->card->context->post_send(link->pair.handle, &work, &refused) == 0, "refused");
     meet_all(self);

@@ -19,18 +19,18 @@ enum {
 /* Streaming must win clearly, because it also makes the reader go to memory. */
 static const double clear_win = 0.7;
 
-__attribute__((target("avx"))) static void stream(struct lp_iovec_part gap)
+__attribute__((target("avx"))) static void stream(struct lp_iovec_part part)
 {
-    size_t done = LP_MIN(-(uintptr_t)gap.place % LINE_BYTES, gap.bytes);
-    memcpy(gap.place, gap.source, done);
-    for (; done + LINE_BYTES <= gap.bytes; done += LINE_BYTES) {
-        const __m256i *source = (const void *)(gap.source + done);
-        __m256i *line = (void *)(gap.place + done);
+    size_t done = LP_MIN(-(uintptr_t)part.place % LINE_BYTES, part.bytes);
+    memcpy(part.place, part.source, done);
+    for (; done + LINE_BYTES <= part.bytes; done += LINE_BYTES) {
+        const __m256i *source = (const void *)(part.source + done);
+        __m256i *line = (void *)(part.place + done);
         __m256i halves[] = {_mm256_loadu_si256(source), _mm256_loadu_si256(source + 1)};
         _mm256_stream_si256(line, halves[0]);
         _mm256_stream_si256(line + 1, halves[1]);
     }
-    memcpy(gap.place + done, gap.source + done, gap.bytes - done);
+    memcpy(part.place + done, part.source + done, part.bytes - done);
 }
 
 /* A copy that was preempted must not count for much. */

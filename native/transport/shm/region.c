@@ -43,7 +43,7 @@ static lpcoll_result fail_unshared(int32_t pid, const char *why)
 }
 
 /* Returns a descriptor, or -1 with the error recorded. In another PID namespace the path may lead
- * to a stranger's file, so this looks before it opens. */
+ * to another process's file, so this looks before it opens. */
 static int open_file(int32_t pid, const struct lp_shm_file *file)
 {
     char path[48];
@@ -60,42 +60,42 @@ static int open_file(int32_t pid, const struct lp_shm_file *file)
     return fd;
 }
 
-static lpcoll_result map_memory(struct lp_shm_region *segment)
+static lpcoll_result map_memory(struct lp_shm_region *region)
 {
-    size_t bytes = segment->bytes + TOKEN_BYTES;
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->memory_fd, 0);
+    size_t bytes = region->bytes + TOKEN_BYTES;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, region->memory_fd, 0);
     if (memory == MAP_FAILED)
         return lp_fail_errno("cannot map %zu bytes of shared memory (see ulimit -v)", bytes);
-    segment->memory = memory;
+    region->memory = memory;
     if (madvise(memory, bytes, MADV_DONTFORK) != 0)
         return lp_fail_errno("cannot keep shared memory from forked children");
     return LPCOLL_SUCCESS;
 }
 
-static void *token_of(const struct lp_shm_region *segment)
+static void *token_of(const struct lp_shm_region *region)
 {
-    return (char *)segment->memory + segment->bytes;
+    return (char *)region->memory + region->bytes;
 }
 
-static lpcoll_result create_memory(struct lp_shm_region *segment, struct lp_shm_file *file)
+static lpcoll_result create_memory(struct lp_shm_region *region, struct lp_shm_file *file)
 {
     int fd = lp_fd_adopt(memfd_create("lpcoll", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0)
         return lp_fail_errno("cannot create shared memory");
-    segment->memory_fd = fd;
+    region->memory_fd = fd;
     /* Allocated now and sealed, the memory cannot raise SIGBUS later. */
     do
-        errno = posix_fallocate(fd, 0, (off_t)(segment->bytes + TOKEN_BYTES));
+        errno = posix_fallocate(fd, 0, (off_t)(region->bytes + TOKEN_BYTES));
     while (errno == EINTR);
     if (errno != 0)
         return lp_fail_errno("cannot allocate %zu bytes of shared memory (see the job's memory "
                              "limit and ulimit -f)",
-                             segment->bytes);
+                             region->bytes);
     if (fchmod(fd, S_IRUSR | S_IWUSR) != 0 ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
         return lp_fail_errno("cannot protect shared memory");
     LP_TRY(identify(fd, file));
-    return map_memory(segment);
+    return map_memory(region);
 }
 
 /* Reopens a pipe as one descriptor for both ends, by the route that peers will take. */
@@ -113,79 +113,79 @@ static int create_doorbell(int32_t pid)
     return doorbell;
 }
 
-static lpcoll_result create(struct lp_shm_region *segment, struct lp_shm_address *address)
+static lpcoll_result create(struct lp_shm_region *region, struct lp_shm_address *address)
 {
     LP_TRY(find_own_pid(&address->pid));
-    LP_TRY(create_memory(segment, &address->memory));
-    segment->doorbell = create_doorbell(address->pid);
-    if (segment->doorbell < 0)
+    LP_TRY(create_memory(region, &address->memory));
+    region->doorbell = create_doorbell(address->pid);
+    if (region->doorbell < 0)
         return LPCOLL_ERROR_SYSTEM;
-    LP_TRY(identify(segment->doorbell, &address->doorbell));
+    LP_TRY(identify(region->doorbell, &address->doorbell));
     if (getrandom(&address->token, TOKEN_BYTES, 0) != TOKEN_BYTES)
         return lp_fail_errno("cannot get random bytes");
-    memcpy(token_of(segment), &address->token, TOKEN_BYTES);
+    memcpy(token_of(region), &address->token, TOKEN_BYTES);
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result attach(struct lp_shm_region *segment, const struct lp_shm_address *address)
+static lpcoll_result attach(struct lp_shm_region *region, const struct lp_shm_address *address)
 {
-    segment->memory_fd = open_file(address->pid, &address->memory);
-    if (segment->memory_fd < 0)
+    region->memory_fd = open_file(address->pid, &address->memory);
+    if (region->memory_fd < 0)
         return LPCOLL_ERROR_SYSTEM;
-    if (lseek(segment->memory_fd, 0, SEEK_END) != (off_t)(segment->bytes + TOKEN_BYTES))
-        return fail_unshared(address->pid, "its segment has another size");
-    LP_TRY(map_memory(segment));
-    lp_fd_close(&segment->memory_fd);
-    if (memcmp(token_of(segment), &address->token, TOKEN_BYTES) != 0)
-        return fail_unshared(address->pid, "its segment belongs to another job");
-    segment->doorbell = open_file(address->pid, &address->doorbell);
-    return segment->doorbell < 0 ? LPCOLL_ERROR_SYSTEM : LPCOLL_SUCCESS;
+    if (lseek(region->memory_fd, 0, SEEK_END) != (off_t)(region->bytes + TOKEN_BYTES))
+        return fail_unshared(address->pid, "its region has another size");
+    LP_TRY(map_memory(region));
+    lp_fd_close(&region->memory_fd);
+    if (memcmp(token_of(region), &address->token, TOKEN_BYTES) != 0)
+        return fail_unshared(address->pid, "its region belongs to another job");
+    region->doorbell = open_file(address->pid, &address->doorbell);
+    return region->doorbell < 0 ? LPCOLL_ERROR_SYSTEM : LPCOLL_SUCCESS;
 }
 
-static void dispose(struct lp_shm_region *segment)
+static void dispose(struct lp_shm_region *region)
 {
-    if (segment->memory)
-        munmap(segment->memory, segment->bytes + TOKEN_BYTES);
-    lp_fd_close(&segment->memory_fd);
-    lp_fd_close(&segment->doorbell);
-    *segment = (struct lp_shm_region){0};
+    if (region->memory)
+        munmap(region->memory, region->bytes + TOKEN_BYTES);
+    lp_fd_close(&region->memory_fd);
+    lp_fd_close(&region->doorbell);
+    *region = (struct lp_shm_region){0};
 }
 
-lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *segment,
+lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *region,
                                    struct lp_shm_address *address)
 {
-    *segment = (struct lp_shm_region){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
-    lpcoll_result result = create(segment, address);
+    *region = (struct lp_shm_region){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
+    lpcoll_result result = create(region, address);
     if (result != LPCOLL_SUCCESS)
-        dispose(segment);
+        dispose(region);
     return result;
 }
 
 lpcoll_result lp_shm_region_attach(size_t bytes, const struct lp_shm_address *address,
-                                   struct lp_shm_region *segment)
+                                   struct lp_shm_region *region)
 {
-    *segment = (struct lp_shm_region){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
-    lpcoll_result result = attach(segment, address);
+    *region = (struct lp_shm_region){.bytes = bytes, .memory_fd = -1, .doorbell = -1};
+    lpcoll_result result = attach(region, address);
     if (result != LPCOLL_SUCCESS)
-        dispose(segment);
+        dispose(region);
     return result;
 }
 
-void lp_shm_region_close(struct lp_shm_region *segment)
+void lp_shm_region_close(struct lp_shm_region *region)
 {
-    if (segment->memory)
-        dispose(segment);
+    if (region->memory)
+        dispose(region);
 }
 
-void lp_shm_region_ring(const struct lp_shm_region *segment)
+void lp_shm_region_ring(const struct lp_shm_region *region)
 {
-    ssize_t written = write(segment->doorbell, "", 1);
+    ssize_t written = write(region->doorbell, "", 1);
     (void)written; /* only a full pipe refuses, and that is readable already */
 }
 
-void lp_shm_region_clear(const struct lp_shm_region *segment)
+void lp_shm_region_clear(const struct lp_shm_region *region)
 {
     char rings[256];
-    while (read(segment->doorbell, rings, sizeof rings) == sizeof rings)
+    while (read(region->doorbell, rings, sizeof rings) == sizeof rings)
         continue;
 }

@@ -2,7 +2,7 @@
  *
  * The memory is a memfd and the doorbell a pipe. Neither has a name in any file system, so nothing
  * outlives the ranks, however they end. Peers open both through /proc/PID/fd, which the kernel
- * allows only to the same user and which needs no listener that a stranger could reach. */
+ * allows only to the same user and which needs no listener that an outsider could reach. */
 #ifndef LP_TRANSPORT_SHM_REGION_H
 #define LP_TRANSPORT_SHM_REGION_H
 
@@ -30,13 +30,13 @@ struct lp_shm_region {
     int doorbell;  /* readable from a ring until the next clear */
 };
 
-lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *segment,
+lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *region,
                                    struct lp_shm_address *address);
 lpcoll_result lp_shm_region_attach(size_t bytes, const struct lp_shm_address *address,
-                                   struct lp_shm_region *segment);
-void lp_shm_region_close(struct lp_shm_region *segment);
+                                   struct lp_shm_region *region);
+void lp_shm_region_close(struct lp_shm_region *region);
 
-void lp_shm_region_ring(const struct lp_shm_region *segment);
-void lp_shm_region_clear(const struct lp_shm_region *segment);
+void lp_shm_region_ring(const struct lp_shm_region *region);
+void lp_shm_region_clear(const struct lp_shm_region *region);
 
 #endif

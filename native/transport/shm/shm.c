@@ -1,6 +1,6 @@
 /* Frames between the ranks of one host.
  *
- * A rank writes frames into its own segment and peers read them there. The segment holds a pool
+ * A rank writes frames into its own region and peers read them there. The region holds a pool
  * that serves all peers, then one channel for each. A channel is a queue of cells; a small frame
  * sits in its cell, and the cell of a larger one points into the pool.
  *
@@ -50,11 +50,11 @@ _Static_assert(64 * (sizeof(struct layout) + 65 * sizeof(struct channel)) <= 640
 _Static_assert(sizeof(struct lp_shm_address) <= LP_OFFER_BYTES, "an address fits in an offer");
 
 /* Another rank on this host. */
-struct neighbour {
+struct peer {
     int rank;
-    struct lp_shm_region segment;
-    struct channel *out; /* in this rank's segment */
-    struct channel *in;  /* in the neighbour's; NULL until connected */
+    struct lp_shm_region region;
+    struct channel *out; /* in this rank's region */
+    struct channel *in;  /* in the peer's; NULL until connected */
     uint64_t sent;
     uint64_t reclaimed; /* sent frames known to be released */
     uint64_t received;
@@ -67,9 +67,9 @@ struct shm {
     unsigned fork_generation;
     int local_rank;
     int local_size;
-    struct neighbour *neighbours;    /* by place on the host */
-    struct neighbour **neighbour_of; /* by rank; NULL for other hosts */
-    struct lp_shm_region segment;
+    struct peer *peers;    /* by place on the host */
+    struct peer **peer_of; /* by rank; NULL for other hosts */
+    struct lp_shm_region region;
     struct lp_shm_address address;
     struct lp_pages pages;
     uint32_t acquired_offset;
@@ -81,12 +81,12 @@ static struct shm *shm_of(struct lp_transport *self)
     return (struct shm *)self;
 }
 
-static struct layout *layout_of(const struct lp_shm_region *segment)
+static struct layout *layout_of(const struct lp_shm_region *region)
 {
-    return segment->memory;
+    return region->memory;
 }
 
-static size_t segment_bytes(int local_size)
+static size_t region_bytes(int local_size)
 {
     return sizeof(struct layout) + (size_t)local_size * sizeof(struct channel);
 }
@@ -99,23 +99,23 @@ static void shm_close(struct lp_transport *self)
     /* A forked child has neither the mappings nor the descriptors. */
     if (shm->fork_generation == lp_fork_generation()) {
         for (int i = 0; i < shm->local_size; i++)
-            lp_shm_region_close(&shm->neighbours[i].segment);
-        lp_shm_region_close(&shm->segment);
+            lp_shm_region_close(&shm->peers[i].region);
+        lp_shm_region_close(&shm->region);
     }
-    free(shm->neighbours);
-    free(shm->neighbour_of);
+    free(shm->peers);
+    free(shm->peer_of);
     free(shm);
 }
 
-static lpcoll_result find_neighbours(struct shm *shm, const struct lp_transport_config *config)
+static lpcoll_result find_peers(struct shm *shm, const struct lp_transport_config *config)
 {
     int host = config->host_of[config->rank];
     size_t count = 0;
     for (int rank = 0; rank < config->size; rank++)
         count += config->host_of[rank] == host;
-    shm->neighbours = lp_allocate(count, sizeof(struct neighbour));
-    shm->neighbour_of = lp_allocate((size_t)config->size, sizeof(struct neighbour *));
-    if (!shm->neighbours || !shm->neighbour_of)
+    shm->peers = lp_allocate(count, sizeof(struct peer));
+    shm->peer_of = lp_allocate((size_t)config->size, sizeof(struct peer *));
+    if (!shm->peers || !shm->peer_of)
         return LPCOLL_ERROR_SYSTEM;
 
     for (int rank = 0; rank < config->size; rank++) {
@@ -123,8 +123,8 @@ static lpcoll_result find_neighbours(struct shm *shm, const struct lp_transport_
             continue;
         if (rank == config->rank)
             shm->local_rank = shm->local_size;
-        shm->neighbour_of[rank] = &shm->neighbours[shm->local_size++];
-        shm->neighbour_of[rank]->rank = rank;
+        shm->peer_of[rank] = &shm->peers[shm->local_size++];
+        shm->peer_of[rank]->rank = rank;
     }
     return LPCOLL_SUCCESS;
 }
@@ -137,9 +137,9 @@ static lpcoll_result shm_open_transport(const struct lp_transport_config *config
         return LPCOLL_ERROR_SYSTEM;
     shm->base.ops = &lp_transport_shm;
     shm->fork_generation = lp_fork_generation();
-    lpcoll_result result = find_neighbours(shm, config);
+    lpcoll_result result = find_peers(shm, config);
     if (result == LPCOLL_SUCCESS && shm->local_size > 1)
-        result = lp_shm_region_create(segment_bytes(shm->local_size), &shm->segment, &shm->address);
+        result = lp_shm_region_create(region_bytes(shm->local_size), &shm->region, &shm->address);
     if (result == LPCOLL_SUCCESS)
         *self = &shm->base;
     else
@@ -147,103 +147,103 @@ static lpcoll_result shm_open_transport(const struct lp_transport_config *config
     return result;
 }
 
-static lpcoll_result shm_offer(struct lp_transport *self, int peer,
+static lpcoll_result shm_offer(struct lp_transport *self, int rank,
                                const struct lp_pair_socket *socket, struct lp_offer *mine)
 {
     (void)socket;
     struct shm *shm = shm_of(self);
-    if (!shm->neighbour_of[peer])
+    if (!shm->peer_of[rank])
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "the ranks are on different hosts");
     memcpy(mine->bytes, &shm->address, sizeof shm->address);
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_connect(struct lp_transport *self, int peer, const struct lp_offer *theirs)
+static lpcoll_result shm_connect(struct lp_transport *self, int rank, const struct lp_offer *theirs)
 {
     struct shm *shm = shm_of(self);
-    struct neighbour *neighbour = shm->neighbour_of[peer];
+    struct peer *peer = shm->peer_of[rank];
     struct lp_shm_address address;
     memcpy(&address, theirs->bytes, sizeof address);
-    LP_TRY(lp_shm_region_attach(shm->segment.bytes, &address, &neighbour->segment));
-    neighbour->out = &layout_of(&shm->segment)->channels[neighbour - shm->neighbours];
-    neighbour->in = &layout_of(&neighbour->segment)->channels[shm->local_rank];
+    LP_TRY(lp_shm_region_attach(shm->region.bytes, &address, &peer->region));
+    peer->out = &layout_of(&shm->region)->channels[peer - shm->peers];
+    peer->in = &layout_of(&peer->region)->channels[shm->local_rank];
     return LPCOLL_SUCCESS;
 }
 
-static void reclaim_up_to(struct shm *shm, struct neighbour *neighbour, uint64_t frames)
+static void reclaim_up_to(struct shm *shm, struct peer *peer, uint64_t frames)
 {
-    for (; neighbour->reclaimed < frames; neighbour->reclaimed++)
-        lp_pages_free(&shm->pages, neighbour->extents[neighbour->reclaimed % CELLS]);
+    for (; peer->reclaimed < frames; peer->reclaimed++)
+        lp_pages_free(&shm->pages, peer->extents[peer->reclaimed % CELLS]);
 }
 
-static void shm_withdraw(struct lp_transport *self, int peer)
+static void shm_withdraw(struct lp_transport *self, int rank)
 {
-    struct neighbour *neighbour = shm_of(self)->neighbour_of[peer];
-    reclaim_up_to(shm_of(self), neighbour, neighbour->sent);
-    lp_shm_region_close(&neighbour->segment);
-    neighbour->in = NULL;
+    struct peer *peer = shm_of(self)->peer_of[rank];
+    reclaim_up_to(shm_of(self), peer, peer->sent);
+    lp_shm_region_close(&peer->region);
+    peer->in = NULL;
 }
 
 /* ---- Frames ---- */
 
-static void wake(const struct neighbour *neighbour, atomic_bool *sleeps)
+static void wake(const struct peer *peer, atomic_bool *sleeps)
 {
     if (atomic_load(sleeps) && atomic_exchange(sleeps, false))
-        lp_shm_region_ring(&neighbour->segment);
+        lp_shm_region_ring(&peer->region);
 }
 
-static void reclaim(struct shm *shm, struct neighbour *neighbour)
+static void reclaim(struct shm *shm, struct peer *peer)
 {
-    if (neighbour->reclaimed == neighbour->sent)
+    if (peer->reclaimed == peer->sent)
         return;
-    uint64_t released = atomic_load(&neighbour->out->released);
-    reclaim_up_to(shm, neighbour, LP_MIN(released, neighbour->sent));
+    uint64_t released = atomic_load(&peer->out->released);
+    reclaim_up_to(shm, peer, LP_MIN(released, peer->sent));
 }
 
-static bool is_full(const struct neighbour *neighbour)
+static bool is_full(const struct peer *peer)
 {
-    return neighbour->sent - neighbour->reclaimed == CELLS;
+    return peer->sent - peer->reclaimed == CELLS;
 }
 
-static int find_pool_space(struct shm *shm, struct neighbour *receiver, size_t bytes)
+static int find_pool_space(struct shm *shm, struct peer *receiver, size_t bytes)
 {
     reclaim(shm, receiver);
     int offset = lp_pages_find(&shm->pages, bytes);
     if (offset != LP_NO_ROOM)
         return offset;
     for (int i = 0; i < shm->local_size; i++)
-        reclaim(shm, &shm->neighbours[i]);
+        reclaim(shm, &shm->peers[i]);
     return lp_pages_find(&shm->pages, bytes);
 }
 
-static lpcoll_result shm_acquire(struct lp_transport *self, int peer, size_t capacity, void **frame)
+static lpcoll_result shm_acquire(struct lp_transport *self, int rank, size_t capacity, void **frame)
 {
     struct shm *shm = shm_of(self);
-    struct neighbour *neighbour = shm->neighbour_of[peer];
-    if (is_full(neighbour))
-        reclaim(shm, neighbour);
-    if (is_full(neighbour))
+    struct peer *peer = shm->peer_of[rank];
+    if (is_full(peer))
+        reclaim(shm, peer);
+    if (is_full(peer))
         return LPCOLL_PENDING;
 
     if (capacity <= CELL_FRAME_BYTES) {
         shm->acquired_offset = IN_CELL;
-        *frame = neighbour->out->cells[neighbour->sent % CELLS].frame;
+        *frame = peer->out->cells[peer->sent % CELLS].frame;
         return LPCOLL_SUCCESS;
     }
-    int offset = find_pool_space(shm, neighbour, capacity);
+    int offset = find_pool_space(shm, peer, capacity);
     if (offset == LP_NO_ROOM)
         return LPCOLL_PENDING;
     shm->acquired_offset = (uint32_t)offset;
-    *frame = layout_of(&shm->segment)->pool + offset;
+    *frame = layout_of(&shm->region)->pool + offset;
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_commit(struct lp_transport *self, int peer, size_t bytes)
+static lpcoll_result shm_commit(struct lp_transport *self, int rank, size_t bytes)
 {
     struct shm *shm = shm_of(self);
-    struct neighbour *neighbour = shm->neighbour_of[peer];
-    struct cell *cell = &neighbour->out->cells[neighbour->sent % CELLS];
-    struct lp_extent *extent = &neighbour->extents[neighbour->sent % CELLS];
+    struct peer *peer = shm->peer_of[rank];
+    struct cell *cell = &peer->out->cells[peer->sent % CELLS];
+    struct lp_extent *extent = &peer->extents[peer->sent % CELLS];
     *extent = (struct lp_extent){0};
     if (shm->acquired_offset != IN_CELL) {
         *extent = (struct lp_extent){shm->acquired_offset, (uint32_t)bytes};
@@ -251,24 +251,24 @@ static lpcoll_result shm_commit(struct lp_transport *self, int peer, size_t byte
     }
     atomic_store_explicit(&cell->offset, shm->acquired_offset, memory_order_relaxed);
     atomic_store_explicit(&cell->bytes, (uint32_t)bytes, memory_order_relaxed);
-    atomic_store(&cell->number, ++neighbour->sent);
-    wake(neighbour, &neighbour->out->receiver_sleeps);
+    atomic_store(&cell->number, ++peer->sent);
+    wake(peer, &peer->out->receiver_sleeps);
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_commit_iovec(struct lp_transport *self, int peer, size_t bytes,
+static lpcoll_result shm_commit_iovec(struct lp_transport *self, int rank, size_t bytes,
                                       const struct lp_iovec *iovec)
 {
-    lp_copier_fill(&shm_of(self)->neighbour_of[peer]->copier, iovec);
-    return shm_commit(self, peer, bytes);
+    lp_copier_fill(&shm_of(self)->peer_of[rank]->copier, iovec);
+    return shm_commit(self, rank, bytes);
 }
 
-static lpcoll_result shm_receive(struct lp_transport *self, int peer, const void **frame,
+static lpcoll_result shm_receive(struct lp_transport *self, int rank, const void **frame,
                                  size_t *bytes)
 {
-    struct neighbour *neighbour = shm_of(self)->neighbour_of[peer];
-    struct cell *cell = &neighbour->in->cells[neighbour->received % CELLS];
-    if (atomic_load(&cell->number) != neighbour->received + 1)
+    struct peer *peer = shm_of(self)->peer_of[rank];
+    struct cell *cell = &peer->in->cells[peer->received % CELLS];
+    if (atomic_load(&cell->number) != peer->received + 1)
         return LPCOLL_PENDING;
 
     size_t offset = atomic_load_explicit(&cell->offset, memory_order_relaxed);
@@ -276,19 +276,19 @@ static lpcoll_result shm_receive(struct lp_transport *self, int peer, const void
     bool fits = offset == IN_CELL ? length <= CELL_FRAME_BYTES
                                   : offset % LP_PAGE_BYTES == 0 && offset + length <= LP_POOL_BYTES;
     if (!fits || length == 0 || length > LP_FRAME_MAX_BYTES)
-        return lp_fail(LPCOLL_ERROR_PEER, peer,
-                       "rank %d put an impossible frame in shared memory: %zu bytes at %zu", peer,
+        return lp_fail(LPCOLL_ERROR_PEER, rank,
+                       "rank %d put an impossible frame in shared memory: %zu bytes at %zu", rank,
                        length, offset);
-    *frame = offset == IN_CELL ? cell->frame : layout_of(&neighbour->segment)->pool + offset;
+    *frame = offset == IN_CELL ? cell->frame : layout_of(&peer->region)->pool + offset;
     *bytes = length;
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_release(struct lp_transport *self, int peer)
+static lpcoll_result shm_release(struct lp_transport *self, int rank)
 {
-    struct neighbour *neighbour = shm_of(self)->neighbour_of[peer];
-    atomic_store(&neighbour->in->released, ++neighbour->received);
-    wake(neighbour, &neighbour->in->sender_sleeps);
+    struct peer *peer = shm_of(self)->peer_of[rank];
+    atomic_store(&peer->in->released, ++peer->received);
+    wake(peer, &peer->in->sender_sleeps);
     return LPCOLL_SUCCESS;
 }
 
@@ -301,35 +301,35 @@ static lpcoll_result shm_progress(struct lp_transport *self)
 
 /* ---- Sleep ---- */
 
-/* Asks for a ring from each neighbour whose release acquire() could be waiting for. */
+/* Asks for a ring from each peer whose release acquire() could be waiting for. */
 static bool await_releases(struct shm *shm)
 {
     bool pool_is_tight = lp_pages_find(&shm->pages, LP_FRAME_MAX_BYTES) == LP_NO_ROOM;
     bool any = false;
     for (int i = 0; i < shm->local_size; i++) {
-        struct neighbour *neighbour = &shm->neighbours[i];
-        if (is_full(neighbour) || (pool_is_tight && neighbour->reclaimed < neighbour->sent)) {
-            atomic_store(&neighbour->out->sender_sleeps, true);
+        struct peer *peer = &shm->peers[i];
+        if (is_full(peer) || (pool_is_tight && peer->reclaimed < peer->sent)) {
+            atomic_store(&peer->out->sender_sleeps, true);
             any = true;
         }
     }
     return any;
 }
 
-static lpcoll_result shm_arm(struct lp_transport *self, int peer, struct pollfd *event)
+static lpcoll_result shm_arm(struct lp_transport *self, int rank, struct pollfd *event)
 {
     struct shm *shm = shm_of(self);
     *event = (struct pollfd){.fd = -1};
-    if (peer != LP_SENDING)
-        atomic_store(&shm->neighbour_of[peer]->in->receiver_sleeps, true);
+    if (rank != LP_SENDING)
+        atomic_store(&shm->peer_of[rank]->in->receiver_sleeps, true);
     else if (!await_releases(shm))
         return LPCOLL_SUCCESS;
     shm->armed = true;
-    *event = (struct pollfd){.fd = shm->segment.doorbell, .events = POLLIN};
+    *event = (struct pollfd){.fd = shm->region.doorbell, .events = POLLIN};
     return LPCOLL_SUCCESS;
 }
 
-/* Reads first, so that a flag that is down already stays in the neighbour's cache. */
+/* Reads first, so that a flag that is down already stays in the peer's cache. */
 static void lower(atomic_bool *flag)
 {
     if (atomic_load_explicit(flag, memory_order_relaxed))
@@ -343,24 +343,24 @@ static void shm_disarm(struct lp_transport *self)
         return;
     shm->armed = false;
     for (int i = 0; i < shm->local_size; i++) {
-        struct neighbour *neighbour = &shm->neighbours[i];
-        if (neighbour->in) {
-            lower(&neighbour->in->receiver_sleeps);
-            lower(&neighbour->out->sender_sleeps);
+        struct peer *peer = &shm->peers[i];
+        if (peer->in) {
+            lower(&peer->in->receiver_sleeps);
+            lower(&peer->out->sender_sleeps);
         }
     }
-    lp_shm_region_clear(&shm->segment);
+    lp_shm_region_clear(&shm->region);
 }
 
 static void shm_describe(FILE *report)
 {
-    struct lp_shm_region segment;
+    struct lp_shm_region region;
     struct lp_shm_address address;
-    if (lp_shm_region_create(segment_bytes(2), &segment, &address) != LPCOLL_SUCCESS) {
+    if (lp_shm_region_create(region_bytes(2), &region, &address) != LPCOLL_SUCCESS) {
         fprintf(report, "unavailable: %s\n", lpcoll_last_error());
         return;
     }
-    lp_shm_region_close(&segment);
+    lp_shm_region_close(&region);
     fprintf(report,
             "available: %d KiB a rank, and %zu KiB for each rank on its host; not in /dev/shm\n",
             LP_POOL_BYTES / 1024, sizeof(struct channel) / 1024);

@@ -148,7 +148,7 @@ lpcoll_result lp_verbs_queue_pair_create(struct lp_verbs_card *card,
     static const uint32_t inline_sizes[] = {220, 96, 48, 0};
     *pair = (struct lp_verbs_queue_pair){0};
     for (size_t i = 0; i < LP_LENGTH(inline_sizes) && !pair->handle; i++) {
-        struct lp_ibv_qp_init_attr wishes = {
+        struct lp_ibv_qp_init_attr attributes = {
             .send_cq = card->completions,
             .recv_cq = card->completions,
             .cap.max_send_wr = LP_VERBS_SEND_DEPTH,
@@ -159,8 +159,8 @@ lpcoll_result lp_verbs_queue_pair_create(struct lp_verbs_card *card,
             .qp_type = LP_IBV_QPT_RC,
             .sq_sig_all = true,
         };
-        pair->handle = lp_ibv.create_qp(card->domain, &wishes);
-        pair->inline_bytes = wishes.cap.max_inline_data;
+        pair->handle = lp_ibv.create_qp(card->domain, &attributes);
+        pair->inline_bytes = attributes.cap.max_inline_data;
     }
     if (!pair->handle)
         return fail_to_pin(card, "create a queue pair");

@@ -43,7 +43,7 @@ lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
 /* Chooses among this host's ports, under the environment's overrides. */
 lpcoll_result lp_verbs_choose_here(struct lp_verbs_choice *choice);
 
-/* Fails if the addresses alone show that the two cards cannot talk. */
+/* Fails if the addresses alone show that the two cards cannot reach each other. */
 lpcoll_result lp_verbs_check_route(const struct lp_verbs_address *mine,
                                    const struct lp_verbs_address *theirs);
 

@@ -11,7 +11,7 @@ enum { CREDIT_BATCH = LP_VERBS_CELLS / 2 }; /* fewer credits wait for a message 
 
 /* Each message uses up a receive. A peer can be ahead by one for each cell and slot that it may
  * fill, each request and grant that it may make, and each batch of credits. */
-_Static_assert(LP_VERBS_CELLS + LP_VERBS_SLOTS + LP_VERBS_OUTBOX_FRAMES + LP_VERBS_SLOTS +
+_Static_assert(LP_VERBS_CELLS + LP_VERBS_SLOTS + LP_VERBS_QUEUED_FRAMES + LP_VERBS_SLOTS +
                        LP_VERBS_CELLS / CREDIT_BATCH <=
                    LP_VERBS_RECEIVE_DEPTH,
                "the receive queue never runs dry");
@@ -28,7 +28,7 @@ struct message {
 enum { LENGTH_BITS = 20, COUNT_BITS = 4, COUNT_MASK = (1 << COUNT_BITS) - 1 };
 
 _Static_assert(LP_FRAME_MAX_BYTES < 1 << LENGTH_BITS && (int)LP_VERBS_CELLS <= COUNT_MASK &&
-                   (int)LP_VERBS_OUTBOX_FRAMES <= COUNT_MASK && (int)LP_VERBS_SLOTS <= COUNT_MASK,
+                   (int)LP_VERBS_QUEUED_FRAMES <= COUNT_MASK && (int)LP_VERBS_SLOTS <= COUNT_MASK,
                "a message fits in 32 bits");
 
 static uint32_t pack(struct message message)
@@ -116,7 +116,7 @@ lpcoll_result lp_verbs_link_open(struct lp_verbs_link *link)
 
 static void free_frame(struct lp_verbs_link *link, uint64_t number)
 {
-    struct lp_extent *frame = &link->out.frames[number % LP_VERBS_OUTBOX_FRAMES];
+    struct lp_extent *frame = &link->out.frames[number % LP_VERBS_QUEUED_FRAMES];
     lp_pages_free(link->pool, *frame);
     *frame = (struct lp_extent){0};
 }
@@ -145,22 +145,22 @@ lpcoll_result lp_verbs_link_raise(const struct lp_verbs_link *link)
 void lp_verbs_link_commit(struct lp_verbs_link *link, struct lp_extent frame)
 {
     lp_pages_take(link->pool, frame);
-    link->out.frames[link->out.committed++ % LP_VERBS_OUTBOX_FRAMES] = frame;
+    link->out.frames[link->out.committed++ % LP_VERBS_QUEUED_FRAMES] = frame;
 }
 
 static bool needs_slot(const struct lp_verbs_link *link, uint64_t frame)
 {
-    return link->out.frames[frame % LP_VERBS_OUTBOX_FRAMES].bytes > link->theirs.cell_bytes;
+    return link->out.frames[frame % LP_VERBS_QUEUED_FRAMES].bytes > link->theirs.cell_bytes;
 }
 
 /* Spends a credit or a grant on the next frame; false if there is no frame or nothing to spend. */
 static bool claim_destination(struct lp_verbs_link *link, uint64_t *destination)
 {
-    struct lp_verbs_outbox *out = &link->out;
+    struct lp_verbs_send_state *out = &link->out;
     if (out->posted == out->committed)
         return false;
     if (needs_slot(link, out->posted)) {
-        if (out->grants_used == out->grants_heard)
+        if (out->grants_used == out->grants_received)
             return false;
         uint64_t slot = out->grants[out->grants_used++ % LP_VERBS_SLOTS];
         *destination = link->theirs.slots + slot * LP_FRAME_MAX_BYTES;
@@ -177,7 +177,7 @@ static bool claim_destination(struct lp_verbs_link *link, uint64_t *destination)
  * knows that the request is for the very frame that it awaits. */
 static uint32_t take_requests(struct lp_verbs_link *link)
 {
-    struct lp_verbs_outbox *out = &link->out;
+    struct lp_verbs_send_state *out = &link->out;
     uint64_t first = LP_MAX(out->requested, out->posted);
     out->requested = first;
     while (out->requested < out->committed && needs_slot(link, out->requested))
@@ -185,20 +185,20 @@ static uint32_t take_requests(struct lp_verbs_link *link)
     return (uint32_t)(out->requested - first);
 }
 
-static bool owes_message(const struct lp_verbs_inbox *in)
+static bool owes_message(const struct lp_verbs_receive_state *in)
 {
-    return in->grants_told < in->grants_made ||
+    return in->grants_sent < in->grants_made ||
            in->cells_released - in->cells_returned >= CREDIT_BATCH;
 }
 
 /* False if there was nothing worth a message. */
 static bool send_message(struct lp_verbs_link *link)
 {
-    struct lp_verbs_inbox *in = &link->in;
+    struct lp_verbs_receive_state *in = &link->in;
     struct lp_extent frame = {0};
     uint64_t destination = link->theirs.cells;
     if (claim_destination(link, &destination))
-        frame = link->out.frames[link->out.posted++ % LP_VERBS_OUTBOX_FRAMES];
+        frame = link->out.frames[link->out.posted++ % LP_VERBS_QUEUED_FRAMES];
     uint32_t requests = take_requests(link);
     if (frame.bytes == 0 && requests == 0 && !owes_message(in))
         return false;
@@ -210,8 +210,8 @@ static bool send_message(struct lp_verbs_link *link)
         .grant = LP_VERBS_NO_SLOT,
     };
     in->cells_returned = in->cells_released;
-    if (in->grants_told < in->grants_made)
-        message.grant = in->grants[in->grants_told++ % LP_VERBS_SLOTS];
+    if (in->grants_sent < in->grants_made)
+        message.grant = in->grants[in->grants_sent++ % LP_VERBS_SLOTS];
     if (post_write(link, message, frame.offset, destination) != 0)
         link->failure = "the local card refused a write; see the kernel's log";
     if (is_inline(link, frame.bytes)) /* it has been copied */
@@ -233,23 +233,23 @@ bool lp_verbs_link_transmit(struct lp_verbs_link *link)
 
 static bool is_allowed(const struct lp_verbs_link *link, struct message message)
 {
-    const struct lp_verbs_inbox *in = &link->in;
-    const struct lp_verbs_outbox *out = &link->out;
+    const struct lp_verbs_receive_state *in = &link->in;
+    const struct lp_verbs_send_state *out = &link->out;
     bool frame_has_room =
         message.frame_bytes > link->cell_bytes
-            ? message.frame_bytes <= LP_FRAME_MAX_BYTES && in->grants_filled < in->grants_told
+            ? message.frame_bytes <= LP_FRAME_MAX_BYTES && in->grants_filled < in->grants_sent
             : message.frame_bytes == 0 || in->cells_filled - in->cells_returned < LP_VERBS_CELLS;
-    uint64_t grants_in_hand = out->grants_heard - out->grants_used;
+    uint64_t grants_in_hand = out->grants_received - out->grants_used;
     bool grant_was_requested = message.grant < LP_VERBS_SLOTS && grants_in_hand < LP_VERBS_SLOTS &&
                                out->posted + grants_in_hand < out->requested;
     return frame_has_room && (message.grant == LP_VERBS_NO_SLOT || grant_was_requested) &&
            out->cells_returned + message.credits <= out->cells_written &&
-           in->requests_heard + message.requests - in->grants_told <= LP_VERBS_OUTBOX_FRAMES;
+           in->requests_received + message.requests - in->grants_sent <= LP_VERBS_QUEUED_FRAMES;
 }
 
 static void accept_frame(struct lp_verbs_link *link, uint32_t bytes)
 {
-    struct lp_verbs_inbox *in = &link->in;
+    struct lp_verbs_receive_state *in = &link->in;
     struct lp_verbs_arrival *arrival = &in->frames[in->arrived++ % LP_LENGTH(in->frames)];
     arrival->bytes = bytes;
     if (bytes > link->cell_bytes) {
@@ -269,10 +269,10 @@ static void accept_message(struct lp_verbs_link *link, struct message message)
     }
     if (message.frame_bytes > 0)
         accept_frame(link, message.frame_bytes);
-    link->in.requests_heard += message.requests;
+    link->in.requests_received += message.requests;
     link->out.cells_returned += message.credits;
     if (message.grant != LP_VERBS_NO_SLOT)
-        link->out.grants[link->out.grants_heard++ % LP_VERBS_SLOTS] = (uint8_t)message.grant;
+        link->out.grants[link->out.grants_received++ % LP_VERBS_SLOTS] = (uint8_t)message.grant;
     if (post_receive(link) != 0)
         link->failure = "the local card refused a receive; see the kernel's log";
 }
@@ -304,7 +304,7 @@ void lp_verbs_link_grant(struct lp_verbs_link *link, int slot)
 
 const struct lp_verbs_arrival *lp_verbs_link_peek(const struct lp_verbs_link *link)
 {
-    const struct lp_verbs_inbox *in = &link->in;
+    const struct lp_verbs_receive_state *in = &link->in;
     return in->released < in->arrived ? &in->frames[in->released % LP_LENGTH(in->frames)] : NULL;
 }
 

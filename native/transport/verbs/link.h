@@ -17,12 +17,12 @@
 enum {
     LP_VERBS_CELLS = 8,
     LP_VERBS_SLOTS = 6,
-    LP_VERBS_OUTBOX_FRAMES = 8,
+    LP_VERBS_QUEUED_FRAMES = 8,
     LP_VERBS_NO_SLOT = -1,
 };
 
 /* Where a rank takes one peer's frames: addresses in its own process, and the key to them. */
-struct lp_verbs_landing {
+struct lp_verbs_remote_memory {
     uint64_t slots;
     uint64_t cells;
     uint32_t cell_bytes;
@@ -31,18 +31,18 @@ struct lp_verbs_landing {
 
 struct lp_verbs_offer {
     struct lp_verbs_endpoint endpoint;
-    struct lp_verbs_landing landing;
+    struct lp_verbs_remote_memory memory;
 };
 
 _Static_assert(sizeof(struct lp_verbs_offer) <= LP_OFFER_BYTES, "an offer fits");
 
 /* Counters only grow, and index the arrays modulo their length. */
-struct lp_verbs_outbox {
-    struct lp_extent frames[LP_VERBS_OUTBOX_FRAMES];
+struct lp_verbs_send_state {
+    struct lp_extent frames[LP_VERBS_QUEUED_FRAMES];
     uint64_t committed, posted, completed;
     uint64_t requested; /* frames from `posted` up to here are large, and their slots requested */
     uint8_t grants[LP_VERBS_SLOTS];
-    uint64_t grants_heard, grants_used;
+    uint64_t grants_received, grants_used;
     uint64_t cells_written, cells_returned;
 };
 
@@ -52,12 +52,12 @@ struct lp_verbs_arrival {
     int slot; /* or LP_VERBS_NO_SLOT */
 };
 
-struct lp_verbs_inbox {
+struct lp_verbs_receive_state {
     struct lp_verbs_arrival frames[LP_VERBS_CELLS + LP_VERBS_SLOTS];
     uint64_t arrived, released;
-    uint64_t requests_heard;
+    uint64_t requests_received;
     uint8_t grants[LP_VERBS_SLOTS];
-    uint64_t grants_made, grants_told, grants_filled;
+    uint64_t grants_made, grants_sent, grants_filled;
     uint64_t cells_filled, cells_released, cells_returned;
 };
 
@@ -69,9 +69,9 @@ struct lp_verbs_link {
     struct lp_verbs_queue_pair pair;
     unsigned char *cells;
     uint32_t cell_bytes;
-    struct lp_verbs_landing theirs;
-    struct lp_verbs_outbox out;
-    struct lp_verbs_inbox in;
+    struct lp_verbs_remote_memory theirs;
+    struct lp_verbs_send_state out;
+    struct lp_verbs_receive_state in;
     int sends_in_flight;
     const char *failure; /* the first, in words; frames that arrived before it are still good */
     int failure_status;

@@ -21,8 +21,8 @@ static const double LINGER_SECONDS = 3;
 
 struct peer {
     struct lp_verbs_link link;
-    bool unsettled;         /* progress() cannot succeed because of this link */
-    uint64_t place_in_line; /* for a slot; 0 if it wants none */
+    bool unsettled;  /* progress() cannot succeed because of this link */
+    uint64_t ticket; /* its place in the queue for a slot; 0 if it wants none */
 };
 
 struct verbs {
@@ -41,8 +41,8 @@ struct verbs {
 
     struct peer *slot_holders[LP_VERBS_SLOTS]; /* NULL if free */
     int free_slots;
-    int peers_in_line;
-    uint64_t last_place_in_line;
+    int peers_waiting;
+    uint64_t last_ticket;
     struct peer *awaited;
 
     bool armed;
@@ -62,10 +62,10 @@ static void update_summary(struct verbs *verbs, struct peer *peer, bool unsettle
     peer->unsettled = unsettled;
     verbs->any_failure |= link->failure != NULL;
 
-    bool wants_slot = !link->failure && link->in.grants_made < link->in.requests_heard;
-    if (wants_slot != (peer->place_in_line != 0)) {
-        verbs->peers_in_line += wants_slot ? 1 : -1;
-        peer->place_in_line = wants_slot ? ++verbs->last_place_in_line : 0;
+    bool wants_slot = !link->failure && link->in.grants_made < link->in.requests_received;
+    if (wants_slot != (peer->ticket != 0)) {
+        verbs->peers_waiting += wants_slot ? 1 : -1;
+        peer->ticket = wants_slot ? ++verbs->last_ticket : 0;
     }
 }
 
@@ -83,7 +83,7 @@ static void grant_slot(struct verbs *verbs, struct peer *peer)
     verbs->slot_holders[slot] = peer;
     verbs->free_slots--;
     lp_verbs_link_grant(&peer->link, slot);
-    peer->place_in_line = ++verbs->last_place_in_line;
+    peer->ticket = ++verbs->last_ticket;
     serve(verbs, peer);
 }
 
@@ -93,13 +93,13 @@ static void free_slot(struct verbs *verbs, int slot)
     verbs->free_slots++;
 }
 
-static struct peer *first_in_line(struct verbs *verbs)
+static struct peer *first_waiting(struct verbs *verbs)
 {
-    if (verbs->awaited && verbs->awaited->place_in_line)
+    if (verbs->awaited && verbs->awaited->ticket)
         return verbs->awaited;
     struct peer *first = NULL;
     for (struct peer *peer = verbs->peers; peer < verbs->peers + verbs->size; peer++)
-        if (peer->place_in_line && (!first || peer->place_in_line < first->place_in_line))
+        if (peer->ticket && (!first || peer->ticket < first->ticket))
             first = peer;
     return first;
 }
@@ -107,8 +107,8 @@ static struct peer *first_in_line(struct verbs *verbs)
 /* These slots may hold frames that are not needed for a long time, so the last is kept back. */
 static void grant_spare_slots(struct verbs *verbs)
 {
-    while (verbs->peers_in_line > 0 && verbs->free_slots > 1)
-        grant_slot(verbs, first_in_line(verbs));
+    while (verbs->peers_waiting > 0 && verbs->free_slots > 1)
+        grant_slot(verbs, first_waiting(verbs));
 }
 
 /* Empties the completion queue, so that whatever happens next raises an event. */
@@ -239,10 +239,10 @@ static lpcoll_result verbs_offer(struct lp_transport *self, int rank,
     }
     struct lp_verbs_offer offer = {
         .endpoint = link->pair.endpoint,
-        .landing.slots = (uintptr_t)incoming->memory,
-        .landing.cells = (uintptr_t)link->cells,
-        .landing.cell_bytes = link->cell_bytes,
-        .landing.key = incoming->keys->rkey,
+        .memory.slots = (uintptr_t)incoming->memory,
+        .memory.cells = (uintptr_t)link->cells,
+        .memory.cell_bytes = link->cell_bytes,
+        .memory.key = incoming->keys->rkey,
     };
     memcpy(mine->bytes, &offer, sizeof offer);
     return LPCOLL_SUCCESS;
@@ -256,10 +256,10 @@ static lpcoll_result verbs_connect(struct lp_transport *self, int rank,
     struct lp_verbs_offer offer;
     memcpy(&offer, theirs->bytes, sizeof offer);
     int mtu = offer.endpoint.address.mtu;
-    if (offer.landing.cell_bytes != verbs->cell_bytes || mtu < LP_IBV_MTU_256 ||
+    if (offer.memory.cell_bytes != verbs->cell_bytes || mtu < LP_IBV_MTU_256 ||
         mtu > LP_IBV_MTU_4096)
         return lp_fail(LPCOLL_ERROR_PEER, rank, "rank %d made an impossible verbs offer", rank);
-    link->theirs = offer.landing;
+    link->theirs = offer.memory;
     return lp_verbs_queue_pair_connect(&verbs->card, &link->pair, &offer.endpoint);
 }
 
@@ -274,7 +274,7 @@ static lpcoll_result verbs_acquire(struct lp_transport *self, int rank, size_t c
     if (link->failure)
         return lp_verbs_link_raise(link);
     int offset = lp_pages_find(&verbs->pool, capacity);
-    if (offset == LP_NO_ROOM || link->out.committed - link->out.completed == LP_VERBS_OUTBOX_FRAMES)
+    if (offset == LP_NO_ROOM || link->out.committed - link->out.completed == LP_VERBS_QUEUED_FRAMES)
         return LPCOLL_PENDING;
     verbs->acquired_offset = (uint32_t)offset;
     *frame = verbs->card.outgoing.memory + offset;
@@ -305,8 +305,7 @@ static lpcoll_result verbs_receive(struct lp_transport *self, int rank, const vo
         return LPCOLL_SUCCESS;
     }
     /* Only the awaited frame itself may have the last slot, which it gives back at once. */
-    if (peer->place_in_line && link->in.grants_filled == link->in.grants_made &&
-        verbs->free_slots > 0)
+    if (peer->ticket && link->in.grants_filled == link->in.grants_made && verbs->free_slots > 0)
         grant_slot(verbs, peer);
     return link->failure ? lp_verbs_link_raise(link) : LPCOLL_PENDING;
 }
