@@ -2,20 +2,19 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <strings.h>
 
+#include "base/environment.h"
 #include "base/util.h"
 
 void lp_log_read_environment(lpcoll_options *options)
 {
     static const char *const names[] = {
         [LPCOLL_LOG_WARNING] = "warning", [LPCOLL_LOG_INFO] = "info", [LPCOLL_LOG_DEBUG] = "debug"};
-    const char *name = getenv("LPCOLL_LOG");
-    if (!name || !*name)
+    const char *name = lp_option_or_environment(NULL, "LPCOLL_LOG");
+    if (!name)
         return;
     for (lpcoll_log_level level = 0; level < LP_LENGTH(names); level++) {
-        if (strcasecmp(name, names[level]) == 0) {
+        if (lp_text_is(name, names[level])) {
             options->log_level = LP_MAX(options->log_level, level);
             return;
         }

@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/util.h"
 
@@ -79,14 +80,6 @@ static bool same_host_address(const struct lp_address *a, const struct lp_addres
     return share_prefix(a, b, 8 * address_bytes(a));
 }
 
-/* Parses all of `text` as a number from 0 to `most`; -1 if it is not one. */
-static long parse_number(const char *text, long most)
-{
-    char *end = NULL;
-    long number = strtol(text, &end, 10);
-    return end != text && *end == '\0' && number >= 0 && number <= most ? number : -1;
-}
-
 static bool parse_range(char *text, struct lp_address *range)
 {
     char *slash = strchr(text, '/');
@@ -94,7 +87,7 @@ static bool parse_range(char *text, struct lp_address *range)
         *slash = '\0';
     *range = (struct lp_address){.family = strchr(text, ':') ? AF_INET6 : AF_INET};
     long most = 8 * (long)address_bytes(range);
-    long bits = slash ? parse_number(slash + 1, most) : most;
+    long bits = slash ? lp_parse_number(slash + 1, most) : most;
     range->prefix_bits = (uint8_t)bits;
     return bits >= 0 && inet_pton(range->family, text, range->bytes) == 1;
 }
@@ -102,7 +95,7 @@ static bool parse_range(char *text, struct lp_address *range)
 lpcoll_result lp_address_parse_advertised(const char *text, struct lp_address *address)
 {
     char copy[LP_ADDRESS_TEXT_BYTES];
-    snprintf(copy, sizeof copy, "%s", text);
+    bool fits = lp_text_normalize(text, copy, sizeof copy);
     char *host = copy;
     char *colon = strrchr(copy, ':');
     char *bracket = strchr(copy, ']');
@@ -113,11 +106,11 @@ lpcoll_result lp_address_parse_advertised(const char *text, struct lp_address *a
     } else if (colon != strchr(copy, ':')) {
         colon = NULL; /* a bare IPv6 address */
     }
-    long port = colon ? parse_number(colon + 1, UINT16_MAX) : 0;
+    long port = colon ? lp_parse_number(colon + 1, UINT16_MAX) : 0;
     if (colon)
         *colon = '\0';
 
-    if (port < 0 || strchr(host, '/') || !parse_range(host, address))
+    if (!fits || port < 0 || strchr(host, '/') || !parse_range(host, address))
         return lp_fail_argument("cannot advertise \"%s\"; give an IP address and perhaps a port, "
                                 "as in 203.0.113.7, 203.0.113.7:5000 or [2001:db8::7]:5000",
                                 text);
@@ -184,9 +177,9 @@ const struct lp_address *lp_addresses_find_socket(const struct lp_addresses *add
 /* By the link type, since the name may be anything. */
 static bool is_infiniband(const char *name)
 {
-    const char *stand_in = getenv("LPCOLL_IPOIB_INTERFACE");
-    if (stand_in && *stand_in)
-        return strcmp(name, stand_in) == 0;
+    const char *stand_in = lp_option_or_environment(NULL, "LPCOLL_IPOIB_INTERFACE");
+    if (stand_in)
+        return lp_text_is(stand_in, name);
     struct ifreq request = {0};
     snprintf(request.ifr_name, sizeof request.ifr_name, "%s", name);
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -230,15 +223,16 @@ static bool from_interface(const struct ifaddrs *interface, struct lp_address *a
 /* The position in `selection` of the first item that the address matches. */
 static int selected_position(const char *selection, const struct lp_address *address)
 {
+    static const char separators[] = ", \t\r\n";
     for (int position = 0; *selection; position++) {
-        selection += strspn(selection, ", ");
-        int length = (int)strcspn(selection, ", ");
+        selection += strspn(selection, separators);
+        int length = (int)strcspn(selection, separators);
         char item[LP_ADDRESS_TEXT_BYTES];
         snprintf(item, sizeof item, "%.*s", length, selection);
         selection += length;
 
         struct lp_address range;
-        if (strcmp(item, address->interface_name) == 0 ||
+        if (lp_text_is(item, address->interface_name) ||
             (parse_range(item, &range) && share_prefix(&range, address, range.prefix_bits)))
             return position;
     }

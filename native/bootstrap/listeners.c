@@ -2,7 +2,7 @@
 
 #include <errno.h>
 #include <netinet/in.h>
-#include <stdlib.h>
+#include <string.h>
 
 #include "base/environment.h"
 #include "base/error.h"
@@ -13,11 +13,12 @@ enum { ANY_PORT = 0, ANY_PORT_ATTEMPTS = 32 };
 
 static lpcoll_result parse_ports(const char *text, long *first, long *last)
 {
-    char *end = NULL;
-    *first = *last = strtol(text, &end, 10);
-    if (*end == '-')
-        *last = strtol(end + 1, &end, 10);
-    if (*end != '\0' || *first < 1 || *last < *first || *last > UINT16_MAX)
+    char start[32];
+    snprintf(start, sizeof start, "%.*s", (int)strcspn(text, "-"), text);
+    const char *dash = strchr(text, '-');
+    *first = lp_parse_number(start, UINT16_MAX);
+    *last = lp_parse_number(dash ? dash + 1 : text, UINT16_MAX);
+    if (*first < 1 || *last < *first)
         return lp_fail_argument("bad ports \"%s\"; give one port or a range, such as 50000-50100",
                                 text);
     return LPCOLL_SUCCESS;

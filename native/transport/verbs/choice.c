@@ -1,28 +1,21 @@
 #include "transport/verbs/choice.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "transport/transport.h"
 
 /* ---- Overrides ---- */
 
-static const char *read_text(const char *name)
-{
-    const char *text = getenv(name);
-    return text && *text ? text : NULL;
-}
-
 static lpcoll_result read_number(const char *name, int least, int most, int *value)
 {
-    const char *text = read_text(name);
+    const char *text = lp_option_or_environment(NULL, name);
     if (!text)
         return LPCOLL_SUCCESS;
-    char *end = NULL;
-    long number = strtol(text, &end, 10);
-    if (!isdigit((unsigned char)text[0]) || *end || number < least || number > most)
+    long number = lp_parse_number(text, most);
+    if (number < least)
         return lp_fail_argument("%s must be a whole number from %d to %d, not \"%s\"", name, least,
                                 most, text);
     *value = (int)number;
@@ -32,7 +25,7 @@ static lpcoll_result read_number(const char *name, int least, int most, int *val
 lpcoll_result lp_verbs_overrides_read(struct lp_verbs_overrides *overrides)
 {
     *overrides = (struct lp_verbs_overrides){
-        .device = read_text("LPCOLL_VERBS_DEVICE"),
+        .device = lp_option_or_environment(NULL, "LPCOLL_VERBS_DEVICE"),
         .port = LP_VERBS_ANY,
         .gid_index = LP_VERBS_ANY,
     };
@@ -129,7 +122,7 @@ static const char *find_obstacle(struct candidate candidate,
                                  const struct lp_verbs_overrides *overrides)
 {
     const struct lp_verbs_port *port = candidate.port;
-    if (overrides->device && strcmp(overrides->device, port->device) != 0)
+    if (overrides->device && !lp_text_is(overrides->device, port->device))
         return "is on another device";
     if (overrides->port != LP_VERBS_ANY && overrides->port != port->number)
         return "is another port";
