@@ -60,10 +60,12 @@ library: $(NEED_CMAKE) ## Build liblpcoll, in build/c
 install: library ## Install header, library and pkg-config file [PREFIX=/usr/local] [DESTDIR=]
 	DESTDIR="$(DESTDIR)" cmake --install build/c --prefix "$(PREFIX)"
 
-lint: build $(VENV)/.extra-dev ## Check style, types and compiler warnings
+lint: build $(VENV)/.extra-dev ## Check style, types, layers and compiler warnings
 	ruff check
 	ruff format --check
 	mypy lpcoll _lpcoll_torch
+	lint-imports --no-cache
+	python tools/check_layers.py native
 	shellcheck $(SHELL_SCRIPTS)
 	@clang-format --dry-run --Werror $(C_FILES)
 	$(call cmake_build,build/lint,-DLPCOLL_TESTS=ON -DLPCOLL_WERROR=ON,all)

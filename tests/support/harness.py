@@ -20,6 +20,8 @@ from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).resolve().parents[2]
+
 # A deadline only ends a test that has already failed, so it allows for a very busy machine.
 DEADLINE = 180.0
 
@@ -299,7 +301,7 @@ def run(*argv, env=None, timeout=DEADLINE, cwd=None):
 
 
 # Open MPI 4 and 5, as root and with more ranks than cores. Other MPIs ignore these.
-_PERMISSIONS = Path(__file__).parents[2] / "tools/open-mpi-anywhere.env"
+_PERMISSIONS = ROOT / "tools/open-mpi-anywhere.env"
 OPEN_MPI_ANYWHERE = {
     **dict(line.split("=") for line in _PERMISSIONS.read_text().split()),
     "OMPI_MCA_hwloc_base_binding_policy": "none",
