@@ -1,4 +1,4 @@
-# One container for each host with an InfiniBand or RoCE card. See docs/rdma.md for the commands.
+# One container for each host with an InfiniBand or RoCE card. docs/guides/rdma.md has the commands.
 services:
   node:
     image: lpcoll

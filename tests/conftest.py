@@ -7,7 +7,7 @@ from harness import Lab
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # tests/mpi needs a launcher: test_mpi_suite.py gives it one. The others have make targets.
-collect_ignore = ["mpi", "cuda", "faults"]
+collect_ignore = ["mpi", "cuda", "faults", "docs"]
 
 
 @pytest.fixture
