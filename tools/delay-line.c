@@ -81,10 +81,10 @@ static void await_work(const struct cable *cable, struct pollfd *ends)
 {
     const struct packet *first = STAILQ_FIRST(cable);
     int64_t left = first ? first->due - now() : 0;
-    struct timespec patience = {0};
+    struct timespec timeout = {0};
     if (left > 0)
-        patience = (struct timespec){.tv_sec = left / SECOND, .tv_nsec = left % SECOND};
-    if (ppoll(ends, ENDS, first ? &patience : NULL, NULL) < 0 && errno != EINTR)
+        timeout = (struct timespec){.tv_sec = left / SECOND, .tv_nsec = left % SECOND};
+    if (ppoll(ends, ENDS, first ? &timeout : NULL, NULL) < 0 && errno != EINTR)
         err(EXIT_FAILURE, "cannot wait for packets");
 }
 

@@ -90,6 +90,12 @@ def require_host_names():
         pytest.skip("making a UTS namespace is not permitted")
 
 
+def take_host_name(name):
+    """Give this process a host name of its own, so that lpcoll takes it for another host."""
+    _libc("unshare", _CLONE_NEWUTS)
+    socket.sethostname(name)
+
+
 class Host:
     """A host name and a network stack of its own, with only `lo` up. Made by `Lab.host`."""
 
@@ -196,8 +202,7 @@ def _rank_main(pipe, environment, host, function, arguments):
         if isinstance(host, Host):
             host.enter()
         elif host is not None:
-            _libc("unshare", _CLONE_NEWUTS)
-            socket.sethostname(f"host{host}")
+            take_host_name(f"host{host}")
         pipe.send((function(*arguments), None))
     except BaseException as error:
         trace = traceback.format_exc()
@@ -232,7 +237,7 @@ def _collect(processes, pipes, killed, timeout):
     return results
 
 
-def run_ranks(function, size, *args, env=None, hosts=None, killed=(), timeout=DEADLINE):
+def run_ranks(function, size, *args, env=None, hosts=None, killed=(), timeout=DEADLINE, fork=False):
     """Run `function(store, rank, size, *args)` in `size` processes; return the results by rank.
 
     `function` must be defined at the top level of its module. Each rank imports that module, so
@@ -242,19 +247,21 @@ def run_ranks(function, size, *args, env=None, hosts=None, killed=(), timeout=DE
         env: variables to add, as one dict or as a list of one for each rank.
         hosts: for each rank, a `Host`, or a label: ranks with equal labels share a host name.
         killed: ranks that may die or never return. Nothing waits for them; their result is None.
+        fork: make the ranks copies of this process, with all that it has imported.
     """
     if hosts and not isinstance(hosts[0], Host):
         require_host_names()
     added = env if isinstance(env, list) else [env or {}] * size
+    context = multiprocessing.get_context("fork") if fork else _forkserver
     processes, pipes = [], []
     with tempfile.TemporaryDirectory(prefix="lpcoll-store-") as directory:
         try:
             for rank in range(size):
-                reader, writer = _forkserver.Pipe(duplex=False)
+                reader, writer = context.Pipe(duplex=False)
                 pipes.append(reader)
                 arguments = (DirectoryStore(directory), rank, size, *args)
                 where = ({**os.environ, **added[rank]}, hosts[rank] if hosts else None)
-                process = _forkserver.Process(
+                process = context.Process(
                     target=_rank_main, args=(writer, *where, function, arguments)
                 )
                 with writer:
