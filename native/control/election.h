@@ -16,7 +16,10 @@ struct lp_election {
     const atomic_bool *cancelled;
     int rank;
     int size;
-    double timeout; /* seconds to wait for a rank that is alive, but is not taking part yet */
+    /* Seconds to wait for a rank that is alive, but is not taking part yet. */
+    union {
+        double timeout, patience;
+    };
 
     /* Zero at first. */
     int leader;
