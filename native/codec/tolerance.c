@@ -10,7 +10,7 @@
 #include "codec/arith.h"
 #include "codec/kernels/float_bits.h"
 #include "codec/kernels/kernels.h"
-#include "codec/tile.h"
+#include "codec/passes.h"
 
 enum {
     MAX_PASSES = 4,

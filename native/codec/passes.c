@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include "codec/arith.h"
 #include "codec/kernels/kernels.h"
-#include "codec/tile.h"
+#include "codec/passes.h"
 
 static_assert(sizeof(struct lp_workspace) <= LP_CODEC_SCRATCH_BYTES, "the scratch is too small");
 

@@ -1,7 +1,7 @@
 /* What the two ways of building a tile from passes share: refine= in tile.c, tol= in tolerance.c.
  */
-#ifndef LP_CODEC_TILE_H
-#define LP_CODEC_TILE_H
+#ifndef LP_CODEC_PASSES_H
+#define LP_CODEC_PASSES_H
 
 #include "codec/family.h"
 
