@@ -1,8 +1,9 @@
 """Codecs, and their use without a network."""
 
+import functools
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from _lpcoll import ffi, lib
@@ -54,9 +55,7 @@ class Codec:
             _option("refine", refine, numbers.Integral),
         )
         text = codec_text(name) + codec_text("".join(options))
-        canonical = ffi.new("char[]", _NAME_BYTES)
-        check(lib.lp_codec_canonical(text, canonical, _NAME_BYTES))
-        object.__setattr__(self, "_text", ffi.string(canonical).decode())
+        object.__setattr__(self, "_text", _canonical(text))
 
     def __str__(self) -> str:
         return self._text
@@ -66,6 +65,35 @@ class Codec:
 
     def __reduce__(self) -> tuple[type["Codec"], tuple[str]]:
         return Codec, (self._text,)
+
+
+class Traits(NamedTuple):
+    """What the core says of a codec. Nothing in Python looks into a codec string."""
+
+    lossless: bool
+    bounds_error: bool  # of each call, as tol= does
+    has_prepass: bool  # the ranks agree on a number first, as under scale=aps
+    is_random: bool
+    significant_bits: int  # that a typical value keeps, at least; 0 if that is not known
+
+
+@functools.lru_cache(maxsize=256)
+def traits(codec: str | Codec) -> Traits:
+    """Ask the core what is true of a codec."""
+    answers = [*(ffi.new("bool *") for _ in range(4)), ffi.new("int *")]
+    check(lib.lp_codec_describe(codec_text(codec), *answers))
+    return Traits(*(answer[0] for answer in answers))
+
+
+def reseeded(codec: Codec, mask: int) -> Codec:
+    """Return `codec` with its seed XORed with `mask`."""
+    return Codec(_canonical(codec_text(codec), mask))
+
+
+def _canonical(text: bytes, seed_mask: int = 0) -> str:
+    name = ffi.new("char[]", _NAME_BYTES)
+    check(lib.lp_codec_canonical(text, seed_mask, name, _NAME_BYTES))
+    return str(ffi.string(name).decode())
 
 
 def _option(key: str, value: Any, kind: type) -> str:

@@ -6,20 +6,19 @@ limit tile by tile, because a few wrong values would vanish in the norm of a lon
 
 import functools
 import math
-import re
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lpcoll
+from lpcoll._codec import traits
 from lpcoll.bench._collectives import TILE, Expectation
 from lpcoll.bench._inputs import Floats, Gaussian
 
 Doubles = NDArray[np.float64]
 
 FLOAT32_ROUNDOFF = 2.0**-24
-_SIGNIFICANT_BITS = {"bf16": 8, "fp16": 11, "mxfp8": 4, "mxfp4": 3}
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Reference:
         """Compare this rank's share of `result` with the true sum."""
         squared_errors = _tile_energy(result[self._share] - self._sum)
         limits = self._float32_limit
-        if codec != "exact" and self._inputs:
+        if not traits(codec).lossless and self._inputs:
             limits = limits + self._codec_limit(codec, algorithm)
         return Verdict(float(squared_errors.sum()), bool((np.sqrt(squared_errors) <= limits).all()))
 
@@ -95,7 +94,7 @@ class Reference:
 
     def _rounding_energy(self, values: Floats, codec: str) -> Doubles:
         padded = values
-        if "aps" in codec:
+        if traits(codec).has_prepass:
             # Its one scale leaves room for the sum of every rank's largest value.
             padded = np.append(values, np.float32(self._size * self._largest))
         rounded = lpcoll.quantize(padded, codec)[: values.size]
@@ -129,10 +128,4 @@ def _gaussian_noise(codec: str) -> float:
 
 def _ceiling(codec: str) -> float:
     """Return more than any sound rounding of Gaussian values loses, from the format alone."""
-    if match := re.match(r"(?:int|adaptive:.*bits=)(\d+)", codec):
-        significant = int(match[1]) - 1
-    elif match := re.match(r"e\d+m(\d+)", codec):
-        significant = int(match[1]) + 1
-    else:
-        significant = _SIGNIFICANT_BITS.get(codec.partition(":")[0], 0)
-    return min(1.5, 2.0 ** (2 - significant))
+    return min(1.5, 2.0 ** (2 - traits(codec).significant_bits))

@@ -44,10 +44,10 @@ class Model:
     def __init__(
         self, ranks: int, ranks_per_host: int, count: int, algorithm: str, over_rdma: bool
     ) -> None:
-        made = ffi.new("struct lp_model **")
+        created = ffi.new("struct lp_model **")
         hosts = [rank // ranks_per_host for rank in range(ranks)]
-        result = lib.lp_predictor_create(ranks, hosts, made)
-        self._model = ffi.gc(made[0], lib.free)
+        result = lib.lp_predictor_create(ranks, hosts, created)
+        self._model = ffi.gc(created[0], lib.free)
         check(result)
         self._count = count
         self._algorithm = ffi.new("char[]", c_string("algorithm", algorithm))

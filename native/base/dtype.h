@@ -17,4 +17,10 @@ struct lp_dtype_info {
 /* NULL if `dtype` is not one of the enum. */
 const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype);
 
+/* The unsigned integers of 1, 2, 4 or 8 bytes. */
+static inline lpcoll_dtype lp_plain_bits(size_t bytes)
+{
+    return (lpcoll_dtype)(LPCOLL_UINT8 + __builtin_ctzl(bytes));
+}
+
 #endif

@@ -2,14 +2,13 @@
 
 #include <string.h>
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
-#include "codec/arith.h"
+#include "codec/family.h"
 
 /* Smaller arrays are norms, losses and counters: a default codec leaves them exact. */
-enum { SMALLEST_LOSSY_BY_DEFAULT = 4096 };
-
-static const struct lp_codec exact_codec = {.name = "exact", .exact = true, .lossless = true};
+enum { SMALLEST_CODED_BY_DEFAULT = 4096 };
 
 const char *lp_op_name(lpcoll_op op)
 {
@@ -46,59 +45,66 @@ static lpcoll_result check_op(const lpcoll_array *array, lpcoll_op op)
     return LPCOLL_SUCCESS;
 }
 
-/* A program names the same codec over and over, and parsing takes longer than a small call. */
-static lpcoll_result parse_codec(const char *text, struct lp_codec *codec)
+/* A program names the same codec over and over, and parsing takes longer than a small call. *codec
+ * lasts until this thread parses another. */
+static lpcoll_result parse_codec(const char *text, const struct lp_codec **codec)
 {
     static _Thread_local char last_text[LP_CODEC_NAME_BYTES];
     static _Thread_local struct lp_codec last_codec;
-    if (last_text[0] && strcmp(text, last_text) == 0) {
-        *codec = last_codec;
+    *codec = &last_codec;
+    if (last_text[0] && strcmp(text, last_text) == 0)
         return LPCOLL_SUCCESS;
-    }
-    LP_TRY(lp_codec_parse(text, codec));
+    last_text[0] = '\0';
+    LP_TRY(lp_codec_parse(text, &last_codec));
     size_t length = strlen(text);
-    if (length < sizeof last_text) {
+    if (length < sizeof last_text)
         memcpy(last_text, text, length + 1);
-        last_codec = *codec;
-    }
     return LPCOLL_SUCCESS;
 }
 
+static bool sums(lpcoll_op op)
+{
+    return op == LPCOLL_SUM || op == LPCOLL_AVG;
+}
+
+static lpcoll_result check_feedback(const struct lp_codec *codec, const struct lp_dtype_info *dtype,
+                                    const struct lp_reduce_spec *spec)
+{
+    if (!spec->reduces)
+        return lp_fail_argument("error feedback is for reductions; leave the residual NULL");
+    if (!dtype->is_float || !sums(spec->op))
+        return lp_fail_argument("error feedback needs floats and op sum or avg, not %s and %s",
+                                dtype->name, lp_op_name(spec->op));
+    if (codec->tolerance > 0)
+        return lp_fail_argument("codec %s bounds the error of each call, which error feedback "
+                                "would break; use one or the other",
+                                codec->name);
+    return LPCOLL_SUCCESS;
+}
+
+/* A codec that the array names must suit it. A default one applies only where it does. */
 static lpcoll_result resolve_codec(struct lp_codec *codec, const lpcoll_array *array,
                                    uint64_t values, const struct lp_reduce_spec *spec)
 {
     const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
-    const char *op = lp_op_name(spec->op);
-    bool sums = spec->op == LPCOLL_SUM || spec->op == LPCOLL_AVG;
+    const struct lp_codec *wanted = spec->default_codec ? spec->default_codec : &lp_exact_codec;
     if (array->codec)
-        LP_TRY(parse_codec(array->codec, codec));
-    else
-        *codec = spec->default_codec ? *spec->default_codec : exact_codec;
+        LP_TRY(parse_codec(array->codec, &wanted));
+    if (array->residual)
+        LP_TRY(check_feedback(wanted, dtype, spec));
 
-    if (array->residual && !spec->reduces)
-        return lp_fail_argument("error feedback is for reductions; leave the residual NULL");
-    if (array->residual && !(dtype->is_float && sums))
-        return lp_fail_argument("error feedback needs floats and op sum or avg, not %s and %s",
-                                dtype->name, op);
-    if (array->residual && codec->tolerance > 0)
-        return lp_fail_argument("codec %s bounds the error of each call, which error feedback "
-                                "would break; use one or the other",
-                                codec->name);
-    if (array->codec && !codec->exact && !dtype->is_float)
-        return lp_fail_argument("codec %s is lossy and needs floats, not %s; use exact",
-                                codec->name, dtype->name);
-    if (array->codec && !codec->exact && !sums)
-        return lp_fail_argument("codec %s is lossy and needs op sum or avg, not %s; use exact",
-                                codec->name, op);
-    if (codec->exact || !dtype->is_float || !sums ||
-        (!array->codec && values < SMALLEST_LOSSY_BY_DEFAULT))
-        *codec = exact_codec;
+    bool takes_dtype = wanted->family->any_dtype || dtype->is_float;
+    bool takes_op = wanted->family->any_op || sums(spec->op);
+    const char *needs = wanted->lossless ? "needs" : "is lossy and needs";
+    if (array->codec && !takes_dtype)
+        return lp_fail_argument("codec %s %s floats, not %s; use exact", wanted->name, needs,
+                                dtype->name);
+    if (array->codec && !takes_op)
+        return lp_fail_argument("codec %s %s op sum or avg, not %s; use exact", wanted->name, needs,
+                                lp_op_name(spec->op));
+    bool applies = array->codec || (takes_dtype && takes_op && values >= SMALLEST_CODED_BY_DEFAULT);
+    *codec = applies && wanted->coded ? *wanted : lp_exact_codec;
     return LPCOLL_SUCCESS;
-}
-
-static lpcoll_dtype plain_bits(size_t bytes)
-{
-    return (lpcoll_dtype)(LPCOLL_UINT8 + __builtin_ctzl(bytes));
 }
 
 static double headroom_for(const lpcoll_array *array, const struct lp_reduce_spec *spec)
@@ -118,14 +124,14 @@ lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *ar
     LP_TRY(check_op(array, spec->op));
     LP_TRY(resolve_codec(&segment->codec, array, slices * count, spec));
 
-    bool only_moved = !spec->reduces && segment->codec.exact;
+    bool only_moved = !spec->reduces && segment->codec.lossless;
     segment->input = array->input;
     segment->output = array->output;
     segment->residual = array->residual;
     segment->count = count;
     segment->dtype = array->dtype;
     segment->value_bytes = lp_dtype_info(dtype->value)->size;
-    segment->value = only_moved ? plain_bits(segment->value_bytes) : dtype->value;
+    segment->value = only_moved ? lp_plain_bits(segment->value_bytes) : dtype->value;
     segment->wide = only_moved ? segment->value : dtype->wide;
     segment->wide_bytes = lp_dtype_info(segment->wide)->size;
     segment->headroom = headroom_for(array, spec);

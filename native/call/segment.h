@@ -15,7 +15,7 @@ struct lp_segment {
     struct lp_codec codec;
     /* For avg, inputs are divided by this power of two first, so that no sum overflows. */
     double headroom;
-    int shift;     /* scale=aps, once the ranks have agreed */
+    int shift;     /* from the codec's pre-pass, once the ranks have agreed */
     uint64_t salt; /* tells its random numbers from the other segments'; the same at both ends */
     /* Where it starts when the call's segments are laid end to end. */
     uint64_t first_value, first_tile;

@@ -1,34 +1,14 @@
 #include "call/workload.h"
 
-#include "base/util.h"
+#include "base/dtype.h"
 #include "codec/family.h"
 
-/* Bytes of float32 a second on one AVX2 core, from bench/codec_speed.sh. They are constants because
- * every rank must choose alike, whatever its processor. */
-struct speed {
-    double encode, decode;
-};
-
-static struct speed speed_of(const struct lp_codec *codec)
+static double bytes_per_value(const struct lp_codec *codec, size_t value_bytes)
 {
-    if (codec->tolerance > 0)
-        return (struct speed){2.6e9, 9.4e9};
-    if (codec->family == &lp_adaptive_family)
-        return (struct speed){5e9, 10e9};
-    if (codec->family == &lp_minifloat_family)
-        return (struct speed){8e9, 13e9};
-    return (struct speed){13e9, 15e9};
-}
-
-static double bytes_per_value(const struct lp_codec *codec)
-{
-    if (codec->tolerance <= 0)
-        return (double)lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) / LP_TILE_VALUES;
-    /* The size depends on the values; on Gaussian ones it is about this. */
-    int bits = 2;
-    while (bits < 64 && codec->tolerance * (double)(1ULL << (bits - 2)) < 1)
-        bits++;
-    return bits / 8.0;
+    lpcoll_dtype wide = codec->lossless                 ? lp_plain_bits(value_bytes)
+                        : value_bytes == sizeof(double) ? LPCOLL_FLOAT64
+                                                        : LPCOLL_FLOAT32;
+    return (double)lp_family_expected_bytes(codec, wide, LP_TILE_VALUES) / LP_TILE_VALUES;
 }
 
 void lp_workload_add(struct lp_workload *workload, const struct lp_codec *codec, uint64_t count,
@@ -37,17 +17,16 @@ void lp_workload_add(struct lp_workload *workload, const struct lp_codec *codec,
     double values = (double)count;
     double bytes = values * (double)value_bytes;
     workload->bytes += bytes;
-    if (codec->exact) {
+    if (!codec->coded) {
         workload->rounded_bytes += bytes;
         workload->uncoded_bytes += bytes;
         return;
     }
     double coded = values * sizeof(float) * (codec->refine + 1);
-    struct speed speed = speed_of(codec);
-    workload->lossy = true;
-    workload->rounded_bytes += values * bytes_per_value(codec);
-    workload->encode_seconds += coded / speed.encode;
-    workload->decode_seconds += coded / speed.decode;
+    workload->lossy |= !codec->lossless;
+    workload->rounded_bytes += values * bytes_per_value(codec, value_bytes);
+    workload->encode_seconds += coded / codec->family->speed.encode;
+    workload->decode_seconds += coded / codec->family->speed.decode;
 }
 
 static bool is_same(const struct lp_workload *a, const struct lp_workload *b)

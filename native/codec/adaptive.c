@@ -20,10 +20,10 @@ struct staging {
 };
 static_assert(sizeof(struct staging) <= LP_PASS_SCRATCH_BYTES, "staging must fit the scratch");
 
-static unsigned match(const char *name, struct lp_codec *codec)
+static lpcoll_result complete(struct lp_codec *codec)
 {
-    (void)codec;
-    return strcmp(name, "adaptive") == 0 ? LP_OPTION_BITS | LP_OPTION_TOL | LP_OPTIONS_COMMON : 0;
+    codec->significant_bits = (int)codec->bits - 1;
+    return LPCOLL_SUCCESS;
 }
 
 static size_t bound(const struct lp_codec *codec, size_t count)
@@ -182,5 +182,16 @@ static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
     return size;
 }
 
-const struct lp_family lp_adaptive_family = {"adaptive:bits=B (B from 2 to 12), adaptive:tol=T",
-                                             match, bound, encode, decode};
+const struct lp_pass_coder lp_adaptive_pass = {bound, encode, decode};
+
+const struct lp_family lp_adaptive_family = {
+    .forms = "adaptive:bits=B (B from 2 to 12)",
+    .name = "adaptive",
+    .options = {&lp_bits_option, &lp_rounding_option, &lp_seed_option, &lp_refine_option},
+    .required = &lp_bits_option,
+    .complete = complete,
+    .tile = &lp_refined_passes,
+    .pass = &lp_adaptive_pass,
+    .gpu_kernel = "lp_adaptive_jobs",
+    .speed = {5e9, 10e9},
+};

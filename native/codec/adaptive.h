@@ -2,10 +2,12 @@
 #ifndef LP_CODEC_ADAPTIVE_H
 #define LP_CODEC_ADAPTIVE_H
 
-#include "codec/family.h"
+#include "codec/passes.h"
+
+extern const struct lp_pass_coder lp_adaptive_pass;
 
 struct lp_adaptive_attempt {
-    const uint8_t *payload; /* in the pass's scratch; the family decodes it */
+    const uint8_t *payload; /* in the pass's scratch; lp_adaptive_pass decodes it */
     size_t bytes;
     bool is_capped; /* the goal needs wider codes than one pass has */
 };

@@ -100,7 +100,7 @@ LP_INLINE void lp_adaptive_fit_size(struct lp_adaptive_plan *plan, const int32_t
     int64_t budget =
         (int64_t)lp_adaptive_bound(bits, count) - (int64_t)lp_adaptive_codes_offset(plan);
     budget -= budget % LP_BYTES_PER_WIDTH;
-    /* Optimizers such as Adam scale quiet parameters up, so those keep half the mean width. */
+    /* Optimizers such as Adam scale small gradients up, so those keep half the mean width. */
     plan->least_width = (int32_t)(bits / 2 + 0.5);
     int64_t last_rank = LP_LEVELS_PER_SCALE / 2 << plan->symbol_width;
     struct lp_adaptive_probe low =

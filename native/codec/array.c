@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "codec/family.h"
 
 struct lp_array_buffers {
     uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
@@ -20,13 +21,14 @@ lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lp
     if (!coder->dtype)
         return lp_fail_argument("dtype %d is not an lpcoll_dtype", (int)dtype);
     LP_TRY(lp_codec_parse(codec, &coder->codec));
-    if (!coder->codec.exact && !coder->dtype->is_float)
-        return lp_fail_argument("codec '%s' is lossy and needs a float or complex array, not %s; "
-                                "use 'exact'",
-                                coder->codec.name, coder->dtype->name);
+    if (!coder->codec.family->any_dtype && !coder->dtype->is_float)
+        return lp_fail_argument("codec '%s' %sneeds a float or complex array, not %s; use 'exact'",
+                                coder->codec.name, coder->codec.lossless ? "" : "is lossy and ",
+                                coder->dtype->name);
     /* This leaves room for a payload several times the size of the array. */
     if (count > SIZE_MAX / 64)
         return lp_fail_argument("a count of %" PRIu64 " is more than memory can hold", count);
+    coder->wide = coder->codec.lossless ? coder->dtype->value : coder->dtype->wide;
     coder->bytes = count * coder->dtype->size;
     coder->values = coder->bytes / lp_dtype_info(coder->dtype->value)->size;
     coder->tiles = lp_divide_up(coder->values, LP_TILE_VALUES);
@@ -37,7 +39,7 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
 {
     return (struct lp_tile){
         .count = LP_MIN(coder->values - index * LP_TILE_VALUES, (size_t)LP_TILE_VALUES),
-        .wide = coder->dtype->wide,
+        .wide = coder->wide,
         .key = index,
         .shift = coder->shift,
         .tolerance = coder->codec.tolerance,
@@ -53,11 +55,23 @@ static size_t offset_of(const struct lp_array_coder *coder, size_t index)
 static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
 {
     const void *values = (const char *)input + offset_of(coder, index);
-    if (coder->dtype->value == coder->dtype->wide)
+    if (coder->dtype->value == coder->wide)
         return values;
     lp_convert(coder->dtype->value, values, LPCOLL_FLOAT32, coder->buffers->widened,
                tile_at(coder, index).count);
     return coder->buffers->widened;
+}
+
+static int run_prepass(struct lp_array_coder *coder, const void *input)
+{
+    const struct lp_prepass *prepass = coder->codec.prepass;
+    double joined = 0;
+    for (size_t i = 0; i < coder->tiles; i++) {
+        const void *values = wide_values(coder, input, i);
+        double measure = prepass->measure(coder->wide, values, tile_at(coder, i).count);
+        joined = prepass->op == LPCOLL_SUM ? joined + measure : LP_MAX(joined, measure);
+    }
+    return prepass->decide(&coder->codec, joined, 1);
 }
 
 lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
@@ -66,15 +80,8 @@ lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
     if (!coder->buffers)
         return lp_fail_errno("cannot allocate the codec's buffers");
     coder->callers_mode = lp_float_mode_enter();
-    if (input && coder->codec.aps) {
-        double largest = 0;
-        for (size_t i = 0; i < coder->tiles; i++) {
-            double peak = lp_max_finite(coder->dtype->wide, wide_values(coder, input, i),
-                                        tile_at(coder, i).count);
-            largest = LP_MAX(largest, peak);
-        }
-        coder->shift = lp_aps_shift(&coder->codec, lp_aps_exponent(largest, 1));
-    }
+    if (input && coder->codec.prepass)
+        coder->shift = run_prepass(coder, input);
     return LPCOLL_SUCCESS;
 }
 
@@ -118,7 +125,7 @@ lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, l
         return lp_fail_argument("the input and the output must not be NULL");
     if (input != output && lp_overlap(input, coder.bytes, output, coder.bytes))
         return lp_fail_argument("the output must equal the input or not overlap it");
-    if (coder.codec.exact) {
+    if (coder.codec.lossless) {
         memmove(output, input, coder.bytes);
         return LPCOLL_SUCCESS;
     }

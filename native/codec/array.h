@@ -8,10 +8,11 @@
 struct lp_array_coder {
     struct lp_codec codec;
     const struct lp_dtype_info *dtype;
-    size_t bytes;  /* of the array */
-    size_t values; /* its real values: two per complex element */
+    lpcoll_dtype wide; /* its tiles' type: a lossless codec gets the values' own */
+    size_t bytes;      /* of the array */
+    size_t values;     /* its real values: two per complex element */
     size_t tiles;
-    int shift; /* scale=aps */
+    int shift; /* from the codec's pre-pass */
     /* These two are valid from open to close. */
     struct lp_array_buffers *buffers;
     uint64_t callers_mode;
@@ -27,7 +28,7 @@ static inline bool lp_overlap(const void *a, size_t a_bytes, const void *b, size
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
                                 const char *codec);
 
-/* The functions below are for lossy codecs. Open allocates and sets the float mode. `input` gives
+/* The functions below are for coded arrays. Open allocates and sets the float mode. `input` gives
  * the shift, and is NULL when decoding. */
 lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input);
 void lp_array_close(struct lp_array_coder *coder);

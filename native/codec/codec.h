@@ -1,4 +1,4 @@
-/* Lossy codecs: a tile of numbers to bytes and back. */
+/* Codecs: a tile of numbers to bytes and back. */
 #ifndef LP_CODEC_CODEC_H
 #define LP_CODEC_CODEC_H
 
@@ -37,34 +37,37 @@ struct lp_prepass {
 
 /* A parsed codec string. Plain data: it may be copied. */
 struct lp_codec {
-    char name[LP_CODEC_NAME_BYTES];   /* canonical: the same for strings that mean the same */
-    uint64_t digest;                  /* a hash of the name */
-    bool exact;                       /* if so, there is nothing to encode or decode */
-    bool aps;                         /* ranks must agree on lp_tile.shift before they encode */
+    char name[LP_CODEC_NAME_BYTES]; /* canonical: the same for strings that mean the same */
+    uint64_t digest;                /* a hash of the name */
+    const struct lp_family *family;
+    const struct lp_prepass *prepass; /* NULL if it needs none */
+    double tolerance;                 /* tol=, or 0 */
+    uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
     bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
     bool lossless;                    /* the result has the bits that `exact` gives */
-    const struct lp_prepass *prepass; /* NULL if it needs none */
-    uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
-    double tolerance;                 /* tol=, or 0 */
+    bool exact, aps;
 
-    /* The rest is private to codec/. */
-    const struct lp_family *family;
+    /* The rest is for the families and their kernels. */
     const struct lp_kernels *kernels;
-    int width;         /* bits per value of an integer or float format */
-    int mantissa_bits; /* of a float format */
+    int width;            /* bits per value, if all values have as many; else 0 */
+    int mantissa_bits;    /* of a float format */
+    int significant_bits; /* that a typical value keeps, at least; 0 if that is not known */
     enum lp_scaling scaling;
-    double bits; /* bits=, or 0 */
     enum lp_rounding rounding;
-    uint64_t seed;
     int refine;
+    uint64_t seed;
+    double bits;          /* bits=, or 0 */
+    double parameters[2]; /* for options that only one family has */
 };
+
+extern const struct lp_codec lp_exact_codec;
 
 /* All that an encoding depends on, besides the codec and the values. */
 struct lp_tile {
     size_t count;      /* 1 to LP_TILE_VALUES */
-    lpcoll_dtype wide; /* the values' type: LPCOLL_FLOAT32 or LPCOLL_FLOAT64 */
+    lpcoll_dtype wide; /* the values' type: float32, float64 or, if lossless, any real type */
     uint64_t key;      /* selects the random numbers, with the codec's seed */
-    int shift;         /* scale=aps: values are multiplied by 2^shift before the cast */
+    int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
     double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
     void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
 };
@@ -72,8 +75,8 @@ struct lp_tile {
 /* Also fails if LPCOLL_VECTOR names no path that this processor can run. */
 lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec);
 
-/* Copies the canonical name of a codec string, for callers that cannot see into lp_codec. */
-lpcoll_result lp_codec_canonical(const char *text, char *name, size_t capacity);
+/* As if the string's seed= were XORed with `mask`. */
+lpcoll_result lp_codec_parse_reseeded(const char *text, uint64_t mask, struct lp_codec *codec);
 
 /* The largest payload for `count` values, at most LP_TILE_MAX_BYTES. It never falls as `count`
  * grows. */

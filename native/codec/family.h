@@ -1,59 +1,76 @@
-/* A family of lossy codecs, such as int2 to int16. Each is one file, and one row in parse.c.
- *
- * A family codes one pass over float32 values. tile.c adds float64 and refinement on top. */
+/* A family of codecs, such as int2 to int16: one row that says all that is true of them. */
 #ifndef LP_CODEC_FAMILY_H
 #define LP_CODEC_FAMILY_H
 
-#include "base/util.h"
 #include "codec/codec.h"
+#include "codec/option.h"
 
-/* The options that a name takes, as bits. */
-enum {
-    LP_OPTION_BITS = 1 << 0,
-    LP_OPTION_TOL = 1 << 1,
-    LP_OPTION_BLOCK = 1 << 2,
-    LP_OPTION_SCALE = 1 << 3,
-    LP_OPTION_ROUNDING = 1 << 4,
-    LP_OPTION_SEED = 1 << 5,
-    LP_OPTION_REFINE = 1 << 6,
-    LP_OPTIONS_COMMON = LP_OPTION_ROUNDING | LP_OPTION_SEED | LP_OPTION_REFINE,
-};
+/* Each row is defined in its codec's file. Of those that fit a string, the last one gets it. */
+#define LP_FAMILIES(ROW)                                                                           \
+    ROW(lp_exact_family)                                                                           \
+    ROW(lp_integer_family)                                                                         \
+    ROW(lp_bf16_family)                                                                            \
+    ROW(lp_minifloat_family)                                                                       \
+    ROW(lp_microscaling_family)                                                                    \
+    ROW(lp_adaptive_family)                                                                        \
+    ROW(lp_tolerance_family)
 
-enum {
-    LP_PASS_SCRATCH_BYTES = 3 * 4 * LP_TILE_VALUES,
-    /* Kernels count the error in their padding too, so that of a shorter tile is measured. */
-    LP_SHORT_TILE = 64,
-};
+enum { LP_MAX_OPTIONS = 8, LP_DEFAULT_BLOCK = 64 };
 
-struct lp_pass {
-    size_t count;
-    uint64_t noise; /* the key of its random numbers */
-    int shift;      /* as in lp_tile */
-    void *scratch;  /* LP_PASS_SCRATCH_BYTES on a cache line */
-};
-
-/* The noise of pass number `index` of the tile with this key. */
-static inline LP_PORTABLE uint64_t lp_pass_noise(uint64_t seed, uint64_t key, int index)
-{
-    return lp_hash(lp_hash(lp_hash(0, seed), key), (uint64_t)index);
-}
-
-struct lp_family {
-    const char *forms; /* its names, for error messages */
-    /* Returns the options that `name` takes and sets their defaults, or 0 for another's name. */
-    unsigned (*match)(const char *name, struct lp_codec *codec);
-    size_t (*bound)(const struct lp_codec *codec, size_t count);
-    /* Returns the bytes written, and adds to *squared_error. */
-    size_t (*encode)(const struct lp_codec *codec, const struct lp_pass *pass, const float *values,
+/* lp_codec_bound and its siblings, which codec.h specifies. */
+struct lp_tile_coder {
+    size_t (*bound)(const struct lp_codec *codec, lpcoll_dtype wide, size_t count);
+    /* NULL if it is the bound. */
+    size_t (*expected_bytes)(const struct lp_codec *codec, lpcoll_dtype wide, size_t count);
+    size_t (*encode)(const struct lp_codec *codec, const struct lp_tile *tile, const void *values,
                      uint8_t *payload, double *squared_error);
-    /* Returns how many of `bytes` the pass takes, or 0 if they do not hold a valid one. */
-    size_t (*decode)(const struct lp_codec *codec, const struct lp_pass *pass,
-                     const uint8_t *payload, size_t bytes, const float *addend, float *out);
+    bool (*decode)(const struct lp_codec *codec, const struct lp_tile *tile, const uint8_t *payload,
+                   size_t bytes, const void *addend, void *out);
 };
 
-extern const struct lp_family lp_integer_family, lp_minifloat_family, lp_adaptive_family;
+/* Advice for names that match a shell pattern, and are no codec. */
+struct lp_hint {
+    const char *pattern, *advice;
+};
 
-extern const struct lp_prepass lp_aps_prepass;
+/* A row needs forms, a name or match, tile and speed. */
+struct lp_family {
+    const char *forms; /* its strings, for error messages */
+    const char *name;
+    /* In place of `name`, for several: sets what follows from one of them, or returns false. It
+     * replaces an alias in codec->name. */
+    bool (*match)(const char *name, struct lp_codec *codec);
+    const struct lp_hint *hints; /* ends with an empty one */
+
+    const struct lp_option *options[LP_MAX_OPTIONS]; /* in the order of canonical names */
+    const struct lp_option *required;                /* one of those, which selects this row */
+    /* Checks the options against each other, and sets what follows from them. */
+    lpcoll_result (*complete)(struct lp_codec *codec);
+
+    bool lossless;
+    bool any_dtype; /* if not, floats and complex numbers */
+    bool any_op;    /* if not, sum and avg */
+
+    const struct lp_prepass *prepass;
+    const struct lp_tile_coder *tile;
+    const struct lp_pass_coder *pass; /* for tile coders that build on passes.h */
+    const char *gpu_kernel;           /* in cuda/kernels/entries.h; if NULL, the CPU stands in */
+
+    /* Bytes of float32 a second on one AVX2 core, from bench/codec_speed.sh. They are constants
+     * because every rank must choose the same algorithm, whatever its processor. */
+    struct {
+        double encode, decode;
+    } speed;
+};
+
+#define LP_DECLARE_FAMILY(row) extern const struct lp_family row;
+LP_FAMILIES(LP_DECLARE_FAMILY)
+
+/* Ends with NULL. */
+extern const struct lp_family *const lp_families[];
+
+/* What the row expects, which lp_codec_expected_bytes caps at the bound. */
+size_t lp_family_expected_bytes(const struct lp_codec *codec, lpcoll_dtype wide, size_t count);
 
 /* out = addend + decoded, where `addend` may be NULL. */
 void lp_deliver(lpcoll_dtype wide, const void *decoded, const void *addend, void *out,

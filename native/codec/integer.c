@@ -3,16 +3,17 @@
 
 #include "codec/packed.h"
 
-static unsigned match(const char *name, struct lp_codec *codec)
+static bool match(const char *name, struct lp_codec *codec)
 {
     if (strncmp(name, "int", 3) != 0)
-        return 0;
+        return false;
     name += 3;
     int width = lp_read_digits(&name);
     if (*name || width < 2 || width > 16)
-        return 0;
+        return false;
     codec->width = width;
-    return LP_OPTION_BLOCK | LP_OPTIONS_COMMON;
+    codec->significant_bits = width - 1;
+    return true;
 }
 
 static size_t bound(const struct lp_codec *codec, size_t count)
@@ -34,4 +35,14 @@ static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
                             payload, bytes, addend, out);
 }
 
-const struct lp_family lp_integer_family = {"int2 to int16", match, bound, encode, decode};
+static const struct lp_pass_coder pass_coder = {bound, encode, decode};
+
+const struct lp_family lp_integer_family = {
+    .forms = "int2 to int16",
+    .match = match,
+    .options = {&lp_block_option, &lp_rounding_option, &lp_seed_option, &lp_refine_option},
+    .tile = &lp_refined_passes,
+    .pass = &pass_coder,
+    .gpu_kernel = "lp_integer_jobs",
+    .speed = {13e9, 15e9},
+};

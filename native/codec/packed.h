@@ -2,8 +2,8 @@
 #ifndef LP_CODEC_PACKED_H
 #define LP_CODEC_PACKED_H
 
-#include "codec/family.h"
 #include "codec/kernels/kernels.h"
+#include "codec/passes.h"
 
 enum { LP_INTEGER_SCALE_BYTES = 2 };
 

@@ -1,9 +1,45 @@
-/* What the two ways of building a tile from passes share: refine= in tile.c, tol= in tolerance.c.
- */
+/* Tiles that are built from passes over float32 values, each over what the earlier ones left.
+ *
+ * A lossy family need only code one pass: lp_refined_passes adds float64 and refine= on top. */
 #ifndef LP_CODEC_PASSES_H
 #define LP_CODEC_PASSES_H
 
+#include "base/util.h"
 #include "codec/family.h"
+
+enum {
+    LP_PASS_SCRATCH_BYTES = 3 * 4 * LP_TILE_VALUES,
+    /* Kernels count the error in their padding too, so that of a shorter tile is measured. */
+    LP_SHORT_TILE = 64,
+};
+
+struct lp_pass {
+    size_t count;
+    uint64_t noise; /* the key of its random numbers */
+    int shift;      /* as in lp_tile */
+    void *scratch;  /* LP_PASS_SCRATCH_BYTES on a cache line */
+};
+
+struct lp_pass_coder {
+    size_t (*bound)(const struct lp_codec *codec, size_t count);
+    /* Returns the bytes written, and adds to *squared_error. */
+    size_t (*encode)(const struct lp_codec *codec, const struct lp_pass *pass, const float *values,
+                     uint8_t *payload, double *squared_error);
+    /* Returns how many of `bytes` the pass takes, or 0 if they do not hold a valid one. */
+    size_t (*decode)(const struct lp_codec *codec, const struct lp_pass *pass,
+                     const uint8_t *payload, size_t bytes, const float *addend, float *out);
+};
+
+/* refine + 1 passes of the family's pass coder. */
+extern const struct lp_tile_coder lp_refined_passes;
+
+/* The noise of pass number `index` of the tile with this key. */
+static inline LP_PORTABLE uint64_t lp_pass_noise(uint64_t seed, uint64_t key, int index)
+{
+    return lp_hash(lp_hash(lp_hash(0, seed), key), (uint64_t)index);
+}
+
+/* ---- For other ways of building a tile from passes ---- */
 
 /* The layout of lp_tile.scratch. The first two hold values of the tile's type. */
 struct lp_workspace {
@@ -20,12 +56,5 @@ struct lp_pass lp_tile_pass(const struct lp_codec *codec, const struct lp_tile *
 size_t lp_tile_decode_pass(const struct lp_codec *codec, const struct lp_tile *tile, int index,
                            double factor, const uint8_t *payload, size_t bytes, const void *addend,
                            void *out);
-
-/* lp_codec_bound, lp_codec_encode and lp_codec_decode for tol=. */
-size_t lp_tolerance_bound(lpcoll_dtype wide, size_t count);
-size_t lp_tolerance_encode(const struct lp_codec *codec, const struct lp_tile *tile,
-                           const void *values, uint8_t *payload, double *squared_error);
-bool lp_tolerance_decode(const struct lp_codec *codec, const struct lp_tile *tile,
-                         const uint8_t *payload, size_t bytes, const void *addend, void *out);
 
 #endif

@@ -25,17 +25,17 @@ struct header {
 static_assert(sizeof(struct header) == 32, "the header must have no padding");
 
 typedef uint32_t checksum;
-typedef uint32_t tile_size; /* stands before each tile of a lossy body */
+typedef uint32_t tile_size; /* stands before each tile of a coded body */
 
 static size_t payload_bound(const struct lp_array_coder *coder)
 {
     size_t bytes = sizeof(struct header) + strlen(coder->codec.name) + sizeof(checksum);
-    if (coder->codec.exact)
+    if (!coder->codec.coded)
         return bytes + coder->bytes;
     size_t whole = coder->values / LP_TILE_VALUES, rest = coder->values % LP_TILE_VALUES;
-    bytes += whole * lp_codec_bound(&coder->codec, coder->dtype->wide, LP_TILE_VALUES);
+    bytes += whole * lp_codec_bound(&coder->codec, coder->wide, LP_TILE_VALUES);
     if (rest)
-        bytes += lp_codec_bound(&coder->codec, coder->dtype->wide, rest);
+        bytes += lp_codec_bound(&coder->codec, coder->wide, rest);
     return bytes + coder->tiles * sizeof(tile_size);
 }
 
@@ -77,7 +77,7 @@ lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtyp
     memcpy(header.magic, magic, sizeof magic);
     uint8_t *start = payload;
     uint8_t *body = put(start + sizeof header, coder.codec.name, header.name_bytes), *end = body;
-    if (coder.codec.exact) {
+    if (!coder.codec.coded) {
         end = put(end, input, coder.bytes);
     } else {
         LP_TRY(lp_array_open(&coder, input));
@@ -119,7 +119,7 @@ static tile_size size_at(const uint8_t *at)
 static bool body_fits_count(const struct contents *contents)
 {
     uint64_t left = contents->header.body_bytes;
-    if (contents->coder.codec.exact)
+    if (!contents->coder.codec.coded)
         return left == contents->coder.bytes;
     const uint8_t *at = contents->body;
     for (size_t i = 0; i < contents->coder.tiles; i++) {
@@ -215,7 +215,7 @@ lpcoll_result lpcoll_decode(const void *payload, size_t bytes, void *output, uin
         return LPCOLL_SUCCESS;
     if (!output || lp_overlap(output, coder->bytes, payload, bytes))
         return lp_fail_argument("the output must not be NULL, nor overlap the payload");
-    if (!coder->codec.exact)
+    if (coder->codec.coded)
         return decode_tiles(&contents, output);
     memcpy(output, contents.body, coder->bytes);
     return LPCOLL_SUCCESS;

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/util.h"
 #include "codec/adaptive.h"
 #include "codec/arith.h"
@@ -15,7 +16,7 @@
 enum {
     MAX_PASSES = 4,
     MAX_ATTEMPTS = 6,      /* at one pass, before the next is left to make up for it */
-    FIRST_LEAST_WIDTH = 2, /* so that quiet blocks keep something */
+    FIRST_LEAST_WIDTH = 2, /* so that blocks of small values keep something */
     MAX_EXPONENT = 1022,
 };
 
@@ -37,9 +38,20 @@ struct encoder {
     size_t bytes;
 };
 
-size_t lp_tolerance_bound(lpcoll_dtype wide, size_t count)
+static size_t bound(const struct lp_codec *codec, lpcoll_dtype wide, size_t count)
 {
+    (void)codec;
     return 1 + count * lp_dtype_info(wide)->size;
+}
+
+/* On Gaussian values. */
+static size_t expected_bytes(const struct lp_codec *codec, lpcoll_dtype wide, size_t count)
+{
+    (void)wide;
+    size_t bits = 2;
+    while (bits < 64 && codec->tolerance * (double)(1ULL << (bits - 2)) < 1)
+        bits++;
+    return lp_divide_up(count * bits, 8);
 }
 
 static size_t exponent_bytes(const struct lp_tile *tile)
@@ -111,7 +123,7 @@ static bool add_pass(struct encoder *encoder, const void *remainder)
         struct lp_adaptive_attempt attempt = lp_adaptive_attempt(
             codec, &pass, tile->wide == LPCOLL_FLOAT64 ? work->narrow : remainder, goal,
             index == 0 ? FIRST_LEAST_WIDTH : 0);
-        if (start + attempt.bytes >= lp_tolerance_bound(tile->wide, tile->count))
+        if (start + attempt.bytes >= bound(codec, tile->wide, tile->count))
             return false;
         memcpy(encoder->payload + start - exponent_bytes(tile),
                &(pass_exponent){(pass_exponent)exponent}, exponent_bytes(tile));
@@ -149,8 +161,8 @@ static bool encode_passes(struct encoder *encoder)
     return false;
 }
 
-size_t lp_tolerance_encode(const struct lp_codec *codec, const struct lp_tile *tile,
-                           const void *values, uint8_t *payload, double *squared_error)
+static size_t encode(const struct lp_codec *codec, const struct lp_tile *tile, const void *values,
+                     uint8_t *payload, double *squared_error)
 {
     struct encoder encoder = {
         .codec = codec, .tile = tile, .values = values, .payload = payload, .bytes = 1};
@@ -161,20 +173,49 @@ size_t lp_tolerance_encode(const struct lp_codec *codec, const struct lp_tile *t
     }
     payload[0] = 0;
     lp_deliver(tile->wide, values, NULL, payload + 1, tile->count);
-    return lp_tolerance_bound(tile->wide, tile->count);
+    return bound(codec, tile->wide, tile->count);
 }
 
-bool lp_tolerance_decode(const struct lp_codec *codec, const struct lp_tile *tile,
-                         const uint8_t *payload, size_t bytes, const void *addend, void *out)
+static bool decode(const struct lp_codec *codec, const struct lp_tile *tile, const uint8_t *payload,
+                   size_t bytes, const void *addend, void *out)
 {
     if (bytes == 0 || payload[0] > MAX_PASSES)
         return false;
     if (payload[0] > 0)
         return decode_passes(codec, tile, payload, bytes, addend, out);
-    if (bytes != lp_tolerance_bound(tile->wide, tile->count))
+    if (bytes != bound(codec, tile->wide, tile->count))
         return false;
     struct lp_workspace *work = tile->scratch;
     memcpy(work->sum, payload + 1, bytes - 1); /* to align the values */
     lp_deliver(tile->wide, work->sum, addend, out, tile->count);
     return true;
 }
+
+static const struct lp_tile_coder tile_coder = {bound, expected_bytes, encode, decode};
+
+static const struct lp_option tol_option = {
+    .key = "tol",
+    .values = "a number above 0 and below 1",
+    .field = LP_FIELD(tolerance),
+    .kind = LP_OPEN_REAL,
+    .most = 1,
+};
+
+static lpcoll_result complete(struct lp_codec *codec)
+{
+    if (codec->bits > 0 || codec->refine)
+        return lp_fail_argument("tol= chooses the bits itself, so it excludes bits= and refine=");
+    return LPCOLL_SUCCESS;
+}
+
+const struct lp_family lp_tolerance_family = {
+    .forms = "adaptive:tol=T",
+    .name = "adaptive",
+    .options = {&lp_bits_option, &tol_option, &lp_rounding_option, &lp_seed_option,
+                &lp_refine_option},
+    .required = &tol_option,
+    .complete = complete,
+    .tile = &tile_coder,
+    .pass = &lp_adaptive_pass,
+    .speed = {2.6e9, 9.4e9},
+};

@@ -152,8 +152,8 @@ static void check_tile(struct lp_codec codec, lpcoll_dtype wide, enum pattern pa
                            .key = next_random(),
                            .tolerance = codec.tolerance,
                            .scratch = guarded(SCRATCH, LP_CODEC_SCRATCH_BYTES)};
-    if (codec.aps)
-        tile.shift = lp_aps_shift(&codec, lp_aps_exponent(lp_max_finite(wide, values, count), 1));
+    if (codec.prepass)
+        tile.shift = codec.prepass->decide(&codec, codec.prepass->measure(wide, values, count), 1);
     for (size_t i = 0; i < path_count; i++) {
         codec.kernels = paths[i].kernels;
         run(&codec, &tile, values, addend, &outcome);

@@ -2,9 +2,9 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "codec/kernels/kernels.h"
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -44,10 +44,10 @@ static void choose(void)
     chosen = &paths[path_count - 1];
 
     const char *wanted = getenv("LPCOLL_VECTOR");
-    if (!wanted || !*wanted)
+    if (!wanted || lp_text_is(wanted, ""))
         return;
     for (size_t i = 0; i < path_count; i++) {
-        if (strcmp(wanted, paths[i].name) == 0) {
+        if (lp_text_is(wanted, paths[i].name)) {
             chosen = &paths[i];
             return;
         }

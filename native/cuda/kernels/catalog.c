@@ -1,5 +1,8 @@
 #include "cuda/kernels/catalog.h"
 
+#include <assert.h>
+
+#include "codec/family.h"
 #include "cuda/kernels/memory.h"
 
 #ifdef LP_CUDA_FATBIN
@@ -29,45 +32,47 @@ const void *lp_cuda_image(void)
 
 #endif
 
-static const struct {
-    const struct lp_family *family;
-    const char *name;
-} kernels[] = {
-    {&lp_integer_family, "lp_integer_jobs"},
-    {&lp_minifloat_family, "lp_minifloat_jobs"},
-    {&lp_adaptive_family, "lp_adaptive_jobs"},
-};
+#define PLUS_ONE(row) +1 /* NOLINT(bugprone-macro-parentheses): a term of the sum below */
+static_assert(LP_FAMILIES(PLUS_ONE) <= LP_CUDA_MAX_KERNELS, "each family may have a kernel");
 
 const char *lp_cuda_kernel_name(size_t index)
 {
-    return index < LP_LENGTH(kernels) ? kernels[index].name : NULL;
+    for (const struct lp_family *const *family = lp_families; *family; family++)
+        if ((*family)->gpu_kernel && index-- == 0)
+            return (*family)->gpu_kernel;
+    return NULL;
 }
 
+static int kernel_index(const struct lp_family *wanted)
+{
+    int index = 0;
+    for (const struct lp_family *const *family = lp_families; *family != wanted; family++)
+        index += (*family)->gpu_kernel != NULL;
+    return index;
+}
+
+/* A kernel makes one pass over float32 values, with no pre-pass. */
 static bool is_served(const struct lp_codec *codec, lpcoll_dtype value)
 {
     bool sums_in_float32 =
         value == LPCOLL_FLOAT32 || value == LPCOLL_FLOAT16 || value == LPCOLL_BFLOAT16;
-    bool is_one_pass = !codec->exact && codec->tolerance == 0 && codec->refine == 0;
-    return sums_in_float32 && is_one_pass && !codec->aps && codec->width <= LP_CUDA_MAX_WIDTH &&
-           codec->block <= LP_CUDA_MAX_BLOCK;
+    return codec->family->gpu_kernel && sums_in_float32 && !codec->refine && !codec->prepass &&
+           codec->width <= LP_CUDA_MAX_WIDTH && codec->block <= LP_CUDA_MAX_BLOCK;
 }
 
 bool lp_cuda_kernel_for(const struct lp_codec *codec, lpcoll_dtype value,
                         struct lp_cuda_kernel *kernel)
 {
-    size_t index = 0;
-    while (index < LP_LENGTH(kernels) && kernels[index].family != codec->family)
-        index++;
-    if (index == LP_LENGTH(kernels) || !is_served(codec, value))
+    if (!is_served(codec, value))
         return false;
 
     size_t bound = lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES);
-    bool is_adaptive = codec->family == &lp_adaptive_family;
+    bool is_adaptive = codec->width == 0; /* its widths vary, so it keeps a plan and no scales */
     size_t codes = is_adaptive ? lp_round_up(bound, 16) : LP_TILE_VALUES / 8 * (size_t)codec->width;
     size_t rest = is_adaptive ? sizeof(struct lp_adaptive_memory) : lp_round_up(bound - codes, 16);
     *kernel = (struct lp_cuda_kernel){
-        .name = kernels[index].name,
-        .index = (int)index,
+        .name = codec->family->gpu_kernel,
+        .index = kernel_index(codec->family),
         .shared_bytes = sizeof(struct lp_block_memory) + codes + rest,
         .codec = {.bits = codec->bits,
                   .seed = codec->seed,

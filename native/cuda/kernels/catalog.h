@@ -8,8 +8,8 @@
 #define LP_CUDA_ARCHITECTURES "sm_80, sm_90, and PTX for later cards"
 
 enum {
-    LP_CUDA_MAX_KERNELS = 8,
-    /* What every card from sm_80 on grants a block, once the function's limit is raised to it. */
+    LP_CUDA_MAX_KERNELS = 32,
+    /* What every GPU from sm_80 on grants a block, once the function's limit is raised to it. */
     LP_CUDA_MAX_SHARED_BYTES = 99 * 1024,
 };
 
@@ -24,7 +24,7 @@ struct lp_cuda_kernel {
 /* The fatbin, for cuModuleLoadData, or NULL if the library was built without nvcc. */
 const void *lp_cuda_image(void);
 
-/* Of the codecs' kernels; NULL after the last. */
+/* Of the families' kernels, which may repeat; NULL after the last. */
 const char *lp_cuda_kernel_name(size_t index);
 
 /* False if no kernel serves `codec` on values of the real type `value`. */

@@ -1,0 +1,27 @@
+#include "codec/describe.h"
+
+#include <stdio.h>
+
+#include "base/error.h"
+#include "codec/codec.h"
+
+lpcoll_result lp_codec_canonical(const char *text, uint64_t seed_mask, char *name, size_t capacity)
+{
+    struct lp_codec codec;
+    LP_TRY(lp_codec_parse_reseeded(text, seed_mask, &codec));
+    snprintf(name, capacity, "%s", codec.name);
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_codec_describe(const char *text, bool *lossless, bool *bounds_error,
+                                bool *has_prepass, bool *is_random, int *significant_bits)
+{
+    struct lp_codec codec;
+    LP_TRY(lp_codec_parse(text, &codec));
+    *lossless = codec.lossless;
+    *bounds_error = codec.tolerance > 0;
+    *has_prepass = codec.prepass != NULL;
+    *is_random = codec.rounding != LP_NEAREST;
+    *significant_bits = codec.significant_bits;
+    return LPCOLL_SUCCESS;
+}
