@@ -15,8 +15,8 @@ struct lp_network {
     bool declared;
 };
 
-/* Reads "RATE" or "RATE:ROUND_TRIP", such as "200mbit:100ms". What is left out, or all if `text` is
- * NULL, is that of a data centre's Ethernet. */
+/* Reads "RATE" or "RATE:ROUND_TRIP", such as "200mbit:100ms" or "1 Gbit/s". What is left out, or
+ * all if `text` is NULL, is that of a data centre's Ethernet. */
 lpcoll_result lp_network_parse(const char *text, struct lp_network *network);
 
 /* As it would be declared, or "none". */

@@ -2,14 +2,14 @@
 
 #include <string.h>
 
-static const char *skip_space(const char *text)
+const char *lp_text_skip_space(const char *text)
 {
     while (*text == ' ' || (*text >= '\t' && *text <= '\r'))
         text++;
     return text;
 }
 
-static char lower(char letter)
+char lp_text_lower(char letter)
 {
     return (char)(letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter);
 }
@@ -23,23 +23,23 @@ static bool is_separator(char letter)
 bool lp_text_normalize(const char *text, char *copy, size_t capacity)
 {
     size_t length = 0;
-    text = skip_space(text);
+    text = lp_text_skip_space(text);
     while (*text && length + 1 < capacity) {
-        const char *next = skip_space(text);
+        const char *next = lp_text_skip_space(text);
         if (next == text)
-            copy[length++] = lower(*next++);
+            copy[length++] = lp_text_lower(*next++);
         else if (!is_separator(text[-1]) && !is_separator(*next))
             copy[length++] = ' ';
         text = next;
     }
     copy[length] = '\0';
-    return !*skip_space(text);
+    return !*lp_text_skip_space(text);
 }
 
 bool lp_text_is(const char *text, const char *word)
 {
-    for (text = skip_space(text); *word; text++, word++)
-        if (lower(*text) != *word)
+    for (text = lp_text_skip_space(text); *word; text++, word++)
+        if (lp_text_lower(*text) != *word)
             return false;
-    return !*skip_space(text);
+    return !*lp_text_skip_space(text);
 }

@@ -5,6 +5,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+char lp_text_lower(char letter);
+const char *lp_text_skip_space(const char *text);
+
 /* Copies `text` in lower case, without the white space at its ends and around ':', '=' and ','.
  * Other white space becomes one blank. Returns false if the copy was cut to fit `capacity`. */
 bool lp_text_normalize(const char *text, char *copy, size_t capacity);

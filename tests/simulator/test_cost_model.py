@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from harness import run_ranks
 from oracle import assert_same_bits, gaussians
@@ -25,6 +26,9 @@ def choice(ranks, ranks_per_host, count, codec="exact", link="10gbit"):
         ("64kbit:250us", (64e3, 250e-6)),
         ("1tbit:0ms", (1e12, 0)),
         ("100gbit", (1e11, 20e-6)),
+        *[(rate, (1e9, 20e-6)) for rate in ("1Gbit", " 1 GBIT ", "1 Gbit/s", "1Gbits/s", "1Gb/s")],
+        ("1Gbps : 10 ms", (1e9, 0.01)),
+        ("200 Mbps:1MS\n", (2e8, 0.001)),
     ],
 )
 def test_links_are_read_and_written(text, expected):
@@ -41,13 +45,29 @@ def test_a_bad_link_is_refused(text):
         lpcoll.Communicator(link=text)
 
 
+@pytest.mark.parametrize(
+    "text", ["1gbps", "1GBps", "1GB/s", "1 MB/s", "1gb/s", "1 0gbit", "1 G bit"]
+)
+def test_a_rate_that_may_mean_something_else_is_refused(text):
+    with pytest.raises(ValueError, match="never in bytes"):
+        Link.parse(text)
+
+
+@pytest.mark.parametrize("typed", ["RING", " Tree\t", " auto", "AUTO "])
+def test_algorithms_are_read_as_people_type_them(typed):
+    inputs = np.ones((3, 10), np.float32)
+    _, got = lpcoll.simulate(inputs, algorithm=typed, stats=True)
+    _, expected = lpcoll.simulate(inputs, algorithm=typed.strip().lower(), stats=True)
+    assert got.algorithm == expected.algorithm
+
+
 def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("LPCOLL_LINK", "fast")
     with pytest.raises(ValueError, match="LPCOLL_LINK"):
         lpcoll.Communicator()
 
 
-def meet(store, rank, size, links):
+def connect(store, rank, size, links):
     try:
         lpcoll.Communicator.from_store(store, rank, size, link=links[rank]).close()
     except lpcoll.MismatchError as error:
@@ -56,11 +76,11 @@ def meet(store, rank, size, links):
 
 
 def test_ranks_must_declare_the_same_link():
-    assert run_ranks(meet, 2, ["1gbit:0.1s", "1000mbit:100ms"]) == ["agreed"] * 2
-    for message in run_ranks(meet, 2, ["1gbit:1ms", "200mbit:100ms"]):
+    assert run_ranks(connect, 2, ["1gbit:0.1s", "1000mbit:100ms"]) == ["agreed"] * 2
+    for message in run_ranks(connect, 2, ["1gbit:1ms", "200mbit:100ms"]):
         assert "1000mbit:1ms" in message
         assert "200mbit:100ms" in message
-    assert all("has none" in message for message in run_ranks(meet, 2, ["25gbit", None]))
+    assert all("has none" in message for message in run_ranks(connect, 2, ["25gbit", None]))
 
 
 def reduce_over(store, rank, size, inputs, links):
