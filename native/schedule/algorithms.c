@@ -1,21 +1,18 @@
 /* The table of algorithms. */
-#include <string.h>
-
 #include "base/error.h"
+#include "base/text.h"
 #include "schedule/schedule.h"
 
-/* Of two that cost the same, `auto` takes the earlier. */
-const struct lp_algorithm *const lp_algorithms[LP_ALGORITHM_COUNT] = {
-    &lp_direct, &lp_hierarchical, &lp_doubling, &lp_tree, &lp_ring,
-};
+#define ADDRESS(row) &(row),
+const struct lp_algorithm *const lp_algorithms[LP_ALGORITHM_COUNT] = {LP_ALGORITHMS(ADDRESS)};
 
 lpcoll_result lp_algorithm_find(const char *name, const struct lp_algorithm **algorithm)
 {
     *algorithm = NULL;
-    if (strcmp(name, "auto") == 0)
+    if (lp_text_is(name, "auto"))
         return LPCOLL_SUCCESS;
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
-        if (strcmp(name, lp_algorithms[i]->name) == 0) {
+        if (lp_text_is(name, lp_algorithms[i]->name)) {
             *algorithm = lp_algorithms[i];
             return LPCOLL_SUCCESS;
         }

@@ -49,7 +49,7 @@ static void build_chain(struct lp_schedule *schedule, const struct lp_topology *
 
 const struct lp_algorithm *lp_broadcast_choose(const struct lp_topology *topology, uint64_t bytes)
 {
-    static const struct lp_algorithm tree = {"tree", build_tree};
-    static const struct lp_algorithm chain = {"chain", build_chain};
+    static const struct lp_algorithm tree = {.name = "tree", .build = build_tree};
+    static const struct lp_algorithm chain = {.name = "chain", .build = build_chain};
     return bytes / (uint64_t)topology->size >= CHAIN_BYTES_PER_RANK ? &chain : &tree;
 }

@@ -6,12 +6,12 @@
 #include "base/util.h"
 
 /* What one core of a recent server spends at one end of a message, in seconds. */
-struct toll {
+struct overhead {
     double message, byte;
 };
 
-static const struct toll shared_memory = {0.25e-6, 1 / 30e9};
-static const struct toll tcp = {5e-6, 1 / 5e9};
+static const struct overhead shared_memory = {0.25e-6, 1 / 30e9};
+static const struct overhead tcp = {5e-6, 1 / 5e9};
 static const double added_byte = 1 / 25e9;
 static const double local_hop = 0.2e-6;
 /* More ranks than this share a host's memory bandwidth, if not its cores. */
@@ -27,8 +27,6 @@ static const double price_of_a_rounding = 0.03;
 /* So that a tie goes to the earlier algorithm, whatever the caller's rounding mode. */
 static const double clear_win = 0.999;
 static const double slow_link = 1e9;
-/* Beyond this, a connection between every two ranks costs more than the model shows. */
-enum { MOST_RANKS_FOR_DIRECT = 128 };
 
 lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
                             const char *link)
@@ -43,56 +41,70 @@ lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *to
     return LPCOLL_SUCCESS;
 }
 
-/* For one piece of each shard, which is `piece` of the workload. */
+/* What a load costs a core, for `fraction` of the workload in each message. */
 static double core_seconds(const struct lp_load *load, const struct lp_workload *workload,
-                           double piece, struct toll remote)
+                           double fraction, struct overhead remote)
 {
-    const double *labour = load->labour;
-    double messages = (labour[LP_LOCAL_EXACT] + labour[LP_LOCAL_ROUNDED]) * shared_memory.message +
-                      labour[LP_REMOTE] * remote.message;
-    double exact = labour[LP_LOCAL_EXACT] * shared_memory.byte;
-    double added = added_byte * (labour[LP_ADDED] * (workload->bytes - workload->uncoded_bytes) +
-                                 labour[LP_COPIED] * workload->uncoded_bytes);
-    double rounded =
-        labour[LP_LOCAL_ROUNDED] * shared_memory.byte + labour[LP_REMOTE] * remote.byte;
-    double codec = labour[LP_ENCODED] * workload->encode_seconds +
-                   labour[LP_DECODED] * workload->decode_seconds;
-    return messages +
-           piece * (exact * workload->bytes + rounded * workload->rounded_bytes + added + codec);
+    const double *ops = load->op_counts;
+    double messages = (ops[LP_LOCAL_EXACT] + ops[LP_LOCAL_ROUNDED]) * shared_memory.message +
+                      ops[LP_REMOTE] * remote.message;
+    double per_exact_byte = ops[LP_LOCAL_EXACT] * shared_memory.byte;
+    double per_rounded_byte =
+        ops[LP_LOCAL_ROUNDED] * shared_memory.byte + ops[LP_REMOTE] * remote.byte;
+    double moving = per_exact_byte * workload->bytes + per_rounded_byte * workload->rounded_bytes;
+    double adding = added_byte * (ops[LP_ADDED] * (workload->bytes - workload->uncoded_bytes) +
+                                  ops[LP_COPIED] * workload->uncoded_bytes);
+    double coding =
+        ops[LP_ENCODED] * workload->encode_seconds + ops[LP_DECODED] * workload->decode_seconds;
+    return messages + fraction * (moving + adding + coding);
 }
 
-static double overlapped(double core, double port, double serial)
+/* Through a host's port. On a long link, the windows of the host's ranks may not fill it. */
+static double seconds_per_byte(const struct lp_model *model, double bits_per_second)
 {
-    return LP_MAX(core, port) + serial * LP_MIN(core, port);
+    double by_rate = 8 / (lp_payload_share * bits_per_second);
+    double by_window =
+        model->network.round_trip * model->host_count / model->size / LP_WIDEST_WINDOW;
+    return LP_MAX(by_rate, by_window);
 }
 
-/* The first piece of each shard goes through all stages, one after another. The other pieces follow
- * at the pace of the busiest core or port. Nor can a host do its ranks' work faster than its cores.
- */
+/* A core and a port work at once, but for `exposed` of the shorter one's time. */
+static double overlapped(double core, double port, double exposed)
+{
+    return LP_MAX(core, port) + exposed * LP_MIN(core, port);
+}
+
 static double profile_seconds(const struct lp_model *model, const struct lp_profile *profile,
                               const struct lp_workload *workload, double bits_per_second,
-                              struct toll remote)
+                              struct overhead remote)
 {
+    /* Each shard travels in pieces of a frame's size. Both are fractions of the workload. */
     double shard = 1.0 / profile->shards;
-    double pieces = LP_MAX(shard * workload->rounded_bytes / frame_bytes, 1);
-    double piece = shard / pieces;
-    /* On a long link, the windows of a host's ranks may not fill it. */
-    double per_byte =
-        LP_MAX(8 / (lp_payload_share * bits_per_second),
-               model->network.round_trip * model->host_count / model->size / LP_WIDEST_WINDOW);
-    double on_wire = piece * workload->rounded_bytes * per_byte;
+    double piece_count = LP_MAX(shard * workload->rounded_bytes / frame_bytes, 1);
+    double piece = shard / piece_count;
+    double piece_on_wire =
+        piece * workload->rounded_bytes * seconds_per_byte(model, bits_per_second);
+
+    /* The first piece of each shard goes through all stages, one after another. The fewer messages
+     * a stage has, the less producing them overlaps their transfer. */
+    double path_core = core_seconds(&profile->path, workload, piece, remote);
+    double path_port = profile->path.port * piece_on_wire;
+    double exposed = profile->remote_hops / LP_MAX(profile->path.port, 1);
+    double first_piece = overlapped(path_core, path_port, LP_MAX(exposed, never_hidden));
+
+    /* The other pieces follow at the pace of the busiest core or port. */
+    double busiest_core = core_seconds(&profile->busiest, workload, piece, remote);
+    double busiest_port = profile->busiest.port * piece_on_wire;
+    double later_piece = overlapped(busiest_core, busiest_port, never_hidden);
+    double pipeline = first_piece + (piece_count - 1) * later_piece;
+
+    /* Nor can a host do its ranks' work faster than its cores. */
+    double mean_rank = piece_count * core_seconds(&profile->mean, workload, piece, remote);
+    double host = mean_rank * model->size / model->host_count / cores_of_a_host;
 
     double latency =
         profile->local_hops * local_hop + profile->remote_hops * model->network.round_trip / 2;
-    /* The fewer messages a stage has, the less their making overlaps their transfer. */
-    double serial = profile->remote_hops / LP_MAX(profile->path.port, 1);
-    double first = overlapped(core_seconds(&profile->path, workload, piece, remote),
-                              profile->path.port * on_wire, LP_MAX(serial, never_hidden));
-    double later = overlapped(core_seconds(&profile->busiest, workload, piece, remote),
-                              profile->busiest.port * on_wire, never_hidden);
-    double shared = pieces * core_seconds(&profile->mean, workload, piece, remote) * model->size /
-                    model->host_count / cores_of_a_host;
-    return latency + LP_MAX(first + (pieces - 1) * later, shared);
+    return latency + LP_MAX(pipeline, host);
 }
 
 double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
@@ -103,14 +115,6 @@ double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm 
         index++;
     return profile_seconds(model, &model->profiles[index], workload, model->network.bits_per_second,
                            over_rdma ? shared_memory : tcp);
-}
-
-static bool is_candidate(const struct lp_model *model, const struct lp_algorithm *algorithm)
-{
-    if (algorithm == &lp_direct)
-        return model->size <= MOST_RANKS_FOR_DIRECT;
-    /* On one host it would not apply the codec. */
-    return algorithm != &lp_hierarchical || model->host_count > 1;
 }
 
 static double cost_of(const struct lp_model *model, const struct lp_profile *profile,
@@ -129,11 +133,12 @@ const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
     const struct lp_algorithm *best = NULL;
     double least = 0;
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
-        if (!is_candidate(model, lp_algorithms[i]))
+        const struct lp_algorithm *algorithm = lp_algorithms[i];
+        if (algorithm->suits_auto && !algorithm->suits_auto(model->size, model->host_count))
             continue;
         double cost = cost_of(model, &model->profiles[i], workload);
         if (!best || cost < least * clear_win) {
-            best = lp_algorithms[i];
+            best = algorithm;
             least = cost;
         }
     }

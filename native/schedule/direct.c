@@ -48,7 +48,7 @@ static void build_allreduce(struct lp_schedule *schedule, const struct lp_topolo
     take_shards_from_owners(schedule, size, 2);
 }
 
-/* The sum stays where it is made, so it need not be rounded. */
+/* The sum stays where it is produced, so it need not be rounded. */
 static void build_reduce_scatter(struct lp_schedule *schedule, const struct lp_topology *topology)
 {
     set_shape(schedule, topology->size, 1);
@@ -65,6 +65,14 @@ static void build_allgather(struct lp_schedule *schedule, const struct lp_topolo
     take_shards_from_owners(schedule, topology->size, 1);
 }
 
-const struct lp_algorithm lp_direct = {"direct", build_allreduce};
-const struct lp_algorithm lp_reduce_scatter = {"direct", build_reduce_scatter};
-const struct lp_algorithm lp_allgather = {"direct", build_allgather};
+/* With more ranks, a connection between every two costs more than the model shows. */
+static bool suits_auto(int size, int host_count)
+{
+    (void)host_count;
+    return size <= 128;
+}
+
+const struct lp_algorithm lp_direct = {
+    .name = "direct", .build = build_allreduce, .suits_auto = suits_auto};
+const struct lp_algorithm lp_reduce_scatter = {.name = "direct", .build = build_reduce_scatter};
+const struct lp_algorithm lp_allgather = {.name = "direct", .build = build_allgather};

@@ -34,7 +34,7 @@ static void doubling_allreduce(struct lp_schedule *schedule, const struct lp_top
     bool has_extra = rank + core < size;
     for (int level = 0; level <= levels; level++) {
         bool last = level == levels;
-        int group = 1 << level; /* how many ranks make these same values */
+        int group = 1 << level; /* how many ranks produce these same values */
         lp_schedule_step(schedule, (struct lp_step){.stage = extra_stages + level,
                                                     .role = last ? LP_RESULT : LP_PARTIAL,
                                                     .adds_input = level == 0,
@@ -54,4 +54,4 @@ static void doubling_allreduce(struct lp_schedule *schedule, const struct lp_top
     }
 }
 
-const struct lp_algorithm lp_doubling = {"doubling", doubling_allreduce};
+const struct lp_algorithm lp_doubling = {.name = "doubling", .build = doubling_allreduce};

@@ -67,6 +67,6 @@ static void build_scatter(struct lp_schedule *schedule, const struct lp_topology
     }
 }
 
-const struct lp_algorithm lp_alltoall = {"direct", build_alltoall};
-const struct lp_algorithm lp_gather = {"direct", build_gather};
-const struct lp_algorithm lp_scatter = {"direct", build_scatter};
+const struct lp_algorithm lp_alltoall = {.name = "direct", .build = build_alltoall};
+const struct lp_algorithm lp_gather = {.name = "direct", .build = build_gather};
+const struct lp_algorithm lp_scatter = {.name = "direct", .build = build_scatter};

@@ -4,7 +4,7 @@
  * Each shard goes up a tree of its own, and its result comes back down: a rank hands it to its
  * host's delegate, that one to its group's, and that one to the root, which is one of the groups'.
  *
- * A shard is a lane and a column. The lane picks the delegate on each host, and the column the
+ * A shard is a row and a column. The row picks the delegate on each host, and the column the
  * delegate's host in each group. So every host does a like share, whatever its number of ranks,
  * because the hosts' links are what limits the speed. */
 #include "base/util.h"
@@ -29,7 +29,7 @@ struct grid {
 
 /* This rank's place in one shard's tree. */
 struct node {
-    int lane, column;
+    int row, column;
     bool leads_host, leads_group;
     int depth;
     int parent;
@@ -39,7 +39,7 @@ typedef void add_peer(struct lp_schedule *schedule, int peer);
 
 /* ---- Groups ---- */
 
-/* A root carries groups / (lanes x columns) of the array more, which is groups^2 / ranks. */
+/* A root carries groups / (rows x columns) of the array more, which is groups^2 / ranks. */
 static int count_groups(const struct lp_topology *topology)
 {
     int groups = 1;
@@ -65,22 +65,22 @@ static int column_at(const struct grid *grid, int distance)
     return lp_wrap(grid->host - first_host(grid, grid->group) + distance, group_size(grid));
 }
 
-static int delegate(const struct grid *grid, int group, int column, int lane)
+static int delegate(const struct grid *grid, int group, int column, int row)
 {
-    return lp_host_member(grid->topology, first_host(grid, group) + column, lane);
+    return lp_host_member(grid->topology, first_host(grid, group) + column, row);
 }
 
 /* ---- A shard's tree ---- */
 
-static struct node find_node(const struct grid *grid, int lane, int column)
+static struct node find_node(const struct grid *grid, int row, int column)
 {
     const int path[] = {
         grid->schedule->rank,
-        lp_host_member(grid->topology, grid->host, lane),
-        delegate(grid, grid->group, column, lane),
-        delegate(grid, (lane + column) % grid->groups, column, lane),
+        lp_host_member(grid->topology, grid->host, row),
+        delegate(grid, grid->group, column, row),
+        delegate(grid, (row + column) % grid->groups, column, row),
     };
-    struct node node = {lane, column, .leads_host = path[1] == path[0],
+    struct node node = {row, column, .leads_host = path[1] == path[0],
                         .leads_group = path[2] == path[0]};
     for (size_t i = 1; i < LP_LENGTH(path); i++) {
         if (path[i] != path[i - 1] && node.depth++ == 0)
@@ -89,10 +89,11 @@ static struct node find_node(const struct grid *grid, int lane, int column)
     return node;
 }
 
-static void add_host_mates(const struct grid *grid, const struct node *node, add_peer *add)
+static void add_local_ranks(const struct grid *grid, const struct node *node, add_peer *add)
 {
-    for (int mate = 1; node->leads_host && mate < lp_host_size(grid->topology, grid->host); mate++)
-        add(grid->schedule, lp_host_member(grid->topology, grid->host, node->lane + mate));
+    for (int local = 1; node->leads_host && local < lp_host_size(grid->topology, grid->host);
+         local++)
+        add(grid->schedule, lp_host_member(grid->topology, grid->host, node->row + local));
 }
 
 /* Other groups come first, because their delegates' steps on this column come before all others. */
@@ -101,11 +102,11 @@ static void add_other_hosts(const struct grid *grid, const struct node *node, in
 {
     for (int distance = 1; node->depth == 0 && distance < grid->groups; distance++) {
         int group = lp_wrap(grid->group + direction * distance, grid->groups);
-        add(grid->schedule, delegate(grid, group, node->column, node->lane));
+        add(grid->schedule, delegate(grid, group, node->column, node->row));
     }
     for (int distance = 1; node->leads_group && distance < group_size(grid); distance++)
         add(grid->schedule,
-            delegate(grid, grid->group, column_at(grid, direction * distance), node->lane));
+            delegate(grid, grid->group, column_at(grid, direction * distance), node->row));
 }
 
 static void add_step(const struct grid *grid, const struct node *node, int stage)
@@ -115,35 +116,35 @@ static void add_step(const struct grid *grid, const struct node *node, int stage
     bool spreads = stage >= grid->root_stage;
     lp_schedule_step(schedule,
                      (struct lp_step){
-                         .shard = node->lane * grid->columns + node->column,
+                         .shard = node->row * grid->columns + node->column,
                          .stage = stage,
                          .role = sums ? (spreads ? LP_RESULT : LP_PARTIAL) : LP_RELAY,
                          .adds_input = sums,
                          .exact = sums && (!node->leads_host || grid->topology->host_count == 1),
                      });
     if (sums) {
-        add_host_mates(grid, node, lp_schedule_from);
+        add_local_ranks(grid, node, lp_schedule_from);
         add_other_hosts(grid, node, -1, lp_schedule_from);
     } else {
         lp_schedule_from(schedule, node->parent);
     }
     if (spreads) {
         add_other_hosts(grid, node, 1, lp_schedule_to);
-        add_host_mates(grid, node, lp_schedule_to);
+        add_local_ranks(grid, node, lp_schedule_to);
     } else {
         lp_schedule_to(schedule, node->parent);
     }
 }
 
 /* Columns go by distance, so that no host is everyone's first target. */
-static void add_stage(const struct grid *grid, int stage, int lane)
+static void add_stage(const struct grid *grid, int stage, int row)
 {
     int direction = stage <= grid->root_stage ? 1 : -1;
     for (int distance = 0; distance < group_size(grid); distance++) {
         int column = column_at(grid, direction * distance);
         if (column == grid->columns)
             continue;
-        struct node node = find_node(grid, lane, column);
+        struct node node = find_node(grid, row, column);
         if (stage + direction * node.depth == grid->root_stage)
             add_step(grid, &node, stage);
     }
@@ -151,7 +152,7 @@ static void add_stage(const struct grid *grid, int stage, int lane)
 
 static void hierarchical_allreduce(struct lp_schedule *schedule, const struct lp_topology *topology)
 {
-    int lanes = (int)lp_divide_up((uint64_t)topology->size, (uint64_t)topology->host_count);
+    int rows = (int)lp_divide_up((uint64_t)topology->size, (uint64_t)topology->host_count);
     int groups = count_groups(topology);
     struct grid grid = {schedule,
                         topology,
@@ -162,15 +163,23 @@ static void hierarchical_allreduce(struct lp_schedule *schedule, const struct lp
     while (first_host(&grid, grid.group + 1) <= grid.host)
         grid.group++;
 
-    schedule->shard_count = lanes * grid.columns;
+    schedule->shard_count = rows * grid.columns;
     schedule->stage_count = 2 * grid.root_stage + 1;
     schedule->roundings = grid.root_stage; /* at each hop up but the first, and at the root */
     schedule->width = schedule->shard_count + groups - 1;
     schedule->mixes_exact = topology->host_count < topology->size || topology->host_count == 1;
     for (int stage = 0; stage < schedule->stage_count; stage++) {
-        for (int lane = 0; lane < lanes; lane++)
-            add_stage(&grid, stage, lane);
+        for (int row = 0; row < rows; row++)
+            add_stage(&grid, stage, row);
     }
 }
 
-const struct lp_algorithm lp_hierarchical = {"hierarchical", hierarchical_allreduce};
+/* On one host it would not apply the codec. */
+static bool suits_auto(int size, int host_count)
+{
+    (void)size;
+    return host_count > 1;
+}
+
+const struct lp_algorithm lp_hierarchical = {
+    .name = "hierarchical", .build = hierarchical_allreduce, .suits_auto = suits_auto};

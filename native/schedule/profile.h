@@ -6,7 +6,7 @@
 
 /* What a rank does to shards. A message counts at both of its ends. "Rounded" means that a lossy
  * codec would apply. */
-enum lp_labour {
+enum lp_op_kind {
     LP_LOCAL_EXACT, /* moved within a host */
     LP_LOCAL_ROUNDED,
     LP_REMOTE, /* moved between hosts, always rounded */
@@ -14,12 +14,12 @@ enum lp_labour {
     LP_DECODED,
     LP_ADDED,  /* where they came exact */
     LP_COPIED, /* or added, in place of those three, if there is no codec */
-    LP_LABOUR_KINDS,
+    LP_OP_KINDS,
 };
 
 struct lp_load {
-    double labour[LP_LABOUR_KINDS]; /* of one rank */
-    double port;                    /* shards through one host's port, in the busier direction */
+    double op_counts[LP_OP_KINDS]; /* of one rank */
+    double port;                   /* shards through one host's port, in the busier direction */
 };
 
 struct lp_profile {

@@ -51,8 +51,8 @@ static void build_spread(struct lp_schedule *schedule, const struct lp_topology 
 
 const struct lp_algorithm *lp_reduce_choose(const struct lp_topology *topology, uint64_t bytes)
 {
-    static const struct lp_algorithm flat = {"flat", build_flat};
-    static const struct lp_algorithm spread = {"direct", build_spread};
+    static const struct lp_algorithm flat = {.name = "flat", .build = build_flat};
+    static const struct lp_algorithm spread = {.name = "direct", .build = build_spread};
     bool large = bytes / (uint64_t)topology->size >= SPREAD_BYTES_PER_RANK;
     return large && topology->size > 2 ? &spread : &flat;
 }

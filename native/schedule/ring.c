@@ -27,4 +27,4 @@ static void ring_allreduce(struct lp_schedule *schedule, const struct lp_topolog
     }
 }
 
-const struct lp_algorithm lp_ring = {"ring", ring_allreduce};
+const struct lp_algorithm lp_ring = {.name = "ring", .build = ring_allreduce};

@@ -1,8 +1,8 @@
 /* A schedule is one rank's part in a collective: who sends which shard to whom, and when.
  *
  * It is a list of steps. A step takes one shard's values from its sources, in the order listed,
- * and hands what it makes of them to its targets, whose steps are in the next stage. A rank has at
- * most one step for each shard and stage.
+ * and hands what it produces from them to its targets, whose steps are in the next stage. A rank
+ * has at most one step for each shard and stage.
  *
  * A rank receives in the order of its steps and their sources, and sends in the order of its steps
  * and their targets. All those orders must fit into one global order of messages; then the
@@ -26,9 +26,9 @@ struct lp_step {
     int stage;
     enum lp_role role;
     bool adds_input; /* this rank's input comes before the sources */
-    bool exact;      /* the codec is not applied to what this step makes */
+    bool exact;      /* the codec is not applied to what this step produces */
     bool kept;       /* this rank's next step names the rank itself as a source, to get the same */
-    int author;      /* the lowest of the ranks that make these very values, if there are several */
+    int author; /* the lowest of the ranks that produce these very values, if there are several */
     int first_source, source_count; /* in lp_schedule.peers */
     int first_target, target_count;
 };
@@ -59,12 +59,25 @@ struct lp_schedule {
 struct lp_algorithm {
     const char *name;
     void (*build)(struct lp_schedule *schedule, const struct lp_topology *topology);
+    /* Whether `auto` may choose this all-reduce; NULL for always. The cost model needs no more: it
+     * counts the work in the schedules. */
+    bool (*suits_auto)(int size, int host_count);
 };
 
-/* All-reduce; the user can choose among these. */
-extern const struct lp_algorithm lp_ring, lp_tree, lp_direct, lp_doubling, lp_hierarchical;
+/* The all-reduces among which the user can choose, each defined in its own file. Of two that cost
+ * the same, `auto` takes the earlier. */
+#define LP_ALGORITHMS(ROW)                                                                         \
+    ROW(lp_direct)                                                                                 \
+    ROW(lp_hierarchical)                                                                           \
+    ROW(lp_doubling)                                                                               \
+    ROW(lp_tree)                                                                                   \
+    ROW(lp_ring)
 
-enum { LP_ALGORITHM_COUNT = 5 };
+#define LP_DECLARE_ALGORITHM(row) extern const struct lp_algorithm row;
+LP_ALGORITHMS(LP_DECLARE_ALGORITHM)
+
+#define LP_NUMBER_ALGORITHM(row) row##_index,
+enum { LP_ALGORITHMS(LP_NUMBER_ALGORITHM) LP_ALGORITHM_COUNT };
 extern const struct lp_algorithm *const lp_algorithms[LP_ALGORITHM_COUNT];
 
 /* In these, shard j is the slice for or from rank j. An alltoall has a second run of shards, for

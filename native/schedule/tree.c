@@ -83,4 +83,4 @@ static void tree_allreduce(struct lp_schedule *schedule, const struct lp_topolog
         add_tree(schedule, tree, topology->size);
 }
 
-const struct lp_algorithm lp_tree = {"tree", tree_allreduce};
+const struct lp_algorithm lp_tree = {.name = "tree", .build = tree_allreduce};

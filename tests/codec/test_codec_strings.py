@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import lpcoll
 from lpcoll import Codec
+from lpcoll._codec import Traits, reseeded, traits
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,16 @@ from lpcoll import Codec
         ("adaptive:bits=1e1", "adaptive:bits=10"),
         ("adaptive:tol=1e-3", "adaptive:tol=0.001"),
         ("adaptive:tol=0.0000000001", "adaptive:tol=1e-10"),
+        ("adaptive:refine=0:tol=0.1", "adaptive:tol=0.1"),
+        ("INT8", "int8"),
+        (" int8\n", "int8"),
+        ("Exact", "exact"),
+        ("Adaptive:Bits=8", "adaptive:bits=8"),
+        ("adaptive : tol = 1E-3 : Rounding = Dither", "adaptive:tol=0.001:rounding=dither"),
+        ("bfloat16", "bf16"),
+        ("Float16:block=32", "fp16:block=32"),
+        ("half", "fp16"),
+        ("E4M3:scale=APS", "e4m3:scale=aps"),
     ],
 )
 def test_canonical_string(text, canonical):
@@ -42,7 +53,16 @@ def test_the_longest_string_is_kept_whole():
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        *[(name, "unknown") for name in ("", "int1", "int17", "int08", "INT8", "int8 ", "fp8")],
+        *[(name, "unknown") for name in ("", "int1", "int17", "int08", "int 8")],
+        *[(name, "ambiguous: use e4m3.* or e5m2") for name in ("fp8", "FP8", "float8:block=32")],
+        ("fp6", "ambiguous: use e2m3.* or e3m2"),
+        ("float4", "ambiguous: use e2m1, or mxfp4"),
+        *[(name, "e4m3:scale=none") for name in ("float8_e4m3fn", "fp8_e4m3", "e4m3fn")],
+        ("float8_e5m2", "e5m2:scale=none"),
+        ("float4_e2m1fn", "eXmY alone"),
+        *[(name, "use exact") for name in ("None", "fp32", "float32")],
+        ("int8:block=3 2", "power of two"),
+        ("bf16:block=32", "bf16 does not take block="),
         *[(name, "unknown") for name in ("e1m2", "e9m2", "e4m24", "e4m", "int8\0", "\udc80")],
         ("int8:", "no option ''"),
         ("int8:size=3", "no option 'size'"),
@@ -99,6 +119,26 @@ def test_codec_refuses_wrong_types(name, keywords):
         Codec(name, **keywords)
 
 
+@pytest.mark.parametrize(
+    ("codec", "expected"),
+    [
+        ("exact", Traits(True, False, False, False, 0)),
+        ("int8:rounding=dither", Traits(False, False, False, True, 7)),
+        ("e5m2:scale=aps", Traits(False, False, True, False, 3)),
+        ("adaptive:bits=4.5", Traits(False, False, False, False, 3)),
+        ("adaptive:tol=0.1", Traits(False, True, False, False, 0)),
+    ],
+)
+def test_the_core_describes_a_codec(codec, expected):
+    assert traits(codec) == expected
+
+
+def test_only_random_roundings_are_reseeded():
+    dithered = Codec("int4:rounding=dither:seed=5:refine=1")
+    assert reseeded(dithered, 3) == Codec("int4:rounding=dither:seed=6:refine=1")
+    assert reseeded(Codec("int4"), 3) == Codec("int4")
+
+
 def run_on_path(path):
     script = "import _lpcoll as c, lpcoll; lpcoll.Codec('int8'); "
     script += "print(c.ffi.string(c.lib.lp_vector_path()).decode())"
@@ -109,7 +149,7 @@ def run_on_path(path):
 
 
 def test_the_environment_chooses_the_vector_path():
-    assert run_on_path("scalar").stdout == "scalar\n"
+    assert run_on_path(" Scalar").stdout == "scalar\n"
     refusal = run_on_path("mmx").stderr
     assert "ValueError: LPCOLL_VECTOR is 'mmx'" in refusal
     assert "choose from: scalar" in refusal

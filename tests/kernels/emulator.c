@@ -47,12 +47,12 @@ static uint8_t *global_memory(uint64_t address)
 
 static int32_t warp_read(int32_t value, unsigned lane)
 {
-    return fiber_meet_warp(value)[lane];
+    return fiber_warp_exchange(value)[lane];
 }
 
 static int32_t warp_sum(int32_t value)
 {
-    const int32_t *values = fiber_meet_warp(value);
+    const int32_t *values = fiber_warp_exchange(value);
     int32_t sum = 0;
     for (int lane = 0; lane < LP_WARP; lane++)
         sum += values[lane];
@@ -61,7 +61,7 @@ static int32_t warp_sum(int32_t value)
 
 static int32_t warp_max(int32_t value)
 {
-    const int32_t *values = fiber_meet_warp(value);
+    const int32_t *values = fiber_warp_exchange(value);
     for (int lane = 0; lane < LP_WARP; lane++)
         value = LP_MAX(value, values[lane]);
     return value;
@@ -150,7 +150,7 @@ void emulator_launch(const char *name, unsigned blocks, size_t shared_bytes, con
     if (!kernel)
         emulator_fail("there is no kernel of that name");
     if (shared_bytes > LP_CUDA_MAX_SHARED_BYTES)
-        emulator_fail("some cards have less shared memory than that");
+        emulator_fail("some GPUs have less shared memory than that");
     pthread_mutex_lock(&turn);
     fenv_t callers_mode;
     fegetenv(&callers_mode);

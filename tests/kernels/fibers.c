@@ -166,7 +166,7 @@ void fiber_sync_block(void)
     wait_at(AT_BARRIER);
 }
 
-const int32_t *fiber_meet_warp(int32_t value)
+const int32_t *fiber_warp_exchange(int32_t value)
 {
     offered[running % LP_WARP] = value;
     wait_at(AT_WARP);

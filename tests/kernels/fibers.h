@@ -13,7 +13,7 @@ void fibers_run(void (*thread)(void), enum emulator_order order);
 unsigned fiber_index(void);
 void fiber_sync_block(void);
 /* Returns the values of all 32 lanes, which last until the fiber waits again. */
-const int32_t *fiber_meet_warp(int32_t value);
+const int32_t *fiber_warp_exchange(int32_t value);
 
 _Noreturn void emulator_fail(const char *why);
 

@@ -17,7 +17,7 @@ static const lpcoll_dtype dtypes[] = {LPCOLL_FLOAT32, LPCOLL_FLOAT16, LPCOLL_BFL
 static _Alignas(64) char scratch[LP_CODEC_SCRATCH_BYTES];
 static size_t refused, accepted_though_damaged;
 
-static uint64_t draw(void)
+static uint64_t next_random(void)
 {
     static uint64_t draws;
     return lp_hash(9, draws++);
@@ -25,7 +25,7 @@ static uint64_t draw(void)
 
 static uint32_t below(size_t limit)
 {
-    return (uint32_t)(draw() % limit);
+    return (uint32_t)(next_random() % limit);
 }
 
 #define ONE_OF(array) (array)[below(LP_LENGTH(array))]
@@ -34,13 +34,13 @@ static uint32_t below(size_t limit)
 
 static float bell(void)
 {
-    uint64_t random = draw();
+    uint64_t random = next_random();
     return (float)((int16_t)random + (int16_t)(random >> 16) + (int16_t)(random >> 32)) / 32768;
 }
 
 static float any_bits(void)
 {
-    return lp_float_from((uint32_t)draw());
+    return lp_float_from((uint32_t)next_random());
 }
 
 enum texture { BELL, SPARSE, TIES, CONSTANT, ZEROS, EDGES, ANY_BITS, TEXTURES };
@@ -142,7 +142,7 @@ static struct buffer filled_array(unsigned form, size_t count)
 
 /* ---- Jobs ---- */
 
-enum { INPUT, RESIDUAL, HEARD, MADE, OUTPUT, BUFFERS };
+enum { INPUT, RESIDUAL, RECEIVED, PRODUCED, OUTPUT, BUFFERS };
 
 struct trial {
     const struct lp_codec *codec;
@@ -180,7 +180,7 @@ static struct buffer payload_for(struct trial *trial)
             payload[below(LP_MIN(bytes, 8))] ^= 1 << below(8);
         /* Changing only the end leaves adaptive's plan valid. */
         for (size_t i = damage == 3 ? 0 : bytes / 2; damage >= 3 && i < bytes; i++)
-            payload[i] = (uint8_t)draw();
+            payload[i] = (uint8_t)next_random();
     }
     struct buffer buffer = buffer_of(bytes, below(4) ? 8 : 1);
     memcpy(on_host(&buffer), payload, bytes);
@@ -211,12 +211,12 @@ static void choose_sources(struct trial *trial)
     if (sources != 1) {
         trial->is_damaged = below(5) == 0;
         job->received_form = below(5) ? LP_FORM_CODED : below(LP_FORM_CODED);
-        buffers[HEARD] =
+        buffers[RECEIVED] =
             job->received_form == LP_FORM_CODED
                 ? payload_for(trial)
                 : filled_array(job->received_form,
                                job->count + (trial->is_damaged && job->count > 1 ? -1 : 0));
-        job->received_bytes = (uint32_t)buffers[HEARD].bytes;
+        job->received_bytes = (uint32_t)buffers[RECEIVED].bytes;
     }
 }
 
@@ -227,16 +227,16 @@ static void choose_results(struct trial *trial)
     struct buffer *buffers = trial->buffers;
     job->divisor = ONE_OF(divisors);
     job->flags |= below(2) ? LP_JOB_MEASURES_NORM : 0;
-    unsigned made = below(6);
-    if (made >= 2) {
+    unsigned produced = below(6);
+    if (produced >= 2) {
         job->produced_form = LP_FORM_CODED;
         job->residual_factor = below(3) == 0 ? (float)(1 + below(6)) : 0;
-        buffers[MADE] = buffer_of(bound_of(trial), below(4) ? 8 : 1);
-    } else if (made == 1) {
+        buffers[PRODUCED] = buffer_of(bound_of(trial), below(4) ? 8 : 1);
+    } else if (produced == 1) {
         job->produced_form = below(2) ? job->output_form : LP_FORM_FLOAT32;
-        buffers[MADE] = array_of(job->produced_form, job->count);
+        buffers[PRODUCED] = array_of(job->produced_form, job->count);
     }
-    if (made == 0 || below(2)) {
+    if (produced == 0 || below(2)) {
         trial->is_in_place = buffers[INPUT].host && job->input_form == job->output_form && below(2);
         if (!trial->is_in_place)
             buffers[OUTPUT] = array_of(job->output_form, job->count);
@@ -251,9 +251,9 @@ static void choose_copy(struct trial *trial)
 {
     struct lp_job *job = &trial->job;
     job->flags = LP_JOB_COPIES;
-    trial->buffers[HEARD] = filled_array(job->output_form, job->count);
+    trial->buffers[RECEIVED] = filled_array(job->output_form, job->count);
     trial->buffers[OUTPUT] = array_of(job->output_form, job->count);
-    job->received_bytes = (uint32_t)trial->buffers[HEARD].bytes - (below(4) == 0);
+    job->received_bytes = (uint32_t)trial->buffers[RECEIVED].bytes - (below(4) == 0);
 }
 
 static struct trial any_trial(const struct lp_codec *codec)
@@ -262,8 +262,8 @@ static struct trial any_trial(const struct lp_codec *codec)
     struct lp_job *job = &trial.job;
     job->count = any_count();
     job->output_form = below(2) ? LP_FORM_FLOAT32 : below(LP_FORM_CODED);
-    job->received_key = draw();
-    job->produced_key = draw();
+    job->received_key = next_random();
+    job->produced_key = next_random();
     if (below(30) == 0) {
         choose_copy(&trial);
     } else {
@@ -272,8 +272,8 @@ static struct trial any_trial(const struct lp_codec *codec)
     }
     job->input = upload(&trial.buffers[INPUT]);
     job->residual = upload(&trial.buffers[RESIDUAL]);
-    job->received = upload(&trial.buffers[HEARD]);
-    job->produced = upload(&trial.buffers[MADE]);
+    job->received = upload(&trial.buffers[RECEIVED]);
+    job->produced = upload(&trial.buffers[PRODUCED]);
     job->output = trial.is_in_place ? job->input : upload(&trial.buffers[OUTPUT]);
     return trial;
 }
@@ -295,7 +295,7 @@ static bool expect_heard(const struct trial *trial, float *values)
 {
     static float term[LP_TILE_VALUES];
     const struct lp_job *job = &trial->job;
-    const void *received = on_host(&trial->buffers[HEARD]);
+    const void *received = on_host(&trial->buffers[RECEIVED]);
     if (job->received_form == LP_FORM_CODED) {
         struct lp_tile tile = tile_of(job, job->received_key);
         return job->received_bytes <= bound_of(trial) &&
@@ -319,7 +319,7 @@ static void expect_coded(const struct trial *trial, float *values, struct lp_job
     struct lp_tile tile = tile_of(job, job->produced_key);
     report->produced_bytes =
         (uint32_t)lp_codec_encode(trial->codec, &tile, values, payload, &report->squared_error);
-    memcpy(on_host(&trial->buffers[MADE]), payload, report->produced_bytes);
+    memcpy(on_host(&trial->buffers[PRODUCED]), payload, report->produced_bytes);
     CHECK(lp_codec_decode(trial->codec, &tile, payload, report->produced_bytes, NULL, rounded),
           "%s", trial->codec->name);
     if (job->residual_factor != 0)
@@ -343,7 +343,7 @@ static struct lp_job_report expect(const struct trial *trial)
     struct lp_job_report report = {0};
     if (job->flags & LP_JOB_COPIES) {
         report.is_valid = job->received_bytes == output->bytes;
-        memcpy(on_host(output), on_host(&buffers[HEARD]), report.is_valid ? output->bytes : 0);
+        memcpy(on_host(output), on_host(&buffers[RECEIVED]), report.is_valid ? output->bytes : 0);
         return report;
     }
     if (job->input)
@@ -362,8 +362,8 @@ static struct lp_job_report expect(const struct trial *trial)
     if (job->produced && job->produced_form == LP_FORM_CODED) {
         expect_coded(trial, values, &report);
     } else if (job->produced) {
-        expect_stored(job, values, job->produced_form, on_host(&buffers[MADE]));
-        report.produced_bytes = (uint32_t)buffers[MADE].bytes;
+        expect_stored(job, values, job->produced_form, on_host(&buffers[PRODUCED]));
+        report.produced_bytes = (uint32_t)buffers[PRODUCED].bytes;
     }
     if (job->output)
         expect_stored(job, values, job->output_form, on_host(output));
@@ -382,7 +382,7 @@ static bool is_close(double got, double expected, double tolerance)
 
 static void check_trial(const struct trial *trial, const struct lp_job_report *got)
 {
-    static const char *const names[] = {"input", "residual", "received", "made", "output"};
+    static const char *const names[] = {"input", "residual", "received", "produced", "output"};
     const char *codec = trial->codec->name;
     uint32_t count = trial->job.count;
     struct lp_job_report expected = expect(trial);
@@ -451,7 +451,7 @@ static void test_strided_copy(int64_t item)
     enum { A = 7, B = 11, C = 29, ITEMS = A * B * C };
     static _Alignas(16) uint8_t from[16 * ITEMS], to[16 * ITEMS];
     for (size_t i = 0; i < sizeof from; i++)
-        from[i] = (uint8_t)draw();
+        from[i] = (uint8_t)next_random();
     struct lp_strided_copy copy = {
         .to = (uintptr_t)(to + (B - 1) * A * item),
         .from = (uintptr_t)from,

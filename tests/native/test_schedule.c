@@ -78,8 +78,8 @@ static bool take_one(int rank, int size, int stage)
     if (source < 0 || (source != rank && next_target(&players[source], stage) != rank))
         return false;
     struct player *sender = &players[source];
-    int made = source == rank ? taker->take_step - 1 : sender->send_step;
-    const struct lp_step *from = step_of(sender, made);
+    int producer = source == rank ? taker->take_step - 1 : sender->send_step;
+    const struct lp_step *from = step_of(sender, producer);
     const struct lp_step *to = step_of(taker, taker->take_step);
     bool same_shard = algorithm == &lp_alltoall ? from->shard == rank && to->shard == size + source
                                                 : from->shard == to->shard;
@@ -87,7 +87,7 @@ static bool take_one(int rank, int size, int stage)
           "%s on %d ranks: rank %d gets the wrong message from rank %d", algorithm->name, size,
           rank, source);
     if (stage >= 0)
-        add(&taker->values[taker->take_step], output_of(sender, made));
+        add(&taker->values[taker->take_step], output_of(sender, producer));
     taker->take_index++;
     sender->send_index += source != rank;
     return true;
@@ -251,11 +251,11 @@ static struct load measure_hierarchical(const struct lp_topology *topology)
     for (int rank = 0; rank < topology->size; rank++) {
         struct lp_schedule schedule;
         CHECK_OK(lp_schedule_build(&schedule, &lp_hierarchical, topology, rank, 0));
-        bool met[LPCOLL_MAX_RANKS] = {false};
+        bool is_peer[LPCOLL_MAX_RANKS] = {false};
         int peers = 0;
         for (int i = 0; i < schedule.peer_count; i++) {
-            peers += !met[schedule.peers[i]];
-            met[schedule.peers[i]] = true;
+            peers += !is_peer[schedule.peers[i]];
+            is_peer[schedule.peers[i]] = true;
         }
         int host = topology->host_of[rank];
         int messages = 0;

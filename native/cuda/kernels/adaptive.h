@@ -130,10 +130,10 @@ STAGE struct encoded adaptive_encode(void)
                                : encode_own_block(&plan, symbol, job_rounding(), codes);
     squared_error = block_sum_doubles(squared_error); /* it has the barrier */
 
-    uint64_t made = block_memory()->job.produced;
+    uint64_t produced = block_memory()->job.produced;
     uint32_t offset = lp_adaptive_codes_offset(&plan);
-    block_copy(global_memory(made), adaptive_memory(), offset);
-    block_copy(global_memory(made + offset), shared_codes(), place.total);
+    block_copy(global_memory(produced), adaptive_memory(), offset);
+    block_copy(global_memory(produced + offset), shared_codes(), place.total);
     return (struct encoded){squared_error, offset + place.total};
 }
 

@@ -5,7 +5,7 @@
 #include "codec/codec.h"
 #include "cuda/kernels/job.h"
 
-#define LP_CUDA_ARCHITECTURES "sm_80, sm_90, and PTX for later cards"
+#define LP_CUDA_ARCHITECTURES "sm_80, sm_90, and PTX for later GPUs"
 
 enum {
     LP_CUDA_MAX_KERNELS = 32,

@@ -32,8 +32,9 @@ struct lp_job {
     uint32_t flags;
     uint8_t input_form, received_form, produced_form, output_form; /* only payloads may be coded */
 
-    /* 1. The values are the input, or a sum that an earlier job made. With LP_JOB_TAKES_RESIDUAL,
-     *    the residual is added and cleared. They are divided by `headroom`, a power of two. */
+    /* 1. The values are the input, or a sum that an earlier job produced. With
+     * LP_JOB_TAKES_RESIDUAL, the residual is added and cleared. They are divided by `headroom`, a
+     * power of two. */
     float headroom; /* 0 or 1 for none */
     uint64_t input, residual;
 

@@ -39,10 +39,10 @@ LP_INLINE bool packed_fetch(uint32_t scale_bytes)
 LP_INLINE struct encoded packed_finish(const struct errors *errors, uint32_t scale_bytes)
 {
     double squared_error = block_sum_doubles(total_error(errors)); /* it has the barrier */
-    uint64_t made = block_memory()->job.produced;
+    uint64_t produced = block_memory()->job.produced;
     struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
-    block_copy(global_memory(made), shared_codes(), sizes.codes);
-    block_copy(global_memory(made + sizes.codes), after_codes(), sizes.scales);
+    block_copy(global_memory(produced), shared_codes(), sizes.codes);
+    block_copy(global_memory(produced + sizes.codes), after_codes(), sizes.scales);
     return (struct encoded){squared_error, (uint32_t)(sizes.codes + sizes.scales)};
 }
 
