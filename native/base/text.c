@@ -39,7 +39,7 @@ bool lp_text_normalize(const char *text, char *copy, size_t capacity)
 bool lp_text_is(const char *text, const char *word)
 {
     for (text = lp_text_skip_space(text); *word; text++, word++)
-        if (lp_text_lower(*text) != *word)
+        if (lp_text_lower(*text) != lp_text_lower(*word))
             return false;
     return !*lp_text_skip_space(text);
 }

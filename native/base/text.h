@@ -12,7 +12,7 @@ const char *lp_text_skip_space(const char *text);
  * Other white space becomes one blank. Returns false if the copy was cut to fit `capacity`. */
 bool lp_text_normalize(const char *text, char *copy, size_t capacity);
 
-/* Whether `text` is the lower-case `word`, but for case and white space at its ends. */
+/* Whether `text` is `word`, but for case and white space at its ends. */
 bool lp_text_is(const char *text, const char *word);
 
 #endif
