@@ -28,8 +28,8 @@ cmake -S . -B $(1) --log-level=WARNING -DCMAKE_TARGET_MESSAGES=OFF $(2)
 cmake --build $(1) --parallel $(JOBS) --target $(3)
 endef
 
-.PHONY: help build bench test test-packaging test-rdma test-container library install lint format \
-    clean c-tests
+.PHONY: help build bench compare-release test test-packaging test-rdma test-container library \
+    install lint format clean c-tests
 # Two runs of pip must not share one environment. The compiler still runs in parallel.
 .NOTPARALLEL:
 
@@ -40,6 +40,9 @@ build: $(VENV)/.module $(NEED_MPI) ## Build the Python package and install it in
 
 bench: build ## Run the benchmark on this machine [RANKS=4] [ARGS="--compare mpi"]
 	@env $$(cat tools/open-mpi-anywhere.env) mpirun -n $(RANKS) python -m lpcoll.bench $(ARGS)
+
+compare-release: build ## Time this tree beside a release, in 2 minutes [ARGS="--commit HEAD~1"]
+	python bench/compare_release.py $(ARGS)
 
 test: build $(VENV)/.extra-test c-tests ## Run the C and Python tests [ARGS="-k codec"]
 	cd build/c && ctest --output-on-failure --parallel $(JOBS)
