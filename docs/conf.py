@@ -1,0 +1,27 @@
+"""Sphinx's settings. `make docs` builds from the repository's root, so README.md is a page too."""
+
+import lpcoll
+
+project = "lpcoll"
+release = lpcoll.__version__
+extensions = ["breathe", "myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+
+root_doc = "docs/index"
+include_patterns = ["*.md", "docs/**.md", "tests/data/*.md"]
+exclude_patterns = [".*", "build"]
+myst_heading_anchors = 3  # the anchors that GitHub makes, so that one link serves both
+
+default_role = "py:obj"
+autodoc_default_options = {"members": True, "member-order": "bysource"}
+autodoc_preserve_defaults = True
+autodoc_typehints = "none"
+autodoc_mock_imports = ["accelerate", "horovod", "lightning", "pytorch_lightning", "transformers"]
+
+breathe_projects = {"lpcoll": "../build/docs/xml"}
+breathe_default_project = "lpcoll"
+breathe_default_members = ("members", "undoc-members")
+breathe_domain_by_extension = {"h": "c"}
+
+html_theme = "furo"
+html_title = f"lpcoll {release}"
+html_show_copyright = False
