@@ -19,7 +19,8 @@ export PATH := $(BIN):$(PATH)
 MAKEFLAGS += --no-print-directory
 
 MODULE_SOURCES := pyproject.toml CMakeLists.txt $(shell find native binding -not -path '*__pycache__*')
-C_FILES = $(shell find native binding tests tools bench examples -name '*.[ch]')
+C_FILES = $(shell find native binding tests tools bench examples -name '*.[ch]' \
+    -not -path 'tests/compat/release/*')
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci tools bench)
 
 # $(call cmake_build,FOLDER,OPTIONS,TARGET)

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from harness import Lab
+from launcher import require, run
 
 # For the ranks: the idle threads of BLAS and OpenMP spin, and would take the cores from them.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -14,3 +15,12 @@ collect_ignore = ["mpi", "cuda", "faults", "docs"]
 def lab():
     with Lab() as hosts:
         yield hosts
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    """Where `make install` has put the library."""
+    require("make")
+    stage = tmp_path_factory.mktemp("stage")
+    run("make", "install", f"DESTDIR={stage}", "PREFIX=/opt/lpcoll")
+    return stage / "opt/lpcoll"

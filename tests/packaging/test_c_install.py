@@ -2,26 +2,12 @@
 
 import os
 import re
-import shutil
 
 import pytest
-from launcher import PATH, ROOT, run
+from harness import ROOT
+from launcher import require, run
 
 import lpcoll
-
-
-def require(*programs):
-    for program in programs:
-        if not shutil.which(program, path=PATH):
-            pytest.skip(f"{program} is not installed")
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    require("make")
-    stage = tmp_path_factory.mktemp("stage")
-    run("make", "install", f"DESTDIR={stage}", "PREFIX=/opt/lpcoll")
-    return stage / "opt/lpcoll"
 
 
 def test_install_holds_the_header_and_a_versioned_library(prefix):

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from launcher import PATH, ROOT, run
+from harness import ROOT
+from launcher import PATH, run
 
 import lpcoll
 

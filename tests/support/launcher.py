@@ -1,13 +1,22 @@
 """Run whole programs, as a user would from a shell with this Python's environment active."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import harness
+import pytest
+from harness import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+
+def require(*programs):
+    """Skip the test unless these programs are installed."""
+    for program in programs:
+        if not shutil.which(program, path=PATH):
+            pytest.skip(f"{program} is not installed")
 
 
 def run(*command, ranks=None, cwd=ROOT, env=None, status=0, timeout=harness.DEADLINE):

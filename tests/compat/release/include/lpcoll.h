@@ -1,0 +1,280 @@
+/* lpcoll: collective communication with quantized payloads.
+ *
+ * Every function that can fail returns an lpcoll_result and leaves the details in
+ * lpcoll_last_error(). Enum values never change. Structs that may grow start with their own size:
+ * set it with the matching LPCOLL_*_INIT, and a program keeps working with later libraries. */
+#ifndef LPCOLL_H
+#define LPCOLL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LPCOLL_VERSION_MAJOR 0
+#define LPCOLL_VERSION_MINOR 1
+#define LPCOLL_VERSION_PATCH 0
+
+#define LPCOLL_MAX_RANKS 4096
+
+/* The version of the library that is loaded, as "major.minor.patch". */
+const char *lpcoll_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum lpcoll_result {
+    LPCOLL_SUCCESS = 0,
+    LPCOLL_PENDING = 1,        /* not an error: the request has not finished yet */
+    LPCOLL_ERROR_ARGUMENT = 2, /* nothing was sent, and the communicator stays usable */
+    /* The others end the communicator: every later call on it fails in the same way. */
+    LPCOLL_ERROR_MISMATCH = 3, /* ranks disagree on a call */
+    LPCOLL_ERROR_PEER = 4,     /* a rank died, left, or cannot be reached */
+    LPCOLL_ERROR_TIMEOUT = 5,  /* no progress within the timeout */
+    LPCOLL_ERROR_ABORTED = 6,  /* this rank aborted, or was interrupted */
+    LPCOLL_ERROR_SYSTEM = 7    /* the operating system or a device refused something */
+} lpcoll_result;
+
+/* What went wrong in this thread's latest failed call, and the rank at fault (-1 for none). */
+const char *lpcoll_last_error(void);
+int lpcoll_last_error_rank(void);
+
+/* ---- Data ---- */
+
+typedef enum lpcoll_dtype {
+    LPCOLL_FLOAT32 = 0,
+    LPCOLL_FLOAT64 = 1,
+    LPCOLL_FLOAT16 = 2,
+    LPCOLL_BFLOAT16 = 3,
+    LPCOLL_COMPLEX64 = 4,
+    LPCOLL_COMPLEX128 = 5,
+    LPCOLL_INT8 = 6,
+    LPCOLL_INT16 = 7,
+    LPCOLL_INT32 = 8,
+    LPCOLL_INT64 = 9,
+    LPCOLL_UINT8 = 10,
+    LPCOLL_UINT16 = 11,
+    LPCOLL_UINT32 = 12,
+    LPCOLL_UINT64 = 13,
+    LPCOLL_BOOL = 14
+} lpcoll_dtype;
+
+typedef enum lpcoll_op {
+    LPCOLL_SUM = 0,
+    LPCOLL_AVG = 1,
+    LPCOLL_MIN = 2,
+    LPCOLL_MAX = 3,
+    LPCOLL_PROD = 4
+} lpcoll_op;
+
+/* An array in a collective. */
+typedef struct lpcoll_array {
+    const void *input;
+    void *output; /* equal to input, or not overlapping it */
+    uint64_t count;
+    lpcoll_dtype dtype;
+    const char *codec; /* NULL for the communicator's */
+    /* Error feedback, or NULL: one float per value (two per complex value), zero at first. It is
+     * added to the input and replaced by this rank's rounding errors. A failed call clears it. */
+    float *residual;
+} lpcoll_array;
+
+/* ---- Communicators ---- */
+
+typedef struct lpcoll_comm lpcoll_comm;
+typedef struct lpcoll_request lpcoll_request;
+
+/* Gathers `bytes` bytes from every rank into `all`, in rank order. Returns 0 on success. */
+typedef int (*lpcoll_allgather_fn)(void *context, const void *mine, void *all, size_t bytes);
+
+typedef enum lpcoll_log_level {
+    LPCOLL_LOG_WARNING = 0, /* a long wait, or an option that cannot take effect */
+    LPCOLL_LOG_INFO = 1,    /* addresses, transports, and each distinct call */
+    LPCOLL_LOG_DEBUG = 2    /* the link to every peer */
+} lpcoll_log_level;
+
+/* A zero or NULL field means its default. */
+typedef struct lpcoll_options {
+    size_t size;
+    const char *transport;         /* "auto" */
+    const char *codec;             /* "exact" */
+    const char *algorithm;         /* "auto" */
+    double timeout;                /* seconds without progress; 1800 */
+    const char *network_interface; /* names or CIDR ranges, with commas; $LPCOLL_INTERFACE */
+    const char *advertise;         /* the address to announce behind NAT; $LPCOLL_ADVERTISE */
+    const char *ports;             /* "first-last" to listen on; $LPCOLL_PORTS, else any */
+    /* Called about ten times a second on a caller's thread that waits; non-zero aborts. */
+    int (*interrupted)(void *context);
+    /* Called on any thread. By default, messages go to standard error. */
+    void (*log)(void *context, lpcoll_log_level level, const char *message);
+    void *context;              /* for the two callbacks above */
+    lpcoll_log_level log_level; /* the most detailed to log, unless $LPCOLL_LOG asks for more */
+    int threads;                /* for codec and reduction work; $LPCOLL_THREADS, else 1 */
+    const char *link; /* between hosts, such as "200mbit:100ms", for "auto"; $LPCOLL_LINK */
+} lpcoll_options;
+
+/* clang-format off */
+#define LPCOLL_OPTIONS_INIT {.size = sizeof(lpcoll_options)}
+/* clang-format on */
+
+/* Collective. Calls `allgather` once, then connects the ranks. `options` may be NULL, and so may
+ * `allgather` if `size` is 1. */
+lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
+                                 void *allgather_context, const lpcoll_options *options,
+                                 lpcoll_comm **comm);
+
+/* Fails every pending and later call, here and on the other ranks. Safe from any thread. Once it
+ * returns, lpcoll no longer touches the memory of those calls. */
+void lpcoll_comm_abort(lpcoll_comm *comm);
+
+/* Aborts what is still pending and frees the communicator; it does not wait for other ranks. No
+ * other thread may be inside a call on it. Its requests stay valid until they are freed. */
+void lpcoll_comm_destroy(lpcoll_comm *comm);
+
+/* Collective. Ranks of one `color` form a communicator with the options of `comm`, ordered by `key`
+ * and then by rank. A negative color joins none, and gives NULL. */
+lpcoll_result lpcoll_comm_split(lpcoll_comm *comm, int64_t color, int64_t key, lpcoll_comm **part);
+
+/* Collective among the survivors of a failure, who get a communicator with the options of `comm`
+ * and their old order. They must be a majority, or half with rank 0. A rank that is alive has
+ * `timeout` seconds to make this call (0 for the communicator's timeout).
+ *
+ * Unless an argument is refused, `comm` is then good only for lpcoll_comm_destroy. */
+lpcoll_result lpcoll_comm_shrink(lpcoll_comm *comm, double timeout, lpcoll_comm **smaller);
+
+/* Of a communicator that a shrink made; 0 for any other. The first gives the number of ranks left
+ * out and, unless `ranks` is NULL, their old ranks in rising order, which last as long as `comm`.
+ * The second gives how many collectives every survivor had finished on the old communicator. */
+int lpcoll_comm_lost_ranks(const lpcoll_comm *comm, const int **ranks);
+uint64_t lpcoll_comm_completed(const lpcoll_comm *comm);
+
+int lpcoll_comm_rank(const lpcoll_comm *comm);
+int lpcoll_comm_size(const lpcoll_comm *comm);
+
+/* ---- Collectives ----
+ *
+ * Ranks must submit the same collectives in the same order. A NULL `codec` or `algorithm` means
+ * the communicator's. With a NULL `request` the call blocks. Otherwise it returns at once and a
+ * background thread does the work: leave the arrays alone until the request has finished. */
+
+lpcoll_result lpcoll_allreduce(lpcoll_comm *comm, const void *input, void *output, uint64_t count,
+                               lpcoll_dtype dtype, lpcoll_op op, const char *codec,
+                               const char *algorithm, lpcoll_request **request);
+
+/* Several arrays in one collective. No block spans two of them. */
+lpcoll_result lpcoll_allreduce_arrays(lpcoll_comm *comm, const lpcoll_array *arrays,
+                                      size_t array_count, lpcoll_op op, const char *algorithm,
+                                      lpcoll_request **request);
+
+lpcoll_result lpcoll_barrier(lpcoll_comm *comm, lpcoll_request **request);
+
+/* In the collectives below, `array->count` is the size of one rank's slice. An array that holds a
+ * slice for each rank has them in rank order; the rank's own may be the call's other array. An
+ * array that only the root uses may be NULL elsewhere. Only reductions take a residual, which is as
+ * long as the input. */
+
+/* The result goes to the root only. */
+lpcoll_result lpcoll_reduce(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op, int root,
+                            lpcoll_request **request);
+
+/* From the root's input to every rank's output, the root's too. */
+lpcoll_result lpcoll_broadcast(lpcoll_comm *comm, const lpcoll_array *array, int root,
+                               lpcoll_request **request);
+
+/* The input has a slice for each rank, which gets the reduction of those slices. */
+lpcoll_result lpcoll_reduce_scatter(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op,
+                                    lpcoll_request **request);
+
+/* The output gets a slice from each rank. */
+lpcoll_result lpcoll_allgather(lpcoll_comm *comm, const lpcoll_array *array,
+                               lpcoll_request **request);
+
+/* Slice j of rank i's input becomes slice i of rank j's output. If `send_counts` or `recv_counts`
+ * is not NULL, it gives the size of each slice of the input or output. */
+lpcoll_result lpcoll_alltoall(lpcoll_comm *comm, const lpcoll_array *array,
+                              const uint64_t *send_counts, const uint64_t *recv_counts,
+                              lpcoll_request **request);
+
+/* A slice from each rank to the root's output, and one to each from the root's input. These two
+ * are exact unless the array names a codec. */
+lpcoll_result lpcoll_gather(lpcoll_comm *comm, const lpcoll_array *array, int root,
+                            lpcoll_request **request);
+lpcoll_result lpcoll_scatter(lpcoll_comm *comm, const lpcoll_array *array, int root,
+                             lpcoll_request **request);
+
+/* ---- Point to point ----
+ *
+ * Always exact, and independent of the collectives. Messages from one rank with one tag arrive in
+ * the order they were sent; the receive must have their count and dtype. A send of more than
+ * 64 KiB waits for its receive. */
+
+enum { LPCOLL_ANY_RANK = -1 };
+
+lpcoll_result lpcoll_send(lpcoll_comm *comm, const void *input, uint64_t count, lpcoll_dtype dtype,
+                          int destination, int64_t tag, lpcoll_request **request);
+
+/* `source` may be LPCOLL_ANY_RANK. If `sender` is not NULL, it gets the rank that sent. */
+lpcoll_result lpcoll_recv(lpcoll_comm *comm, void *output, uint64_t count, lpcoll_dtype dtype,
+                          int source, int64_t tag, int *sender, lpcoll_request **request);
+
+/* ---- Requests ---- */
+
+/* LPCOLL_PENDING, or the result of the call. */
+lpcoll_result lpcoll_request_test(lpcoll_request *request);
+lpcoll_result lpcoll_request_wait(lpcoll_request *request);
+
+/* Waits for the call if it has not finished. */
+void lpcoll_request_free(lpcoll_request *request);
+
+/* ---- Statistics ---- */
+
+/* One finished call, as this rank saw it. The strings are static. */
+typedef struct lpcoll_stats {
+    size_t size;
+    const char *algorithm;     /* the one that ran, never "auto" */
+    const char *transport;     /* those that carried frames, such as "tcp" or "shm+tcp" */
+    uint64_t bytes_sent;       /* payload and frame headers */
+    double bits_per_value;     /* payload bits, scales included, per value sent */
+    double relative_error;     /* estimate of |result - exact| / |exact|, in the 2-norm */
+    uint64_t calls;            /* finished on the communicator, up to and including this one */
+    uint64_t total_bytes_sent; /* by those calls */
+} lpcoll_stats;
+
+/* clang-format off */
+#define LPCOLL_STATS_INIT {.size = sizeof(lpcoll_stats)}
+/* clang-format on */
+
+/* The latest call that finished. */
+lpcoll_result lpcoll_comm_stats(lpcoll_comm *comm, lpcoll_stats *stats);
+
+/* LPCOLL_PENDING until the call has finished. */
+lpcoll_result lpcoll_request_stats(lpcoll_request *request, lpcoll_stats *stats);
+
+/* ---- Codecs without a network ---- */
+
+/* `input` after one encode and decode. `output` may equal `input`. */
+lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
+                              const char *codec);
+
+/* The most bytes that lpcoll_encode writes for such an array. */
+lpcoll_result lpcoll_encode_bound(uint64_t count, lpcoll_dtype dtype, const char *codec,
+                                  size_t *bytes);
+
+/* Writes a versioned payload that names its own codec, dtype and count. */
+lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtype,
+                            const char *codec, void *payload, size_t capacity, size_t *bytes);
+
+/* What a payload holds. Truncated and corrupt payloads are refused, here and by lpcoll_decode. */
+lpcoll_result lpcoll_payload_info(const void *payload, size_t bytes, uint64_t *count,
+                                  lpcoll_dtype *dtype);
+
+/* `count` and `dtype` describe `output`, and must be the payload's. */
+lpcoll_result lpcoll_decode(const void *payload, size_t bytes, void *output, uint64_t count,
+                            lpcoll_dtype dtype);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
