@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 
 from lpcoll._codec import Codec
-from lpcoll._trainers import Compression
+from lpcoll.torch._trainers import Compression
 
 __all__ = ["compress"]
 

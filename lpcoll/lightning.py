@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lpcoll._trainers import Compression
+from lpcoll.torch._trainers import Compression
 
 # Lightning has two names, and refuses a callback from under the other one.
 if "lightning" not in sys.modules and (

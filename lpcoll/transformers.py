@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from lpcoll._codec import Codec
-from lpcoll._trainers import Compression
+from lpcoll.torch._trainers import Compression
 
 __all__ = ["compress"]
 

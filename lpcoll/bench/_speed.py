@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import numpy as np
 
 import lpcoll
-from lpcoll.bench import _counters, _output, _race, _speed_report
+from lpcoll.bench import _counters, _output, _speed_report, _timing
+from lpcoll.bench._cases import PEERS, Contender, Lpcoll
 from lpcoll.bench._collectives import COLLECTIVES
-from lpcoll.bench._contenders import PEERS, Contender, Lpcoll
 from lpcoll.bench._flags import (
     Parser,
     UsageError,
@@ -22,7 +22,7 @@ from lpcoll.bench._flags import (
 from lpcoll.bench._inputs import Gaussian, Inputs, Recorded
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import GpuMemory, HostMemory, count_gpus
-from lpcoll.bench._race import Race, Row, Settings
+from lpcoll.bench._timing import Race, Row, Settings
 
 _SMALLEST = 1 << 10
 _LARGEST = 16 << 20
@@ -86,7 +86,7 @@ def _parser() -> Parser:
         "--iters",
         type=whole_number(1),
         metavar="N",
-        help=f"timed iterations ({_race.FEWEST_ITERATIONS} to {_race.MOST_ITERATIONS}, "
+        help=f"timed iterations ({_timing.FEWEST_ITERATIONS} to {_timing.MOST_ITERATIONS}, "
         "fewer for slow calls)",
     )
     add(

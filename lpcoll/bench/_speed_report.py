@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lpcoll.bench._flags import format_size
 from lpcoll.bench._output import Table
-from lpcoll.bench._race import Row
+from lpcoll.bench._timing import Row
 
 
 class SpeedTable:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpcoll.bench import _counters
+from lpcoll.bench._cases import Contender, Lpcoll, Route
 from lpcoll.bench._check import Reference, relative_error
 from lpcoll.bench._collectives import COLLECTIVES, Place
-from lpcoll.bench._contenders import Contender, Lpcoll, Route
 from lpcoll.bench._inputs import Floats, Inputs
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import HostMemory
