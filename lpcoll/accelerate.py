@@ -7,7 +7,8 @@ import torch
 from accelerate import Accelerator
 
 from lpcoll._codec import Codec
-from lpcoll.torch._trainers import Compression
+from lpcoll.torch._common.arguments import check_options
+from lpcoll.torch._trainers import Compression, compress_keywords
 
 __all__ = ["compress"]
 
@@ -23,9 +24,19 @@ def compress(
 ) -> Compression:
     """Quantize the gradients of a model from `accelerator.prepare`. Every rank must call it.
 
-    `save_state` and `load_state` then cover each rank's residuals. The arguments after `model`
-    are those of `lpcoll.torch.compress`.
+    `save_state` and `load_state` then cover each rank's residuals.
+
+    Args:
+        accelerator: the one that prepared the model.
+        model: what `accelerator.prepare` returned.
+        codec: for the gradients.
+        error_feedback: whether to add what one step rounds away to the next.
+        **options: keywords of `lpcoll.torch.compress`.
+
+    Returns:
+        An object whose `stats()` tell what was saved.
     """
+    check_options(compress, options, compress_keywords())
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"the first argument is the Accelerator, not {type(accelerator).__name__}")
     if not getattr(model, "_is_accelerate_prepared", False):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lpcoll.torch._common.states import check_state
 from lpcoll.torch._trainers import Compression
 
 # Lightning has two names, and refuses a callback from under the other one.
@@ -19,14 +20,20 @@ else:
 
 __all__ = ["Compress"]
 
+_FORMAT_VERSION = 1
 _GATHERED_AT_ONCE = 64 << 20
 
 
 class Compress(Compression, Callback):  # type: ignore[misc]
     """A callback that quantizes gradients: `Trainer(callbacks=[Compress("adaptive:bits=8")])`.
 
-    Checkpoints hold every rank's residuals. The arguments are those of `lpcoll.torch.compress`
-    after the model. Unlike the strategy's `ddp_comm_hook`, it is not skipped on the CPU.
+    Checkpoints hold every rank's residuals. Unlike the strategy's `ddp_comm_hook`, it is not
+    skipped on the CPU.
+
+    Args:
+        codec: for the gradients.
+        error_feedback: whether to add what one step rounds away to the next.
+        **options: keywords of `lpcoll.torch.compress`.
     """
 
     _saved: list[dict[str, Any]] | None = None
@@ -47,10 +54,11 @@ class Compress(Compression, Callback):  # type: ignore[misc]
         if not self.state or not dist.is_initialized():
             return {}
         ranks = _gather(self.state.state_dict())
-        return {"ranks": ranks} if ranks else {}
+        return {"version": _FORMAT_VERSION, "ranks": ranks} if ranks else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Keep the ranks' states, each of which has a format version, until training starts."""
+        """Keep the ranks' states until training starts."""
+        check_state({"version": 1, **state_dict}, _FORMAT_VERSION, "ranks")  # at first it had none
         self._saved = state_dict["ranks"]
 
 

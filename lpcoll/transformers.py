@@ -6,7 +6,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from lpcoll._codec import Codec
-from lpcoll.torch._trainers import Compression
+from lpcoll.torch._common.arguments import check_options
+from lpcoll.torch._trainers import Compression, compress_keywords
 
 __all__ = ["compress"]
 
@@ -19,9 +20,18 @@ def compress(
 ) -> Compression:
     """Quantize the gradients in `trainer.train()`. Every rank must call it, before that.
 
-    Checkpoints then hold each rank's residuals. The arguments after `trainer` are those of
-    `lpcoll.torch.compress`.
+    Checkpoints then hold each rank's residuals.
+
+    Args:
+        trainer: one that has not started to train.
+        codec: for the gradients.
+        error_feedback: whether to add what one step rounds away to the next.
+        **options: keywords of `lpcoll.torch.compress`.
+
+    Returns:
+        An object whose `stats()` tell what was saved.
     """
+    check_options(compress, options, compress_keywords())
     if not isinstance(trainer, Trainer):
         raise TypeError(f"compress takes a transformers.Trainer, not {type(trainer).__name__}")
     if any(isinstance(each, _AtTrainBegin) for each in trainer.callback_handler.callbacks):

@@ -28,7 +28,16 @@ def allreduce(
 ) -> torch.Tensor:
     """As `hvd.allreduce`: return a new, differentiable tensor, by default the ranks' average.
 
-    Calls match in the order in which they are made, whatever their `name`.
+    Args:
+        tensor: this rank's input, which is left as it is.
+        average: Horovod's older way to choose between `hvd.Average` and `hvd.Sum`.
+        name: has no effect on matching: calls match in the order in which they are made.
+        compression: Horovod's own, which is applied before the codec.
+        op: `hvd.Average`, `Sum`, `Min`, `Max` or `Product`. `Adasum` is refused.
+        prescale_factor: multiplies the input.
+        postscale_factor: multiplies the result.
+        process_set: the ranks that take part.
+        codec: how the values travel.
     """
     _job.check_job()
     codec = Codec(codec)

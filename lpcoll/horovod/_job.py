@@ -46,11 +46,11 @@ def unique_name(process_set: hvd.ProcessSet) -> str:
 
 
 def connect(process_set: hvd.ProcessSet, **options: Any) -> Communicator:
-    """Meet through Horovod itself, so that it does not matter what launched the job."""
+    """Horovod itself is the rendezvous, so it does not matter what launched the job."""
 
     def allgather(mine: bytes, timeout: float) -> bytes:
-        card = torch.tensor(list(mine), dtype=torch.uint8)
-        handle = hvd.allgather_async(card, unique_name(process_set), process_set)
+        peer_info = torch.tensor(list(mine), dtype=torch.uint8)
+        handle = hvd.allgather_async(peer_info, unique_name(process_set), process_set)
         for _ in _meeting.until(time.monotonic() + timeout, longest_pause=0.01):
             if hvd.poll(handle):
                 return bytes(hvd.synchronize(handle).tolist())

@@ -12,8 +12,8 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
 from lpcoll.horovod import _buckets, _job
+from lpcoll.torch._common.arguments import check_options, checked_codec, keywords_of
 from lpcoll.torch._common.cuda import workplace
-from lpcoll.torch._common.policy import checked_codec
 from lpcoll.torch._common.residuals import Residuals
 
 _STATE_KEY = "lpcoll"
@@ -37,14 +37,28 @@ def DistributedOptimizer(
 ) -> torch.optim.Optimizer:
     """As `hvd.DistributedOptimizer`, but lpcoll reduces the dense gradients. Collective.
 
-    The result has one more attribute, `communicator`, whose `stats()` tell what was sent.
-
     Args:
+        optimizer: the optimizer to wrap.
+        named_parameters: the model's; the names must be the same on all ranks.
+        compression: Horovod's own, which is applied before the codec.
+        backward_passes_per_step: how many add up before each reduction.
+        op: `hvd.Average`, `Sum`, `Min`, `Max` or `Product`. `Adasum` is refused.
+        gradient_predivide_factor: accepted, and not needed: sums are kept in float32 or wider.
+        num_groups: Horovod's older name for a number of `groups`.
+        groups: a number of buckets, or lists of parameters that are reduced together. By default,
+            a bucket has about 4 MiB.
+        sparse_as_dense: whether lpcoll reduces sparse gradients too, as dense ones.
+        process_set: the ranks that take part.
         codec: for gradients of 4,096 values or more; smaller ones stay exact.
-        error_feedback: add each step's rounding errors to the next. `state_dict()` then holds
-            this rank's residuals.
-        options: those of `lpcoll.Communicator`, such as `transport` and `timeout`.
+        error_feedback: whether to add what one step rounds away to the next. `state_dict()` then
+            holds this rank's residuals.
+        **options: keywords of `lpcoll.Communicator`, such as `transport` and `timeout`.
+
+    Returns:
+        Horovod's optimizer with one more attribute, `communicator`, whose `stats()` tell what was
+        sent.
     """
+    check_options(DistributedOptimizer, options, keywords_of(Communicator))
     _job.check_job()
     codec, operation = checked_codec(codec, error_feedback), _job.op_name(op)
     groups = (num_groups or None) if groups is None else groups

@@ -12,8 +12,15 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Stats
 from lpcoll.torch import _groups
-from lpcoll.torch._common.policy import checked_codec
-from lpcoll.torch._common.residuals import Residuals, check_state, checked_tensors
+from lpcoll.torch._common.arguments import (
+    check_options,
+    checked_codec,
+    checked_tensors,
+    keywords_of,
+)
+from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._common.residuals import Residuals
+from lpcoll.torch._common.states import check_state
 
 _FORMAT_VERSION = 1
 
@@ -31,10 +38,8 @@ class Averager:
             difference, as in DiLoCo. By default, and for buffers and frozen weights, the values
             become the ranks' mean.
         process_group: the ranks that take part; by default, all of the job.
-        options: keywords of `lpcoll.Communicator`.
+        **options: keywords of `lpcoll.Communicator`.
     """
-
-    __module__ = "lpcoll.torch"
 
     def __init__(
         self,
@@ -46,6 +51,8 @@ class Averager:
         process_group: dist.ProcessGroup | None = None,
         **options: Any,
     ) -> None:
+        other_rendezvous = ["mpi_comm"] if process_group is None else []
+        check_options(Averager, options, other_rendezvous + keywords_of(Communicator))
         self._parameters = checked_tensors(parameters)
         codec = checked_codec(codec, error_feedback)
         if outer_optimizer is not None and not callable(outer_optimizer):
@@ -71,7 +78,7 @@ class Averager:
             else _groups.connect(process_group, self._parameters[0].device, codec=codec, **options)
         )
         self._residuals = None
-        if error_feedback and codec != Codec("exact"):
+        if error_feedback and codec != EXACT:
             self._residuals = Residuals(dict(enumerate(self._agreed)), comm.rank, comm.size)
         for agreed in self._agreed:
             comm.broadcast(agreed, codec="exact")
@@ -122,7 +129,10 @@ class Averager:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict`, on every rank. The model's own weights are left alone."""
+        """Continue, on every rank, from what `state_dict` returned in this or an earlier release.
+
+        The model's own weights are left alone.
+        """
         check_state(state, _FORMAT_VERSION, "weights", "outer_optimizer", "residuals")
         if [w.shape for w in state["weights"]] != [agreed.shape for agreed in self._agreed]:
             raise ValueError("the state is another model's: the shapes of its weights differ")

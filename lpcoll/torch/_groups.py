@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lpcoll._bootstrap.rendezvous import Meeting
 from lpcoll._communicator import Communicator
 from lpcoll.torch._backend.process_group import ProcessGroup
-from lpcoll.torch._common import cuda as _cuda
+from lpcoll.torch._common import cuda
 
 
 def connect(
@@ -21,7 +21,7 @@ def connect(
 ) -> Communicator:
     """Return a new communicator with the ranks, and by default the timeout, of `group`.
 
-    The ranks meet through the group itself, so any backend and any launcher will do. If they
+    The group itself is the rendezvous, so any backend and any launcher will do. If its ranks
     divide into several communicators, each gives the `members` of its own.
     """
     ranks = members or range(group.size())
@@ -37,7 +37,7 @@ def connect(
 def gather_objects(group: dist.ProcessGroup, device: torch.device, mine: Any) -> list[Any]:
     """Return every rank's object. `device` is this rank's own, which need not be the current."""
     everyone = [None] * group.size()
-    with _cuda.using(device):
+    with cuda.using(device):
         dist.all_gather_object(everyone, mine, group=group)
     return everyone
 

@@ -11,14 +11,29 @@ import torch
 import torch.distributed as dist
 
 from lpcoll._codec import Codec
-from lpcoll.torch import HookState, HookStats, compress
-from lpcoll.torch._common.policy import checked_codec
+from lpcoll._communicator import Communicator
+from lpcoll.torch._common.arguments import check_options, checked_codec, keywords_of
+from lpcoll.torch._hooks.compress import compress
+from lpcoll.torch._hooks.counters import HookStats
+from lpcoll.torch._hooks.state import HookState
 
 Directory = str | os.PathLike[str]
 
 
+def compress_keywords() -> list[str]:
+    """Return the keywords that the trainers' adapters pass on."""
+    return keywords_of(compress, HookState, Communicator)
+
+
 class Compression:
     """`lpcoll.torch.compress`, put off until a trainer has wrapped its model.
+
+    The adapters for Accelerate and Trainer return one, and Lightning's callback is one.
+
+    Args:
+        codec: for the gradients.
+        error_feedback: whether to add what one step rounds away to the next.
+        **options: keywords of `lpcoll.torch.compress`.
 
     Attributes:
         state: the `HookState`; None before training starts, and in a job of one process.
@@ -27,6 +42,7 @@ class Compression:
     def __init__(
         self, codec: str | Codec = "adaptive:bits=8", error_feedback: bool = False, **options: Any
     ) -> None:
+        check_options(type(self), options, compress_keywords())
         self.state: HookState | None = None
         self._codec = checked_codec(codec, error_feedback)
         self._error_feedback = error_feedback

@@ -21,8 +21,8 @@ def needs_torch(test):
 
 def torchrun(script, **env):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*launcher, *meeting, script, env={"GLOO_SOCKET_IFNAME": "lo", **env})
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run(*launcher, *rendezvous, script, env={"GLOO_SOCKET_IFNAME": "lo", **env})
 
 
 def check_training(done):

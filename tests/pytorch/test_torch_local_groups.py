@@ -31,15 +31,15 @@ from torch_ranks import (
 
 import lpcoll
 from lpcoll.torch import compress
-from lpcoll.torch._common import cuda as _cuda
-from lpcoll.torch._hooks import local_groups as _islands
+from lpcoll.torch._common import cuda
+from lpcoll.torch._hooks import local_groups
 
 DDP = torch.nn.parallel.DistributedDataParallel
 PAIRS = "aabb"
 slow = pytest.mark.torch_slow
 
 
-class Witness:
+class Recorder:
     """A Gloo backend that notes each call: its name and its input's size."""
 
     def __init__(self, backend, calls):
@@ -62,9 +62,9 @@ def treat_gloo_as_nccl():
     calls = []
 
     def new_gloo(parent, store, rank, size):
-        return Witness(dist.ProcessGroupGloo(store, rank, size, parent.options._timeout), calls)
+        return Recorder(dist.ProcessGroupGloo(store, rank, size, parent.options._timeout), calls)
 
-    _islands.BACKENDS["gloo"] = new_gloo
+    local_groups.BACKENDS["gloo"] = new_gloo
     return calls
 
 
@@ -79,7 +79,7 @@ def error(model, step, reference):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "islands"),
+    ("hosts", "layout"),
     [
         ("aabb", [[0, 1], [2, 3]]),
         ("abab", [[0, 2], [1, 3]]),
@@ -88,8 +88,8 @@ def error(model, step, reference):
         ("aaabb", [[0], [1], [2], [3], [4]]),
     ],
 )
-def test_islands_are_as_large_as_all_hosts_allow(hosts, islands):
-    assert _islands.divide(hosts) == islands
+def test_local_groups_are_as_large_as_all_hosts_allow(hosts, layout):
+    assert local_groups.divide(hosts) == layout
 
 
 @pytest.mark.parametrize(
@@ -310,7 +310,7 @@ def test_the_ranks_are_those_of_the_models_group():
     calls = treat_gloo_as_nccl()
     ranks = [1, 2, 3, 4]
     group = dist.new_group(ranks)
-    if dist.get_rank() in ranks:  # the others take no part, not even in making islands
+    if dist.get_rank() in ranks:  # the others take no part, not even in making local groups
         model = DDP(mlp(), process_group=group)
         compress(model, "exact")
         backward(model, 0)
@@ -320,10 +320,10 @@ def test_the_ranks_are_those_of_the_models_group():
 
 @slow
 @on_ranks(2)
-def test_a_groups_models_share_an_island_that_ends_with_it():
+def test_a_groups_models_share_a_local_group_that_ends_with_it():
     calls, group = treat_gloo_as_nccl(), dist.new_group()
     models = [DDP(mlp(), process_group=group) for _ in range(2)]
-    assert len({compress(model)._buckets._route._island for model in models}) == 1
+    assert len({compress(model)._buckets._route._local_group for model in models}) == 1
     train(models[0], range(2))
     dist.destroy_process_group(group)
     assert ("abort", 0) not in calls
@@ -335,15 +335,15 @@ def test_a_groups_models_share_an_island_that_ends_with_it():
 @slow
 @pytest.mark.parametrize("lag", [3, math.inf])
 @on_ranks(2)
-def test_an_island_ends_only_after_its_last_call_unless_that_is_stuck(lag):
+def test_a_local_group_ends_only_after_its_last_call_unless_that_is_stuck(lag):
     def has_passed():
         calls.append(("query", 0))
         return calls.count(("query", 0)) > lag
 
-    _cuda.mark_stream = lambda device: has_passed
-    _islands._LINGER_SECONDS = 1 if lag == math.inf else 1000
+    cuda.mark_stream = lambda device: has_passed
+    local_groups._LINGER_SECONDS = 1 if lag == math.inf else 1000
     calls, group = treat_gloo_as_nccl(), dist.new_group()
-    _islands.island_of(group, torch.device("cpu"))
+    local_groups.local_group_of(group, torch.device("cpu"))
     dist.destroy_process_group(group)
     del group
     gc.collect()
@@ -351,13 +351,13 @@ def test_an_island_ends_only_after_its_last_call_unless_that_is_stuck(lag):
 
 
 @slow
-@on_ranks(4, hosts=PAIRS, killed=[0, 2, 3])  # two are left waiting for their islands
+@on_ranks(4, hosts=PAIRS, killed=[0, 2, 3])  # two are left waiting for their local groups
 def test_a_lost_peer_is_named_by_its_rank_in_the_group():
     treat_gloo_as_nccl()
     model = DDP(torch.nn.Sequential(Layer(96, 96)))
     state = compress(model)
     output = loss(model, 0)
-    if dist.get_rank() == 3:  # after its island's step, and before that between hosts
+    if dist.get_rank() == 3:  # after its local group's step, and before that between hosts
         state._buckets._route.comm.iallreduce = lambda *_, **__: os.kill(
             os.getpid(), signal.SIGKILL
         )

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 from torch_ranks import dist, on_ranks, torch
 
-from lpcoll.torch._common import cuda as _cuda
+from lpcoll.torch._common import cuda
 from lpcoll.torch._common import work as _work
-from lpcoll.torch._hooks.local_groups import Island
+from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.routes import _ShardedRoute
 
 GPU = torch.device("cuda", 1)
@@ -59,7 +59,7 @@ def streams(monkeypatch):
     return Streams(monkeypatch)
 
 
-def test_an_islands_steps_neither_read_the_device_nor_hold_up_the_backward_pass(streams):
+def test_a_local_groups_steps_neither_read_the_device_nor_hold_up_the_backward_pass(streams):
     work = SimpleNamespace(wait=streams.noting("waits for NCCL"))
     nccl = SimpleNamespace(
         rank=lambda: 0,
@@ -69,8 +69,8 @@ def test_an_islands_steps_neither_read_the_device_nor_hold_up_the_backward_pass(
     )
     request = SimpleNamespace(stats=streams.noting("the CPU waits for lpcoll"))
     comm = SimpleNamespace(rank=0, size=2, iallreduce=streams.noting("lpcoll", request))
-    route = _ShardedRoute(comm, Island(nccl, [[0, 1], [2, 3]]), torch.device("meta"))
-    route._side = _cuda.SideStream(GPU)
+    route = _ShardedRoute(comm, LocalGroup(nccl, [[0, 1], [2, 3]]), torch.device("meta"))
+    route._side = cuda.SideStream(GPU)
     # Meta tensors have no values, so reading one on the host fails.
     gradients = [torch.empty(count, dtype=torch.bfloat16, device="meta") for count in (7, 64)]
 

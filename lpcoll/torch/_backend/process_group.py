@@ -25,6 +25,7 @@ from lpcoll.torch._backend.operation import (
     joined,
     movable,
 )
+from lpcoll.torch._common.arguments import check_keywords, keywords_of
 from lpcoll.torch._common.reductions import bitwise_fold, core_op, premultiplied, sparse_sum
 from lpcoll.torch._common.work import Work, copy_into, join_completers
 
@@ -40,6 +41,8 @@ def create_group(description: Any, pg_options: Mapping[str, Any] | None) -> "Pro
             "pg_options for lpcoll must be a dict of Communicator's keywords, such as "
             f"{{'codec': 'int8'}}, not {type(pg_options).__name__}"
         )
+    known = keywords_of(Communicator, Communicator.from_store)
+    check_keywords("pg_options of init_process_group() or new_group()", pg_options or {}, known)
     options = {"timeout": description.timeout.total_seconds(), **(pg_options or {})}
     comm = Communicator.from_store(
         description.store, description.group_rank, description.group_size, **options

@@ -1,34 +1,12 @@
 """Hybrid precision: which codec each parameter gets."""
 
-import operator
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from lpcoll._codec import Codec
+from lpcoll.torch._common.arguments import checked_codec
 
 EXACT = Codec("exact")
-
-
-def checked_codec(codec: str | Codec, error_feedback: bool) -> Codec:
-    """Refuse now what the core would otherwise refuse in the middle of a backward pass."""
-    checked = Codec(codec)
-    if error_feedback and ":tol=" in str(checked):
-        raise ValueError(
-            f"codec {checked} bounds the error of each step, which error feedback would break; "
-            "use one or the other"
-        )
-    return checked
-
-
-def checked_count(what: str, value: int) -> int:
-    """Return an argument that must be a whole number from 0."""
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{what} must be an integer, not {type(value).__name__}") from None
-    if count < 0:
-        raise ValueError(f"{what} must be 0 or more, not {count}")
-    return count
 
 
 def pin_codecs(

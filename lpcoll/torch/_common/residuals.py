@@ -7,34 +7,9 @@ from typing import Any
 import torch
 
 from lpcoll._feedback import ErrorFeedback
+from lpcoll.torch._common.states import check_state
 
 _FORMAT_VERSION = 1
-
-
-def check_state(state: Any, version: int, *fields: str) -> None:
-    """Refuse what is not a `state_dict` of this format version, with these fields."""
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
-    if state.get("version", version) != version:
-        raise ValueError(
-            f"the state has format version {state['version']!r}, and this release reads "
-            f"version {version}; upgrade lpcoll"
-        )
-    if missing := [field for field in ("version", *fields) if field not in state]:
-        raise ValueError(f"state must come from state_dict(); it lacks {', '.join(missing)}")
-
-
-def checked_tensors(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Return an argument such as `model.parameters()` as a list."""
-    advice = "pass model.parameters()"
-    if torch.is_tensor(parameters) or not isinstance(parameters, Iterable):
-        raise TypeError(f"expected several tensors, not a {type(parameters).__name__}; {advice}")
-    tensors = list(parameters)
-    if not all(torch.is_tensor(tensor) and tensor.is_floating_point() for tensor in tensors):
-        raise TypeError(f"parameters must be floating-point tensors; {advice}")
-    if not tensors:
-        raise ValueError(f"parameters is empty, or an iterator that was used up; {advice}")
-    return list(dict.fromkeys(tensors))
 
 
 class Residuals:

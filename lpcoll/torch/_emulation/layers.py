@@ -1,12 +1,14 @@
 """Linear and convolution layers that compute in any format."""
 
 import warnings
+from collections import OrderedDict
+from typing import Any
 
 import torch
 from torch import nn
 
 from lpcoll._codec import Codec
-from lpcoll.torch._common.policy import checked_count
+from lpcoll.torch._common.arguments import checked_count
 from lpcoll.torch._emulation.arithmetic import Arithmetic
 from lpcoll.torch._emulation.quantizer import optional_codec
 
@@ -26,11 +28,15 @@ def emulate(
     A later call replaces the formats of the layers that it reaches.
 
     Args:
+        model: a layer, or a model that has such layers.
         forward: the codec of inputs and weights; None leaves them as they are.
         backward: the codec of the gradient of a layer's output.
         accumulator: the codec of every product and partial sum, such as "e5m10:scale=none".
         kahan: compensate the accumulator's rounding by Kahan's method, in its own format.
         refine: further passes for each operand, each of which rounds what is still left over.
+
+    Returns:
+        `model`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -78,6 +84,24 @@ def _prevent_fusion(*_: object) -> None:
 
 class _Emulated(nn.Module):  # type: ignore[misc]
     _arithmetic: Arithmetic
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out all that a pickle would name by a private path."""
+        hooks = self._forward_pre_hooks.items()
+        return {
+            **super().__getstate__(),
+            "_arithmetic": dict(vars(self._arithmetic)),
+            "_forward_pre_hooks": OrderedDict(
+                (key, None if hook is _prevent_fusion else hook) for key, hook in hooks
+            ),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(state["_arithmetic"], dict):  # old pickles hold the object itself
+            self._arithmetic = Arithmetic(**state["_arithmetic"])
+        hooks = self._forward_pre_hooks
+        hooks.update({key: _prevent_fusion for key, hook in hooks.items() if hook is None})
 
     def extra_repr(self) -> str:
         formats = (f"{key}={value}" for key, value in vars(self._arithmetic).items() if value)

@@ -46,10 +46,12 @@ class _Round(torch.autograd.Function):  # type: ignore[misc]
 class Quantizer(torch.nn.Module):  # type: ignore[misc]
     """Rounds its input to `forward`, and the gradient that passes back through it to `backward`.
 
-    Either is a codec, or None for no rounding. The gradient of rounding is taken to be 1.
-    """
+    The gradient of rounding is taken to be 1.
 
-    __module__ = "lpcoll.torch"
+    Args:
+        forward: the codec of the input; None leaves it as it is.
+        backward: the codec of the gradient; None leaves it as it is.
+    """
 
     def __init__(
         self, forward: str | Codec | None = None, backward: str | Codec | None = None

@@ -9,8 +9,10 @@ import torch
 from lpcoll._codec import Codec
 from lpcoll._request import Stats
 from lpcoll._simulate import simulate
-from lpcoll.torch._common.policy import EXACT, checked_codec, checked_count
-from lpcoll.torch._common.residuals import Residuals, check_state, checked_tensors
+from lpcoll.torch._common.arguments import checked_codec, checked_count, checked_tensors
+from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._common.residuals import Residuals
+from lpcoll.torch._common.states import check_state
 
 _FORMAT_VERSION = 1
 
@@ -24,10 +26,10 @@ class EmulatedRanks:
         codec: for the gradients.
         error_feedback: whether each rank adds what one step rounds away to the next.
         exact_below: parameters with fewer values stay exact.
-        algorithm: as for `lpcoll.simulate`, and so are `hosts` and `accumulate`.
+        algorithm: the all-reduce's, as for `lpcoll.simulate`.
+        hosts: which ranks share a host, as for `lpcoll.simulate`.
+        accumulate: the precision of sums, as for `lpcoll.simulate`.
     """
-
-    __module__ = "lpcoll.torch"
 
     def __init__(
         self,
@@ -58,6 +60,9 @@ class EmulatedRanks:
 
     def backward(self, loss_of: Callable[[int], torch.Tensor]) -> torch.Tensor:
         """Differentiate `loss_of(rank)` for each rank, and add the reduced mean to each `.grad`.
+
+        Args:
+            loss_of: runs the forward pass on one rank's batch, and returns its loss.
 
         Returns:
             The mean loss, detached.
@@ -102,13 +107,24 @@ class EmulatedRanks:
         return {"version": _FORMAT_VERSION, "steps": self._steps, "residuals": residuals}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict`."""
+        """Continue from what `state_dict` returned, in this or an earlier release."""
         check_state(state, _FORMAT_VERSION, "steps", "residuals")
         saved = dict(enumerate(state["residuals"]))
         self._steps, self._residuals = (
             checked_count("steps", state["steps"]),
             [each.restored(saved.get(rank)) for rank, each in enumerate(self._residuals)],
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Hold the residuals as their states: a pickle would name their class by a private path."""
+        return {**vars(self), "_residuals": [each.state_dict() for each in self._residuals]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        by_index = dict(enumerate(self._parameters))
+        for rank, saved in enumerate(state["_residuals"]):
+            if not isinstance(saved, Residuals):  # old pickles hold the objects themselves
+                self._residuals[rank] = Residuals(by_index, rank, self._size).restored(saved)
 
 
 def _dense(gradient: torch.Tensor | None, parameter: torch.Tensor) -> torch.Tensor:

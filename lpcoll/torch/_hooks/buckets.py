@@ -133,7 +133,7 @@ class BucketReducer:
     def _end_step(self) -> None:
         calls, self._calls = self._calls, []
         for transfer, lossy in calls:
-            self._gradients.tally.add_gradients(transfer.finish(), transfer.exact_bytes, lossy)
+            self._gradients.counters.add_gradients(transfer.finish(), transfer.exact_bytes, lossy)
         futures, self._futures = self._futures, []
         self._gradients.end_step(
             bool(self._gradients.residuals) and any(overflows(buffer) for _, buffer in futures)

@@ -6,8 +6,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
-from lpcoll.torch._hooks import fsdp as _fsdp
-from lpcoll.torch._hooks import models as _models
+from lpcoll._communicator import Communicator
+from lpcoll.torch._common.arguments import check_options, keywords_of
+from lpcoll.torch._hooks import fsdp, models
 from lpcoll.torch._hooks.ddp import hook
 from lpcoll.torch._hooks.state import HookState
 
@@ -22,14 +23,23 @@ def compress(
 ) -> HookState:
     """Quantize a DDP or FSDP2 model's gradients from now on. Every rank must call it alike.
 
-    `weight_codec` quantizes FSDP2's all-gather of the weights too; the shards that the optimizer
-    updates keep their precision. The other arguments are `HookState`'s.
+    Args:
+        model: a `DistributedDataParallel` model, or one that `fully_shard` was called on.
+        codec: for the gradients.
+        error_feedback: whether to add what one step rounds away to the next.
+        weight_codec: for FSDP2's all-gather of the weights. The shards that the optimizer updates
+            keep their precision.
+        **options: keywords of `HookState`, such as `overrides`, and of `lpcoll.Communicator`.
+
+    Returns:
+        The model's state, for its statistics and for checkpoints.
     """
-    model = _models.unwrap(model)
+    check_options(compress, options, keywords_of(HookState, Communicator))
+    model = models.unwrap(model)
     if not isinstance(model, DistributedDataParallel):
         weights = None if weight_codec is None else Codec(weight_codec)
         state = HookState(model, codec, error_feedback, **options)
-        _fsdp.install(model, state._gradients, weights, state._communicator_options)
+        fsdp.install(model, state._gradients, weights, state._communicator_options)
         return state
 
     if weight_codec is not None:

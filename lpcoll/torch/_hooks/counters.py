@@ -8,21 +8,23 @@ from lpcoll._request import Stats
 
 @dataclass(frozen=True)
 class HookStats:
-    """What this rank has sent since its `HookState` was made."""
+    """What this rank has sent since its `HookState` was made.
 
-    __module__ = "lpcoll.torch"
+    Attributes:
+        steps: backward passes that reduced gradients, including those before a checkpoint.
+        bytes_sent: payload and frame headers.
+        bytes_saved: how many more bytes an exact, bandwidth-optimal exchange would have sent.
+        relative_error: the latest step's estimated gradient error: the RMS over its calls,
+            weighted by size.
+    """
 
     steps: int
-    """Backward passes that reduced gradients, including those before a checkpoint."""
     bytes_sent: int
-    """Payload and frame headers."""
     bytes_saved: int
-    """How many more bytes an exact, bandwidth-optimal exchange would have sent."""
     relative_error: float
-    """The latest step's estimated gradient error: the RMS over its calls, weighted by size."""
 
 
-class Tally:
+class Counters:
     """Totals of bytes, and the error of one step at a time."""
 
     def __init__(self) -> None:

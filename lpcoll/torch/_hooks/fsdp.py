@@ -14,7 +14,7 @@ from lpcoll._codec import Codec
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.reductions import core_op, premultiplied
 from lpcoll.torch._common.work import Work
-from lpcoll.torch._hooks import models as _models
+from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients, in_backward, overflows
 from lpcoll.torch._hooks.routes import Route, open_route
 from lpcoll.torch._hooks.shards import Part, split_row
@@ -48,7 +48,7 @@ def install(
         if group := getattr(unit.mesh_info, "shard_process_group", None):
             route = connect(group, unit.device)
             reduce_scatter = _ReduceScatter(shards, route, steps)
-            # HSDP that shards within an island has the two steps already, and NCCL keeps its one.
+            # HSDP that shards within a local group has both steps already; NCCL keeps its own.
             if not (replicas and route.share.parts == route.size):
                 module.set_custom_reduce_scatter(reduce_scatter)
             if weight_codec is not None:
@@ -64,7 +64,7 @@ def install(
 def _find_units(model: torch.nn.Module) -> dict[Any, Any]:
     """Return a module for each group of parameters that FSDP2 communicates as one."""
     units = {}
-    for module in _models.fsdp_modules(model):
+    for module in models.fsdp_modules(model):
         if not hasattr(module, "set_custom_reduce_scatter"):
             raise ValueError("this torch cannot replace FSDP2's collectives; upgrade it")
         state = module._get_fsdp_state()
@@ -177,7 +177,7 @@ class _Reduction(_Hook):
                 feedback=gradients.feedback_for(key, codec),
             )
             part.unpack(result, row)
-            gradients.tally.add_gradients(route.comm.stats(), exact_bytes, codec != EXACT)
+            gradients.counters.add_gradients(route.comm.stats(), exact_bytes, codec != EXACT)
         if gradients.error_feedback:
             self._steps.overflowed |= overflows(out)
 
@@ -274,5 +274,5 @@ class _AllGather(_Hook):
             self._gradients.seed_next_call(self.route.comm, f"weights of {part.names[0]}")
             exact_bytes = self.route.allgather(mine, everyone, codec)
             part.unpack(everyone, rows)
-            self._gradients.tally.add_bytes(self.route.comm.stats(), exact_bytes, codec != EXACT)
+            self._gradients.counters.add_bytes(self.route.comm.stats(), exact_bytes, codec != EXACT)
         return None

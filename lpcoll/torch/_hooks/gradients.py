@@ -11,7 +11,7 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._feedback import ErrorFeedback
 from lpcoll.torch._common.policy import EXACT
-from lpcoll.torch._hooks.counters import Tally
+from lpcoll.torch._hooks.counters import Counters
 
 KEY_SEPARATOR = "+"
 
@@ -56,7 +56,7 @@ class Gradients:
         self.steps = 0
         self.loss_scale = 1.0  # the units of the residuals
         self.residuals: dict[str, ErrorFeedback] = {}
-        self.tally = Tally()
+        self.counters = Counters()
         self._warmup_steps = warmup_steps
         self._grad_scaler = grad_scaler if error_feedback else None  # asking it waits for the GPU
         self._sizes: dict[str, int] = {}
@@ -111,7 +111,7 @@ class Gradients:
         """A step that overflowed is skipped, so its rounding errors must not reach the next."""
         if overflowed:
             self.residuals.clear()
-        self.tally.end_step()
+        self.counters.end_step()
         self.steps += 1
 
 

@@ -1,4 +1,4 @@
-"""Islands: equally large sets of ranks on one host, within which NCCL does the work."""
+"""Local groups: equally large sets of ranks on one host, within which NCCL does the work."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lpcoll._bootstrap.rendezvous import until
 from lpcoll.torch import _groups
-from lpcoll.torch._common import cuda as _cuda
+from lpcoll.torch._common import cuda
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
@@ -35,11 +35,11 @@ def _new_nccl(parent: Any, store: dist.Store, rank: int, size: int) -> Any:
 BACKENDS: dict[str, Callable[[Any, dist.Store, int, int], Any]] = {"nccl": _new_nccl}
 
 # An NCCL communicator takes much of a GPU's memory, so the models of a group share one.
-_islands: "weakref.WeakKeyDictionary[Any, Island | None]" = weakref.WeakKeyDictionary()
+_by_group: "weakref.WeakKeyDictionary[Any, LocalGroup | None]" = weakref.WeakKeyDictionary()
 
 
 def divide(hosts: Sequence[Hashable]) -> list[list[int]]:
-    """Cut each host's ranks into islands, of the largest size that all hosts can fill."""
+    """Cut each host's ranks into local groups, of the largest size that all hosts can fill."""
     by_host: dict[Hashable, list[int]] = {}
     for rank, host in enumerate(hosts):
         by_host.setdefault(host, []).append(rank)
@@ -49,15 +49,15 @@ def divide(hosts: Sequence[Hashable]) -> list[list[int]]:
     ]
 
 
-class Island:
-    """This rank's island. The current stream waits for its calls, and the caller does not."""
+class LocalGroup:
+    """This rank's local group. The current stream waits for its calls, and the caller does not."""
 
     def __init__(self, backend: Any, layout: list[list[int]]) -> None:
         self._backend = backend
         self._is_idle: Callable[[], bool] = lambda: True
         self.rank: int = backend.rank()
         self.size: int = backend.size()
-        # For each place in an island, the group's ranks that have it.
+        # For each place in a local group, the group's ranks that have it.
         self.counterparts = [list(ranks) for ranks in zip(*layout, strict=True)]
 
     def reduce_scatter(self, rows: Tensor, op: str) -> Tensor:
@@ -65,18 +65,18 @@ class Island:
         mine, options = rows.new_empty(rows.shape[1]), dist.ReduceScatterOptions()
         options.reduceOp = _OPS[op]
         self._backend._reduce_scatter_base(mine, rows.view(-1), options).wait()
-        self._is_idle = _cuda.mark_stream(mine.device)
+        self._is_idle = cuda.mark_stream(mine.device)
         return mine
 
     def allgather(self, mine: Tensor) -> Tensor:
         """Return a row from each rank."""
         rows = mine.new_empty(self.size, mine.numel())
         self._backend._allgather_base(rows.view(-1), mine.view(-1)).wait()
-        self._is_idle = _cuda.mark_stream(mine.device)
+        self._is_idle = cuda.mark_stream(mine.device)
         return rows
 
     def close(self) -> None:
-        """Let the last call end first: a slower rank of the island still needs this one's part.
+        """Let the last call end first: a slower member still needs this one's part.
 
         The backend's own shutdown would wait for ever for ranks that are stuck.
         """
@@ -87,30 +87,30 @@ class Island:
         self._backend.abort()
 
 
-def island_of(group: dist.ProcessGroup, device: torch.device) -> Island | None:
-    """Return None if the group's backend is not to be used, or if an island is a single rank."""
+def local_group_of(group: dist.ProcessGroup, device: torch.device) -> LocalGroup | None:
+    """Return None if the group's backend is not to be used, or if this rank would be alone."""
     try:
         parent = group._get_backend(device)
     except RuntimeError:
         return None
     if parent.name() not in BACKENDS:
         return None
-    if group not in _islands:
-        _islands[group] = _form(group, parent, device)
-    return _islands[group]
+    if group not in _by_group:
+        _by_group[group] = _form(group, parent, device)
+    return _by_group[group]
 
 
-def _form(group: dist.ProcessGroup, parent: Any, device: torch.device) -> Island | None:
+def _form(group: dist.ProcessGroup, parent: Any, device: torch.device) -> LocalGroup | None:
     host = socket.gethostname(), _BOOT_ID.read_text() if _BOOT_ID.exists() else ""  # as the core's
     hosts, tokens = zip(*_groups.gather_objects(group, device, (host, uuid.uuid4())), strict=True)
     layout = divide(hosts)
     (members,) = (ranks for ranks in layout if group.rank() in ranks)
     if len(members) == 1:
         return None
-    store = dist.PrefixStore(f"lpcoll/island/{tokens[members[0]]}", group.get_group_store())
-    with _cuda.using(device):
+    store = dist.PrefixStore(f"lpcoll/local_group/{tokens[members[0]]}", group.get_group_store())
+    with cuda.using(device):
         backend = BACKENDS[parent.name()](parent, store, members.index(group.rank()), len(members))
-        island = Island(backend, layout)
-        weakref.finalize(group, island.close)
-        island.allgather(torch.zeros(1, device=device))  # NCCL connects now, and not in backward
-    return island
+        local_group = LocalGroup(backend, layout)
+        weakref.finalize(group, local_group.close)
+        local_group.allgather(torch.zeros(1, device=device))  # NCCL connects now, not in backward
+    return local_group

@@ -18,9 +18,9 @@ from lpcoll._errors import Error
 from lpcoll._request import Request, Stats
 from lpcoll.torch import _groups
 from lpcoll.torch._common.cuda import SideStream
-from lpcoll.torch._hooks import local_groups as _islands
+from lpcoll.torch._hooks import local_groups
 from lpcoll.torch._hooks.gradients import WHOLE, Share
-from lpcoll.torch._hooks.local_groups import Island
+from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.shards import Table
 
 
@@ -36,11 +36,11 @@ def open_route(
     group: dist.ProcessGroup, device: torch.device, options: Mapping[str, Any]
 ) -> "Route":
     """Connect the ranks of `group`, with keywords of `Communicator`. Collective."""
-    island = _islands.island_of(group, device)
-    if island is None:
+    local_group = local_groups.local_group_of(group, device)
+    if local_group is None:
         return Route(_groups.connect(group, device, **options))
-    comm = _groups.connect(group, device, island.counterparts[island.rank], **options)
-    return _ShardedRoute(comm, island, device)
+    comm = _groups.connect(group, device, local_group.counterparts[local_group.rank], **options)
+    return _ShardedRoute(comm, local_group, device)
 
 
 class Route:
@@ -85,31 +85,31 @@ class Route:
 
 
 class _ShardedRoute(Route):
-    """An island reduces and gathers exactly, and `comm` has one rank from each island.
+    """A local group reduces and gathers exactly, and `comm` has one rank from each local group.
 
-    The island's calls are all made on the caller's thread, and never when something happens to
+    The local group's calls are all made on the caller's thread, never when something happens to
     complete. That keeps their order the same on all its ranks, without which NCCL would hang.
     """
 
-    def __init__(self, comm: Communicator, island: Island, device: torch.device) -> None:
-        super().__init__(comm, Share(island.rank, island.size))
-        self._island = island
-        self._members = island.counterparts[island.rank]
+    def __init__(self, comm: Communicator, local_group: LocalGroup, device: torch.device) -> None:
+        super().__init__(comm, Share(local_group.rank, local_group.size))
+        self._local_group = local_group
+        self._members = local_group.counterparts[local_group.rank]
         self.rank = self._members[comm.rank]
         self._device = device
         self._side = SideStream(device)
-        self._ranks_by_place = torch.tensor(island.counterparts, device=device).view(-1)
+        self._ranks_by_place = torch.tensor(local_group.counterparts, device=device).view(-1)
 
     def count(self, flag: bool) -> int:
-        flags = self._island.allgather(torch.tensor([int(flag)], device=self._device))
+        flags = self._local_group.allgather(torch.tensor([int(flag)], device=self._device))
         with self._naming_ranks():
             return int(self.comm.allreduce(int(flags.sum())))
 
     def start_allreduce(self, tensors: list[Tensor], op: str, **options: Any) -> Transfer:
         # Every temporary is made and used on the side stream, so the allocator needs no telling.
-        island, tables = self._island, Table.by_dtype(tensors, self._island.size)
+        local_group, tables = self._local_group, Table.by_dtype(tensors, self._local_group.size)
         with self._side.branch():
-            rows = [island.reduce_scatter(table.pack(tensors), op) for table in tables]
+            rows = [local_group.reduce_scatter(table.pack(tensors), op) for table in tables]
             shards: dict[int, Tensor] = {}
             for table, row in zip(tables, rows, strict=True):
                 shards |= table.cells(row)
@@ -122,7 +122,7 @@ class _ShardedRoute(Route):
                 stats = request.stats()
             with self._side.branch():
                 for table, row in zip(tables, rows, strict=True):
-                    table.unpack(island.allgather(row.to(table.dtype)), tensors)
+                    table.unpack(local_group.allgather(row.to(table.dtype)), tensors)
             self._side.merge()
             return stats
 
@@ -135,7 +135,7 @@ class _ShardedRoute(Route):
 
     def reduce_scatter(self, rows: Tensor, out: Tensor, op: str, **options: Any) -> int:
         wide = rows[self._ranks_by_place].to(torch.promote_types(rows.dtype, torch.float32))
-        partial = self._island.reduce_scatter(wide.view(self._island.size, -1), op)
+        partial = self._local_group.reduce_scatter(wide.view(self._local_group.size, -1), op)
         mine = partial.new_empty(out.shape)
         with self._naming_ranks():
             self.comm.reduce_scatter(partial, mine, op=op, **options)
@@ -146,7 +146,7 @@ class _ShardedRoute(Route):
         across = mine.new_empty(self.comm.size, mine.numel())
         with self._naming_ranks():
             self.comm.allgather(mine, across, codec=codec)
-        rows[self._ranks_by_place] = self._island.allgather(across).view_as(rows)
+        rows[self._ranks_by_place] = self._local_group.allgather(across).view_as(rows)
         return self._exact_row_bytes(mine)
 
     @contextlib.contextmanager

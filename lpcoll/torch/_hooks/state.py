@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
+from lpcoll._communicator import Communicator
 from lpcoll._feedback import ErrorFeedback
-from lpcoll.torch._common.policy import checked_codec, checked_count, pin_codecs
-from lpcoll.torch._common.residuals import check_state
-from lpcoll.torch._hooks import models as _models
+from lpcoll.torch._common.arguments import check_options, checked_codec, checked_count, keywords_of
+from lpcoll.torch._common.policy import pin_codecs
+from lpcoll.torch._common.states import check_state
+from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.buckets import BucketReducer
 from lpcoll.torch._hooks.counters import HookStats
 from lpcoll.torch._hooks.gradients import Gradients
@@ -30,16 +32,14 @@ class HookState:
 
     Args:
         model: a `DistributedDataParallel` model, or one that `fully_shard` was called on.
-        codec: for the gradients of all parameters that nothing below says otherwise about.
+        codec: for the gradients, but for the exceptions that the keywords below make.
         error_feedback: whether to add what one step rounds away to the next.
         overrides: codecs by parameter name, with shell wildcards; the first match counts.
         exact_below: parameters with fewer values stay exact, unless `overrides` names them.
         warmup_steps: the number of steps, from the first, in which everything stays exact.
         grad_scaler: a `GradScaler`, so that residuals follow the loss scale when it grows.
-        options: keywords of `lpcoll.Communicator`. `timeout` defaults to the process group's.
+        **options: keywords of `lpcoll.Communicator`. `timeout` defaults to the process group's.
     """
-
-    __module__ = "lpcoll.torch"
 
     def __init__(
         self,
@@ -53,14 +53,15 @@ class HookState:
         grad_scaler: torch.amp.GradScaler | None = None,
         **options: Any,
     ) -> None:
-        model = _models.unwrap(model)
-        parameters = _models.served_parameters(model)
+        check_options(HookState, options, keywords_of(Communicator))
+        model = models.unwrap(model)
+        parameters = models.served_parameters(model)
         if not isinstance(error_feedback, bool):
             raise TypeError(f"error_feedback must be True or False, not {error_feedback!r}")
         if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
             raise TypeError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
         sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-        aliases = _models.aliases(model, parameters)
+        aliases = models.aliases(model, parameters)
         exact_below = checked_count("exact_below", exact_below)
         self._gradients = Gradients(
             checked_codec(codec, error_feedback),
@@ -73,7 +74,7 @@ class HookState:
         self._communicator_options = options
         self._buckets: BucketReducer | None = None
         if isinstance(model, DistributedDataParallel):
-            route = open_route(model.process_group, _models.device_of(model), options)
+            route = open_route(model.process_group, models.device_of(model), options)
             self._buckets = BucketReducer(model, parameters, route, self._gradients)
 
     @property
@@ -87,7 +88,7 @@ class HookState:
 
     def stats(self) -> HookStats:
         """Return this rank's bytes sent and saved, and the latest step's error."""
-        return self._gradients.tally.stats(self._gradients.steps)
+        return self._gradients.counters.stats(self._gradients.steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of this rank's state. With error feedback, each rank's is different."""
@@ -107,7 +108,7 @@ class HookState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict` of this or an earlier release, with its codec."""
+        """Continue, with its codec, from a `state_dict` of this or an earlier release."""
         check_state(state, _FORMAT_VERSION, *_FIELDS)
         gradients = self._gradients
         # All are checked before any is assigned, so that a bad state changes nothing.
