@@ -54,10 +54,10 @@ def test_quantizer_leaves_a_direction_without_a_format():
 def test_random_rounding_is_new_in_each_call_and_repeatable(codec):
     quantizer, x = Quantizer(codec), torch.randn(256)
     torch.manual_seed(1)
-    draws = torch.stack([quantizer(x) for _ in range(100)])
-    assert (draws.mean(0) - x).norm() < (draws[0] - x).norm() / 5
+    results = torch.stack([quantizer(x) for _ in range(100)])
+    assert (results.mean(0) - x).norm() < (results[0] - x).norm() / 5
     torch.manual_seed(1)
-    assert torch.equal(quantizer(x), draws[0])
+    assert torch.equal(quantizer(x), results[0])
 
 
 LAYERS = [
@@ -203,3 +203,11 @@ def test_example(capsys):
     runpy.run_path(str(EXAMPLES / "emulation.py"))
     output = capsys.readouterr().out
     assert figure("last loss", output) < figure("first loss", output) / 2
+
+
+def test_a_stored_state_of_emulated_ranks_resumes():
+    from stored_states import check_sample, emulated_ranks_job
+
+    ranks = check_sample(emulated_ranks_job, "emulated-ranks")
+    with pytest.raises(ValueError, match=r"version 2.*upgrade lpcoll"):
+        ranks.load_state_dict(ranks.state_dict() | {"version": 2})

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
+from stored_states import averager_job, check_sample
 
 import lpcoll
 from lpcoll.torch import Averager, EmulatedRanks
@@ -96,6 +97,16 @@ def test_resuming_is_bit_for_bit():
         averager.load_state_dict(state | {"version": 2})
     with pytest.raises(ValueError, match="another model's"):
         Averager([torch.ones(3)]).load_state_dict(state)
+
+
+def test_a_stored_state_resumes():
+    check_sample(averager_job, "averager", RANK)
+
+
+def test_an_mpi_communicator_chooses_the_ranks():
+    weights = noise(RANK)
+    Averager([weights], mpi_comm=MPI.COMM_SELF).average()
+    assert torch.equal(weights, noise(RANK))
 
 
 def test_a_failed_round_leaves_the_weights():

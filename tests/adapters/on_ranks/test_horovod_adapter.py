@@ -4,6 +4,7 @@ import io
 import horovod.torch as hvd
 import pytest
 import torch
+from stored_states import STATES, check_sample, horovod_job, private_paths
 from torch import nn
 
 import lpcoll
@@ -175,6 +176,29 @@ def test_residuals_resume_on_their_own_rank_only():
         weights = resumed(first_ranks)
     assert_same_on_all_ranks(weights)
     assert not torch.equal(weights, uninterrupted)
+
+
+def test_a_stored_state_resumes_on_as_many_ranks_as_wrote_it():
+    if SIZE == 2:
+        optimizer = check_sample(horovod_job, "horovod", RANK)
+    else:
+        optimizer, _ = horovod_job(RANK)
+        with pytest.warns(match="rank 0 of 2"):
+            optimizer.load_state_dict(torch.load(STATES / "horovod-v1-rank0.pt")["state"])
+    state = optimizer.state_dict()
+    with pytest.raises(ValueError, match=r"version 2.*upgrade lpcoll"):
+        optimizer.load_state_dict(state | {"lpcoll": state["lpcoll"] | {"version": 2}})
+
+
+def test_pickled_functions_load():
+    functions = torch.load(STATES / "horovod-functions.pt", weights_only=False)
+    assert functions == [lpcoll.horovod.DistributedOptimizer, lpcoll.horovod.allreduce]
+    assert private_paths(functions) == set()
+
+
+def test_a_misspelt_keyword_names_what_was_called():
+    with pytest.raises(TypeError, match=r"horovod\.DistributedOptimizer\(\) .*mean 'codec'"):
+        distribute(lpcoll.horovod.DistributedOptimizer, Branches(), codex="int8")
 
 
 def test_process_sets():

@@ -1,97 +1,35 @@
-"""Each `with_*` function trains for four steps, and writes a checkpoint after the second."""
-
 import accelerate
-import lightning
 import pytest
 import torch
 import torch.distributed as dist
+import trainer_runs
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint
+from stored_states import HOOK_OPTIONS, STATES, assert_same, digest, private_paths
 from torch import nn
-from torch.utils.data import DataLoader
+from trainer_runs import FixedGradients, Network
 
 import lpcoll.accelerate
 import lpcoll.lightning
 import lpcoll.transformers
 
 dist.init_process_group("gloo")
+lpcoll.lightning._GATHERED_AT_ONCE = 10_000  # so that the residuals take several rounds
 LOSSY = {"codec": "int4", "error_feedback": True}
-SAMPLES = torch.randn(8, 96, generator=torch.Generator().manual_seed(0))  # two steps an epoch
 
 
-class Network(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layers = nn.Sequential(nn.Linear(96, 96), nn.Tanh(), nn.Linear(96, 96))
-
-    def forward(self, x):
-        return {"loss": (self.layers(x) - x).square().mean()}
+@pytest.fixture(params=["accelerate", "trainer", "lightning"])
+def framework(request):
+    return request.param
 
 
-def with_accelerate(directory, options, resume_from=None):
-    accelerator, model = accelerate.Accelerator(cpu=True), Network()
-    model, optimizer, loader = accelerator.prepare(
-        model, torch.optim.AdamW(model.parameters()), DataLoader(SAMPLES, 2)
-    )
-    compression = options and lpcoll.accelerate.compress(accelerator, model, **options)
+@pytest.fixture
+def train(framework, tmp_path_factory):
+    with_framework = getattr(trainer_runs, f"with_{framework}")
 
-    def epoch():
-        for x in loader:
-            optimizer.zero_grad()
-            accelerator.backward(model(x)["loss"])
-            optimizer.step()
-
-    if resume_from:
-        accelerator.load_state(resume_from)
-    else:
-        epoch()
-        accelerator.save_state(directory)
-    epoch()
-    return model, compression, directory
-
-
-def with_trainer(directory, options, resume_from=None):
-    arguments = transformers.TrainingArguments(
-        directory, per_device_train_batch_size=2, max_steps=4, save_steps=2, use_cpu=True
-    )
-    trainer = transformers.Trainer(Network(), arguments, train_dataset=[{"x": x} for x in SAMPLES])
-    compression = options and lpcoll.transformers.compress(trainer, **options)
-    trainer.train(resume_from and str(resume_from))
-    return trainer.model, compression, directory / "checkpoint-2"
-
-
-class LightningNetwork(Network, lightning.LightningModule):
-    def training_step(self, x):
-        return self(x)["loss"]
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
-
-
-def with_lightning(directory, options, resume_from=None):
-    lpcoll.lightning._GATHERED_AT_ONCE = 10_000  # so that the residuals take several rounds
-    compression = options and lpcoll.lightning.Compress(**options)
-    callbacks = [ModelCheckpoint(directory, "{step}", save_top_k=-1), *filter(None, [compression])]
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy="ddp",
-        max_epochs=2,
-        logger=False,
-        callbacks=callbacks,
-    )
-    model = LightningNetwork()
-    trainer.fit(model, DataLoader(SAMPLES, 2), ckpt_path=resume_from, weights_only=True)
-    return model, compression, directory / "step=2.ckpt"
-
-
-@pytest.fixture(params=[with_accelerate, with_trainer, with_lightning])
-def train(request, tmp_path_factory):
-    def run(options, resume_from=None):
+    def run(options, resume_from=None, model=Network):
         directory = [tmp_path_factory.mktemp("run")]
         dist.broadcast_object_list(directory)
-        model, compression, checkpoint = request.param(directory[0], options, resume_from)
+        model, compression, checkpoint = with_framework(model(), directory[0], options, resume_from)
         dist.barrier()
         return nn.utils.parameters_to_vector(model.parameters()).detach(), compression, checkpoint
 
@@ -130,6 +68,45 @@ def test_checkpoints_load_with_and_without_lpcoll(train):
     with pytest.warns(match="no state of lpcoll's"):
         assert train(LOSSY, train(None)[2])[1].stats().steps == 2
     assert train(None, train(LOSSY)[2])[0].isfinite().all()
+
+
+def test_a_stored_checkpoint_resumes(train, framework):
+    stored = torch.load(STATES / f"{framework}-v1.pt")
+    checkpoint = train(HOOK_OPTIONS, model=FixedGradients)[2]
+    written = trainer_runs.read_lpcolls_part(checkpoint)
+    assert {state["version"] for state in written.values()} == {1}
+    # Lightning's sample has no version of its own, which means 1.
+    assert_same(written, {key: {"version": 1} | state for key, state in stored["states"].items()})
+
+    trainer_runs.replace_lpcolls_part(checkpoint, stored["states"])
+    weights, compression, _ = train(HOOK_OPTIONS, checkpoint, FixedGradients)
+    assert (digest([weights]), compression.stats().steps) == (stored["weights"], 4)
+
+    newer = {key: state | {"version": 2} for key, state in written.items()}
+    trainer_runs.replace_lpcolls_part(checkpoint, newer)
+    with pytest.raises(ValueError, match=r"version 2.*upgrade lpcoll"):
+        train(HOOK_OPTIONS, checkpoint, FixedGradients)
+
+
+def test_a_pickled_callback_keeps_its_options():
+    loaded = torch.load(STATES / "whole-callback.pt", weights_only=False)
+    assert type(loaded) is lpcoll.lightning.Compress
+    assert vars(loaded) == vars(lpcoll.lightning.Compress(**HOOK_OPTIONS))
+    assert private_paths(loaded) == set()
+
+
+@pytest.mark.parametrize(
+    ("called", "arguments"),
+    [
+        (lpcoll.accelerate.compress, [None, None]),
+        (lpcoll.transformers.compress, [None]),
+        (lpcoll.lightning.Compress, []),
+    ],
+)
+def test_a_misspelt_keyword_names_what_was_called(called, arguments):
+    name = f"{called.__module__}.{called.__name__}"
+    with pytest.raises(TypeError, match=rf"^{name}\(\) .*'warmup_step'.*mean 'warmup_steps'"):
+        called(*arguments, warmup_step=1)
 
 
 def test_mistakes_are_refused_at_once(tmp_path):
