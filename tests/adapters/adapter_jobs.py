@@ -4,9 +4,9 @@ import re
 import sys
 from pathlib import Path
 
-from harness import mpirun, run
+from harness import ROOT, mpirun, run
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 ON_RANKS = Path(__file__).parent / "on_ranks"
 DEADLINE = 300.0
 

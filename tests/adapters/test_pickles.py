@@ -45,7 +45,7 @@ def test_emulated_ranks_continue(objects):
 def test_values_functions_and_classes_are_the_same(objects):
     new = stored_states.whole_objects()
     assert objects["values"] == new["values"]
-    assert len(objects["public"]) == 24
+    assert len(objects["public"]) == 25
     assert set(objects["public"]) <= set(new["public"])
     x = torch.randn(9)
     assert torch.equal(objects["rounding"].apply(x, "int4", None), lpcoll.quantize(x, "int4"))

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from launcher import ROOT
+from harness import ROOT
 
 import lpcoll
 

@@ -9,7 +9,8 @@ import sys
 
 import numpy as np
 import pytest
-from launcher import ROOT, run
+from harness import ROOT
+from launcher import run
 
 import lpcoll
 from lpcoll.bench.__main__ import main

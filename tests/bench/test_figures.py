@@ -6,7 +6,7 @@ import shlex
 from types import SimpleNamespace
 
 import pytest
-from launcher import ROOT
+from harness import ROOT
 
 figures = SimpleNamespace(**runpy.run_path(str(ROOT / "bench/figures.py")))
 

@@ -5,8 +5,7 @@ import shutil
 import sys
 
 import pytest
-from harness import run
-from launcher import ROOT
+from harness import ROOT, run
 
 NETLAB = ROOT / "tools/netlab"
 

@@ -4,10 +4,8 @@ import functools
 from types import SimpleNamespace
 
 import pytest
-from test_torch_fsdp import local_values, sharded
-from test_torch_local_groups import treat_gloo_as_nccl
-from torch_models import mlp, train
-from torch_ranks import dist, flat, on_ranks, torch
+from torch_models import local_values, mlp, sharded, train
+from torch_ranks import dist, flat, on_ranks, torch, treat_gloo_as_nccl
 
 import lpcoll
 from lpcoll.torch import HookState, Quantizer, compress, hook

@@ -1,23 +1,16 @@
 """HookState's state_dict: resuming, its stored format, and states that do not fit."""
 
-import io
 import warnings
-from pathlib import Path
 
 import pytest
-from torch_models import mlp, train
+from harness import ROOT
+from torch_models import mlp, saved_and_loaded, train
 from torch_ranks import dist, flat, from_all_ranks, on_ranks, torch
 
 from lpcoll.torch import compress
 
 DDP = torch.nn.parallel.DistributedDataParallel
-GOLDEN = Path(__file__).parents[1] / "data" / "hook-state-v1.pt"
-
-
-def saved_and_loaded(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+GOLDEN = ROOT / "tests/data/hook-state-v1.pt"
 
 
 @pytest.mark.parametrize("codec", ["adaptive:bits=4", "int4:rounding=stochastic"])

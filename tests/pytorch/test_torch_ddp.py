@@ -7,6 +7,7 @@ import threading
 
 import pytest
 from torch_models import (
+    Branches,
     Layer,
     backward,
     check_one_inf_skips_one_step,
@@ -135,20 +136,6 @@ def test_a_rank_that_has_joined_sends_zeros(backend, divide_by_all):
     if dist.get_rank() == 1:
         expected = flat(reference_gradients(mlp(), 3, [1]).values()) / (2 if divide_by_all else 1)
         assert relative_error(flat(gradients(model).values()), expected) < 1e-3
-
-
-class Branches(torch.nn.Module):
-    """Has a layer that only `use_extra` reaches, one that nothing does, and a frozen one."""
-
-    def __init__(self):
-        super().__init__()
-        self.main, self.extra, self.unused, self.frozen = mlp(layers=4)
-        self.frozen.requires_grad_(False)
-        self.use_extra = False
-
-    def forward(self, x):
-        x = self.frozen(self.main(x))
-        return self.extra(x) if self.use_extra else x
 
 
 @on_ranks(2)

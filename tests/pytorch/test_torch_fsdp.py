@@ -5,11 +5,14 @@ import signal
 
 import pytest
 from torch_models import (
+    WIDTH,
     backward,
     check_one_inf_skips_one_step,
+    local_values,
     loss,
     mlp,
     reference_gradients,
+    sharded,
     train,
 )
 from torch_ranks import dist, flat, from_all_ranks, on_ranks, relative_error, torch
@@ -17,20 +20,7 @@ from torch_ranks import dist, flat, from_all_ranks, on_ranks, relative_error, to
 import lpcoll
 from lpcoll.torch import compress
 
-WIDTH = 97  # so that the last shard is padded
 MESHES = pytest.mark.parametrize("replicas", [1, 2], ids=["fsdp", "hsdp"])
-
-
-def sharded(replicas=1, model=None, **options):
-    """The first layer is left to the root, and the others are units within it."""
-    from torch.distributed.fsdp import fully_shard
-
-    shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
-    mesh = dist.device_mesh.init_device_mesh("cpu", shape, mesh_dim_names=names)
-    model = model or mlp(WIDTH)
-    for module in (*list(model)[1:], model):
-        fully_shard(module, mesh=mesh if replicas > 1 else mesh["shard"], **options)
-    return model
 
 
 def gradients(model):
@@ -41,10 +31,6 @@ def errors(model, step):
     backward(model, step)
     expected = reference_gradients(mlp(WIDTH), step)
     return {name: relative_error(g, expected[name]) for name, g in gradients(model).items()}
-
-
-def local_values(model):
-    return flat(parameter.to_local() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,10 @@ import os
 import re
 import socket
 import sys
-from pathlib import Path
 
 import pytest
-from harness import mpirun, run
+from harness import ROOT, mpirun, run
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
 

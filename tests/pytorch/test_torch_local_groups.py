@@ -7,16 +7,18 @@ import signal
 import socket
 
 import pytest
-from test_torch_checkpoint import saved_and_loaded
-from test_torch_ddp import Branches
-from test_torch_fsdp import WIDTH, local_values, sharded
 from torch_models import (
+    WIDTH,
+    Branches,
     Layer,
     backward,
     check_one_inf_skips_one_step,
+    local_values,
     loss,
     mlp,
     reference_gradients,
+    saved_and_loaded,
+    sharded,
     train,
 )
 from torch_ranks import (
@@ -27,6 +29,7 @@ from torch_ranks import (
     on_ranks,
     relative_error,
     torch,
+    treat_gloo_as_nccl,
 )
 
 import lpcoll
@@ -37,35 +40,6 @@ from lpcoll.torch._hooks import local_groups
 DDP = torch.nn.parallel.DistributedDataParallel
 PAIRS = "aabb"
 slow = pytest.mark.torch_slow
-
-
-class Recorder:
-    """A Gloo backend that notes each call: its name and its input's size."""
-
-    def __init__(self, backend, calls):
-        self._backend, self._calls = backend, calls
-        self.rank, self.size = backend.rank, backend.size
-
-    def abort(self):
-        self._calls.append(("abort", 0))
-
-    def __getattr__(self, name):
-        def call(output, x, *options):
-            self._calls.append((name, x.numel()))
-            return getattr(self._backend, name)(output, x, *options)
-
-        return call
-
-
-def treat_gloo_as_nccl():
-    """Return the list of this rank's calls within its host."""
-    calls = []
-
-    def new_gloo(parent, store, rank, size):
-        return Recorder(dist.ProcessGroupGloo(store, rank, size, parent.options._timeout), calls)
-
-    local_groups.BACKENDS["gloo"] = new_gloo
-    return calls
 
 
 def gradients(model):

@@ -6,15 +6,14 @@ runs all the bodies, each in a new default group.
 
 import os
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
-from harness import DEADLINE
+from harness import DEADLINE, ROOT
 from torch_ranks import dist, on_ranks
 
 pytestmark = pytest.mark.torch_slow
 
-NAMES = (Path(__file__).parents[1] / "data" / "torch-distributed-tests.txt").read_text().split()
+NAMES = (ROOT / "tests/data/torch-distributed-tests.txt").read_text().split()
 
 
 def load_suite(folder):

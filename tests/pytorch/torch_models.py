@@ -1,10 +1,12 @@
-"""A small model and its data, the same in every process."""
+"""Small models and their data, the same in every process."""
 
 import contextlib
+import io
 
-from torch_ranks import dist, torch
+from torch_ranks import dist, flat, torch
 
 nn = torch.nn
+WIDTH = 97  # so that FSDP2's last shard is padded
 
 
 class Layer(nn.Linear):
@@ -16,6 +18,42 @@ def mlp(width=96, layers=3):
     """Its weights are large enough to be quantized, and its biases are not."""
     torch.manual_seed(0)
     return nn.Sequential(*(Layer(width, width) for _ in range(layers)))
+
+
+class Branches(torch.nn.Module):
+    """Has a layer that only `use_extra` reaches, one that nothing does, and a frozen one."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.extra, self.unused, self.frozen = mlp(layers=4)
+        self.frozen.requires_grad_(False)
+        self.use_extra = False
+
+    def forward(self, x):
+        x = self.frozen(self.main(x))
+        return self.extra(x) if self.use_extra else x
+
+
+def sharded(replicas=1, model=None, **options):
+    """The first layer is left to the root, and the others are units within it."""
+    from torch.distributed.fsdp import fully_shard
+
+    shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
+    mesh = dist.device_mesh.init_device_mesh("cpu", shape, mesh_dim_names=names)
+    model = model or mlp(WIDTH)
+    for module in (*list(model)[1:], model):
+        fully_shard(module, mesh=mesh if replicas > 1 else mesh["shard"], **options)
+    return model
+
+
+def local_values(model):
+    return flat(parameter.to_local() for parameter in model.parameters())
+
+
+def saved_and_loaded(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def loss(model, step, rank=None):

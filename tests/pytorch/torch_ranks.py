@@ -24,7 +24,6 @@ def _preload():
     for module in ("torch._dynamo", "torch.distributed.fsdp", "lpcoll.torch"):
         importlib.import_module(module)
     torch.set_num_threads(1)
-    harness._forkserver = multiprocessing.get_context("fork")
 
 
 @functools.cache
@@ -64,7 +63,9 @@ def on_ranks(size, backend="gloo", killed=(), hosts=None):
             count = len(labels) if labels else size
             job = (harness.run_ranks, _rank_main, count, test, backend, killed, arguments)
             env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-            _parent_of_ranks().submit(*job, env=env, killed=killed, hosts=labels).result()
+            _parent_of_ranks().submit(
+                *job, env=env, killed=killed, hosts=labels, fork=True
+            ).result()
 
         return test
 
@@ -89,3 +90,34 @@ def identical_on_all_ranks(tensors):
 
 def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+class Recorder:
+    """A Gloo backend that notes each call: its name and its input's size."""
+
+    def __init__(self, backend, calls):
+        self._backend, self._calls = backend, calls
+        self.rank, self.size = backend.rank, backend.size
+
+    def abort(self):
+        self._calls.append(("abort", 0))
+
+    def __getattr__(self, name):
+        def call(output, x, *options):
+            self._calls.append((name, x.numel()))
+            return getattr(self._backend, name)(output, x, *options)
+
+        return call
+
+
+def treat_gloo_as_nccl():
+    """Return the list of this rank's calls within its host."""
+    from lpcoll.torch._hooks import local_groups
+
+    calls = []
+
+    def new_gloo(parent, store, rank, size):
+        return Recorder(dist.ProcessGroupGloo(store, rank, size, parent.options._timeout), calls)
+
+    local_groups.BACKENDS["gloo"] = new_gloo
+    return calls
