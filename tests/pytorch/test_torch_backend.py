@@ -340,6 +340,29 @@ def test_the_backend_needs_no_import_and_leaves_other_programs_alone():
     assert (done.returncode, done.stdout) == (0, "[tensor([1.])]\n"), done.stderr
 
 
+@pytest.mark.parametrize("delivered_by", ["wait", "a later call"])
+@on_ranks(1, backend="lpcoll")
+def test_a_signal_handler_may_call_while_results_are_copied(delivered_by):
+    from lpcoll.torch._backend import operation
+
+    copy_into, signals = operation.copy_into, [signal.SIGUSR1]
+    first, second = [torch.zeros(3)], [torch.zeros(3)]
+
+    def interrupted_copy(*tensors):
+        if signals:
+            signal.raise_signal(signals.pop())
+        copy_into(*tensors)
+
+    operation.copy_into = interrupted_copy
+    signal.signal(signal.SIGUSR1, lambda *_: dist.all_gather(second, values(1, 3), async_op=True))
+    work = dist.all_gather(first, values(0, 3), async_op=True)
+    if delivered_by == "wait":
+        work.wait()
+    for _ in range(2):  # the second delivers what the handler began during the first
+        dist.all_reduce(torch.ones(1))
+    torch.testing.assert_close([first, second], [[values(0, 3)], [values(1, 3)]])
+
+
 @pytest.mark.parametrize("torch_distributed", [None, object()])
 def test_the_entry_point_cannot_break_import_torch(monkeypatch, torch_distributed):
     import _lpcoll_torch

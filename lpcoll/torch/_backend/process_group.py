@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -69,7 +68,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._store = store
         self._name = self._description = ""
         self._unfinished: deque[Work] = deque()
-        self._delivering = threading.Lock()
         # `join` hands the Work of a one-element all-reduce to DDP's reducer, which calls it up to
         # a whole step later, but does not keep the Python object alive.
         self._recent_counts: deque[Work] = deque(maxlen=1024)
@@ -86,9 +84,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _deliver_finished(self) -> None:
         """As with Gloo, a result is there after a later blocking call, even if nobody waited."""
-        with self._delivering:
-            while self._unfinished and self._unfinished[0].is_completed():
-                self._unfinished.popleft()
+        # Other threads and signal handlers come here too. A lock could deadlock the latter.
+        try:
+            while self._unfinished and (oldest := self._unfinished[0]).is_completed():
+                with contextlib.suppress(ValueError):  # one of them has removed it
+                    self._unfinished.remove(oldest)
+        except IndexError:  # or has removed the last
+            pass
 
     # Reductions use the group's codec.
 

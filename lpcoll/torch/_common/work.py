@@ -32,7 +32,8 @@ class Work(dist.Work):  # type: ignore[misc]
         self._requests = requests
         self._tensors = list(tensors)
         self._copies = copies
-        self._finishing = threading.Lock()
+        # A signal handler may ask again in the middle of the copies, which can be repeated.
+        self._finishing = threading.RLock()
         self._future: torch.futures.Future | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
