@@ -1,4 +1,4 @@
-"""Print a table of docs/accuracy.md, or draw its plot. `make figures` puts them into the page.
+"""Print a table of the accuracy study, or draw its plot. `make figures` puts them into docs/.
 
 The first runs make 4 GB of gradients in build/gradients; see make_gradients.py for what that needs.
 """

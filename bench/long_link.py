@@ -8,6 +8,7 @@ import argparse
 import scenario
 from scenario import Row
 
+from lpcoll.bench._flags import word
 from lpcoll.bench._model import Link
 
 
@@ -27,8 +28,10 @@ def main() -> None:
     """Run the scenario and print its table."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--hosts", type=int, nargs="+", default=[2])
-    parser.add_argument("--link", default="200mbit:100ms", help="to emulate (%(default)s)")
-    parser.add_argument("--alone", action="store_true", help="leave out the peers")
+    parser.add_argument(
+        "--link", type=word, default="200mbit:100ms", help="to emulate (%(default)s)"
+    )
+    parser.add_argument("--alone", action="store_true", help="leave out the baselines")
     flags, others = parser.parse_known_args()
     try:
         rate = bits_per_second(flags.link)
@@ -44,16 +47,16 @@ def main() -> None:
             runs = [scenario.benchmark(launcher, declaring)]
             entries = [(row, "yes", "", "") for row in runs[0]["rows"]]
         else:
-            runs = scenario.race(launcher, declaring)
-            standings = scenario.standings(runs)
-            entries = [(s.ours, "yes", f"{s.speed:.2f}", s.peer["name"]) for s in standings]
+            runs = scenario.with_baselines(launcher, declaring)
+            comparisons = scenario.comparisons(runs)
+            entries = [(s.ours, "yes", f"{s.speed:.2f}", s.baseline["name"]) for s in comparisons]
         entries += [(row, "no", "", "") for row in scenario.benchmark(launcher, common)["rows"]]
-        entries += [(row, "", "", "") for row in scenario.peer_rows(runs)]
-        for row, declared, *standing in entries:
+        entries += [(row, "", "", "") for row in scenario.baseline_rows(runs)]
+        for row, declared, *comparison in entries:
             labels = [hosts, row["name"], declared, row["algorithm_used"] or ""]
-            lines.append([*labels, f"{row['seconds']:.2f}", f"{share(row, rate):.0%}", *standing])
-    titles = ["Hosts", "Contender", "`link=`", "Algorithm", "Time (s)", "Share of the link"]
-    table = scenario.markdown([*titles, "Speed vs peer", "Peer"], lines, labels=4)
+            lines.append([*labels, f"{row['seconds']:.2f}", f"{share(row, rate):.0%}", *comparison])
+    titles = ["Hosts", "Library", "`link=`", "Algorithm", "Time (s)", "Share of the link"]
+    table = scenario.markdown([*titles, "Speed vs baseline", "Baseline"], lines, labels=4)
     print(table, scenario.machine(*runs), sep="\n\n")
 
 

@@ -20,7 +20,7 @@ import skimage.data
 import torch
 import transformers
 
-RUN = 16384  # lpcoll's tile, so that a sample meets the codecs as the whole gradient would
+RUN = 16384  # lpcoll's tile, so that the codecs see a sample as they would the whole gradient
 TOKENS = 64
 PIXELS = 224
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")

@@ -1,4 +1,4 @@
-"""What the scripts behind the published figures share: launching, peers, and Markdown."""
+"""What the scripts behind the published figures share: launching, baselines, and Markdown."""
 
 import json
 import os
@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parent.parent
 OPEN_MPI_ANYWHERE = dict(
     line.split("=") for line in (ROOT / "tools/open-mpi-anywhere.env").read_text().split()
 )
+
+GLOO_BF16 = "Gloo, bf16"
 
 _CASE = ("bytes", "codec", "algorithm", "transport", "threads")
 
@@ -62,11 +64,11 @@ def benchmark(launcher: Sequence[str], flags: Sequence[str]) -> Run:
 def _name(row: Row, versions: dict[str, str]) -> str:
     if row["library"] == "mpi":
         return re.split(r" v?\d| Version", versions["mpi"])[0]
-    gloo = {"gloo": "Gloo", "gloo-bf16": "Gloo, bf16"}
+    gloo = {"gloo": "Gloo", "gloo-bf16": GLOO_BF16}
     return gloo.get(row["library"], f"lpcoll {row['codec']}")
 
 
-def race(
+def with_baselines(
     launcher: Sequence[str], flags: Sequence[str], gloo: Sequence[str] = ("gloo",)
 ) -> list[Run]:
     """Run against the system's MPI and Gloo, and again against MPICH: a process has one MPI."""
@@ -77,42 +79,47 @@ def race(
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One of lpcoll's rows, and the fastest float32 peer that took turns with it."""
+class Comparison:
+    """One of lpcoll's rows, and the fastest float32 baseline that took turns with it."""
 
     ours: Row
-    peer: Row
+    baseline: Row
 
     @property
     def speed(self) -> float:
-        """Return how many times as fast as the peer lpcoll was."""
-        return self.peer["seconds"] / self.ours["seconds"]
+        """Return how many times as fast as the baseline lpcoll was."""
+        return self.baseline["seconds"] / self.ours["seconds"]
 
 
-def standings(runs: Iterable[Run]) -> list[Standing]:
-    """Return each of lpcoll's cases once, from the run in which it did worst against its peers."""
-    cases: dict[tuple[object, ...], list[Standing]] = {}
+def comparisons(runs: Iterable[Run]) -> list[Comparison]:
+    """Return each of lpcoll's cases once, beside the baseline that it did worst against."""
+    cases: dict[tuple[object, ...], list[Comparison]] = {}
     for run in runs:
-        peers = [row for row in peer_rows([run]) if row["codec"] == "exact"]
+        baselines = [row for row in baseline_rows([run]) if row["codec"] == "exact"]
         for row in (row for row in run["rows"] if row["library"] == "lpcoll"):
-            rivals = [Standing(row, peer) for peer in peers if peer["bytes"] == row["bytes"]]
+            alike = [each for each in baselines if each["bytes"] == row["bytes"]]
             case = tuple(row[key] for key in _CASE)
-            cases.setdefault(case, []).extend(rivals)
-    return [min(found, key=lambda standing: standing.speed) for found in cases.values()]
+            cases.setdefault(case, []).extend(Comparison(row, each) for each in alike)
+    return [min(found, key=lambda comparison: comparison.speed) for found in cases.values()]
 
 
-def peer_rows(runs: Iterable[Run]) -> list[Row]:
+def baseline_rows(runs: Iterable[Run]) -> list[Row]:
     """Return the rows that are not lpcoll's."""
     return [row for run in runs for row in run["rows"] if row["library"] != "lpcoll"]
 
 
 def machine(*runs: Run) -> str:
-    """Return a sentence on the hardware and the peers' versions."""
+    """Return a sentence on the hardware and the baselines' versions."""
+    return measured_on(version for run in runs for version in run["peers"].values())
+
+
+def measured_on(baselines: Iterable[str]) -> str:
+    """Return that sentence for these versions."""
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
     )
-    versions = [re.sub(r" Version:\s*", " ", v) for run in runs for v in run["peers"].values()]
+    versions = [re.sub(r" Version:\s*", " ", version) for version in baselines]
     return "; ".join([f"Measured on {processor}", *dict.fromkeys(versions)]) + "."
 
 
@@ -129,18 +136,18 @@ def link_in_words(link: str) -> str:
     return link
 
 
-def against_peer(runs: Iterable[Run]) -> str:
-    """Return a table of lpcoll's cases, each beside its peer."""
+def comparison_table(runs: Iterable[Run]) -> str:
+    """Return a table of lpcoll's cases, each beside its baseline."""
     lines = [
         [
-            format_size(standing.ours["bytes"]),
-            f"`{standing.ours['codec']}`",
-            standing.ours["algorithm_used"],
-            standing.peer["name"],
-            *(f"{row['seconds'] * 1e6:,.1f}" for row in (standing.ours, standing.peer)),
-            f"{standing.speed:.2f}",
+            format_size(comparison.ours["bytes"]),
+            f"`{comparison.ours['codec']}`",
+            comparison.ours["algorithm_used"],
+            comparison.baseline["name"],
+            *(f"{row['seconds'] * 1e6:,.1f}" for row in (comparison.ours, comparison.baseline)),
+            f"{comparison.speed:.2f}",
         ]
-        for standing in standings(runs)
+        for comparison in comparisons(runs)
     ]
-    titles = ["Bytes", "Codec", "Algorithm", "Peer", "lpcoll (µs)", "Peer (µs)", "Speed vs peer"]
-    return markdown(titles, lines, labels=4)
+    titles = ["Bytes", "Codec", "Algorithm", "Baseline", "lpcoll (µs)", "Baseline (µs)"]
+    return markdown([*titles, "Speed vs baseline"], lines, labels=4)

@@ -1,4 +1,4 @@
-"""Two ranks at 8 bytes and from 4 KiB to 256 MiB, over TCP and on one host, against the peers.
+"""Two ranks at 8 bytes and from 4 KiB to 256 MiB, over TCP and on one host, against the baselines.
 
 TCP joins two emulated hosts with no limit on the rate, which needs root. Flags that this script
 does not know go to the benchmark.
@@ -20,21 +20,21 @@ RANGES = (("8", "8", 41), ("4K", "2M", 31), ("4M", "32M", 15), ("64M", "256M", 5
 
 
 def sweep(launcher: list[str], smallest: int, largest: int, others: list[str]) -> list[Run]:
-    """Race at every size from `smallest` to `largest`."""
+    """Measure at every size from `smallest` to `largest`."""
     runs = []
     for start, stop, iterations in RANGES:
         low, high = max(parse_size(start), smallest), min(parse_size(stop), largest)
         if low <= high:
             flags = [*scenario.sizes(str(low), str(high)), "-n", str(iterations)]
-            runs += scenario.race(launcher, [*flags, "--codec", "exact,int8", *others])
+            runs += scenario.with_baselines(launcher, [*flags, "--codec", "exact,int8", *others])
     return runs
 
 
-def by_codec(runs: list[Run]) -> dict[str, list[scenario.Standing]]:
-    """Return each codec's standings, smallest size first."""
-    codecs: dict[str, list[scenario.Standing]] = {}
-    for standing in scenario.standings(runs):
-        codecs.setdefault(standing.ours["codec"], []).append(standing)
+def by_codec(runs: list[Run]) -> dict[str, list[scenario.Comparison]]:
+    """Return each codec's comparisons, smallest size first."""
+    codecs: dict[str, list[scenario.Comparison]] = {}
+    for comparison in scenario.comparisons(runs):
+        codecs.setdefault(comparison.ours["codec"], []).append(comparison)
     return codecs
 
 
@@ -45,14 +45,15 @@ def table(title: str, runs: list[Run]) -> str:
         [
             format_size(first.ours["bytes"]),
             first.ours["algorithm_used"],
-            first.peer["name"],
-            *(f"{row['seconds'] * 1e6:,.1f}" for row in (first.peer, first.ours)),
-            *(f"{standing.speed:.2f}" for standing in (first, *rest)),
+            first.baseline["name"],
+            *(f"{row['seconds'] * 1e6:,.1f}" for row in (first.baseline, first.ours)),
+            *(f"{comparison.speed:.2f}" for comparison in (first, *rest)),
         ]
         for first, *rest in zip(*codecs.values(), strict=True)
     ]
-    titles = [title, "Algorithm", "Peer", "Peer (µs)", f"`{next(iter(codecs))}` (µs)"]
-    return scenario.markdown([*titles, *(f"`{c}` speed vs peer" for c in codecs)], lines, labels=3)
+    titles = [title, "Algorithm", "Baseline", "Baseline (µs)", f"`{next(iter(codecs))}` (µs)"]
+    titles += [f"`{codec}` speed vs baseline" for codec in codecs]
+    return scenario.markdown(titles, lines, labels=3)
 
 
 def plot(path: str, sweeps: dict[str, list[Run]]) -> None:
@@ -62,9 +63,9 @@ def plot(path: str, sweeps: dict[str, list[Run]]) -> None:
     figure = Figure(figsize=(9, 3.7), layout="constrained")
     panels = figure.subplots(1, len(sweeps), squeeze=False, sharey=True)[0]
     for axes, (title, runs) in zip(panels, sweeps.items(), strict=True):
-        for codec, standings in by_codec(runs).items():
-            sizes = [standing.ours["bytes"] for standing in standings]
-            speeds = [standing.speed for standing in standings]
+        for codec, comparisons in by_codec(runs).items():
+            sizes = [comparison.ours["bytes"] for comparison in comparisons]
+            speeds = [comparison.speed for comparison in comparisons]
             axes.plot(speeds, "o-", markersize=4, label=codec)
         ticks = sorted({0, *range(len(sizes) - 1, 0, -4)})
         axes.set_xticks(ticks, [format_size(sizes[tick]) for tick in ticks])
@@ -75,8 +76,8 @@ def plot(path: str, sweeps: dict[str, list[Run]]) -> None:
         axes.grid(alpha=0.3)
     limits = panels[0].get_ylim()
     for axes in panels:
-        axes.axhspan(limits[0], 1, color="0.92", zorder=0, label="slower than the peer")
-    panels[0].set(ylabel="speed against the best peer", ylim=limits)
+        axes.axhspan(limits[0], 1, color="0.92", zorder=0, label="slower than the baseline")
+    panels[0].set(ylabel="speed against the best baseline", ylim=limits)
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=len(legend[0]), frameon=False)
     figure.savefig(path, dpi=100)

@@ -14,6 +14,7 @@ from lpcoll.bench._flags import (
     launched_rank,
     list_of,
     whole_number,
+    word,
 )
 from lpcoll.bench._inputs import Gaussian, Inputs, Recorded, read_tensors
 from lpcoll.bench._simulation import Accuracy, Simulation
@@ -78,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_codec_flag(_CODECS)
     add(
         "--algorithm",
-        type=list_of(str),
+        type=list_of(word),
         metavar="LIST",
         help=f"algorithms ({','.join(_ALGORITHMS)}, and hierarchical if ranks share hosts)",
     )

@@ -1,4 +1,4 @@
-"""What gets timed: lpcoll in each configuration, and its peers behind the same interface."""
+"""What gets timed: lpcoll in each configuration, and its baselines behind the same interface."""
 
 import importlib
 import os
@@ -19,8 +19,8 @@ Call = Callable[[Floats], object]
 
 
 @dataclass(frozen=True)
-class Route:
-    """What a call really did. None is for what a peer does not tell."""
+class Outcome:
+    """What a call really did. None is for what a baseline does not tell."""
 
     algorithm: str | None
     transport: str | None
@@ -28,8 +28,8 @@ class Route:
     bytes_sent: int | None
 
 
-class Contender:
-    """One way to run a collective."""
+class Case:
+    """One library in one configuration: a row of the table at each size."""
 
     library: str
     codec = "exact"
@@ -42,7 +42,7 @@ class Contender:
         return self._calls(self.adopt(source), own)[collective]
 
     def adopt(self, array: Any) -> Any:
-        """Return a placed array as this contender's calls take it. This is not timed."""
+        """Return a placed array as this case's calls take it. This is not timed."""
         return array
 
     def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
@@ -54,12 +54,12 @@ class Contender:
     def settle(self) -> None:
         """Finish what other ranks still need from this one; the clock has stopped."""
 
-    def route(self) -> Route:
+    def outcome(self) -> Outcome:
         """Describe the latest call."""
-        return Route(None, None, 16.0 if self.codec == "bf16" else 32.0, None)
+        return Outcome(None, None, 16.0 if self.codec == "bf16" else 32.0, None)
 
 
-class Lpcoll(Contender):
+class Lpcoll(Case):
     """lpcoll, over a communicator that was made with `transport` and `threads`."""
 
     library = "lpcoll"
@@ -89,12 +89,12 @@ class Lpcoll(Contender):
             "alltoall": lambda x: comm.alltoall(source, x, codec=codec),
         }
 
-    def route(self) -> Route:
+    def outcome(self) -> Outcome:
         stats = self._comm.stats()
-        return Route(stats.algorithm, stats.transport, stats.bits_per_value, stats.bytes_sent)
+        return Outcome(stats.algorithm, stats.transport, stats.bits_per_value, stats.bytes_sent)
 
 
-class Peer(Contender):
+class Baseline(Case):
     """Another library, for arrays on `device`."""
 
     device = "cpu"
@@ -104,7 +104,7 @@ class Peer(Contender):
         raise NotImplementedError
 
 
-class Mpi(Peer):
+class Mpi(Baseline):
     """MPI, through mpi4py."""
 
     library = "mpi"
@@ -137,7 +137,7 @@ class Mpi(Peer):
         self._world.Barrier()
 
 
-class _Torch(Peer):
+class _Torch(Baseline):
     """One of PyTorch's back ends."""
 
     _backend: str
@@ -146,7 +146,7 @@ class _Torch(Peer):
         with job.preparing():
             self._torch = _require("torch", self.library, "PyTorch (`pip install torch`)")
         self.version = f"{self._backend} of PyTorch {self._torch.__version__}"
-        # OpenMP's workers spin after each operation, and would take cores from the next contender.
+        # OpenMP's workers spin after each operation, and would take cores from the next case.
         self._torch.set_num_threads(1)
         if not self._torch.distributed.is_initialized():
             self._join(job, **self._prepare(job, memory))
@@ -159,20 +159,20 @@ class _Torch(Peer):
         distributed = self._torch.distributed
         one_host = len(set(job.hosts)) == 1
         host = os.environ.get("MASTER_ADDR", "127.0.0.1" if one_host else job.hosts[0])
-        patience = timedelta(minutes=2)
+        timeout = timedelta(minutes=2)
         if job.rank == 0:
-            store = distributed.TCPStore(host, 0, job.size, True, patience, wait_for_workers=False)
+            store = distributed.TCPStore(host, 0, job.size, True, timeout, wait_for_workers=False)
         port = job.allgather(store.port if job.rank == 0 else None)[0]
         with job.preparing():
             try:
                 if job.rank != 0:
-                    store = distributed.TCPStore(host, port, job.size, False, patience)
+                    store = distributed.TCPStore(host, port, job.size, False, timeout)
                 distributed.init_process_group(
                     self._backend.lower(),
                     store=store,
                     rank=job.rank,
                     world_size=job.size,
-                    timeout=patience,
+                    timeout=timeout,
                     **options,
                 )
             except RuntimeError as error:
@@ -260,11 +260,13 @@ class Nccl(_Torch):
         self._torch.cuda.synchronize()
 
 
-PEERS: dict[str, type[Peer]] = {peer.library: peer for peer in (Mpi, Gloo, GlooBf16, Nccl)}
+BASELINES: dict[str, type[Baseline]] = {
+    baseline.library: baseline for baseline in (Mpi, Gloo, GlooBf16, Nccl)
+}
 
 
-def _require(module: str, peer: str, need: str) -> Any:
+def _require(module: str, baseline: str, need: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, RuntimeError):  # mpi4py raises the second when it finds no MPI
-        raise UsageError(f"--compare {peer} needs {need}") from None
+        raise UsageError(f"--compare {baseline} needs {need}") from None

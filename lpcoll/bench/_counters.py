@@ -1,4 +1,4 @@
-"""The kernel's count of the bytes that an interface has sent: a witness that is not lpcoll."""
+"""The kernel's count of the bytes that an interface has sent: a check on lpcoll's own."""
 
 from pathlib import Path
 

@@ -4,7 +4,8 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import lpcoll
@@ -32,6 +33,9 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
         super().__init__(prog, description=description, epilog=epilog, allow_abbrev=False)
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_args(_rejoin_lists(sys.argv[1:] if args is None else args), namespace)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\nSee `{self.prog} --help`.")
 
@@ -55,9 +59,26 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--plot", metavar="FILE", help="save a plot, such as plot.png or .svg")
 
 
+def _rejoin_lists(arguments: Iterable[str]) -> list[str]:
+    """The shell makes two arguments of the list in `--compare mpi, gloo`."""
+    joined: list[str] = []
+    for argument in arguments:
+        continues = joined and (joined[-1].endswith(",") or argument == ",")
+        if continues and not argument.startswith("-"):
+            joined[-1] += argument
+        else:
+            joined.append(argument)
+    return joined
+
+
+def word(text: str) -> str:
+    """Read a name as people type it: in any case, and with stray spaces."""
+    return "".join(text.lower().split())
+
+
 def parse_size(text: str) -> int:
-    """Read a number of bytes that holds whole float32 values, such as 4096, 64K or 1.5M."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMG])I?)?B?", text.strip().upper())
+    """Read a number of bytes that holds whole float32 values, such as 4096, 64K or 1.5 MiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMG])I?)?B?", text.strip().upper())
     size = float(match[1]) * _UNITS[match[2] or ""] if match else math.nan
     if size % 4 != 0:
         raise argparse.ArgumentTypeError(
@@ -76,7 +97,7 @@ def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     """Return a reader of integers from `least` to `most`."""
 
     def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
             limits = f"{least} or more" if most == math.inf else f"{least} to {most}"
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {limits}")
         return int(text)
@@ -97,9 +118,9 @@ def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
 
 
 def parse_codec(text: str) -> str:
-    """Return a codec string that the core accepts."""
+    """Return a codec that the core accepts. It labels rows, so its options stay as they came."""
     try:
         lpcoll.Codec(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    return text
+    return word(text)

@@ -82,6 +82,11 @@ def read_tensors(path: str, count: int) -> list[tuple[str, slice]]:
     try:
         document = json.loads(Path(path).read_bytes())
         version = document["format"]
+        if version > TENSORS_FORMAT:
+            raise UsageError(
+                f"{path} has format version {version}, and this release reads version "
+                f"{TENSORS_FORMAT}; upgrade lpcoll"
+            )
         names = [str(tensor["name"]) for tensor in document["tensors"]]
         counts = [operator.index(tensor["count"]) for tensor in document["tensors"]]
     except OSError as error:

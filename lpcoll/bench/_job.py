@@ -1,4 +1,4 @@
-"""The ranks of a run, and how they compare notes. It needs no MPI."""
+"""The ranks of a run, and what they tell each other. It needs no MPI."""
 
 import socket
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ import numpy as np
 
 import lpcoll
 from lpcoll.bench import _counters, _output, _speed_report, _timing
-from lpcoll.bench._cases import PEERS, Contender, Lpcoll
+from lpcoll.bench._cases import BASELINES, Case, Lpcoll
 from lpcoll.bench._collectives import COLLECTIVES
 from lpcoll.bench._flags import (
     Parser,
@@ -18,11 +18,12 @@ from lpcoll.bench._flags import (
     list_of,
     parse_size,
     whole_number,
+    word,
 )
 from lpcoll.bench._inputs import Gaussian, Inputs, Recorded
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import GpuMemory, HostMemory, count_gpus
-from lpcoll.bench._timing import Race, Row, Settings
+from lpcoll.bench._timing import Measurement, Row, Settings
 
 _SMALLEST = 1 << 10
 _LARGEST = 16 << 20
@@ -41,8 +42,8 @@ def main(arguments: list[str]) -> int:
     if flags.collective != "allreduce" and "gloo-bf16" in flags.compare:
         raise UsageError(f"gloo-bf16 is an allreduce: compare {flags.collective} with mpi or gloo")
     for name in flags.compare:
-        if PEERS[name].device != flags.device:
-            raise UsageError(f"--compare {name} is for --device {PEERS[name].device}")
+        if BASELINES[name].device != flags.device:
+            raise UsageError(f"--compare {name} is for --device {BASELINES[name].device}")
     with ExitStack() as cleanup:
         job = Job(cleanup, interface=flags.interface, link=flags.link, timeout=flags.timeout)
         rows = _run(job, flags)
@@ -60,6 +61,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add(
         "--collective",
+        type=word,
         choices=COLLECTIVES,
         default="allreduce",
         metavar="NAME",
@@ -67,6 +69,7 @@ def _parser() -> Parser:
     )
     add(
         "--device",
+        type=word,
         choices=("cpu", "cuda"),
         default="cpu",
         help="where the arrays are; a host's ranks take its GPUs in turn (%(default)s)",
@@ -97,17 +100,17 @@ def _parser() -> Parser:
         metavar="N",
         help="untimed iterations before those (%(default)s)",
     )
-    parser.add_codec_flag("exact,bf16,int8,adaptive:bits=4")
+    parser.add_codec_flag("exact,bf16,int8,adaptive:bits=8,adaptive:bits=4")
     add(
         "--algorithm",
-        type=list_of(str),
+        type=list_of(word),
         default="auto",
         metavar="LIST",
         help="of auto (the default), ring, tree, direct, doubling, hierarchical",
     )
     add(
         "--transport",
-        type=list_of(str),
+        type=list_of(word),
         default="auto",
         metavar="LIST",
         help="of auto (the default), tcp, ipoib, shm, verbs",
@@ -122,10 +125,10 @@ def _parser() -> Parser:
     add("--link", metavar="RATE:RTT", help="the link to declare to lpcoll, such as 200mbit:100ms")
     add(
         "--compare",
-        type=list_of(_parse_peer),
+        type=list_of(_parse_baseline),
         default=[],
         metavar="LIST",
-        help=f"peers to time in the same run, of {', '.join(PEERS)}",
+        help=f"baselines to time in the same run, of {', '.join(BASELINES)}",
     )
     add(
         "--input",
@@ -145,10 +148,12 @@ def _parser() -> Parser:
     return parser
 
 
-def _parse_peer(text: str) -> str:
-    if text not in PEERS:
-        raise argparse.ArgumentTypeError(f"unknown peer {text!r}: choose of {', '.join(PEERS)}")
-    return text
+def _parse_baseline(text: str) -> str:
+    if word(text) not in BASELINES:
+        raise argparse.ArgumentTypeError(
+            f"unknown baseline {text!r}: choose of {', '.join(BASELINES)}"
+        )
+    return word(text)
 
 
 def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
@@ -164,22 +169,23 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             sizes = list(dict.fromkeys(size - size % (4 * job.size) for size in sizes))
         _check_memory(job, sizes[-1])
         mine = inputs.values(job.rank, 0, sizes[-1] // 4)
-    contenders = _lpcoll_contenders(job, flags)
-    peers = [PEERS[name](job, memory) for name in flags.compare]
-    contenders += peers
+    cases = _lpcoll_cases(job, flags)
+    baselines = [BASELINES[name](job, memory) for name in flags.compare]
+    cases += baselines
 
     hosts = len(set(job.hosts))
     title = COLLECTIVES[flags.collective].title
     title += f", {_count(job.size, 'rank')} on {_count(hosts, 'host')}"
-    versions = {peer.library: peer.version for peer in peers}
+    versions = {baseline.library: baseline.version for baseline in baselines}
     gpus = [] if memory.gpu is None else job.allgather(memory.name)
     if job.rank == 0:
         print(f"# lpcoll {lpcoll.__version__}. {title}, float32, input: {inputs.name}")
         if gpus:
             print(f"# Arrays on: {'; '.join(dict.fromkeys(gpus))}")
         if versions:
-            print(f"# Peers: {'; '.join(dict.fromkeys(versions.values()))}")
-        print("# Time: the median of the slowest rank. Error: relative, against a float64 sum.")
+            print(f"# Baselines: {'; '.join(dict.fromkeys(versions.values()))}")
+        print("# Time: the median of the slowest rank. IQR: the interquartile range, in % of that.")
+        print("# Error: relative, against a float64 sum.")
         table = _speed_report.SpeedTable(
             flags.codec, flags.compare, flags.counters, any(flags.threads)
         )
@@ -187,7 +193,7 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
     settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters, memory)
     rows: list[Row] = []
     for size in sizes:
-        finished = Race(job, inputs, mine[: size // 4], settings).run(contenders)
+        finished = Measurement(job, inputs, mine[: size // 4], settings).run(cases)
         rows += finished
         if job.rank == 0:
             table.print(finished)
@@ -255,13 +261,13 @@ def _check_memory(job: Job, size: int) -> None:
         )
 
 
-def _lpcoll_contenders(job: Job, flags: argparse.Namespace) -> list[Contender]:
+def _lpcoll_cases(job: Job, flags: argparse.Namespace) -> list[Case]:
     comms = {("auto", None): job.comm}
     for transport, threads in itertools.product(flags.transport, flags.threads):
         if (transport, threads) not in comms:
             with job.preparing():
                 comms[transport, threads] = job.connect(transport=transport, threads=threads)
-    contenders: list[Contender] = [
+    cases: list[Case] = [
         Lpcoll(comms[transport, threads], codec, algorithm, transport, threads)
         for codec, algorithm, transport, threads in itertools.product(
             flags.codec, flags.algorithm, flags.transport, flags.threads
@@ -269,9 +275,9 @@ def _lpcoll_contenders(job: Job, flags: argparse.Namespace) -> list[Contender]:
     ]
     with job.preparing():
         nothing = np.zeros(0, np.float32)
-        for contender in contenders:  # the core names what it cannot run
-            contender.bind(flags.collective, nothing, slice(0))(nothing)
-    return contenders
+        for case in cases:  # the core names what it cannot run
+            case.bind(flags.collective, nothing, slice(0))(nothing)
+    return cases
 
 
 def _count(number: int, noun: str) -> str:

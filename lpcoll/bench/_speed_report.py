@@ -8,28 +8,29 @@ from lpcoll.bench._timing import Row
 
 
 class SpeedTable:
-    """One line for each row, with its speed as a multiple of each peer's."""
+    """One line for each row, with its speed as a multiple of each baseline's."""
 
     def __init__(
-        self, codecs: Sequence[str], peers: Sequence[str], counters: str | None, threads: bool
+        self, codecs: Sequence[str], baselines: Sequence[str], counters: str | None, threads: bool
     ) -> None:
         self._threads = threads
-        self._peers = peers
+        self._baselines = baselines
         self._counters = counters
         self._table = Table(
             [
                 ("size", ">8"),
-                ("codec", f"<{max(map(len, [*codecs, *peers]))}"),
+                ("codec", f"<{max(map(len, [*codecs, *baselines]))}"),
                 ("algorithm", "<12"),
                 ("transport", "<9"),
                 *([("threads", ">0")] if threads else []),
                 ("time (us)", ">11"),
+                ("IQR", ">4"),
                 ("algbw (GB/s)", ">0"),
                 ("busbw (GB/s)", ">0"),
                 ("bits", ">5"),
                 ("error", ">7"),
                 *([(f"{counters} bytes", ">11")] if counters else []),
-                *((f"vs {peer}", ">7") for peer in peers),
+                *((f"vs {baseline}", ">7") for baseline in baselines),
                 ("check", "<0"),
             ]
         )
@@ -46,12 +47,13 @@ class SpeedTable:
                     row.transport_used,
                     *([row.threads] if self._threads else []),
                     f"{row.seconds * 1e6:.1f}",
+                    _spread(row),
                     f"{row.algbw / 1e9:.3f}",
                     f"{row.busbw / 1e9:.3f}",
                     f"{row.bits_per_value:.2f}",
                     f"{row.error:.1e}",
                     *([row.interface_bytes] if self._counters else []),
-                    *(f"{seconds[peer] / row.seconds:.2f}x" for peer in self._peers),
+                    *(f"{seconds[baseline] / row.seconds:.2f}x" for baseline in self._baselines),
                     f"WRONG: {row.fault}" if row.fault else "ok",
                 ]
             )
@@ -83,7 +85,7 @@ def print_transports(rows: Sequence[Row], transports: Sequence[str]) -> None:
 
 
 def plot(path: str, rows: Sequence[Row], title: str) -> None:
-    """Draw bandwidth against size or, for a single size, a bar for each contender."""
+    """Draw bandwidth against size or, for a single size, a bar for each case."""
     from matplotlib.figure import Figure
 
     ours = [row for row in rows if row.library == "lpcoll"]
@@ -115,6 +117,11 @@ def plot(path: str, rows: Sequence[Row], title: str) -> None:
         axes.grid(alpha=0.3)
         figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=120)
+
+
+def _spread(row: Row) -> str | None:
+    """One iteration has none to show."""
+    return f"{(row.seconds_q3 - row.seconds_q1) / row.seconds:.0%}" if row.iterations > 1 else None
 
 
 def _name(row: Row) -> str:

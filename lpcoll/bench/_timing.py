@@ -1,15 +1,16 @@
-"""Time the contenders at one size. They take turns, so that a noisy moment hits all alike."""
+"""Time the cases at one size. They take turns, so that a noisy moment hits all alike."""
 
 import math
 import statistics
 import time
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lpcoll.bench import _counters
-from lpcoll.bench._cases import Contender, Lpcoll, Route
+from lpcoll.bench._cases import Case, Lpcoll, Outcome
 from lpcoll.bench._check import Reference, relative_error
 from lpcoll.bench._collectives import COLLECTIVES, Place
 from lpcoll.bench._inputs import Floats, Inputs
@@ -37,7 +38,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Row:
-    """One contender at one size. The fields are the keys of the JSON file."""
+    """One case at one size. The fields are the keys of the JSON file."""
 
     bytes: int
     library: str
@@ -56,22 +57,24 @@ class Row:
     interface_bytes: int | None
     error: float
     fault: str | None
+    seconds_q1: float  # the quartiles on either side of `seconds`, which is the median
+    seconds_q3: float
 
 
 @dataclass(frozen=True)
 class _Sample:
-    """One turn of one contender, the same on every rank but for the route."""
+    """One turn of one case, the same on every rank but for the outcome."""
 
     seconds: float
     elapsed: float  # the whole turn: where ranks share cores, barriers take longer than the call
     interface_bytes: float
     fault: str | None
     squared_error: float
-    route: Route
+    outcome: Outcome
 
 
-class Race:
-    """The runs of all contenders on one array. Every rank calls the same methods."""
+class Measurement:
+    """The runs of all cases on one array. Every rank calls the same methods."""
 
     def __init__(self, job: Job, inputs: Inputs, mine: Floats, settings: Settings) -> None:
         self._job = job
@@ -87,15 +90,15 @@ class Race:
         self._reference = Reference(expected, job.size, float(largest[0]))
         self._buffer = np.empty((1, mine.size), np.float32)
 
-    def run(self, contenders: list[Contender]) -> list[Row]:
-        """Return a row for each contender."""
-        warmups = [[self._turn(c, 1) for _ in range(self._settings.warmup)] for c in contenders]
+    def run(self, cases: list[Case]) -> list[Row]:
+        """Return a row for each case."""
+        warmups = [[self._sample(case, 1) for _ in range(self._settings.warmup)] for case in cases]
         batches = [_batch(samples) for samples in warmups]
         rounds: list[list[_Sample]] = []
         while not self._enough(rounds):
-            rounds.append([self._turn(*entry) for entry in zip(contenders, batches, strict=True)])
+            rounds.append([self._sample(*entry) for entry in zip(cases, batches, strict=True)])
         timed = map(list, zip(*rounds, strict=True))
-        return [self._row(*entry) for entry in zip(contenders, warmups, timed, strict=True)]
+        return [self._row(*entry) for entry in zip(cases, warmups, timed, strict=True)]
 
     def _enough(self, rounds: list[list[_Sample]]) -> bool:
         if self._settings.iterations is not None:
@@ -103,7 +106,7 @@ class Race:
         spent = sum(sample.elapsed for samples in rounds for sample in samples)
         return len(rounds) >= (FEWEST_ITERATIONS if spent > SECONDS_PER_SIZE else MOST_ITERATIONS)
 
-    def _turn(self, contender: Contender, batch: int) -> _Sample:
+    def _sample(self, case: Case, batch: int) -> _Sample:
         """Time `batch` calls, and check them once every rank's clock has stopped."""
         began = time.perf_counter()
         lead_in = int(batch > 1)  # an untimed call lines the ranks up better than a barrier
@@ -112,31 +115,31 @@ class Race:
         self._buffer[: lead_in + batch] = self._mine
         arrays = list(self._buffer[: lead_in + batch])
         placed = [self._settings.memory.place(array) for array in arrays]
-        operands = [contender.adopt(array) for array in placed]
+        operands = [case.adopt(array) for array in placed]
 
-        call = contender.bind(self._settings.collective, self._source, self._own)
+        call = case.bind(self._settings.collective, self._source, self._own)
 
         counted = self._interface_bytes()
         self._job.comm.barrier()
         if lead_in:
             call(operands[0])
-            contender.synchronize()
+            case.synchronize()
         start = time.perf_counter()
         for operand in operands[lead_in:]:
             call(operand)
-        contender.synchronize()
+        case.synchronize()
         seconds = (time.perf_counter() - start) / batch
-        contender.settle()
-        route = contender.route()
+        case.settle()
+        outcome = case.outcome()
         self._job.comm.barrier()
         counted = (self._interface_bytes() - counted) // len(arrays)
 
         for result, array in zip(placed, arrays, strict=True):
             self._settings.memory.fetch(result, array)
-        verdicts = [self._reference.judge(a, contender.codec, route.algorithm) for a in arrays]
+        verdicts = [self._reference.judge(a, case.codec, outcome.algorithm) for a in arrays]
         wrong = not all(verdict.right for verdict in verdicts)
         # Only lpcoll promises every rank the same bits.
-        promised = isinstance(contender, Lpcoll) and self._collective.same_everywhere
+        promised = isinstance(case, Lpcoll) and self._collective.same_everywhere
         digest = zlib.crc32(self._buffer[: len(arrays)].data) if promised else 0
         worst = np.array([seconds, time.perf_counter() - began, counted, wrong, digest, -digest])
         self._job.comm.allreduce(worst, op="max")
@@ -146,37 +149,44 @@ class Race:
             fault = "ranks got different results"
         elif wrong or any_wrong:
             fault = "the error is beyond what rounding explains"
-        return _Sample(seconds, elapsed, counted, fault, verdicts[-1].squared_error, route)
+        return _Sample(seconds, elapsed, counted, fault, verdicts[-1].squared_error, outcome)
 
     def _interface_bytes(self) -> int:
         return _counters.bytes_sent(self._settings.counters) if self._settings.counters else 0
 
-    def _row(self, contender: Contender, warmups: list[_Sample], timed: list[_Sample]) -> Row:
-        route, size = timed[-1].route, self._job.size
+    def _row(self, case: Case, warmups: list[_Sample], timed: list[_Sample]) -> Row:
+        outcome, size = timed[-1].outcome, self._job.size
         totals = np.array([*(sample.squared_error for sample in timed), self._reference.energy])
         self._job.comm.allreduce(totals)
-        seconds = statistics.median(sample.seconds for sample in timed)
+        q1, seconds, q3 = quartiles([sample.seconds for sample in timed])
         counted = int(statistics.median(sample.interface_bytes for sample in timed))
         algbw = self._mine.nbytes / seconds
         return Row(
             bytes=self._mine.nbytes,
-            library=contender.library,
-            codec=contender.codec,
-            algorithm=contender.algorithm,
-            transport=contender.transport,
-            threads=contender.threads,
-            algorithm_used=route.algorithm,
-            transport_used=route.transport,
+            library=case.library,
+            codec=case.codec,
+            algorithm=case.algorithm,
+            transport=case.transport,
+            threads=case.threads,
+            algorithm_used=outcome.algorithm,
+            transport_used=outcome.transport,
             iterations=len(timed),
             seconds=seconds,
             algbw=algbw,
             busbw=algbw * self._collective.bus_factor(size),
-            bits_per_value=route.bits_per_value,
-            bytes_sent=route.bytes_sent,
+            bits_per_value=outcome.bits_per_value,
+            bytes_sent=outcome.bytes_sent,
             interface_bytes=counted if self._settings.counters else None,
             error=relative_error(totals[:-1].max(), totals[-1]),
             fault=next((sample.fault for sample in warmups + timed if sample.fault), None),
+            seconds_q1=q1,
+            seconds_q3=q3,
         )
+
+
+def quartiles(times: Sequence[float]) -> list[float]:
+    """Return the first quartile, the median and the third quartile."""
+    return [float(quartile) for quartile in np.quantile(times, [0.25, 0.5, 0.75])]
 
 
 def _batch(warmups: list[_Sample]) -> int:

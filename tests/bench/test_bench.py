@@ -14,9 +14,12 @@ from launcher import run
 
 import lpcoll
 from lpcoll.bench.__main__ import main
+from lpcoll.bench._timing import quartiles
 
 BENCH = [sys.executable, "-m", "lpcoll.bench"]
 SAMPLE = ROOT / "tests/data/distilgpt2-gradients.npy"
+STORED_RUN = ROOT / "tests/data/states/benchmark-v1.json"
+STORED_STUDY = ROOT / "tests/data/states/accuracy-v1.json"
 PNG = b"\x89PNG"
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
@@ -50,8 +53,41 @@ def test_real_gradients_beside_mpi(tmp_path):
         assert row["busbw"] == pytest.approx(row["algbw"] * 4 / 3)
     (line,) = (line.split() for line in output.splitlines() if " int8 " in line)
     assert line[:3] == ["1M", "int8", "direct"]
+    assert int8["seconds_q1"] < int8["seconds"] < int8["seconds_q3"]
+    spread = (int8["seconds_q3"] - int8["seconds_q1"]) / int8["seconds"]
+    assert line[4:6] == [f"{int8['seconds'] * 1e6:.1f}", f"{spread:.0%}"]
     assert line[-2:] == [f"{mpi['seconds'] / int8['seconds']:.2f}x", "ok"]
     assert plot.read_bytes().startswith(PNG)
+
+
+def test_quartiles():
+    assert quartiles([100, 1, 3, 2, 4]) == [2, 3, 4]
+    assert quartiles([7]) == [7, 7, 7]
+
+
+def test_a_stored_run_keeps_its_keys_and_values(tmp_path):
+    """The flags are those that wrote it, as people type them."""
+    flags = ["-b", "64KiB", "-e", "64 kB", "-n", " 3", "--codec", " Exact,", "INT8"]
+    flags += ["--algorithm", "Direct", "--compare=MPI", ",", "mpi", "--collective", "AllReduce"]
+    run(*BENCH, *flags, "--device", "CPU", "--json", tmp_path / "run.json", ranks=2)
+    stored, new = (json.loads(p.read_text()) for p in (STORED_RUN, tmp_path / "run.json"))
+
+    assert list(new["peers"]) == list(stored["peers"])
+    assert new | {key: stored[key] for key in ("lpcoll", "peers", "rows")} == stored
+    for new_row, stored_row in zip(new["rows"], stored["rows"], strict=True):
+        assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3"]
+        untimed = stored_row.keys() - {"seconds", "algbw", "busbw"}
+        assert {k: new_row[k] for k in untimed} == pytest.approx(
+            {k: stored_row[k] for k in untimed}
+        )
+
+
+def test_a_stored_study_of_accuracy_keeps_its_keys_and_values(tmp_path):
+    flags = ["--codec", "Int8", "--algorithm", "RING", "--ranks", "2"]
+    assert main(["accuracy", *flags, "--json", str(tmp_path / "run.json")]) == 0
+    stored, new = (json.loads(p.read_text()) for p in (STORED_STUDY, tmp_path / "run.json"))
+    rows = [pytest.approx(row) for row in stored["rows"]]
+    assert new == stored | {"lpcoll": lpcoll.__version__, "rows": rows}
 
 
 def test_transports_stand_side_by_side(tmp_path):
@@ -177,6 +213,7 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "good.npy").read_bytes()[:-4])
     (tmp_path / "empty.npy").touch()
     (tmp_path / "short.json").write_text('{"format": 1, "tensors": [{"name": "a", "count": 7}]}')
+    (tmp_path / "newer.json").write_text('{"format": 2}')
     return {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
@@ -191,6 +228,7 @@ def files(tmp_path, monkeypatch):
         ("-f 1", "2 or more"),
         ("-n 0", "1 or more"),
         ("--codec int8,,int4", "empty entry"),
+        ("--codec int8, -n 1", "empty entry"),
         ("--codec float9", "adaptive"),
         ("--algorithm star", "doubling"),
         ("--transport pigeon", "tcp"),
@@ -212,6 +250,7 @@ def files(tmp_path, monkeypatch):
         ("--json short.json --plot plot.txt", ".png"),
         ("accuracy --ranks 2000", "2 to 1024"),
         ("accuracy --algorithm star", "doubling"),
+        ("accuracy --input good.npy --tensors newer.json", "version 2"),
         ("accuracy --separate", "needs --tensors"),
         ("accuracy --input good.npy --tensors short.json", "7 values, and a row has 8"),
         ("accuracy --input good.npy --tensors good.npy", "must be JSON such as"),
@@ -227,7 +266,11 @@ def test_mistakes_are_named_before_any_run(flags, message, files, capsys):
 
 def test_one_rank_needs_no_launcher(tmp_path, capsys):
     assert main(["-e", "4K", "-n", "1", "--plot", str(tmp_path / "plot.png")]) == 0
-    assert "1 rank on 1 host" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "1 rank on 1 host" in output
+    rows = [line.split() for line in output.splitlines() if line.split()[0] == "4K"]
+    defaults = ["exact", "bf16", "int8", "adaptive:bits=8", "adaptive:bits=4"]
+    assert [(row[1], row[5]) for row in rows] == [(codec, "-") for codec in defaults]
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
 
 
@@ -235,10 +278,10 @@ def test_one_rank_needs_no_launcher(tmp_path, capsys):
 def test_accuracy_finds_the_tensor_that_suffers(separate, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     gradients = np.random.default_rng(0).standard_normal((4, 4000), np.float32)
-    gradients[:, 1000:1010] *= 1e-6  # in a flat array, it shares a block with louder values
+    gradients[:, 1000:1010] *= 1e-6  # in a flat array, it shares a block with larger values
     gradients[:, 3000:] = 0
     np.save("gradients.npy", gradients)
-    counts = {"loud": 1000, "quiet": 10, "long": 1990, "frozen": 1000}
+    counts = {"large": 1000, "small": 10, "long": 1990, "frozen": 1000}
     tensors = [{"name": name, "count": count} for name, count in counts.items()]
     (tmp_path / "tensors.json").write_text(json.dumps({"format": 1, "tensors": tensors}))
     flags = "--input gradients.npy --tensors tensors.json --codec int8 --algorithm direct,ring"
@@ -253,5 +296,5 @@ def test_accuracy_finds_the_tensor_that_suffers(separate, tmp_path, monkeypatch)
     else:
         result = lpcoll.simulate(list(gradients), codec="int8", algorithm="ring")
         assert rows[-1]["error"] == pytest.approx(true_error(result, gradients))
-        assert (rows[-1]["worst_tensor"], rows[-1]["worst_tensor_error"]) == ("quiet", 1)
+        assert (rows[-1]["worst_tensor"], rows[-1]["worst_tensor_error"]) == ("small", 1)
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)

@@ -77,6 +77,11 @@ def test_ddp_example_under_mpirun():
 def test_the_benchmark_prints_its_table():
     if "Open MPI" not in mpirun(1, "--version").stdout:
         pytest.skip("tools/netlab needs Open MPI")
-    done = run(sys.executable, ROOT / "bench/ddp_step.py", "--steps=1", "--codecs=int8")
+    done = run(sys.executable, ROOT / "bench/ddp_step.py", "--steps=2", "--codecs=INT8")
     assert done.returncode == 0, done.stderr
-    assert re.search(r"^\| lpcoll int8 \| \d+ \| [.\d]+ \| [.\d]+ \|$", done.stdout, re.MULTILINE)
+    line = r"^\| (.+) \| (\d+) \| (\d+) to (\d+) \| ([.\d]+) \| ([.\d]+) \|$"
+    rows = {name: [*map(float, cells)] for name, *cells in re.findall(line, done.stdout, re.M)}
+    median, q1, q3, *speeds = rows["lpcoll int8"]
+    assert q1 <= median <= q3
+    baselines = [rows[name][0] for name in ("Gloo, float32", "Gloo, bf16 hook")]
+    assert speeds == pytest.approx([each / median for each in baselines], rel=0.03, abs=0.01)
