@@ -67,7 +67,7 @@ install: library ## Install header, library and pkg-config file [PREFIX=/usr/loc
 lint: build $(VENV)/.extra-dev ## Check style, types, layers and compiler warnings
 	ruff check
 	ruff format --check
-	mypy lpcoll _lpcoll_torch
+	mypy
 	lint-imports --no-cache
 	python tools/check_layers.py native
 	shellcheck $(SHELL_SCRIPTS)
