@@ -10,6 +10,7 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll.horovod import _job
 from lpcoll.torch._common.cuda import workplace
+from lpcoll.torch._common.policy import EXACT
 
 _communicators: dict[tuple[int, ...], Communicator] = {}
 
@@ -41,7 +42,7 @@ def allreduce(
     """
     _job.check_job()
     codec = Codec(codec)
-    if not tensor.is_floating_point() and codec == Codec("exact"):  # it has an integer average
+    if not tensor.is_floating_point() and codec == EXACT:  # Horovod has an integer average
         scales = (prescale_factor, postscale_factor)
         return hvd.allreduce(tensor, average, name, compression, op, *scales, process_set)
     operation = _job.op_name(hvd.mpi_ops.handle_average_backwards_compatibility(op, average))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lpcoll._codec import Codec
+from lpcoll._codec import Codec, traits
 from lpcoll._communicator import Communicator
 from lpcoll._request import Stats
 from lpcoll.torch import _groups
@@ -18,7 +18,6 @@ from lpcoll.torch._common.arguments import (
     checked_tensors,
     keywords_of,
 )
-from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.residuals import Residuals
 from lpcoll.torch._common.states import check_state
 
@@ -78,7 +77,7 @@ class Averager:
             else _groups.connect(process_group, self._parameters[0].device, codec=codec, **options)
         )
         self._residuals = None
-        if error_feedback and codec != EXACT:
+        if error_feedback and not traits(codec).lossless:
             self._residuals = Residuals(dict(enumerate(self._agreed)), comm.rank, comm.size)
         for agreed in self._agreed:
             comm.broadcast(agreed, codec="exact")

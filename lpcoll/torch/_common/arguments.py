@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lpcoll._codec import Codec
+from lpcoll._codec import Codec, traits
 
 
 def keywords_of(*functions: Callable[..., Any]) -> list[str]:
@@ -36,7 +36,7 @@ def check_keywords(receiver: str, given: Iterable[str], known: list[str]) -> Non
 def checked_codec(codec: str | Codec, error_feedback: bool) -> Codec:
     """Refuse now what the core would otherwise refuse in the middle of a backward pass."""
     checked = Codec(codec)
-    if error_feedback and ":tol=" in str(checked):
+    if error_feedback and traits(checked).bounds_error:
         raise ValueError(
             f"codec {checked} bounds the error of each step, which error feedback would break; "
             "use one or the other"

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lpcoll._codec import Codec, quantize
+from lpcoll._codec import Codec, quantize, reseeded, traits
 from lpcoll.torch._common.cuda import workplace
 
 
@@ -17,17 +17,14 @@ def rounded(x: torch.Tensor, codec: Codec | None) -> torch.Tensor:
     """Return a new tensor: `x` in the format of `codec`. Autograd does not see through it."""
     if codec is None:
         return x.clone()
-    return quantize(x.detach().to(workplace([x])), _reseeded(codec)).to(x.device)
+    return quantize(x.detach().to(workplace([x])), _with_new_seed(codec)).to(x.device)
 
 
-def _reseeded(codec: Codec) -> Codec:
+def _with_new_seed(codec: Codec) -> Codec:
     """Random rounding is unbiased only with new numbers each time. Like dropout, use torch's."""
-    name, *options = str(codec).split(":")
-    given = dict(option.split("=") for option in options)
-    if given.get("rounding", "nearest") == "nearest":
+    if not traits(codec).is_random:
         return codec
-    seed = int(given.pop("seed", 0)) ^ int(torch.randint(2**31, (), device="cpu"))
-    return Codec(":".join([name, *map("=".join, given.items())]), seed=seed)
+    return reseeded(codec, int(torch.randint(2**31, (), device="cpu")))
 
 
 class _Round(torch.autograd.Function):  # type: ignore[misc]

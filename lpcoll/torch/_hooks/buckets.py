@@ -60,7 +60,7 @@ class BucketReducer:
 
         self._unstarted: list[int] = []
         self._arrived: dict[str, torch.Tensor] = {}
-        self._calls: list[tuple[Transfer, bool]] = []  # and whether each is lossy
+        self._calls: list[tuple[Transfer, bool]] = []  # and whether each is coded
         self._futures: list[tuple[_BucketFuture, torch.Tensor]] = []
         self._join_factor = 1.0
 
@@ -132,8 +132,8 @@ class BucketReducer:
 
     def _end_step(self) -> None:
         calls, self._calls = self._calls, []
-        for transfer, lossy in calls:
-            self._gradients.counters.add_gradients(transfer.finish(), transfer.exact_bytes, lossy)
+        for transfer, coded in calls:
+            self._gradients.counters.add_gradients(transfer.finish(), transfer.exact_bytes, coded)
         futures, self._futures = self._futures, []
         self._gradients.end_step(
             bool(self._gradients.residuals) and any(overflows(buffer) for _, buffer in futures)

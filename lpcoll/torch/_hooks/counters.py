@@ -34,15 +34,15 @@ class Counters:
         self._squared_error = 0.0
         self._weight = 0
 
-    def add_bytes(self, call: Stats, exact_bytes: int, lossy: bool) -> None:
+    def add_bytes(self, call: Stats, exact_bytes: int, coded: bool) -> None:
         """Count a call that would have sent `exact_bytes` without a codec."""
         self._sent += call.bytes_sent
-        if lossy:
+        if coded:
             self._saved += exact_bytes - call.bytes_sent
 
-    def add_gradients(self, call: Stats, exact_bytes: int, lossy: bool) -> None:
+    def add_gradients(self, call: Stats, exact_bytes: int, coded: bool) -> None:
         """Count a call's bytes, and its error too."""
-        self.add_bytes(call, exact_bytes, lossy)
+        self.add_bytes(call, exact_bytes, coded)
         weight = exact_bytes or 1  # a rank that is alone rounds too
         self._squared_error += weight * call.relative_error**2
         self._weight += weight

@@ -267,8 +267,8 @@ class _AllGather(_Hook):
         ):
             return group._allgather_base(output_tensor, input_tensor)
         row, rows = input_tensor.view(1, -1), output_tensor.view(self.route.size, -1)
-        for part, lossy_codec in self._parts:
-            codec = EXACT if self._gradients.warming_up else lossy_codec
+        for part, weight_codec in self._parts:
+            codec = EXACT if self._gradients.warming_up else weight_codec
             mine, everyone = part.pack(row), part.room_for(rows)
             # So the backward pass, and every replica, sees the weights of the forward pass.
             self._gradients.seed_next_call(self.route.comm, f"weights of {part.names[0]}")

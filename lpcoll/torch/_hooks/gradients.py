@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from _lpcoll import lib
 
-from lpcoll._codec import Codec
+from lpcoll._codec import Codec, traits
 from lpcoll._communicator import Communicator
 from lpcoll._feedback import ErrorFeedback
 from lpcoll.torch._common.policy import EXACT
@@ -73,7 +73,7 @@ class Gradients:
 
     def feedback_for(self, key: str, codec: Codec) -> ErrorFeedback | None:
         """Return the residual to pass along with `codec`, if any."""
-        if codec == EXACT or not self.error_feedback:
+        if traits(codec).lossless or not self.error_feedback:
             return self.residuals.pop(key, None)  # an exact call pays out what is left
         if key not in self.residuals:
             self.residuals[key] = ErrorFeedback()
