@@ -20,13 +20,13 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 # A deadline only ends a test that has already failed, so it allows for a very busy machine.
 DEADLINE = 180.0
 
 # The environment in which a program can import the modules of this folder.
-IMPORTABLE = {"PYTHONPATH": str(Path(__file__).parent)}
+IMPORTABLE = {"PYTHONPATH": str(ROOT / "tests/support")}
 
 _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWNET = 0x40000000
