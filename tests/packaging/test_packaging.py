@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT
-from launcher import PATH, run
+from harness import PATH, ROOT
+from launcher import run
 
 import lpcoll
 

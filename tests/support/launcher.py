@@ -1,15 +1,10 @@
 """Run whole programs, as a user would from a shell with this Python's environment active."""
 
-import os
 import shutil
-import sys
-from pathlib import Path
 
 import harness
 import pytest
-from harness import ROOT
-
-PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+from harness import PATH, ROOT
 
 
 def require(*programs):
