@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import select
 import shutil
 import socket
@@ -133,7 +134,7 @@ def test_link_local_only(lab, pair):
 
 def test_link_local_only_where_the_first_link_leads_elsewhere(lab, pair):
     for number, host in enumerate(pair):
-        lab.cable("eth0", host, [], lab.host(f"stranger{number}"), [])
+        lab.cable("eth0", host, [], lab.host(f"outsider{number}"), [])
     lab.cable("eth1", pair[0], ["fe80::1/64"], pair[1], ["fe80::2/64"])
     assert trips(pair) == over("eth1")
 
@@ -156,6 +157,29 @@ def test_the_interface_is_chosen_by_name_range_or_variable(two_cables):
     env = {"LPCOLL_INTERFACE": "eth1"}
     assert trips(two_cables, env) == over("eth1")
     assert trips(two_cables, env, interface="eth0") == over("eth0")
+
+
+def test_settings_mean_the_same_however_they_are_typed(two_cables):
+    each = [
+        {"interface": "ib7, ETH1", "ports": "5000 - 5010", "advertise": " 10.2.0.1 : 5000 "},
+        {"interface": "\t10.2.0.0/16\r\n", "ports": " 5000\r", "advertise": "[FD00::2]\r"},
+    ]
+    assert trips(two_cables, each=each) == over("eth1")
+    env = {"LPCOLL_INTERFACE": "Eth1\r", "LPCOLL_PORTS": "5000-5010\r", "LPCOLL_ADVERTISE": "\r"}
+    assert trips(two_cables, {**env, "LPCOLL_IPOIB_INTERFACE": " ETH1\r"}) == over("eth1", "ipoib")
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        *(("ports", text) for text in ("50 00", "5000 -", "- 5000", "5010 - 5000", "1-2-3", "0")),
+        *(("advertise", text) for text in ("10.0. 0.1", "10.0.0.1:", "::1" + " " * 70 + "x")),
+        ("transport", "t cp"),
+    ],
+)
+def test_a_malformed_setting_is_quoted(option, value):
+    with pytest.raises(ValueError, match=re.escape(f'"{value}"')):
+        lpcoll.Communicator(**{option: value})
 
 
 def test_an_interface_that_one_host_lacks_is_an_error_on_both(two_cables):
@@ -249,8 +273,8 @@ def forward(ends, stop):
 def with_infiniband(two_cables):
     """Also joins the hosts by `fabric0`: a tunnel whose link type is InfiniBand."""
     try:
-        with ThreadPoolExecutor(1) as visitor:  # its thread stays on the last host it entered
-            ends = list(visitor.map(open_infiniband_tunnel, two_cables, ["fabric0"] * 2))
+        with ThreadPoolExecutor(1) as pool:  # its thread stays on the last host it entered
+            ends = list(pool.map(open_infiniband_tunnel, two_cables, ["fabric0"] * 2))
     except OSError as error:
         pytest.skip(f"cannot make a tun device: {error}")
     stop, stopper = socket.socketpair()

@@ -112,7 +112,7 @@ def test_torchrun_before_and_after_init_process_group(tmp_path):
     assert (done.returncode, done.stdout) == (0, "3 30 " * 2), done.stderr
 
 
-def meet_in_torchs_ways(store, rank, size):
+def rendezvous_in_torchs_ways(store, rank, size):
     import torch.distributed as dist
 
     if rank == 0:
@@ -132,7 +132,7 @@ def meet_in_torchs_ways(store, rank, size):
 
 @needs_torch
 def test_torchs_stores_and_its_default_group():
-    results = run_ranks(meet_in_torchs_ways, 2, env={"GLOO_SOCKET_IFNAME": "lo"})
+    results = run_ranks(rendezvous_in_torchs_ways, 2, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert results == [([3] * 5, False)] * 2
 
 
@@ -140,7 +140,7 @@ class MinimalStore(dict):
     set = dict.__setitem__
 
 
-def test_threads_meet_twice_through_a_store_with_only_set_and_get():
+def test_threads_rendezvous_twice_through_a_store_with_only_set_and_get():
     store = MinimalStore()
 
     def total(rank):

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -119,3 +120,21 @@ def extra_memory(store, rank, size, transport, count, algorithms):
     extra = memory_bytes("VmHWM") - before
     assert 0.9 < x.min() <= x.max() < 1.1
     return extra
+
+
+def time_to_end(wait, action, raised):
+    """Return the seconds from `action`, on another thread, to the exception that ends `wait`."""
+    acted = []
+    timer = threading.Timer(0.15, lambda: (acted.append(time.monotonic()), action()))
+    try:
+        timer.start()
+        wait()
+    except raised:
+        return time.monotonic() - acted[0]
+    finally:
+        timer.join()
+    raise AssertionError("the wait returned")
+
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -12,10 +11,12 @@ from fault_tools import (
     INTERRUPT_WITHIN,
     TRANSPORTS,
     assert_works,
+    ctrl_c,
     failure_of,
     join,
     ones,
     side_by_side,
+    time_to_end,
 )
 from harness import mpirun, run, run_ranks
 
@@ -30,24 +31,6 @@ WAITS = {
     "split": lambda comm: comm.split(0),
     "shrink": lambda comm: comm.shrink(),
 }
-
-
-def time_to_end(wait, action, raised):
-    """Return the seconds from `action`, on another thread, to the exception that ends `wait`."""
-    acted = []
-    timer = threading.Timer(0.15, lambda: (acted.append(time.monotonic()), action()))
-    try:
-        timer.start()
-        wait()
-    except raised:
-        return time.monotonic() - acted[0]
-    finally:
-        timer.join()
-    raise AssertionError("the wait returned")
-
-
-def ctrl_c():
-    os.kill(os.getpid(), signal.SIGINT)
 
 
 def end_each_wait(store, rank, size, transport, how):
@@ -74,7 +57,7 @@ def test_ctrl_c_or_abort_ends_any_wait_within_a_second():
 def interrupt_set_up(store, rank, size):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     create = lambda: lpcoll.Communicator.from_store(store, rank, size)  # noqa: E731
-    if rank == 1:  # gives its address to the second meeting, and then stands still
+    if rank == 1:  # gives its address to the second rendezvous, and then stands still
         store.get("alone")
         store.add("lpcoll/generation0/meetings/1", 1)
         store.check = lambda keys: threading.Event().wait()
@@ -85,7 +68,7 @@ def interrupt_set_up(store, rank, size):
     return alone, time_to_end(create, ctrl_c, KeyboardInterrupt)
 
 
-def test_ctrl_c_ends_set_up_before_and_after_the_meeting():
+def test_ctrl_c_ends_set_up_before_and_after_the_rendezvous():
     assert max(run_ranks(interrupt_set_up, 2, killed=[1])[0]) < INTERRUPT_WITHIN
 
 

@@ -9,7 +9,7 @@ from harness import run_ranks
 
 import lpcoll
 
-# Rank 3 has no control link to rank 0, which must hear of it from others.
+# Rank 3 has no control link to rank 0, which must learn of it from others.
 SIZE, ODD = 6, 3
 
 
@@ -83,16 +83,16 @@ def test_every_kind_of_disagreement(transport):
     check_disagreements(transport, list(CASES))
 
 
-def meet_as_another_release(store, rank, size):
+def join_as_another_release(store, rank, size):
     ours, theirs = (f"lpcoll {v}".encode() for v in (lpcoll.__version__, "9.9.9"))
     if rank == 1:
         publish = store.set
-        store.set = lambda key, card: publish(key, card.replace(ours, theirs.ljust(len(ours))))
+        store.set = lambda key, info: publish(key, info.replace(ours, theirs.ljust(len(ours))))
     return failure_of(lpcoll.Communicator.from_store, store, rank, size).error
 
 
 def test_a_rank_of_another_release():
-    for error in run_ranks(meet_as_another_release, 3)[::2]:
+    for error in run_ranks(join_as_another_release, 3)[::2]:
         assert isinstance(error, lpcoll.MismatchError)
         assert error.rank == 1
         assert "9.9.9" in str(error)

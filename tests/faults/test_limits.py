@@ -35,10 +35,10 @@ def join_with_few_descriptors(store, rank, size, transport, spare):
         get = store.get
 
         def get_and_limit(key):
-            card = get(key)
+            info = get(key)
             if key.endswith(f"/{size - 1}"):
                 use_up_descriptors(spare)
-            return card
+            return info
 
         store.get = get_and_limit
     try:

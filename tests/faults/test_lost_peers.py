@@ -1,8 +1,5 @@
 """A rank that dies is named at once; one that stalls is named in a warning and at the deadline."""
 
-import logging
-import signal
-import threading
 import time
 
 import pytest
@@ -10,7 +7,6 @@ from fault_tools import (
     ERROR_WITHIN,
     TRANSPORTS,
     assert_works,
-    cut_off,
     die,
     failure_of,
     join,
@@ -20,16 +16,9 @@ from fault_tools import (
     side_by_side,
 )
 from harness import run_ranks
+from stall_scenarios import SIZE, TIMEOUT, VICTIM, check_a_stall, survivors
 
 import lpcoll
-
-# On a ring, rank 0 is neither the victim's neighbour nor linked to it for control.
-SIZE, VICTIM = 6, 3
-TIMEOUT = 4.0
-
-
-def survivors(results):
-    return results[:VICTIM] + results[VICTIM + 1 :]
 
 
 def reduce_for_ever(comm, count):
@@ -43,7 +32,7 @@ def be_killed(store, rank, size, transport, when):
         store.barrier("started", rank, size)
         if rank == VICTIM:
             publish = store.set
-            store.set = lambda *card: (publish(*card), delattr(store, "set"), die(store))
+            store.set = lambda *entry: (publish(*entry), delattr(store, "set"), die(store))
         failure = failure_of(lpcoll.Communicator.from_store, store, rank, size, transport=transport)
         return failure, noted_time(store, "died")
 
@@ -84,36 +73,6 @@ def listen_to_nobody(store, rank, size):
 
 def test_a_receive_from_any_rank_ends_when_all_have_left():
     assert isinstance(run_ranks(listen_to_nobody, 3)[0], lpcoll.PeerError)
-
-
-def stall(store, rank, size, transport, how):
-    log = record_log()
-    comm = join(store, rank, size, transport, timeout=TIMEOUT)
-    if how == "cut off":
-        cut_off(store, rank, size, VICTIM)
-    if rank == VICTIM and how == "stopped":
-        die(store, signal.SIGSTOP)
-    if rank == VICTIM and how == "idle":
-        threading.Event().wait()
-    failure = failure_of(comm.allreduce, ones(), algorithm="ring")
-    if rank == VICTIM:
-        threading.Event().wait()
-    return failure, [record.getMessage() for record in log if record.levelno == logging.WARNING]
-
-
-def check_a_stall(transport, how, hosts=None):
-    results = survivors(run_ranks(stall, SIZE, transport, how, killed=[VICTIM], hosts=hosts))
-    first_began = min(failure.began for failure, _ in results)
-    why = "has not made this call" if how == "idle" else "does not answer"
-    for failure, _ in results:
-        assert isinstance(failure.error, lpcoll.TimeoutError), failure
-        assert failure.error.rank == VICTIM, failure
-        assert why in str(failure.error)
-        assert TIMEOUT <= failure.ended - first_began < TIMEOUT + ERROR_WITHIN
-    _, warnings = min(results, key=lambda result: result[0].began)
-    assert len(warnings) == 1
-    assert "allreduce of 50000 float32" in warnings[0]
-    assert f"for rank {VICTIM}" in warnings[0]
 
 
 def test_a_rank_that_is_stopped_or_never_calls_is_named():

@@ -23,38 +23,38 @@ def connect():
     return socket.create_connection(("127.0.0.1", PORT))
 
 
-def pester():
-    """Return connections that stay open: more silent ones than a rank keeps, and talkative ones."""
+def connect_as_outsiders():
+    """Return connections that stay open: more silent ones than a rank keeps, and noisy ones."""
     for linger in (0, 1):  # a port scan, which closes or resets
         with connect() as scan:
             scan.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", linger, 0))
     silent = [connect() for _ in range(100)]
-    talkative = []
-    for words in (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", random.Random(1).randbytes(4096)):
-        talkative.append(connect())
-        talkative[-1].sendall(words)
+    noisy = []
+    for data in (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", random.Random(1).randbytes(4096)):
+        noisy.append(connect())
+        noisy[-1].sendall(data)
     silent.append(connect())
     silent[-1].sendall(b"half a")
-    return silent, talkative
+    return silent, noisy
 
 
-def assert_hung_up_on(strangers):
-    for stranger in strangers:
+def assert_hung_up_on(outsiders):
+    for outsider in outsiders:
         with contextlib.suppress(ConnectionResetError):
-            assert stranger.recv(1) == b""
+            assert outsider.recv(1) == b""
 
 
-def be_pestered(store, rank, size, transport):
-    if rank == 1:  # the strangers are in the queue before the first real caller
+def join_among_outsiders(store, rank, size, transport):
+    if rank == 1:  # the outsiders are in the queue before the first real peer
         store.get("lpcoll/generation0/1/0")
-        silent, talkative = pester()
+        silent, noisy = connect_as_outsiders()
     began = time.monotonic()
     comm = lpcoll.Communicator.from_store(store, rank, size, transport=transport, ports=PORT + rank)
     if rank == 1:
         assert time.monotonic() - began < ERROR_WITHIN
-        assert_hung_up_on([*talkative, silent[0]])
-        later, talkative = pester()
-        assert_hung_up_on([*talkative, later[0]])
+        assert_hung_up_on([*noisy, silent[0]])
+        later, noisy = connect_as_outsiders()
+        assert_hung_up_on([*noisy, later[0]])
         comm.send(ones(), 0)  # this needs a new connection
     else:
         assert comm.recv(ones()) == 1
@@ -63,7 +63,7 @@ def be_pestered(store, rank, size, transport):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_scans_http_noise_and_silence(lab, transport):
-    run_ranks(be_pestered, 2, transport, hosts=[lab.host("alone")] * 2)
+    run_ranks(join_among_outsiders, 2, transport, hosts=[lab.host("alone")] * 2)
 
 
 def share_a_port_with_a_stale_job(store, process, _):
@@ -93,8 +93,8 @@ def test_another_job_is_turned_away(lab):
 def list_shared_memory(store, rank, size):
     with join(store, rank, size, "shm"):
         files = [file for file in Path("/proc/self/fd").iterdir() if file.exists()]
-        segments = [file.stat() for file in files if "memfd:lpcoll" in os.readlink(file)]
-    return [(stat.S_IMODE(segment.st_mode), segment.st_nlink) for segment in segments]
+        regions = [file.stat() for file in files if "memfd:lpcoll" in os.readlink(file)]
+    return [(stat.S_IMODE(region.st_mode), region.st_nlink) for region in regions]
 
 
 def test_shared_memory_has_no_name_and_is_the_users_alone():

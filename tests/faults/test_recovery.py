@@ -1,60 +1,30 @@
 """shrink() and generations: survivors agree on who is left, or get an error."""
 
 import logging
-import os
-import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from fault_tools import (
     ERROR_WITHIN,
     TRANSPORTS,
-    assert_works,
-    cut_off,
     die,
     failure_of,
     join,
     ones,
     side_by_side,
 )
-from harness import run, run_ranks
+from harness import ROOT, run, run_ranks
+from shrink_scenarios import (
+    assert_shrunk,
+    check_one_is_left_behind,
+    check_survivors,
+    shrink,
+    survive,
+)
 
 import lpcoll
-
-PATIENCE = 3.0
-
-
-def shrink(comm, **options):
-    """Return what the new communicator says of itself once it has worked, or else the error."""
-    try:
-        smaller = comm.shrink(**options)
-    except lpcoll.Error as error:
-        return error
-    assert_works(smaller)
-    return smaller.rank, smaller.size, smaller.lost_ranks, smaller.completed
-
-
-def assert_shrunk(results, lost, completed):
-    left = [result for rank, result in enumerate(results) if rank not in lost]
-    assert left == [(rank, len(left), lost, completed) for rank in range(len(left))]
-
-
-def survive(store, rank, size, transport, dead):
-    comm = join(store, rank, size, transport)
-    assert (comm.lost_ranks, comm.completed) == ([], 0)
-    assert_works(comm)
-    store.barrier("worked", rank, size)
-    if rank in dead:
-        die(store)
-    assert failure_of(comm.allreduce, ones()).error.rank in dead
-    return shrink(comm)
-
-
-def check_survivors(transport, size, dead):
-    assert_shrunk(run_ranks(survive, size, transport, dead, killed=dead), list(dead), completed=1)
 
 
 def test_a_majority_or_half_with_rank_0_goes_on():
@@ -94,33 +64,6 @@ def test_completed_counts_what_every_survivor_finished():
     assert second == (2, (1, 2, [2], 1))
 
 
-def leave_one_behind(store, rank, size, how, victim):
-    comm = join(store, rank, size, "tcp")
-    store.set(f"pid {rank}", str(os.getpid()))
-    if how == "cut off":
-        cut_off(store, rank, size, victim)
-    elif rank == victim and how == "stopped":
-        die(store, signal.SIGSTOP)
-    elif rank == victim:
-        store.get("shrunk")
-    elif how == "stopped":
-        status = Path(f"/proc/{int(store.get(f'pid {victim}'))}/status")
-        while "(stopped)" not in status.read_text():
-            time.sleep(0.01)
-    result = shrink(comm, timeout=PATIENCE)
-    if rank != victim:
-        store.set("shrunk", b"")
-        os.kill(int(store.get(f"pid {victim}")), signal.SIGCONT)
-    store.barrier("done", rank, size)
-    return result
-
-
-def check_one_is_left_behind(how, victim, hosts=None):
-    results = run_ranks(leave_one_behind, 3, how, victim, hosts=hosts)
-    assert_shrunk(results, [victim], completed=0)
-    assert isinstance(results[victim], lpcoll.PeerError)
-
-
 def test_a_rank_that_comes_back_too_late_forms_no_second_group():
     cases = [("stopped", 0), ("stopped", 2), ("busy", 0), ("busy", 1)]
     side_by_side(lambda case: check_one_is_left_behind(*case), cases)
@@ -130,13 +73,13 @@ def die_in_the_shrink(store, rank, size, victim):
     comm = join(store, rank, size, "auto")
     if rank == victim:
         threading.Timer(1.0, die, [store]).start()
-    if rank == size - 1:  # the others wait for this one in the roll call
+    if rank == size - 1:  # the others wait for this one as they probe
         store.get("died")
         time.sleep(0.2)
     return shrink(comm)
 
 
-def test_a_rank_that_dies_in_the_roll_call_is_left_out():
+def test_a_rank_that_dies_in_the_probe_is_left_out():
     def check(victim):
         assert_shrunk(run_ranks(die_in_the_shrink, 4, victim, killed=[victim]), [victim], 0)
 
@@ -206,20 +149,20 @@ class PlainStore(dict):
 def test_generations_of_other_members_share_a_store():
     store = PlainStore()
 
-    def meet(member):
+    def count_members(member):
         rank, size, generation = member
         with lpcoll.Communicator.from_store(store, rank, size, generation=generation) as comm:
             return comm.allreduce(1)
 
     for generation, size in enumerate([2, 3, 1, 2]):
         members = [(rank, size, generation) for rank in range(size)]
-        assert list(side_by_side(meet, members).values()) == [size] * size
+        assert list(side_by_side(count_members, members).values()) == [size] * size
     with pytest.raises(ValueError, match="generation"):
-        meet((0, 1, -1))
+        count_members((0, 1, -1))
 
 
 def test_the_example():
-    done = run(sys.executable, Path(__file__).parents[2] / "examples" / "recover.py")
+    done = run(sys.executable, ROOT / "examples" / "recover.py")
     assert done.returncode == 0, done.stderr
     assert "lost ranks [2]" in done.stdout
     assert done.stdout.count("of 4 finished with the right weights") == 4

@@ -8,7 +8,7 @@ from harness import DirectoryStore, run_ranks
 import lpcoll
 
 
-def test_a_meeting_names_the_missing_rank(tmp_path, caplog):
+def test_the_rendezvous_names_the_missing_rank(tmp_path, caplog):
     with pytest.raises(lpcoll.TimeoutError):
         lpcoll.Communicator.from_store(DirectoryStore(tmp_path), 0, 2, timeout=1)
     assert "for rank 1 to create the communicator" in caplog.text

@@ -44,7 +44,7 @@ def unshare(what):
 
 
 class Rank:
-    """One process of a job. It is also the store through which the job meets."""
+    """One process of a job. It is also the store of the job's rendezvous."""
 
     def __init__(self, rank, size, folder):
         self.rank = rank
@@ -52,15 +52,15 @@ class Rank:
         self._folder = folder
 
     def connect(self, transport, **options):
-        # Left to themselves, ranks that share a kernel would meet on loopback.
+        # Left to themselves, ranks that share a kernel would connect over loopback.
         options = {"transport": transport, "interface": "dummy0", "timeout": 120, **options}
         return lpcoll.Communicator.from_store(self, self.rank, self.size, **options)
 
-    def meet(self):
+    def barrier(self):
         """Wait for all ranks, without lpcoll."""
-        self.set(f"met-{self.rank}", b"")
+        self.set(f"arrived-{self.rank}", b"")
         for rank in range(self.size):
-            self.get(f"met-{rank}")
+            self.get(f"arrived-{rank}")
 
     def set(self, key, value):
         draft = self._folder / f"draft-{self.rank}"
@@ -108,3 +108,14 @@ def _be_rank(body, rank, host, result_path):
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+@pytest.fixture
+def card_on_another_fabric():
+    shell(
+        "ip link add dummy1 type dummy && ip link set dummy1 up"
+        " && ip address add 198.51.100.1/24 dev dummy1"
+        " && rdma link add rxe1 type rxe netdev dummy1"
+    )
+    yield "rxe1"
+    shell("rdma link delete rxe1 && ip link delete dummy1")

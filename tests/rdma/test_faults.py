@@ -17,7 +17,7 @@ def test_ranks_that_disagree_say_how():
         comm = me.connect("verbs")
         with pytest.raises(lpcoll.MismatchError, match="rank 2 has 0") as caught:
             comm.allreduce(np.ones(0 if me.rank == 2 else 50_000, np.float32))
-        me.meet()
+        me.barrier()
         return caught.value.rank
 
     assert run(body, "abc")[:2] == [2, 2]
@@ -27,7 +27,7 @@ def test_survivors_shrink_and_go_on_over_verbs():
     def body(me):
         comm = me.connect("verbs")
         comm.barrier()
-        me.meet()
+        me.barrier()
         if me.rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(lpcoll.PeerError):
@@ -48,7 +48,7 @@ def test_messages_go_round_a_ring_over_verbs():
             assert comm.recv(received) == (me.rank - 1) % 3
             assert np.array_equal(received, np.arange(count) + (me.rank - 1) % 3)
             assert sent.stats().transport == "verbs"
-        me.meet()
+        me.barrier()
 
     run(body, "abc")
 
@@ -60,7 +60,7 @@ def test_a_rank_that_never_makes_the_call_is_named():
             with pytest.raises(lpcoll.TimeoutError, match="has not made this call") as caught:
                 comm.allreduce(np.ones(1 << 18, np.float32))
             assert caught.value.rank == 0
-        me.meet()
+        me.barrier()
 
     run(body, "abc")
 
@@ -78,6 +78,6 @@ def test_ctrl_c_ends_a_wait():
             me.get("interrupted")
             with pytest.raises(lpcoll.PeerError, match="interrupted"):
                 comm.recv(np.ones(1), 0)
-        me.meet()
+        me.barrier()
 
     run(body, "ab")

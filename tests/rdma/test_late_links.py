@@ -3,13 +3,17 @@
 import os
 
 import numpy as np
-from guest import DEVICE, only_in_the_guest, run
-from test_rdma import card_on_another_fabric  # noqa: F401
+from guest import (
+    DEVICE,
+    card_on_another_fabric,  # noqa: F401
+    only_in_the_guest,
+    run,
+)
 
 pytestmark = only_in_the_guest
 
 
-def test_mail_goes_on_while_another_pair_finds_no_way(card_on_another_fabric):  # noqa: F811
+def test_p2p_goes_on_while_another_pair_finds_no_way(card_on_another_fabric):  # noqa: F811
     count = 1 << 18
 
     def body(me):
@@ -22,7 +26,7 @@ def test_mail_goes_on_while_another_pair_finds_no_way(card_on_another_fabric):  
                 comm.recv(received, peer)
                 assert (received == peer).all()
             transports = [send.stats().transport for send in sends]
-            me.meet()
+            me.barrier()
             return transports
 
     assert run(body, "abc") == [["ipoib", "verbs"], ["ipoib", "ipoib"], ["verbs", "ipoib"]]

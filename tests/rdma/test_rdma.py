@@ -11,7 +11,17 @@ import time
 
 import numpy as np
 import pytest
-from guest import DEVICE, MTU, NEW_MOUNTS, counter, only_in_the_guest, run, shell, unshare
+from guest import (
+    DEVICE,
+    MTU,
+    NEW_MOUNTS,
+    card_on_another_fabric,  # noqa: F401
+    counter,
+    only_in_the_guest,
+    run,
+    shell,
+    unshare,
+)
 
 import lpcoll
 
@@ -123,18 +133,7 @@ def test_ranks_agree_when_one_lacks_libibverbs():
     assert run(body, "abc") == ["verbs+ipoib", "verbs+ipoib", "ipoib"]
 
 
-@pytest.fixture
-def card_on_another_fabric():
-    shell(
-        "ip link add dummy1 type dummy && ip link set dummy1 up"
-        " && ip address add 198.51.100.1/24 dev dummy1"
-        " && rdma link add rxe1 type rxe netdev dummy1"
-    )
-    yield "rxe1"
-    shell("rdma link delete rxe1 && ip link delete dummy1")
-
-
-def test_auto_falls_back_only_for_cards_that_cannot_reach_each_other(card_on_another_fabric):
+def test_auto_falls_back_only_for_cards_that_cannot_reach_each_other(card_on_another_fabric):  # noqa: F811
     def body(me):
         os.environ["LPCOLL_VERBS_DEVICE"] = card_on_another_fabric if me.rank == 1 else DEVICE
         with me.connect("auto", algorithm="direct") as comm:
@@ -187,7 +186,7 @@ def test_a_killed_peer_raises_peer_error(moment):
         comm = me.connect("verbs")
         checked_sum(comm)
         values = np.ones(4 << 20, np.float32)
-        me.meet()
+        me.barrier()
         if me.rank == 2:
             if moment == "in mid-transfer":
                 request = comm.iallreduce(values)

@@ -1,4 +1,4 @@
-"""Jobs so large that pairs connect only when they first talk, and what can go wrong then."""
+"""Jobs so large that pairs connect only when a call needs them, and what can go wrong then."""
 
 import os
 import re
@@ -15,15 +15,16 @@ from fault_tools import (
     ERROR_WITHIN,
     INTERRUPT_WITHIN,
     TRANSPORTS,
+    ctrl_c,
     die,
     failure_of,
     join,
     noted_time,
     ones,
+    time_to_end,
 )
 from harness import IMPORTABLE, mpirun, require_host_names, run_ranks
 from oracle import assert_same_bits, gaussians
-from test_control import ctrl_c, time_to_end
 
 import lpcoll
 
@@ -152,7 +153,7 @@ def test_a_rank_that_is_gone_before_it_connects(transport, how):
         assert failure.ended - max(died, failure.began) < ERROR_WITHIN
 
 
-def write_to_a_stranger_who_has_left(store, rank, size):
+def write_to_an_unlinked_rank_that_has_left(store, rank, size):
     comm = join(store, rank, size, "auto")
     if rank == ODD:
         comm.close()
@@ -162,8 +163,8 @@ def write_to_a_stranger_who_has_left(store, rank, size):
     return failure
 
 
-def test_a_send_to_a_stranger_who_has_left():
-    error, began, ended = run_ranks(write_to_a_stranger_who_has_left, SIZE)[0]
+def test_a_send_to_an_unlinked_rank_that_has_left():
+    error, began, ended = run_ranks(write_to_an_unlinked_rank_that_has_left, SIZE)[0]
     assert isinstance(error, lpcoll.PeerError)
     assert error.rank == ODD
     assert ended - began < ERROR_WITHIN
@@ -245,7 +246,9 @@ def lack_a_route(store, rank, size):
 
 
 def test_a_pair_with_no_route_fails_only_the_call_that_needs_it(lab):
-    first, usual, odd, last = lab.lan(4)  # in this order, since each host meets the next in set-up
+    first, usual, odd, last = lab.lan(
+        4
+    )  # in this order, since each host connects to the next in set-up
     hosts = [{0: first, ODD: odd, SIZE - 1: last}.get(rank, usual) for rank in range(SIZE)]
     for error, began, ended in run_ranks(lack_a_route, SIZE, hosts=hosts):
         assert isinstance(error, lpcoll.PeerError)
@@ -256,9 +259,8 @@ def test_a_pair_with_no_route_fails_only_the_call_that_needs_it(lab):
 def test_info_shows_the_path_between_every_pair_of_hosts():
     require_host_names()
     program = (
-        "import runpy, socket, harness; from mpi4py import MPI\n"
-        "harness._libc('unshare', harness._CLONE_NEWUTS)\n"
-        "socket.sethostname(f'host{MPI.COMM_WORLD.rank}')\n"
+        "import runpy, harness; from mpi4py import MPI\n"
+        "harness.take_host_name(f'host{MPI.COMM_WORLD.rank}')\n"
         "runpy.run_module('lpcoll.info', run_name='__main__')"
     )
     done = mpirun(SIZE, sys.executable, "-c", program, env=IMPORTABLE)

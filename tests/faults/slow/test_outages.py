@@ -4,8 +4,8 @@ import time
 
 from fault_tools import assert_works, cut_off, join, ones, reconnect
 from harness import run_ranks
-from test_lost_peers import SIZE, check_a_stall
-from test_recovery import check_one_is_left_behind
+from shrink_scenarios import check_one_is_left_behind
+from stall_scenarios import SIZE, check_a_stall
 
 OUTAGE = 20.0
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from fault_tools import MOST_EXTRA_BYTES, TRANSPORTS, extra_memory, join
 from harness import run_ranks
-from test_recovery import check_survivors
+from shrink_scenarios import check_survivors
 
 PERIOD = 1_000_003  # prime, so that an offset that wraps at a power of two shows
 PERIODS = 2**31 // PERIOD + 2
