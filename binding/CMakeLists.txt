@@ -2,12 +2,11 @@
 # an installed build also serves Python started in a checkout, where ./lpcoll comes first.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-file(GLOB private_headers CONFIGURE_DEPENDS *.h)
-set(headers ${PROJECT_SOURCE_DIR}/native/include/lpcoll.h ${private_headers})
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS *.h ${PROJECT_SOURCE_DIR}/native/*.h)
 add_custom_command(
   OUTPUT _lpcoll.c
-  COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate.py _lpcoll.c ${headers}
-  DEPENDS generate.py ${headers})
+  COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate.py _lpcoll.c
+  DEPENDS generate.py exports.txt ${headers})
 
 Python_add_library(_lpcoll MODULE WITH_SOABI _lpcoll.c module.c)
 target_link_libraries(_lpcoll PRIVATE core)

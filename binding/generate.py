@@ -1,7 +1,7 @@
-"""Write the C source of the cffi module: generate.py OUTPUT HEADER...
+"""Write the C source of the cffi module: generate.py OUTPUT
 
-The headers are the public one and those in this folder, which repeat the few private
-declarations that the package needs. Each includes the original, so the compiler checks it.
+The module has all of lpcoll.h and of the headers in this folder, and the private declarations that
+exports.txt names.
 """
 
 import re
@@ -10,7 +10,11 @@ from pathlib import Path
 
 from cffi import FFI
 
-CALLBACKS = """
+BINDING = Path(__file__).resolve().parent
+NATIVE = BINDING.parent / "native"
+
+OTHERS = """
+void free(void *);
 extern "Python" int on_allgather(void *, const void *, void *, size_t);
 extern "Python" int on_interrupted(void *);
 extern "Python" void on_log(void *, lpcoll_log_level, const char *);
@@ -23,13 +27,31 @@ def declarations(header: Path) -> str:
     return re.sub(r"^#(?!define \w+ \d+$).*", "", text, flags=re.MULTILINE)
 
 
-def main(output: str, *headers: str) -> None:
+def find(name: str, headers: dict[Path, str]) -> tuple[Path, str]:
+    """Return the header that declares a type, a constant, a function or a variable, and how."""
+    forms = (
+        rf"^{name} \{{(?:[^\n]*|.*?\n)\}};",
+        rf"^#define {name} \d+$",
+        rf"^\w[\w *]*\b{name}(?:\([^;{{]*\))?;",
+    )
+    for header, text in headers.items():
+        if found := re.search("|".join(forms), text, flags=re.MULTILINE | re.DOTALL):
+            return header, found[0]
+    sys.exit(f"exports.txt names {name}, which no header in {NATIVE} declares")
+
+
+def main(output: str) -> None:
     """Generate the module's source."""
+    whole = [NATIVE / "include/lpcoll.h", *sorted(BINDING.glob("*.h"))]
+    private = {header: header.read_text() for header in sorted(NATIVE.rglob("*.h"))}
+    names = re.findall(r"^\w.*", (BINDING / "exports.txt").read_text(), flags=re.MULTILINE)
+    exports = [(header, declarations(header)) for header in whole]
+    exports += [find(name, private) for name in names]
+
     ffi = FFI()
-    for header in headers:
-        ffi.cdef(declarations(Path(header)))
-    ffi.cdef(CALLBACKS)
-    ffi.set_source("_lpcoll", "".join(f'#include "{header}"\n' for header in headers))
+    ffi.cdef("\n".join(text for _, text in exports) + OTHERS)
+    included = dict.fromkeys(header for header, _ in exports)
+    ffi.set_source("_lpcoll", "".join(f'#include "{header}"\n' for header in included))
     ffi.emit_c_code(output)
 
 

@@ -1,15 +1,36 @@
 /* The extension module: what cffi generates, and one function written by hand.
  *
- * Converting the arguments of a small all-reduce takes cffi longer than the all-reduce takes the
- * core. So the usual call has this shortcut, which declines whatever is unusual or wrong. */
+ * Describing a small call through cffi takes longer than the core takes to run it. So calls on
+ * plain arrays have this shortcut. It declines whatever is unusual or wrong, and lpcoll/_calls.py
+ * then deals with that, so both ways give the same errors. */
 #include <Python.h>
 
-#include "call/segment.h"
+#include "api/comm.h"
+#include "api/submit.h"
+#include "base/util.h"
+#include "module.h"
 
 /* CMakeLists.txt gives this name to cffi's PyInit__lpcoll. */
 PyObject *lp_init_cffi_module(void);
 
-/* True for None, which leaves *text alone, and for a string that C can take as it is. */
+/* The fields of lpcoll._calls.Call, and the first ones of its Kind. */
+enum { KIND, X, OUT, OP, CODEC, ALGORITHM, FEEDBACK, PEER, TAG, COUNTS };
+enum { KIND_CODE, KIND_COLLECTIVE };
+
+static PyObject *ndarray, *array_struct_name;
+
+void lp_free_comm_slot(lpcoll_comm **slot)
+{
+    lpcoll_comm_destroy(*slot);
+}
+
+void lp_free_request_slot(lpcoll_request **slot)
+{
+    lpcoll_request_free(*slot);
+}
+
+/* ---- Arguments. Each reader returns false to decline, perhaps with an exception set. ---- */
+
 static bool read_text(PyObject *object, const char **text)
 {
     if (object == Py_None)
@@ -21,59 +42,219 @@ static bool read_text(PyObject *object, const char **text)
 
 static bool read_op(PyObject *object, lpcoll_op *op)
 {
-    const char *name = "";
-    if (!read_text(object, &name))
-        return false;
-    for (*op = LPCOLL_SUM; lp_op_name(*op); (*op)++) {
-        if (strcmp(name, lp_op_name(*op)) == 0)
+    const char *name = NULL;
+    for (*op = LPCOLL_SUM; PyUnicode_CheckExact(object) && (name = lp_op_name(*op)); (*op)++) {
+        if (PyUnicode_CompareWithASCIIString(object, name) == 0)
             return true;
     }
     return false;
 }
 
-static PyObject *decline(void)
+static bool read_integer(PyObject *object, int64_t *number)
 {
-    PyErr_Clear();
-    Py_RETURN_NONE;
+    if (!PyLong_CheckExact(object))
+        return false;
+    int overflow = 0;
+    *number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return !overflow;
 }
 
-static PyObject *allreduce_in_place(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+static bool read_rank(PyObject *object, int *rank)
 {
-    enum { COMM, ARRAY, DTYPE, OP, CODEC, ALGORITHM, ARGUMENTS };
+    int64_t number = 0;
+    if (!read_integer(object, &number) || number < 0 || number >= LPCOLL_MAX_RANKS)
+        return false;
+    *rank = (int)number;
+    return true;
+}
+
+/* The C side of NumPy's array interface, which is quicker to get than a buffer. */
+struct array_struct {
+    int two, axes;
+    char kind;
+    int item_bytes, flags;
+    const Py_intptr_t *shape, *strides;
+    void *data;
+};
+
+enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, NOT_SWAPPED = 0x200, WRITABLE = 0x400 };
+
+static bool read_dtype(const struct array_struct *array, lpcoll_dtype *dtype)
+{
+    static const struct {
+        char kind;
+        int bytes;
+    } types[] = {
+        [LPCOLL_FLOAT32] = {'f', 4},   [LPCOLL_FLOAT64] = {'f', 8},     [LPCOLL_FLOAT16] = {'f', 2},
+        [LPCOLL_COMPLEX64] = {'c', 8}, [LPCOLL_COMPLEX128] = {'c', 16}, [LPCOLL_INT8] = {'i', 1},
+        [LPCOLL_INT16] = {'i', 2},     [LPCOLL_INT32] = {'i', 4},       [LPCOLL_INT64] = {'i', 8},
+        [LPCOLL_UINT8] = {'u', 1},     [LPCOLL_UINT16] = {'u', 2},      [LPCOLL_UINT32] = {'u', 4},
+        [LPCOLL_UINT64] = {'u', 8},    [LPCOLL_BOOL] = {'b', 1},
+    };
+    for (size_t i = 0; array->kind && i < LP_LENGTH(types); i++) {
+        if (types[i].kind == array->kind && types[i].bytes == array->item_bytes) {
+            *dtype = (lpcoll_dtype)i;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* An ndarray that the core can use as it lies. The caller of submit_plain keeps it alive. */
+struct plain {
+    void *data;
+    uint64_t count;
+    lpcoll_dtype dtype;
+    bool writable;
+};
+
+static bool read_plain(PyObject *object, struct plain *plain)
+{
+    enum { PLAIN = C_CONTIGUOUS | ALIGNED | NOT_SWAPPED };
+    if ((PyObject *)Py_TYPE(object) != ndarray)
+        return false;
+    PyObject *capsule = PyObject_GetAttr(object, array_struct_name);
+    const struct array_struct *array = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    bool is_plain = array && (array->flags & PLAIN) == PLAIN && read_dtype(array, &plain->dtype);
+    if (is_plain) {
+        plain->data = array->data;
+        plain->writable = array->flags & WRITABLE;
+        plain->count = 1;
+        for (int axis = 0; axis < array->axes; axis++)
+            plain->count *= (uint64_t)array->shape[axis];
+    }
+    Py_XDECREF(capsule);
+    return is_plain;
+}
+
+/* ---- Calls ---- */
+
+/* How many slices of one size the input and the output have on this rank; 0 if it uses none. */
+struct slices {
+    uint64_t input, output;
+};
+
+static bool read_arrays(PyObject *x, PyObject *out, struct slices slices, lpcoll_array *array)
+{
+    struct plain input = {0};
+    if (slices.input && !read_plain(x, &input))
+        return false;
+    struct plain output = input;
+    if (slices.output && (out != x || !slices.input) && !read_plain(out, &output))
+        return false;
+
+    array->input = input.data;
+    array->output = slices.output ? output.data : NULL;
+    array->dtype = output.dtype;
+    array->count = slices.input ? input.count / slices.input : output.count / slices.output;
+    if (slices.input && (input.count != slices.input * array->count || input.dtype != array->dtype))
+        return false;
+    return !slices.output || (output.count == slices.output * array->count && output.writable);
+}
+
+static bool read_collective(const struct lp_context *context, PyObject *const *call,
+                            struct lp_arguments *arguments, lpcoll_array *array)
+{
+    if (!read_op(call[OP], &arguments->op) || !read_rank(call[PEER], &arguments->root) ||
+        !read_text(call[CODEC], &array->codec) ||
+        !read_text(call[ALGORITHM], &arguments->algorithm))
+        return false;
+    uint64_t all = (uint64_t)context->topology->size;
+    uint64_t all_at_root = arguments->root == context->rank ? all : 0;
+    PyObject *x = call[X];
+    PyObject *out = call[OUT];
+    switch (arguments->collective) {
+    case LP_BARRIER:
+        arguments->array_count = 0;
+        return true;
+    case LP_ALLREDUCE:
+    case LP_REDUCE:
+    case LP_BROADCAST:
+        return read_arrays(x, out == Py_None ? x : out, (struct slices){1, 1}, array);
+    case LP_REDUCE_SCATTER:
+        return read_arrays(x, out, (struct slices){all, 1}, array);
+    case LP_ALLGATHER:
+        return read_arrays(x, out, (struct slices){1, all}, array);
+    case LP_ALLTOALL:
+        return read_arrays(x, out, (struct slices){all, all}, array);
+    case LP_GATHER:
+        return read_arrays(x, out, (struct slices){1, all_at_root}, array);
+    case LP_SCATTER:
+        return read_arrays(x, out, (struct slices){all_at_root, 1}, array);
+    }
+    return false;
+}
+
+static bool read_send(PyObject *const *call, struct lp_submission *send, lpcoll_array *array)
+{
+    return read_rank(call[PEER], &send->peer) && read_integer(call[TAG], &send->tag) &&
+           read_arrays(call[X], NULL, (struct slices){1, 0}, array);
+}
+
+static bool read_recv(PyObject *const *call, struct lp_submission *recv, lpcoll_array *array)
+{
+    struct plain sender;
+    if (!read_plain(call[OUT], &sender))
+        return false;
+    recv->sender = sender.data;
+    recv->peer = LPCOLL_ANY_RANK;
+    return (call[PEER] == Py_None || read_rank(call[PEER], &recv->peer)) &&
+           read_integer(call[TAG], &recv->tag) &&
+           read_arrays(NULL, call[X], (struct slices){0, 1}, array);
+}
+
+static bool read_call(const struct lp_context *context, PyObject *const *call,
+                      struct lp_submission *submission, lpcoll_array *array)
+{
+    if (call[FEEDBACK] != Py_None || call[COUNTS] != Py_None)
+        return false;
+    submission->kind = (enum lp_call_kind)PyLong_AsLong(PyTuple_GET_ITEM(call[KIND], KIND_CODE));
+    if (submission->kind == LP_SEND)
+        return read_send(call, submission, array);
+    if (submission->kind == LP_RECV)
+        return read_recv(call, submission, array);
+    submission->arguments.collective =
+        (enum lp_collective)PyLong_AsLong(PyTuple_GET_ITEM(call[KIND], KIND_COLLECTIVE));
+    return read_collective(context, call, &submission->arguments, array);
+}
+
+static PyObject *submit_plain(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+{
+    enum { COMM, SLOT, CALL, ARGUMENTS };
     (void)module;
-    lpcoll_op op = LPCOLL_SUM;
-    const char *codec = NULL;
-    const char *algorithm = NULL;
-    Py_buffer array;
-    if (count != ARGUMENTS || arguments[DTYPE] == Py_None || !read_op(arguments[OP], &op) ||
-        !read_text(arguments[CODEC], &codec) || !read_text(arguments[ALGORITHM], &algorithm) ||
-        PyObject_GetBuffer(arguments[ARRAY], &array, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS) != 0)
-        return decline();
-    if ((uintptr_t)array.buf % (size_t)array.itemsize != 0) {
-        PyBuffer_Release(&array);
-        return decline();
+    if (count != ARGUMENTS)
+        return PyErr_Format(PyExc_TypeError, "submit_plain takes %d arguments", ARGUMENTS);
+    lpcoll_comm *comm = PyLong_AsVoidPtr(arguments[COMM]);
+    lpcoll_request **slot = arguments[SLOT] == Py_None ? NULL : PyLong_AsVoidPtr(arguments[SLOT]);
+    lpcoll_array array = {0};
+    struct lp_submission submission = {.arguments = {.arrays = &array, .array_count = 1}};
+    if (!read_call(&comm->context, &PyTuple_GET_ITEM(arguments[CALL], 0), &submission, &array)) {
+        PyErr_Clear();
+        return PyLong_FromLong(LP_DECLINED);
     }
 
-    lpcoll_comm *comm = PyLong_AsVoidPtr(arguments[COMM]);
-    lpcoll_dtype dtype = (lpcoll_dtype)PyLong_AsLong(arguments[DTYPE]);
     PyThreadState *thread = PyEval_SaveThread();
-    lpcoll_result result =
-        lpcoll_allreduce(comm, array.buf, array.buf, (uint64_t)(array.len / array.itemsize), dtype,
-                         op, codec, algorithm, NULL);
+    lpcoll_result result = lp_submit(comm, &submission, slot);
     PyEval_RestoreThread(thread);
-    PyBuffer_Release(&array);
-    return PyLong_FromLong(result);
+    /* What the core refuses as it lies, such as an alltoall in place, may do with a copy. */
+    return PyLong_FromLong(result == LPCOLL_ERROR_ARGUMENT ? LP_DECLINED : (long)result);
 }
 
+/* ---- The module ---- */
+
 static PyMethodDef functions[] = {
-    {"allreduce_in_place", (PyCFunction)(void (*)(void))allreduce_in_place, METH_FASTCALL,
-     "(comm's address, array, dtype, op, codec, algorithm): an lpcoll_result, or None if declined"},
+    {"submit_plain", (PyCFunction)(void (*)(void))submit_plain, METH_FASTCALL,
+     "(comm's address, request slot's address or None, call): an lpcoll_result, or LP_DECLINED"},
     {0},
 };
 
 PyMODINIT_FUNC PyInit__lpcoll(void)
 {
-    PyObject *module = lp_init_cffi_module();
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    ndarray = numpy ? PyObject_GetAttrString(numpy, "ndarray") : NULL;
+    Py_XDECREF(numpy);
+    array_struct_name = ndarray ? PyUnicode_InternFromString("__array_struct__") : NULL;
+    PyObject *module = array_struct_name ? lp_init_cffi_module() : NULL;
     if (module && PyModule_AddFunctions(module, functions) != 0)
         Py_CLEAR(module);
     return module;

@@ -8,8 +8,9 @@ from lpcoll._communicator import Communicator
 from lpcoll._default import allreduce, barrier, iallreduce, stats
 from lpcoll._errors import Error, MismatchError, PeerError, TimeoutError
 from lpcoll._feedback import ErrorFeedback
-from lpcoll._request import Request, Stats
+from lpcoll._request import Request
 from lpcoll._simulate import simulate
+from lpcoll._stats import Stats
 
 __version__: str = _ffi.string(_lib.lpcoll_version()).decode()
 
@@ -32,3 +33,6 @@ __all__ = [
     "simulate",
     "stats",
 ]
+
+for _name in __all__:  # pickles and tracebacks then name the public path
+    globals()[_name].__module__ = __name__

@@ -6,18 +6,33 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from _lpcoll import allreduce_in_place, ffi, lib
-from numpy import ndarray
+import numpy as np
+from _lpcoll import ffi, lib
 
-from lpcoll import _calls
-from lpcoll._arrays.views import _NUMPY_DTYPES
-from lpcoll._bootstrap import launcher as _launcher
-from lpcoll._bootstrap import rendezvous as _meeting
+from lpcoll._arguments import c_string, checked_timeout, int64
+from lpcoll._bootstrap import launcher
+from lpcoll._bootstrap.rendezvous import Rendezvous, Store, over_store
+from lpcoll._calls import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    RECV,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND,
+    Counts,
+)
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
-from lpcoll._handle import Handle, c_string, check, checked_timeout, interrupts
+from lpcoll._handle import Handle
 from lpcoll._operands import Codecs, Feedback
-from lpcoll._request import Request, Stats, _unfinished, read_stats, release_finished
+from lpcoll._request import Request, release_finished
+from lpcoll._stats import Stats, read_stats
+from lpcoll._submit import submit
 
 
 class Communicator:
@@ -27,7 +42,7 @@ class Communicator:
     mpirun, srun or torchrun, or is one rank if there is no launcher.
 
     Args:
-        mpi_comm: an mpi4py communicator, used only to meet.
+        mpi_comm: an mpi4py communicator, used only for the rendezvous.
         transport: "auto", "tcp", "ipoib", "shm" or "verbs".
         codec: the default for calls that name none. Integers, ops other than sum and avg, and
             arrays of fewer than 4,096 values stay exact under it.
@@ -41,8 +56,6 @@ class Communicator:
         threads: how many share this rank's codec and reduction work; at most 8, and at most the
             processors that it may run on. The bits do not depend on it.
     """
-
-    __module__ = "lpcoll"
 
     def __init__(
         self,
@@ -58,36 +71,42 @@ class Communicator:
         link: str | None = None,
         threads: int | None = None,
     ) -> None:
-        if threads is not None and not 1 <= _calls.int64("threads", threads) < 2**31:
+        if threads is not None and not 1 <= int64("threads", threads) < 2**31:
             raise ValueError(f"threads is {threads}; give 1 or more")
         timeout = checked_timeout(timeout)
         options = {
             "transport": c_string("transport", transport),
-            "codec": codec_text(codec),
+            "codec": ffi.new("char[]", codec_text(codec)),
             "algorithm": c_string("algorithm", algorithm),
             "network_interface": c_string("interface", interface),
             "advertise": c_string("advertise", advertise),
             "ports": c_string("ports", str(ports) if isinstance(ports, int) else ports),
             "link": c_string("link", link),
+            "threads": operator.index(threads or 0),
         }
-        if isinstance(mpi_comm, _meeting.Meeting):
-            meeting = mpi_comm
+        if isinstance(mpi_comm, Rendezvous):
+            rendezvous = mpi_comm
         elif mpi_comm is None:
-            meeting = _launcher.meet_job(timeout)
+            rendezvous = launcher.for_job(timeout)
         else:
-            meeting = _launcher.meet_mpi(mpi_comm)
-        self._handle = Handle.create(meeting, timeout, operator.index(threads or 0), **options)
+            rendezvous = launcher.for_mpi(mpi_comm)
+        self._handle = Handle.create(rendezvous, timeout, **options)
 
     @classmethod
     def from_store(
-        cls, store: _meeting.Store, rank: int, size: int, *, generation: int = 0, **options: Any
+        cls, store: Store, rank: int, size: int, *, generation: int = 0, **options: Any
     ) -> "Communicator":
-        """Meet through a key-value store, such as torch's. Other keywords are the constructor's.
+        """Create a communicator whose rendezvous is a key-value store. Collective.
 
-        To form a group of other members on the same store, as after a failure, all of them give a
-        `generation` that has not been used there.
+        Args:
+            store: anything with `set(key, value)` and `get(key)`, such as torch's stores.
+            rank: this process's rank, from 0.
+            size: the number of ranks.
+            generation: to form a group of other members on the same store, as after a failure,
+                all of them give one that has not been used there.
+            **options: the constructor's keywords.
         """
-        if _calls.int64("generation", generation) < 0:
+        if int64("generation", generation) < 0:
             raise ValueError(f"generation is {generation}; give 0 or more")
         rank, size = operator.index(rank), operator.index(size)
         if not 0 <= rank < size <= lib.LPCOLL_MAX_RANKS:
@@ -96,7 +115,7 @@ class Communicator:
                 "and rank is 0 to size - 1"
             )
         prefix = f"lpcoll/generation{operator.index(generation)}"
-        return cls(_meeting.over_store(store, rank, size, prefix), **options)
+        return cls(over_store(store, rank, size, prefix), **options)
 
     @property
     def rank(self) -> int:
@@ -129,15 +148,14 @@ class Communicator:
     def split(self, color: int | None, key: int | None = None) -> "Communicator | None":
         """Collectively make a communicator, with this one's options, for each `color`.
 
-        Its ranks are ordered by `key`, and then as they are here. A rank whose color is None
-        joins none, and gets None.
+        Args:
+            color: 0 or more; or None to join no part, and get None.
+            key: orders the ranks of a part. Those with equal keys keep their order.
         """
-        if color is not None and _calls.int64("color", color) < 0:
+        if color is not None and int64("color", color) < 0:
             raise ValueError(f"color is {color}; give 0 or more, or None to join no part")
-        key = self.rank if key is None else _calls.int64("key", key)
-        made = ffi.new("lpcoll_comm **")
-        result = lib.lpcoll_comm_split(self._handle.comm, -1 if color is None else color, key, made)
-        handle = Handle.adopt(result, made[0])
+        key = self.rank if key is None else int64("key", key)
+        handle = self._handle.split(-1 if color is None else color, key)
         return self._around(handle) if handle else None
 
     def shrink(self, *, timeout: float | None = None) -> "Communicator":
@@ -151,24 +169,13 @@ class Communicator:
                 the communicator's timeout. Dead ranks are not waited for.
         """
         seconds = 0 if timeout is None else checked_timeout(timeout)
-        made = ffi.new("lpcoll_comm **")
-        handle = Handle.adopt(lib.lpcoll_comm_shrink(self._handle.comm, seconds, made), made[0])
-        assert handle is not None
-        return self._around(handle)
+        return self._around(self._handle.shrink(seconds))
 
     @classmethod
     def _around(cls, handle: Handle) -> "Communicator":
         comm = cls.__new__(cls)
         comm._handle = handle
         return comm
-
-    def _run(self, call: _calls.Call) -> Any:
-        check(call.start(ffi.NULL))
-        release_finished()
-        return call.finish()
-
-    def _start(self, call: _calls.Call) -> Request:
-        return Request(self._handle, call)
 
     def allreduce(
         self,
@@ -193,15 +200,7 @@ class Communicator:
         Returns:
             `out`, or else `x`; for a scalar, the reduced value.
         """
-        if type(x) is ndarray and out is None and feedback is None:
-            dtype = _NUMPY_DTYPES.get(x.dtype)
-            result = allreduce_in_place(self._handle.address, x, dtype, op, codec, algorithm)
-            if result is not None:
-                if result or interrupts or _unfinished:  # each call here costs a tenth of the whole
-                    check(result)
-                    release_finished()
-                return x
-        return self._run(_calls.allreduce(self._handle, x, out, op, codec, algorithm, feedback))
+        return submit(self._handle, True, ALLREDUCE, x, out, op, codec, algorithm, feedback)
 
     def iallreduce(
         self,
@@ -213,16 +212,20 @@ class Communicator:
         algorithm: str | None = None,
         feedback: Feedback = None,
     ) -> Request:
-        """Start an `allreduce`, which a background thread carries on."""
-        return self._start(_calls.allreduce(self._handle, x, out, op, codec, algorithm, feedback))
+        """Start an `allreduce`, with the same arguments."""
+        request: Request = submit(
+            self._handle, False, ALLREDUCE, x, out, op, codec, algorithm, feedback
+        )
+        return request
 
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        self._run(_calls.barrier(self._handle))
+        submit(self._handle, True, BARRIER, algorithm="auto")
 
     def ibarrier(self) -> Request:
-        """Start a `barrier`."""
-        return self._start(_calls.barrier(self._handle))
+        """Start a `barrier`, with the same arguments."""
+        request: Request = submit(self._handle, False, BARRIER, algorithm="auto")
+        return request
 
     def reduce(
         self,
@@ -234,8 +237,17 @@ class Communicator:
         codec: Codecs = None,
         feedback: Feedback = None,
     ) -> Any:
-        """Reduce `x` into the root's `out`, or its `x`. Other ranks' arrays stay as they are."""
-        return self._run(_calls.reduce(self._handle, x, root, out, op, codec, feedback))
+        """Reduce `x` over all ranks, for the root alone, and return `out`, or else `x`.
+
+        Args:
+            x: an array, a list of arrays, or a scalar. On other ranks it stays as it is.
+            root: the rank that gets the result.
+            out: where the root's result goes; by default, into `x`.
+            op: as for `allreduce`.
+            codec: as for `allreduce`.
+            feedback: as for `allreduce`.
+        """
+        return submit(self._handle, True, REDUCE, x, out, op, codec, feedback=feedback, peer=root)
 
     def ireduce(
         self,
@@ -247,16 +259,26 @@ class Communicator:
         codec: Codecs = None,
         feedback: Feedback = None,
     ) -> Request:
-        """Start a `reduce`."""
-        return self._start(_calls.reduce(self._handle, x, root, out, op, codec, feedback))
+        """Start a `reduce`, with the same arguments."""
+        request: Request = submit(
+            self._handle, False, REDUCE, x, out, op, codec, feedback=feedback, peer=root
+        )
+        return request
 
     def broadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Any:
-        """Give every rank the root's `x`, in place. A lossy codec rounds the root's too."""
-        return self._run(_calls.broadcast(self._handle, x, root, codec))
+        """Give every rank the root's `x`, in place, and return it.
+
+        Args:
+            x: a writable array, a list of them, or a scalar.
+            root: the rank whose values all get.
+            codec: as for `allreduce`. A lossy one rounds the root's `x` too.
+        """
+        return submit(self._handle, True, BROADCAST, x, codec=codec, peer=root)
 
     def ibroadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Request:
-        """Start a `broadcast`."""
-        return self._start(_calls.broadcast(self._handle, x, root, codec))
+        """Start a `broadcast`, with the same arguments."""
+        request: Request = submit(self._handle, False, BROADCAST, x, codec=codec, peer=root)
+        return request
 
     def reduce_scatter(
         self,
@@ -267,8 +289,16 @@ class Communicator:
         codec: str | Codec | None = None,
         feedback: ErrorFeedback | None = None,
     ) -> Any:
-        """Reduce `x`, and put slice r of the result in rank r's `out`, which may be that slice."""
-        return self._run(_calls.reduce_scatter(self._handle, x, out, op, codec, feedback))
+        """Reduce `x` over all ranks, put slice r of the result in rank r's `out`, and return that.
+
+        Args:
+            x: an array with a slice of equal size for each rank.
+            out: an array as large as one slice. It may be this rank's slice of `x`.
+            op: as for `allreduce`.
+            codec: overrides the communicator's.
+            feedback: an `ErrorFeedback`, for all of `x`.
+        """
+        return submit(self._handle, True, REDUCE_SCATTER, x, out, op, codec, feedback=feedback)
 
     def ireduce_scatter(
         self,
@@ -279,16 +309,26 @@ class Communicator:
         codec: str | Codec | None = None,
         feedback: ErrorFeedback | None = None,
     ) -> Request:
-        """Start a `reduce_scatter`."""
-        return self._start(_calls.reduce_scatter(self._handle, x, out, op, codec, feedback))
+        """Start a `reduce_scatter`, with the same arguments."""
+        request: Request = submit(
+            self._handle, False, REDUCE_SCATTER, x, out, op, codec, feedback=feedback
+        )
+        return request
 
     def allgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Any:
-        """Put rank r's `x` in slice r of every rank's `out`; `x` may be that slice."""
-        return self._run(_calls.allgather(self._handle, x, out, codec))
+        """Put rank r's `x` in slice r of every rank's `out`, and return `out`.
+
+        Args:
+            x: an array, which may be this rank's slice of `out`.
+            out: an array with a slice as large as `x` for each rank.
+            codec: overrides the communicator's.
+        """
+        return submit(self._handle, True, ALLGATHER, x, out, codec=codec)
 
     def iallgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Request:
-        """Start an `allgather`."""
-        return self._start(_calls.allgather(self._handle, x, out, codec))
+        """Start an `allgather`, with the same arguments."""
+        request: Request = submit(self._handle, False, ALLGATHER, x, out, codec=codec)
+        return request
 
     def alltoall(
         self,
@@ -299,11 +339,17 @@ class Communicator:
         recv_counts: Sequence[int] | None = None,
         codec: str | Codec | None = None,
     ) -> Any:
-        """Put slice j of rank i's `x` in slice i of rank j's `out`.
+        """Put slice j of rank i's `x` in slice i of rank j's `out`, and return `out`.
 
-        The counts give the number of elements in each slice; by default, slices are equal.
+        Args:
+            x: an array with a slice for each rank.
+            out: an array with a slice from each rank.
+            send_counts: the number of elements in each slice of `x`; by default, they are equal.
+            recv_counts: the same for `out`.
+            codec: overrides the communicator's.
         """
-        return self._run(_calls.alltoall(self._handle, x, out, send_counts, recv_counts, codec))
+        counts = _counts(send_counts, recv_counts)
+        return submit(self._handle, True, ALLTOALL, x, out, codec=codec, counts=counts)
 
     def ialltoall(
         self,
@@ -314,40 +360,72 @@ class Communicator:
         recv_counts: Sequence[int] | None = None,
         codec: str | Codec | None = None,
     ) -> Request:
-        """Start an `alltoall`."""
-        return self._start(_calls.alltoall(self._handle, x, out, send_counts, recv_counts, codec))
+        """Start an `alltoall`, with the same arguments."""
+        counts = _counts(send_counts, recv_counts)
+        request: Request = submit(self._handle, False, ALLTOALL, x, out, codec=codec, counts=counts)
+        return request
 
     def gather(self, x: Any, out: Any = None, root: int = 0) -> Any:
-        """Put rank r's `x` in slice r of the root's `out`, exactly. Others need no `out`."""
-        return self._run(_calls.gather(self._handle, x, out, root))
+        """Put rank r's `x` in slice r of the root's `out`, exactly, and return `out`.
+
+        Args:
+            x: an array.
+            out: an array with a slice as large as `x` for each rank. Only the root needs one.
+            root: the rank that gathers.
+        """
+        return submit(self._handle, True, GATHER, x, out, peer=root)
 
     def igather(self, x: Any, out: Any = None, root: int = 0) -> Request:
-        """Start a `gather`."""
-        return self._start(_calls.gather(self._handle, x, out, root))
+        """Start a `gather`, with the same arguments."""
+        request: Request = submit(self._handle, False, GATHER, x, out, peer=root)
+        return request
 
     def scatter(self, x: Any, out: Any, root: int = 0) -> Any:
-        """Put slice r of the root's `x` in rank r's `out`, exactly. Others' `x` may be None."""
-        return self._run(_calls.scatter(self._handle, x, out, root))
+        """Put slice r of the root's `x` in rank r's `out`, exactly, and return `out`.
+
+        Args:
+            x: an array with a slice for each rank. On other ranks than the root it may be None.
+            out: an array as large as one slice.
+            root: the rank that scatters.
+        """
+        return submit(self._handle, True, SCATTER, x, out, peer=root)
 
     def iscatter(self, x: Any, out: Any, root: int = 0) -> Request:
-        """Start a `scatter`."""
-        return self._start(_calls.scatter(self._handle, x, out, root))
+        """Start a `scatter`, with the same arguments."""
+        request: Request = submit(self._handle, False, SCATTER, x, out, peer=root)
+        return request
 
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
-        """Send `x` exactly, apart from all collectives. Over 64 KiB, it waits for the `recv`."""
-        self._run(_calls.send(self._handle, x, dst, tag))
+        """Send `x` exactly, apart from all collectives. Over 64 KiB, it waits for the `recv`.
+
+        Args:
+            x: an array.
+            dst: another rank.
+            tag: a 64-bit integer. Messages from one rank with one tag arrive in order.
+        """
+        submit(self._handle, True, SEND, x, peer=dst, tag=tag)
 
     def isend(self, x: Any, dst: int, tag: int = 0) -> Request:
-        """Start a `send`."""
-        return self._start(_calls.send(self._handle, x, dst, tag))
+        """Start a `send`, with the same arguments."""
+        request: Request = submit(self._handle, False, SEND, x, peer=dst, tag=tag)
+        return request
 
     def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
-        """Fill `x` with the next message with `tag` from `src`, or any rank; return the sender."""
-        return int(self._run(_calls.recv(self._handle, x, src, tag)))
+        """Fill `x` with the next message that matches, and return its sender's rank.
+
+        Args:
+            x: a writable array with the message's dtype and number of elements.
+            src: the rank to receive from, or None for any.
+            tag: the message's tag.
+        """
+        sender = np.empty((), np.intc)
+        return int(submit(self._handle, True, RECV, x, sender, peer=src, tag=tag))
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Request:
-        """Start a `recv`."""
-        return self._start(_calls.recv(self._handle, x, src, tag))
+        """Start a `recv`, with the same arguments."""
+        sender = np.empty((), np.intc)
+        request: Request = submit(self._handle, False, RECV, x, sender, peer=src, tag=tag)
+        return request
 
     def stats(self) -> Stats:
         """Return the statistics of the latest call that finished, with the totals so far."""
@@ -372,3 +450,7 @@ class Communicator:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
+
+
+def _counts(send_counts: Sequence[int] | None, recv_counts: Sequence[int] | None) -> Counts | None:
+    return None if send_counts is None and recv_counts is None else (send_counts, recv_counts)

@@ -9,10 +9,10 @@ import numpy as np
 from _lpcoll import lib
 from numpy.typing import NDArray
 
-from lpcoll._arrays import views as _arrays
-from lpcoll._arrays.cuda import memory as _memory
+from lpcoll._arrays import views
+from lpcoll._arrays.cuda import memory
 from lpcoll._arrays.cuda.array import DeviceArray, empty
-from lpcoll._arrays.cuda.device_op import Visit
+from lpcoll._arrays.cuda.device_op import DeviceOp
 
 Residual = NDArray[np.float32] | DeviceArray
 
@@ -28,21 +28,24 @@ class ErrorFeedback:
     memory follows the arrays to a GPU, and back.
     """
 
-    __module__ = "lpcoll"
-
     def __init__(self) -> None:
         self._residuals: list[Residual] = []
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state: a format version, and a flat NumPy array for each array."""
-        copies = [r.copy() if isinstance(r, np.ndarray) else _on_host(r) for r in self._residuals]
+        copies = [_host_copy(residual) for residual in self._residuals]
         return {"version": _FORMAT_VERSION, "residuals": copies}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_residuals": [_on_host(r) for r in self._residuals]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the state with one from `state_dict`, of this or an earlier release."""
+        """Replace the state.
+
+        Args:
+            state: from `state_dict`, of this or an earlier release. Its residuals may have been
+                turned into tensors.
+        """
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
         if "version" not in state or "residuals" not in state:
@@ -58,53 +61,62 @@ class ErrorFeedback:
             raise ValueError(_DAMAGED) from None
 
     def scale(self, factor: float) -> None:
-        """Multiply the residuals by `factor`, as when a loss scale changes."""
+        """Multiply the residuals, as when a loss scale changes. Those that overflow become zero.
+
+        Args:
+            factor: a finite number.
+        """
         if not isinstance(factor, numbers.Real):
             raise TypeError(f"factor must be a number, not {type(factor).__name__}")
         if not math.isfinite(factor):
             raise ValueError(f"factor must be finite, not {factor}")
-        residuals = [_on_host(residual) for residual in self._residuals]
+        # In copies, so that an interrupt leaves all of them as they were.
+        residuals = [_host_copy(residual) for residual in self._residuals]
         with np.errstate(over="ignore", invalid="ignore"):
             for residual in residuals:
                 residual *= factor
                 residual[~np.isfinite(residual)] = 0
         self._residuals = [*residuals]
 
-    def _residuals_for(self, counts: Sequence[int], visit: Visit | None) -> list[Residual]:
+    def _residuals_for(self, counts: Sequence[int], device_op: DeviceOp | None) -> list[Residual]:
         """Return residuals where the call's arrays are, to be kept if the call is accepted."""
         if not self._residuals:
-            return [_zeros(count, visit) for count in counts]
+            return [_zeros(count, device_op) for count in counts]
         held = [residual.size for residual in self._residuals]
         if held != list(counts):
             raise ValueError(
                 f"this ErrorFeedback holds residuals for arrays of {held} values, not "
                 f"{list(counts)}; use one ErrorFeedback for each array, or list of arrays"
             )
-        return [_on_gpu(r, visit) if visit else _on_host(r) for r in self._residuals]
+        return [_on_gpu(r, device_op) if device_op else _on_host(r) for r in self._residuals]
 
 
-def _zeros(count: int, visit: Visit | None) -> Residual:
-    if visit is None:
+def _zeros(count: int, device_op: DeviceOp | None) -> Residual:
+    if device_op is None:
         return np.zeros(count, np.float32)
-    residual = empty([count], lib.LPCOLL_FLOAT32, visit.device)
-    visit.clear(residual)
+    residual = empty([count], lib.LPCOLL_FLOAT32, device_op.device)
+    device_op.clear(residual)
     return residual
 
 
 def _on_host(residual: Residual) -> NDArray[np.float32]:
-    return residual if isinstance(residual, np.ndarray) else _memory.download(residual)
+    return residual if isinstance(residual, np.ndarray) else memory.download(residual)
 
 
-def _on_gpu(residual: Residual, visit: Visit) -> DeviceArray:
-    if isinstance(residual, DeviceArray) and residual.device == visit.device:
+def _host_copy(residual: Residual) -> NDArray[np.float32]:
+    return residual.copy() if isinstance(residual, np.ndarray) else memory.download(residual)
+
+
+def _on_gpu(residual: Residual, device_op: DeviceOp) -> DeviceArray:
+    if isinstance(residual, DeviceArray) and residual.device == device_op.device:
         return residual
-    moved = empty([residual.size], lib.LPCOLL_FLOAT32, visit.device)
-    visit.upload(moved, _on_host(residual))
+    moved = empty([residual.size], lib.LPCOLL_FLOAT32, device_op.device)
+    device_op.upload(moved, _on_host(residual))
     return moved
 
 
 def _read_residual(stored: Any) -> Residual:
-    array = _arrays.on_host(stored)
+    array = views.on_host(stored)
     if array.dtype != lib.LPCOLL_FLOAT32 or not np.isfinite(array.values).all():
         raise ValueError(_DAMAGED)
     return np.array(array.values, np.float32).reshape(-1)

@@ -1,89 +1,76 @@
 """Turns a caller's arrays into the core's, and the core's results back."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll._arrays import views as _arrays
+from lpcoll._arguments import is_list, one_each
+from lpcoll._arrays import overlap, views
 from lpcoll._arrays.cuda.array import DeviceArray
-from lpcoll._arrays.cuda.device_op import Visit
-from lpcoll._arrays.views import AnyArray, Array
+from lpcoll._arrays.cuda.device_op import DeviceOp
+from lpcoll._arrays.dtypes import DTYPE_NAMES, DTYPES
+from lpcoll._arrays.host import HostArray
+from lpcoll._arrays.views import AnyArray
+from lpcoll._atomic import Step
 from lpcoll._codec import Codec, codec_text
-from lpcoll._feedback import ErrorFeedback, Residual
+from lpcoll._feedback import ErrorFeedback
 
 Codecs = str | Codec | Sequence[str | Codec | None] | None
 Feedback = ErrorFeedback | Sequence[ErrorFeedback | None] | None
 
-OPS: dict[str, int] = {
-    name: getattr(lib, f"LPCOLL_{name.upper()}") for name in ("sum", "avg", "min", "max", "prod")
-}
-
 _SCALARS = (bool, int, float, complex, np.generic)
 _VALUES_PER_ELEMENT = {
     code: 2 if "complex" in name else 1
-    for name, code in _arrays.DTYPES.items()
+    for name, code in DTYPES.items()
     if "float" in name or "complex" in name
 }
-
-
-def op_code(op: str) -> int:
-    """Return the core's code for an op's name."""
-    if not isinstance(op, str):
-        raise TypeError(f"op must be one of the strings {', '.join(OPS)}, not {type(op).__name__}")
-    if op not in OPS:
-        raise ValueError(f"unknown op {op!r}; use {', '.join(OPS)}")
-    return OPS[op]
-
-
-def is_list(x: object) -> bool:
-    """Whether `x` means several arrays."""
-    return isinstance(x, list | tuple)
-
-
-def one_each(what: str, value: Any, count: int) -> Sequence[Any]:
-    """Return a list argument as it is, and any other once for each array."""
-    if not is_list(value):
-        return [value] * count
-    if len(value) != count:
-        raise ValueError(f"{what} has {len(value)} entries for {count} arrays; give one for each")
-    entries: Sequence[Any] = value
-    return entries
 
 
 def check_pair(source: AnyArray, target: AnyArray, count: int) -> None:
     """Refuse an `out` that does not hold `count` elements of the input's dtype."""
     if target.dtype != source.dtype:
-        names = _arrays.DTYPE_NAMES
-        raise TypeError(f"out is {names[target.dtype]}; it must be {names[source.dtype]}, like x")
+        given, wanted = DTYPE_NAMES[target.dtype], DTYPE_NAMES[source.dtype]
+        raise TypeError(f"out is {given}; it must be {wanted}, like x")
     if target.size != count:
         raise ValueError(f"out has {target.size} elements; it must have {count}")
 
 
 class Operands:
-    """The `lpcoll_array`s of one call, with all the memory that they point to."""
+    """The `lpcoll_array`s of one call, with all the memory that they point to.
 
-    def __init__(self, count: int, returned: Any = None) -> None:
+    Attributes:
+        device_op: if the arrays are on a GPU.
+        alive: whatever must last as long as the call.
+        adoptions: once the core has taken the call, these give each ErrorFeedback its residuals.
+        deliveries: once the call has succeeded, these copy results into strided host arrays.
+        scalar_result: gives the result, if that is a scalar.
+    """
+
+    def __init__(self, count: int) -> None:
         self.count = count
-        self._returned = returned
         self.arrays = ffi.new("lpcoll_array[]", count)
-        self.visit: Visit | None = None  # if the arrays are on a GPU
+        self.device_op: DeviceOp | None = None
+        self.alive: list[object] = []
+        self.adoptions: list[Step] = []
+        self.deliveries: list[Step] = []
+        self.scalar_result: Callable[[], Any] | None = None
         self._uses_host = False
         self._filled = 0
-        self._alive: list[object] = []
-        self._staged: list[tuple[Array, Array]] = []
-        self._new_residuals: list[tuple[ErrorFeedback, list[Residual]]] = []
+        self._feedback_ids: set[int] = set()
 
-    def _visit_for(self, array: DeviceArray) -> Visit:
-        self.visit = self.visit or Visit(array.device)
-        self.visit.follow(array)
-        return self.visit
+    def _device_op_for(self, array: DeviceArray) -> DeviceOp:
+        self.device_op = self.device_op or DeviceOp(array.device)
+        self.device_op.follow(array)
+        return self.device_op
 
     def copy(self, source: AnyArray) -> AnyArray:
         """Return a dense copy for the core to read."""
         if isinstance(source, DeviceArray):
-            return self._visit_for(source).gather(source)
+            return self._device_op_for(source).gather(source)
         copy = source.empty_like()
         copy.values[...] = source.values
         return copy
@@ -101,10 +88,12 @@ class Operands:
             return target
         if isinstance(target, DeviceArray):
             dense = dense if isinstance(dense, DeviceArray) else target.empty_like()
-            self._visit_for(target).scatter(target, dense)
+            self._device_op_for(target).scatter(target, dense)
         else:
-            dense = dense if isinstance(dense, Array) else target.empty_like()
-            self._staged.append((target, dense))
+            dense = dense if isinstance(dense, HostArray) else target.empty_like()
+            # Through a view of its own, which the caller cannot reshape or make read-only.
+            values, result = target.values.view(), dense.values.reshape(target.values.shape)
+            self.deliveries.append(partial(operator.setitem, values, ..., result))
         return dense
 
     def add(
@@ -116,16 +105,16 @@ class Operands:
     ) -> None:
         """Describe the next array. `source` and `target` are dense; this rank may lack one."""
         name = ffi.NULL if codec is None else ffi.new("char[]", codec_text(codec))
-        self._alive.append((source, target, name))
+        self.alive.append((source, target, name))
         for array in (source, target):
             if isinstance(array, DeviceArray):
-                self._visit_for(array)
+                self._device_op_for(array)
             elif array and array.values.size:
                 self._uses_host = True
-        if self.visit and self._uses_host:
+        if self.device_op and self._uses_host:
             raise ValueError(
-                f"some arrays are on the host, and some on GPU {self.visit.device}; those of one "
-                "call must be in one place, so move them or make a call for each place"
+                f"some arrays are on the host, and some on GPU {self.device_op.device}; those of "
+                "one call must be in one place, so move them or make a call for each place"
             )
         either = source or target
         assert either is not None
@@ -150,15 +139,16 @@ class Operands:
             raise TypeError(
                 f"feedback must be an lpcoll.ErrorFeedback, not {type(feedback).__name__}"
             )
-        if any(feedback is used for used, _ in self._new_residuals):
+        if id(feedback) in self._feedback_ids:
             raise ValueError("one ErrorFeedback is given for two arrays; give each its own")
+        self._feedback_ids.add(id(feedback))
         arrays = [self.arrays[index] for index in range(first, first + count)]
         floats = [array for array in arrays if array.dtype in _VALUES_PER_ELEMENT]
         if arrays and not floats:
             raise ValueError("error feedback needs floats; leave it out for other arrays")
         residuals = feedback._residuals_for(
             [slices * array.count * _VALUES_PER_ELEMENT[array.dtype] for array in floats],
-            self.visit,
+            self.device_op,
         )
         for array, residual in zip(floats, residuals, strict=True):
             array.residual = (
@@ -166,36 +156,28 @@ class Operands:
                 if isinstance(residual, DeviceArray)
                 else ffi.from_buffer("float[]", residual)
             )
-        self._new_residuals.append((feedback, residuals))
-
-    def seal(self) -> Any:
-        """Return the core's visit for arrays on a GPU, or NULL. It marks the caller's streams."""
-        return self.visit.seal() if self.visit else ffi.NULL
-
-    def accept(self) -> None:
-        """Note that the core has taken the call, so the residuals now belong to these arrays."""
-        for feedback, residuals in self._new_residuals:
-            feedback._residuals = residuals
-
-    def result(self) -> Any:
-        """Return what the call returns, once the core has finished it."""
-        for target, dense in self._staged:
-            target.assign(dense)
-        return self._returned
+        self.adoptions.append(partial(operator.setitem, vars(feedback), "_residuals", residuals))
 
 
 class WholeArrays(Operands):
     """The operands of a collective without slices: an array, a list of arrays, or a scalar.
 
-    A rank that gets no result has `receives` false, and its arrays are only read.
+    `op` is None for a broadcast. A rank that gets no result has `receives` false, and its
+    arrays are only read.
     """
 
     def __init__(
-        self, x: Any, out: Any, op: str, codec: Codecs, feedback: Feedback, receives: bool = True
+        self,
+        x: Any,
+        out: Any,
+        op: int | None,
+        codec: Codecs,
+        feedback: Feedback,
+        receives: bool = True,
     ) -> None:
-        self._scalar = x if isinstance(x, _SCALARS) and out is None else None
-        if isinstance(x, _SCALARS):
-            x = _scalar_array(x, op)
+        scalar = x if isinstance(x, _SCALARS) else None
+        if scalar is not None:
+            x = _scalar_array(scalar, op)
         if out is not None and is_list(out) != is_list(x):
             raise TypeError("out must be a list of arrays if x is one, and one array if x is one")
         inputs = x if is_list(x) else [x]
@@ -204,43 +186,40 @@ class WholeArrays(Operands):
         if is_list(out) and any(each is None for each in out):
             raise TypeError("out has None for an array; give that array itself to reduce in place")
 
-        super().__init__(len(inputs), x if out is None else out)
+        super().__init__(len(inputs))
+        if scalar is not None and out is None:
+            is_numpy = isinstance(scalar, np.generic)
+            self.scalar_result = partial(operator.getitem, x, ()) if is_numpy else x.item
+        self._advice = "pass a writable copy" if op is None else "pass a writable copy, or out="
         outputs = one_each("out", out, self.count)
         codecs = one_each("codec", codec, self.count)
         if receives:
             targets = [self._add_pair(*each) for each in zip(inputs, outputs, codecs, strict=True)]
-            if self._staged or self.visit:
-                _check_strided_outputs(targets)
+            _check_strided_outputs(targets)
         else:
             for each, each_codec in zip(inputs, codecs, strict=True):
-                self.add(self.dense(_arrays.anywhere(each)), None, each_codec)
+                self.add(self.dense(views.anywhere(each)), None, each_codec)
         self.add_feedback(feedback, 0, self.count)
 
     def _add_pair(self, x: Any, out: Any, codec: str | Codec | None) -> AnyArray:
         if out is None:
-            source = target = _arrays.writable_view(x, "x", "pass a writable copy, or out=")
+            source = target = views.writable_view(x, "x", self._advice)
         else:
-            source, target = _arrays.anywhere(x), _arrays.writable_view(out)
+            source, target = views.anywhere(x), views.writable_view(out)
             check_pair(source, target, source.size)
             _check_strided_overlap(source, target)
         dense = self.dense(source)
         self.add(dense, self.stage(target, None if dense is source else dense), codec)
         return target
 
-    def result(self) -> Any:
-        returned = super().result()
-        if self._scalar is None:
-            return returned
-        return returned[()] if isinstance(self._scalar, np.generic) else returned.item()
 
-
-def _scalar_array(x: Any, op: str) -> Any:
+def _scalar_array(x: Any, op: int | None) -> Any:
     """Return a scalar as an array of the type in which Python's own arithmetic would reduce it."""
     if isinstance(x, np.generic) or not isinstance(x, int):
         return np.array(x)
-    if op == "avg":
+    if op == lib.LPCOLL_AVG:
         return np.array(float(x))
-    if isinstance(x, bool) and op != "sum":
+    if isinstance(x, bool) and op != lib.LPCOLL_SUM:
         return np.array(x)
     if not -(2**63) <= x < 2**63:
         raise ValueError(f"{x} does not fit into int64; pass a float")
@@ -248,17 +227,14 @@ def _scalar_array(x: Any, op: str) -> Any:
 
 
 def _check_strided_outputs(targets: list[AnyArray]) -> None:
-    for staged in (target for target in targets if not target.is_dense):
-        others = (target for target in targets if target is not staged)
-        if any(np.shares_memory(staged.footprint(), other.footprint()) for other in others):
-            raise ValueError("the arrays overlap: each output must be apart from all the others")
+    if len(targets) < 2 or all(target.is_dense for target in targets):
+        return
+    if overlap.any_overlap(target.footprint() for target in targets):
+        raise ValueError("the arrays overlap: each output must be apart from all the others")
 
 
 def _check_strided_overlap(source: AnyArray, target: AnyArray) -> None:
-    """The core checks dense arrays, but sees only copies of the others."""
     if source.is_dense and target.is_dense:
         return
-    a, b = source.footprint(), target.footprint()
-    same = a.ctypes.data == b.ctypes.data and (a.shape, a.strides) == (b.shape, b.strides)
-    if not same and np.shares_memory(a, b):
+    if overlap.overlaps_in_part(source.footprint(), target.footprint()):
         raise ValueError("out overlaps x; it must be either x itself or apart from it")

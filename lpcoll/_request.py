@@ -1,86 +1,64 @@
-"""Non-blocking calls, and the statistics of a call."""
+"""Non-blocking calls. A signal handler may raise, or call lpcoll, at any point of this module."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from _lpcoll import ffi, lib
 
-from lpcoll._calls import Call
-from lpcoll._handle import Handle, check
+from lpcoll._atomic import Step, run_all, run_until_error
+from lpcoll._errors import check
+from lpcoll._handle import Handle
+from lpcoll._stats import Stats as Stats
+from lpcoll._stats import read_stats
 
-
-@dataclass(frozen=True)
-class Stats:
-    """One finished call, as this rank saw it."""
-
-    __module__ = "lpcoll"
-
-    algorithm: str
-    """The algorithm that ran, never "auto"."""
-    transport: str
-    """The transports that carried frames, such as "tcp" or "shm+tcp"; "none" for a lone rank."""
-    bytes_sent: int
-    """Payload and frame headers."""
-    bits_per_value: float
-    """Payload bits, scales included, per value sent; between hosts, if any went there."""
-    relative_error: float
-    """An estimate of what the codec cost: ‖result - exact‖₂ / ‖exact‖₂."""
-    calls: int
-    """Calls finished on the communicator, up to and including this one."""
-    total_bytes_sent: int
-    """Bytes sent by those calls."""
-
-
-def read_stats(fill: Callable[[Any], int]) -> Stats:
-    """Return what `fill`, a function of the core, writes into an `lpcoll_stats`."""
-    stats = ffi.new("lpcoll_stats *", {"size": ffi.sizeof("lpcoll_stats")})
-    check(fill(stats))
-    return Stats(
-        algorithm=ffi.string(stats.algorithm).decode(),
-        transport=ffi.string(stats.transport).decode(),
-        bytes_sent=stats.bytes_sent,
-        bits_per_value=stats.bits_per_value,
-        relative_error=stats.relative_error,
-        calls=stats.calls,
-        total_bytes_sent=stats.total_bytes_sent,
-    )
-
-
-# The core uses these requests' arrays, whether or not the caller still holds either.
-_unfinished: "OrderedDict[Request, None]" = OrderedDict()
+# Each request, with the memory that the core uses for it, whether or not the caller holds either.
+# It leaves only once it has ended. So the core never has to wait in order to free one.
+unfinished: "OrderedDict[Request, object]" = OrderedDict()
 
 
 class Request:
-    """A collective in progress. Leave its arrays alone until `test` or `wait` says it is done."""
+    """A call in progress, from a method such as `Communicator.iallreduce`.
 
-    __module__ = "lpcoll"
+    Leave its arrays alone until `test` or `wait` says that it is done. It keeps them alive until
+    then, even if the request itself is dropped.
+    """
 
-    def __init__(self, handle: Handle, call: Call) -> None:
+    _result: Callable[[], Any]
+    _deliveries: Iterator[Step]
+
+    def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._call: Call | None = call  # holds the arrays
-        self._result: Any = None
-        self._lock = threading.Lock()
-        self._slot = ffi.new("lpcoll_request **")
-        release_finished()
-        _unfinished[self] = None  # first, since an interrupt may come at any moment after
-        result = call.start(self._slot)
-        if result != lib.LPCOLL_SUCCESS:
-            _unfinished.pop(self, None)
-        check(result)
+        self._slot = ffi.gc(ffi.new("lpcoll_request **"), lib.lp_free_request_slot)
+        self._delivering = threading.RLock()
 
-    def __del__(self, free: Callable[[Any], None] = lib.lpcoll_request_free) -> None:
-        free(self._slot[0])
+    def _start(
+        self,
+        steps: Iterable[Step],
+        memory: object,
+        result: Callable[[], Any],
+        deliveries: Iterable[Step] = (),
+    ) -> int:
+        """Run the steps that submit the call into `_slot`, and return their error code."""
+        self._result, self._deliveries = result, iter(deliveries)
+        return run_until_error((*steps, partial(unfinished.__setitem__, self, memory)))
 
-    def _settle(self, result: int) -> None:
-        """Deliver the result of a call that has ended, and let go of its arrays."""
-        with self._lock:
-            if self._call and result == lib.LPCOLL_SUCCESS:
-                self._result = self._call.finish()
-            self._call = None
-        _unfinished.pop(self, None)
+    def _settle(self) -> None:
+        """If the call has ended, deliver its result and let go of its memory."""
+        result = lib.lpcoll_request_test(self._slot[0])
+        if result == lib.LPCOLL_PENDING:
+            return
+        if result == lib.LPCOLL_SUCCESS:
+            # Each delivery runs once. The lock makes other threads wait until the last has.
+            lock = self._delivering
+            run_all(chain([lock.acquire], self._deliveries, [lock.release]))
+        else:
+            self._result, self._deliveries = lambda: None, iter(())
+        unfinished.pop(self, None)
 
     def test(self) -> bool:
         """Return whether the call has finished, without waiting. Raise if it has failed."""
@@ -90,29 +68,25 @@ class Request:
         return True
 
     def wait(self) -> Any:
-        """Wait for the call, and return what its blocking form returns."""
-        result = lib.lpcoll_request_wait(self._slot[0])
+        """Wait for the call, and return what its blocking form returns. Raise if it has failed."""
         try:
-            check(result)
+            check(lib.lpcoll_request_wait(self._slot[0]))
         finally:
-            self._settle(result)
-        return self._result
+            self._settle()
+        return self._result()
 
     def stats(self) -> Stats:
         """Wait for the call, and return its statistics."""
         self.wait()
-        return read_stats(lambda stats: lib.lpcoll_request_stats(self._slot[0], stats))
+        return read_stats(partial(lib.lpcoll_request_stats, self._slot[0]))
 
 
 def release_finished() -> None:
     """Settle requests that have ended with nobody asking. A few at a time keep up with the new."""
-    for _ in range(min(2, len(_unfinished))):
-        try:
-            request, _ = _unfinished.popitem(last=False)
-        except KeyError:  # another thread took it
-            return
-        _unfinished[request] = None
-        if request._slot[0]:
-            result = lib.lpcoll_request_test(request._slot[0])
-            if result != lib.LPCOLL_PENDING:
-                request._settle(result)
+    if not unfinished:
+        return
+    # With chain(), the iteration begins and ends within tuple(), where nothing can come between.
+    for request in tuple(islice(chain(unfinished), 2)):
+        request._settle()
+        with suppress(KeyError):
+            unfinished.move_to_end(request)

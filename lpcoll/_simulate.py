@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll._arrays import views as _arrays
-from lpcoll._handle import c_string
-from lpcoll._operands import Codecs, Feedback, Operands, is_list, one_each, op_code
-from lpcoll._request import read_stats
+from lpcoll._arguments import c_string, is_list, one_each, op_code
+from lpcoll._arrays import views
+from lpcoll._arrays.dtypes import DTYPE_NAMES
+from lpcoll._arrays.host import HostArray
+from lpcoll._atomic import run_all
+from lpcoll._operands import Codecs, Feedback, Operands
+from lpcoll._stats import read_stats
 
 
 def simulate(
@@ -49,14 +52,14 @@ def simulate(
     """
     ranks = _arrays_by_rank(inputs)
     count = len(ranks[0])
-    results = [_arrays.new_like(x) for x in ranks[0]]
+    results = [views.new_like(x) for x in ranks[0]]
     operands = Operands(len(ranks) * count)
-    targets = [_arrays.anywhere(result) for result in results]
-    outputs = [_arrays.dense_on_host(target) for target in targets]
+    targets = [views.anywhere(result) for result in results]
+    outputs = [views.dense_on_host(target) for target in targets]
     codecs = one_each("codec", codec, count)
     for arrays in ranks:
         for x, output, each_codec in zip(arrays, outputs, codecs, strict=True):
-            operands.add(_like(_arrays.on_host(x), output).dense(), output, each_codec)
+            operands.add(_like(views.on_host(x), output).dense(), output, each_codec)
     if feedback is not None:
         if not is_list(feedback) or len(feedback) != len(ranks):
             raise ValueError(
@@ -68,16 +71,16 @@ def simulate(
         raise ValueError(f"call counts earlier collectives, from 0; it cannot be {call}")
 
     if link is None:
-        link = os.environ.get("LPCOLL_LINK") or None
+        link = os.environ.get("LPCOLL_LINK", "").strip() or None
     arguments = (
         *(operands.arrays, count, len(ranks), _host_ids(hosts, len(ranks))),
         *(c_string("link", link), op_code(op)),
         *(c_string("algorithm", algorithm), call, c_string("accumulate", accumulate or "wide")),
     )
     summary = read_stats(lambda filled: lib.lp_simulate(*arguments, filled))
-    operands.accept()
+    run_all(operands.adoptions)
     for target, output in zip(targets, outputs, strict=True):
-        _arrays.deliver(target, output)
+        views.deliver(target, output)
     result = results if is_list(inputs[0]) else results[0]
     return (result, summary) if stats else result
 
@@ -95,13 +98,12 @@ def _arrays_by_rank(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     return ranks
 
 
-def _like(array: _arrays.Array, first: _arrays.Array) -> _arrays.Array:
+def _like(array: HostArray, first: HostArray) -> HostArray:
     """Return `array`, if it matches the first rank's."""
     if (array.dtype, array.values.size) != (first.dtype, first.values.size):
-        names = _arrays.DTYPE_NAMES
         raise ValueError(
             f"every rank's array must be like the first's, {first.values.size} "
-            f"{names[first.dtype]}; one has {array.values.size} {names[array.dtype]}"
+            f"{DTYPE_NAMES[first.dtype]}; one has {array.values.size} {DTYPE_NAMES[array.dtype]}"
         )
     return array
 

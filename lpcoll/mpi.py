@@ -12,11 +12,12 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from lpcoll._arrays import views as _arrays
+from lpcoll._arrays import host, views
 from lpcoll._arrays.cuda.array import DeviceArray
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
-from lpcoll._request import Request, Stats
+from lpcoll._request import Request
+from lpcoll._stats import Stats
 
 __all__ = ["wrap"]
 
@@ -30,7 +31,12 @@ def wrap(comm: MPI.Intracomm, codec: str | Codec = "exact", **options: Any) -> "
     """Return a stand-in for `comm` whose `Allreduce` and `Iallreduce` use `codec`. Collective.
 
     lpcoll takes `MPI.SUM` over 4,096 or more floats, on the host or on a GPU. All other reductions
-    and methods are `comm`'s own. `stats()` is added; `options` are those of `Communicator`.
+    and methods are `comm`'s own. `stats()` is added.
+
+    Args:
+        comm: an mpi4py intracommunicator.
+        codec: the codec of the sums that lpcoll takes.
+        **options: those of `lpcoll.Communicator`.
     """
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(
@@ -123,6 +129,7 @@ class _Floats(NamedTuple):
 
     values: NDArray[Any]
     within: DeviceArray | None
+    read_only: bool
 
     def __repr__(self) -> str:
         return f"<{self.values.size} {self.values.dtype}>"  # a debugger must not read them either
@@ -138,7 +145,7 @@ class _Floats(NamedTuple):
         return replace(
             self.within,
             address=self.values.ctypes.data,
-            dtype=_arrays.view(self.values).dtype,
+            dtype=host.view(self.values).dtype,
             shape=self.values.shape,
             strides=self.values.strides,
             new_like=None,
@@ -155,7 +162,7 @@ def _operands(sendbuf: Any, recvbuf: Any, op: MPI.Op) -> tuple[Any, Any] | None:
     except (TypeError, ValueError):  # MPI can serve it, or else knows best how to refuse it
         return None
     source, target = sending.values, receiving.values
-    fits = (source.dtype, source.size) == (target.dtype, target.size) and target.flags.writeable
+    fits = (source.dtype, source.size) == (target.dtype, target.size) and not receiving.read_only
     values = target.size * (2 if target.dtype.kind == "c" else 1)
     if not fits or values < _FEWEST_VALUES or sending.gpu != receiving.gpu:
         return None
@@ -172,7 +179,7 @@ def _floats(message: Any) -> _Floats:
     Either of the last two may be missing. As in MPI, elements pair in the order of their memory.
     """
     buffer, *details = message if isinstance(message, list | tuple) else [message]
-    array = _arrays.anywhere(buffer)
+    array = views.anywhere(buffer)
     values, on_gpu = (
         (array.footprint(), array) if isinstance(array, DeviceArray) else (array.values, None)
     )
@@ -190,4 +197,5 @@ def _floats(message: Any) -> _Floats:
     dtype = np.dtype(typecode)
     memory = values.ravel(order="K").view(np.uint8)
     offset = (first or 0) * dtype.itemsize
-    return _Floats(np.frombuffer(memory, dtype, -1 if count is None else count, offset), on_gpu)
+    floats = np.frombuffer(memory, dtype, -1 if count is None else count, offset)
+    return _Floats(floats, on_gpu, views.is_read_only(buffer, array))

@@ -25,3 +25,15 @@ def dtype_code(name: str) -> int:
 def storage_dtype(dtype: int) -> np.dtype[Any]:
     """Return the NumPy type that holds one of the core's dtypes: for bfloat16, uint16."""
     return np.dtype("uint16" if dtype == lib.LPCOLL_BFLOAT16 else DTYPE_NAMES[dtype])
+
+
+def numpy_dtype(dtype: int) -> np.dtype[Any]:
+    """Return the NumPy type that a user expects for one of the core's dtypes."""
+    if dtype != lib.LPCOLL_BFLOAT16:
+        return storage_dtype(dtype)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError("a NumPy array of bfloat16 needs the ml_dtypes package") from None
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16

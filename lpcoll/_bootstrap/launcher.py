@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from lpcoll._bootstrap import rendezvous as _meeting
+from lpcoll._bootstrap.rendezvous import ALONE, Rendezvous, over_mpi, over_store
 from lpcoll._errors import Error
 
 # mpirun's come first: within a Slurm job, Slurm's count mpirun's daemons and not its ranks.
@@ -57,22 +57,22 @@ def _mpi_evidence() -> _Evidence | None:
     return None
 
 
-def meet_mpi(mpi_comm: Any) -> _meeting.Meeting:
-    """Meet over `mpi_comm`, but not if it is a world that lacks ranks which were launched."""
-    meeting = _meeting.over_mpi(mpi_comm)
+def for_mpi(mpi_comm: Any) -> Rendezvous:
+    """Return a rendezvous over `mpi_comm`, unless it is a world that lacks launched ranks."""
+    rendezvous = over_mpi(mpi_comm)
     from mpi4py import MPI
 
     evidence = _mpi_evidence()
-    if mpi_comm == MPI.COMM_WORLD and evidence and evidence.ranks > meeting.size:
+    if mpi_comm == MPI.COMM_WORLD and evidence and evidence.ranks > rendezvous.size:
         library = MPI.Get_library_version().splitlines()[0].split(",")[0].strip("\0")
         raise Error(
-            f"the launcher started more ranks ({evidence}) than the {meeting.size} that MPI "
+            f"the launcher started more ranks ({evidence}) than the {rendezvous.size} that MPI "
             f"joined: mpi4py uses {' '.join(library.split())}, which does not match it. {_MPI_FIX}"
         )
-    return meeting
+    return rendezvous
 
 
-def _meet_mpi_world(evidence: _Evidence | None) -> _meeting.Meeting:
+def _for_mpi_world(evidence: _Evidence | None) -> Rendezvous:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
@@ -80,7 +80,7 @@ def _meet_mpi_world(evidence: _Evidence | None) -> _meeting.Meeting:
             f"this process is one rank of a job ({evidence}), but mpi4py cannot load an MPI "
             f"library: {error}. {_MPI_FIX}"
         ) from error
-    return meet_mpi(MPI.COMM_WORLD)
+    return for_mpi(MPI.COMM_WORLD)
 
 
 def _torch_world() -> tuple[Any, int, int] | None:
@@ -93,12 +93,12 @@ def _torch_world() -> tuple[Any, int, int] | None:
 
 
 @functools.cache  # rank 0 may be the store's server, which the others still need
-def _torch_rendezvous(timeout: float) -> tuple[Any, int, int]:
+def _join_torch_store(timeout: float) -> tuple[Any, int, int]:
     try:
         from torch.distributed import rendezvous
 
-        patience = datetime.timedelta(seconds=min(timeout, 1e7))
-        world: tuple[Any, int, int] = next(rendezvous("env://", timeout=patience))
+        limit = datetime.timedelta(seconds=min(timeout, 1e7))
+        world: tuple[Any, int, int] = next(rendezvous("env://", timeout=limit))
     except (ImportError, ValueError, RuntimeError) as error:
         raise Error(
             f"WORLD_SIZE={os.environ['WORLD_SIZE']} says that this process is one rank of a torch "
@@ -108,8 +108,8 @@ def _torch_rendezvous(timeout: float) -> tuple[Any, int, int]:
     return world
 
 
-def meet_job(timeout: float) -> _meeting.Meeting:
-    """Meet all ranks of the job: under mpirun, srun or torchrun, or alone."""
+def for_job(timeout: float) -> Rendezvous:
+    """Return a rendezvous of all ranks of the job: under mpirun, srun or torchrun, or alone."""
     evidence = _mpi_evidence()
     mpi_ranks = evidence.ranks if evidence else 1
     torch_ranks = _number("WORLD_SIZE") or 1
@@ -117,15 +117,15 @@ def meet_job(timeout: float) -> _meeting.Meeting:
     # Where the two are nested, torchrun is the inner launcher, and so the one that counts.
     if "TORCHELASTIC_RUN_ID" in os.environ or torch_ranks > mpi_ranks:
         if torch_ranks == 1:
-            return _meeting.ALONE
+            return ALONE
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives restarts
-        store, rank, size = torch_world or _torch_rendezvous(timeout)
-        return _meeting.over_store(store, rank, size, prefix=f"lpcoll/job{attempt}")
+        store, rank, size = torch_world or _join_torch_store(timeout)
+        return over_store(store, rank, size, prefix=f"lpcoll/job{attempt}")
     # torch's group may be larger, as from spawn. Under srun, it may be there when MPI is not.
     under_srun = evidence is not None and evidence.variable.startswith("SLURM")
     if torch_world and (torch_world[2] > mpi_ranks or (torch_world[2] == mpi_ranks and under_srun)):
-        return _meeting.over_store(*torch_world, prefix="lpcoll/job")
+        return over_store(*torch_world, prefix="lpcoll/job")
     size_is_unknown = evidence is not None and evidence.variable in _RANK_VARIABLES
     if mpi_ranks > 1 or size_is_unknown or "mpi4py.MPI" in sys.modules:
-        return _meet_mpi_world(evidence)
-    return _meeting.ALONE
+        return _for_mpi_world(evidence)
+    return ALONE

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple, Protocol
 from lpcoll._errors import TimeoutError
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """`allgather(mine, timeout)` returns all ranks' bytes, joined in rank order."""
 
     rank: int
     size: int
     allgather: Callable[[bytes, float], bytes]
+
+
+Meeting = Rendezvous
 
 
 class Store(Protocol):
@@ -28,13 +31,13 @@ class Store(Protocol):
 
 _WARNING_SECONDS = 60.0
 
-ALONE = Meeting(0, 1, lambda mine, timeout: mine)
+ALONE = Rendezvous(0, 1, lambda mine, timeout: mine)
 
 # MPI goes on writing into the buffers of an all-gather that nobody waits for any more.
 _abandoned_by_mpi: list[object] = []
 
 # For stores that cannot count, by id and key. Holding the store keeps its id from being reused.
-_meetings_so_far: dict[tuple[int, str], tuple[Store, int]] = {}
+_counts: dict[tuple[int, str], tuple[Store, int]] = {}
 
 
 def until(deadline: float, longest_pause: float) -> Iterator[None]:
@@ -47,8 +50,8 @@ def until(deadline: float, longest_pause: float) -> Iterator[None]:
         yield
 
 
-class _Patience:
-    """The deadline of one meeting, and the one warning before it."""
+class _Deadline:
+    """The deadline of one rendezvous, and the one warning before it."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -68,8 +71,8 @@ class _Patience:
                 )
 
 
-def over_mpi(mpi_comm: Any) -> Meeting:
-    """Meet the ranks of an mpi4py communicator, which is not used afterwards."""
+def over_mpi(mpi_comm: Any) -> Rendezvous:
+    """Return a rendezvous over an mpi4py communicator, which is not used afterwards."""
     if not hasattr(mpi_comm, "Iallgather") or not mpi_comm or mpi_comm.Is_inter():
         raise TypeError(
             "mpi_comm must be an mpi4py intracommunicator, such as MPI.COMM_WORLD, "
@@ -85,17 +88,17 @@ def over_mpi(mpi_comm: Any) -> Meeting:
         everyone = bytearray(size * len(mine))
         request = mpi_comm.Iallgather(mine, everyone)
         _abandoned_by_mpi.append(in_use := (request, mine, everyone))
-        for _ in _Patience(timeout).attempts(f"all {size} ranks", longest_pause=0.002):
+        for _ in _Deadline(timeout).attempts(f"all {size} ranks", longest_pause=0.002):
             if request.Test():
                 _abandoned_by_mpi.remove(in_use)
                 return bytes(everyone)
         raise TimeoutError(f"not all {size} ranks created the communicator within {timeout:g} s")
 
-    return Meeting(rank, size, allgather)
+    return Rendezvous(rank, size, allgather)
 
 
-def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Meeting:
-    """Meet through a store. Each rank counts its meetings there, so a store serves many."""
+def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Rendezvous:
+    """Return a rendezvous through a store. Each rank numbers them there, so a store serves many."""
     if not (hasattr(store, "set") and hasattr(store, "get")):
         raise TypeError(
             "store must have set(key, value) and get(key), as torch.distributed's stores do; "
@@ -103,29 +106,29 @@ def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Me
         )
 
     def allgather(mine: bytes, timeout: float) -> bytes:
-        patience = _Patience(timeout)
-        number = _count_meeting(store, f"{prefix}/meetings/{rank}")
+        deadline = _Deadline(timeout)
+        number = _next_number(store, f"{prefix}/meetings/{rank}")
         store.set(f"{prefix}/{number}/{rank}", mine)
-        cards = []
+        infos = []
         for peer in range(size):
-            attempts = patience.attempts(f"rank {peer}", longest_pause=0.05)
-            card = _await_key(store, f"{prefix}/{number}/{peer}", attempts)
-            if card is None:
+            attempts = deadline.attempts(f"rank {peer}", longest_pause=0.05)
+            info = _await_key(store, f"{prefix}/{number}/{peer}", attempts)
+            if info is None:
                 raise TimeoutError(
                     f"rank {peer} of {size} did not create the communicator within {timeout:g} s",
                     peer,
                 )
-            cards.append(card)
-        return b"".join(cards)
+            infos.append(info)
+        return b"".join(infos)
 
-    return Meeting(rank, size, allgather)
+    return Rendezvous(rank, size, allgather)
 
 
-def _count_meeting(store: Store, key: str) -> int:
+def _next_number(store: Store, key: str) -> int:
     if hasattr(store, "add"):
         return int(store.add(key, 1))
-    _, count = _meetings_so_far.get((id(store), key), (store, 0))
-    _meetings_so_far[id(store), key] = store, count + 1
+    _, count = _counts.get((id(store), key), (store, 0))
+    _counts[id(store), key] = store, count + 1
     return count + 1
 
 

@@ -2,92 +2,22 @@
 #include "api/comm.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-#include "base/environment.h"
-#include "base/log.h"
+#include "api/options.h"
 
 #define STRING(number) #number
 #define VERSION(major, minor, patch) STRING(major) "." STRING(minor) "." STRING(patch)
-
-static const double default_timeout = 1800;
 
 const char *lpcoll_version(void)
 {
     return VERSION(LPCOLL_VERSION_MAJOR, LPCOLL_VERSION_MINOR, LPCOLL_VERSION_PATCH);
 }
 
-static lpcoll_result read_link(lpcoll_options *options)
-{
-    struct lp_network unused;
-    if (options->link)
-        return lp_network_parse(options->link, &unused);
-    options->link = lp_option_or_environment(NULL, "LPCOLL_LINK");
-    if (lp_network_parse(options->link, &unused) != LPCOLL_SUCCESS)
-        return lp_fail_argument("LPCOLL_LINK: %s", lpcoll_last_error());
-    return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result read_threads(lpcoll_options *options)
-{
-    if (options->threads < 0)
-        return lp_fail_argument("threads is %d; give 1 or more", options->threads);
-    const char *text =
-        options->threads == 0 ? lp_option_or_environment(NULL, "LPCOLL_THREADS") : NULL;
-    if (text) {
-        char *end = NULL;
-        long threads = strtol(text, &end, 10);
-        if (*end || threads < 1)
-            return lp_fail_argument("LPCOLL_THREADS is \"%.40s\"; give 1 or more", text);
-        options->threads = (int)LP_MIN(threads, LP_MOST_THREADS);
-    }
-    return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result read_options(const lpcoll_options *given, lpcoll_options *options)
-{
-    if (given && given->size < sizeof *options)
-        return lp_fail_argument("options.size is not set; start from LPCOLL_OPTIONS_INIT");
-    *options = given ? *given : (lpcoll_options)LPCOLL_OPTIONS_INIT;
-    if (!(options->timeout >= 0))
-        return lp_fail_argument("the timeout is %g; give a positive number of seconds",
-                                options->timeout);
-    options->timeout = options->timeout > 0 ? options->timeout : default_timeout;
-    options->transport = options->transport ? options->transport : "auto";
-    options->codec = options->codec ? options->codec : "exact";
-    options->algorithm = options->algorithm ? options->algorithm : "auto";
-    lp_log_read_environment(options);
-    LP_TRY(read_link(options));
-    LP_TRY(read_threads(options));
-    return lp_transport_check_name(options->transport);
-}
-
-/* Later communicators are made with the same options, when the caller's strings are gone. */
-static lpcoll_result copy_strings(lpcoll_options *options, char **storage)
-{
-    const char **fields[] = {
-        &options->transport, &options->codec, &options->algorithm, &options->network_interface,
-        &options->advertise, &options->ports, &options->link};
-    size_t bytes = 0;
-    for (size_t i = 0; i < LP_LENGTH(fields); i++)
-        bytes += *fields[i] ? strlen(*fields[i]) + 1 : 0;
-    char *next = *storage = lp_allocate(bytes, 1);
-    for (size_t i = 0; next && i < LP_LENGTH(fields); i++) {
-        if (*fields[i]) {
-            size_t length = strlen(*fields[i]) + 1;
-            *fields[i] = memcpy(next, *fields[i], length);
-            next += length;
-        }
-    }
-    return next ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
-}
-
 static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_allgather_fn allgather,
                                void *context, const lpcoll_options *given)
 {
     lpcoll_options *options = &comm->engine.options;
-    LP_TRY(read_options(given, options));
-    LP_TRY(copy_strings(options, &comm->strings));
+    LP_TRY(lp_options_resolve(given, options, &comm->strings));
     LP_TRY(lp_codec_parse(options->codec, &comm->codec));
     comm->context = (struct lp_context){rank, &comm->engine.topology, &comm->engine.model,
                                         .codec = &comm->codec};
@@ -114,7 +44,7 @@ lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgath
     lpcoll_comm *made = lp_allocate(1, sizeof *made);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
-    lp_queue_init(&made->queue, &made->engine);
+    lp_queue_init(&made->queue, &made->engine, &made->p2p);
     if (open_comm(made, rank, size, allgather, allgather_context, options) != LPCOLL_SUCCESS) {
         struct lp_error error = *lp_error_last();
         lpcoll_comm_destroy(made);

@@ -3,7 +3,6 @@
 #define LP_API_COMM_H
 
 #include "api/queue.h"
-#include "p2p/progress.h"
 
 /* What a communicator that a shrink made knows of the one before. */
 struct lp_lineage {

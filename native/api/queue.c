@@ -6,10 +6,11 @@
 #include "base/fd.h"
 #include "base/thread.h"
 
-void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine)
+void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine, struct lp_p2p *p2p)
 {
     *queue = (struct lp_queue){
         .engine = engine,
+        .p2p = p2p,
         .fork_generation = lp_fork_generation(),
         .latest = {.size = sizeof(lpcoll_stats), .algorithm = "none", .transport = "none"},
     };
@@ -61,11 +62,17 @@ static void publish_failures(struct lp_queue *queue)
     }
 }
 
-/* A failure ends all other calls too, and is told only when they have. So whoever sees an error
- * has all their memory back. */
+/* Where every call finishes. A failure, which is this thread's latest error, ends all other calls
+ * too, and is told only when they have. So whoever sees an error has all their memory back. */
 static void finish(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result)
 {
+    if (request->is_p2p)
+        queue->p2p_count--;
+    else
+        queue->running = false;
     if (result == LPCOLL_SUCCESS) {
+        if (!request->is_p2p)
+            queue->latest = request->stats;
         atomic_store_explicit(&request->result, result, memory_order_release);
     } else {
         request->error = *lp_error_last();
@@ -102,13 +109,6 @@ static lpcoll_result check_usable(const struct lp_queue *queue)
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result admit(struct lp_queue *queue, lpcoll_request *request)
-{
-    request->queue = queue;
-    atomic_init(&request->result, LPCOLL_PENDING);
-    return check_usable(queue);
-}
-
 static void run(struct lp_queue *queue, lpcoll_request *request, bool on_callers_thread)
 {
     queue->running = true;
@@ -117,10 +117,6 @@ static void run(struct lp_queue *queue, lpcoll_request *request, bool on_callers
     lpcoll_result result =
         lp_engine_run(queue->engine, &request->call, on_callers_thread, &request->stats);
     pthread_mutex_lock(&queue->lock);
-
-    if (result == LPCOLL_SUCCESS)
-        queue->latest = request->stats;
-    queue->running = false;
     finish(queue, request, result);
     if (!TAILQ_EMPTY(&queue->waiting))
         pthread_cond_signal(&queue->work);
@@ -154,6 +150,20 @@ static lpcoll_result enqueue(struct lp_queue *queue, lpcoll_request *request)
     return LPCOLL_SUCCESS;
 }
 
+static lpcoll_result start(struct lp_queue *queue, lpcoll_request *request, bool blocking)
+{
+    LP_TRY(check_usable(queue));
+    request->queue = queue;
+    atomic_init(&request->result, LPCOLL_PENDING);
+    if (request->is_p2p)
+        queue->p2p_count++;
+    else if (blocking && is_idle(queue))
+        run(queue, request, true);
+    else
+        return enqueue(queue, request);
+    return LPCOLL_SUCCESS;
+}
+
 /* ---- Submitting and waiting ---- */
 
 lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking)
@@ -161,25 +171,12 @@ lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, b
     if (lp_queue_is_inherited(queue))
         return refuse_child();
     pthread_mutex_lock(&queue->lock);
-    bool runs_here = blocking && is_idle(queue);
-    lpcoll_result result = admit(queue, request);
-    if (result == LPCOLL_SUCCESS && runs_here)
-        run(queue, request, true);
-    else if (result == LPCOLL_SUCCESS)
-        result = enqueue(queue, request);
+    lpcoll_result result = start(queue, request, blocking);
     pthread_mutex_unlock(&queue->lock);
-    return blocking && result == LPCOLL_SUCCESS ? lp_queue_wait(request) : result;
-}
-
-lpcoll_result lp_queue_admit_p2p(struct lp_queue *queue, lpcoll_request *request)
-{
-    if (lp_queue_is_inherited(queue))
-        return refuse_child();
-    pthread_mutex_lock(&queue->lock);
-    lpcoll_result result = admit(queue, request);
-    queue->p2p_count += result == LPCOLL_SUCCESS;
-    pthread_mutex_unlock(&queue->lock);
-    return result;
+    LP_TRY(result);
+    if (request->is_p2p) /* outside the lock, which the p2p thread takes to finish a request */
+        lp_p2p_post(queue->p2p, &request->p2p);
+    return blocking ? lp_queue_wait(request) : LPCOLL_SUCCESS;
 }
 
 void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_result result)
@@ -193,7 +190,6 @@ void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_resul
         .bytes_sent = p2p->sends ? p2p->moved : 0,
     };
     pthread_mutex_lock(&queue->lock);
-    queue->p2p_count--;
     finish(queue, request, result);
     pthread_mutex_unlock(&queue->lock);
 }
@@ -205,32 +201,39 @@ static void abort_for(struct lp_queue *queue, const char *why)
     pthread_mutex_unlock(&queue->lock);
 }
 
-/* True once the request has finished; false if the time for an interrupt check comes first. */
-static bool await(struct lp_queue *queue, const lpcoll_request *request)
+/* LPCOLL_PENDING if the time for an interrupt check comes before the request's end. */
+static lpcoll_result await(struct lp_queue *queue, const lpcoll_request *request)
 {
     double until = lp_now() + LP_INTERRUPT_SECONDS;
     struct timespec deadline = {(time_t)until, (long)(1e9 * (until - (double)(time_t)until))};
-    pthread_mutex_lock(&queue->lock);
-    if (is_inside_call(queue)) /* which cannot end before this wait does */
+    if (is_inside_call(queue)) { /* which cannot end before this wait does */
         publish_failures(queue);
-    while (request->result == LPCOLL_PENDING &&
-           pthread_cond_timedwait(&queue->finished, &queue->lock, &deadline) == 0) {
+        if (request->result == LPCOLL_PENDING && !request->is_p2p)
+            return lp_fail_argument("a call cannot be awaited inside an earlier one, as from a "
+                                    "signal handler; set a flag there and wait afterwards");
     }
-    pthread_mutex_unlock(&queue->lock);
-    return request->result != LPCOLL_PENDING;
+    while (request->result == LPCOLL_PENDING) {
+        if (pthread_cond_timedwait(&queue->finished, &queue->lock, &deadline) != 0)
+            return LPCOLL_PENDING;
+    }
+    return LPCOLL_SUCCESS;
 }
 
 lpcoll_result lp_queue_wait(lpcoll_request *request)
 {
-    if (request->result == LPCOLL_PENDING) {
+    while (request->result == LPCOLL_PENDING) {
         struct lp_queue *queue = request->queue;
         if (lp_queue_is_inherited(queue))
             return refuse_child();
+        pthread_mutex_lock(&queue->lock);
+        lpcoll_result waited = await(queue, request);
+        pthread_mutex_unlock(&queue->lock);
+        if (waited == LPCOLL_ERROR_ARGUMENT)
+            return waited;
         const lpcoll_options *options = &queue->engine->options;
-        while (!await(queue, request)) {
-            if (options->interrupted && options->interrupted(options->context))
-                abort_for(queue, "the call was interrupted");
-        }
+        if (waited == LPCOLL_PENDING && options->interrupted &&
+            options->interrupted(options->context))
+            abort_for(queue, "the call was interrupted");
     }
     return request->result == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&request->error);
 }

@@ -1,7 +1,8 @@
-/* Runs a communicator's calls one at a time, in the order they were submitted.
+/* Runs a communicator's collectives one at a time, in the order they were submitted.
  *
  * A blocking call that finds the queue idle runs on its caller's thread. All others run on a
- * worker thread, which starts when it is first needed. */
+ * worker thread, which starts when it is first needed. Sends and receives run beside them, on the
+ * p2p thread, but they too start, finish and are aborted here. */
 #ifndef LP_API_QUEUE_H
 #define LP_API_QUEUE_H
 
@@ -10,11 +11,12 @@
 #include <sys/queue.h>
 
 #include "engine/engine.h"
-#include "p2p/request.h"
+#include "p2p/progress.h"
 
 struct lpcoll_request {
     TAILQ_ENTRY(lpcoll_request) link;
     struct lp_queue *queue; /* not to be touched once the call has finished: it may be gone */
+    bool is_p2p;
     union {
         struct lp_call call;
         struct lp_p2p_request p2p;
@@ -28,6 +30,7 @@ TAILQ_HEAD(lp_requests, lpcoll_request);
 
 struct lp_queue {
     struct lp_engine *engine;
+    struct lp_p2p *p2p;
     unsigned fork_generation;
 
     pthread_mutex_t lock;
@@ -46,18 +49,17 @@ struct lp_queue {
     lpcoll_stats latest;
 };
 
-void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine);
+void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine, struct lp_p2p *p2p);
 
 /* In the child of a fork, the threads and sockets are gone, and the lock may be held for ever. */
 bool lp_queue_is_inherited(const struct lp_queue *queue);
 
-/* The request's call is initialized. Unless this fails, the request must outlive the call. */
+/* Where every call starts. The request's `call` or `p2p` is initialized. Unless this fails, the
+ * request must outlive the call. */
 lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking);
 lpcoll_result lp_queue_wait(lpcoll_request *request);
 
-/* Sends and receives run elsewhere, but are awaited and aborted here. If the result is a failure,
- * it is the calling thread's latest error. */
-lpcoll_result lp_queue_admit_p2p(struct lp_queue *queue, lpcoll_request *request);
+/* The p2p thread's listener, with the queue for its context. */
 void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_result result);
 
 lpcoll_stats lp_queue_latest(struct lp_queue *queue);

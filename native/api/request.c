@@ -1,6 +1,7 @@
 /* The public functions on requests and statistics. */
 #include <stdlib.h>
 
+#include "api/abi.h"
 #include "api/comm.h"
 
 lpcoll_result lpcoll_request_wait(lpcoll_request *request)
@@ -18,26 +19,19 @@ void lpcoll_request_free(lpcoll_request *request)
 {
     if (request && request->result == LPCOLL_PENDING)
         lp_queue_wait(request);
-    free(request);
-}
-
-static lpcoll_result write_stats(lpcoll_stats *stats, lpcoll_stats value)
-{
-    if (!stats || stats->size < sizeof value)
-        return lp_fail_argument("stats.size is not set; start from LPCOLL_STATS_INIT");
-    *stats = value;
-    return LPCOLL_SUCCESS;
+    if (request && request->result != LPCOLL_PENDING) /* the wait may have been refused */
+        free(request);
 }
 
 lpcoll_result lpcoll_comm_stats(lpcoll_comm *comm, lpcoll_stats *stats)
 {
     if (!comm)
         return lp_fail_argument("comm is NULL");
-    return write_stats(stats, lp_queue_latest(&comm->queue));
+    return lp_abi_write_stats(stats, lp_queue_latest(&comm->queue));
 }
 
 lpcoll_result lpcoll_request_stats(lpcoll_request *request, lpcoll_stats *stats)
 {
     LP_TRY(lpcoll_request_test(request));
-    return write_stats(stats, request->stats);
+    return lp_abi_write_stats(stats, request->stats);
 }

@@ -1,5 +1,5 @@
-/* Shrinking a communicator. The survivors find each other through its listeners, and then meet over
- * the connections that their election leaves. */
+/* Shrinking a communicator. The survivors find each other through its listeners, and then hold the
+ * rendezvous over the connections that their election leaves. */
 #include <stdlib.h>
 
 #include "api/comm.h"
@@ -8,15 +8,15 @@
 
 struct shrink {
     struct lp_election election;
-    struct lp_error meeting; /* how that went */
+    struct lp_error rendezvous; /* how that went */
 };
 
-static int meet(void *context, const void *mine, void *all, size_t bytes)
+static int allgather_survivors(void *context, const void *mine, void *all, size_t bytes)
 {
     struct shrink *shrink = context;
     if (lp_election_allgather(&shrink->election, mine, all, bytes) == LPCOLL_SUCCESS)
         return 0;
-    shrink->meeting = *lp_error_last();
+    shrink->rendezvous = *lp_error_last();
     return 1;
 }
 
@@ -38,14 +38,15 @@ static lpcoll_result create_smaller(struct shrink *shrink, lpcoll_comm **smaller
     lp_log(election->options, LPCOLL_LOG_INFO, "rank %d of %d becomes rank %d of %d",
            election->rank, election->size, rank, size);
 
-    lpcoll_result result = lpcoll_comm_create(rank, size, meet, shrink, election->options, smaller);
+    lpcoll_result result =
+        lpcoll_comm_create(rank, size, allgather_survivors, shrink, election->options, smaller);
     if (result == LPCOLL_SUCCESS) {
         (*smaller)->lineage = lineage;
         return result;
     }
     free(lineage.lost_ranks);
-    if (shrink->meeting.code != LPCOLL_SUCCESS)
-        return lp_error_raise(&shrink->meeting);
+    if (shrink->rendezvous.code != LPCOLL_SUCCESS)
+        return lp_error_raise(&shrink->rendezvous);
 
     /* The caller knows the ranks only by their old numbers. */
     int blamed = lpcoll_last_error_rank();
@@ -70,7 +71,7 @@ lpcoll_result lpcoll_comm_shrink(lpcoll_comm *comm, double timeout, lpcoll_comm 
     struct lp_engine *engine = &comm->engine;
     struct shrink shrink = {
         .election = {&engine->options, &comm->queue.cancelled, engine->rank, engine->topology.size,
-                     .patience = timeout > 0 ? timeout : engine->options.timeout}};
+                     .timeout = timeout > 0 ? timeout : engine->options.timeout}};
     lpcoll_result result = lp_election_hold(&shrink.election, engine->monitor, engine->calls);
 
     /* The new communicator may need the old one's port, descriptors and locked memory. */

@@ -1,21 +1,21 @@
-/* Splitting a communicator. The parts meet through the whole, in one all-gather that serves all of
- * them, so every rank of the whole takes part in it, even one that joins no part. */
+/* Splitting a communicator. The rendezvous of all the parts is one all-gather over the
+ * whole, so every rank of the whole takes part in it, even one that joins no part. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "api/comm.h"
 
-struct wish {
+struct member {
     int64_t color, key, rank;
 };
 
 struct split {
     lpcoll_comm *whole;
-    struct wish *members; /* of this rank's part, in its order */
+    struct member *members; /* of this rank's part, in its order */
     int member_count;
     union lp_peer_info *info; /* by rank in the whole */
-    bool has_met;
-    struct lp_error meeting; /* how that went */
+    bool had_rendezvous;
+    struct lp_error rendezvous; /* how that went */
 };
 
 /* As a sum of arrays that are zero elsewhere, since an all-gather would connect every pair. */
@@ -29,19 +29,19 @@ static lpcoll_result allgather_bytes(lpcoll_comm *comm, const void *mine, void *
 
 static int by_key_and_rank(const void *a, const void *b)
 {
-    const struct wish *left = a;
-    const struct wish *right = b;
+    const struct member *left = a;
+    const struct member *right = b;
     if (left->key != right->key)
         return left->key < right->key ? -1 : 1;
     return (int)(left->rank - right->rank);
 }
 
-static int meet(void *context, const void *mine, void *all, size_t bytes)
+static int allgather_part(void *context, const void *mine, void *all, size_t bytes)
 {
     struct split *split = context;
-    split->has_met = true;
+    split->had_rendezvous = true;
     if (allgather_bytes(split->whole, mine, split->info, bytes) != LPCOLL_SUCCESS) {
-        split->meeting = *lp_error_last();
+        split->rendezvous = *lp_error_last();
         return 1;
     }
     for (int i = 0; all && i < split->member_count; i++)
@@ -62,7 +62,7 @@ static struct lp_error in_ranks_of_the_whole(const struct split *split)
     return *lp_error_last();
 }
 
-static lpcoll_result create_part(struct split *split, struct wish mine, lpcoll_comm **part)
+static lpcoll_result create_part(struct split *split, struct member mine, lpcoll_comm **part)
 {
     LP_TRY(allgather_bytes(split->whole, &mine, split->members, sizeof mine));
     for (int i = 0; i < lpcoll_comm_size(split->whole); i++) {
@@ -75,16 +75,17 @@ static lpcoll_result create_part(struct split *split, struct wish mine, lpcoll_c
         rank++;
 
     struct lp_error creation = {LPCOLL_SUCCESS, LP_NO_RANK, ""};
-    if (mine.color >= 0 && lpcoll_comm_create(rank, split->member_count, meet, split,
+    if (mine.color >= 0 && lpcoll_comm_create(rank, split->member_count, allgather_part, split,
                                               &split->whole->engine.options, part))
         creation = in_ranks_of_the_whole(split);
-    if (!split->has_met)
-        meet(split, &(union lp_peer_info){.bytes = {0}}, NULL, sizeof(union lp_peer_info));
-    if (split->meeting.code == LPCOLL_SUCCESS)
+    if (!split->had_rendezvous)
+        allgather_part(split, &(union lp_peer_info){.bytes = {0}}, NULL,
+                       sizeof(union lp_peer_info));
+    if (split->rendezvous.code == LPCOLL_SUCCESS)
         return creation.code ? lp_error_raise(&creation) : LPCOLL_SUCCESS;
     lpcoll_comm_destroy(*part);
     *part = NULL;
-    return lp_error_raise(&split->meeting);
+    return lp_error_raise(&split->rendezvous);
 }
 
 lpcoll_result lpcoll_comm_split(lpcoll_comm *comm, int64_t color, int64_t key, lpcoll_comm **part)
@@ -96,7 +97,7 @@ lpcoll_result lpcoll_comm_split(lpcoll_comm *comm, int64_t color, int64_t key, l
     struct split split = {.whole = comm,
                           .members = lp_allocate(size, sizeof *split.members),
                           .info = lp_allocate(size, sizeof *split.info)};
-    struct wish mine = {color, key, lpcoll_comm_rank(comm)};
+    struct member mine = {color, key, lpcoll_comm_rank(comm)};
     lpcoll_result result =
         split.members && split.info ? create_part(&split, mine, part) : LPCOLL_ERROR_SYSTEM;
     free(split.members);

@@ -7,13 +7,14 @@ from _lpcoll import ffi, lib
 from numpy.typing import NDArray
 
 from lpcoll._arrays.cuda.array import DeviceArray
-from lpcoll._handle import check
+from lpcoll._callbacks import new_options
+from lpcoll._errors import check
 
 _LARGEST_ITEM = 16
 _TIMEOUT = 1800.0  # as a communicator's
 
 
-class Visit:
+class DeviceOp:
     """Collects a call's needs on one GPU, and keeps their memory alive. Nothing runs, or waits,
     until the call does."""
 
@@ -58,7 +59,7 @@ class Visit:
         self._add(self._after, lib.LP_CUDA_DOWNLOAD, dense, other=ffi.from_buffer(target))
 
     def seal(self) -> Any:
-        """Mark how far the streams have to come, and return the core's visit."""
+        """Mark how far the streams have to come, and return the core's `lp_device_op`."""
         streams, moves = list(self._streams), self._before + self._after
         made = ffi.new("struct lp_device_op **")
         check(
@@ -66,9 +67,9 @@ class Visit:
                 self.device, streams, len(streams), moves, len(self._before), len(moves), made
             )
         )
-        visit = ffi.gc(made[0], lib.lp_device_op_free)
-        self._alive.append(visit)
-        return visit
+        device_op = ffi.gc(made[0], lib.lp_device_op_free)
+        self._alive.append(device_op)
+        return device_op
 
     def run(self) -> None:
         """Make the copies now, with no call between them."""
@@ -93,8 +94,7 @@ class Visit:
 
 def lone_options() -> Any:
     """Return the core's options for work on a GPU outside any communicator."""
-    options = {"timeout": _TIMEOUT, "interrupted": lib.on_interrupted, "log": lib.on_log}
-    return ffi.new("lpcoll_options *", options)
+    return new_options(timeout=_TIMEOUT)
 
 
 def _simplest_axes(array: DeviceArray, other_address: int) -> tuple[int, list[tuple[int, int]]]:

@@ -7,7 +7,7 @@ from _lpcoll import ffi, lib
 from numpy.typing import NDArray
 
 from lpcoll._arrays.cuda.array import DeviceArray, empty
-from lpcoll._arrays.cuda.device_op import Visit
+from lpcoll._arrays.cuda.device_op import DeviceOp
 from lpcoll._arrays.dtypes import storage_dtype
 from lpcoll._errors import check
 
@@ -32,9 +32,9 @@ def download(source: DeviceArray) -> NDArray[Any]:
     """Return a copy on the host, in which bfloat16 is uint16."""
     values = np.empty(source.shape, storage_dtype(source.dtype))
     if values.size:
-        visit = Visit(source.device)
-        visit.download(values, source if source.is_dense else visit.gather(source))
-        visit.run()
+        device_op = DeviceOp(source.device)
+        device_op.download(values, source if source.is_dense else device_op.gather(source))
+        device_op.run()
     return values
 
 
@@ -43,9 +43,9 @@ def upload(target: DeviceArray, source: NDArray[Any]) -> None:
     if (source.size, source.itemsize) != (target.size, target.itemsize):
         raise ValueError(f"{source.size} {source.dtype} do not fill {target}")
     if source.size:
-        visit = Visit(target.device)
+        device_op = DeviceOp(target.device)
         dense = target if target.is_dense else target.empty_like()
-        visit.upload(dense, np.ascontiguousarray(source).view(storage_dtype(target.dtype)))
+        device_op.upload(dense, np.ascontiguousarray(source).view(storage_dtype(target.dtype)))
         if dense is not target:
-            visit.scatter(target, dense)
-        visit.run()
+            device_op.scatter(target, dense)
+        device_op.run()

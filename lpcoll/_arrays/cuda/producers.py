@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll._arrays import dlpack as _dlpack
+from lpcoll._arrays import dlpack
 from lpcoll._arrays.cuda.array import DeviceArray, dense_strides
 from lpcoll._arrays.dtypes import dtype_code, storage_dtype
 from lpcoll._errors import check
@@ -53,7 +53,7 @@ def from_torch(x: Any) -> DeviceArray:
         raise TypeError("the tensor is on an AMD GPU, and lpcoll needs CUDA; pass tensor.cpu()")
     device = x.device.index
     array = _from_tensor(
-        _dlpack.read_torch(x), device, torch.cuda.current_stream(device).cuda_stream
+        dlpack.read_torch(x), device, torch.cuda.current_stream(device).cuda_stream
     )
     return replace(array, new_like=lambda: from_torch(x.new_empty(x.shape)))
 
@@ -104,11 +104,11 @@ def _from_interface(x: Any, interface: Any) -> DeviceArray:
 
 def _from_dlpack(x: Any) -> DeviceArray:
     # The producer makes the stream that is named wait for the array. lpcoll's own must never.
-    tensor = _dlpack.export(x, stream=_LEGACY_DEFAULT_STREAM)
+    tensor = dlpack.export(x, stream=_LEGACY_DEFAULT_STREAM)
     return _from_tensor(tensor, x.__dlpack_device__()[1], _LEGACY_DEFAULT_STREAM)
 
 
-def _from_tensor(tensor: _dlpack.Tensor, device: int, stream: int) -> DeviceArray:
+def _from_tensor(tensor: dlpack.Tensor, device: int, stream: int) -> DeviceArray:
     dtype = dtype_code(tensor.dtype_name)
     itemsize = storage_dtype(dtype).itemsize
     if tensor.strides is None:

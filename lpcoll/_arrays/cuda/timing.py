@@ -3,17 +3,15 @@
 import numpy as np
 from _lpcoll import ffi, lib
 
+from lpcoll._arguments import c_string
 from lpcoll._arrays.cuda.device_op import lone_options
 from lpcoll._arrays.cuda.memory import empty, upload
-from lpcoll._codec import Codec, codec_text
-from lpcoll._handle import check
+from lpcoll._errors import check
 
 _TRIALS = ("copy", "encode", "decode_sum", "decode")
 
 
-def time_kernels(
-    codec: str | Codec, count: int, device: int = 0, repeats: int = 20
-) -> dict[str, float]:
+def time_kernels(codec: str, count: int, device: int = 0, repeats: int = 20) -> dict[str, float]:
     """Return the mean seconds of a copy within the GPU, and of each kernel, on Gaussian float32."""
     values, spare = (empty([count], lib.LPCOLL_FLOAT32, device) for _ in range(2))
     upload(values, np.random.default_rng(0).standard_normal(count, np.float32))
@@ -21,7 +19,7 @@ def time_kernels(
     arrays = values.pointer(), spare.pointer(), count
     check(
         lib.lp_cuda_time_kernels(
-            device, lone_options(), codec_text(codec), *arrays, repeats, seconds
+            device, lone_options(), c_string("codec", codec), *arrays, repeats, seconds
         )
     )
     return dict(zip(_TRIALS, seconds, strict=True))

@@ -1,0 +1,32 @@
+"""Arrays that must not be written, though the protocol that describes them may not say so.
+
+DLPack before 1.0 has no flag for it, and is all that some libraries offer for bfloat16.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+_IMMUTABLE_TYPES = (("jax", "Array"), ("tensorflow", "Tensor"))
+_INTERFACES = ("__array_interface__", "__cuda_array_interface__")
+_DLPACK_CPU = 1
+
+
+def is_immutable(x: Any) -> bool:
+    """Tell whether `x` is read-only by its type, or by any other protocol that it has."""
+    if not hasattr(x, "__dlpack__"):
+        return False
+    for module, name in _IMMUTABLE_TYPES:
+        if isinstance(x, getattr(sys.modules.get(module), name, ())):
+            return True
+    for name in _INTERFACES:
+        data = getattr(x, name, {}).get("data")
+        if isinstance(data, tuple):
+            return bool(data[1])
+    if hasattr(x, "__array__") and x.__dlpack_device__()[0] == _DLPACK_CPU:
+        try:
+            return not np.asarray(x).flags.writeable
+        except (TypeError, ValueError, RuntimeError):  # as for a dtype that NumPy lacks
+            return False
+    return False

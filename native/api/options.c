@@ -1,0 +1,78 @@
+#include "api/options.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/abi.h"
+#include "base/environment.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/network.h"
+#include "base/util.h"
+#include "transport/table.h"
+
+static const double default_timeout = 1800;
+
+static lpcoll_result read_link(lpcoll_options *options)
+{
+    struct lp_network unused;
+    if (options->link)
+        return lp_network_parse(options->link, &unused);
+    options->link = lp_option_or_environment(NULL, "LPCOLL_LINK");
+    if (lp_network_parse(options->link, &unused) != LPCOLL_SUCCESS)
+        return lp_fail_argument("LPCOLL_LINK: %s", lpcoll_last_error());
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result read_threads(lpcoll_options *options)
+{
+    if (options->threads < 0)
+        return lp_fail_argument("threads is %d; give 1 or more", options->threads);
+    const char *text =
+        options->threads == 0 ? lp_option_or_environment(NULL, "LPCOLL_THREADS") : NULL;
+    if (text) {
+        long threads = lp_parse_number(text, LONG_MAX);
+        if (threads < 1)
+            return lp_fail_argument("LPCOLL_THREADS is \"%.40s\"; give 1 or more", text);
+        options->threads = (int)LP_MIN(threads, INT_MAX);
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result copy_strings(lpcoll_options *options, char **storage)
+{
+    const char **fields[] = {
+        &options->transport, &options->codec, &options->algorithm, &options->network_interface,
+        &options->advertise, &options->ports, &options->link};
+    size_t bytes = 0;
+    for (size_t i = 0; i < LP_LENGTH(fields); i++)
+        bytes += *fields[i] ? strlen(*fields[i]) + 1 : 0;
+    char *next = *storage = lp_allocate(bytes, 1);
+    for (size_t i = 0; next && i < LP_LENGTH(fields); i++) {
+        if (*fields[i]) {
+            size_t length = strlen(*fields[i]) + 1;
+            *fields[i] = memcpy(next, *fields[i], length);
+            next += length;
+        }
+    }
+    return next ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
+}
+
+lpcoll_result lp_options_resolve(const lpcoll_options *given, lpcoll_options *options,
+                                 char **storage)
+{
+    LP_TRY(lp_abi_read_options(given, options));
+    if (!(options->timeout >= 0))
+        return lp_fail_argument("the timeout is %g; give a positive number of seconds",
+                                options->timeout);
+    options->timeout = options->timeout > 0 ? options->timeout : default_timeout;
+    options->transport = options->transport ? options->transport : "auto";
+    options->codec = options->codec ? options->codec : "exact";
+    options->algorithm = options->algorithm ? options->algorithm : "auto";
+    lp_log_read_environment(options);
+    LP_TRY(read_link(options));
+    LP_TRY(read_threads(options));
+    LP_TRY(lp_transport_check_name(options->transport));
+    return copy_strings(options, storage);
+}
