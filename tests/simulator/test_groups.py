@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from hard_inputs import alike_on_all_ranks, cancelling, heavy_tails
 from oracle import CODECS, gaussians, norm, relative_error, whole_numbers
-from test_tolerance import alike_on_all_ranks, cancelling, heavy_tails
 
 import lpcoll
 

@@ -1,39 +1,23 @@
 """`adaptive:tol` keeps its bound through whole all-reduces."""
 
+from fractions import Fraction
+
+import ml_dtypes
 import numpy as np
 import pytest
+from hard_inputs import (
+    alike_on_all_ranks,
+    cancelling,
+    heavy_tails,
+    mixed_across_ranks,
+    mixed_within_blocks,
+    sparse,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import ALGORITHMS, TILE, gaussians, norm
 
 import lpcoll
-
-
-def heavy_tails(rng, shape):
-    return rng.standard_cauchy(shape) ** 3
-
-
-def cancelling(rng, shape):
-    signs = np.resize([1, -1], shape[0])[:, None]
-    return signs * rng.standard_normal(shape[1]) + 1e-5 * rng.standard_normal(shape)
-
-
-def mixed_within_blocks(rng, shape):
-    return rng.standard_normal(shape) * 10 ** rng.uniform(-12, 0, shape)
-
-
-def mixed_across_ranks(rng, shape):
-    return rng.standard_normal(shape) * 10 ** rng.uniform(-12, 0, (shape[0], 1))
-
-
-def alike_on_all_ranks(rng, shape):
-    """The worst case: every rank makes the same errors, and they add up."""
-    return np.broadcast_to(rng.uniform(-1, 1, shape[1]), shape)
-
-
-def sparse(rng, shape):
-    return rng.standard_normal(shape) * (rng.random(shape) < 0.02)
-
 
 KINDS = [
     heavy_tails,
@@ -79,6 +63,44 @@ def test_a_tight_bound_on_float64_still_saves_bytes(algorithm):
     result, stats = lpcoll.simulate(inputs, "adaptive:tol=1e-10", algorithm, 4, stats=True)
     assert norm(result - inputs.sum(axis=0)) <= 1e-10 * sum(norm(x) for x in inputs)
     assert stats.bits_per_value < 40
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("op", ["sum", "avg"])
+@pytest.mark.parametrize(
+    ("dtype", "sum_roundoff", "output_roundoff"),
+    [
+        (np.float64, 2**-53, 0),
+        (np.float32, 2**-24, 0),
+        (np.float16, 2**-24, 2**-11),
+        (ml_dtypes.bfloat16, 2**-24, 2**-8),
+    ],
+)
+def test_the_types_own_rounding_is_the_floor(dtype, sum_roundoff, output_roundoff, op, algorithm):
+    size, tolerance = 5, 1e-20
+    inputs = np.random.default_rng(0).uniform(1, 2, (size, 300)).astype(dtype)
+    result = lpcoll.simulate(inputs, f"adaptive:tol={tolerance}", algorithm, 2, op=op)
+
+    divisor = size if op == "avg" else 1
+    wide = inputs.astype(np.float64)
+    exact = [sum(map(Fraction, column)) / divisor for column in wide.T]
+    error = norm(
+        np.array([float(Fraction(float(a)) - b) for a, b in zip(result, exact, strict=True)])
+    )
+    norms = sum(norm(x) for x in wide) / divisor
+    floor = size * sum_roundoff * norms + output_roundoff * norm(result.astype(np.float64))
+    assert tolerance * norms < floor / 20 < error <= floor
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+def test_quantizing_has_no_floor(dtype):
+    x = np.random.default_rng(0).standard_normal(3000).astype(dtype)
+    wide = x.astype(np.float64)
+    # The nearest 16-bit value is no further from a decoded one than the input is.
+    factor = 2 if x.itemsize == 2 else 1
+    for tolerance in np.geomspace(0.1, 1e-18, 35):
+        rounded = lpcoll.quantize(x, lpcoll.Codec("adaptive", tol=tolerance))
+        assert norm(rounded.astype(np.float64) - wide) <= factor * tolerance * norm(wide)
 
 
 def test_a_looser_bound_spends_fewer_bits():
