@@ -11,7 +11,8 @@
 struct lp_array_buffers {
     uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
     uint8_t payload[LP_TILE_MAX_BYTES];
-    float widened[LP_TILE_VALUES]; /* a tile of 16-bit floats */
+    float widened[LP_TILE_VALUES];  /* a tile of 16-bit floats */
+    double rounded[LP_TILE_VALUES]; /* a tile of any type */
 };
 
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
@@ -38,7 +39,7 @@ lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lp
 static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
 {
     return (struct lp_tile){
-        .count = LP_MIN(coder->values - index * LP_TILE_VALUES, (size_t)LP_TILE_VALUES),
+        .count = lp_array_tile_values(coder, index),
         .wide = coder->wide,
         .key = index,
         .shift = coder->shift,
@@ -47,14 +48,9 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
     };
 }
 
-static size_t offset_of(const struct lp_array_coder *coder, size_t index)
-{
-    return index * LP_TILE_VALUES * lp_dtype_info(coder->dtype->value)->size;
-}
-
 static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
 {
-    const void *values = (const char *)input + offset_of(coder, index);
+    const void *values = (const char *)input + lp_array_tile_offset(coder, index);
     if (coder->dtype->value == coder->wide)
         return values;
     lp_convert(coder->dtype->value, values, LPCOLL_FLOAT32, coder->buffers->widened,
@@ -103,15 +99,20 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 }
 
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
-                          size_t index, void *output)
+                          size_t index, void *out)
 {
     struct lp_tile tile = tile_at(coder, index);
-    void *out = (char *)output + offset_of(coder, index);
     void *wide = coder->dtype->value == tile.wide ? out : coder->buffers->widened;
     if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, wide))
         return false;
     lp_convert(tile.wide, wide, coder->dtype->value, out, tile.count);
     return true;
+}
+
+const void *lp_array_decoded_tile(struct lp_array_coder *coder, size_t bytes, size_t index)
+{
+    lp_array_decode_tile(coder, coder->buffers->payload, bytes, index, coder->buffers->rounded);
+    return coder->buffers->rounded;
 }
 
 lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
@@ -133,7 +134,8 @@ lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, l
     for (size_t i = 0; i < coder.tiles; i++) {
         size_t bytes;
         const void *payload = lp_array_encode_tile(&coder, input, i, &bytes);
-        lp_array_decode_tile(&coder, payload, bytes, i, output);
+        lp_array_decode_tile(&coder, payload, bytes, i,
+                             (char *)output + lp_array_tile_offset(&coder, i));
     }
     lp_array_close(&coder);
     return LPCOLL_SUCCESS;

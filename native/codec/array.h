@@ -2,6 +2,7 @@
 #ifndef LP_CODEC_ARRAY_H
 #define LP_CODEC_ARRAY_H
 
+#include "base/util.h"
 #include "codec/arith.h"
 #include "codec/codec.h"
 
@@ -28,6 +29,22 @@ static inline bool lp_overlap(const void *a, size_t a_bytes, const void *b, size
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
                                 const char *codec);
 
+static inline size_t lp_array_tile_values(const struct lp_array_coder *coder, size_t index)
+{
+    return LP_MIN(coder->values - index * LP_TILE_VALUES, (size_t)LP_TILE_VALUES);
+}
+
+/* These two are in bytes of the array. */
+static inline size_t lp_array_tile_offset(const struct lp_array_coder *coder, size_t index)
+{
+    return index * LP_TILE_VALUES * lp_dtype_info(coder->dtype->value)->size;
+}
+
+static inline size_t lp_array_tile_bytes(const struct lp_array_coder *coder, size_t index)
+{
+    return lp_array_tile_values(coder, index) * lp_dtype_info(coder->dtype->value)->size;
+}
+
 /* The functions below are for coded arrays. Open allocates and sets the float mode. `input` gives
  * the shift, and is NULL when decoding. */
 lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input);
@@ -37,8 +54,11 @@ void lp_array_close(struct lp_array_coder *coder);
 const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input, size_t index,
                                  size_t *bytes);
 
-/* Fills tile `index` of `output`. Returns false if the payload is malformed. */
+/* Writes tile `index` to `out`, in the array's type. Returns false if the payload is malformed. */
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
-                          size_t index, void *output);
+                          size_t index, void *out);
+
+/* The same for the payload that lp_array_encode_tile has just returned, and as long valid. */
+const void *lp_array_decoded_tile(struct lp_array_coder *coder, size_t bytes, size_t index);
 
 #endif

@@ -8,7 +8,8 @@
 #include "codec/array.h"
 #include "codec/checksum.h"
 
-enum { FORMAT_VERSION = 1 };
+/* A payload has the lowest version that can hold it, so that earlier releases read most. */
+enum { FIRST_VERSION = 1, TAGGED_VERSION = 2, LATEST_VERSION = TAGGED_VERSION };
 static const char magic[4] = "LPCQ";
 
 /* Then come the codec's name, the body, and a checksum of all that. */
@@ -25,18 +26,40 @@ struct header {
 static_assert(sizeof(struct header) == 32, "the header must have no padding");
 
 typedef uint32_t checksum;
-typedef uint32_t tile_size; /* stands before each tile of a coded body */
+
+/* Stands before each tile of a coded body. */
+struct tile_header {
+    uint32_t bytes : 24;
+    uint32_t format : 8;
+};
+static_assert(sizeof(struct tile_header) == 4, "a tile's header is one word");
+
+enum tile_format {
+    TILE_CODED,
+    TILE_PLAIN, /* what the coded tile decodes to, in the array's type; from TAGGED_VERSION on */
+};
+
+/* Room for a coded tile's own header and padding. One that is larger still is stored plain. */
+enum { TILE_ALLOWANCE = 64 };
+
+static size_t largest_coded_tile(const struct lp_array_coder *coder, size_t index)
+{
+    return lp_array_tile_bytes(coder, index) + TILE_ALLOWANCE;
+}
+
+static size_t tile_bound(const struct lp_array_coder *coder, size_t index)
+{
+    size_t coded = lp_codec_bound(&coder->codec, coder->wide, lp_array_tile_values(coder, index));
+    return sizeof(struct tile_header) + LP_MIN(coded, largest_coded_tile(coder, index));
+}
 
 static size_t payload_bound(const struct lp_array_coder *coder)
 {
-    size_t bytes = sizeof(struct header) + strlen(coder->codec.name) + sizeof(checksum);
-    if (!coder->codec.coded)
-        return bytes + coder->bytes;
-    size_t whole = coder->values / LP_TILE_VALUES, rest = coder->values % LP_TILE_VALUES;
-    bytes += whole * lp_codec_bound(&coder->codec, coder->wide, LP_TILE_VALUES);
-    if (rest)
-        bytes += lp_codec_bound(&coder->codec, coder->wide, rest);
-    return bytes + coder->tiles * sizeof(tile_size);
+    size_t framing = sizeof(struct header) + strlen(coder->codec.name) + sizeof(checksum);
+    if (!coder->codec.coded || coder->tiles == 0)
+        return framing + coder->bytes;
+    size_t last = coder->tiles - 1;
+    return framing + last * tile_bound(coder, 0) + tile_bound(coder, last);
 }
 
 lpcoll_result lpcoll_encode_bound(uint64_t count, lpcoll_dtype dtype, const char *codec,
@@ -57,6 +80,24 @@ static uint8_t *put(uint8_t *at, const void *data, size_t bytes)
     return at + bytes;
 }
 
+/* Returns the end of what it writes, and raises the version if the tile needs it. */
+static uint8_t *put_tile(uint8_t *at, struct lp_array_coder *coder, const void *input, size_t index,
+                         uint16_t *version)
+{
+    size_t bytes;
+    const void *data = lp_array_encode_tile(coder, input, index, &bytes);
+    enum tile_format format = TILE_CODED;
+    if (bytes > largest_coded_tile(coder, index)) {
+        /* Not the input, which would be closer: decoding must give what quantizing does. */
+        data = lp_array_decoded_tile(coder, bytes, index);
+        bytes = lp_array_tile_bytes(coder, index);
+        format = TILE_PLAIN;
+        *version = TAGGED_VERSION;
+    }
+    struct tile_header header = {.bytes = bytes, .format = format};
+    return put(put(at, &header, sizeof header), data, bytes);
+}
+
 lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtype,
                             const char *codec, void *payload, size_t capacity, size_t *bytes)
 {
@@ -70,7 +111,7 @@ lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtyp
     if (lp_overlap(input, coder.bytes, payload, capacity))
         return lp_fail_argument("the payload must not overlap the input");
 
-    struct header header = {.version = FORMAT_VERSION,
+    struct header header = {.version = FIRST_VERSION,
                             .dtype = (uint8_t)dtype,
                             .name_bytes = (uint8_t)strlen(coder.codec.name),
                             .count = count};
@@ -81,12 +122,8 @@ lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtyp
         end = put(end, input, coder.bytes);
     } else {
         LP_TRY(lp_array_open(&coder, input));
-        for (size_t i = 0; i < coder.tiles; i++) {
-            size_t size;
-            const void *tile = lp_array_encode_tile(&coder, input, i, &size);
-            end = put(end, &(tile_size){(tile_size)size}, sizeof(tile_size));
-            end = put(end, tile, size);
-        }
+        for (size_t i = 0; i < coder.tiles; i++)
+            end = put_tile(end, &coder, input, i, &header.version);
         lp_array_close(&coder);
     }
     header.body_bytes = (uint64_t)(end - body);
@@ -109,11 +146,19 @@ static lpcoll_result corrupt(const char *reason)
     return lp_fail_argument("the payload is corrupt: %s", reason);
 }
 
-static tile_size size_at(const uint8_t *at)
+static struct tile_header tile_header_at(const uint8_t *at)
 {
-    tile_size size;
-    memcpy(&size, at, sizeof size);
-    return size;
+    struct tile_header header;
+    memcpy(&header, at, sizeof header);
+    return header;
+}
+
+static bool is_possible(const struct contents *contents, struct tile_header tile, size_t index)
+{
+    if (tile.format == TILE_CODED)
+        return tile.bytes > 0;
+    return tile.format == TILE_PLAIN && contents->header.version >= TAGGED_VERSION &&
+           tile.bytes == lp_array_tile_bytes(&contents->coder, index);
 }
 
 static bool body_fits_count(const struct contents *contents)
@@ -123,9 +168,12 @@ static bool body_fits_count(const struct contents *contents)
         return left == contents->coder.bytes;
     const uint8_t *at = contents->body;
     for (size_t i = 0; i < contents->coder.tiles; i++) {
-        if (left < sizeof(tile_size) || size_at(at) == 0 || size_at(at) > left - sizeof(tile_size))
+        if (left < sizeof(struct tile_header))
             return false;
-        size_t step = sizeof(tile_size) + size_at(at);
+        struct tile_header tile = tile_header_at(at);
+        size_t step = sizeof tile + tile.bytes;
+        if (!is_possible(contents, tile, i) || step > left)
+            return false;
         at += step;
         left -= step;
     }
@@ -140,10 +188,10 @@ static lpcoll_result read_header(const uint8_t *payload, size_t bytes, struct he
     if (bytes < sizeof *header + sizeof(checksum))
         return lp_fail_argument("the payload is truncated: %zu bytes do not hold a header", bytes);
     memcpy(header, payload, sizeof *header);
-    if (header->version != FORMAT_VERSION)
-        return lp_fail_argument("the payload has format version %d, but this lpcoll reads version "
-                                "%d; it is corrupt, or needs a newer lpcoll",
-                                header->version, FORMAT_VERSION);
+    if (header->version < FIRST_VERSION || header->version > LATEST_VERSION)
+        return lp_fail_argument("the payload has format version %d, but this lpcoll reads versions "
+                                "up to %d; it is corrupt, or needs a newer lpcoll",
+                                header->version, LATEST_VERSION);
     size_t between = bytes - sizeof *header - sizeof(checksum);
     if (between < header->name_bytes || between - header->name_bytes != header->body_bytes)
         return lp_fail_argument("the payload is truncated or corrupt: its header does not match "
@@ -192,8 +240,14 @@ static lpcoll_result decode_tiles(struct contents *contents, void *output)
     const uint8_t *at = contents->body;
     bool valid = true;
     for (size_t i = 0; valid && i < coder->tiles; i++) {
-        valid = lp_array_decode_tile(coder, at + sizeof(tile_size), size_at(at), i, output);
-        at += sizeof(tile_size) + size_at(at);
+        struct tile_header tile = tile_header_at(at);
+        at += sizeof tile;
+        void *out = (char *)output + lp_array_tile_offset(coder, i);
+        if (tile.format == TILE_PLAIN)
+            memcpy(out, at, tile.bytes);
+        else
+            valid = lp_array_decode_tile(coder, at, tile.bytes, i, out);
+        at += tile.bytes;
     }
     lp_array_close(coder);
     return valid ? LPCOLL_SUCCESS : corrupt("a tile is malformed");

@@ -4,16 +4,17 @@ import hashlib
 import json
 import struct
 import zlib
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from _lpcoll import ffi, lib
+from harness import ROOT
 
 from lpcoll import Codec, decode, encode, quantize
 
-# Written by format version 1. Add to these, but never write them again.
-GOLDEN = Path(__file__).parents[1] / "data" / "payloads"
+# Each has its format version as its suffix. Add to these, but never write them again.
+GOLDEN = ROOT / "tests/data/payloads"
 DIGESTS = json.loads((GOLDEN / "sha256.json").read_text())
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.complex64, np.complex128]
 
@@ -98,9 +99,54 @@ def test_damage_is_refused_and_leaves_out_alone():
 
 def test_a_later_version_is_named():
     payload = bytearray(encode(np.ones(3), "exact"))
-    payload[4] = 2
-    with pytest.raises(ValueError, match=r"format version 2.*newer lpcoll"):
+    payload[4] = 3
+    with pytest.raises(ValueError, match=r"format version 3.*newer lpcoll"):
         decode(payload)
+
+
+WIDE_CODECS = ["fp16", "int16", "e8m23", "bf16:refine=3", "int16:block=16:refine=2"]
+WIDE_CODECS += ["adaptive:bits=12:refine=2", "adaptive:tol=1e-05", "adaptive:tol=1e-20"]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("codec", WIDE_CODECS)
+def test_no_payload_exceeds_exacts_by_more_than_headers(codec, dtype):
+    for count in (1, 100, 20011):
+        x = sample(dtype, count)
+        x[1::9001] = np.nan
+        tiles = -(-count * (2 if x.dtype.kind == "c" else 1) // 16384)
+        bound = ffi.new("size_t *")
+        assert lib.lpcoll_encode_bound(count, encode(x, "exact")[6], codec.encode(), bound) == 0
+        payload = encode(x, codec)
+        assert len(payload) <= bound[0] <= 36 + len(codec) + x.nbytes + 68 * tiles
+        assert decode(payload).tobytes() == quantize(x, codec).tobytes()
+
+
+def framed(version, dtype, codec, count, body):
+    name = codec.encode()
+    head = struct.pack("<4sHBBQQiI", b"LPCQ", version, dtype, len(name), count, len(body), 0, 0)
+    return head + name + body + struct.pack("<I", zlib.crc32(head + name + body))
+
+
+def test_only_a_tile_that_would_grow_is_plain():
+    codec, x = "adaptive:tol=1e-05", np.append(np.zeros(16384), sample(float, 500)).astype("f2")
+    zeros = encode(x[:16384], codec)
+    assert zeros[4] == 1
+    coded = zeros[32 + len(codec) : -4]
+    plain = struct.pack("<I", 1 << 24 | 1000) + quantize(x, codec)[16384:].tobytes()
+    assert encode(x, codec) == framed(2, zeros[6], codec, x.size, coded + plain)
+
+
+@pytest.mark.parametrize(
+    ("version", "tag", "size"), [(1, 1, 12), (2, 2, 12), (2, 1, 8), (2, 1, 16)]
+)
+def test_an_impossible_plain_tile_is_refused(version, tag, size):
+    def payload(version, tag, size):
+        return framed(version, 0, "int8", 3, struct.pack("<I", tag << 24 | size) + bytes(size))
+
+    assert decode(payload(2, 1, 12)).tolist() == [0, 0, 0]
+    with pytest.raises(ValueError, match="corrupt"):
+        decode(payload(version, tag, size))
 
 
 # A second decoder for the adaptive codec, which follows docs/payload-format.md and nothing else.
@@ -169,9 +215,8 @@ def test_the_specification_describes_the_payload(bits, seed):
     x = sample(np.float32, 3001) * np.geomspace(1e-3, 1, 3001, dtype=np.float32)
     x[64:128], x[500] = 0, np.inf
     codec = Codec("adaptive", bits=bits, seed=seed, rounding="dither" if seed else None)
-    payload, name = encode(x, codec), str(codec).encode()
-    body = payload[32 + len(name) : -4]
-    head = struct.pack("<4sHBBQQiI", b"LPCQ", 1, 0, len(name), x.size, len(body), 0, 0) + name
-    assert payload == head + body + struct.pack("<I", zlib.crc32(head + body))
+    payload = encode(x, codec)
+    body = payload[32 + len(str(codec)) : -4]
+    assert payload == framed(1, 0, str(codec), x.size, body)
     assert struct.unpack_from("<I", body) == (len(body) - 4,)
     assert decode_adaptive_pass(body[4:], x.size, seed).tobytes() == decode(payload).tobytes()

@@ -84,6 +84,8 @@ int main(void)
                                          "int5:rounding=dither",
                                          "e5m2:scale=aps",
                                          "e6m20",
+                                         "int16:block=16:refine=2",
+                                         "e8m23:refine=1",
                                          "mxfp4:refine=1",
                                          "adaptive:bits=4.5",
                                          "adaptive:tol=1e-10",
