@@ -74,7 +74,7 @@ class Traits(NamedTuple):
     bounds_error: bool  # of each call, as tol= does
     has_prepass: bool  # the ranks agree on a number first, as under scale=aps
     is_random: bool
-    significant_bits: int  # that a typical value keeps, at least; 0 if that is not known
+    significant_bits: int  # b, if Gaussian values lose less than 4 / 2^b; 0 if not known
 
 
 @functools.lru_cache(maxsize=256)

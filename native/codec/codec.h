@@ -51,7 +51,7 @@ struct lp_codec {
     const struct lp_kernels *kernels;
     int width;            /* bits per value, if all values have as many; else 0 */
     int mantissa_bits;    /* of a float format */
-    int significant_bits; /* that a typical value keeps, at least; 0 if that is not known */
+    int significant_bits; /* b, if Gaussian values lose less than 4 / 2^b; 0 if not known */
     enum lp_scaling scaling;
     enum lp_rounding rounding;
     int refine;

@@ -50,7 +50,7 @@ static bool match_microscaling(const char *name, struct lp_codec *codec)
         set_format(codec, 4, 3);
     } else if (strcmp(name, "mxfp4") == 0) {
         set_format(codec, 2, 1);
-        codec->significant_bits = 3; /* its blocks are short enough to gain one */
+        codec->significant_bits = 3;
     } else {
         return false;
     }

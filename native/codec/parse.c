@@ -197,7 +197,7 @@ lpcoll_result lp_codec_parse_reseeded(const char *text, uint64_t mask, struct lp
     if (!plain)
         return lp_fail_errno("cannot load the C locale");
     locale_t callers = uselocale(plain);
-    struct lp_codec parsed = {0};
+    struct lp_codec parsed = lp_exact_codec;
     lpcoll_result result = read_codec(text, mask, &parsed);
     uselocale(callers);
     freelocale(plain);

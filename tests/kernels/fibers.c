@@ -39,7 +39,7 @@ struct context {
 static struct context scheduler, fibers[LP_JOB_THREADS];
 static unsigned running;
 static void (*body)(void);
-static int32_t offered[LP_WARP], met[LP_WARP];
+static int32_t offered[LP_WARP], exchanged[LP_WARP];
 
 void emulator_fail(const char *why)
 {
@@ -133,7 +133,7 @@ static enum stop run_warp(unsigned warp, enum emulator_order order)
         for (unsigned lane = 0; lane < LP_WARP; lane++) {
             if (lanes[lane].stop != lanes[0].stop)
                 emulator_fail("the lanes of a warp wait for different things");
-            met[lane] = offered[lane];
+            exchanged[lane] = offered[lane];
         }
     } while (lanes[0].stop == AT_WARP);
     return lanes[0].stop;
@@ -170,5 +170,5 @@ const int32_t *fiber_warp_exchange(int32_t value)
 {
     offered[running % LP_WARP] = value;
     wait_at(AT_WARP);
-    return met;
+    return exchanged;
 }
