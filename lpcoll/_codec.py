@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll._arrays import views as _arrays
+from lpcoll._arrays import views
 from lpcoll._arrays.cuda.array import DeviceArray
 from lpcoll._arrays.cuda.quantize import quantize_on_gpu
+from lpcoll._arrays.dtypes import numpy_dtype
 from lpcoll._errors import check
 
 _NAME_BYTES = 256
@@ -80,9 +81,9 @@ class Traits(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def traits(codec: str | Codec) -> Traits:
     """Ask the core what is true of a codec."""
-    answers = [*(ffi.new("bool *") for _ in range(4)), ffi.new("int *")]
-    check(lib.lp_codec_describe(codec_text(codec), *answers))
-    return Traits(*(answer[0] for answer in answers))
+    answer = ffi.new("struct lp_codec_traits *")
+    check(lib.lp_codec_describe(codec_text(codec), answer))
+    return Traits(*(getattr(answer, field) for field in Traits._fields))
 
 
 def reseeded(codec: Codec, mask: int) -> Codec:
@@ -120,24 +121,24 @@ def codec_text(codec: str | Codec) -> bytes:
 def quantize(x: Any, codec: str | Codec) -> Any:
     """Return a new array of the kind, shape and dtype of `x`: `x` after one encode and decode."""
     text = codec_text(codec)
-    source = _arrays.anywhere(x)
-    result = _arrays.new_like(x)
-    target = _arrays.anywhere(result)
+    source = views.anywhere(x)
+    result = views.new_like(x)
+    target = views.anywhere(result)
     if isinstance(source, DeviceArray):
         if isinstance(target, DeviceArray) and quantize_on_gpu(source, target, text):
             return result
-        source = _arrays.on_host(source)
+        source = views.on_host(source)
     source = source.dense()
-    dense = _arrays.dense_on_host(target)
+    dense = views.dense_on_host(target)
     check(lib.lpcoll_quantize(source.pointer(), dense.pointer(), dense.size, dense.dtype, text))
-    _arrays.deliver(target, dense)
+    views.deliver(target, dense)
     return result
 
 
 def encode(x: Any, codec: str | Codec) -> bytes:
     """Return `x`, in C order, as a versioned payload that names its codec, dtype and count."""
     text = codec_text(codec)
-    source = _arrays.on_host(x).dense()
+    source = views.on_host(x).dense()
     count, size = source.values.size, ffi.new("size_t *")
     check(lib.lpcoll_encode_bound(count, source.dtype, text, size))
     payload = np.empty(size[0], np.uint8)
@@ -164,9 +165,9 @@ def decode(payload: bytes | bytearray | memoryview, out: Any = None) -> Any:
     count, dtype = ffi.new("uint64_t *"), ffi.new("lpcoll_dtype *")
     if out is None:
         check(lib.lpcoll_payload_info(data, len(data), count, dtype))
-        out = np.empty(count[0], _arrays.numpy_dtype(dtype[0]))
-    target = _arrays.writable_view(out)
-    dense = _arrays.dense_on_host(target)
+        out = np.empty(count[0], numpy_dtype(dtype[0]))
+    target = views.writable_view(out)
+    dense = views.dense_on_host(target)
     check(lib.lpcoll_decode(data, len(data), dense.pointer(), dense.size, dense.dtype))
-    _arrays.deliver(target, dense)
+    views.deliver(target, dense)
     return out

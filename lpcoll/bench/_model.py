@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from _lpcoll import ffi, lib
 
+from lpcoll._arguments import c_string
 from lpcoll._codec import codec_text
-from lpcoll._handle import c_string, check
+from lpcoll._errors import check
 
 SLOWEST, FASTEST = 1e3, 1e14  # bits a second
 

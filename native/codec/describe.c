@@ -13,15 +13,16 @@ lpcoll_result lp_codec_canonical(const char *text, uint64_t seed_mask, char *nam
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_codec_describe(const char *text, bool *lossless, bool *bounds_error,
-                                bool *has_prepass, bool *is_random, int *significant_bits)
+lpcoll_result lp_codec_describe(const char *text, struct lp_codec_traits *traits)
 {
     struct lp_codec codec;
     LP_TRY(lp_codec_parse(text, &codec));
-    *lossless = codec.lossless;
-    *bounds_error = codec.tolerance > 0;
-    *has_prepass = codec.prepass != NULL;
-    *is_random = codec.rounding != LP_NEAREST;
-    *significant_bits = codec.significant_bits;
+    *traits = (struct lp_codec_traits){
+        .lossless = codec.lossless,
+        .bounds_error = codec.tolerance > 0,
+        .has_prepass = codec.prepass != NULL,
+        .is_random = codec.rounding != LP_NEAREST,
+        .significant_bits = codec.significant_bits,
+    };
     return LPCOLL_SUCCESS;
 }

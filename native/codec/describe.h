@@ -9,7 +9,11 @@
 /* Copies the canonical name, with the seed XORed with `seed_mask`. */
 lpcoll_result lp_codec_canonical(const char *text, uint64_t seed_mask, char *name, size_t capacity);
 
-lpcoll_result lp_codec_describe(const char *text, bool *lossless, bool *bounds_error,
-                                bool *has_prepass, bool *is_random, int *significant_bits);
+struct lp_codec_traits {
+    bool lossless, bounds_error, has_prepass, is_random;
+    int significant_bits;
+};
+
+lpcoll_result lp_codec_describe(const char *text, struct lp_codec_traits *traits);
 
 #endif
