@@ -47,6 +47,11 @@ size_t lp_call_segment_count(const struct lp_arguments *arguments, int size)
 
 /* ---- Segments ---- */
 
+static unsigned prepass_bit(const struct lp_codec *codec)
+{
+    return codec->prepass ? 1U << codec->prepass->op : 0;
+}
+
 static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array, uint64_t slices,
                                  uint64_t identity)
 {
@@ -59,8 +64,9 @@ static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array
         segment->first_tile =
             segment[-1].first_tile + lp_divide_up(segment[-1].count, LP_TILE_VALUES);
     call->values += segment->count;
-    call->lossy |= !segment->codec.exact;
-    call->aps |= segment->codec.aps;
+    call->coded |= segment->codec.coded;
+    call->lossy |= !segment->codec.lossless;
+    call->prepass_ops |= prepass_bit(&segment->codec);
     return LPCOLL_SUCCESS;
 }
 
@@ -223,12 +229,12 @@ static lpcoll_result sign_exchange(struct lp_call *call, const struct lp_argumen
     large.count = LP_TILE_VALUES;
     struct lp_segment segment;
     LP_TRY(lp_segment_init(&segment, &large, 1, &call->spec));
-    call->aps = segment.codec.aps;
+    call->prepass_ops = prepass_bit(&segment.codec);
     sign(call, arguments, &segment, 1);
     /* A codec that is named applies to small slices too, and the same one as a default does not. */
-    if (large.codec && !segment.codec.exact) {
+    if (large.codec && segment.codec.coded) {
         call->signature.hash = lp_hash(call->signature.hash, 1);
-    } else if (!segment.codec.exact) {
+    } else if (segment.codec.coded) {
         char *name = call->signature.codec;
         size_t length = strlen(name);
         snprintf(name + length, sizeof call->signature.codec - length, " by default");
@@ -265,13 +271,4 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
         return sign_exchange(call, arguments);
     sign(call, arguments, segments, arguments->array_count);
     return LPCOLL_SUCCESS;
-}
-
-void lp_call_clear_residuals(const struct lp_call *call)
-{
-    for (size_t i = 0; i < call->segment_count; i++) {
-        const struct lp_segment *segment = &call->segments[i];
-        if (segment->residual)
-            memset(segment->residual, 0, segment->count * sizeof(float));
-    }
 }

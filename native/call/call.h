@@ -26,10 +26,11 @@ struct lp_call {
     struct lp_segment *segments;
     size_t segment_count;
     uint64_t values;
-    uint64_t nonce;  /* as in lp_context */
-    bool sliced;     /* each segment is a shard of its own */
-    bool uneven;     /* a segment's count is known only to the two ranks at its ends */
-    bool lossy, aps; /* in any segment */
+    uint64_t nonce;       /* as in lp_context */
+    bool sliced;          /* each segment is a shard of its own */
+    bool uneven;          /* a segment's count is known only to the two ranks at its ends */
+    bool coded, lossy;    /* in any segment */
+    unsigned prepass_ops; /* a bit for the op of each pre-pass, on this rank or another */
     /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
     struct lp_device_op *device_op;
 };
@@ -62,7 +63,5 @@ size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);
 /* `segments` has room for that many, and must outlive the call. */
 lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
                            const struct lp_arguments *arguments, const struct lp_context *context);
-
-void lp_call_clear_residuals(const struct lp_call *call);
 
 #endif

@@ -1,6 +1,6 @@
 #include "call/layout.h"
 
-#include "reduce/message.h"
+#include "call/message.h"
 
 /* Frames are filled up to this: large enough to hide the cost of a system call, small enough to
  * stay in cache between encoding and sending. A single tile may be larger. */
@@ -37,55 +37,88 @@ static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t s
     return even - (even - segment->first_value) % LP_MAX(segment->codec.block, SMALLEST_CUT);
 }
 
-static void size_pieces(struct lp_layout *layout, const struct lp_schedule *schedule)
+/* Returns the most tiles in any shard. */
+static uint64_t cut_shards(struct lp_shard *shards, int count, const struct lp_call *call)
 {
-    const struct lp_call *call = layout->call;
-    size_t largest_payload = 0;
-    size_t largest_sum = 1;
-    uint64_t tiles = 0;
+    uint64_t most_tiles = 0;
+    uint64_t begin = 0;
+    for (int i = 0; i < count; i++) {
+        struct lp_shard *shard = &shards[i];
+        *shard = (struct lp_shard){.begin = begin};
+        shard->end = call->sliced ? begin + call->segments[i].count
+                                  : shard_end(call, (uint64_t)i, (uint64_t)count);
+        if (shard->end > begin) {
+            shard->first_tile = tile_at(call, begin);
+            shard->tiles = tile_at(call, shard->end - 1) + 1 - shard->first_tile;
+        }
+        most_tiles = LP_MAX(most_tiles, shard->tiles);
+        begin = shard->end;
+    }
+    return most_tiles;
+}
+
+/* Bytes of the largest tile in any segment. */
+struct tile_sizes {
+    size_t sum, expected_payload, largest_payload;
+};
+
+static struct tile_sizes measure_tiles(const struct lp_call *call)
+{
+    struct tile_sizes most = {.sum = 1};
     for (size_t i = 0; i < call->segment_count; i++) {
         const struct lp_segment *segment = &call->segments[i];
         size_t count = LP_MIN(segment->count, LP_TILE_VALUES);
-        size_t sum_bytes = count * segment->wide_bytes;
-        size_t payload = segment->codec.exact || count == 0
-                             ? sum_bytes
-                             : lp_codec_bound(&segment->codec, segment->wide, count);
-        largest_payload = LP_MAX(largest_payload, payload);
-        largest_sum = LP_MAX(largest_sum, sum_bytes);
-        tiles += lp_divide_up(segment->count, LP_TILE_VALUES);
+        size_t sum = count * segment->wide_bytes;
+        struct tile_sizes sizes = {sum, sum, sum};
+        if (segment->codec.coded && count > 0) {
+            sizes.expected_payload = lp_codec_expected_bytes(&segment->codec, segment->wide, count);
+            sizes.largest_payload = lp_codec_bound(&segment->codec, segment->wide, count);
+        }
+        most.sum = LP_MAX(most.sum, sizes.sum);
+        most.expected_payload = LP_MAX(most.expected_payload, sizes.expected_payload);
+        most.largest_payload = LP_MAX(most.largest_payload, sizes.largest_payload);
     }
-    size_t record =
-        lp_tile_record_bytes(LP_MAX(largest_payload, schedule->mixes_exact ? largest_sum : 0));
-    layout->tile_sum_bytes = lp_round_up(largest_sum, 64);
-    size_t fit = LP_MIN(FRAME_TARGET_BYTES / record, LP_ACCUMULATOR_BYTES / layout->tile_sum_bytes);
+    return most;
+}
+
+static size_t message_bytes(size_t tiles, size_t payload_bytes)
+{
+    return sizeof(struct lp_message) + tiles * lp_tile_record_bytes(payload_bytes);
+}
+
+static void size_pieces(struct lp_layout *layout, uint64_t most_tiles, bool mixes_exact)
+{
+    struct tile_sizes tile = measure_tiles(layout->call);
+    size_t uncoded = mixes_exact ? tile.sum : 0;
+    size_t expected = LP_MAX(tile.expected_payload, uncoded);
+    layout->tile_sum_bytes = lp_round_up(tile.sum, 64);
+
+    size_t tiles = LP_MIN(most_tiles, LP_MOST_TILES_PER_PIECE);
+    if (tiles > 1) {
+        tiles = LP_MIN(tiles, FRAME_TARGET_BYTES / lp_tile_record_bytes(expected));
+        tiles = LP_MIN(tiles, LP_ACCUMULATOR_BYTES / layout->tile_sum_bytes);
+    }
     /* Both ends must cut alike, so sizes that only one of them knows cannot count. */
-    layout->tiles_per_piece = call->uneven ? 1 : LP_MAX(LP_MIN(fit, tiles), 1);
-    layout->message_bytes = sizeof(struct lp_message) + layout->tiles_per_piece * record;
-    layout->rounded_bytes =
-        sizeof(struct lp_message) + layout->tiles_per_piece * lp_tile_record_bytes(largest_payload);
+    tiles = layout->call->uneven ? 1 : LP_MAX(tiles, 1);
+    layout->tiles_per_piece = tiles;
+    layout->expected_bytes = message_bytes(tiles, expected);
+    layout->message_bytes = message_bytes(tiles, LP_MAX(tile.largest_payload, uncoded));
+    layout->rounded_bytes = message_bytes(tiles, tile.largest_payload);
 }
 
 void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const struct lp_call *call,
                     const struct lp_schedule *schedule)
 {
     *layout = (struct lp_layout){.call = call, .shards = shards, .most_pieces = 1};
-    size_pieces(layout, schedule);
     int filled = schedule->shard_count - schedule->has_token;
-    uint64_t begin = 0;
+    size_pieces(layout, cut_shards(shards, filled, call), schedule->mixes_exact);
     for (int i = 0; i < filled; i++) {
-        struct lp_shard *shard = &shards[i];
-        *shard = (struct lp_shard){.begin = begin};
-        shard->end = call->sliced ? begin + call->segments[i].count
-                                  : shard_end(call, (uint64_t)i, (uint64_t)filled);
-        if (shard->end > begin) {
-            shard->first_tile = tile_at(call, begin);
-            shard->tiles = tile_at(call, shard->end - 1) + 1 - shard->first_tile;
-        }
-        /* Ranks must meet even if there is nothing to send, or they could not differ safely. */
+        /* Ranks exchange a message even if there is nothing to send, or they could differ unseen.
+         */
         bool always_travels = call->sliced || (call->values == 0 && i == 0);
-        shard->pieces = LP_MAX(lp_divide_up(shard->tiles, layout->tiles_per_piece), always_travels);
-        layout->most_pieces = LP_MAX(layout->most_pieces, shard->pieces);
-        begin = shard->end;
+        shards[i].pieces =
+            LP_MAX(lp_divide_up(shards[i].tiles, layout->tiles_per_piece), always_travels);
+        layout->most_pieces = LP_MAX(layout->most_pieces, shards[i].pieces);
     }
     if (schedule->has_token)
         shards[filled] = (struct lp_shard){.pieces = 1};
@@ -96,19 +129,15 @@ size_t lp_layout_capacity(const struct lp_layout *layout, const struct lp_step *
     return step->exact ? layout->message_bytes : layout->rounded_bytes;
 }
 
-bool lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece, size_t index,
-                    struct lp_span *span)
+struct lp_span lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece,
+                              size_t index)
 {
     const struct lp_shard *bounds = &layout->shards[shard];
-    uint64_t nth = piece * layout->tiles_per_piece + index;
-    if (index >= layout->tiles_per_piece || nth >= bounds->tiles)
-        return false;
-    uint64_t tile = bounds->first_tile + nth;
+    uint64_t tile = bounds->first_tile + piece * layout->tiles_per_piece + index;
     const struct lp_segment *segment = find_segment(layout->call, tile, true);
     uint64_t begin = segment->first_value + (tile - segment->first_tile) * LP_TILE_VALUES;
     uint64_t end = LP_MIN(begin + LP_TILE_VALUES, segment->first_value + segment->count);
     begin = LP_MAX(begin, bounds->begin);
     end = LP_MIN(end, bounds->end);
-    *span = (struct lp_span){segment, begin - segment->first_value, end - begin};
-    return true;
+    return (struct lp_span){segment, begin - segment->first_value, end - begin};
 }

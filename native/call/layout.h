@@ -1,14 +1,18 @@
 /* How a call's values are cut into shards, pieces and tiles.
  *
  * Shards and tiles decide the bits of a lossy result. A piece is just the run of a shard's tiles
- * that travels in one frame. */
+ * that travels as one message: as many as are expected to fill a frame. */
 #ifndef LP_CALL_LAYOUT_H
 #define LP_CALL_LAYOUT_H
 
+#include "base/util.h"
 #include "call/call.h"
 
 /* The sums of one piece's tiles fit into this, and so into a core's cache. */
 enum { LP_ACCUMULATOR_BYTES = 512 * 1024 };
+
+/* Only a list of tiny arrays comes near this. */
+enum { LP_MOST_TILES_PER_PIECE = 512 };
 
 /* Positions are those of lp_segment.first_value and first_tile. */
 struct lp_shard {
@@ -23,6 +27,7 @@ struct lp_layout {
     uint64_t most_pieces; /* in any shard; at least 1 */
     size_t tiles_per_piece;
     size_t tile_sum_bytes; /* the largest tile, as wide values */
+    size_t expected_bytes; /* of the message for a full piece */
     size_t message_bytes;  /* the largest message for one piece */
     size_t rounded_bytes;  /* the same, from a step that is not exact */
 };
@@ -41,8 +46,13 @@ void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const str
 /* The largest message that the step makes. */
 size_t lp_layout_capacity(const struct lp_layout *layout, const struct lp_step *step);
 
-/* False if the piece has no such tile. */
-bool lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece, size_t index,
-                    struct lp_span *span);
+static inline size_t lp_layout_tile_count(const struct lp_layout *layout, int shard, uint64_t piece)
+{
+    uint64_t before = piece * layout->tiles_per_piece;
+    return LP_MIN(layout->shards[shard].tiles - before, layout->tiles_per_piece);
+}
+
+struct lp_span lp_layout_tile(const struct lp_layout *layout, int shard, uint64_t piece,
+                              size_t index);
 
 #endif

@@ -11,31 +11,31 @@ static const double first_yield_seconds = 3e-6;
 /* A rank that is communicating gives its processor back sooner than this; a time slice is longer.
  */
 static const double turn_seconds = 0.5e-3;
-static const double longest_abstinence = 1.0;
+static const double longest_without_yields = 1.0;
 
-enum { YIELDS_IN_A_CROWD = 8, ABSTINENCE_PER_SECOND_LOST = 50 };
+enum { YIELDS_IN_A_CROWD = 8, SECONDS_WITHOUT_YIELDS_PER_SECOND_LOST = 50 };
 
-/* False if it abstains. */
-static bool yield(struct lp_backoff *patience)
+/* False if it is doing without yields. */
+static bool yield(struct lp_backoff *backoff)
 {
     double start = lp_now();
-    if (start < patience->no_yield_until)
+    if (start < backoff->no_yield_until)
         return false;
     sched_yield();
     double lost = lp_now() - start;
-    if (lost > turn_seconds * LP_MAX(patience->crowding, 1))
-        patience->no_yield_until =
-            start + LP_MIN(ABSTINENCE_PER_SECOND_LOST * lost, longest_abstinence);
+    if (lost > turn_seconds * LP_MAX(backoff->crowding, 1))
+        backoff->no_yield_until =
+            start + LP_MIN(SECONDS_WITHOUT_YIELDS_PER_SECOND_LOST * lost, longest_without_yields);
     return true;
 }
 
-bool lp_backoff_wait(struct lp_backoff *patience, double stalled_for, unsigned attempt)
+bool lp_backoff_wait(struct lp_backoff *backoff, double stalled_for, unsigned attempt)
 {
-    if (patience->crowding > 1) /* spinning would take the processor from a rank that has work */
-        return attempt < YIELDS_IN_A_CROWD && yield(patience);
+    if (backoff->crowding > 1) /* spinning would take the processor from a rank that has work */
+        return attempt < YIELDS_IN_A_CROWD && yield(backoff);
     if (stalled_for >= spin_seconds)
         return false;
     if (stalled_for >= first_yield_seconds)
-        yield(patience);
+        yield(backoff);
     return true;
 }

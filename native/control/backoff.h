@@ -14,6 +14,6 @@ struct lp_backoff {
 };
 
 /* For the stall's attempt number `attempt`, from 0. False if it is time to sleep. */
-bool lp_backoff_wait(struct lp_backoff *patience, double stalled_for, unsigned attempt);
+bool lp_backoff_wait(struct lp_backoff *backoff, double stalled_for, unsigned attempt);
 
 #endif

@@ -1,6 +1,7 @@
 #include "control/wait.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <math.h>
 
 #include "base/clock.h"
@@ -13,122 +14,265 @@ static const double warning_seconds = 60.0;
 static const double broken_link_seconds = 1.0;
 static const double foreign_frame_seconds = 3.0;
 
+/* A GPU's copy or kernel takes less than the spin. After it, a pause is a small share of the time
+ * already spent. */
+static const double poll_spin_seconds = 100e-6;
+static const double pause_share = 1.0 / 16;
+
+enum { ATTEMPTS_BETWEEN_CHECKS = 32 };
+
+/* The time since the latest progress. */
+struct stall {
+    unsigned attempts; /* if 0, the rest is not set */
+    double since, seconds;
+    double next_question;
+    bool warned;
+    struct lp_suspect suspect;
+};
+
+struct wait {
+    struct lp_waiter *waiter;
+    const struct lp_wait_ops *ops;
+    void *context;
+    struct lp_attempt attempt; /* the latest */
+    struct stall stall;
+};
+
 double lp_warning_seconds(double timeout)
 {
     return LP_MIN(warning_seconds, timeout / 2);
 }
 
-double lp_watch_stalled_for(struct lp_watch *watch)
-{
-    double now = lp_now();
-    if (watch->stalled_since == 0) {
-        watch->stalled_since = now;
-        watch->next_question = 0;
-        watch->warned = false;
-        watch->suspect.rank = LP_NO_RANK;
-    }
-    return now - watch->stalled_since;
-}
+/* ---- What ends a wait ---- */
 
-static lpcoll_result check_interrupt(struct lp_watch *watch)
+lpcoll_result lp_waiter_check_interrupt(struct lp_waiter *waiter)
 {
-    const lpcoll_options *options = watch->options;
-    if (!watch->on_callers_thread || !options->interrupted)
+    const lpcoll_options *options = waiter->options;
+    if (!waiter->interruptible || !options->interrupted)
         return LPCOLL_SUCCESS;
     double now = lp_now();
-    if (now < watch->next_interrupt_check)
+    if (now < waiter->next_interrupt_check)
         return LPCOLL_SUCCESS;
-    bool first = watch->next_interrupt_check == 0; /* short calls never pay for the callback */
-    watch->next_interrupt_check = now + LP_INTERRUPT_SECONDS;
+    bool first = waiter->next_interrupt_check == 0; /* short calls never pay for the callback */
+    waiter->next_interrupt_check = now + LP_INTERRUPT_SECONDS;
     if (!first && options->interrupted(options->context))
-        return lp_fail(LPCOLL_ERROR_ABORTED, watch->rank, "the call was interrupted");
+        return lp_fail(LPCOLL_ERROR_ABORTED, waiter->rank, "the call was interrupted");
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_watch_check(struct lp_watch *watch)
+static lpcoll_result check_news(const struct wait *wait, double stalled_for)
 {
-    LP_TRY(lp_monitor_check(watch->monitor, 0));
-    return check_interrupt(watch);
+    const struct lp_waiter *waiter = wait->waiter;
+    if (!waiter->monitor || wait->attempt.untimed)
+        return LPCOLL_SUCCESS;
+    if (!waiter->signature)
+        return lp_monitor_check_p2p(waiter->monitor, stalled_for);
+    /* A rank that has gone may have finished the call, while this one's own work is slow. */
+    return lp_monitor_check(waiter->monitor, wait->attempt.local_work ? 0 : stalled_for);
 }
 
-static void explain_stall(const struct lp_watch *watch, int awaited, double seconds,
-                          struct lp_error *error)
+static void describe_activity(const struct wait *wait, char *text, size_t bytes)
 {
-    const char *why = "";
-    error->rank = awaited;
-    if (watch->suspect.rank != LP_NO_RANK) {
-        error->rank = watch->suspect.rank;
-        why = watch->suspect.silent ? ", which does not answer (stopped, or cut off)"
-                                    : ", which has not made this call";
+    const struct lp_signature *signature = wait->waiter->signature;
+    char what[256] = "";
+    if (signature) {
+        lp_signature_describe(signature, what, sizeof what);
+        snprintf(text, bytes, " in call %" PRIu64 ", %s,", signature->call, what);
+    } else if (wait->ops->describe) {
+        wait->ops->describe(wait->context, what, sizeof what);
+        snprintf(text, bytes, " in %s", what);
     }
-    char call[256];
-    lp_signature_describe(watch->signature, call, sizeof call);
-    snprintf(error->message, sizeof error->message,
-             "rank %d has waited %.1f s in call %" PRIu64 ", %s, for rank %d%s", watch->rank,
-             seconds, watch->signature->call, call, error->rank, why);
 }
 
-static lpcoll_result check_deadline(struct lp_watch *watch, int awaited, double stalled_for)
+/* Returns the rank at fault. */
+static int describe_awaited(const struct wait *wait, char *text, size_t bytes)
 {
-    /* Even under a short timeout, several rounds of questions come before the warning. */
-    double timeout = watch->options->timeout;
-    double question_period = LP_MIN(question_seconds, timeout / 10);
-    if (stalled_for >= LP_MAX(question_period, watch->next_question)) {
-        watch->suspect = lp_monitor_ask(watch->monitor);
-        watch->next_question = stalled_for + question_period;
+    const struct lp_suspect *suspect = &wait->stall.suspect;
+    if (wait->attempt.local_work) {
+        snprintf(text, bytes, "%s", wait->attempt.local_work);
+        return wait->waiter->rank;
     }
+    if (suspect->rank != LP_NO_RANK) {
+        snprintf(text, bytes, "rank %d, which %s", suspect->rank,
+                 suspect->silent ? "does not answer (stopped, or cut off)"
+                                 : "has not made this call");
+        return suspect->rank;
+    }
+    if (wait->attempt.peer == LP_NO_RANK)
+        snprintf(text, bytes, "any rank");
+    else
+        snprintf(text, bytes, "rank %d", wait->attempt.peer);
+    return wait->attempt.peer;
+}
+
+static void explain_stall(const struct wait *wait, struct lp_error *error)
+{
+    char who[24] = "this rank";
+    char activity[320] = "";
+    char awaited[128];
+    if (wait->waiter->rank != LP_NO_RANK)
+        snprintf(who, sizeof who, "rank %d", wait->waiter->rank);
+    describe_activity(wait, activity, sizeof activity);
+    error->rank = describe_awaited(wait, awaited, sizeof awaited);
+    snprintf(error->message, sizeof error->message, "%s has waited %.1f s%s for %s", who,
+             wait->stall.seconds, activity, awaited);
+}
+
+/* Even under a short timeout, several rounds of questions come before the warning. */
+static void ask_who_is_late(struct wait *wait)
+{
+    struct stall *stall = &wait->stall;
+    double period = LP_MIN(question_seconds, wait->waiter->options->timeout / 10);
+    if (stall->seconds >= LP_MAX(period, stall->next_question)) {
+        stall->suspect = lp_monitor_ask(wait->waiter->monitor);
+        stall->next_question = stall->seconds + period;
+    }
+}
+
+static lpcoll_result check_deadline(struct wait *wait)
+{
+    if (wait->attempt.untimed)
+        return LPCOLL_SUCCESS;
+    const lpcoll_options *options = wait->waiter->options;
+    if (wait->waiter->signature && !wait->attempt.local_work)
+        ask_who_is_late(wait);
 
     struct lp_error error;
-    if (!watch->warned && stalled_for >= lp_warning_seconds(timeout)) {
-        watch->warned = true;
-        explain_stall(watch, awaited, stalled_for, &error);
-        lp_log(watch->options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message,
-               timeout);
+    if (!wait->stall.warned && wait->stall.seconds >= lp_warning_seconds(options->timeout)) {
+        wait->stall.warned = true;
+        explain_stall(wait, &error);
+        lp_log(options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message,
+               options->timeout);
     }
-    if (stalled_for < timeout)
+    if (wait->stall.seconds < options->timeout)
         return LPCOLL_SUCCESS;
-    explain_stall(watch, awaited, stalled_for, &error);
+    explain_stall(wait, &error);
     return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s", error.message);
 }
 
-static void doze(const struct lp_watch *watch, struct pollfd *events, size_t count)
+/* ---- Sleeping ---- */
+
+static double sleep_seconds(const struct wait *wait)
 {
-    int doorbell = lp_monitor_doorbell(watch->monitor, LP_DATA_CHANNEL);
-    events[count] = (struct pollfd){doorbell, POLLIN, 0};
-    double seconds = LP_MIN(LP_INTERRUPT_SECONDS, watch->options->timeout / 20);
-    if (poll(events, count + 1, (int)(1000 * seconds) + 1) > 0 && events[count].revents)
-        lp_doorbell_clear(doorbell);
+    double seconds = wait->waiter->interruptible ? LP_INTERRUPT_SECONDS : INFINITY;
+    if (!wait->attempt.untimed)
+        seconds = LP_MIN(LP_INTERRUPT_SECONDS, wait->waiter->options->timeout / 20);
+    if (wait->attempt.poll_seconds == 0)
+        return seconds;
+    double pause = wait->stall.seconds < poll_spin_seconds ? 0 : pause_share * wait->stall.seconds;
+    return LP_MIN(seconds, LP_MIN(pause, wait->attempt.poll_seconds));
 }
 
-lpcoll_result lp_watch_sleep(struct lp_watch *watch, int awaited, struct pollfd *events,
-                             size_t count)
+static void sleep_on(const struct wait *wait, struct lp_events events)
 {
+    /* A wait for local work may be within another, for which the doorbell is meant. */
+    const struct lp_waiter *waiter = wait->waiter;
+    struct pollfd *doorbell = &events.at[events.count];
+    *doorbell = (struct pollfd){-1, POLLIN, 0};
+    if (waiter->monitor && !wait->attempt.local_work)
+        doorbell->fd = lp_monitor_doorbell(waiter->monitor,
+                                           waiter->signature ? LP_DATA_CHANNEL : LP_P2P_CHANNEL);
+
+    double seconds = sleep_seconds(wait);
+    struct timespec limit = {0, isinf(seconds) ? 0 : (long)(1e9 * seconds)};
+    if (ppoll(events.at, events.count + 1, isinf(seconds) ? NULL : &limit, NULL) > 0 &&
+        doorbell->revents)
+        lp_doorbell_clear(doorbell->fd);
+}
+
+/* ---- The loop ---- */
+
+static lpcoll_result attempt(struct wait *wait)
+{
+    wait->attempt = (struct lp_attempt){.peer = LP_NO_RANK};
+    return wait->ops->attempt(wait->context, &wait->attempt);
+}
+
+static lpcoll_result arm_and_sleep(struct wait *wait, struct lp_events *events)
+{
+    if (wait->ops->arm) {
+        LP_TRY(wait->ops->arm(wait->context, events));
+        lpcoll_result result = attempt(wait); /* for what came before the events were armed */
+        if (result != LPCOLL_PENDING || wait->attempt.progressed)
+            return result;
+    }
     /* The checks come first, so that whatever arrives in the sleep counts before they do again. */
-    double stalled_for = lp_watch_stalled_for(watch);
-    LP_TRY(lp_monitor_check(watch->monitor, stalled_for));
-    LP_TRY(check_interrupt(watch));
-    LP_TRY(check_deadline(watch, awaited, stalled_for));
-    doze(watch, events, count);
-    return LPCOLL_SUCCESS;
+    LP_TRY(check_news(wait, wait->stall.seconds));
+    LP_TRY(lp_waiter_check_interrupt(wait->waiter));
+    LP_TRY(check_deadline(wait));
+    sleep_on(wait, *events);
+    return LPCOLL_PENDING;
 }
 
-lpcoll_result lp_watch_fail(struct lp_watch *watch)
+static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
+{
+    struct stall *stall = &wait->stall;
+    double now = lp_now();
+    if (stall->attempts == 0)
+        *stall = (struct stall){.since = now, .suspect = {.rank = LP_NO_RANK}};
+    stall->seconds = now - stall->since;
+    unsigned earlier_attempts = stall->attempts;
+    stall->attempts += stall->attempts < UINT_MAX;
+    struct lp_backoff *backoff = wait->waiter->backoff;
+    if (backoff && lp_backoff_wait(backoff, stall->seconds, earlier_attempts))
+        return LPCOLL_PENDING;
+
+    struct pollfd only_doorbell;
+    struct lp_events events = {room ? room : &only_doorbell, 0};
+    lpcoll_result result = arm_and_sleep(wait, &events);
+    if (wait->ops->disarm)
+        wait->ops->disarm(wait->context, &events);
+    return result;
+}
+
+lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, void *context,
+                      struct pollfd *events)
+{
+    struct wait wait = {waiter, ops, .context = context};
+    for (unsigned steps = 0;;) {
+        lpcoll_result result = attempt(&wait);
+        if (result == LPCOLL_PENDING && !wait.attempt.progressed)
+            result = pause_stalled(&wait, events);
+        if (result != LPCOLL_PENDING)
+            return result;
+        if (!wait.attempt.progressed)
+            continue;
+        wait.stall.attempts = 0;
+        if (++steps % ATTEMPTS_BETWEEN_CHECKS == 0) {
+            LP_TRY(check_news(&wait, 0));
+            LP_TRY(lp_waiter_check_interrupt(waiter));
+        }
+    }
+}
+
+/* ---- Failing ---- */
+
+struct inquiry {
+    struct lp_monitor *monitor;
+    double deadline;
+};
+
+static lpcoll_result hear_of_failure(void *context, struct lp_attempt *attempt)
+{
+    const struct inquiry *inquiry = context;
+    LP_TRY(lp_monitor_check(inquiry->monitor, INFINITY));
+    attempt->untimed = true;
+    attempt->poll_seconds = LP_INTERRUPT_SECONDS;
+    return lp_now() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_waiter_fail(struct lp_waiter *waiter)
 {
     struct lp_error error = *lp_error_last();
-    double patience = 0;
-    if (error.code == LPCOLL_ERROR_PEER) {
-        patience = broken_link_seconds;
-    } else if (error.code == LPCOLL_ERROR_MISMATCH) {
-        patience = foreign_frame_seconds;
-        lp_monitor_ask(watch->monitor);
+    bool foreign_frame = error.code == LPCOLL_ERROR_MISMATCH;
+    if (foreign_frame)
+        lp_monitor_ask(waiter->monitor);
+    if (foreign_frame || error.code == LPCOLL_ERROR_PEER) {
+        static const struct lp_wait_ops ops = {.attempt = hear_of_failure};
+        double seconds = foreign_frame ? foreign_frame_seconds : broken_link_seconds;
+        lp_wait(waiter, &ops, &(struct inquiry){waiter->monitor, lp_now() + seconds}, NULL);
     }
-    for (double deadline = lp_now() + patience; lp_now() < deadline;) {
-        LP_TRY(lp_monitor_check(watch->monitor, INFINITY));
-        if (check_interrupt(watch) != LPCOLL_SUCCESS)
-            break;
-        struct pollfd doorbell;
-        doze(watch, &doorbell, 0);
-    }
+    /* If the monitor has failed meanwhile, its error stands. */
     lp_error_raise(&error);
-    return lp_monitor_fail(watch->monitor);
+    return lp_monitor_fail(waiter->monitor);
 }

@@ -1,52 +1,71 @@
-/* Every wait goes through a watch, which ends it on bad news, an interrupt or the deadline. */
+/* The one way to wait: attempt, back off, arm, attempt again, and sleep. Bad news from the monitor,
+ * an interrupt or the timeout ends the wait, and the error names whoever held it up. */
 #ifndef LP_CONTROL_WAIT_H
 #define LP_CONTROL_WAIT_H
 
 #include <poll.h>
 
+#include "control/backoff.h"
 #include "control/monitor.h"
 
 /* How often a waiting caller is asked whether it has been interrupted. */
 #define LP_INTERRUPT_SECONDS 0.1
 
+/* For lp_attempt.poll_seconds, where a device or other threads of this rank are at work. */
+#define LP_LOCAL_POLL_SECONDS 1e-3
+
 /* After how many seconds without progress a wait is worth a warning. */
 double lp_warning_seconds(double timeout);
 
-struct lp_watch {
-    struct lp_monitor *monitor;
+/* Who waits. One may serve many waits, also one within another. */
+struct lp_waiter {
     const lpcoll_options *options;
-    const struct lp_signature *signature; /* of the call */
-    int rank;
-    bool on_callers_thread;
+    int rank;                             /* or LP_NO_RANK */
+    bool interruptible;                   /* it is on a caller's thread */
+    struct lp_monitor *monitor;           /* or NULL */
+    const struct lp_signature *signature; /* of a collective; with a monitor, NULL means p2p */
+    struct lp_backoff *backoff;           /* or NULL, to sleep at once */
 
-    /* Zero at first. */
-    double stalled_since; /* 0 while the call makes progress */
-    double next_question;
-    double next_interrupt_check;
-    bool warned;
-    struct lp_suspect suspect;
+    double next_interrupt_check; /* 0 at first */
 };
 
-static inline void lp_watch_progress(struct lp_watch *watch)
-{
-    watch->stalled_since = 0;
-}
+/* What an attempt has done or, if nothing, what it waits for. All but `peer` is zero before it. */
+struct lp_attempt {
+    bool progressed;        /* which restarts the timeout */
+    int peer;               /* LP_NO_RANK before it; left so, it means any rank */
+    const char *local_work; /* in place of a peer: completes "has waited for" */
+    bool untimed;           /* neither the timeout nor bad news is to end the wait */
+    /* If no descriptor will tell when to try again, the longest pause between attempts. Pauses
+     * start short, and grow with the wait. */
+    double poll_seconds;
+};
 
-/* For how long the call has stood still, counted from the first time that anyone asked. */
-double lp_watch_stalled_for(struct lp_watch *watch);
+struct lp_events {
+    struct pollfd *at; /* with room for all that is armed, and one more */
+    size_t count;
+};
 
-/* Fails on bad news or an interrupt. For calls that are busy rather than waiting. */
-lpcoll_result lp_watch_check(struct lp_watch *watch);
+struct lp_wait_ops {
+    /* Never blocks. Any result but LPCOLL_PENDING ends the wait. */
+    lpcoll_result (*attempt)(void *context, struct lp_attempt *attempt);
+    /* The rest are optional. Arm appends what to sleep on; disarm follows it in any case. */
+    lpcoll_result (*arm)(void *context, struct lp_events *events);
+    void (*disarm)(void *context, const struct lp_events *events);
+    /* Completes "has waited in", if the waiter has no signature. */
+    void (*describe)(void *context, char *text, size_t bytes);
+};
 
-/* Sleeps until one of the events, news from the monitor, or a short time has passed. `events` has
- * room for one more than `count`. */
-lpcoll_result lp_watch_sleep(struct lp_watch *watch, int awaited, struct pollfd *events,
-                             size_t count);
+/* `events` is as in lp_events, and may be NULL if nothing arms. */
+lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, void *context,
+                      struct pollfd *events);
+
+/* Asks the caller, at most every LP_INTERRUPT_SECONDS, and not the first time. */
+lpcoll_result lp_waiter_check_interrupt(struct lp_waiter *waiter);
 
 /* Ends the communicator with this thread's latest error, and raises the error that ended it.
  *
  * A broken link or a foreign frame shows that something is wrong, but not always whose fault it
  * is. So for those, the control links first get a moment to bring the better explanation. */
-lpcoll_result lp_watch_fail(struct lp_watch *watch);
+lpcoll_result lp_waiter_fail(struct lp_waiter *waiter);
 
 #endif

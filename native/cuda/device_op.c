@@ -94,12 +94,11 @@ static lpcoll_result enter(const struct lp_device_op *device_op)
 lpcoll_result lp_device_op_test(const struct lp_device_op *device_op)
 {
     LP_TRY(enter(device_op));
-    lp_cu_status status = LP_CUDA_SUCCESS;
-    for (size_t i = 0; i < device_op->event_count && status == LP_CUDA_SUCCESS; i++)
-        status = lp_cu.event_query(device_op->events[i]);
+    lpcoll_result result = LPCOLL_SUCCESS;
+    for (size_t i = 0; i < device_op->event_count && result == LPCOLL_SUCCESS; i++)
+        result = lp_cuda_test_event(device_op->events[i]);
     lp_cuda_leave();
-    return status == LP_CUDA_ERROR_NOT_READY ? LPCOLL_PENDING
-                                             : lp_cu_check(status, "finish the work on the GPU");
+    return result;
 }
 
 static lpcoll_result make_moves(const struct lp_device_op *device_op,
@@ -123,21 +122,20 @@ lpcoll_result lp_device_op_move_out(const struct lp_device_op *device_op,
     return lp_stream_finish(stream);
 }
 
-static lpcoll_result await_caller(const struct lp_device_op *device_op,
-                                  struct lp_cuda_patience patience)
+static lpcoll_result await_caller(const struct lp_device_op *device_op, struct lp_waiter *waiter)
 {
     for (size_t i = 0; i < device_op->event_count; i++)
-        LP_TRY(lp_cuda_await_event(device_op->events[i], patience,
+        LP_TRY(lp_cuda_await_event(device_op->events[i], waiter,
                                    "the work that was on the CUDA stream before the call"));
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_device_op_begin(struct lp_device_op *device_op, struct lp_cuda_patience patience)
+lpcoll_result lp_device_op_begin(struct lp_device_op *device_op, struct lp_waiter *waiter)
 {
     LP_TRY(enter(device_op));
-    lpcoll_result result = await_caller(device_op, patience);
+    lpcoll_result result = await_caller(device_op, waiter);
     if (result == LPCOLL_SUCCESS)
-        result = lp_stream_borrow(device_op->device, patience, &device_op->stream);
+        result = lp_stream_borrow(device_op->device, waiter, &device_op->stream);
     if (result == LPCOLL_SUCCESS)
         return lp_device_op_move_in(device_op, device_op->stream);
     lp_cuda_leave();
@@ -160,28 +158,10 @@ void lp_device_op_end(struct lp_device_op *device_op)
 
 lpcoll_result lp_device_op_run(struct lp_device_op *device_op, const lpcoll_options *options)
 {
-    lpcoll_result result =
-        lp_device_op_begin(device_op, (struct lp_cuda_patience){.options = options});
+    struct lp_waiter waiter = lp_cuda_lone_waiter(options);
+    lpcoll_result result = lp_device_op_begin(device_op, &waiter);
     if (result == LPCOLL_SUCCESS)
         result = lp_device_op_finish(device_op);
     lp_device_op_end(device_op);
     return result;
-}
-
-/* Residuals are lpcoll's own memory, so this need not wait for the caller's streams. */
-void lp_cuda_clear_residuals(const struct lp_call *call)
-{
-    const struct lp_cuda_device *device = call->device_op->device;
-    if (!device || !lp_cuda_enter_quietly(device))
-        return;
-    bool any = false;
-    for (size_t i = 0; i < call->segment_count; i++) {
-        const struct lp_segment *segment = &call->segments[i];
-        if (segment->residual && segment->count > 0)
-            any |= lp_cu.fill(lp_cu_address_of(segment->residual), 0,
-                              segment->count * sizeof(float), device->chores) == LP_CUDA_SUCCESS;
-    }
-    if (any)
-        lp_cuda_drain_stream(device->chores);
-    lp_cuda_leave();
 }

@@ -29,23 +29,20 @@ void lp_device_op_free(struct lp_device_op *device_op);
 /* LPCOLL_PENDING while the caller's streams have not come far enough. */
 lpcoll_result lp_device_op_test(const struct lp_device_op *device_op);
 
-/* Waits for the caller's streams, enters the context, borrows a stream and makes the first moves.
- * `finish` makes the last ones and waits. `end` follows `begin` in any case, and records no error;
- * after it, the device is done with the call's memory. */
-lpcoll_result lp_device_op_begin(struct lp_device_op *device_op, struct lp_cuda_patience patience);
+/* Waits for the caller's streams, enters the context, borrows a stream context and makes the first
+ * moves. `finish` makes the last ones and waits. `end` follows `begin` in any case, and records no
+ * error; after it, the device is done with the call's memory. */
+lpcoll_result lp_device_op_begin(struct lp_device_op *device_op, struct lp_waiter *waiter);
 lpcoll_result lp_device_op_finish(struct lp_device_op *device_op);
 void lp_device_op_end(struct lp_device_op *device_op);
 
-/* All three, for a device_op that consists of its moves. */
+/* All three, for a device op that consists of its moves. */
 lpcoll_result lp_device_op_run(struct lp_device_op *device_op, const lpcoll_options *options);
 
-/* The moves alone, on a stream that someone else holds. */
+/* The moves alone, on a stream context that someone else holds. */
 lpcoll_result lp_device_op_move_in(const struct lp_device_op *device_op,
                                    struct lp_stream_context *stream);
 lpcoll_result lp_device_op_move_out(const struct lp_device_op *device_op,
                                     struct lp_stream_context *stream);
-
-/* After a failure, and after `end`. It records no error. */
-void lp_cuda_clear_residuals(const struct lp_call *call);
 
 #endif

@@ -1,148 +1,194 @@
 #include "cuda/executor.h"
 
+#include <stdlib.h>
+
+#include "cuda/device_op.h"
 #include "cuda/module.h"
+#include "cuda/offload.h"
 #include "cuda/staging.h"
 
-_Static_assert(2 + (LP_RUNNER_LANES * LP_RUNNER_AHEAD) < LP_CUDA_SLOTS,
-               "slots are left for the pieces in hand and for results on their way");
+/* The other slots hold results on their way to the arrays. */
+enum { DEPTH = LP_CUDA_SLOTS / 2 };
 
-/* A copy of a piece's tasks, in two parts. */
-struct parts {
-    struct lp_task *offloaded, *staged;
-    size_t offloaded_count, staged_count;
+struct entry {
+    struct lp_task_group group;
+    struct lp_cuda_slot *launch; /* NULL if no task is offloaded */
+    struct lp_cuda_slot *mirror; /* NULL if none is staged */
 };
+
+/* One stream runs the launches in order, and the host the staged tasks, so each needs the sums of
+ * only one piece. */
+struct cuda_executor {
+    struct lp_executor base;
+    const struct lp_cpu *cpu;
+    struct lp_device_op *device_op;
+    bool uses_kernels;
+    struct lp_cuda_slot *summing_mirror; /* from the first of a piece's sources to the last */
+    struct entry entries[DEPTH];
+};
+
+static struct lp_stream_context *stream_of(const struct lp_executor *self)
+{
+    return ((const struct cuda_executor *)self)->device_op->stream;
+}
 
 static bool has_kernel(const struct lp_segment *segment)
 {
     struct lp_cuda_kernel kernel;
-    return !segment->codec.exact && lp_cuda_kernel_for(&segment->codec, segment->value, &kernel);
+    return segment->codec.coded && lp_cuda_kernel_for(&segment->codec, segment->value, &kernel);
 }
 
-static struct parts empty_parts(const struct lp_cuda_runner *runner)
+/* ---- Before the pieces ---- */
+
+static lpcoll_result begin(struct lp_executor *self, const struct lp_call *call,
+                           struct lp_waiter *waiter)
 {
-    return (struct parts){.offloaded = runner->stream->offloaded, .staged = runner->stream->staged};
+    ((struct cuda_executor *)self)->device_op = call->device_op;
+    return lp_device_op_begin(call->device_op, waiter);
 }
 
-static void add_task(const struct lp_cuda_runner *runner, struct parts *parts, struct lp_task task)
+static lpcoll_result scan(struct lp_executor *self, const void *values, size_t bytes,
+                          lp_chunk_fn *consume, void *context)
 {
-    if (runner->uses_kernels && has_kernel(task.span.segment))
-        parts->offloaded[parts->offloaded_count++] = task;
-    else
-        parts->staged[parts->staged_count++] = task;
+    return lp_stream_scan(stream_of(self), values, bytes, consume, context);
 }
 
-static void merge(const struct lp_cuda_runner *runner, const struct lp_task *part, size_t count,
-                  struct lp_task *tasks)
+static lpcoll_result choose_kernels(struct lp_executor *self, const struct lp_layout *layout)
 {
-    for (size_t i = 0; i < count; i++)
-        tasks[part[i].sum_offset / runner->layout->tile_sum_bytes] = part[i];
-}
-
-/* ---- Beginning pieces ---- */
-
-/* Does all that needs no message. */
-static lpcoll_result begin(struct lp_cuda_runner *runner, struct lp_piece piece,
-                           struct lp_begun_piece *begun)
-{
-    const struct lp_layout *layout = runner->layout;
-    struct lp_work work = lp_work_for(layout->call, runner->schedule, piece.step, 0);
-    struct parts parts = empty_parts(runner);
-    struct lp_span span;
-    for (size_t i = 0; lp_layout_tile(layout, piece.step->shard, piece.index, i, &span); i++)
-        add_task(runner, &parts, lp_task_for(span, i * layout->tile_sum_bytes));
-
-    *begun = (struct lp_begun_piece){.piece = piece};
-    if (parts.offloaded_count > 0 && piece.step->source_count == 0)
-        LP_TRY(lp_offload_launch(&runner->offload, &work, parts.offloaded, parts.offloaded_count,
-                                 LP_NO_RANK, &begun->launch));
-    if (parts.staged_count > 0)
-        LP_TRY(lp_staging_fetch(runner->stream, &work, parts.staged, parts.staged_count,
-                                &begun->mirror));
-    return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result look_ahead(struct lp_cuda_runner *runner, int index)
-{
-    struct lp_lane *lane = &runner->lanes[index];
-    struct lp_piece piece;
-    while (lane->begun - lane->taken < LP_RUNNER_AHEAD &&
-           runner->foresight.next(runner->foresight.context, index, &piece))
-        LP_TRY(begin(runner, piece, &lane->pieces[lane->begun++ % LP_RUNNER_AHEAD]));
-    return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result take_or_begin(struct lp_cuda_runner *runner, struct lp_piece piece,
-                                   struct lp_begun_piece *begun)
-{
-    for (int index = 0; index < LP_RUNNER_LANES; index++) {
-        struct lp_lane *lane = &runner->lanes[index];
-        *begun = lane->pieces[lane->taken % LP_RUNNER_AHEAD];
-        if (lane->taken < lane->begun && begun->piece.step == piece.step &&
-            begun->piece.index == piece.index) {
-            lane->taken++;
-            return look_ahead(runner, index);
-        }
+    struct cuda_executor *executor = (struct cuda_executor *)self;
+    executor->uses_kernels = true;
+    for (size_t i = 0; i < layout->call->segment_count && executor->uses_kernels; i++) {
+        const struct lp_segment *segment = &layout->call->segments[i];
+        if (has_kernel(segment))
+            LP_TRY(lp_cuda_approve_codec(stream_of(self), &segment->codec, segment->value,
+                                         &executor->uses_kernels));
     }
-    return begin(runner, piece, begun);
+    return LPCOLL_SUCCESS;
 }
 
-/* ---- The call ---- */
+/* ---- Pieces ---- */
 
-static lpcoll_result choose_kernels(struct lp_cuda_runner *runner)
+/* Returns how many are offloaded. */
+static size_t choose_tasks(const struct cuda_executor *executor, struct lp_task_group *group)
 {
-    const struct lp_call *call = runner->layout->call;
-    if (runner->layout->tiles_per_piece > LP_OFFLOAD_MOST_TASKS)
-        return LPCOLL_SUCCESS;
+    size_t offloaded = 0;
+    for (size_t i = 0; executor->uses_kernels && i < group->reduction.task_count; i++) {
+        group->tasks[i].offloaded = has_kernel(group->tasks[i].span.segment);
+        offloaded += group->tasks[i].offloaded;
+    }
+    return offloaded;
+}
+
+static lpcoll_result stage(struct cuda_executor *executor, struct entry *entry)
+{
+    const struct lp_work *work = &entry->group.reduction.work;
+    if (work->first)
+        LP_TRY(lp_staging_fetch(stream_of(&executor->base), &entry->group, &entry->mirror));
+    else
+        entry->mirror = executor->summing_mirror;
+    if (!work->last)
+        executor->summing_mirror = entry->mirror;
+    return lp_task_group_retain(&entry->group);
+}
+
+static lpcoll_result submit(struct lp_executor *self, struct lp_reducer *reducer,
+                            const struct lp_piece *piece)
+{
+    struct cuda_executor *executor = (struct cuda_executor *)self;
+    struct entry *entry = &executor->entries[self->submitted % DEPTH];
+    struct lp_task_group *group = &entry->group;
+    LP_TRY(lp_task_group_open(group, reducer, piece, executor->cpu->memory->sums));
+    size_t count = group->reduction.task_count;
+    size_t offloaded = choose_tasks(executor, group);
+
+    entry->launch = entry->mirror = NULL;
+    if (offloaded > 0)
+        LP_TRY(lp_offload_launch(stream_of(self), &group->reduction.work, group->tasks, count,
+                                 &entry->launch));
+    if (offloaded < count)
+        LP_TRY(stage(executor, entry));
+    self->submitted++;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result complete_oldest(struct lp_executor *self)
+{
+    struct cuda_executor *executor = (struct cuda_executor *)self;
+    struct entry *entry = &executor->entries[self->completed % DEPTH];
+    struct lp_task_group *group = &entry->group;
+    if (entry->launch)
+        LP_TRY(lp_slot_test(entry->launch));
+    if (entry->mirror)
+        LP_TRY(lp_slot_test(entry->mirror));
+
+    if (entry->launch)
+        LP_TRY(lp_offload_collect(entry->launch, &group->reduction.work, group->tasks,
+                                  group->reduction.task_count));
+    if (entry->mirror)
+        LP_TRY(lp_staging_run(stream_of(self), group, entry->mirror, executor->cpu));
+    self->completed++;
+    return lp_task_group_close(group);
+}
+
+/* ---- After the pieces ---- */
+
+static lpcoll_result finish(struct lp_executor *self)
+{
+    return lp_device_op_finish(((struct cuda_executor *)self)->device_op);
+}
+
+static void end(struct lp_executor *self)
+{
+    lp_device_op_end(((struct cuda_executor *)self)->device_op);
+    self->completed = self->submitted;
+}
+
+/* Residuals are lpcoll's own memory, so this need not wait for the caller's streams. */
+static void clear_residuals(const struct lp_call *call)
+{
+    const struct lp_cuda_device *device = call->device_op->device;
+    if (!device || !lp_cuda_enter_quietly(device))
+        return;
+    bool any = false;
     for (size_t i = 0; i < call->segment_count; i++) {
         const struct lp_segment *segment = &call->segments[i];
-        if (!has_kernel(segment))
-            continue;
-        LP_TRY(lp_cuda_approve_codec(runner->stream, &segment->codec, segment->value,
-                                     &runner->uses_kernels));
-        if (!runner->uses_kernels)
-            break;
+        if (segment->residual && segment->count > 0)
+            any |= lp_cu.fill(lp_cu_address_of(segment->residual), 0,
+                              segment->count * sizeof(float), device->chores) == LP_CUDA_SUCCESS;
     }
-    return LPCOLL_SUCCESS;
+    if (any)
+        lp_cuda_drain_stream(device->chores);
+    lp_cuda_leave();
 }
 
-lpcoll_result lp_runner_start(struct lp_cuda_runner *runner)
+static void destroy(struct lp_executor *self)
 {
-    runner->offload.stream = runner->stream;
-    LP_TRY(choose_kernels(runner));
-    for (int lane = 0; lane < LP_RUNNER_LANES; lane++)
-        LP_TRY(look_ahead(runner, lane));
-    return LPCOLL_SUCCESS;
+    struct cuda_executor *executor = (struct cuda_executor *)self;
+    for (size_t i = 0; i < DEPTH; i++)
+        free(executor->entries[i].group.copy.start);
+    free(executor);
 }
 
-lpcoll_result lp_runner_run(struct lp_cuda_runner *runner, const struct lp_work *work,
-                            uint64_t piece, int peer, struct lp_task *tasks, size_t count)
-{
-    bool has_sources = work->step->source_count > 0;
-    struct lp_begun_piece alone = {0};
-    struct lp_begun_piece *begun = has_sources ? &runner->summing : &alone;
-    if (work->first)
-        LP_TRY(take_or_begin(runner, (struct lp_piece){work->step, piece}, begun));
+static const struct lp_executor_ops ops = {
+    .work = LP_CUDA_OWN_WORK,
+    .begin = begin,
+    .scan = scan,
+    .start = choose_kernels,
+    .submit = submit,
+    .poll = complete_oldest,
+    .finish = finish,
+    .end = end,
+    .clear_residuals = clear_residuals,
+    .destroy = destroy,
+};
 
-    struct parts parts = empty_parts(runner);
-    for (size_t i = 0; i < count; i++)
-        add_task(runner, &parts, tasks[i]);
-    if (parts.offloaded_count > 0 && has_sources)
-        LP_TRY(lp_offload_launch(&runner->offload, work, parts.offloaded, parts.offloaded_count,
-                                 peer, &begun->launch));
-    if (begun->mirror)
-        LP_TRY(lp_staging_run(runner->stream, work, parts.staged, parts.staged_count, begun->mirror,
-                              runner->team, runner->scratch));
-    if (begun->launch && work->last && work->step->role != LP_RELAY)
-        LP_TRY(lp_offload_collect(&runner->offload, work, begun->launch, parts.offloaded,
-                                  parts.offloaded_count));
-    else if (begun->launch)
-        lp_offload_detach(begun->launch);
-    merge(runner, parts.offloaded, parts.offloaded_count, tasks);
-    merge(runner, parts.staged, parts.staged_count, tasks);
+lpcoll_result lp_cuda_executor_create(const struct lp_cpu *cpu, struct lp_executor **executor)
+{
+    struct cuda_executor *made = lp_allocate(1, sizeof *made);
+    if (!made)
+        return LPCOLL_ERROR_SYSTEM;
+    made->base = (struct lp_executor){&ops, .depth = DEPTH};
+    made->cpu = cpu;
+    *executor = &made->base;
     return LPCOLL_SUCCESS;
-}
-
-lpcoll_result lp_runner_finish(struct lp_cuda_runner *runner)
-{
-    return lp_offload_finish(&runner->offload);
 }

@@ -84,7 +84,7 @@ static lpcoll_result unlock_module(struct lp_stream_context *stream, lpcoll_resu
     pthread_mutex_unlock(&device->module_lock);
     if (!rejects)
         return test;
-    lp_log(stream->patience.options, LPCOLL_LOG_WARNING,
+    lp_log(stream->waiter->options, LPCOLL_LOG_WARNING,
            "the kernels are not used on GPU %d, so its arrays take a slower way, staged through "
            "the host, with the same results: %s",
            device->ordinal, lpcoll_last_error());

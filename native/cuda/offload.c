@@ -7,10 +7,11 @@
 
 enum { PAYLOAD_ALIGNMENT = 16 };
 
-/* The layout of a slot. Payloads lie no farther apart than in a frame. */
+/* The layout of a slot. The kernels' codecs have payloads of a fixed size, so those of a piece fit
+ * into a frame. */
 struct launch {
-    struct lp_job jobs[LP_OFFLOAD_MOST_TASKS];
-    struct lp_job_report reports[LP_OFFLOAD_MOST_TASKS];
+    struct lp_job jobs[LP_MOST_TILES_PER_PIECE];
+    struct lp_job_report reports[LP_MOST_TILES_PER_PIECE];
     _Alignas(128) char received[LP_FRAME_MAX_BYTES];
     _Alignas(128) char produced[LP_FRAME_MAX_BYTES];
 };
@@ -24,18 +25,26 @@ static struct launch *launch_in(const struct lp_cuda_slot *slot)
 
 /* ---- From a task to a job, as lp_task_run would do it ---- */
 
-static void hear(struct lp_job *job, const struct lp_work *work, const struct lp_task *task,
-                 const char *payload)
+static enum lp_job_form form_of(enum lp_tile_format format, const struct lp_segment *segment)
+{
+    if (format == LP_TILE_CODED)
+        return LP_FORM_CODED;
+    return lp_job_form_of(format == LP_TILE_WIDE ? segment->wide : segment->value);
+}
+
+static enum lp_tile_format produced_format(const struct lp_work *work,
+                                           const struct lp_segment *segment)
+{
+    return work->step->exact ? lp_plain_format(work, segment) : LP_TILE_CODED;
+}
+
+static void receive(struct lp_job *job, const struct lp_work *work, const struct lp_task *task,
+                    const char *payload)
 {
     job->received = lp_cu_address_of(payload);
     job->received_bytes = (uint32_t)task->received.size;
-    job->received_key = lp_task_key(work, task, work->received->stream);
-    if (!work->received->exact)
-        job->received_form = LP_FORM_CODED;
-    else if (task->received.size == task->span.count * sizeof(float))
-        job->received_form = LP_FORM_FLOAT32;
-    else
-        job->received_form = lp_job_form_of(task->span.segment->value);
+    job->received_key = lp_task_key(work, task, work->received_stream);
+    job->received_form = form_of(task->received_format, task->span.segment);
 }
 
 static void store(struct lp_job *job, const struct lp_work *work, const struct lp_task *task)
@@ -71,33 +80,29 @@ static void finish(struct lp_job *job, const struct lp_work *work, const struct 
         job->flags |= LP_JOB_MEASURES_NORM;
         store(job, work, task);
     }
-    if (step->role == LP_PARTIAL || lp_step_makes_message(step))
+    if (task->produced)
         job->produced = lp_cu_address_of(payload);
+    job->produced_form = form_of(produced_format(work, segment), segment);
     if (!step->exact) {
-        job->produced_form = LP_FORM_CODED;
         job->produced_key = lp_task_key(work, task, work->stream);
         job->residual_factor = (float)lp_residual_factor(work, segment);
-    } else if (step->role == LP_RESULT || lp_sends_only_input(work, segment)) {
-        job->produced_form = lp_job_form_of(segment->value);
-    } else {
-        job->produced_form = LP_FORM_FLOAT32;
     }
 }
 
 static struct lp_job job_for(const struct lp_work *work, const struct lp_task *task,
-                             const char *received, lp_cu_address sum, char *made)
+                             const char *received, lp_cu_address sum, char *produced)
 {
     struct lp_job job = {.count = (uint32_t)task->span.count};
     if (work->step->source_count > 0)
-        hear(&job, work, task, received);
+        receive(&job, work, task, received);
     if (work->step->role == LP_RELAY) {
-        job.flags = work->received->exact ? LP_JOB_COPIES : 0;
+        job.flags = task->received_format == LP_TILE_CODED ? 0 : LP_JOB_COPIES;
         store(&job, work, task);
         return job;
     }
     load(&job, work, task, sum);
     if (work->last) {
-        finish(&job, work, task, made);
+        finish(&job, work, task, produced);
     } else {
         job.produced = sum;
         job.produced_form = LP_FORM_FLOAT32;
@@ -105,21 +110,29 @@ static struct lp_job job_for(const struct lp_work *work, const struct lp_task *t
     return job;
 }
 
-static void write_jobs(struct launch *launch, const struct lp_work *work,
-                       const struct lp_task *tasks, size_t count, lp_cu_address sums)
+/* Returns the number of jobs. They are the offloaded tasks, up to the first whose payload is too
+ * long to be well formed: it and those after it keep reports that are not valid. */
+static size_t write_jobs(struct launch *launch, const struct lp_work *work,
+                         const struct lp_task *tasks, size_t count, lp_cu_address sums)
 {
-    char *received = launch->received;
-    char *made = launch->produced;
-    for (size_t i = 0; i < count; i++) {
-        const struct lp_task *task = &tasks[i];
-        launch->jobs[i] = job_for(work, task, received, sums + task->sum_offset, made);
-        launch->reports[i] = (struct lp_job_report){0};
+    memset(launch->reports, 0, count * sizeof *launch->reports);
+    size_t jobs = 0;
+    size_t received = 0;
+    size_t produced = 0;
+    for (const struct lp_task *task = tasks; task < tasks + count; task++) {
+        if (!task->offloaded)
+            continue;
+        if (task->received.size > sizeof launch->received - received)
+            break;
+        launch->jobs[jobs++] = job_for(work, task, launch->received + received,
+                                       sums + task->sum_offset, launch->produced + produced);
         if (task->received.size > 0)
-            memcpy(received, task->received.data, task->received.size);
+            memcpy(launch->received + received, task->received.data, task->received.size);
         received += lp_round_up(task->received.size, PAYLOAD_ALIGNMENT);
-        if (work->last && work->step->role != LP_RELAY && launch->jobs[i].produced)
-            made += lp_round_up(lp_task_bound(work, task), PAYLOAD_ALIGNMENT);
+        if (task->produced)
+            produced += lp_round_up(lp_task_bound(work, task), PAYLOAD_ALIGNMENT);
     }
+    return jobs;
 }
 
 /* ---- Launches ---- */
@@ -136,13 +149,23 @@ lpcoll_result lp_offload_start_jobs(struct lp_stream_context *stream,
                        "launch a kernel");
 }
 
-static lpcoll_result start_each_codec(struct lp_stream_context *stream, struct launch *launch,
-                                      const struct lp_task *tasks, size_t count)
+static const struct lp_task *next_offloaded(const struct lp_task *task)
 {
-    for (size_t first = 0, end = 0; first < count; first = end) {
-        const struct lp_segment *segment = tasks[first].span.segment;
-        while (end < count && tasks[end].span.segment->codec.digest == segment->codec.digest)
-            end++;
+    while (!task->offloaded)
+        task++;
+    return task;
+}
+
+static lpcoll_result start_each_codec(struct lp_stream_context *stream, struct launch *launch,
+                                      const struct lp_task *task, size_t jobs)
+{
+    for (size_t first = 0, end = 0; first < jobs; first = end) {
+        const struct lp_segment *segment = next_offloaded(task)->span.segment;
+        for (; end < jobs; end++, task++) {
+            task = next_offloaded(task);
+            if (task->span.segment->codec.digest != segment->codec.digest)
+                break;
+        }
         struct lp_cuda_kernel kernel;
         lp_cuda_kernel_for(&segment->codec, segment->value, &kernel);
         LP_TRY(lp_offload_start_jobs(stream, &kernel, launch->jobs + first, launch->reports + first,
@@ -151,68 +174,39 @@ static lpcoll_result start_each_codec(struct lp_stream_context *stream, struct l
     return LPCOLL_SUCCESS;
 }
 
-/* The launches up to this number have ended. */
-static lpcoll_result read_reports(struct lp_offload *offload, uint64_t number)
-{
-    for (size_t slot = 0; slot < LP_CUDA_SLOTS; slot++) {
-        struct lp_unread_launch *unread = &offload->unread[slot];
-        const struct launch *launch = launch_in(&offload->stream->launches.slots[slot]);
-        for (; unread->number <= number && unread->jobs > 0; unread->jobs--) {
-            if (!launch->reports[unread->jobs - 1].is_valid)
-                return lp_refuse_frame(unread->peer);
-        }
-    }
-    return LPCOLL_SUCCESS;
-}
-
-static struct lp_unread_launch *unread_in(struct lp_offload *offload,
-                                          const struct lp_cuda_slot *slot)
-{
-    return &offload->unread[slot - offload->stream->launches.slots];
-}
-
-lpcoll_result lp_offload_launch(struct lp_offload *offload, const struct lp_work *work,
-                                const struct lp_task *tasks, size_t count, int peer,
+lpcoll_result lp_offload_launch(struct lp_stream_context *stream, const struct lp_work *work,
+                                const struct lp_task *tasks, size_t count,
                                 struct lp_cuda_slot **launch)
 {
-    struct lp_stream_context *stream = offload->stream;
     LP_TRY(lp_slot_take(stream, &stream->launches, launch));
-    struct lp_unread_launch *unread = unread_in(offload, *launch);
-    LP_TRY(read_reports(offload, unread->number));
-    write_jobs(launch_in(*launch), work, tasks, count, stream->sums);
-    LP_TRY(start_each_codec(stream, launch_in(*launch), tasks, count));
-    *unread = (struct lp_unread_launch){++offload->launches, count, peer};
+    size_t jobs = write_jobs(launch_in(*launch), work, tasks, count, stream->sums);
+    LP_TRY(start_each_codec(stream, launch_in(*launch), tasks, jobs));
     return lp_slot_mark(stream, *launch);
 }
 
-lpcoll_result lp_offload_collect(struct lp_offload *offload, const struct lp_work *work,
-                                 struct lp_cuda_slot *launch, struct lp_task *tasks, size_t count)
+lpcoll_result lp_offload_collect(struct lp_cuda_slot *launch, const struct lp_work *work,
+                                 struct lp_task *tasks, size_t count)
 {
-    LP_TRY(lp_slot_await(offload->stream, launch));
-    LP_TRY(read_reports(offload, unread_in(offload, launch)->number));
+    lp_slot_release(launch);
     const struct launch *done = launch_in(launch);
-    for (size_t i = 0; i < count; i++) {
-        struct lp_task *task = &tasks[i];
-        task->produced_bytes = done->reports[i].produced_bytes;
-        task->squared_error = done->reports[i].squared_error;
-        task->squared_norm = done->reports[i].squared_norm;
-        if (!task->produced)
+    size_t next = 0;
+    for (struct lp_task *task = tasks; task < tasks + count; task++) {
+        if (!task->offloaded)
             continue;
-        if (task->produced_bytes > lp_task_bound(work, task))
+        const struct lp_job *job = &done->jobs[next];
+        const struct lp_job_report *report = &done->reports[next++];
+        task->malformed = !report->is_valid;
+        task->squared_error = report->squared_error;
+        task->squared_norm = report->squared_norm;
+        if (task->malformed || !task->produced)
+            continue;
+        if (report->produced_bytes > lp_task_bound(work, task))
             return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
                            "a kernel reports a payload that is larger than its codec allows");
-        memcpy(task->produced,
-               done->produced + (done->jobs[i].produced - lp_cu_address_of(done->produced)),
+        task->produced_format = produced_format(work, task->span.segment);
+        task->produced_bytes = report->produced_bytes;
+        memcpy(task->produced, done->produced + (job->produced - lp_cu_address_of(done->produced)),
                task->produced_bytes);
     }
-    lp_slot_release(launch);
     return LPCOLL_SUCCESS;
-}
-
-lpcoll_result lp_offload_finish(struct lp_offload *offload)
-{
-    if (offload->launches == 0)
-        return LPCOLL_SUCCESS;
-    LP_TRY(lp_stream_finish(offload->stream));
-    return read_reports(offload, offload->launches);
 }

@@ -6,37 +6,16 @@
 #include "cuda/kernels/catalog.h"
 #include "cuda/stream.h"
 
-/* Only pieces of arrays so small that a job outweighs their values have more tiles. */
-enum { LP_OFFLOAD_MOST_TASKS = 512 };
-
-struct lp_offload {
-    struct lp_stream_context *stream;
-    /* Zero at first. By slot: a launch that nobody waits for, and whose reports are unread. */
-    struct lp_unread_launch {
-        uint64_t number;
-        size_t jobs; /* 0 if there is none */
-        int peer;
-    } unread[LP_CUDA_SLOTS];
-    uint64_t launches;
-};
-
-/* Queues tasks whose codecs have been approved (see module.h). `peer` sent what they have received.
- */
-lpcoll_result lp_offload_launch(struct lp_offload *offload, const struct lp_work *work,
-                                const struct lp_task *tasks, size_t count, int peer,
+/* Queues those of the tasks that are offloaded, whose codecs have been approved (see module.h). It
+ * is done with what they have received when it returns. */
+lpcoll_result lp_offload_launch(struct lp_stream_context *stream, const struct lp_work *work,
+                                const struct lp_task *tasks, size_t count,
                                 struct lp_cuda_slot **launch);
 
-/* One of these two follows. The first waits, and gives the tasks their payloads and outcomes. The
- * second is for tasks that make nothing; a malformed payload then fails a later function. */
-lpcoll_result lp_offload_collect(struct lp_offload *offload, const struct lp_work *work,
-                                 struct lp_cuda_slot *launch, struct lp_task *tasks, size_t count);
-static inline void lp_offload_detach(struct lp_cuda_slot *launch)
-{
-    lp_slot_release(launch);
-}
-
-/* Waits for all launches that were detached. */
-lpcoll_result lp_offload_finish(struct lp_offload *offload);
+/* Once the slot's work has ended: gives the same tasks their payloads and outcomes, and releases
+ * the slot. */
+lpcoll_result lp_offload_collect(struct lp_cuda_slot *launch, const struct lp_work *work,
+                                 struct lp_task *tasks, size_t count);
 
 /* The jobs and reports are wherever the device can reach them. */
 lpcoll_result lp_offload_start_jobs(struct lp_stream_context *stream,

@@ -19,7 +19,7 @@ static lpcoll_result find_stream(struct lp_p2p_staging *staging, struct lp_cuda_
         if ((*stream)->device == device)
             return LPCOLL_SUCCESS;
     }
-    LP_TRY(lp_stream_borrow(device, staging->patience, stream));
+    LP_TRY(lp_stream_borrow(device, staging->waiter, stream));
     (*stream)->next = staging->streams;
     staging->streams = *stream;
     return LPCOLL_SUCCESS;

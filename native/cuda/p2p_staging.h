@@ -1,19 +1,19 @@
-/* Moves the bytes of sends and receives to and from GPUs, for the mail thread.
+/* Moves the bytes of sends and receives to and from GPUs, for the p2p thread.
  *
  * That thread serves other requests too, so it asks after a caller's stream and never waits for it.
- * All requests share one stream on each device. */
+ * All requests share one stream context on each device. */
 #ifndef LP_CUDA_P2P_STAGING_H
 #define LP_CUDA_P2P_STAGING_H
 
 #include "cuda/device_op.h"
 
 struct lp_p2p_staging {
-    struct lp_cuda_patience patience;
+    struct lp_waiter *waiter;
     struct lp_stream_context *streams; /* a list */
     int readers_ahead;
 };
 
-/* A letter's array on a GPU. Zero at first, but for the device_op. */
+/* A request's array on a GPU. Zero at first, but for the device op. */
 struct lp_p2p_array {
     struct lp_device_op *device_op;
     struct lp_stream_context *stream; /* NULL until the caller's streams have come far enough */
@@ -22,7 +22,7 @@ struct lp_p2p_array {
     void *early;
     size_t early_bytes;
 
-    /* Of a send: the stretch of the array that is being sent, and the next. */
+    /* Of a send: the part of the array that is being sent, and the next. */
     struct lp_cuda_slot *windows[2];
     uint64_t window_begin;
 };
@@ -31,7 +31,7 @@ struct lp_p2p_array {
 lpcoll_result lp_p2p_array_open(struct lp_p2p_staging *staging, struct lp_p2p_array *array,
                                 char *data);
 
-/* Of an open array, in order: `bytes` from `offset` of the array's `total`. */
+/* Of an array that is open, in order: `bytes` from `offset` of the array's `total`. */
 lpcoll_result lp_p2p_array_read(struct lp_p2p_staging *staging, struct lp_p2p_array *array,
                                 const char *data, uint64_t total, uint64_t offset, void *to,
                                 size_t bytes);
@@ -43,7 +43,7 @@ lpcoll_result lp_p2p_array_write(struct lp_p2p_array *array, char *data, uint64_
 /* Waits until the device is done with the array. */
 lpcoll_result lp_p2p_array_close(struct lp_p2p_array *array);
 
-/* After a failure, both of these. The staging's waits for the devices; neither records an error. */
+/* After a failure, both of these. The second waits for the devices; neither records an error. */
 void lp_p2p_array_drop(struct lp_p2p_array *array);
 void lp_p2p_staging_close(struct lp_p2p_staging *staging);
 

@@ -5,8 +5,8 @@
 #include "cuda/offload.h"
 
 struct launch {
-    struct lp_job jobs[LP_OFFLOAD_MOST_TASKS];
-    struct lp_job_report reports[LP_OFFLOAD_MOST_TASKS];
+    struct lp_job jobs[LP_MOST_TILES_PER_PIECE];
+    struct lp_job_report reports[LP_MOST_TILES_PER_PIECE];
 };
 
 _Static_assert(sizeof(struct launch) <= LP_CUDA_LAUNCH_SLOT_BYTES, "a slot holds a launch");
@@ -19,7 +19,7 @@ static lpcoll_result round_tiles(struct lp_stream_context *stream,
 {
     size_t tile_bytes = LP_TILE_VALUES * lp_dtype_info(coder->dtype->value)->size;
     size_t room = lp_round_up(lp_codec_bound(&coder->codec, LPCOLL_FLOAT32, LP_TILE_VALUES), 16);
-    size_t most = LP_MIN(LP_ACCUMULATOR_BYTES / room, (size_t)LP_OFFLOAD_MOST_TASKS);
+    size_t most = LP_MIN(LP_ACCUMULATOR_BYTES / room, (size_t)LP_MOST_TILES_PER_PIECE);
     for (size_t first = 0; first < coder->tiles; first += most) {
         struct lp_cuda_slot *slot = NULL;
         LP_TRY(lp_slot_take(stream, &stream->launches, &slot));
@@ -53,8 +53,8 @@ lpcoll_result lp_cuda_quantize(struct lp_device_op *device_op, const lpcoll_opti
     LP_TRY(lp_array_describe(&coder, count, dtype, codec));
     if (!lp_cuda_kernel_for(&coder.codec, coder.dtype->value, &kernel))
         return LPCOLL_SUCCESS;
-    lpcoll_result result =
-        lp_device_op_begin(device_op, (struct lp_cuda_patience){.options = options});
+    struct lp_waiter waiter = lp_cuda_lone_waiter(options);
+    lpcoll_result result = lp_device_op_begin(device_op, &waiter);
     if (result == LPCOLL_SUCCESS)
         result = lp_cuda_approve_codec(device_op->stream, &coder.codec, coder.dtype->value, done);
     if (result == LPCOLL_SUCCESS && *done)

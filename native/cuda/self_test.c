@@ -18,7 +18,8 @@ struct arrays {
 _Static_assert(sizeof(struct arrays) <= LP_CUDA_COPY_SLOT_BYTES, "a slot holds the arrays");
 
 struct payloads {
-    struct lp_message header;
+    uint32_t stream;
+    enum lp_tile_format format;
     size_t bytes[TILES];
     _Alignas(64) char tiles[TILES][LP_TILE_MAX_BYTES];
 };
@@ -35,7 +36,7 @@ struct test {
     struct arrays cpu_arrays;
     struct side cpu, gpu;
     struct payloads received;
-    struct lp_offload offload;
+    struct lp_stream_context *stream;
 };
 
 /* One after another, each on what the one before it made. */
@@ -47,10 +48,12 @@ static const struct lp_step steps[] = {
     {.role = LP_RESULT, .source_count = 1, .target_count = 1, .exact = true},
 };
 
-/* Runs of values of one magnitude, from subnormal to huge; a run of zeros; and a few oddities. */
-static void invent(float *values)
+/* Runs of values of one magnitude, from subnormal to huge; a run of zeros; and a few special
+ * values. */
+static void make_values(float *values)
 {
-    static const float oddities[] = {INFINITY, -INFINITY, NAN, FLT_MAX, FLT_TRUE_MIN, -0.0F, 65504};
+    static const float special_values[] = {INFINITY,     -INFINITY, NAN,  FLT_MAX,
+                                           FLT_TRUE_MIN, -0.0F,     65504};
     enum { RUN = 128 };
     for (size_t i = 0; i < VALUES; i++) {
         uint64_t run = lp_hash(1, i / RUN);
@@ -58,14 +61,14 @@ static void invent(float *values)
         float unit = (float)(lp_hash(2, i) >> 40) / (1 << 23) - 1;
         values[i] = i / RUN == 1 ? 0 : ldexpf(unit, exponent);
     }
-    for (size_t i = 0; i < LP_LENGTH(oddities); i++)
-        values[(i + 1) * 2048 + i] = oddities[i];
+    for (size_t i = 0; i < LP_LENGTH(special_values); i++)
+        values[(i + 1) * 2048 + i] = special_values[i];
 }
 
 static void prepare(struct side *side, struct arrays *arrays, const struct lp_codec *codec,
                     lpcoll_dtype value)
 {
-    invent(arrays->output);
+    make_values(arrays->output);
     lp_convert(LPCOLL_FLOAT32, arrays->output, value, arrays->input, VALUES);
     memset(arrays->residual, 0, sizeof arrays->residual);
     side->arrays = arrays;
@@ -84,15 +87,17 @@ static void prepare(struct side *side, struct arrays *arrays, const struct lp_co
     };
 }
 
-static void deal(struct side *side, const struct lp_work *work, const struct payloads *received,
-                 struct lp_task *tasks)
+static void make_tasks(struct side *side, const struct lp_work *work,
+                       const struct payloads *received, struct lp_task *tasks)
 {
     for (size_t i = 0; i < TILES; i++) {
         size_t offset = i * LP_TILE_VALUES;
         struct lp_span span = {&side->segment, offset, LP_MIN(VALUES - offset, LP_TILE_VALUES)};
         tasks[i] = lp_task_for(span, offset * sizeof(float));
-        if (work->step->source_count > 0)
+        if (work->step->source_count > 0) {
             tasks[i].received = (struct lp_bytes){received->tiles[i], received->bytes[i]};
+            tasks[i].received_format = received->format;
+        }
         if (work->last && work->step->role != LP_RELAY)
             tasks[i].produced = side->produced.tiles[i];
     }
@@ -103,26 +108,32 @@ static bool same_bytes(const void *a, const void *b, size_t bytes)
     return memcmp(a, b, bytes) == 0;
 }
 
+static lpcoll_result run_on_gpu(struct lp_stream_context *stream, const struct lp_work *work,
+                                struct lp_task *tasks)
+{
+    for (size_t i = 0; i < TILES; i++)
+        tasks[i].offloaded = true;
+    struct lp_cuda_slot *launch = NULL;
+    lpcoll_result result = lp_offload_launch(stream, work, tasks, TILES, &launch);
+    if (result == LPCOLL_SUCCESS)
+        result = lp_slot_await(stream, launch);
+    lp_slot_release(launch);
+    return result == LPCOLL_SUCCESS ? lp_offload_collect(launch, work, tasks, TILES) : result;
+}
+
 static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, bool *same)
 {
     struct lp_task on_cpu[TILES];
     struct lp_task on_gpu[TILES];
-    deal(&test->cpu, work, &test->received, on_cpu);
-    deal(&test->gpu, work, &test->received, on_gpu);
-    struct lp_cuda_slot *launch = NULL;
-    lpcoll_result result =
-        lp_offload_launch(&test->offload, work, on_gpu, TILES, LP_NO_RANK, &launch);
-    if (result == LPCOLL_SUCCESS)
-        result = lp_offload_collect(&test->offload, work, launch, on_gpu, TILES);
-    lp_slot_release(launch);
-    /* With no rank to blame, it is the kernel that found a sound payload malformed. */
-    *same = !(result == LPCOLL_ERROR_PEER && lp_error_last()->rank == LP_NO_RANK);
-    if (result != LPCOLL_SUCCESS)
-        return *same ? result : LPCOLL_SUCCESS;
-
+    make_tasks(&test->cpu, work, &test->received, on_cpu);
+    make_tasks(&test->gpu, work, &test->received, on_gpu);
+    LP_TRY(run_on_gpu(test->stream, work, on_gpu));
+    *same = true;
     for (size_t i = 0; i < TILES; i++) {
         lp_task_run(work, &on_cpu[i], &test->scratch);
         test->cpu.produced.bytes[i] = on_cpu[i].produced_bytes;
+        test->cpu.produced.format = on_cpu[i].produced_format;
+        *same &= !on_gpu[i].malformed;
         *same &= !on_cpu[i].produced ||
                  (on_gpu[i].produced_bytes == on_cpu[i].produced_bytes &&
                   same_bytes(on_gpu[i].produced, on_cpu[i].produced, on_cpu[i].produced_bytes));
@@ -136,12 +147,13 @@ static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, 
 
 static lpcoll_result run_step(struct test *test, const struct lp_step *step)
 {
-    static const struct lp_call call = {.spec = {true, LPCOLL_AVG, .size = RANKS}, .lossy = true};
+    static const struct lp_call call = {
+        .spec = {true, LPCOLL_AVG, .size = RANKS}, .coded = true, .lossy = true};
     static const struct lp_schedule schedule = {.roundings = 2};
     struct lp_work work = {.call = &call,
                            .schedule = &schedule,
                            .step = step,
-                           .received = &test->received.header,
+                           .received_stream = test->received.stream,
                            .stream = (uint32_t)(step - steps),
                            .sums = (char *)test->sums};
     memset(test->cpu.arrays->output, 0, sizeof test->cpu.arrays->output);
@@ -158,7 +170,7 @@ static lpcoll_result run_step(struct test *test, const struct lp_step *step)
                            lp_dtype_info(test->cpu.segment.value)->name);
     }
     test->received = test->cpu.produced;
-    test->received.header = (struct lp_message){.stream = work.stream, .exact = step->exact};
+    test->received.stream = work.stream;
     return LPCOLL_SUCCESS;
 }
 
@@ -172,7 +184,7 @@ lpcoll_result lp_cuda_test_codec(struct lp_stream_context *stream, const struct 
     struct lp_cuda_slot *slot = NULL; /* pinned memory, which both sides can reach */
     lpcoll_result result = lp_slot_take(stream, &stream->copies, &slot);
     if (result == LPCOLL_SUCCESS) {
-        test->offload.stream = stream;
+        test->stream = stream;
         prepare(&test->cpu, &test->cpu_arrays, codec, value);
         prepare(&test->gpu, (struct arrays *)slot->memory, codec, value);
     }

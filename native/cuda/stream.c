@@ -12,11 +12,9 @@ enum {
     SCANS_AHEAD = 2,
 };
 
-static const char own_work[] = "its own copies and kernels on the GPU";
-
 /* ---- Borrowing ---- */
 
-static lpcoll_result equip_pool(struct lp_cuda_pool *pool, char *memory, size_t slot_bytes)
+static lpcoll_result set_up_pool(struct lp_cuda_pool *pool, char *memory, size_t slot_bytes)
 {
     for (size_t i = 0; i < LP_CUDA_SLOTS; i++) {
         struct lp_cuda_slot *slot = &pool->slots[i];
@@ -30,7 +28,7 @@ static lpcoll_result equip_pool(struct lp_cuda_pool *pool, char *memory, size_t 
 }
 
 /* Gets what the stream still lacks, so one whose set-up failed can be tried again. */
-static lpcoll_result equip(struct lp_stream_context *stream)
+static lpcoll_result set_up(struct lp_stream_context *stream)
 {
     if (!stream->handle)
         LP_TRY(lp_cu_check(lp_cu.stream_create(&stream->handle, LP_CU_STREAM_NON_BLOCKING, URGENT),
@@ -43,12 +41,12 @@ static lpcoll_result equip(struct lp_stream_context *stream)
         LP_TRY(
             lp_cu_check(lp_cu.allocate_pinned(&pinned, PINNED_BYTES, LP_CU_MEMHOSTALLOC_DEVICEMAP),
                         "allocate pinned host memory"));
-    LP_TRY(equip_pool(&stream->copies, pinned, LP_CUDA_COPY_SLOT_BYTES));
-    return equip_pool(&stream->launches, (char *)pinned + LP_CUDA_SLOTS * LP_CUDA_COPY_SLOT_BYTES,
-                      LP_CUDA_LAUNCH_SLOT_BYTES);
+    LP_TRY(set_up_pool(&stream->copies, pinned, LP_CUDA_COPY_SLOT_BYTES));
+    return set_up_pool(&stream->launches, (char *)pinned + LP_CUDA_SLOTS * LP_CUDA_COPY_SLOT_BYTES,
+                       LP_CUDA_LAUNCH_SLOT_BYTES);
 }
 
-static void shelve(struct lp_stream_context *stream)
+static void put_back(struct lp_stream_context *stream)
 {
     struct lp_cuda_device *device = stream->device;
     pthread_mutex_lock(&device->lock);
@@ -57,7 +55,7 @@ static void shelve(struct lp_stream_context *stream)
     pthread_mutex_unlock(&device->lock);
 }
 
-lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
+lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_waiter *waiter,
                                struct lp_stream_context **stream)
 {
     pthread_mutex_lock(&device->lock);
@@ -69,23 +67,23 @@ lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_cuda_pat
         return lp_fail_errno("cannot allocate memory for a call on a GPU");
     found->next = NULL;
     found->device = device;
-    found->patience = patience;
-    lpcoll_result result = equip(found);
+    found->waiter = waiter;
+    lpcoll_result result = set_up(found);
     if (result == LPCOLL_SUCCESS)
         *stream = found;
     else
-        shelve(found);
+        put_back(found);
     return result;
 }
 
 void lp_stream_return(struct lp_stream_context *stream)
 {
     if (lp_cuda_drain_stream(stream->handle)) {
-        shelve(stream);
+        put_back(stream);
         return;
     }
     /* The device may yet write the stream's memory, so nobody gets it again. */
-    lp_log(stream->patience.options, LPCOLL_LOG_WARNING,
+    lp_log(stream->waiter->options, LPCOLL_LOG_WARNING,
            "GPU %d does not answer; if it ever does, it may still touch the failed call's arrays",
            stream->device->ordinal);
     free(stream);
@@ -93,18 +91,25 @@ void lp_stream_return(struct lp_stream_context *stream)
 
 lpcoll_result lp_stream_finish(struct lp_stream_context *stream)
 {
-    return lp_cuda_await_stream(stream->handle, stream->patience, own_work);
+    return lp_cuda_await_stream(stream->handle, stream->waiter, LP_CUDA_OWN_WORK);
 }
 
 /* ---- Slots ---- */
 
+struct lp_cuda_slot *lp_slot_claim(struct lp_cuda_pool *pool)
+{
+    struct lp_cuda_slot *slot = NULL;
+    do
+        slot = &pool->slots[pool->next++ % LP_CUDA_SLOTS];
+    while (slot->taken);
+    slot->taken = true;
+    return slot;
+}
+
 lpcoll_result lp_slot_take(struct lp_stream_context *stream, struct lp_cuda_pool *pool,
                            struct lp_cuda_slot **slot)
 {
-    do
-        *slot = &pool->slots[pool->next++ % LP_CUDA_SLOTS];
-    while ((*slot)->taken);
-    (*slot)->taken = true;
+    *slot = lp_slot_claim(pool);
     return lp_slot_await(stream, *slot);
 }
 
@@ -114,10 +119,18 @@ lpcoll_result lp_slot_mark(struct lp_stream_context *stream, struct lp_cuda_slot
     return lp_cu_check(lp_cu.event_record(slot->event, stream->handle), "record an event");
 }
 
+lpcoll_result lp_slot_test(struct lp_cuda_slot *slot)
+{
+    if (slot->busy)
+        LP_TRY(lp_cuda_test_event(slot->event));
+    slot->busy = false;
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_slot_await(struct lp_stream_context *stream, struct lp_cuda_slot *slot)
 {
     if (slot->busy)
-        LP_TRY(lp_cuda_await_event(slot->event, stream->patience, own_work));
+        LP_TRY(lp_cuda_await_event(slot->event, stream->waiter, LP_CUDA_OWN_WORK));
     slot->busy = false;
     return LPCOLL_SUCCESS;
 }

@@ -1,18 +1,20 @@
-/* A stream and a fixed pool of pinned memory, which one thread at a time borrows from a device.
- * All functions need the device's context. */
+/* A stream context: a stream and a fixed pool of pinned memory, which one thread at a time borrows
+ * from a device. All functions need the device's context. */
 #ifndef LP_CUDA_STREAM_H
 #define LP_CUDA_STREAM_H
 
 #include "cuda/device.h"
 #include "cuda/wait.h"
-#include "reduce/task.h"
+#include "reduce/executor.h"
 
 enum {
     LP_CUDA_SLOTS = 16,
     LP_CUDA_COPY_SLOT_BYTES = 2 * LP_ACCUMULATOR_BYTES, /* a piece's values and residuals */
     LP_CUDA_LAUNCH_SLOT_BYTES = 384 * 1024,
-    LP_CUDA_MOST_TILES = LP_ACCUMULATOR_BYTES / 64, /* in a piece */
 };
+
+/* Completes "has waited for". */
+#define LP_CUDA_OWN_WORK "its own copies and kernels on the GPU"
 
 struct lp_cuda_slot {
     char *memory;
@@ -29,16 +31,13 @@ struct lp_cuda_pool {
 struct lp_stream_context {
     struct lp_stream_context *next; /* in the list of whoever holds it */
     struct lp_cuda_device *device;
-    struct lp_cuda_patience patience;
+    struct lp_waiter *waiter;
     lp_cu_stream handle;
     struct lp_cuda_pool copies, launches;
     lp_cu_address sums; /* LP_ACCUMULATOR_BYTES on the device */
-    /* Room for the tasks of a piece, and for its two parts. */
-    struct lp_task tasks[LP_CUDA_MOST_TILES];
-    struct lp_task offloaded[LP_CUDA_MOST_TILES], staged[LP_CUDA_MOST_TILES];
 };
 
-lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_cuda_patience patience,
+lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_waiter *waiter,
                                struct lp_stream_context **stream);
 
 /* Waits for whatever is left on the stream, also after a failure, and records no error. */
@@ -53,8 +52,12 @@ lpcoll_result lp_stream_finish(struct lp_stream_context *stream);
 lpcoll_result lp_slot_take(struct lp_stream_context *stream, struct lp_cuda_pool *pool,
                            struct lp_cuda_slot **slot);
 
-/* Notes that the work queued so far uses the slot; the other waits for that work. */
+/* The same at once, for a slot that the host leaves alone until it has tested or awaited it. */
+struct lp_cuda_slot *lp_slot_claim(struct lp_cuda_pool *pool);
+
+/* Notes that the work queued so far uses the slot. The other two ask after that work, and wait. */
 lpcoll_result lp_slot_mark(struct lp_stream_context *stream, struct lp_cuda_slot *slot);
+lpcoll_result lp_slot_test(struct lp_cuda_slot *slot);
 lpcoll_result lp_slot_await(struct lp_stream_context *stream, struct lp_cuda_slot *slot);
 
 static inline void lp_slot_release(struct lp_cuda_slot *slot)
@@ -73,7 +76,6 @@ lpcoll_result lp_stream_fetch(struct lp_stream_context *stream, const void *from
                               struct lp_cuda_slot **slot);
 
 /* Shows the device's bytes to `consume`, a slot at a time and in order, while later ones travel. */
-typedef void lp_chunk_fn(void *context, const void *chunk, size_t bytes);
 lpcoll_result lp_stream_scan(struct lp_stream_context *stream, const void *from, size_t bytes,
                              lp_chunk_fn *consume, void *context);
 

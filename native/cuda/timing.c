@@ -72,10 +72,10 @@ static lpcoll_result run_trials(struct bench *bench, int repeats, double *second
 }
 
 static lpcoll_result run_on_stream(struct bench *bench, struct lp_cuda_device *device,
-                                   const lpcoll_options *options, const struct lp_codec *codec,
+                                   struct lp_waiter *waiter, const struct lp_codec *codec,
                                    int repeats, double *seconds)
 {
-    LP_TRY(lp_stream_borrow(device, (struct lp_cuda_patience){.options = options}, &bench->stream));
+    LP_TRY(lp_stream_borrow(device, waiter, &bench->stream));
     bool approved = false;
     lpcoll_result result = lp_cuda_approve_codec(bench->stream, codec, LPCOLL_FLOAT32, &approved);
     if (result == LPCOLL_SUCCESS)
@@ -114,7 +114,8 @@ lpcoll_result lp_cuda_time_kernels(int ordinal, const lpcoll_options *options, c
     lpcoll_result result = bench.jobs ? lp_cuda_enter(device) : LPCOLL_ERROR_SYSTEM;
     if (result == LPCOLL_SUCCESS) {
         bench.reports = (struct lp_job_report *)(bench.jobs + bench.tiles);
-        result = run_on_stream(&bench, device, options, &parsed, repeats, seconds);
+        struct lp_waiter waiter = lp_cuda_lone_waiter(options);
+        result = run_on_stream(&bench, device, &waiter, &parsed, repeats, seconds);
         lp_cuda_leave();
     }
     free(bench.jobs);

@@ -5,18 +5,18 @@
 #include "control/wait.h"
 #include "cuda/driver.h"
 
-/* What ends a wait early: the timeout, and the first that there is of the watch, the monitor and
- * the options' `interrupted`. */
-struct lp_cuda_patience {
-    const lpcoll_options *options;
-    struct lp_watch *watch;         /* of a collective */
-    struct lp_monitor *p2p_monitor; /* of a send or a receive */
-};
+/* For work on a GPU outside any communicator. */
+static inline struct lp_waiter lp_cuda_lone_waiter(const lpcoll_options *options)
+{
+    return (struct lp_waiter){options, LP_NO_RANK, .interruptible = true};
+}
+
+/* LPCOLL_PENDING until the work before the event has ended. */
+lpcoll_result lp_cuda_test_event(lp_cu_event event);
 
 /* `awaited` completes "has waited for". */
-lpcoll_result lp_cuda_await_event(lp_cu_event event, struct lp_cuda_patience patience,
-                                  const char *awaited);
-lpcoll_result lp_cuda_await_stream(lp_cu_stream stream, struct lp_cuda_patience patience,
+lpcoll_result lp_cuda_await_event(lp_cu_event event, struct lp_waiter *waiter, const char *awaited);
+lpcoll_result lp_cuda_await_stream(lp_cu_stream stream, struct lp_waiter *waiter,
                                    const char *awaited);
 
 /* For a stream that holds only lpcoll's own work, after a failure. Returns false if the device has

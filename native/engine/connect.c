@@ -4,91 +4,93 @@
 
 #include <stdlib.h>
 
-#include "engine/log.h"
+#include "base/util.h"
 
 /* The pairs that connect at one time. */
-struct party {
+struct pairs {
     struct lp_links *links;
-    struct lp_watch *watch;
+    struct lp_waiter *waiter;
     int *peers;
     int count;
-    struct pollfd *events;
+    int sockets; /* how many of the first are known to have theirs */
 };
 
-static lpcoll_result invite(struct party *party, int peer)
+static lpcoll_result add_pair(struct pairs *pairs, int peer)
 {
-    if (peer == party->watch->rank || party->links->to[peer].state != LP_LINK_UNUSED)
+    if (peer == pairs->waiter->rank || pairs->links->to[peer].state != LP_LINK_UNUSED)
         return LPCOLL_SUCCESS;
-    party->peers[party->count++] = peer;
-    return lp_links_want(party->links, peer);
+    pairs->peers[pairs->count++] = peer;
+    return lp_links_want(pairs->links, peer);
 }
 
 /* ---- Waiting ---- */
 
-/* With all sockets there, a rank that must refuse tells all its peers before it gives up. */
-static lpcoll_result await_sockets(const struct party *party)
+static lpcoll_result find_sockets(void *context, struct lp_attempt *attempt)
 {
-    struct lp_monitor *monitor = party->watch->monitor;
-    for (int i = 0; i < party->count; i++) {
-        while (lp_monitor_socket(monitor, party->peers[i], LP_DATA_CHANNEL) < 0)
-            LP_TRY(lp_watch_sleep(party->watch, party->peers[i], party->events, 0));
-        lp_watch_progress(party->watch);
+    struct pairs *pairs = context;
+    struct lp_monitor *monitor = pairs->waiter->monitor;
+    for (; pairs->sockets < pairs->count; pairs->sockets++) {
+        attempt->peer = pairs->peers[pairs->sockets];
+        if (lp_monitor_socket(monitor, attempt->peer, LP_DATA_CHANNEL) < 0)
+            return LPCOLL_PENDING;
+        attempt->progressed = true;
     }
-    for (int peer; (peer = lp_monitor_missing_neighbour(monitor, LP_NO_RANK)) != LP_NO_RANK;)
-        LP_TRY(lp_watch_sleep(party->watch, peer, party->events, 0));
-    return LPCOLL_SUCCESS;
+    attempt->peer = lp_monitor_missing_neighbour(monitor, LP_NO_RANK);
+    return attempt->peer == LP_NO_RANK ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
-/* LPCOLL_PENDING until all are ready. */
-static lpcoll_result advance_or_sleep(const struct party *party)
+static lpcoll_result negotiate(void *context, struct lp_attempt *attempt)
 {
-    size_t event_count = 0;
-    LP_TRY(lp_links_arm(party->links, party->events, &event_count));
-    bool progressed = false;
-    int awaited = LP_NO_RANK;
-    for (int i = 0; i < party->count; i++) {
-        int peer = party->peers[i];
-        LP_TRY(lp_links_advance(party->links, peer, &progressed));
-        if (party->links->to[peer].state == LP_LINK_GONE)
+    const struct pairs *pairs = context;
+    for (int i = 0; i < pairs->count; i++) {
+        int peer = pairs->peers[i];
+        LP_TRY(lp_links_advance(pairs->links, peer, &attempt->progressed));
+        if (pairs->links->to[peer].state == LP_LINK_GONE)
             return lp_fail(LPCOLL_ERROR_PEER, peer, "lost rank %d while connecting to it", peer);
-        if (party->links->to[peer].state != LP_LINK_READY)
-            awaited = peer;
+        if (pairs->links->to[peer].state != LP_LINK_READY)
+            attempt->peer = peer;
     }
-    if (progressed)
-        lp_watch_progress(party->watch);
-    if (awaited == LP_NO_RANK)
-        return LPCOLL_SUCCESS;
-    LP_TRY(progressed ? lp_watch_check(party->watch)
-                      : lp_watch_sleep(party->watch, awaited, party->events, event_count));
-    return LPCOLL_PENDING;
+    return attempt->peer == LP_NO_RANK ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
-static lpcoll_result await_links(const struct party *party)
+static lpcoll_result arm(void *context, struct lp_events *events)
 {
-    LP_TRY(await_sockets(party));
-    lpcoll_result result = LPCOLL_PENDING;
-    while (result == LPCOLL_PENDING) {
-        result = advance_or_sleep(party);
-        lp_links_disarm(party->links);
-    }
-    return result;
+    return lp_links_arm(((struct pairs *)context)->links, events->at, &events->count);
 }
 
-static lpcoll_result connect_to(struct lp_engine *engine, const int *peers, int count,
-                                struct lp_watch *watch)
+static void disarm(void *context, const struct lp_events *events)
 {
-    size_t size = (size_t)engine->topology.size;
-    struct party party = {&engine->links, watch, .peers = lp_allocate(size, sizeof *party.peers),
-                          .events = lp_allocate(2 * size, sizeof *party.events)};
-    lpcoll_result result = party.peers && party.events ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
+    (void)events;
+    lp_links_disarm(((struct pairs *)context)->links);
+}
+
+static lpcoll_result await_links(struct pairs *pairs, struct pollfd *events)
+{
+    static const struct lp_wait_ops sockets = {.attempt = find_sockets};
+    static const struct lp_wait_ops negotiations = {negotiate, arm, .disarm = disarm};
+    /* A peer that is still starting needs the processor more than this rank needs to spin. */
+    struct lp_waiter waiter = *pairs->waiter;
+    waiter.backoff = NULL;
+    /* With all sockets there, a rank that must refuse tells all its peers before it gives up. */
+    LP_TRY(lp_wait(&waiter, &sockets, pairs, NULL));
+    return lp_wait(&waiter, &negotiations, pairs, events);
+}
+
+static lpcoll_result connect_to(struct lp_links *links, const int *peers, int count,
+                                struct lp_waiter *waiter, struct lp_engine_log *log)
+{
+    size_t size = (size_t)links->size;
+    struct pairs pairs = {links, waiter, .peers = lp_allocate(size, sizeof *pairs.peers)};
+    struct pollfd *events = lp_allocate(2 * size, sizeof *events);
+    lpcoll_result result = pairs.peers && events ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
     for (int i = 0; i < count && result == LPCOLL_SUCCESS; i++)
-        result = invite(&party, peers[i]);
+        result = add_pair(&pairs, peers[i]);
     if (result == LPCOLL_SUCCESS)
-        result = await_links(&party);
+        result = await_links(&pairs, events);
     if (result == LPCOLL_SUCCESS)
-        lp_log_links(engine, party.peers, party.count);
-    free(party.peers);
-    free(party.events);
+        lp_log_links(log, links, pairs.peers, pairs.count);
+    free(pairs.peers);
+    free(events);
     return result;
 }
 
@@ -101,31 +103,31 @@ static bool comes_after(const struct lp_topology *topology, int rank, int peer)
     return peer == (rank + 1) % topology->size || peer == lp_host_member(topology, next_host, rank);
 }
 
-lpcoll_result lp_connect_first_pairs(struct lp_engine *engine, struct lp_watch *watch)
+lpcoll_result lp_connect_first_pairs(struct lp_links *links, const struct lp_topology *topology,
+                                     struct lp_waiter *waiter, struct lp_engine_log *log)
 {
-    const struct lp_topology *topology = &engine->topology;
     int *peers = lp_allocate((size_t)topology->size, sizeof *peers);
     if (!peers)
         return LPCOLL_ERROR_SYSTEM;
     int count = 0;
     for (int peer = 0; peer < topology->size; peer++) {
         if (topology->size <= LP_MOST_RANKS_FULLY_CONNECTED ||
-            comes_after(topology, engine->rank, peer) || comes_after(topology, peer, engine->rank))
+            comes_after(topology, waiter->rank, peer) || comes_after(topology, peer, waiter->rank))
             peers[count++] = peer;
     }
-    lpcoll_result result = connect_to(engine, peers, count, watch);
+    lpcoll_result result = connect_to(links, peers, count, waiter, log);
     free(peers);
     return result;
 }
 
-lpcoll_result lp_connect_peers(struct lp_engine *engine, const struct lp_schedule *schedule,
-                               struct lp_watch *watch)
+lpcoll_result lp_connect_peers(struct lp_links *links, const struct lp_schedule *schedule,
+                               struct lp_waiter *waiter, struct lp_engine_log *log)
 {
     /* Calls that go through many roots build a schedule each time. */
     for (int i = 0; i < schedule->peer_count; i++) {
         int peer = schedule->peers[i];
-        if (peer != engine->rank && engine->links.to[peer].state != LP_LINK_READY)
-            return connect_to(engine, schedule->peers, schedule->peer_count, watch);
+        if (peer != waiter->rank && links->to[peer].state != LP_LINK_READY)
+            return connect_to(links, schedule->peers, schedule->peer_count, waiter, log);
     }
     return LPCOLL_SUCCESS;
 }

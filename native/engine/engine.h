@@ -2,9 +2,11 @@
 #ifndef LP_ENGINE_ENGINE_H
 #define LP_ENGINE_ENGINE_H
 
+#include "engine/log.h"
 #include "engine/pipeline.h"
+#include "reduce/cpu_executor.h"
 
-enum { LP_SCHEDULES_KEPT = 8, LP_CALLS_LOGGED_KEPT = 256 };
+enum { LP_SCHEDULES_KEPT = 8 };
 
 struct lp_engine {
     lpcoll_options options;
@@ -14,29 +16,29 @@ struct lp_engine {
     struct lp_model model;
     struct lp_monitor *monitor;
     struct lp_links links;
-    struct lp_backoff patience;
+    struct lp_backoff backoff;
+    struct lp_engine_log log;
 
     struct lp_schedule schedules[LP_SCHEDULES_KEPT];
     unsigned schedules_built;
     struct lp_pipeline_memory memory;
+    struct lp_cpu cpu;
+    struct lp_executor *cuda_executor; /* NULL until a call needs it */
     uint64_t calls;
     uint64_t bytes_sent;
-    uint64_t logged_hashes[LP_CALLS_LOGGED_KEPT];
-    unsigned calls_logged;
-    unsigned kinds_logged; /* of links */
 };
-
-/* Collective. The engine is zero but for its options, which are complete. Close and free it even
- * after a failure. */
-lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
-                             lpcoll_allgather_fn allgather, void *context);
 
 /* A failure ends the communicator. */
 lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool on_callers_thread,
                             lpcoll_stats *stats);
 
-/* Leaves the group. The monitor and the topology stay, for late callers, until lp_engine_free. */
-void lp_engine_close(struct lp_engine *engine);
-void lp_engine_free(struct lp_engine *engine);
+/* ---- For setup.c ---- */
+
+struct lp_waiter lp_engine_waiter(struct lp_engine *engine, const struct lp_signature *signature,
+                                  bool on_callers_thread);
+
+/* An exact all-reduce in place, as a part of the waiter's call. Adds to *bytes_sent. */
+lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter, double *numbers,
+                              size_t count, lpcoll_op op, uint64_t *bytes_sent);
 
 #endif

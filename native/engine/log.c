@@ -5,36 +5,38 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "reduce/thread_pool.h"
 
-void lp_log_addresses(const struct lp_engine *engine)
+void lp_log_addresses(const struct lp_engine_log *log)
 {
-    const struct lp_peers *peers = &engine->peers;
-    const union lp_peer_info *card = &peers->info[engine->rank];
+    const struct lp_peers *peers = log->peers;
+    const union lp_peer_info *info = &peers->info[log->peers->rank];
     char list[LP_MAX_ADDRESSES * (LP_ADDRESS_TEXT_BYTES + 1)] = " none";
     char *end = list;
-    for (uint32_t i = 0; i < card->addresses.count; i++) {
+    for (uint32_t i = 0; i < info->addresses.count; i++) {
         *end++ = ' ';
-        lp_address_format(&card->addresses.at[i], end);
+        lp_address_format(&info->addresses.at[i], end);
         end += strlen(end);
     }
-    lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d of %d on %s announces these addresses:%s",
-           engine->rank, peers->size, card->host_name, list);
+    lp_log(log->options, LPCOLL_LOG_INFO, "rank %d of %d on %s announces these addresses:%s",
+           log->peers->rank, peers->size, info->host_name, list);
 }
 
-void lp_log_threads(const struct lp_engine *engine)
+void lp_log_threads(const struct lp_engine_log *log, int threads)
 {
-    int threads = lp_thread_pool_threads(engine->memory.team);
-    if (threads < LP_MIN(engine->options.threads, LP_MOST_THREADS))
+
+    if (threads < LP_MIN(log->options->threads, LP_MOST_THREADS))
         lp_log(
-            &engine->options, engine->rank == 0 ? LPCOLL_LOG_WARNING : LPCOLL_LOG_INFO,
+            log->options, log->peers->rank == 0 ? LPCOLL_LOG_WARNING : LPCOLL_LOG_INFO,
             "threads is %d, but rank %d may run on only %d of the processors; to give it more, use "
             "mpirun --bind-to none or srun --cpus-per-task",
-            engine->options.threads, engine->rank, threads);
+            log->options->threads, log->peers->rank, threads);
 }
 
-static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level level)
+static void log_link(const struct lp_engine_log *log, const struct lp_links *links, int peer,
+                     lpcoll_log_level level)
 {
-    const struct lp_link *link = &engine->links.to[peer];
+    const struct lp_link *link = &links->to[peer];
     struct sockaddr_storage remote;
     socklen_t length = sizeof remote;
     char address[NI_MAXHOST] = "an unknown address";
@@ -43,9 +45,9 @@ static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level 
                     NI_NUMERICHOST);
 
     const char *why = link->passed_over ? link->passed_over : "";
-    bool named = strcmp(engine->options.transport, "auto") != 0;
-    lp_log(&engine->options, level, "rank %d reaches rank %d on %s (%s) over %s, %s%.*s",
-           engine->rank, peer, engine->peers.info[peer].host_name, address,
+    bool named = strcmp(log->options->transport, "auto") != 0;
+    lp_log(log->options, level, "rank %d reaches rank %d on %s (%s) over %s, %s%.*s",
+           log->peers->rank, peer, log->peers->info[peer].host_name, address,
            lp_transport_names(link->kind),
            named  ? "as asked"
            : *why ? "the best that works:\n"
@@ -53,41 +55,43 @@ static void log_link(const struct lp_engine *engine, int peer, lpcoll_log_level 
            (int)strlen(why) - (*why != '\0'), why);
 }
 
-static void log_totals(const struct lp_engine *engine, unsigned kinds)
+static void log_totals(const struct lp_engine_log *log, const struct lp_links *links,
+                       unsigned kinds)
 {
     for (unsigned kind = 1; kind <= kinds; kind *= 2) {
         int peers = 0;
-        for (int peer = 0; peer < engine->links.size; peer++)
-            peers += engine->links.to[peer].kind == kind;
+        for (int peer = 0; peer < links->size; peer++)
+            peers += links->to[peer].kind == kind;
         if (kinds & kind)
-            lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d reaches %d of its peers over %s",
-                   engine->rank, peers, lp_transport_names(kind));
+            lp_log(log->options, LPCOLL_LOG_INFO, "rank %d reaches %d of its peers over %s",
+                   log->peers->rank, peers, lp_transport_names(kind));
     }
 }
 
-void lp_log_links(struct lp_engine *engine, const int *peers, int count)
+void lp_log_links(struct lp_engine_log *log, const struct lp_links *links, const int *peers,
+                  int count)
 {
     unsigned kinds = 0;
     for (int i = 0; i < count; i++) {
-        unsigned kind = engine->links.to[peers[i]].kind;
-        lpcoll_log_level level = engine->kinds_logged & kind ? LPCOLL_LOG_DEBUG : LPCOLL_LOG_INFO;
-        if (level <= engine->options.log_level)
-            log_link(engine, peers[i], level);
-        engine->kinds_logged |= kind;
+        unsigned kind = links->to[peers[i]].kind;
+        lpcoll_log_level level = log->link_kinds & kind ? LPCOLL_LOG_DEBUG : LPCOLL_LOG_INFO;
+        if (level <= log->options->log_level)
+            log_link(log, links, peers[i], level);
+        log->link_kinds |= kind;
         kinds |= kind;
     }
-    log_totals(engine, kinds);
+    log_totals(log, links, kinds);
 }
 
-void lp_log_call(struct lp_engine *engine, const struct lp_signature *signature)
+void lp_log_call(struct lp_engine_log *log, const struct lp_signature *signature)
 {
-    for (unsigned i = 0; i < LP_MIN(engine->calls_logged, LP_CALLS_LOGGED_KEPT); i++) {
-        if (engine->logged_hashes[i] == signature->hash)
+    for (unsigned i = 0; i < LP_MIN(log->calls, LP_CALLS_LOGGED_KEPT); i++) {
+        if (log->call_hashes[i] == signature->hash)
             return;
     }
-    engine->logged_hashes[engine->calls_logged++ % LP_CALLS_LOGGED_KEPT] = signature->hash;
+    log->call_hashes[log->calls++ % LP_CALLS_LOGGED_KEPT] = signature->hash;
     char call[256];
     lp_signature_describe(signature, call, sizeof call);
-    lp_log(&engine->options, LPCOLL_LOG_INFO, "rank %d, call %" PRIu64 ": %s", engine->rank,
+    lp_log(log->options, LPCOLL_LOG_INFO, "rank %d, call %" PRIu64 ": %s", log->peers->rank,
            signature->call, call);
 }

@@ -2,15 +2,30 @@
 #ifndef LP_ENGINE_LOG_H
 #define LP_ENGINE_LOG_H
 
-#include "engine/engine.h"
+#include "link/links.h"
 
-void lp_log_addresses(const struct lp_engine *engine);
+enum { LP_CALLS_LOGGED_KEPT = 256 };
+
+struct lp_engine_log {
+    const lpcoll_options *options;
+    const struct lp_peers *peers;
+
+    /* What has been logged; zero at first. */
+    uint64_t call_hashes[LP_CALLS_LOGGED_KEPT];
+    unsigned calls;
+    unsigned link_kinds;
+};
+
+void lp_log_addresses(const struct lp_engine_log *log);
+
+/* `threads` is how many the rank got. */
+void lp_log_threads(const struct lp_engine_log *log, int threads);
 
 /* For links that have just become ready. */
-void lp_log_threads(const struct lp_engine *engine);
-void lp_log_links(struct lp_engine *engine, const int *peers, int count);
+void lp_log_links(struct lp_engine_log *log, const struct lp_links *links, const int *peers,
+                  int count);
 
 /* Says nothing of a call that is like a recent one. */
-void lp_log_call(struct lp_engine *engine, const struct lp_signature *signature);
+void lp_log_call(struct lp_engine_log *log, const struct lp_signature *signature);
 
 #endif

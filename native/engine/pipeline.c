@@ -1,63 +1,257 @@
 #include "engine/pipeline.h"
 
-#include <stdlib.h>
-#include <string.h>
-
-#include "cuda/device_op.h"
-#include "cuda/executor.h"
-#include "engine/window.h"
+#include "engine/cursor.h"
 
 /* Messages made in one tick are sent while those of the next are made. */
 enum { BANKS = 2 };
 
-struct cursor {
-    uint64_t tick;
-    uint64_t slot; /* within the batch */
-    int step;
-    int peer; /* index among the step's sources or targets */
-    uint64_t piece;
-    bool done;
-};
-
-/* A message that waits to be sent. */
-struct held {
-    size_t bytes;
+struct send_buffer {
+    uint64_t ticket; /* the message is there once the executor has completed so many pieces */
     _Alignas(64) char message[];
 };
 
 struct pipeline {
-    const struct lp_schedule *schedule;
     struct lp_layout layout;
+    struct lp_order order;
     struct lp_reducer reducer;
+    struct lp_executor *executor;
     struct lp_wire *wire;
+
+    struct lp_cursor receiving, prefetching, sending;
+    int source; /* whose frame the latest attempt lacked, or LP_NO_RANK */
+    int target; /* to whom this rank is sending, or last sent */
+
+    bool buffers_results;
     bool inputs_travel_as_they_are;
-
-    uint64_t batch; /* pieces */
-    uint64_t ticks;
-    struct cursor receiving, sending;
-
-    int *lane_of; /* by step: which of a slot's held messages is its own */
-    size_t lanes;
-    size_t held_bytes;
-    char *held;
+    /* First `banked` buffers, by tick, slot and step; then a ring for the leaves. */
+    char *buffers;
+    size_t buffer_bytes;
+    size_t banked, per_slot;
+    int *place_in_slot; /* by step */
+    size_t leaf_ring;   /* 0 if leaves are made in their frames */
+    uint64_t leaves_submitted, leaves_sent;
 };
 
-/* ---- What a step needs ---- */
+/* ---- Send buffers ---- */
 
-/* Its messages are encoded straight into frames, by the sending cursor. */
-static bool is_leaf(const struct lp_step *step)
-{
-    return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept;
-}
-
-/* An exact result waits in the output, from where it is copied into frames; but not on a GPU. */
-static bool is_held(const struct pipeline *pipeline, const struct lp_step *step)
+static bool is_banked(const struct pipeline *pipeline, const struct lp_step *step)
 {
     if (step->role == LP_PARTIAL)
-        return !is_leaf(step);
-    const struct lp_call *call = pipeline->layout.call;
-    return (call->lossy || call->device_op) && lp_step_makes_message(step);
+        return !lp_step_is_leaf(step);
+    return pipeline->buffers_results && lp_step_makes_message(step);
 }
+
+static struct send_buffer *buffer_at(const struct pipeline *pipeline, size_t index)
+{
+    return (struct send_buffer *)(pipeline->buffers + index * pipeline->buffer_bytes);
+}
+
+static struct send_buffer *banked_buffer(const struct pipeline *pipeline, uint64_t tick,
+                                         uint64_t slot, int step)
+{
+    size_t first = (tick % BANKS * pipeline->order.batch + slot) * pipeline->per_slot;
+    return buffer_at(pipeline, first + (size_t)pipeline->place_in_slot[step]);
+}
+
+static struct send_buffer *leaf_buffer(const struct pipeline *pipeline, uint64_t leaf)
+{
+    return buffer_at(pipeline, pipeline->banked + leaf % pipeline->leaf_ring);
+}
+
+static bool is_complete(const struct pipeline *pipeline, const struct send_buffer *buffer)
+{
+    return pipeline->executor->depth == 0 || buffer->ticket <= pipeline->executor->completed;
+}
+
+/* `buffer` is for the piece's message, or NULL. */
+static lpcoll_result submit(struct pipeline *pipeline, struct lp_piece *piece,
+                            struct send_buffer *buffer)
+{
+    struct lp_executor *executor = pipeline->executor;
+    if (buffer) {
+        piece->produced = buffer->message;
+        buffer->ticket = executor->submitted + 1;
+    }
+    return executor->ops->submit(executor, &pipeline->reducer, piece);
+}
+
+/* ---- The cursors; each function returns LPCOLL_PENDING if its cursor cannot go on ---- */
+
+/* Where the receiving cursor's message is to go; NULL if there will be none yet. */
+static lpcoll_result claim_buffer(const struct pipeline *pipeline, struct send_buffer **buffer)
+{
+    const struct lp_cursor *at = &pipeline->receiving;
+    const struct lp_step *step = lp_cursor_step(at);
+    if (!is_banked(pipeline, step) || at->peer + 1 < step->source_count)
+        return LPCOLL_SUCCESS;
+    *buffer = banked_buffer(pipeline, at->tick, at->slot, at->step);
+    if (at->tick < BANKS)
+        return LPCOLL_SUCCESS;
+    bool was_sent = lp_cursor_is_past(&pipeline->sending, at->tick - BANKS, at->slot,
+                                      pipeline->order.schedule->step_count);
+    return was_sent && is_complete(pipeline, *buffer) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
+}
+
+/* From this rank's own step before. */
+static lpcoll_result take_kept(const struct pipeline *pipeline, struct lp_bytes *message)
+{
+    const struct lp_cursor *at = &pipeline->receiving;
+    const struct send_buffer *kept = banked_buffer(pipeline, at->tick - 1, at->slot, at->step - 1);
+    if (!is_complete(pipeline, kept))
+        return LPCOLL_PENDING;
+    *message = (struct lp_bytes){kept->message, lp_message_bytes(kept->message)};
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result submit_received(struct pipeline *pipeline, int source, struct lp_piece *piece,
+                                     struct send_buffer *buffer)
+{
+    pipeline->source = source;
+    LP_TRY(
+        lp_wire_receive(pipeline->wire, source, pipeline->layout.message_bytes, &piece->received));
+    pipeline->source = LP_NO_RANK;
+    LP_TRY(submit(pipeline, piece, buffer));
+    return lp_wire_release(pipeline->wire, source);
+}
+
+static lpcoll_result receive_next(struct pipeline *pipeline)
+{
+    struct lp_cursor *at = &pipeline->receiving;
+    if (at->done || !lp_executor_has_room(pipeline->executor))
+        return LPCOLL_PENDING;
+    struct send_buffer *buffer = NULL;
+    LP_TRY(claim_buffer(pipeline, &buffer));
+
+    const struct lp_schedule *schedule = pipeline->order.schedule;
+    const struct lp_step *step = lp_cursor_step(at);
+    struct lp_piece piece = {step, at->piece, .source = at->peer};
+    int source = step->source_count > 0 ? lp_step_source(schedule, step, at->peer) : LP_NO_RANK;
+    if (source == schedule->rank)
+        LP_TRY(take_kept(pipeline, &piece.received));
+    if (source == schedule->rank || source == LP_NO_RANK)
+        LP_TRY(submit(pipeline, &piece, buffer));
+    else
+        LP_TRY(submit_received(pipeline, source, &piece, buffer));
+    lp_cursor_advance(at, step->source_count);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result prefetch_next(struct pipeline *pipeline)
+{
+    struct lp_cursor *at = &pipeline->prefetching;
+    if (at->done || !lp_executor_has_room(pipeline->executor) ||
+        pipeline->leaves_submitted - pipeline->leaves_sent == pipeline->leaf_ring)
+        return LPCOLL_PENDING;
+    struct lp_piece piece = {lp_cursor_step(at), .index = at->piece};
+    LP_TRY(submit(pipeline, &piece, leaf_buffer(pipeline, pipeline->leaves_submitted++)));
+    lp_cursor_advance(at, 0);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result send_buffered(struct pipeline *pipeline, const struct send_buffer *buffer)
+{
+    if (!is_complete(pipeline, buffer))
+        return LPCOLL_PENDING;
+    return lp_wire_send(pipeline->wire, pipeline->target, buffer->message);
+}
+
+/* Makes the message in its frame: a leaf's, or that of an exact result, which lies in the output.
+ */
+static lpcoll_result send_in_place(struct pipeline *pipeline)
+{
+    const struct lp_step *step = lp_cursor_step(&pipeline->sending);
+    struct lp_piece piece = {step, .index = pipeline->sending.piece};
+    LP_TRY(lp_wire_acquire(pipeline->wire, pipeline->target,
+                           lp_layout_capacity(&pipeline->layout, step), &piece.produced));
+    struct lp_iovec iovec;
+    iovec.count = 0;
+    if (lp_step_is_leaf(step) && !pipeline->inputs_travel_as_they_are)
+        LP_TRY(submit(pipeline, &piece, NULL));
+    else
+        lp_reducer_gather(&pipeline->reducer, &piece, &iovec);
+    return lp_wire_commit(pipeline->wire, pipeline->target, piece.produced, &iovec);
+}
+
+static lpcoll_result send_next(struct pipeline *pipeline)
+{
+    struct lp_cursor *at = &pipeline->sending;
+    if (at->done)
+        return LPCOLL_PENDING;
+    const struct lp_step *step = lp_cursor_step(at);
+    bool is_leaf = lp_step_is_leaf(step);
+    bool is_prefetched = is_leaf && pipeline->leaf_ring > 0;
+    if (!is_leaf && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
+        return LPCOLL_PENDING;
+    if (is_prefetched && pipeline->leaves_sent == pipeline->leaves_submitted)
+        return LPCOLL_PENDING;
+
+    pipeline->target = lp_step_target(pipeline->order.schedule, step, at->peer);
+    if (is_prefetched)
+        LP_TRY(send_buffered(pipeline, leaf_buffer(pipeline, pipeline->leaves_sent)));
+    else if (is_banked(pipeline, step))
+        LP_TRY(send_buffered(pipeline, banked_buffer(pipeline, at->tick, at->slot, at->step)));
+    else
+        LP_TRY(send_in_place(pipeline));
+    pipeline->leaves_sent += is_prefetched && at->peer + 1 == step->target_count;
+    lp_cursor_advance(at, step->target_count);
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- Waiting ---- */
+
+/* Sending comes first: others may be waiting for it, and it keeps the link busy. */
+static lpcoll_result take_step(struct pipeline *pipeline)
+{
+    struct lp_executor *executor = pipeline->executor;
+    lpcoll_result result = send_next(pipeline);
+    if (result == LPCOLL_PENDING)
+        result = prefetch_next(pipeline);
+    if (result == LPCOLL_PENDING)
+        result = receive_next(pipeline);
+    if (result == LPCOLL_PENDING && !lp_executor_is_idle(executor))
+        result = executor->ops->poll(executor);
+    return result;
+}
+
+/* Succeeds once the work is done, and all that was sent is on its way. */
+static lpcoll_result attempt_step(void *context, struct lp_attempt *attempt)
+{
+    struct pipeline *pipeline = context;
+    lpcoll_result step = take_step(pipeline);
+    if (step > LPCOLL_PENDING)
+        return step;
+    attempt->progressed = step == LPCOLL_SUCCESS;
+    bool is_idle = lp_executor_is_idle(pipeline->executor);
+    bool done = pipeline->sending.done && pipeline->receiving.done && is_idle;
+    if (attempt->progressed && !done)
+        return LPCOLL_PENDING;
+
+    attempt->peer = pipeline->source != LP_NO_RANK ? pipeline->source : pipeline->target;
+    if (!is_idle) {
+        attempt->local_work = pipeline->executor->ops->work;
+        attempt->poll_seconds = LP_LOCAL_POLL_SECONDS;
+    }
+    LP_TRY(lp_links_progress(pipeline->wire->links));
+    return done ? LPCOLL_SUCCESS : LPCOLL_PENDING;
+}
+
+static lpcoll_result arm(void *context, struct lp_events *events)
+{
+    const struct pipeline *pipeline = context;
+    struct lp_links *links = pipeline->wire->links;
+    /* A frame for which the executor has no room would only wake this thread in vain. */
+    if (pipeline->source != LP_NO_RANK && lp_executor_has_room(pipeline->executor))
+        LP_TRY(lp_link_arm(links, pipeline->source, &events->at[events->count++]));
+    return lp_links_arm_sending(links, events->at, &events->count);
+}
+
+static void disarm(void *context, const struct lp_events *events)
+{
+    (void)events;
+    lp_links_disarm(((struct pipeline *)context)->wire->links);
+}
+
+/* ---- The run ---- */
 
 static bool needs_no_arithmetic_to_send(const struct lp_call *call)
 {
@@ -65,271 +259,82 @@ static bool needs_no_arithmetic_to_send(const struct lp_call *call)
         if (call->segments[i].residual || call->segments[i].headroom != 1)
             return false;
     }
-    return !call->lossy && !call->device_op;
+    return !call->coded;
 }
 
-static struct held *held_at(const struct pipeline *pipeline, uint64_t tick, uint64_t slot, int step)
+/* An executor that completes a piece at once can write a leaf straight into its frame, and leave
+ * an exact result in the output. */
+static lpcoll_result plan_buffers(struct pipeline *pipeline, struct lp_buffer *memory)
 {
-    size_t index = (tick % BANKS * pipeline->batch + slot) * pipeline->lanes;
-    return (struct held *)(pipeline->held +
-                           (index + pipeline->lane_of[step]) * pipeline->held_bytes);
-}
+    const struct lp_schedule *schedule = pipeline->order.schedule;
+    const struct lp_layout *layout = &pipeline->layout;
+    size_t depth = pipeline->executor->depth;
+    pipeline->buffers_results = layout->call->coded || depth > 0;
+    pipeline->inputs_travel_as_they_are = needs_no_arithmetic_to_send(layout->call);
+    pipeline->leaf_ring = depth > 0 ? (depth + 1) / 2 : layout->message_bytes > LP_FRAME_BODY_BYTES;
 
-/* ---- Cursors ---- */
-
-static void cursor_step_on(const struct pipeline *pipeline, struct cursor *cursor)
-{
-    const struct lp_schedule *schedule = pipeline->schedule;
-    cursor->peer = 0;
-    if (!schedule->sequential && ++cursor->step < schedule->step_count)
-        return;
-    if (++cursor->slot == pipeline->batch) {
-        cursor->slot = 0;
-        cursor->done = ++cursor->tick == pipeline->ticks;
+    int places = 0;
+    size_t capacity = 0;
+    for (int i = 0; i < schedule->step_count; i++) {
+        const struct lp_step *step = &schedule->steps[i];
+        bool banked = is_banked(pipeline, step);
+        pipeline->place_in_slot[i] = schedule->sequential ? 0 : places;
+        places += banked;
+        if (banked || (pipeline->leaf_ring > 0 && lp_step_is_leaf(step)))
+            capacity = LP_MAX(capacity, lp_layout_capacity(layout, step));
     }
-    cursor->step = schedule->sequential ? (int)(cursor->tick % (uint64_t)schedule->step_count) : 0;
-}
-
-static bool cursor_has_piece(const struct pipeline *pipeline, struct cursor *cursor)
-{
-    const struct lp_schedule *schedule = pipeline->schedule;
-    const struct lp_step *step = &schedule->steps[cursor->step];
-    if (cursor->tick < (uint64_t)step->stage)
-        return false;
-    uint64_t batch = cursor->tick - (uint64_t)step->stage;
-    if (schedule->sequential)
-        batch /= (uint64_t)schedule->stage_count;
-    cursor->piece = batch * pipeline->batch + cursor->slot;
-    return cursor->piece < pipeline->layout.shards[step->shard].pieces;
-}
-
-static bool cursor_has_work(const struct pipeline *pipeline, struct cursor *cursor)
-{
-    const struct lp_step *step = &pipeline->schedule->steps[cursor->step];
-    bool concerned = cursor == &pipeline->sending ? step->target_count > 0 : !is_leaf(step);
-    return concerned && cursor_has_piece(pipeline, cursor);
-}
-
-static void cursor_find_work(const struct pipeline *pipeline, struct cursor *cursor)
-{
-    while (!cursor->done && !cursor_has_work(pipeline, cursor))
-        cursor_step_on(pipeline, cursor);
-}
-
-static void cursor_advance(const struct pipeline *pipeline, struct cursor *cursor, int peer_count)
-{
-    if (++cursor->peer < peer_count)
-        return;
-    cursor_step_on(pipeline, cursor);
-    cursor_find_work(pipeline, cursor);
-}
-
-static bool cursor_is_past(const struct cursor *cursor, uint64_t tick, uint64_t slot, int step)
-{
-    if (cursor->done || cursor->tick != tick)
-        return cursor->done || cursor->tick > tick;
-    return cursor->slot != slot ? cursor->slot > slot : cursor->step > step;
-}
-
-/* ---- Receiving ---- */
-
-static lpcoll_result receive_next(struct pipeline *pipeline, struct lp_attempt *outcome)
-{
-    const struct lp_schedule *schedule = pipeline->schedule;
-    struct cursor *at = &pipeline->receiving;
-    const struct lp_step *step = &schedule->steps[at->step];
-    outcome->source = LP_NO_RANK;
-
-    struct held *held = NULL;
-    if (is_held(pipeline, step) && at->peer + 1 >= step->source_count) {
-        if (at->tick >= BANKS &&
-            !cursor_is_past(&pipeline->sending, at->tick - BANKS, at->slot, schedule->step_count))
-            return LPCOLL_PENDING; /* its place still holds a message to send */
-        held = held_at(pipeline, at->tick, at->slot, at->step);
-    }
-
-    int source = step->source_count > 0 ? lp_step_source(schedule, step, at->peer) : LP_NO_RANK;
-    struct lp_bytes message = {NULL, 0};
-    if (source == schedule->rank) {
-        const struct held *kept = held_at(pipeline, at->tick - 1, at->slot, at->step - 1);
-        message = (struct lp_bytes){kept->message, kept->bytes};
-    } else if (source != LP_NO_RANK) {
-        outcome->source = source;
-        LP_TRY(lp_wire_receive(pipeline->wire, source, &message));
-    }
-
-    size_t unused = 0;
-    LP_TRY(lp_reducer_run(&pipeline->reducer, step, at->piece, at->peer, message,
-                          held ? held->message : NULL, held ? &held->bytes : &unused));
-    if (outcome->source != LP_NO_RANK)
-        LP_TRY(lp_wire_release(pipeline->wire, source));
-    outcome->source = LP_NO_RANK;
-    cursor_advance(pipeline, at, step->source_count);
+    pipeline->per_slot = schedule->sequential ? 1 : (size_t)places;
+    pipeline->banked = BANKS * pipeline->order.batch * pipeline->per_slot;
+    pipeline->buffer_bytes = sizeof(struct send_buffer) + lp_round_up(capacity, 64);
+    LP_TRY(lp_buffer_reserve(memory,
+                             (pipeline->banked + pipeline->leaf_ring) * pipeline->buffer_bytes));
+    pipeline->buffers = memory->start;
+    for (size_t i = 0; depth > 0 && i < pipeline->banked; i++)
+        buffer_at(pipeline, i)->ticket = 0;
     return LPCOLL_SUCCESS;
-}
-
-/* ---- Sending ---- */
-
-static lpcoll_result send_next(struct pipeline *pipeline, struct lp_attempt *outcome)
-{
-    struct cursor *at = &pipeline->sending;
-    const struct lp_step *step = &pipeline->schedule->steps[at->step];
-    if (!is_leaf(step) && !cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
-        return LPCOLL_PENDING; /* not made yet */
-
-    const struct held *held =
-        is_held(pipeline, step) ? held_at(pipeline, at->tick, at->slot, at->step) : NULL;
-    size_t bytes = held ? held->bytes : lp_layout_capacity(&pipeline->layout, step);
-    int target = outcome->target = lp_step_target(pipeline->schedule, step, at->peer);
-    void *message = NULL;
-    LP_TRY(lp_wire_acquire(pipeline->wire, target, bytes, &message));
-    struct lp_iovec iovec;
-    iovec.count = 0;
-    if (held) {
-        size_t header = sizeof(struct lp_message); /* the wire reads this much */
-        memcpy(message, held->message, header);
-        lp_iovec_add(&iovec, (char *)message + header, held->message + header, bytes - header);
-    } else if (is_leaf(step) && !pipeline->inputs_travel_as_they_are) {
-        LP_TRY(lp_reducer_run(&pipeline->reducer, step, at->piece, 0, (struct lp_bytes){NULL, 0},
-                              message, &bytes));
-    } else {
-        bytes = lp_reducer_quote(&pipeline->reducer, step, at->piece, message, &iovec);
-    }
-    LP_TRY(lp_wire_commit(pipeline->wire, target, message, bytes, &iovec));
-    cursor_advance(pipeline, at, step->target_count);
-    return LPCOLL_SUCCESS;
-}
-
-/* ---- The run ---- */
-
-/* Sending comes first: others may be waiting for it, and it keeps the link busy. */
-static lpcoll_result advance(void *context, struct lp_attempt *outcome)
-{
-    struct pipeline *pipeline = context;
-    lpcoll_result result = LPCOLL_PENDING;
-    if (!pipeline->sending.done)
-        result = send_next(pipeline, outcome);
-    if (result == LPCOLL_PENDING && !pipeline->receiving.done)
-        result = receive_next(pipeline, outcome);
-    if (result > LPCOLL_PENDING)
-        return result;
-    outcome->progressed = result == LPCOLL_SUCCESS;
-    return pipeline->sending.done && pipeline->receiving.done ? LPCOLL_SUCCESS : LPCOLL_PENDING;
-}
-
-/* Keeps nothing: under a wide window, the old buffer and the new would not fit side by side. */
-static lpcoll_result reserve(struct lp_buffer *buffer, size_t bytes)
-{
-    if (bytes <= buffer->bytes)
-        return LPCOLL_SUCCESS;
-    free(buffer->start);
-    buffer->start = lp_allocate(1, bytes);
-    buffer->bytes = buffer->start ? bytes : 0;
-    return buffer->start ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
 }
 
 static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
-                          struct lp_pipeline_memory *memory)
+                          const struct lp_schedule *schedule, struct lp_pipeline_memory *memory)
 {
-    const struct lp_schedule *schedule = pipeline->schedule;
-    struct lp_layout *layout = &pipeline->layout;
     size_t shard_bytes = (size_t)schedule->shard_count * sizeof(struct lp_shard);
-    LP_TRY(reserve(&memory->tables, shard_bytes + (size_t)schedule->step_count * sizeof(int)));
-    lp_layout_init(layout, (struct lp_shard *)memory->tables.start, call, schedule);
+    LP_TRY(lp_buffer_reserve(&memory->tables,
+                             shard_bytes + (size_t)schedule->step_count * sizeof(int)));
+    pipeline->place_in_slot = (int *)(memory->tables.start + shard_bytes);
+    lp_layout_init(&pipeline->layout, (struct lp_shard *)memory->tables.start, call, schedule);
+    pipeline->order = lp_order_for(schedule, &pipeline->layout, memory->window_bytes);
+    pipeline->reducer = (struct lp_reducer){&pipeline->layout, .schedule = schedule};
+    if (pipeline->executor->ops->start)
+        LP_TRY(pipeline->executor->ops->start(pipeline->executor, &pipeline->layout));
+    LP_TRY(plan_buffers(pipeline, &memory->send_buffers));
 
-    int *lane_of = pipeline->lane_of = (int *)(memory->tables.start + shard_bytes);
-    int lanes = 0;
-    size_t capacity = 0;
-    for (int i = 0; i < schedule->step_count; i++) {
-        lane_of[i] = schedule->sequential ? 0 : lanes;
-        if (is_held(pipeline, &schedule->steps[i])) {
-            lanes++;
-            capacity = LP_MAX(capacity, lp_layout_capacity(layout, &schedule->steps[i]));
-        }
-    }
-    pipeline->lanes = schedule->sequential ? 1 : (size_t)lanes;
-    pipeline->held_bytes = sizeof(struct held) + lp_round_up(capacity, 64);
-
-    /* From nothing but what all ranks share, because it fixes the order of frames on a link. */
-    uint64_t batch = memory->window_bytes / ((size_t)schedule->width * layout->message_bytes);
-    pipeline->batch = LP_MAX(LP_MIN(batch, layout->most_pieces), 1);
-    uint64_t batches = lp_divide_up(layout->most_pieces, pipeline->batch);
-    uint64_t stages = (uint64_t)schedule->stage_count;
-    pipeline->ticks = schedule->sequential ? batches * stages : batches + stages - 1;
-
-    size_t held_bytes = BANKS * pipeline->batch * pipeline->lanes * pipeline->held_bytes;
-    LP_TRY(reserve(&memory->held, held_bytes));
-    pipeline->held = memory->held.start;
+    lp_cursor_start(&pipeline->receiving, &pipeline->order, LP_AT_ALL_BUT_LEAVES);
+    lp_cursor_start(&pipeline->sending, &pipeline->order, LP_AT_SENDERS);
+    pipeline->prefetching.done = true;
+    if (pipeline->leaf_ring > 0)
+        lp_cursor_start(&pipeline->prefetching, &pipeline->order, LP_AT_LEAVES);
     return LPCOLL_SUCCESS;
 }
 
-/* Two more cursors walk ahead, and tell a GPU which pieces of the input will be needed next. */
-struct scouts {
-    const struct pipeline *pipeline;
-    struct cursor cursors[LP_RUNNER_LANES]; /* ahead of the receiving one, and the sending one */
-};
-
-static bool scout_next(void *context, int lane, struct lp_piece *piece)
-{
-    struct scouts *scouts = context;
-    struct cursor *at = &scouts->cursors[lane];
-    bool found = false;
-    for (; !found && !at->done; cursor_step_on(scouts->pipeline, at)) {
-        const struct lp_step *step = &scouts->pipeline->schedule->steps[at->step];
-        found = step->adds_input && is_leaf(step) == lane && cursor_has_piece(scouts->pipeline, at);
-        *piece = (struct lp_piece){step, at->piece};
-    }
-    return found;
-}
-
-static lpcoll_result drive_with_gpu(struct pipeline *pipeline)
-{
-    struct scouts scouts = {.pipeline = pipeline};
-    struct lp_cuda_runner runner = {.stream = pipeline->layout.call->device_op->stream,
-                                    .layout = &pipeline->layout,
-                                    .schedule = pipeline->schedule,
-                                    .team = pipeline->reducer.team,
-                                    .scratch = &pipeline->reducer.workspace->scratch,
-                                    .foresight = {scout_next, &scouts}};
-    LP_TRY(lp_runner_start(&runner));
-    pipeline->reducer.gpu = &runner;
-    lpcoll_result result = lp_wire_drive(pipeline->wire, advance, pipeline);
-    pipeline->reducer.gpu = NULL;
-    return result == LPCOLL_SUCCESS ? lp_runner_finish(&runner) : result;
-}
-
 lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedule *schedule,
-                              struct lp_wire *wire, struct lp_pipeline_memory *memory,
-                              double *relative_error)
+                              struct lp_executor *executor, struct lp_wire *wire,
+                              struct lp_pipeline_memory *memory, double *relative_error)
 {
-    struct pipeline pipeline = {.schedule = schedule, .wire = wire};
-    pipeline.reducer = (struct lp_reducer){.layout = &pipeline.layout,
-                                           .schedule = schedule,
-                                           .workspace = memory->workspace,
-                                           .team = memory->team};
-    pipeline.inputs_travel_as_they_are = needs_no_arithmetic_to_send(call);
-    LP_TRY(plan(&pipeline, call, memory));
-    cursor_find_work(&pipeline, &pipeline.receiving);
-    cursor_find_work(&pipeline, &pipeline.sending);
-    LP_TRY(call->device_op ? drive_with_gpu(&pipeline) : lp_wire_drive(wire, advance, &pipeline));
+    static const struct lp_wait_ops ops = {attempt_step, arm, .disarm = disarm};
+    struct pipeline pipeline = {
+        .executor = executor, .wire = wire, .source = LP_NO_RANK, .target = LP_NO_RANK};
+    LP_TRY(plan(&pipeline, call, schedule, memory));
+    struct pollfd events[LP_LINKS_MOST_SENDING_EVENTS + 2];
+    LP_TRY(lp_wait(wire->waiter, &ops, &pipeline, events));
     *relative_error =
         lp_relative_error(pipeline.reducer.squared_error, pipeline.reducer.squared_norm);
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int threads)
-{
-    memory->window_bytes = LP_NARROWEST_WINDOW;
-    memory->workspace = lp_allocate(1, sizeof *memory->workspace);
-    LP_TRY(reserve(&memory->held, (size_t)BANKS * LP_NARROWEST_WINDOW));
-    return memory->workspace ? lp_thread_pool_create(threads, &memory->team) : LPCOLL_ERROR_SYSTEM;
-}
-
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)
 {
-    lp_thread_pool_destroy(memory->team);
-    free(memory->workspace);
     free(memory->tables.start);
-    free(memory->held.start);
+    free(memory->send_buffers.start);
+    free(memory->assembly.start);
     *memory = (struct lp_pipeline_memory){0};
 }

@@ -1,34 +1,27 @@
 /* Runs a schedule over the wire, so that encoding, transfer and decoding overlap.
  *
- * Time advances in ticks. In a tick, each step works on one batch of its shard's pieces, one batch
- * later than the steps of the next stage. Two cursors walk through the same sequence of (tick,
- * piece, step): one receives and computes, the other sends what was computed. What is sent in a
- * tick is received in the next, so a batch is the window that keeps the links busy. */
+ * Three cursors walk through the same order. One receives messages and submits them to the
+ * executor, one submits the leaves ahead of their turn, and one sends what has been completed. */
 #ifndef LP_ENGINE_PIPELINE_H
 #define LP_ENGINE_PIPELINE_H
 
 #include "engine/wire.h"
-
-struct lp_buffer {
-    char *start;
-    size_t bytes;
-};
+#include "reduce/executor.h"
 
 /* Memory that outlives a call. Its size follows from the window and the schedules used, not from
- * any message. */
+ * any array. All zero at first, but for the window. */
 struct lp_pipeline_memory {
-    struct lp_reducer_memory *workspace;
-    struct lp_thread_pool *team; /* NULL for one thread */
-    size_t window_bytes;         /* see window.h */
-    struct lp_buffer tables;     /* the shards, and then the steps' lanes */
-    struct lp_buffer held;       /* messages that wait to be sent */
+    size_t window_bytes;     /* see window.h */
+    struct lp_buffer tables; /* the shards, and then each step's place among a slot's buffers */
+    struct lp_buffer send_buffers; /* messages that wait to be sent */
+    struct lp_buffer assembly;     /* for the wire */
 };
 
-lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int threads);
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory);
 
+/* After a failure, pieces may be in flight until the executor's end(). */
 lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedule *schedule,
-                              struct lp_wire *wire, struct lp_pipeline_memory *memory,
-                              double *relative_error);
+                              struct lp_executor *executor, struct lp_wire *wire,
+                              struct lp_pipeline_memory *memory, double *relative_error);
 
 #endif

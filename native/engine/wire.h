@@ -1,55 +1,43 @@
-/* Frames over the links, for one call: stamping and checking them, counting them, and waiting. */
+/* Messages over the links, for one call: cutting them into frames, and stamping, checking and
+ * counting those.
+ *
+ * A message is one frame, unless its values compressed less than expected. Then it takes as many
+ * full frames as its bytes need, and the receiver puts it together again. */
 #ifndef LP_ENGINE_WIRE_H
 #define LP_ENGINE_WIRE_H
 
-#include "control/backoff.h"
+#include "base/bytes.h"
 #include "control/wait.h"
+#include "engine/traffic.h"
 #include "link/links.h"
-#include "reduce/reducer.h"
-
-struct lp_counters {
-    uint64_t values, payload_bytes;
-};
-
-/* What a rank has sent, and what it has received. */
-struct lp_traffic {
-    uint64_t bytes;
-    struct lp_counters within_host, between_hosts, received;
-};
-
-void lp_traffic_count(struct lp_traffic *traffic, const void *message, size_t bytes,
-                      bool between_hosts);
-
-/* Of what it sent between hosts, where the codec matters; else within its host; else received. */
-double lp_traffic_bits_per_value(const struct lp_traffic *traffic);
 
 struct lp_wire {
-    const struct lp_links *links;
+    struct lp_links *links;
     const int *host_of;
-    struct lp_watch *watch;
-    struct lp_backoff *patience;
+    struct lp_waiter *waiter;
+    struct lp_buffer *assembly; /* for a message of several frames */
 
+    /* Zero at first. */
+    size_t sent, assembled; /* bytes of the two messages that are under way */
     struct lp_traffic traffic;
     unsigned kinds; /* of the links used */
 };
 
-/* These four follow transport.h, but deal in messages. A frame from a different call is
- * LPCOLL_ERROR_MISMATCH. */
-lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, void **message);
-lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message, size_t bytes,
-                             const struct lp_iovec *iovec);
-lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, struct lp_bytes *message);
-lpcoll_result lp_wire_release(struct lp_wire *wire, int peer);
+/* As in transport.h, nothing here blocks. After LPCOLL_PENDING, a function is to be called again
+ * for the same message. */
 
-/* Calls `attempt` until it returns something other than LPCOLL_PENDING and all that it has
- * committed is on its way; spins between attempts at first, and sleeps later. */
-struct lp_attempt {
-    bool progressed;
-    int source; /* the peer whose frame is awaited, or LP_NO_RANK */
-    int target; /* the peer that this rank is sending to, or last sent to */
-};
-lpcoll_result lp_wire_drive(struct lp_wire *wire,
-                            lpcoll_result (*attempt)(void *context, struct lp_attempt *outcome),
-                            void *context);
+/* Sends a message of any size. */
+lpcoll_result lp_wire_send(struct lp_wire *wire, int peer, const void *message);
+
+/* For one that is made in its frame, of at most LP_FRAME_BODY_BYTES. `iovec` may be NULL. */
+lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, void **message);
+lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message,
+                             const struct lp_iovec *iovec);
+
+/* Lends the peer's next message until the release. One of several frames may have `most_bytes`. A
+ * frame from a different call is LPCOLL_ERROR_MISMATCH. */
+lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, size_t most_bytes,
+                              struct lp_bytes *message);
+lpcoll_result lp_wire_release(struct lp_wire *wire, int peer);
 
 #endif

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 
 /* Frames that travel outside the socket may arrive a little after it has closed. */
 static const double hang_up_grace = 1.0;
@@ -11,7 +10,7 @@ static const double hang_up_grace = 1.0;
 lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine)
 {
     size_t size = (size_t)engine->topology.size;
-    size_t most_events = 2 * size + LP_TRANSPORT_COUNT + 1;
+    size_t most_events = 2 * size + LP_LINKS_MOST_SENDING_EVENTS + 1;
     *links = (struct lp_p2p_links){.hung_up_at = lp_allocate(size, sizeof *links->hung_up_at),
                                    .events = lp_allocate(most_events, sizeof *links->events),
                                    .event_peers = lp_allocate(most_events, sizeof(int))};
@@ -38,8 +37,7 @@ lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct 
         LP_TRY(lp_links_advance(&links->set, peer, progressed));
         return LPCOLL_PENDING;
     }
-    lpcoll_result result =
-        link->transport->ops->receive(link->transport, peer, &frame->data, &frame->size);
+    lpcoll_result result = lp_link_receive(&links->set, peer, &frame->data, &frame->size);
     double *hung_up_at = &links->hung_up_at[peer];
     if (result == LPCOLL_SUCCESS && *hung_up_at > 0)
         *hung_up_at = lp_now();
@@ -57,43 +55,28 @@ lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct 
 
 /* ---- Sleeping ---- */
 
-static struct pollfd *next_event(struct lp_p2p_links *links)
-{
-    return &links->events[links->event_count++];
-}
-
-lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links)
+lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links, struct lp_events *events)
 {
     struct lp_links *set = &links->set;
-    links->event_count = 0;
-    *next_event(links) =
-        (struct pollfd){lp_monitor_doorbell(set->monitor, LP_P2P_CHANNEL), POLLIN, 0};
     for (int peer = 0; peer < set->size; peer++) {
         const struct lp_link *link = &set->to[peer];
         if (link->state != LP_LINK_READY)
             continue;
-        LP_TRY(link->transport->ops->arm(link->transport, peer, next_event(links)));
+        LP_TRY(lp_link_arm(set, peer, &events->at[events->count++]));
         if (links->hung_up_at[peer] == 0) {
-            links->event_peers[links->event_count] = peer;
-            *next_event(links) = (struct pollfd){link->fd, POLLRDHUP, 0};
+            links->event_peers[events->count] = peer;
+            events->at[events->count++] = (struct pollfd){link->fd, POLLRDHUP, 0};
         }
     }
-    for (int i = 0; i < set->transport_count; i++) {
-        struct lp_transport *transport = set->transports[i];
-        LP_TRY(transport->ops->arm(transport, LP_SENDING, next_event(links)));
-    }
-    return lp_links_arm(set, links->events, &links->event_count);
+    LP_TRY(lp_links_arm_sending(set, events->at, &events->count));
+    return lp_links_arm(set, events->at, &events->count);
 }
 
-void lp_p2p_links_sleep(struct lp_p2p_links *links, int milliseconds)
+void lp_p2p_links_disarm(struct lp_p2p_links *links, const struct lp_events *events)
 {
-    if (poll(links->events, links->event_count, milliseconds) > 0) {
-        if (links->events[0].revents)
-            lp_doorbell_clear(links->events[0].fd);
-        for (size_t i = 0; i < links->event_count; i++) {
-            if (links->events[i].revents && links->events[i].events == POLLRDHUP)
-                links->hung_up_at[links->event_peers[i]] = lp_now();
-        }
+    for (size_t i = 0; i < events->count; i++) {
+        if (events->at[i].revents && events->at[i].events == POLLRDHUP)
+            links->hung_up_at[links->event_peers[i]] = lp_now();
     }
     lp_links_disarm(&links->set);
 }

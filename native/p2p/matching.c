@@ -32,8 +32,9 @@ lpcoll_result lp_matching_init(struct lp_matching *matching, const struct lp_eng
 {
     matching->engine = engine;
     matching->listener = listener;
-    matching->staging.patience =
-        (struct lp_cuda_patience){&engine->options, .p2p_monitor = engine->monitor};
+    matching->waiter =
+        (struct lp_waiter){&engine->options, engine->rank, .monitor = engine->monitor};
+    matching->staging.waiter = &matching->waiter;
     TAILQ_INIT(&matching->requests);
     TAILQ_INIT(&matching->early);
     matching->blocked = lp_allocate((size_t)engine->topology.size, sizeof(bool));
@@ -147,8 +148,7 @@ static lpcoll_result drain_link(struct lp_matching *matching, int peer, bool *pr
     if (result != LPCOLL_SUCCESS)
         return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
     LP_TRY(deliver(matching, peer, frame));
-    struct lp_transport *transport = matching->links.set.to[peer].transport;
-    return transport->ops->release(transport, peer);
+    return lp_link_release(&matching->links.set, peer);
 }
 
 /* ---- Requests; each of these returns LPCOLL_PENDING if it could do nothing ---- */
@@ -156,15 +156,14 @@ static lpcoll_result drain_link(struct lp_matching *matching, int peer, bool *pr
 static lpcoll_result post_frame(struct lp_matching *matching, struct lp_p2p_request *request,
                                 enum kind kind, size_t most_bytes)
 {
-    const struct lp_link *link = &matching->links.set.to[request->peer];
-    if (link->state != LP_LINK_READY)
+    struct lp_links *links = &matching->links.set;
+    if (links->to[request->peer].state != LP_LINK_READY)
         return LPCOLL_PENDING;
     struct envelope envelope = {kind, (int32_t)request->dtype, request->count, request->tag,
                                 request->number};
     size_t bytes = LP_MIN(bytes_left(request), most_bytes);
     void *frame = NULL;
-    LP_TRY(link->transport->ops->acquire(link->transport, request->peer, sizeof envelope + bytes,
-                                         &frame));
+    LP_TRY(lp_link_acquire(links, request->peer, sizeof envelope + bytes, &frame));
     memcpy(frame, &envelope, sizeof envelope);
     if (bytes > 0 && request->array.device_op)
         LP_TRY(lp_p2p_array_read(&matching->staging, &request->array, request->data,
@@ -173,7 +172,7 @@ static lpcoll_result post_frame(struct lp_matching *matching, struct lp_p2p_requ
     else if (bytes > 0)
         memcpy((char *)frame + sizeof envelope, request->data + request->moved, bytes);
     request->moved += bytes;
-    return link->transport->ops->commit(link->transport, request->peer, sizeof envelope + bytes);
+    return lp_link_commit(links, request->peer, sizeof envelope + bytes, NULL);
 }
 
 static lpcoll_result advance_send(struct lp_matching *matching, struct lp_p2p_request *request)
@@ -245,7 +244,7 @@ static void finish(struct lp_matching *matching, struct lp_p2p_request *request)
 {
     if (request->sender)
         *request->sender = request->peer;
-    request->transport = matching->links.set.to[request->peer].transport->ops->name;
+    request->transport = lp_link_transport_name(&matching->links.set, request->peer);
     TAILQ_REMOVE(&matching->requests, request, link);
     matching->listener.finished(matching->listener.context, request, LPCOLL_SUCCESS);
 }
@@ -256,13 +255,13 @@ static lpcoll_result finish_requests(struct lp_matching *matching)
     lpcoll_result result = lp_links_progress(&matching->links.set);
     if (result > LPCOLL_PENDING)
         return result;
-    bool drained = result == LPCOLL_SUCCESS;
+
     struct lp_p2p_request *next = NULL;
     for (struct lp_p2p_request *request = TAILQ_FIRST(&matching->requests); request;
          request = next) {
         next = TAILQ_NEXT(request, link);
         if (!has_moved_all(request) || lp_p2p_request_awaits_stream(request) ||
-            (request->sends && !drained))
+            (request->sends && !lp_link_is_drained(&matching->links.set, request->peer)))
             continue;
         if (request->array.device_op)
             LP_TRY(lp_p2p_array_close(&request->array));

@@ -14,6 +14,7 @@ struct lp_early_frame;
 struct lp_matching {
     const struct lp_engine *engine;
     struct lp_p2p_listener listener;
+    struct lp_waiter waiter;
     struct lp_p2p_links links;
     struct lp_p2p_requests requests; /* oldest first */
     TAILQ_HEAD(, lp_early_frame) early;

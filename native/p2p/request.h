@@ -15,7 +15,7 @@ struct lp_p2p_request {
     int peer; /* of a receive, LPCOLL_ANY_RANK until it is matched */
     int64_t tag;
     int *sender;               /* or NULL */
-    struct lp_p2p_array array; /* it has a device_op if the data is on a GPU */
+    struct lp_p2p_array array; /* it has a device op if the data is on a GPU */
 
     /* Zero at first. */
     enum { LP_P2P_NEW, LP_P2P_MATCHING, LP_P2P_MOVING } phase;

@@ -2,14 +2,40 @@
 
 #include "base/error.h"
 #include "codec/arith.h"
-#include "cuda/device_op.h"
 
-int32_t *lp_aps_exponents(const struct lp_call *call)
+struct measurement {
+    const struct lp_prepass *prepass;
+    lpcoll_dtype value, wide;
+    struct lp_scratch *scratch;
+    double result;
+};
+
+static double join(lpcoll_op op, double left, double right)
 {
-    int32_t *exponents = lp_allocate(call->signature.arrays, sizeof *exponents);
-    for (size_t i = 0; exponents && i < call->signature.arrays; i++)
-        exponents[i] = INT32_MIN;
-    return exponents;
+    return op == LPCOLL_MAX ? LP_MAX(left, right) : left + right;
+}
+
+static void measure_chunk(void *context, const void *chunk, size_t bytes)
+{
+    struct measurement *measurement = context;
+    const struct lp_prepass *prepass = measurement->prepass;
+    size_t value_bytes = lp_dtype_info(measurement->value)->size;
+    for (size_t done = 0; done < bytes; done += LP_TILE_VALUES * value_bytes) {
+        size_t count = LP_MIN((bytes - done) / value_bytes, LP_TILE_VALUES);
+        const void *values = (const char *)chunk + done;
+        if (measurement->value != measurement->wide) {
+            void *wide = measurement->scratch->values;
+            lp_convert(measurement->value, values, measurement->wide, wide, count);
+            values = wide;
+        }
+        double of_tile = prepass->measure(measurement->wide, values, count);
+        measurement->result = join(prepass->op, measurement->result, of_tile);
+    }
+}
+
+static bool takes_part(const struct lp_segment *segment, lpcoll_op op)
+{
+    return segment->codec.prepass && segment->codec.prepass->op == op;
 }
 
 static size_t array_of(const struct lp_call *call, size_t segment)
@@ -17,66 +43,37 @@ static size_t array_of(const struct lp_call *call, size_t segment)
     return call->sliced ? 0 : segment;
 }
 
-/* The search for an array's largest finite magnitude. */
-struct search {
-    lpcoll_dtype value, wide;
-    void *scratch;
-    double largest;
-};
-
-static void search_chunk(void *context, const void *chunk, size_t bytes)
-{
-    struct search *search = context;
-    size_t value_bytes = lp_dtype_info(search->value)->size;
-    for (size_t done = 0; done < bytes; done += LP_TILE_VALUES * value_bytes) {
-        size_t count = LP_MIN((bytes - done) / value_bytes, LP_TILE_VALUES);
-        const void *values = (const char *)chunk + done;
-        if (search->value != search->wide) {
-            lp_convert(search->value, values, search->wide, search->scratch, count);
-            values = search->scratch;
-        }
-        double in_tile = lp_max_finite(search->wide, values, count);
-        search->largest = LP_MAX(search->largest, in_tile);
-    }
-}
-
-static lpcoll_result search_array(const struct lp_call *call, struct search *search,
-                                  const void *values, uint64_t count)
-{
-    size_t bytes = count * lp_dtype_info(search->value)->size;
-    if (call->device_op)
-        return lp_stream_scan(call->device_op->stream, values, bytes, search_chunk, search);
-    search_chunk(search, values, bytes);
-    return LPCOLL_SUCCESS;
-}
-
-lpcoll_result lp_aps_propose(const struct lp_call *call, struct lp_reducer_memory *workspace,
-                             int32_t *exponents)
+lpcoll_result lp_prepass_measure(const struct lp_call *call, lpcoll_op op,
+                                 struct lp_executor *executor, struct lp_scratch *scratch,
+                                 double *measures)
 {
     for (size_t i = 0; i < call->segment_count; i++) {
         const struct lp_segment *segment = &call->segments[i];
-        if (!segment->codec.aps || !segment->input)
+        if (!takes_part(segment, op) || !segment->input)
             continue;
-        struct search input = {segment->value, segment->wide, workspace->scratch.values, 0};
-        struct search residual = {LPCOLL_FLOAT32, LPCOLL_FLOAT32, NULL, 0};
-        LP_TRY(search_array(call, &input, segment->input, segment->count));
+        const struct lp_prepass *prepass = segment->codec.prepass;
+        struct measurement input = {prepass, segment->value, segment->wide, scratch, 0};
+        struct measurement residual = {prepass, LPCOLL_FLOAT32, LPCOLL_FLOAT32, scratch, 0};
+        LP_TRY(executor->ops->scan(executor, segment->input, segment->count * segment->value_bytes,
+                                   measure_chunk, &input));
         if (segment->residual)
-            LP_TRY(search_array(call, &residual, segment->residual, segment->count));
-        double largest = input.largest + residual.largest;
-        /* With headroom, neither a partial sum nor the mean exceeds the largest input. */
-        bool grows = call->spec.reduces && segment->headroom == 1;
-        int32_t exponent = lp_aps_exponent(largest, grows ? call->spec.size : 1);
-        int32_t *agreed = &exponents[array_of(call, i)];
-        *agreed = LP_MAX(*agreed, exponent);
+            LP_TRY(executor->ops->scan(executor, segment->residual, segment->count * sizeof(float),
+                                       measure_chunk, &residual));
+        double *measure = &measures[array_of(call, i)];
+        *measure = join(op, *measure, input.result + residual.result);
     }
     return LPCOLL_SUCCESS;
 }
 
-void lp_aps_apply(struct lp_call *call, const int32_t *exponents)
+void lp_prepass_apply(struct lp_call *call, lpcoll_op op, const double *measures)
 {
     for (size_t i = 0; i < call->segment_count; i++) {
         struct lp_segment *segment = &call->segments[i];
-        if (segment->codec.aps)
-            segment->shift = lp_aps_shift(&segment->codec, exponents[array_of(call, i)]);
+        if (!takes_part(segment, op))
+            continue;
+        /* With headroom, neither a partial sum nor the mean exceeds the largest input. */
+        bool grows = call->spec.reduces && segment->headroom == 1;
+        segment->shift = segment->codec.prepass->decide(
+            &segment->codec, measures[array_of(call, i)], grows ? call->spec.size : 1);
     }
 }

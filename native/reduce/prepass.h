@@ -1,17 +1,17 @@
-/* The first phase of a call with scale=aps: one exponent for each array, agreed by a maximum. */
+/* The first phase of a call whose codecs need to know something of whole arrays on all ranks: see
+ * lp_prepass. For each op in call->prepass_ops, every rank measures its arrays, an all-reduce with
+ * that op joins the measures, and every rank applies them. */
 #ifndef LP_REDUCE_PREPASS_H
 #define LP_REDUCE_PREPASS_H
 
-#include "reduce/reducer.h"
+#include "reduce/executor.h"
 
-/* One for each array, as low as can be, for free(). NULL if there is no memory. */
-int32_t *lp_aps_exponents(const struct lp_call *call);
+/* `measures` has one for each array of the signature, zero at first. This joins the rank's own into
+ * them. */
+lpcoll_result lp_prepass_measure(const struct lp_call *call, lpcoll_op op,
+                                 struct lp_executor *executor, struct lp_scratch *scratch,
+                                 double *measures);
 
-/* Raises each of `exponents` to what this rank's array needs. */
-lpcoll_result lp_aps_propose(const struct lp_call *call, struct lp_reducer_memory *workspace,
-                             int32_t *exponents);
-
-/* Sets the segments' shifts. */
-void lp_aps_apply(struct lp_call *call, const int32_t *exponents);
+void lp_prepass_apply(struct lp_call *call, lpcoll_op op, const double *measures);
 
 #endif

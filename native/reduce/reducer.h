@@ -1,43 +1,75 @@
-/* A step, for one piece: takes a source's message apart into tasks, has them run, and puts the
- * step's own message together. The pipeline and the simulator both run on this, which is why their
- * bits agree. */
+/* A step, for one piece and one source: takes the source's message apart into tasks, and puts the
+ * step's own message together from their outcomes. Every executor and the simulator run on this,
+ * which is why their bits agree. */
 #ifndef LP_REDUCE_REDUCER_H
 #define LP_REDUCE_REDUCER_H
 
-#include "reduce/thread_pool.h"
+#include "reduce/task.h"
 #include "transport/iovec.h"
 
+/* One rank's part in one schedule. */
+struct lp_reducer {
+    const struct lp_layout *layout;
+    const struct lp_schedule *schedule;
+    struct lp_adder *adder; /* or NULL */
+
+    double carried_error;               /* from the earlier sources of the current piece */
+    double squared_error, squared_norm; /* of the results stored so far */
+};
+
+/* A piece's sources come in order, with only steps that have no sources in between. */
+struct lp_piece {
+    const struct lp_step *step;
+    uint64_t index; /* in the step's shard */
+    int source;     /* among the step's; a step without sources runs once, with 0 */
+    struct lp_bytes received;
+    /* With the last source, the step's own message goes here; there is room for
+     * lp_layout_capacity(). NULL if the step makes none, and may be for a result without a codec.
+     */
+    void *produced;
+};
+
+/* A piece between its opening and its closing. */
+struct lp_reduction {
+    struct lp_work work;
+    struct lp_piece piece;
+    size_t task_count;
+
+    /* The rest is the reducer's. */
+    struct lp_reducer *reducer;
+    struct lp_message received, produced;
+    struct lp_bytes unread;
+    size_t tasks_made, tasks_collected;
+    size_t reserved; /* bytes of the message, with room for the tasks that are not yet collected */
+};
+
+/* Checks the form of the received message. `sums` lasts from the piece's first source to its last,
+ * and has LP_ACCUMULATOR_BYTES. */
+lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reducer *reducer,
+                                const struct lp_piece *piece, char *sums);
+
+/* Each of these task_count times, in the tiles' order, so that not even the error estimate depends
+ * on who ran what. Any number of tasks may be out at once. */
+struct lp_task lp_reduction_next_task(struct lp_reduction *reduction);
+lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct lp_task *task);
+
+/* Completes the message. Reductions close in the order in which they were opened. */
+void lp_reduction_close(struct lp_reduction *reduction);
+
+/* What one thread needs to run pieces. */
 struct lp_reducer_memory {
     char sums[LP_ACCUMULATOR_BYTES];
     struct lp_scratch scratch;
 };
 
-struct lp_reducer {
-    const struct lp_layout *layout;
-    const struct lp_schedule *schedule;
-    struct lp_reducer_memory *workspace;
-    struct lp_thread_pool *team; /* or NULL */
-    struct lp_adder *adder;      /* or NULL */
-    struct lp_cuda_runner *gpu;  /* NULL if the arrays are on the host */
+/* All of the above on this thread, a tile at a time. */
+lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *piece,
+                             struct lp_reducer_memory *memory);
 
-    double carried_error;               /* from the earlier sources of the piece in hand */
-    double squared_error, squared_norm; /* of the results stored so far */
-};
-
-/* Takes the message from the step's source number `source`; a step without sources is run once,
- * with none. A piece's sources come in order, with only sourceless steps in between.
- *
- * With the last source, the step's own message goes to `produced`, which has room for
- * lp_layout_capacity(). `produced` is NULL if the step makes none, and may be for the result of a
- * call that is all exact. */
-lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_step *step, uint64_t piece,
-                             int source, struct lp_bytes message, void *made,
-                             size_t *produced_bytes);
-
-/* Makes the message of a step whose values lie ready on the host and travel exact: those of the
- * output for a result, and else those of the input. */
-size_t lp_reducer_quote(const struct lp_reducer *reducer, const struct lp_step *step,
-                        uint64_t piece, void *made, struct lp_iovec *iovec);
+/* Makes the message of a step whose values lie ready on the host and travel as they are: those of
+ * the output for a result, and else those of the input. Large payloads are left to `iovec`. */
+void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *piece,
+                       struct lp_iovec *iovec);
 
 double lp_relative_error(double squared_error, double squared_norm);
 

@@ -8,7 +8,7 @@
 
 static const float largest_float16 = 65504;
 
-/* A task in hand. */
+/* A task that is running. */
 struct tile {
     const struct lp_work *work;
     struct lp_task *task;
@@ -16,13 +16,13 @@ struct tile {
     const struct lp_segment *segment;
     size_t count;
     float *residual;
-    bool rounds; /* the step applies a lossy codec to it */
-    void *sum;   /* where its values accumulate */
+    bool encodes; /* the step applies a codec to it */
+    void *sum;    /* where its values accumulate */
 };
 
-static bool rounds(const struct lp_work *work, const struct lp_segment *segment)
+static bool encodes(const struct lp_work *work, const struct lp_segment *segment)
 {
-    return !work->step->exact && !segment->codec.exact;
+    return !work->step->exact && segment->codec.coded;
 }
 
 static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
@@ -36,11 +36,11 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
         .segment = segment,
         .count = task->span.count,
         .residual = task->residual,
-        .rounds = rounds(work, segment),
+        .encodes = encodes(work, segment),
         .sum = scratch->values,
     };
     /* Summing in the output is safe in place too, because the input is the first operand. */
-    if (work->step->role == LP_RESULT && !tile.rounds && segment->wide == segment->value)
+    if (work->step->role == LP_RESULT && !tile.encodes && segment->wide == segment->value)
         tile.sum = task->output;
     else if (work->step->source_count > 1)
         tile.sum = work->sums + task->sum_offset;
@@ -101,17 +101,32 @@ static const void *load_input(const struct tile *tile)
     return values;
 }
 
-/* An exact payload holds wide values or, where that loses nothing, 16-bit ones. Returns them wide,
- * or NULL if the size is neither. */
-static const void *widen_payload(const struct tile *tile, struct lp_bytes payload)
+static size_t plain_bytes(const struct tile *tile, enum lp_tile_format format)
 {
     const struct lp_segment *segment = tile->segment;
-    if (payload.size == tile->count * segment->wide_bytes)
-        return payload.data;
-    if (payload.size != tile->count * segment->value_bytes)
+    return tile->count * (format == LP_TILE_WIDE ? segment->wide_bytes : segment->value_bytes);
+}
+
+/* Returns the received plain values as wide ones, or NULL if there are too few or too many. */
+static const void *widen_payload(const struct tile *tile)
+{
+    const struct lp_segment *segment = tile->segment;
+    const struct lp_task *task = tile->task;
+    if (task->received.size != plain_bytes(tile, task->received_format))
         return NULL;
-    convert(tile, segment->value, payload.data, segment->wide, tile->scratch->term);
+    if (task->received_format == LP_TILE_WIDE || segment->value == segment->wide)
+        return task->received.data;
+    convert(tile, segment->value, task->received.data, segment->wide, tile->scratch->term);
     return tile->scratch->term;
+}
+
+/* out = addend + the decoded values. False if the payload is malformed. */
+static bool decode(const struct tile *tile, uint32_t stream, struct lp_bytes payload,
+                   const void *addend, void *out)
+{
+    const struct lp_codec *codec = &tile->segment->codec;
+    struct lp_tile coding = codec_tile(tile, stream);
+    return codec->coded && lp_codec_decode(codec, &coding, payload.data, payload.size, addend, out);
 }
 
 static void combine(const struct tile *tile, const void *left, const void *right)
@@ -129,27 +144,25 @@ static void combine(const struct tile *tile, const void *left, const void *right
 /* tile->sum = left op the payload; `left` may be NULL. False if the payload is malformed. */
 static bool add_payload(const struct tile *tile, const void *left)
 {
-    const struct lp_message *message = tile->work->received;
-    struct lp_bytes payload = tile->task->received;
+    const struct lp_work *work = tile->work;
+    const struct lp_task *task = tile->task;
     const struct lp_codec *codec = &tile->segment->codec;
-    struct lp_adder *adder = tile->work->adder;
-    bool came_exact = codec->exact || message->exact;
-    const void *term = came_exact ? widen_payload(tile, payload) : tile->scratch->term;
+    struct lp_adder *adder = codec->lossless ? NULL : work->adder;
+    bool coded = task->received_format == LP_TILE_CODED;
+    if (coded && !adder && !codec->lossless) /* in one pass */
+        return decode(tile, work->received_stream, task->received, left, tile->sum);
+
+    const void *term = coded ? tile->scratch->term : widen_payload(tile);
+    if (coded && !decode(tile, work->received_stream, task->received, NULL, tile->scratch->term))
+        return false;
     if (!term)
         return false;
-    if (codec->exact || (came_exact && !adder)) {
+    if (adder) {
+        struct lp_tile coding = codec_tile(tile, work->received_stream);
+        adder->add(adder, codec, &coding, task->sum_offset, work->first, left, term, tile->sum);
+    } else {
         combine(tile, left, term);
-        return true;
     }
-
-    struct lp_tile coding = codec_tile(tile, message->stream);
-    if (!adder)
-        return lp_codec_decode(codec, &coding, payload.data, payload.size, left, tile->sum);
-    if (!came_exact &&
-        !lp_codec_decode(codec, &coding, payload.data, payload.size, NULL, tile->scratch->term))
-        return false;
-    adder->add(adder, codec, &coding, tile->task->sum_offset, tile->work->first, left, term,
-               tile->sum);
     return true;
 }
 
@@ -160,7 +173,7 @@ static bool add_payload(const struct tile *tile, const void *left)
 float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment)
 {
     const struct lp_codec *codec = &segment->codec;
-    if (segment->value != LPCOLL_FLOAT16 || codec->exact ||
+    if (segment->value != LPCOLL_FLOAT16 || codec->lossless ||
         8 * lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) >= 5 * (size_t)LP_TILE_VALUES)
         return 0;
     return largest_float16 / 2 * (float)(1 << LP_MIN(work->schedule->roundings, 30));
@@ -183,62 +196,75 @@ static void store_values(const struct tile *tile, const void *values)
             tile->task->output);
 }
 
-static bool store_payload(const struct tile *tile, bool exact, uint32_t stream,
-                          struct lp_bytes payload)
+static bool store_coded(const struct tile *tile, uint32_t stream, struct lp_bytes payload)
 {
     const struct lp_segment *segment = tile->segment;
-    if (segment->codec.exact || exact) {
-        if (payload.size != tile->count * segment->value_bytes)
-            return false;
-        memcpy(tile->task->output, payload.data, payload.size);
-        return true;
-    }
-    struct lp_tile coding = codec_tile(tile, stream);
     void *wide = segment->wide == segment->value ? tile->task->output : tile->scratch->term;
-    if (!lp_codec_decode(&segment->codec, &coding, payload.data, payload.size, NULL, wide))
+    if (!decode(tile, stream, payload, NULL, wide))
         return false;
     store_values(tile, wide);
+    return true;
+}
+
+static bool store_received(const struct tile *tile)
+{
+    const struct lp_task *task = tile->task;
+    if (task->received_format == LP_TILE_CODED)
+        return store_coded(tile, tile->work->received_stream, task->received);
+    if (task->received.size != plain_bytes(tile, LP_TILE_NATIVE))
+        return false;
+    memcpy(task->output, task->received.data, task->received.size);
     return true;
 }
 
 double lp_residual_factor(const struct lp_work *work, const struct lp_segment *segment)
 {
     /* Where several ranks make the same rounding, one of them remembers its error. */
-    if (!segment->residual || work->step->role == LP_RELAY || !rounds(work, segment) ||
-        work->step->author != work->schedule->rank)
+    if (!segment->residual || work->step->role == LP_RELAY || !encodes(work, segment) ||
+        segment->codec.lossless || work->step->author != work->schedule->rank)
         return 0;
     const struct lp_reduce_spec *spec = &work->call->spec;
     bool averaged = spec->op == LPCOLL_AVG && work->step->role == LP_RESULT;
     return averaged ? spec->size : segment->headroom;
 }
 
-static size_t round_values(const struct tile *tile, const void *values)
+static void encode(const struct tile *tile, const void *values)
 {
-    const struct lp_segment *segment = tile->segment;
+    struct lp_task *task = tile->task;
     struct lp_tile coding = codec_tile(tile, tile->work->stream);
-    void *payload = tile->task->produced;
-    size_t bytes =
-        lp_codec_encode(&segment->codec, &coding, values, payload, &tile->task->squared_error);
-
-    double factor = lp_residual_factor(tile->work, segment);
-    if (factor != 0) {
-        void *rounded = tile->scratch->term;
-        lp_codec_decode(&segment->codec, &coding, payload, bytes, NULL, rounded);
-        lp_residual_keep(segment->wide, values, rounded, factor, tile->residual, tile->count);
-    }
-    return bytes;
+    task->produced_format = LP_TILE_CODED;
+    task->produced_bytes = lp_codec_encode(&tile->segment->codec, &coding, values, task->produced,
+                                           &task->squared_error);
 }
 
-/* These two return the size of the payload. */
-static size_t finish_partial(const struct tile *tile, const void *values)
+static void keep_residual(const struct tile *tile, const void *values)
 {
-    const struct lp_segment *segment = tile->segment;
-    if (tile->rounds)
-        return round_values(tile, values);
-    bool only_input = lp_sends_only_input(tile->work, segment);
-    convert(tile, segment->wide, values, only_input ? segment->value : segment->wide,
-            tile->task->produced);
-    return tile->count * (only_input ? segment->value_bytes : segment->wide_bytes);
+    double factor = lp_residual_factor(tile->work, tile->segment);
+    if (factor == 0)
+        return;
+    struct lp_bytes payload = {tile->task->produced, tile->task->produced_bytes};
+    void *rounded = tile->scratch->term;
+    decode(tile, tile->work->stream, payload, NULL, rounded);
+    lp_residual_keep(tile->segment->wide, values, rounded, factor, tile->residual, tile->count);
+}
+
+static void produce_plain(const struct tile *tile, lpcoll_dtype type, const void *values)
+{
+    struct lp_task *task = tile->task;
+    task->produced_format = lp_plain_format(tile->work, tile->segment);
+    task->produced_bytes = plain_bytes(tile, task->produced_format);
+    bool wide = task->produced_format == LP_TILE_WIDE;
+    convert(tile, type, values, wide ? tile->segment->wide : tile->segment->value, task->produced);
+}
+
+static void finish_partial(const struct tile *tile, const void *values)
+{
+    if (tile->encodes) {
+        encode(tile, values);
+        keep_residual(tile, values);
+    } else {
+        produce_plain(tile, tile->segment->wide, values);
+    }
 }
 
 double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment)
@@ -246,30 +272,30 @@ double lp_final_divisor(const struct lp_call *call, const struct lp_segment *seg
     return call->spec.op == LPCOLL_AVG ? call->spec.size / segment->headroom : 1;
 }
 
-static size_t finish_result(const struct tile *tile, const void *values)
+static void finish_result(const struct tile *tile, const void *values)
 {
     const struct lp_segment *segment = tile->segment;
     const struct lp_call *call = tile->work->call;
-    void *payload = tile->task->produced;
     double divisor = lp_final_divisor(call, segment);
     /* Dividing by 1 makes NaNs canonical, which adding decoded values does not. */
-    if (divisor != 1 || (!tile->rounds && !segment->codec.exact)) {
+    if (divisor != 1 || (!tile->encodes && !segment->codec.lossless)) {
         lp_divide(segment->wide, values, divisor, tile->sum, tile->count);
         values = tile->sum;
     }
     if (call->lossy && lp_dtype_info(segment->wide)->is_float)
         tile->task->squared_norm = lp_sum_squares(segment->wide, values, tile->count);
 
-    if (tile->rounds) {
-        size_t bytes = round_values(tile, values);
-        store_payload(tile, false, tile->work->stream, (struct lp_bytes){payload, bytes});
-        return bytes;
+    struct lp_task *task = tile->task;
+    if (tile->encodes) {
+        encode(tile, values);
+        keep_residual(tile, values);
+        store_coded(tile, tile->work->stream,
+                    (struct lp_bytes){task->produced, task->produced_bytes});
+        return;
     }
-    size_t bytes = tile->count * segment->value_bytes;
     store_values(tile, values);
-    if (payload)
-        memcpy(payload, tile->task->output, bytes);
-    return bytes;
+    if (task->produced)
+        produce_plain(tile, segment->value, task->output);
 }
 
 /* ---- The task ---- */
@@ -279,8 +305,7 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
     const struct lp_step *step = work->step;
     struct tile tile = tile_for(work, task, scratch);
     if (step->role == LP_RELAY) {
-        task->malformed =
-            !store_payload(&tile, work->received->exact, work->received->stream, task->received);
+        task->malformed = !store_received(&tile);
         return;
     }
 
@@ -290,15 +315,14 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
         values = tile.sum;
     }
     if (work->last && !task->malformed)
-        task->produced_bytes =
-            (step->role == LP_RESULT ? finish_result : finish_partial)(&tile, values);
+        (step->role == LP_RESULT ? finish_result : finish_partial)(&tile, values);
 }
 
 size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)
 {
     const struct lp_segment *segment = task->span.segment;
-    return rounds(work, segment) ? lp_codec_bound(&segment->codec, segment->wide, task->span.count)
-                                 : task->span.count * segment->wide_bytes;
+    return encodes(work, segment) ? lp_codec_bound(&segment->codec, segment->wide, task->span.count)
+                                  : task->span.count * segment->wide_bytes;
 }
 
 lpcoll_result lp_refuse_frame(int peer)

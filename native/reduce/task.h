@@ -5,8 +5,9 @@
 #ifndef LP_REDUCE_TASK_H
 #define LP_REDUCE_TASK_H
 
+#include "base/bytes.h"
 #include "call/layout.h"
-#include "reduce/message.h"
+#include "call/message.h"
 
 enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
 
@@ -25,21 +26,15 @@ struct lp_adder {
                 size_t offset, bool first, const void *left, const void *term, void *sum);
 };
 
-struct lp_bytes {
-    const void *data;
-    size_t size;
-};
-
 /* What the tasks of a piece have in common, at one source of a step. */
 struct lp_work {
     const struct lp_call *call;
     const struct lp_schedule *schedule;
     const struct lp_step *step;
-    bool first, last;                  /* of the step's sources; both, if it has none */
-    const struct lp_message *received; /* the header of that source's message */
-    uint32_t stream;                   /* of the message being made */
-    char *sums;                        /* these last from one source to the next */
-    struct lp_adder *adder;            /* or NULL */
+    bool first, last;                 /* of the step's sources; both, if it has none */
+    uint32_t received_stream, stream; /* of that source's message, and of the one produced */
+    char *sums;                       /* these last from one source to the next */
+    struct lp_adder *adder;           /* or NULL */
 };
 
 struct lp_task {
@@ -49,10 +44,13 @@ struct lp_task {
     float *residual;
     size_t sum_offset;        /* among the sums of its piece */
     struct lp_bytes received; /* its payload from the source */
-    void *produced;           /* where its own payload goes, or NULL */
+    enum lp_tile_format received_format;
+    void *produced; /* where its own payload goes, or NULL */
+    bool offloaded; /* a device runs it, and not lp_task_run */
 
     /* The outcome; zero at first. */
     bool malformed; /* the payload that was received */
+    enum lp_tile_format produced_format;
     size_t produced_bytes;
     double squared_error, squared_norm;
 };
@@ -67,21 +65,6 @@ static inline uint32_t lp_step_stream(const struct lp_step *step)
 static inline bool lp_step_makes_message(const struct lp_step *step)
 {
     return step->target_count > 0 || step->kept || (step->role == LP_RESULT && !step->exact);
-}
-
-/* Sets what follows from the step and the number of its source. */
-static inline struct lp_work lp_work_for(const struct lp_call *call,
-                                         const struct lp_schedule *schedule,
-                                         const struct lp_step *step, int source)
-{
-    return (struct lp_work){
-        .call = call,
-        .schedule = schedule,
-        .step = step,
-        .first = source == 0,
-        .last = source + 1 >= step->source_count,
-        .stream = lp_step_stream(step),
-    };
 }
 
 static inline struct lp_task lp_task_for(struct lp_span span, size_t sum_offset)
@@ -116,10 +99,13 @@ double lp_residual_factor(const struct lp_work *work, const struct lp_segment *s
 /* Results beyond float16's range saturate up to this magnitude; 0 if none do. */
 float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment);
 
-/* Then a partial that is not rounded loses nothing in the array's own type. */
-static inline bool lp_sends_only_input(const struct lp_work *work, const struct lp_segment *segment)
+/* That of the step's payloads, where no codec applies. */
+static inline enum lp_tile_format lp_plain_format(const struct lp_work *work,
+                                                  const struct lp_segment *segment)
 {
-    return work->step->source_count == 0 && !segment->residual;
+    /* One rank's input loses nothing in the array's own type. */
+    bool only_input = work->step->source_count == 0 && !segment->residual;
+    return work->step->role == LP_PARTIAL && !only_input ? LP_TILE_WIDE : LP_TILE_NATIVE;
 }
 
 /* What a finished sum is divided by. */

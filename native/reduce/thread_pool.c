@@ -1,114 +1,151 @@
-/* Whoever is awake claims the next task. So the caller never waits for a helper to wake, only for
+/* Whoever is awake claims the next task. So the caller never waits for a worker to wake, only for
  * tasks that have been begun. */
 #include "reduce/thread_pool.h"
 
 #include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/float_mode.h"
 #include "base/thread.h"
-#include "codec/arith.h"
 
 /* Longer than it takes to send a frame, so that nobody sleeps while a fast call goes on. */
 static const double spin_seconds = 100e-6;
 
-struct helper {
+struct worker {
     struct lp_scratch scratch;
-    struct lp_thread_pool *team;
+    struct lp_thread_pool *pool;
     pthread_t thread;
 };
 
-struct lp_thread_pool {
-    /* Written only while there is no task to claim or to finish. */
-    const struct lp_work *work;
-    struct lp_task *tasks_end;
+struct queued_task {
+    struct lp_pool_job *job;
+    struct lp_task *task;
+};
 
-    atomic_int unclaimed, unfinished;
-    atomic_int sleepers;
+struct lp_thread_pool {
+    /* A ring with one writer. It is so long that a place is written again only once the task that
+     * was there has finished, even if jobs start out of the order in which they must be done. */
+    struct queued_task *queue;
+    size_t queue_length;
+    _Alignas(64) atomic_size_t queued;
+    _Alignas(64) atomic_size_t claimed;
+
+    _Alignas(64) atomic_int sleepers;
+    atomic_bool has_waiter; /* the caller waits for a job */
     atomic_bool stopping;
     pthread_mutex_t lock;
     pthread_cond_t change;
-    int helper_count;
-    struct helper helpers[];
+    int worker_count;
+    struct worker workers[];
 };
+
+/* ---- Sleeping ---- */
+
+/* For the job's end or, without one, for anything that a worker should do. */
+static bool is_ready(struct lp_thread_pool *pool, const struct lp_pool_job *job)
+{
+    return job ? lp_pool_job_is_done(job) : pool->claimed < pool->queued || pool->stopping;
+}
 
 /* A sleeper counts itself and then looks again; a waker makes its change and then looks at the
  * count. So one of the two sees the other. */
-static void await(struct lp_thread_pool *team, bool (*is_ready)(struct lp_thread_pool *),
-                  bool yields)
+static void await(struct lp_thread_pool *pool, const struct lp_pool_job *job)
 {
     for (double start = lp_now(); lp_now() - start < spin_seconds;) {
-        if (is_ready(team))
+        if (is_ready(pool, job))
             return;
-        if (yields)
+        if (!job) /* an idle worker gives way to whoever has work */
             sched_yield();
     }
-    pthread_mutex_lock(&team->lock);
-    team->sleepers++;
-    while (!is_ready(team))
-        pthread_cond_wait(&team->change, &team->lock);
-    team->sleepers--;
-    pthread_mutex_unlock(&team->lock);
+    pthread_mutex_lock(&pool->lock);
+    pool->sleepers++;
+    while (!is_ready(pool, job))
+        pthread_cond_wait(&pool->change, &pool->lock);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->lock);
 }
 
-static void announce(struct lp_thread_pool *team)
+static void wake_all(struct lp_thread_pool *pool)
 {
-    if (team->sleepers == 0)
+    if (pool->sleepers == 0)
         return;
-    pthread_mutex_lock(&team->lock);
-    pthread_mutex_unlock(&team->lock);
-    pthread_cond_broadcast(&team->change);
+    pthread_mutex_lock(&pool->lock);
+    pthread_mutex_unlock(&pool->lock);
+    pthread_cond_broadcast(&pool->change);
 }
 
-static bool needs_help(struct lp_thread_pool *team)
-{
-    return team->unclaimed > 0 || team->stopping;
-}
+/* ---- Jobs ---- */
 
-static bool is_finished(struct lp_thread_pool *team)
+void lp_thread_pool_start(struct lp_thread_pool *pool, struct lp_pool_job *job,
+                          struct lp_task_group *group)
 {
-    return team->unfinished == 0;
-}
-
-/* True if this thread finished the last task. */
-static bool take_tasks(struct lp_thread_pool *team, struct lp_scratch *scratch)
-{
-    for (int left = team->unclaimed; left > 0;) {
-        if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1))
-            continue;
-        lp_task_run(team->work, team->tasks_end - left, scratch);
-        if (--team->unfinished == 0)
-            return true;
-        left = team->unclaimed;
+    size_t first = pool->queued;
+    size_t end = first;
+    for (size_t i = 0; i < group->reduction.task_count; i++) {
+        if (!group->tasks[i].offloaded)
+            pool->queue[end++ % pool->queue_length] = (struct queued_task){job, &group->tasks[i]};
     }
-    return false;
+    job->group = group;
+    job->unfinished = end - first;
+    pool->queued = end;
+    wake_all(pool);
 }
 
-static void *help(void *argument)
+bool lp_thread_pool_help(struct lp_thread_pool *pool, struct lp_scratch *scratch)
 {
-    struct helper *helper = argument;
-    struct lp_thread_pool *team = helper->team;
+    size_t next = pool->claimed;
+    do {
+        if (next >= pool->queued)
+            return false;
+    } while (!atomic_compare_exchange_weak(&pool->claimed, &next, next + 1));
+    struct queued_task mine = pool->queue[next % pool->queue_length];
+    lp_task_run(&mine.job->group->reduction.work, mine.task, scratch);
+    if (--mine.job->unfinished == 0 && pool->has_waiter)
+        wake_all(pool);
+    return true;
+}
+
+void lp_thread_pool_finish(struct lp_thread_pool *pool, const struct lp_pool_job *job,
+                           struct lp_scratch *scratch)
+{
+    while (!lp_pool_job_is_done(job) && lp_thread_pool_help(pool, scratch)) {
+    }
+    if (lp_pool_job_is_done(job))
+        return;
+    pool->has_waiter = true;
+    await(pool, job);
+    pool->has_waiter = false;
+}
+
+void lp_thread_pool_run(struct lp_thread_pool *pool, struct lp_task_group *group,
+                        struct lp_scratch *scratch)
+{
+    if (pool->worker_count > 0 && group->reduction.task_count > 1) {
+        struct lp_pool_job job;
+        lp_thread_pool_start(pool, &job, group);
+        lp_thread_pool_finish(pool, &job, scratch);
+        return;
+    }
+    for (size_t i = 0; i < group->reduction.task_count; i++) {
+        if (!group->tasks[i].offloaded)
+            lp_task_run(&group->reduction.work, &group->tasks[i], scratch);
+    }
+}
+
+/* ---- The threads ---- */
+
+static void *work(void *argument)
+{
+    struct worker *worker = argument;
+    struct lp_thread_pool *pool = worker->pool;
     lp_float_mode_enter();
-    while (!team->stopping) {
-        await(team, needs_help, true); /* an idle helper gives way to whoever has work */
-        if (take_tasks(team, &helper->scratch))
-            announce(team);
+    while (!pool->stopping) {
+        if (!lp_thread_pool_help(pool, &worker->scratch))
+            await(pool, NULL);
     }
     return NULL;
-}
-
-void lp_thread_pool_run(struct lp_thread_pool *team, const struct lp_work *work,
-                        struct lp_task *tasks, size_t count, struct lp_scratch *scratch)
-{
-    team->work = work;
-    team->tasks_end = tasks + count;
-    team->unfinished = (int)count;
-    team->unclaimed = (int)count;
-    announce(team);
-    if (!take_tasks(team, scratch))
-        await(team, is_finished, false);
 }
 
 static int allowed_processors(void)
@@ -117,41 +154,45 @@ static int allowed_processors(void)
     return sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : LP_MOST_THREADS;
 }
 
-lpcoll_result lp_thread_pool_create(int threads, struct lp_thread_pool **team)
+lpcoll_result lp_thread_pool_create(int threads, struct lp_thread_pool **pool)
 {
-    *team = NULL;
-    int helpers = LP_MIN(LP_MIN(threads, LP_MOST_THREADS), allowed_processors()) - 1;
-    if (helpers < 1)
-        return LPCOLL_SUCCESS;
-    struct lp_thread_pool *made =
-        lp_allocate(1, sizeof *made + (size_t)helpers * sizeof(struct helper));
+    int workers = LP_MAX(LP_MIN(LP_MIN(threads, LP_MOST_THREADS), allowed_processors()) - 1, 0);
+    struct lp_thread_pool *made = *pool =
+        lp_allocate(1, sizeof *made + (size_t)workers * sizeof(struct worker));
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->change, NULL);
-    *team = made;
-    for (; made->helper_count < helpers; made->helper_count++) {
-        struct helper *helper = &made->helpers[made->helper_count];
-        helper->team = made;
-        LP_TRY(lp_thread_start(&helper->thread, "lpcoll-team", help, helper));
+    if (workers == 0)
+        return LPCOLL_SUCCESS;
+    made->queue_length =
+        (size_t)(workers + 1) * 2 * LP_POOL_JOBS_PER_THREAD * LP_MOST_TILES_PER_PIECE;
+    made->queue = lp_allocate(made->queue_length, sizeof *made->queue);
+    if (!made->queue)
+        return LPCOLL_ERROR_SYSTEM;
+    for (; made->worker_count < workers; made->worker_count++) {
+        struct worker *worker = &made->workers[made->worker_count];
+        worker->pool = made;
+        LP_TRY(lp_thread_start(&worker->thread, "lpcoll-pool", work, worker));
     }
     return LPCOLL_SUCCESS;
 }
 
-int lp_thread_pool_threads(const struct lp_thread_pool *team)
+int lp_thread_pool_threads(const struct lp_thread_pool *pool)
 {
-    return team ? team->helper_count + 1 : 1;
+    return pool->worker_count + 1;
 }
 
-void lp_thread_pool_destroy(struct lp_thread_pool *team)
+void lp_thread_pool_destroy(struct lp_thread_pool *pool)
 {
-    if (!team)
+    if (!pool)
         return;
-    team->stopping = true;
-    announce(team);
-    for (int i = 0; i < team->helper_count; i++)
-        pthread_join(team->helpers[i].thread, NULL);
-    pthread_cond_destroy(&team->change);
-    pthread_mutex_destroy(&team->lock);
-    free(team);
+    pool->stopping = true;
+    wake_all(pool);
+    for (int i = 0; i < pool->worker_count; i++)
+        pthread_join(pool->workers[i].thread, NULL);
+    pthread_cond_destroy(&pool->change);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool->queue);
+    free(pool);
 }

@@ -6,7 +6,8 @@
 #include <string.h>
 
 #include "codec/arith.h"
-#include "engine/wire.h"
+#include "engine/traffic.h"
+#include "reduce/cpu_executor.h"
 #include "reduce/prepass.h"
 #include "sim/narrow_adder.h"
 
@@ -33,7 +34,7 @@ struct simulation {
     struct rank *ranks;
     struct lp_segment *segments;
     struct lp_shard *shards;
-    struct lp_reducer_memory *workspace;
+    struct lp_cpu cpu;
     struct lp_adder *adder;
     struct turn *turns; /* all steps, by shard and then by stage */
     size_t turn_count;
@@ -60,16 +61,18 @@ static lpcoll_result make_calls(struct simulation *simulation, struct lp_argumen
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result agree_on_shifts(struct simulation *simulation)
+static lpcoll_result run_prepass(struct simulation *simulation, lpcoll_op op)
 {
-    int32_t *exponents = lp_aps_exponents(&simulation->ranks[0].call);
-    if (!exponents)
+    double *measures = lp_allocate(simulation->ranks[0].call.signature.arrays, sizeof *measures);
+    if (!measures)
         return LPCOLL_ERROR_SYSTEM;
+    const struct lp_cpu *cpu = &simulation->cpu;
     for (int i = 0; i < simulation->topology.size; i++)
-        lp_aps_propose(&simulation->ranks[i].call, simulation->workspace, exponents);
+        lp_prepass_measure(&simulation->ranks[i].call, op, cpu->executor, &cpu->memory->scratch,
+                           measures);
     for (int i = 0; i < simulation->topology.size; i++)
-        lp_aps_apply(&simulation->ranks[i].call, exponents);
-    free(exponents);
+        lp_prepass_apply(&simulation->ranks[i].call, op, measures);
+    free(measures);
     return LPCOLL_SUCCESS;
 }
 
@@ -86,7 +89,7 @@ static lpcoll_result prepare_rank(struct simulation *simulation, int index)
     lp_layout_init(&rank->layout, simulation->shards, &rank->call, &rank->schedule);
     rank->reducer = (struct lp_reducer){.layout = &rank->layout,
                                         .schedule = &rank->schedule,
-                                        .workspace = simulation->workspace,
+
                                         .adder = simulation->adder};
     for (int bank = 0; bank < BANKS; bank++) {
         rank->buffers[bank] = malloc(rank->layout.message_bytes);
@@ -135,17 +138,21 @@ static lpcoll_result take_turn(struct simulation *simulation, struct turn turn, 
     if (step->role == LP_RELAY) { /* the result is in the one output already */
         *sent = message_for(simulation, turn, 0);
     } else {
-        void *made = lp_step_makes_message(step) ? turn.rank->buffers[step->stage % BANKS] : NULL;
-        sent->data = made;
-        for (int source = 0; source < LP_MAX(step->source_count, 1); source++)
-            LP_TRY(lp_reducer_run(&turn.rank->reducer, step, piece, source,
-                                  message_for(simulation, turn, source), made, &sent->size));
+        void *produced =
+            lp_step_makes_message(step) ? turn.rank->buffers[step->stage % BANKS] : NULL;
+        struct lp_executor *executor = simulation->cpu.executor;
+        for (int source = 0; source < LP_MAX(step->source_count, 1); source++) {
+            struct lp_piece work = {step, piece, source, message_for(simulation, turn, source),
+                                    produced};
+            LP_TRY(executor->ops->submit(executor, &turn.rank->reducer, &work));
+        }
+        *sent = (struct lp_bytes){produced, produced ? lp_message_bytes(produced) : 0};
     }
     const int *host_of = simulation->topology.host_of;
     for (int target = 0; target < step->target_count; target++)
-        lp_traffic_count(&simulation->traffic, sent->data, sent->size,
-                         host_of[lp_step_target(schedule, step, target)] !=
-                             host_of[schedule->rank]);
+        lp_traffic_count_sent(&simulation->traffic, sent->data,
+                              host_of[lp_step_target(schedule, step, target)] !=
+                                  host_of[schedule->rank]);
     return LPCOLL_SUCCESS;
 }
 
@@ -191,12 +198,15 @@ static lpcoll_result run(struct simulation *simulation, struct lp_arguments argu
     size_t size = (size_t)simulation->topology.size;
     simulation->ranks = lp_allocate(size, sizeof *simulation->ranks);
     simulation->segments = lp_allocate(size * arguments.array_count, sizeof(struct lp_segment));
-    simulation->workspace = lp_allocate(1, sizeof *simulation->workspace);
-    if (!simulation->ranks || !simulation->segments || !simulation->workspace)
+    if (!simulation->ranks || !simulation->segments)
         return LPCOLL_ERROR_SYSTEM;
+    LP_TRY(lp_cpu_open(&simulation->cpu, 1));
     LP_TRY(make_calls(simulation, arguments, call));
-    if (simulation->ranks[0].call.aps)
-        LP_TRY(agree_on_shifts(simulation));
+    unsigned prepass_ops = simulation->ranks[0].call.prepass_ops;
+    for (lpcoll_op op = LPCOLL_SUM; prepass_ops >> op; op++) {
+        if (prepass_ops >> op & 1)
+            LP_TRY(run_prepass(simulation, op));
+    }
     for (int i = 0; i < simulation->topology.size; i++)
         LP_TRY(prepare_rank(simulation, i));
     LP_TRY(order_turns(simulation));
@@ -213,7 +223,7 @@ static void clean_up(struct simulation *simulation)
     free(simulation->ranks);
     free(simulation->segments);
     free(simulation->shards);
-    free(simulation->workspace);
+    lp_cpu_close(&simulation->cpu);
     free(simulation->adder);
     free(simulation->turns);
     lp_topology_free(&simulation->topology);

@@ -17,7 +17,7 @@ needs_two_processors = pytest.mark.skipif(
 
 def count_team():
     names = (task / "comm" for task in Path("/proc/self/task").iterdir())
-    return sum(name.read_text() == "lpcoll-team\n" for name in names)
+    return sum(name.read_text() == "lpcoll-pool\n" for name in names)
 
 
 def every_case(store, rank, size, threads):

@@ -132,31 +132,35 @@ static const char *const codecs[] = {
 /* Gives a step that has sources a damaged copy of what a peer would send it. */
 static void feed_step(struct input *input, struct lp_reducer *reducer, const struct lp_step *step)
 {
-    size_t capacity = reducer->layout->message_bytes;
-    char *made = calloc(capacity, 1);
-    size_t size = 0;
+    static _Alignas(64) struct lp_reducer_memory memory;
+    char *produced = calloc(reducer->layout->message_bytes, 1);
     struct lp_step sender = {step->shard, .role = LP_PARTIAL, .adds_input = true};
-    CHECK_OK(lp_reducer_run(reducer, &sender, 0, 0, (struct lp_bytes){NULL, 0}, made, &size));
+    CHECK_OK(lp_reducer_run(reducer, &(struct lp_piece){&sender, .produced = produced}, &memory));
+    size_t size = lp_message_bytes(produced);
     size_t cut = take_wide(input) % size;
     size -= cut;
-    char *message = copy_of(made, size, 0);
+    char *message = copy_of(produced, size, 0);
+    if (size >= sizeof(struct lp_message)) /* or its length would give every cut away */
+        ((struct lp_message *)message)->bytes = (uint32_t)size;
     size_t damages = input->size / 3;
     damage(input, message, size, damages);
 
-    size_t made_bytes = 0;
-    lpcoll_result result =
-        lp_reducer_run(reducer, step, 0, step->source_count - 1, (struct lp_bytes){message, size},
-                       lp_step_makes_message(step) ? made : NULL, &made_bytes);
+    struct lp_piece piece = {step,
+                             0,
+                             step->source_count - 1,
+                             {message, size},
+                             lp_step_makes_message(step) ? produced : NULL};
+    lpcoll_result result = lp_reducer_run(reducer, &piece, &memory);
     /* Damage to a length can make a message that was cut short well formed again. */
     CHECK(result == LPCOLL_SUCCESS || result == LPCOLL_ERROR_PEER, "%s", lpcoll_last_error());
     CHECK(damages || (result == LPCOLL_SUCCESS) == !cut, "%d, with %zu bytes cut", result, cut);
     free(message);
-    free(made);
+    free(produced);
 }
 
 static void fuzz_message(struct input *input)
 {
-    static _Alignas(64) struct lp_reducer_memory workspace;
+
     static uint16_t values[4 * MOST_COUNT]; /* finite, as any of the float types */
     for (size_t i = 0; i < LP_LENGTH(values); i++)
         values[i] = (uint16_t)(0x3c00 + i * 37 % 0x400);
@@ -181,7 +185,7 @@ static void fuzz_message(struct input *input)
     CHECK_OK(lp_schedule_build(&schedule, call.algorithm, &topology, 0, 0));
     lp_layout_init(&layout, shards, &call, &schedule);
 
-    struct lp_reducer reducer = {.layout = &layout, .schedule = &schedule, .workspace = &workspace};
+    struct lp_reducer reducer = {.layout = &layout, .schedule = &schedule};
     const struct lp_step *step = &schedule.steps[take(input) % (size_t)schedule.step_count];
     if (step->source_count > 0)
         feed_step(input, &reducer, step);

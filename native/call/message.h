@@ -1,8 +1,9 @@
 /* What travels for one piece: this header, then for each tile a prefix and a padded payload. */
-#ifndef LP_REDUCE_MESSAGE_H
-#define LP_REDUCE_MESSAGE_H
+#ifndef LP_CALL_MESSAGE_H
+#define LP_CALL_MESSAGE_H
 
 #include <stddef.h>
+#include <string.h>
 
 #include "base/util.h"
 
@@ -12,16 +13,30 @@ struct lp_message {
     double squared_error;
     double squared_norm; /* of a final result */
     uint32_t stream;     /* of the random numbers that rounded it */
-    uint32_t exact;      /* the codec was not applied */
+    uint32_t bytes;      /* of the whole message, which may take several frames */
     uint32_t values;
     uint32_t payload_bytes;
     uint64_t shard_values; /* in an alltoall, the signature cannot vouch for this */
     uint64_t unused;       /* aligns what follows */
 };
 
+static inline size_t lp_message_bytes(const void *message)
+{
+    uint32_t bytes = 0;
+    memcpy(&bytes, (const char *)message + offsetof(struct lp_message, bytes), sizeof bytes);
+    return bytes;
+}
+
+enum lp_tile_format {
+    LP_TILE_CODED,  /* by the segment's codec */
+    LP_TILE_NATIVE, /* plain values of the array's own type */
+    LP_TILE_WIDE,   /* plain values of the type in which they are summed */
+    LP_TILE_FORMATS,
+};
+
 struct lp_tile_prefix {
     uint64_t payload_bytes;
-    uint64_t unused; /* aligns the payload */
+    uint64_t format;
 };
 
 static inline size_t lp_tile_record_bytes(size_t payload_bytes)

@@ -1,0 +1,111 @@
+/* The order in which a rank goes through the pieces of a call, and cursors that walk through it.
+ *
+ * Time advances in ticks. In a tick, each step works on one batch of its shard's pieces, one batch
+ * later than the steps of the next stage. What is sent in a tick is received in the next, so a
+ * batch is the window that keeps the links busy. */
+#ifndef LP_ENGINE_CURSOR_H
+#define LP_ENGINE_CURSOR_H
+
+#include "call/layout.h"
+
+struct lp_order {
+    const struct lp_schedule *schedule;
+    const struct lp_layout *layout;
+    uint64_t batch; /* pieces */
+    uint64_t ticks;
+};
+
+/* From nothing but what all ranks share, because it fixes the order of frames on a link. */
+static inline struct lp_order lp_order_for(const struct lp_schedule *schedule,
+                                           const struct lp_layout *layout, size_t window_bytes)
+{
+    uint64_t batch = window_bytes / ((size_t)schedule->width * layout->expected_bytes);
+    batch = LP_MAX(LP_MIN(batch, layout->most_pieces), 1);
+    uint64_t batches = lp_divide_up(layout->most_pieces, batch);
+    uint64_t stages = (uint64_t)schedule->stage_count;
+    return (struct lp_order){schedule, layout, batch,
+                             schedule->sequential ? batches * stages : batches + stages - 1};
+}
+
+/* It needs only this rank's input, and only sends. */
+static inline bool lp_step_is_leaf(const struct lp_step *step)
+{
+    return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept;
+}
+
+/* The steps at which a cursor stops. */
+enum lp_cursor_kind { LP_AT_LEAVES, LP_AT_ALL_BUT_LEAVES, LP_AT_SENDERS };
+
+struct lp_cursor {
+    const struct lp_order *order;
+    enum lp_cursor_kind kind;
+    bool done;
+    uint64_t tick;
+    uint64_t slot; /* within the batch */
+    int step;
+    int peer; /* index among the step's sources or targets */
+    uint64_t piece;
+};
+
+static inline const struct lp_step *lp_cursor_step(const struct lp_cursor *cursor)
+{
+    return &cursor->order->schedule->steps[cursor->step];
+}
+
+static inline void lp_cursor_move(struct lp_cursor *cursor)
+{
+    const struct lp_schedule *schedule = cursor->order->schedule;
+    cursor->peer = 0;
+    if (!schedule->sequential && ++cursor->step < schedule->step_count)
+        return;
+    if (++cursor->slot == cursor->order->batch) {
+        cursor->slot = 0;
+        cursor->done = ++cursor->tick == cursor->order->ticks;
+    }
+    cursor->step = schedule->sequential ? (int)(cursor->tick % (uint64_t)schedule->step_count) : 0;
+}
+
+/* Sets its piece, if it has one here. */
+static inline bool lp_cursor_stops(struct lp_cursor *cursor)
+{
+    const struct lp_order *order = cursor->order;
+    const struct lp_step *step = lp_cursor_step(cursor);
+    bool concerned = cursor->kind == LP_AT_SENDERS
+                         ? step->target_count > 0
+                         : lp_step_is_leaf(step) == (cursor->kind == LP_AT_LEAVES);
+    if (!concerned || cursor->tick < (uint64_t)step->stage)
+        return false;
+    uint64_t batch = cursor->tick - (uint64_t)step->stage;
+    if (order->schedule->sequential)
+        batch /= (uint64_t)order->schedule->stage_count;
+    cursor->piece = batch * order->batch + cursor->slot;
+    return cursor->piece < order->layout->shards[step->shard].pieces;
+}
+
+static inline void lp_cursor_start(struct lp_cursor *cursor, const struct lp_order *order,
+                                   enum lp_cursor_kind kind)
+{
+    *cursor = (struct lp_cursor){order, kind, .done = false};
+    while (!cursor->done && !lp_cursor_stops(cursor))
+        lp_cursor_move(cursor);
+}
+
+/* To the next of the step's `peer_count` peers or, after the last, to the next stop. */
+static inline void lp_cursor_advance(struct lp_cursor *cursor, int peer_count)
+{
+    if (++cursor->peer < peer_count)
+        return;
+    do
+        lp_cursor_move(cursor);
+    while (!cursor->done && !lp_cursor_stops(cursor));
+}
+
+static inline bool lp_cursor_is_past(const struct lp_cursor *cursor, uint64_t tick, uint64_t slot,
+                                     int step)
+{
+    if (cursor->done || cursor->tick != tick)
+        return cursor->done || cursor->tick > tick;
+    return cursor->slot != slot ? cursor->slot > slot : cursor->step > step;
+}
+
+#endif

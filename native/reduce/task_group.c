@@ -1,0 +1,35 @@
+#include "reduce/task_group.h"
+
+#include <string.h>
+
+lpcoll_result lp_task_group_open(struct lp_task_group *group, struct lp_reducer *reducer,
+                                 const struct lp_piece *piece, char *sums)
+{
+    LP_TRY(lp_reduction_open(&group->reduction, reducer, piece, sums));
+    for (size_t i = 0; i < group->reduction.task_count; i++)
+        group->tasks[i] = lp_reduction_next_task(&group->reduction);
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_task_group_retain(struct lp_task_group *group)
+{
+    struct lp_bytes message = group->reduction.piece.received;
+    if (message.size == 0)
+        return LPCOLL_SUCCESS;
+    LP_TRY(lp_buffer_reserve(&group->copy, message.size));
+    memcpy(group->copy.start, message.data, message.size);
+    for (size_t i = 0; i < group->reduction.task_count; i++) {
+        struct lp_bytes *payload = &group->tasks[i].received;
+        payload->data =
+            group->copy.start + ((const char *)payload->data - (const char *)message.data);
+    }
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_task_group_close(struct lp_task_group *group)
+{
+    for (size_t i = 0; i < group->reduction.task_count; i++)
+        LP_TRY(lp_reduction_collect(&group->reduction, &group->tasks[i]));
+    lp_reduction_close(&group->reduction);
+    return LPCOLL_SUCCESS;
+}
