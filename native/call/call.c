@@ -265,7 +265,7 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
         .device_op = arguments->device_op,
     };
     LP_TRY(add_arrays(call, arguments, context->rank));
-    LP_TRY(lp_check_overlap(call));
+    LP_TRY(lp_check_overlap(segments, call->segment_count));
     LP_TRY(choose_algorithm(call, arguments, context));
     if (call->uneven)
         return sign_exchange(call, arguments);

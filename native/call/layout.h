@@ -19,6 +19,8 @@ struct lp_shard {
     uint64_t begin, end;
     uint64_t first_tile, tiles;
     uint64_t pieces;
+    /* Of the results stored so far. Kept by shard, so that the window does not change their sum. */
+    double squared_error, squared_norm;
 };
 
 struct lp_layout {

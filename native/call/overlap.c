@@ -27,11 +27,12 @@ static void add_extent(struct extent *extents, size_t *count, const void *memory
             (struct extent){(uintptr_t)memory, (uintptr_t)memory + bytes, written};
 }
 
-static bool writes_overlap(const struct lp_call *call, struct extent *extents)
+static bool writes_overlap(const struct lp_segment *segments, size_t segment_count,
+                           struct extent *extents)
 {
     size_t count = 0;
-    for (size_t i = 0; i < call->segment_count; i++) {
-        const struct lp_segment *segment = &call->segments[i];
+    for (size_t i = 0; i < segment_count; i++) {
+        const struct lp_segment *segment = &segments[i];
         uint64_t bytes = segment->count * segment->value_bytes;
         add_extent(extents, &count, segment->output, bytes, true);
         if (segment->input != segment->output)
@@ -53,15 +54,15 @@ static bool writes_overlap(const struct lp_call *call, struct extent *extents)
     return false;
 }
 
-lpcoll_result lp_check_overlap(const struct lp_call *call)
+lpcoll_result lp_check_overlap(const struct lp_segment *segments, size_t segment_count)
 {
     struct extent few[EXTENTS_PER_SEGMENT];
     struct extent *extents = few;
-    if (call->segment_count > 1)
-        extents = lp_allocate(call->segment_count, sizeof few);
+    if (segment_count > 1)
+        extents = lp_allocate(segment_count, sizeof few);
     if (!extents)
         return LPCOLL_ERROR_SYSTEM;
-    bool overlap = writes_overlap(call, extents);
+    bool overlap = writes_overlap(segments, segment_count, extents);
     if (extents != few)
         free(extents);
     if (overlap)

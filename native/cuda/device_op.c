@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cuda/approval.h"
+
 /* ---- On the caller's thread ---- */
 
 /* The legacy default stream counts as captured while a stream that it would wait for is. */
@@ -104,8 +106,12 @@ lpcoll_result lp_device_op_test(const struct lp_device_op *device_op)
 static lpcoll_result make_moves(const struct lp_device_op *device_op,
                                 struct lp_stream_context *stream, size_t begin, size_t end)
 {
-    for (size_t i = begin; i < end; i++)
-        LP_TRY(lp_cuda_move(stream, &device_op->moves[i]));
+    for (size_t i = begin; i < end; i++) {
+        lp_cu_function kernel = NULL;
+        if (lp_cuda_move_suits_kernel(&device_op->moves[i]))
+            LP_TRY(lp_cuda_approve_copy(stream, &kernel));
+        LP_TRY(lp_cuda_move(stream, &device_op->moves[i], kernel));
+    }
     return LPCOLL_SUCCESS;
 }
 

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "cuda/approval.h"
 #include "cuda/device_op.h"
-#include "cuda/module.h"
 #include "cuda/offload.h"
 #include "cuda/staging.h"
 

@@ -1,6 +1,6 @@
 #include "cuda/move.h"
 
-#include "cuda/module.h"
+#include "cuda/kernels/job.h"
 
 /* ---- Strided arrays, without the kernel ---- */
 
@@ -91,8 +91,8 @@ static lpcoll_result copy_by_rows(struct lp_stream_context *stream, const struct
 
 /* ---- Moves ---- */
 
-lpcoll_result lp_cuda_move_by_kernel(struct lp_stream_context *stream, lp_cu_function kernel,
-                                     const struct lp_cuda_move *move)
+static lpcoll_result copy_by_kernel(struct lp_stream_context *stream, lp_cu_function kernel,
+                                    const struct lp_cuda_move *move)
 {
     enum { MOST_BLOCKS = 1024 }; /* enough to fill any card; each then takes several items */
     bool gathers = move->motion == LP_CUDA_GATHER;
@@ -117,16 +117,16 @@ lpcoll_result lp_cuda_move_by_kernel(struct lp_stream_context *stream, lp_cu_fun
                        "launch a kernel");
 }
 
-static lpcoll_result copy_strided(struct lp_stream_context *stream, const struct lp_cuda_move *move)
+bool lp_cuda_move_suits_kernel(const struct lp_cuda_move *move)
 {
+    if (move->motion != LP_CUDA_GATHER && move->motion != LP_CUDA_SCATTER)
+        return false;
     bool is_one_row = move->axes == 1 && move->strides[0] == (int64_t)move->item_bytes;
-    lp_cu_function kernel = NULL;
-    if (!is_one_row && move->axes <= LP_MAX_DIMENSIONS)
-        LP_TRY(lp_cuda_approve_copy(stream, &kernel));
-    return kernel ? lp_cuda_move_by_kernel(stream, kernel, move) : copy_by_rows(stream, move);
+    return !is_one_row && move->axes <= LP_MAX_DIMENSIONS;
 }
 
-lpcoll_result lp_cuda_move(struct lp_stream_context *stream, const struct lp_cuda_move *move)
+lpcoll_result lp_cuda_move(struct lp_stream_context *stream, const struct lp_cuda_move *move,
+                           lp_cu_function kernel)
 {
     switch (move->motion) {
     case LP_CUDA_CLEAR:
@@ -138,6 +138,6 @@ lpcoll_result lp_cuda_move(struct lp_stream_context *stream, const struct lp_cud
     case LP_CUDA_DOWNLOAD:
         return lp_stream_download(stream, move->other, move->dense, move->bytes);
     default:
-        return copy_strided(stream, move);
+        return kernel ? copy_by_kernel(stream, kernel, move) : copy_by_rows(stream, move);
     }
 }

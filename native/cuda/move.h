@@ -27,11 +27,10 @@ struct lp_cuda_move {
     int64_t shape[LP_CUDA_MAX_AXES], strides[LP_CUDA_MAX_AXES];
 };
 
-/* Only a download is sure to be complete on return. */
-lpcoll_result lp_cuda_move(struct lp_stream_context *stream, const struct lp_cuda_move *move);
+bool lp_cuda_move_suits_kernel(const struct lp_cuda_move *move);
 
-/* A gather or a scatter of at most LP_MAX_DIMENSIONS axes. */
-lpcoll_result lp_cuda_move_by_kernel(struct lp_stream_context *stream, lp_cu_function kernel,
-                                     const struct lp_cuda_move *move);
+/* `kernel` copies strided arrays, or is NULL. Only a download is sure to be complete on return. */
+lpcoll_result lp_cuda_move(struct lp_stream_context *stream, const struct lp_cuda_move *move,
+                           lp_cu_function kernel);
 
 #endif

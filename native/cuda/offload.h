@@ -6,8 +6,8 @@
 #include "cuda/kernels/catalog.h"
 #include "cuda/stream.h"
 
-/* Queues those of the tasks that are offloaded, whose codecs have been approved (see module.h). It
- * is done with what they have received when it returns. */
+/* Queues those of the tasks that are offloaded, whose codecs have been approved (see approval.h).
+ * It is done with what they have received when it returns. */
 lpcoll_result lp_offload_launch(struct lp_stream_context *stream, const struct lp_work *work,
                                 const struct lp_task *tasks, size_t count,
                                 struct lp_cuda_slot **launch);

@@ -1,7 +1,7 @@
 #include "cuda/quantize.h"
 
 #include "codec/array.h"
-#include "cuda/module.h"
+#include "cuda/approval.h"
 #include "cuda/offload.h"
 
 struct launch {

@@ -212,7 +212,7 @@ static lpcoll_result test_items(struct lp_stream_context *stream, lp_cu_function
                                 .axes = 2,
                                 .shape = {ROWS, COLUMNS},
                                 .strides = {-item, ROWS * item}};
-    LP_TRY(lp_cuda_move_by_kernel(stream, kernel, &move));
+    LP_TRY(lp_cuda_move(stream, &move, kernel));
     LP_TRY(lp_stream_finish(stream));
     for (int64_t i = 0; i < ROWS * COLUMNS; i++) {
         int64_t offset = i / COLUMNS * move.strides[0] + i % COLUMNS * move.strides[1];

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "cuda/module.h"
+#include "cuda/approval.h"
 #include "cuda/offload.h"
 
 enum trial { COPY, ENCODE, DECODE_AND_ADD, DECODE, TRIALS };

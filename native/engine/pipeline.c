@@ -326,8 +326,7 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
     LP_TRY(plan(&pipeline, call, schedule, memory));
     struct pollfd events[LP_LINKS_MOST_SENDING_EVENTS + 2];
     LP_TRY(lp_wait(wire->waiter, &ops, &pipeline, events));
-    *relative_error =
-        lp_relative_error(pipeline.reducer.squared_error, pipeline.reducer.squared_norm);
+    *relative_error = lp_reducer_relative_error(&pipeline.reducer);
     return LPCOLL_SUCCESS;
 }
 

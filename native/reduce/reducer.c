@@ -178,10 +178,11 @@ lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct 
     return LPCOLL_SUCCESS;
 }
 
-static void count_result(struct lp_reducer *reducer, const struct lp_message *message)
+static void count_result(const struct lp_reduction *reduction, const struct lp_message *message)
 {
-    reducer->squared_error += message->squared_error;
-    reducer->squared_norm += message->squared_norm;
+    struct lp_shard *shard = &reduction->reducer->layout->shards[reduction->piece.step->shard];
+    shard->squared_error += message->squared_error;
+    shard->squared_norm += message->squared_norm;
 }
 
 static double final_divisor(const struct lp_reduction *reduction)
@@ -199,7 +200,7 @@ void lp_reduction_close(struct lp_reduction *reduction)
     struct lp_reducer *reducer = reduction->reducer;
     const struct lp_work *work = &reduction->work;
     if (work->step->role == LP_RELAY) {
-        count_result(reducer, &reduction->received);
+        count_result(reduction, &reduction->received);
         return;
     }
     double inherited =
@@ -212,7 +213,7 @@ void lp_reduction_close(struct lp_reduction *reduction)
     double divisor = is_result && inherited != 0 ? final_divisor(reduction) : 1;
     reduction->produced.squared_error += inherited / (divisor * divisor);
     if (is_result)
-        count_result(reducer, &reduction->produced);
+        count_result(reduction, &reduction->produced);
     if (reduction->piece.produced)
         memcpy(reduction->piece.produced, &reduction->produced, sizeof reduction->produced);
 }
@@ -249,8 +250,14 @@ void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *
     memcpy(piece->produced, &header, sizeof header);
 }
 
-double lp_relative_error(double squared_error, double squared_norm)
+double lp_reducer_relative_error(const struct lp_reducer *reducer)
 {
+    double squared_error = 0;
+    double squared_norm = 0;
+    for (int i = 0; i < reducer->schedule->shard_count; i++) {
+        squared_error += reducer->layout->shards[i].squared_error;
+        squared_norm += reducer->layout->shards[i].squared_norm;
+    }
     if (!isfinite(squared_norm))
         return NAN;
     return squared_error == 0 ? 0 : sqrt(squared_error / squared_norm);

@@ -13,8 +13,7 @@ struct lp_reducer {
     const struct lp_schedule *schedule;
     struct lp_adder *adder; /* or NULL */
 
-    double carried_error;               /* from the earlier sources of the current piece */
-    double squared_error, squared_norm; /* of the results stored so far */
+    double carried_error; /* from the earlier sources of the current piece */
 };
 
 /* A piece's sources come in order, with only steps that have no sources in between. */
@@ -71,6 +70,7 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *
 void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *piece,
                        struct lp_iovec *iovec);
 
-double lp_relative_error(double squared_error, double squared_norm);
+/* The estimate for all results stored so far. */
+double lp_reducer_relative_error(const struct lp_reducer *reducer);
 
 #endif

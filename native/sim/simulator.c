@@ -33,7 +33,7 @@ struct simulation {
     struct lp_model model;
     struct rank *ranks;
     struct lp_segment *segments;
-    struct lp_shard *shards;
+    struct lp_shard *shards; /* shared by all ranks' layouts */
     struct lp_cpu cpu;
     struct lp_adder *adder;
     struct turn *turns; /* all steps, by shard and then by stage */
@@ -173,12 +173,6 @@ static lpcoll_result take_turns(struct simulation *simulation)
 
 static lpcoll_stats summarize(const struct simulation *simulation, uint64_t call)
 {
-    double squared_error = 0;
-    double squared_norm = 0;
-    for (int i = 0; i < simulation->topology.size; i++) {
-        squared_error += simulation->ranks[i].reducer.squared_error;
-        squared_norm += simulation->ranks[i].reducer.squared_norm;
-    }
     uint64_t bytes = simulation->traffic.bytes / (uint64_t)simulation->topology.size;
     return (lpcoll_stats){
         .size = sizeof(lpcoll_stats),
@@ -186,7 +180,7 @@ static lpcoll_stats summarize(const struct simulation *simulation, uint64_t call
         .transport = "none",
         .bytes_sent = bytes,
         .bits_per_value = lp_traffic_bits_per_value(&simulation->traffic),
-        .relative_error = lp_relative_error(squared_error, squared_norm),
+        .relative_error = lp_reducer_relative_error(&simulation->ranks[0].reducer),
         .calls = call + 1,
         .total_bytes_sent = bytes,
     };

@@ -1,0 +1,14 @@
+/* A kernel is used only once it has given the CPU's bytes on this device. */
+#ifndef LP_CUDA_APPROVAL_H
+#define LP_CUDA_APPROVAL_H
+
+#include "cuda/stream.h"
+
+/* The codec is one that the kernels serve. A rejection is of all kernels, and is logged once. */
+lpcoll_result lp_cuda_approve_codec(struct lp_stream_context *stream, const struct lp_codec *codec,
+                                    lpcoll_dtype value, bool *approved);
+
+/* Likewise for the kernel that copies strided arrays; NULL if it is not approved. */
+lpcoll_result lp_cuda_approve_copy(struct lp_stream_context *stream, lp_cu_function *kernel);
+
+#endif
