@@ -6,12 +6,11 @@
 #include "api/options.h"
 == == == =
 #include "engine/setup.h"
-             >>>>>>> 2ee9e8d(Run every call through an asynchronous executor and one wait loop)
 
 #define STRING(number) #number
 #define VERSION(major, minor, patch) STRING(major) "." STRING(minor) "." STRING(patch)
 
-                         const char *lpcoll_version(void)
+             const char * lpcoll_version(void)
 {
     return VERSION(LPCOLL_VERSION_MAJOR, LPCOLL_VERSION_MINOR, LPCOLL_VERSION_PATCH);
 }
