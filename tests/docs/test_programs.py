@@ -8,7 +8,7 @@ from pathlib import Path
 
 import harness
 import pytest
-from launcher import ROOT
+from harness import ROOT
 from markdown_it import MarkdownIt
 
 GUIDES = ROOT / "docs/guides"

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from bs4 import BeautifulSoup
-from launcher import ROOT
+from harness import ROOT
 
 import lpcoll
 
