@@ -4,13 +4,12 @@
 #include <stdlib.h>
 
 #include "api/options.h"
-== == == =
 #include "engine/setup.h"
 
 #define STRING(number) #number
 #define VERSION(major, minor, patch) STRING(major) "." STRING(minor) "." STRING(patch)
 
-             const char * lpcoll_version(void)
+const char *lpcoll_version(void)
 {
     return VERSION(LPCOLL_VERSION_MAJOR, LPCOLL_VERSION_MINOR, LPCOLL_VERSION_PATCH);
 }

@@ -1,16 +1,16 @@
 #include "cuda/approval.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "cuda/module.h"
 #include "cuda/self_test.h"
 
 static bool is_switched_off(void)
 {
     const char *setting = getenv("LPCOLL_CUDA_KERNELS");
-    return setting && strcmp(setting, "0") == 0;
+    return setting && lp_text_is(setting, "0");
 }
 
 static lpcoll_result test_codec(struct lp_stream_context *stream, const struct lp_codec *codec,

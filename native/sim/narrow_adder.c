@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "codec/arith.h"
 
 struct narrow_adder {
@@ -67,15 +68,15 @@ static void add(struct lp_adder *self, const struct lp_codec *codec, const struc
 lpcoll_result lp_narrow_adder_create(const char *name, struct lp_adder **adder)
 {
     *adder = NULL;
-    if (strcmp(name, "wide") == 0)
+    if (lp_text_is(name, "wide"))
         return LPCOLL_SUCCESS;
-    if (strcmp(name, "low") != 0 && strcmp(name, "kahan") != 0)
+    if (!lp_text_is(name, "low") && !lp_text_is(name, "kahan"))
         return lp_fail_argument("unknown accumulator \"%.40s\"; use wide, low or kahan", name);
     struct narrow_adder *made = lp_allocate(1, sizeof *made);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     made->base.add = add;
-    made->compensates = strcmp(name, "kahan") == 0;
+    made->compensates = lp_text_is(name, "kahan");
     *adder = &made->base;
     return LPCOLL_SUCCESS;
 }

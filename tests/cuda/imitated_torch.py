@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 from mpi4py import MPI
 
-from lpcoll._arrays.cuda import memory as _memory
-from lpcoll._arrays.cuda import producers as _producers
+from lpcoll._arrays.cuda import memory, producers
 
 __version__ = "0+imitated"
 
@@ -27,7 +26,7 @@ def device(kind, index):
 
 
 def as_tensor(x, device):
-    array = _producers.describe(x)
+    array = producers.describe(x)
     assert [device] == _current_gpu == [MPI.COMM_WORLD.rank]
     assert array.device == device or not array.size
     return array
@@ -40,9 +39,9 @@ def set_num_threads(count):
 def _synchronize():
     while _queue:
         array = _queue.pop(0)
-        values = _memory.download(array)
+        values = memory.download(array)
         MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, values)
-        _memory.upload(array, values)
+        memory.upload(array, values)
         time.sleep(0.002)
 
 

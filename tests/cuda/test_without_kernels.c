@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "../native/check.h"
-#include "api/collectives.h"
+#include "api/submit.h"
 #include "cuda/device_op.h"
 #include "standin/standin.h"
 
@@ -45,8 +45,8 @@ static void reduce_on_gpu(lpcoll_comm *comm, float *values, const char *codec)
     struct lp_device_op *device_op = NULL;
     CHECK_OK(lp_device_op_create(0, NULL, 0, moves, 2, LP_LENGTH(moves), &device_op));
     lpcoll_array array = {dense, dense, COUNT, LPCOLL_FLOAT32, codec, NULL};
-    CHECK_OK(lp_cuda_collective(comm, &array, LP_ALLREDUCE, device_op, 1, LPCOLL_SUM, NULL, 0, NULL,
-                                NULL, NULL));
+    struct lp_submission call = {.arguments = {LP_ALLREDUCE, &array, 1, .device_op = device_op}};
+    CHECK_OK(lp_submit(comm, &call, NULL));
     lp_device_op_free(device_op);
     lp_cuda_free(0, memory);
 }
