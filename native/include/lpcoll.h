@@ -8,7 +8,8 @@
  * change. lpcoll_options and lpcoll_stats begin with their size, which their `_INIT` macros set,
  * and grow only at the end. The library accepts the size of every earlier release: it gives the
  * options that the program lacks their defaults, and writes only the statistics that it has.
- * lpcoll_array has no size, and never grows. */
+ * It ignores the fields of a later release. A size of 0, or one that ends within a field, is an
+ * LPCOLL_ERROR_ARGUMENT. lpcoll_array has no size, and never grows. */
 #ifndef LPCOLL_H
 #define LPCOLL_H
 

@@ -58,6 +58,7 @@ def test_the_table_has_exactly_the_variables_that_the_source_reads():
         sources += [path for path in files if path.suffix in (".c", ".h", ".py", ".cmake")]
     text = "".join(path.read_text() for path in sources)
     read = set(re.findall(r'(?:"|ENV\{)(LPCOLL_[A-Z_]+)["}]', text))
+    read -= set(re.findall(r"#define (\w+)", text))  # macros, which messages may name
 
     table = (ROOT / "docs/reference/environment.md").read_text()
     assert sorted(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == sorted(read)
