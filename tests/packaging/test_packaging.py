@@ -78,5 +78,5 @@ def test_make_bench_needs_neither_mpi_nor_cmake(checkout, tmp_path):
     env = {"PATH": str(programs), "MAKEFLAGS": ""}
     output = run("make", "bench", *arguments, cwd=checkout, env=env, timeout=BUILD_SECONDS).stdout
     assert "4 ranks" in output
-    assert "Peers: MPICH" in output
+    assert "Baselines: MPICH" in output
     assert PASSED in output
