@@ -373,7 +373,7 @@ def without_a_network(function):
 def choices_of_auto(count):
     """Yield the algorithm that `auto` takes for an array of this many values."""
     x = np.zeros(count, np.float32)
-    jobs = ((2, 1), (2, 2), (5, 1), (5, 3), (8, 8), (16, 4), (130, 130))
+    jobs = ((2, 1), (2, 2), (5, 1), (5, 3), (8, 8), (16, 4), (64, 1), (100, 100), (130, 130))
     codecs = ("exact", "int8", "adaptive:bits=4.5", "adaptive:tol=0.1")
     for (size, hosts), codec in itertools.product(jobs, codecs):
         for link in (None, "200mbit:100ms", "100gbit") if hosts > 1 else (None,):
