@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import horovod.torch as hvd
 import torch
 
-from lpcoll._bootstrap import rendezvous as _meeting
+from lpcoll._bootstrap.rendezvous import Rendezvous, until
 from lpcoll._communicator import Communicator
 from lpcoll._errors import TimeoutError
 
@@ -51,13 +51,13 @@ def connect(process_set: hvd.ProcessSet, **options: Any) -> Communicator:
     def allgather(mine: bytes, timeout: float) -> bytes:
         peer_info = torch.tensor(list(mine), dtype=torch.uint8)
         handle = hvd.allgather_async(peer_info, unique_name(process_set), process_set)
-        for _ in _meeting.until(time.monotonic() + timeout, longest_pause=0.01):
+        for _ in until(time.monotonic() + timeout, longest_pause=0.01):
             if hvd.poll(handle):
                 return bytes(hvd.synchronize(handle).tolist())
         raise TimeoutError(f"not all ranks of {process_set} came within {timeout:g} s")
 
-    meeting = _meeting.Meeting(process_set.rank(), process_set.size(), allgather)
-    communicator = Communicator(meeting, **options)
+    rendezvous = Rendezvous(process_set.rank(), process_set.size(), allgather)
+    communicator = Communicator(rendezvous, **options)
     # Horovod has no hook for this, and the ranks that have not joined would wait in vain.
     hvd.mpi_ops.mpi_lib.horovod_torch_join = _refuse_join
     return communicator

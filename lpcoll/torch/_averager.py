@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from lpcoll._codec import Codec, traits
 from lpcoll._communicator import Communicator
-from lpcoll._request import Stats
+from lpcoll._stats import Stats
 from lpcoll.torch import _groups
 from lpcoll.torch._common.arguments import (
     check_options,

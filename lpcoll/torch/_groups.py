@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lpcoll._bootstrap.rendezvous import Meeting
+from lpcoll._bootstrap.rendezvous import Rendezvous
 from lpcoll._communicator import Communicator
 from lpcoll.torch._backend.process_group import ProcessGroup
 from lpcoll.torch._common import cuda
@@ -30,8 +30,8 @@ def connect(
         everyone = gather_objects(group, device, mine)
         return b"".join(everyone[rank] for rank in ranks)
 
-    meeting = Meeting(ranks.index(group.rank()), len(ranks), allgather)
-    return Communicator(meeting, **{**_timeout_of(group, device), **options})
+    rendezvous = Rendezvous(ranks.index(group.rank()), len(ranks), allgather)
+    return Communicator(rendezvous, **{**_timeout_of(group, device), **options})
 
 
 def gather_objects(group: dist.ProcessGroup, device: torch.device, mine: Any) -> list[Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from lpcoll._codec import Codec
-from lpcoll._request import Stats
 from lpcoll._simulate import simulate
+from lpcoll._stats import Stats
 from lpcoll.torch._common.arguments import checked_codec, checked_count, checked_tensors
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.residuals import Residuals

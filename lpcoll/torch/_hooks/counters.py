@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lpcoll._request import Stats
+from lpcoll._stats import Stats
 
 
 @dataclass(frozen=True)

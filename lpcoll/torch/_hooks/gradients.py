@@ -5,7 +5,6 @@ import zlib
 from typing import Any, NamedTuple
 
 import torch
-from _lpcoll import lib
 
 from lpcoll._codec import Codec, traits
 from lpcoll._communicator import Communicator
@@ -81,7 +80,7 @@ class Gradients:
 
     def seed_next_call(self, comm: Communicator, key: str) -> None:
         """Tie random rounding to the step and the key: a resumed run has other call numbers."""
-        lib.lp_comm_set_nonce(comm._handle.comm, (self.steps + 1) << 32 | zlib.crc32(key.encode()))
+        comm._handle.set_nonce((self.steps + 1) << 32 | zlib.crc32(key.encode()))
 
     def expect(self, name: str, size: int, share: Share) -> None:
         """Note a parameter that a key may name, and its values in a whole array."""

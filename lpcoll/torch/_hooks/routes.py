@@ -15,7 +15,8 @@ from torch import Tensor
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._errors import Error
-from lpcoll._request import Request, Stats
+from lpcoll._request import Request
+from lpcoll._stats import Stats
 from lpcoll.torch import _groups
 from lpcoll.torch._common.cuda import SideStream
 from lpcoll.torch._hooks import local_groups
