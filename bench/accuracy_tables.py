@@ -77,8 +77,10 @@ def every_input() -> Iterator[tuple[str, Simulation]]:
     yield "Gaussian", gaussian()
 
 
-def figure(value: float) -> str:
+def figure(value: float | None) -> str:
     """Write an error to two or three digits."""
+    if value is None:
+        return ""
     return "overflow" if math.isinf(value) else f"{value:.3g}" if value >= 1e-4 else f"{value:.1e}"
 
 
@@ -259,7 +261,9 @@ def error_against_bits(image: str) -> None:
         axes.set(title=name, xlabel="bits per value", yscale="log", xticks=range(4, 17, 4))
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("relative error")
-    drawing.legend(*panels[0].get_legend_handles_labels(), loc="outside right", frameon=False)
+    drawing.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False
+    )
     drawing.savefig(image, dpi=100)
 
 

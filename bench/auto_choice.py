@@ -60,7 +60,7 @@ def main() -> None:
     flags, others = parser.parse_known_args()
 
     lines, ratios = [], []
-    for hosts, ranks_each, link in map(LAYOUTS.get, flags.layouts):
+    for hosts, ranks_each, link in (LAYOUTS[name] for name in flags.layouts):
         runs = measure(hosts, ranks_each, link, others)
         rows = [row for run in runs for row in run["rows"]]
         sizes, codecs = (dict.fromkeys(r[key] for r in rows) for key in ("bytes", "codec"))

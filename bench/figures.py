@@ -49,7 +49,7 @@ FIGURES = (
     Figure(
         "shaped_links",
         "python bench/shaped_links.py",
-        100,
+        110,
         "Times of lpcoll's codecs and of the baselines",
     ),
     Figure(

@@ -21,7 +21,7 @@ def bits_per_second(link: str) -> float:
 
 def share(row: Row, rate: float) -> float:
     """Return the time that the least possible payload needs on the link, over the call's time."""
-    return row["busbw"] * 8 * (row["bits_per_value"] / 32) / rate
+    return float(row["busbw"] * 8 * (row["bits_per_value"] / 32) / rate)
 
 
 def main() -> None:

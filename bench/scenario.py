@@ -55,7 +55,7 @@ def benchmark(launcher: Sequence[str], flags: Sequence[str]) -> Run:
         ).returncode
         if status != 0:
             sys.exit(f"the benchmark failed with status {status}")
-        run = json.loads(results.read_text())
+        run: Run = json.loads(results.read_text())
     for row in run["rows"]:
         row["name"] = _name(row, run["peers"])
     return run
@@ -88,7 +88,7 @@ class Comparison:
     @property
     def speed(self) -> float:
         """Return how many times as fast as the baseline lpcoll was."""
-        return self.baseline["seconds"] / self.ours["seconds"]
+        return float(self.baseline["seconds"] / self.ours["seconds"])
 
 
 def comparisons(runs: Iterable[Run]) -> list[Comparison]:

@@ -94,7 +94,7 @@ def main() -> None:
 
     sweeps = {
         title: sweep(launcher, flags.smallest, flags.largest, others)
-        for title, launcher in map(LAYOUTS.get, flags.layouts)
+        for title, launcher in (LAYOUTS[name] for name in flags.layouts)
     }
     runs = [run for runs in sweeps.values() for run in runs]
     if not runs:

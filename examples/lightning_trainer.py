@@ -8,7 +8,7 @@ import torch
 import lpcoll.lightning
 
 
-class Identity(lightning.LightningModule):
+class Identity(lightning.LightningModule):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.layer = torch.nn.Linear(128, 128)

@@ -31,11 +31,11 @@ def read(path: Path) -> dict[str, Settings]:
 
 
 def average(runs: Runs, key: str) -> float:
-    return mean(run[key] for run in runs.values())
+    return float(mean(run[key] for run in runs.values()))
 
 
 def spread(runs: Runs) -> float:
-    losses = [run["loss"] for run in runs.values()]
+    losses: list[float] = [run["loss"] for run in runs.values()]
     return max(losses) - min(losses)
 
 

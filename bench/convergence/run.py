@@ -79,10 +79,10 @@ def averaging(model: DDP, setting: str, seed: int) -> Iterator[Callable[[], floa
 def mean_over_ranks(*values: float) -> list[float]:
     totals = torch.tensor(values, dtype=torch.float64)
     dist.all_reduce(totals)
-    return (totals / dist.get_world_size()).tolist()
+    return [float(total) for total in totals / dist.get_world_size()]
 
 
-@torch.no_grad()
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def validate(model: torch.nn.Module, task: Task) -> tuple[float, float]:
     """Return the loss and accuracy on the validation set, of which each rank takes a share."""
     inputs, targets = (x[dist.get_rank() :: dist.get_world_size()] for x in task.validation)

@@ -55,7 +55,7 @@ def cnn() -> Task:
     )
 
 
-class CharacterModel(nn.Module):
+class CharacterModel(nn.Module):  # type: ignore[misc]
     """A two-layer causal transformer that predicts the next character."""
 
     def __init__(self, vocabulary: int, width: int = 64) -> None:
