@@ -7,17 +7,18 @@
 
 #include "api/comm.h"
 #include "api/submit.h"
-#include "base/util.h"
+#include "base/dtype.h"
 #include "module.h"
 
 /* CMakeLists.txt gives this name to cffi's PyInit__lpcoll. */
 PyObject *lp_init_cffi_module(void);
 
 /* The fields of lpcoll._calls.Call, and the first ones of its Kind. */
-enum { KIND, X, OUT, OP, CODEC, ALGORITHM, FEEDBACK, PEER, TAG, COUNTS };
+enum { KIND, X, OUT, OP, CODEC, ALGORITHM, FEEDBACK, PEER, TAG, COUNTS, FIELDS };
 enum { KIND_CODE, KIND_COLLECTIVE };
 
-static PyObject *ndarray, *array_struct_name;
+static PyObject *ndarray_type;
+static PyObject *dtype_codes; /* by NumPy dtype, for those in the native byte order */
 
 void lp_free_comm_slot(lpcoll_comm **slot)
 {
@@ -68,37 +69,19 @@ static bool read_rank(PyObject *object, int *rank)
     return true;
 }
 
-/* The C side of NumPy's array interface, which is quicker to get than a buffer. */
-struct array_struct {
-    int two, axes;
-    char kind;
-    int item_bytes, flags;
-    const Py_intptr_t *shape, *strides;
+/* The start of an ndarray, as NumPy's ABI has fixed it. Asking through the buffer protocol would
+ * add a tenth to a small call, and NumPy's own header would make it a dependency of the build. */
+struct ndarray {
+    PyObject object;
     void *data;
+    int axes;
+    const Py_ssize_t *shape, *strides;
+    PyObject *base, *dtype;
+    unsigned flags;
 };
 
-enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, NOT_SWAPPED = 0x200, WRITABLE = 0x400 };
-
-static bool read_dtype(const struct array_struct *array, lpcoll_dtype *dtype)
-{
-    static const struct {
-        char kind;
-        int bytes;
-    } types[] = {
-        [LPCOLL_FLOAT32] = {'f', 4},   [LPCOLL_FLOAT64] = {'f', 8},     [LPCOLL_FLOAT16] = {'f', 2},
-        [LPCOLL_COMPLEX64] = {'c', 8}, [LPCOLL_COMPLEX128] = {'c', 16}, [LPCOLL_INT8] = {'i', 1},
-        [LPCOLL_INT16] = {'i', 2},     [LPCOLL_INT32] = {'i', 4},       [LPCOLL_INT64] = {'i', 8},
-        [LPCOLL_UINT8] = {'u', 1},     [LPCOLL_UINT16] = {'u', 2},      [LPCOLL_UINT32] = {'u', 4},
-        [LPCOLL_UINT64] = {'u', 8},    [LPCOLL_BOOL] = {'b', 1},
-    };
-    for (size_t i = 0; array->kind && i < LP_LENGTH(types); i++) {
-        if (types[i].kind == array->kind && types[i].bytes == array->item_bytes) {
-            *dtype = (lpcoll_dtype)i;
-            return true;
-        }
-    }
-    return false;
-}
+enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
+static const unsigned warns_on_write = 1U << 31;
 
 /* An ndarray that the core can use as it lies. The caller of submit_plain keeps it alive. */
 struct plain {
@@ -110,21 +93,19 @@ struct plain {
 
 static bool read_plain(PyObject *object, struct plain *plain)
 {
-    enum { PLAIN = C_CONTIGUOUS | ALIGNED | NOT_SWAPPED };
-    if ((PyObject *)Py_TYPE(object) != ndarray)
+    if ((PyObject *)Py_TYPE(object) != ndarray_type)
         return false;
-    PyObject *capsule = PyObject_GetAttr(object, array_struct_name);
-    const struct array_struct *array = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
-    bool is_plain = array && (array->flags & PLAIN) == PLAIN && read_dtype(array, &plain->dtype);
-    if (is_plain) {
-        plain->data = array->data;
-        plain->writable = array->flags & WRITABLE;
-        plain->count = 1;
-        for (int axis = 0; axis < array->axes; axis++)
-            plain->count *= (uint64_t)array->shape[axis];
-    }
-    Py_XDECREF(capsule);
-    return is_plain;
+    const struct ndarray *array = (const struct ndarray *)object;
+    PyObject *code = PyDict_GetItemWithError(dtype_codes, array->dtype);
+    if (!code || !(array->flags & C_CONTIGUOUS) || !(array->flags & ALIGNED))
+        return false;
+    plain->data = array->data;
+    plain->dtype = (lpcoll_dtype)PyLong_AsLong(code);
+    plain->writable = (array->flags & WRITABLE) && !(array->flags & warns_on_write);
+    plain->count = 1;
+    for (int axis = 0; axis < array->axes; axis++)
+        plain->count *= (uint64_t)array->shape[axis];
+    return true;
 }
 
 /* ---- Calls ---- */
@@ -220,7 +201,7 @@ static bool read_call(const struct lp_context *context, PyObject *const *call,
 
 static PyObject *submit_plain(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
-    enum { COMM, SLOT, CALL, ARGUMENTS };
+    enum { COMM, SLOT, CALL, ARGUMENTS = CALL + FIELDS };
     (void)module;
     if (count != ARGUMENTS)
         return PyErr_Format(PyExc_TypeError, "submit_plain takes %d arguments", ARGUMENTS);
@@ -228,7 +209,7 @@ static PyObject *submit_plain(PyObject *module, PyObject *const *arguments, Py_s
     lpcoll_request **slot = arguments[SLOT] == Py_None ? NULL : PyLong_AsVoidPtr(arguments[SLOT]);
     lpcoll_array array = {0};
     struct lp_submission submission = {.arguments = {.arrays = &array, .array_count = 1}};
-    if (!read_call(&comm->context, &PyTuple_GET_ITEM(arguments[CALL], 0), &submission, &array)) {
+    if (!read_call(&comm->context, arguments + CALL, &submission, &array)) {
         PyErr_Clear();
         return PyLong_FromLong(LP_DECLINED);
     }
@@ -242,19 +223,38 @@ static PyObject *submit_plain(PyObject *module, PyObject *const *arguments, Py_s
 
 /* ---- The module ---- */
 
+static bool learn_dtype(PyObject *numpy, lpcoll_dtype code)
+{
+    PyObject *key = PyObject_CallMethod(numpy, "dtype", "s", lp_dtype_info(code)->name);
+    PyObject *value = key ? PyLong_FromLong(code) : NULL;
+    bool added = value && PyDict_SetItem(dtype_codes, key, value) == 0;
+    Py_XDECREF(key);
+    Py_XDECREF(value);
+    return added;
+}
+
+static bool learn_types(PyObject *numpy)
+{
+    ndarray_type = PyObject_GetAttrString(numpy, "ndarray");
+    dtype_codes = ndarray_type ? PyDict_New() : NULL;
+    for (lpcoll_dtype code = 0; dtype_codes && lp_dtype_info(code); code++) {
+        if (code != LPCOLL_BFLOAT16 && !learn_dtype(numpy, code)) /* NumPy lacks that one */
+            return false;
+    }
+    return dtype_codes;
+}
+
 static PyMethodDef functions[] = {
     {"submit_plain", (PyCFunction)(void (*)(void))submit_plain, METH_FASTCALL,
-     "(comm's address, request slot's address or None, call): an lpcoll_result, or LP_DECLINED"},
+     "(comm's address, request slot's address or None, *call): an lpcoll_result, or LP_DECLINED"},
     {0},
 };
 
 PyMODINIT_FUNC PyInit__lpcoll(void)
 {
     PyObject *numpy = PyImport_ImportModule("numpy");
-    ndarray = numpy ? PyObject_GetAttrString(numpy, "ndarray") : NULL;
+    PyObject *module = numpy && learn_types(numpy) ? lp_init_cffi_module() : NULL;
     Py_XDECREF(numpy);
-    array_struct_name = ndarray ? PyUnicode_InternFromString("__array_struct__") : NULL;
-    PyObject *module = array_struct_name ? lp_init_cffi_module() : NULL;
     if (module && PyModule_AddFunctions(module, functions) != 0)
         Py_CLEAR(module);
     return module;

@@ -59,9 +59,10 @@ def describe(handle: Handle, call: Call) -> tuple[Any, Operands]:
     arguments = submission.arguments
     arguments.collective = call.kind.collective
     arguments.op = op_code(call.op)
-    arguments.algorithm = algorithm = c_string("algorithm", call.algorithm)
     operands = call.kind.describe(handle, call, submission)
-    operands.alive.append(algorithm)
+    if call.algorithm is not None:
+        arguments.algorithm = algorithm = c_string("algorithm", call.algorithm)
+        operands.alive.append(algorithm)
     arguments.arrays = operands.arrays
     arguments.array_count = operands.count
     if operands.device_op:

@@ -118,22 +118,22 @@ class Operands:
             )
         either = source or target
         assert either is not None
-        self.arrays[self._filled] = {
-            "input": source.pointer() if source else ffi.NULL,
-            "output": target.pointer() if target else ffi.NULL,
-            "count": either.size if count is None else count,
-            "dtype": either.dtype,
-            "codec": name,
-        }
+        self.arrays[self._filled] = (
+            source.pointer() if source else ffi.NULL,
+            target.pointer() if target else ffi.NULL,
+            either.size if count is None else count,
+            either.dtype,
+            name,
+        )
         self._filled += 1
 
     def add_feedback(self, feedback: Feedback, first: int, count: int, slices: int = 1) -> None:
         """Give residuals to `count` arrays from the `first`, whose inputs have so many slices."""
+        if feedback is None:
+            return
         if isinstance(feedback, list | tuple):
             for index, each in enumerate(one_each("feedback", feedback, count)):
                 self.add_feedback(each, first + index, 1, slices)
-            return
-        if feedback is None:
             return
         if not isinstance(feedback, ErrorFeedback):
             raise TypeError(
@@ -181,9 +181,9 @@ class WholeArrays(Operands):
         if out is not None and is_list(out) != is_list(x):
             raise TypeError("out must be a list of arrays if x is one, and one array if x is one")
         inputs = x if is_list(x) else [x]
-        if any(isinstance(each, _SCALARS) for each in inputs):
+        if inputs is x and any(isinstance(each, _SCALARS) for each in inputs):
             raise TypeError("a list means several arrays; for several numbers, pass np.array(x)")
-        if is_list(out) and any(each is None for each in out):
+        if inputs is x and out is not None and any(each is None for each in out):
             raise TypeError("out has None for an array; give that array itself to reduce in place")
 
         super().__init__(len(inputs))
@@ -209,7 +209,8 @@ class WholeArrays(Operands):
             check_pair(source, target, source.size)
             _check_strided_overlap(source, target)
         dense = self.dense(source)
-        self.add(dense, self.stage(target, None if dense is source else dense), codec)
+        copy = None if dense is source else dense
+        self.add(dense, dense if source is target is dense else self.stage(target, copy), codec)
         return target
 
 

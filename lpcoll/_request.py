@@ -29,35 +29,31 @@ class Request:
     """
 
     _result: Callable[[], Any]
-    _deliveries: Iterator[Step]
+    _deliveries: Iterator[Step] | None = None
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._slot = ffi.gc(ffi.new("lpcoll_request **"), lib.lp_free_request_slot)
-        self._delivering = threading.RLock()
 
-    def _start(
-        self,
-        steps: Iterable[Step],
-        memory: object,
-        result: Callable[[], Any],
-        deliveries: Iterable[Step] = (),
-    ) -> int:
+    def _start(self, steps: Iterable[Step], memory: object, result: Callable[[], Any]) -> int:
         """Run the steps that submit the call into `_slot`, and return their error code."""
-        self._result, self._deliveries = result, iter(deliveries)
+        self._result = result
         return run_until_error((*steps, partial(unfinished.__setitem__, self, memory)))
 
-    def _settle(self) -> None:
+    def _deliver_by(self, deliveries: Iterable[Step]) -> None:
+        self._delivering = threading.RLock()
+        self._deliveries = iter(deliveries)
+
+    def _settle(self, result: int) -> None:
         """If the call has ended, deliver its result and let go of its memory."""
-        result = lib.lpcoll_request_test(self._slot[0])
-        if result == lib.LPCOLL_PENDING:
-            return
-        if result == lib.LPCOLL_SUCCESS:
+        if result != lib.LPCOLL_SUCCESS:
+            if result == lib.LPCOLL_PENDING or result != lib.lpcoll_request_test(self._slot[0]):
+                return  # it goes on; any error was that of a wait that the core refused
+            self._result, self._deliveries = lambda: None, None
+        elif self._deliveries:
             # Each delivery runs once. The lock makes other threads wait until the last has.
             lock = self._delivering
-            run_all(chain([lock.acquire], self._deliveries, [lock.release]))
-        else:
-            self._result, self._deliveries = lambda: None, iter(())
+            run_all(chain([partial(lock.acquire)], self._deliveries, [partial(lock.release)]))
         unfinished.pop(self, None)
 
     def test(self) -> bool:
@@ -69,10 +65,11 @@ class Request:
 
     def wait(self) -> Any:
         """Wait for the call, and return what its blocking form returns. Raise if it has failed."""
+        result = lib.lpcoll_request_wait(self._slot[0])
         try:
-            check(lib.lpcoll_request_wait(self._slot[0]))
+            check(result)
         finally:
-            self._settle()
+            self._settle(result)
         return self._result()
 
     def stats(self) -> Stats:
@@ -87,6 +84,6 @@ def release_finished() -> None:
         return
     # With chain(), the iteration begins and ends within tuple(), where nothing can come between.
     for request in tuple(islice(chain(unfinished), 2)):
-        request._settle()
+        request._settle(lib.lpcoll_request_test(request._slot[0]))
         with suppress(KeyError):
             unfinished.move_to_end(request)

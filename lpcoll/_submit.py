@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from _lpcoll import ffi, lib, submit_plain
+from numpy import ndarray
 
 from lpcoll._atomic import run_until_error
 from lpcoll._calls import Call, Counts, Kind, describe
@@ -33,17 +34,18 @@ def submit(
 
     `submit_plain` describes a call on plain arrays in C. What it declines, `describe` does.
     """
-    # A small call takes less time than making a Call would, and a function call is a tenth of it.
-    call = kind, x, out, op, codec, algorithm, feedback, peer, tag, counts
-    if not blocking:
-        return _start(handle, Call(*call))
-    result = submit_plain(handle.address, None, call)
-    if result or interrupts or unfinished:
-        if result == _DECLINED:
-            return _run(handle, Call(*call))
-        check(result)
-        release_finished()
-    return x if out is None and kind.in_place else out
+    # Making a Call would add a third to the time of a small one, and each function call a tenth.
+    if blocking:
+        result = submit_plain(
+            handle.address, None, kind, x, out, op, codec, algorithm, feedback, peer, tag, counts
+        )
+        if result != _DECLINED:
+            if result or interrupts or unfinished:
+                check(result)
+                release_finished()
+            return x if out is None and kind.in_place else out
+    call = Call._make((kind, x, out, op, codec, algorithm, feedback, peer, tag, counts))
+    return _run(handle, call) if blocking else _start(handle, call)
 
 
 def _run(handle: Handle, call: Call) -> Any:
@@ -56,15 +58,16 @@ def _run(handle: Handle, call: Call) -> Any:
 
 def _start(handle: Handle, call: Call) -> Request:
     release_finished()
-    request = Request(handle)
-    start = partial(submit_plain, handle.address, int(ffi.cast("uintptr_t", request._slot)), call)
-    result = request._start([start], call, call.result())
+    request, returns = Request(handle), call.result()
+    result = _DECLINED
+    if type(call.x) is ndarray or call.x is None:  # or else it is not worth trying
+        slot = int(ffi.cast("uintptr_t", request._slot))
+        result = request._start([partial(submit_plain, handle.address, slot, *call)], call, returns)
     if result == _DECLINED:
         submission, operands = describe(handle, call)
-        start = partial(lib.lp_submit, handle.comm, submission, request._slot)
-        returns = operands.scalar_result or call.result()
-        result = request._start(
-            [start, *operands.adoptions], operands, returns, operands.deliveries
-        )
+        if operands.deliveries:
+            request._deliver_by(operands.deliveries)
+        steps = partial(lib.lp_submit, handle.comm, submission, request._slot), *operands.adoptions
+        result = request._start(steps, operands, operands.scalar_result or returns)
     check(result)
     return request

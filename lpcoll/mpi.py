@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lpcoll._arrays import host, views
 from lpcoll._arrays.cuda.array import DeviceArray
+from lpcoll._arrays.immutable import is_immutable
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
@@ -198,4 +199,4 @@ def _floats(message: Any) -> _Floats:
     memory = values.ravel(order="K").view(np.uint8)
     offset = (first or 0) * dtype.itemsize
     floats = np.frombuffer(memory, dtype, -1 if count is None else count, offset)
-    return _Floats(floats, on_gpu, views.is_read_only(buffer, array))
+    return _Floats(floats, on_gpu, not floats.flags.writeable or is_immutable(buffer))

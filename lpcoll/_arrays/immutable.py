@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from lpcoll._arrays.host import is_torch_tensor
+
 _IMMUTABLE_TYPES = (("jax", "Array"), ("tensorflow", "Tensor"))
 _INTERFACES = ("__array_interface__", "__cuda_array_interface__")
 _DLPACK_CPU = 1
@@ -15,8 +17,8 @@ _DLPACK_CPU = 1
 
 def is_immutable(x: Any) -> bool:
     """Tell whether `x` is read-only by its type, or by any other protocol that it has."""
-    if not hasattr(x, "__dlpack__"):
-        return False
+    if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__") or is_torch_tensor(x):
+        return False  # these are not read through DLPack
     for module, name in _IMMUTABLE_TYPES:
         if isinstance(x, getattr(sys.modules.get(module), name, ())):
             return True

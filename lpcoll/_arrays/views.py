@@ -53,18 +53,11 @@ def deliver(target: AnyArray, dense: HostArray) -> None:
         target.values[...] = dense.values.reshape(target.values.shape)
 
 
-def is_read_only(x: Any, array: AnyArray) -> bool:
-    """Tell whether `x`, of which `array` is the view, must not be written."""
-    if not array.footprint().flags.writeable:
-        return True
-    return not (isinstance(x, np.ndarray) or is_torch_tensor(x)) and is_immutable(x)
-
-
 def writable_view(x: Any, what: str = "out", advice: str = "pass a writable array") -> AnyArray:
     """View `x` as the place for a result. `what` and `advice` go into the error."""
     array = anywhere(x)
     values = array.footprint()
-    if is_read_only(x, array):
+    if not values.flags.writeable or is_immutable(x):
         raise ValueError(f"{what} is read-only; {advice}")
     if not values.flags.c_contiguous and repeats_elements(values):
         raise ValueError(f"{what} has elements that share memory; {advice}")

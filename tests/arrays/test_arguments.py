@@ -1,5 +1,7 @@
 """Bad input gets one clear error, and costs neither the data nor the communicator."""
 
+import logging
+
 import numpy as np
 import pytest
 from harness import DirectoryStore, run_ranks
@@ -104,6 +106,30 @@ def test_a_bad_call(comm, method, arguments, error, words):
 def test_a_bad_option(options, error, words):
     with pytest.raises(error, match=words):
         lpcoll.Communicator(**options)
+
+
+def test_only_a_call_that_has_an_out_advises_one(comm):
+    x = read_only(np.ones(4))
+    for call, has_out in ((comm.reduce, True), (comm.broadcast, False), (comm.recv, False)):
+        with pytest.raises(ValueError, match="x is read-only") as caught:
+            call(x)
+        assert ("out=" in str(caught.value)) == has_out
+
+
+def test_an_op_may_have_any_case_and_spaces(comm):
+    assert repr(comm.allreduce(True, op="SUM")) == "1"
+    assert repr(comm.allreduce(3, op=" Avg ")) == "3.0"
+    assert lpcoll.simulate([np.array([2]), np.array([3])], op=" Prod\n") == 6
+
+
+def log_level_of_a_new_communicator(store, rank, size):
+    lpcoll.Communicator().close()
+    return logging.getLogger("lpcoll").level
+
+
+def test_variables_may_have_any_case_and_spaces():
+    env = {"LPCOLL_LOG": " Info\r", "LPCOLL_THREADS": " 1 ", "LPCOLL_LINK": " "}
+    assert run_ranks(log_level_of_a_new_communicator, 1, env=env) == [logging.INFO]
 
 
 def test_a_bad_store_or_rank(tmp_path):

@@ -6,6 +6,8 @@ A lone rank's all-reduce rounds once, so these see the result without a second p
 import array
 import ctypes
 import gc
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +117,65 @@ def test_read_only_dlpack_is_not_written(comm):
     x.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         comm.allreduce(OnlyDLPack(x), codec="int4")
+
+
+def immutable_by_type(x, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=OldDLPack))
+
+
+def immutable_by_interface(x, monkeypatch):
+    x.__array_interface__ = np.frombuffer(bytes(8)).__array_interface__
+
+
+def immutable_by_conversion(x, monkeypatch):
+    x.__array__ = lambda *_, **__: np.frombuffer(bytes(8))
+
+
+@pytest.mark.parametrize(
+    "mark", [immutable_by_type, immutable_by_interface, immutable_by_conversion]
+)
+def test_an_immutable_array_is_not_written_though_old_dlpack_cannot_say_so(comm, monkeypatch, mark):
+    values = VALUES.copy()
+    x = OldDLPack(values)
+    mark(x, monkeypatch)
+    for call in (
+        lambda: comm.allreduce(x, codec="int4"),
+        lambda: comm.iallreduce([np.ones(2), x], codec="int4"),
+        lambda: comm.broadcast(x, codec="int4"),
+        lambda: comm.allgather(-VALUES, x),
+        lambda: comm.recv(x),
+        lambda: lpcoll.decode(lpcoll.encode(-VALUES, "exact"), out=x),
+    ):
+        with pytest.raises(ValueError, match="read-only"):
+            call()
+    assert_same_bits(comm.allreduce(x, out=np.empty_like(VALUES)), VALUES)
+
+
+@pytest.mark.parametrize(
+    "dtype", [BFLOAT16, "f2", "f4", "f8", "c8", "c16", "i2", "i4", "i8", "u2", "u4", "u8"]
+)
+def test_the_other_byte_order(comm, dtype):
+    native = (100 * abs(VALUES)).astype(dtype)
+    codec = "exact" if native.dtype.kind in "iu" else "int4"
+
+    def swapped(x):
+        return x.view(f"u{x.real.itemsize}").byteswap().view(x.dtype.newbyteorder())
+
+    def results(order):
+        blank = np.zeros_like(native)
+        yield comm.allreduce(order(native), codec=codec)
+        yield comm.iallreduce([native], out=[order(blank)], codec=codec).wait()[0]
+        yield order(comm.allreduce(order(native), out=blank.copy(), codec=codec))
+        yield comm.broadcast(order(native), codec=codec)
+        yield comm.reduce_scatter(order(native), order(blank), codec=codec)
+        yield comm.gather(native, order(blank))
+        yield lpcoll.quantize(order(native), codec)
+        yield order(lpcoll.decode(lpcoll.encode(order(native), codec)))
+        yield lpcoll.decode(lpcoll.encode(native, codec), out=order(blank))
+        yield lpcoll.simulate([order(native)] * 2, codec)
+
+    for result, expected in zip(results(swapped), results(np.copy), strict=True):
+        assert result.tobytes() == swapped(expected).tobytes()
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, OnlyDLPack], ids=["tensor", "dlpack"])

@@ -3,12 +3,11 @@
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
-from harness import DEADLINE, IMPORTABLE, mpirun
+from harness import DEADLINE, IMPORTABLE, ROOT, mpirun
 
-TESTS = Path(__file__).parents[1]
+TESTS = ROOT / "tests"
 
 
 def run_pytest(size, folder):
