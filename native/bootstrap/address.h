@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <sys/socket.h>
 
-#include "lpcoll.h"
+#include "transport/transport.h"
 
 enum { LP_MAX_ADDRESSES = 16, LP_ADDRESS_TEXT_BYTES = 64 };
 
@@ -34,9 +34,6 @@ struct lp_addresses {
     uint32_t count;
     struct lp_address at[LP_MAX_ADDRESSES];
 };
-
-/* How InfiniBand interfaces are used. */
-enum lp_fabric { LP_PREFER_INFINIBAND, LP_ONLY_INFINIBAND, LP_AVOID_INFINIBAND };
 
 /* The addresses of the interfaces that are up, the most promising first. `selection` is NULL, or
  * interface names and CIDR ranges with commas between them. */

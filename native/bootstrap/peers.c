@@ -8,7 +8,9 @@
 
 #include "base/error.h"
 #include "base/float_mode.h"
+#include "base/text.h"
 #include "base/util.h"
+#include "transport/table.h"
 
 _Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "its size may never change");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
@@ -34,7 +36,7 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
 {
     memset(info, 0, sizeof *info);
     snprintf(info->version, sizeof info->version, "lpcoll %s", lpcoll_version());
-    snprintf(info->transport, sizeof info->transport, "%s", options->transport);
+    lp_text_normalize(options->transport, info->transport, sizeof info->transport);
     info->rank = peers->rank;
     info->size = peers->size;
     identify_host(info);
@@ -115,10 +117,9 @@ lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
                                 void *context)
 {
     *peers = (struct lp_peers){.rank = rank, .size = size, .fabric = LP_PREFER_INFINIBAND};
-    if (strcmp(options->transport, "ipoib") == 0)
-        peers->fabric = LP_ONLY_INFINIBAND;
-    else if (strcmp(options->transport, "tcp") == 0)
-        peers->fabric = LP_AVOID_INFINIBAND;
+    peers->transport_kind = lp_transport_find(options->transport);
+    if (peers->transport_kind != LP_ANY_TRANSPORT)
+        peers->fabric = lp_transports[peers->transport_kind]->fabric;
     peers->info = lp_allocate((size_t)size, sizeof *peers->info);
     if (!peers->info)
         return LPCOLL_ERROR_SYSTEM;

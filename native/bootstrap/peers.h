@@ -17,7 +17,7 @@ union lp_peer_info {
     struct {
         char version[32];
         int32_t rank, size;
-        char transport[16];
+        char transport[LP_TRANSPORT_NAME_BYTES];
         char host_name[72];
         uint64_t machine; /* the running kernel */
         uint64_t host;    /* the machine and the host name */
@@ -34,6 +34,7 @@ union lp_peer_info {
 struct lp_peers {
     int rank;
     int size;
+    int transport_kind; /* that all ranks ask for; may be LP_ANY_TRANSPORT */
     enum lp_fabric fabric;
     union lp_peer_info *info; /* by rank */
     struct lp_listeners listeners;

@@ -1,13 +1,14 @@
-/* Which transport carries the frames of each pair of ranks, and how the pair comes to agree.
+/* A rank's links: for each peer, the transport that carries their frames. All frames pass through
+ * here, so nothing above knows the transports.
  *
  * A pair connects when it is first wanted. Nothing here blocks, so no pair holds up another, and
- * others may have frames under way meanwhile. Collectives have one set of links, and mail another.
+ * others may have frames under way meanwhile. Collectives have one set of links, and p2p another.
  */
 #ifndef LP_LINK_LINKS_H
 #define LP_LINK_LINKS_H
 
 #include "control/monitor.h"
-#include "transport/table.h"
+#include "link/transports.h"
 
 enum lp_link_state {
     LP_LINK_UNUSED,
@@ -21,25 +22,21 @@ struct lp_link {
     struct lp_transport *transport; /* NULL until it is ready */
     unsigned kind;                  /* one bit, for lp_transport_names */
     enum lp_link_state state;
-    int fd;                      /* the pair's socket, once it is talking; the monitor's */
-    struct lp_negotiation *talk; /* while it is talking */
-    char *passed_over;           /* why not the better transports, a line for each; or NULL */
+    int fd;                             /* the pair's socket, once it negotiates; the monitor's */
+    struct lp_negotiation *negotiation; /* or NULL */
+    char *passed_over; /* why not the better transports, a line for each; or NULL */
 };
 
 struct lp_links {
     int size;
-    struct lp_link *to;                                  /* by peer */
-    struct lp_transport *transports[LP_TRANSPORT_COUNT]; /* those that are open */
-    int transport_count;
+    struct lp_link *to; /* by peer */
+    struct lp_transport_set transports;
 
     const struct lp_peers *peers;
     struct lp_monitor *monitor;
     enum lp_channel channel;
-    struct lp_transport_config config;
-    int first_kind, last_kind; /* to try */
     unsigned kinds_used;
-    int talks;
-    char *unavailable[LP_TRANSPORT_COUNT]; /* why a kind did not open for these talks; or NULL */
+    int negotiations;
 };
 
 /* The pointers must outlive the links. Close them even after a failure. */
@@ -100,7 +97,7 @@ lpcoll_result lp_links_progress(struct lp_links *links);
 static inline bool lp_link_is_drained(const struct lp_links *links, int peer)
 {
     struct lp_transport *transport = links->to[peer].transport;
-    return transport->ops->progress(transport) == LPCOLL_SUCCESS;
+    return transport->ops->is_drained(transport, peer);
 }
 
 /* The string is static. */
@@ -115,10 +112,10 @@ static inline const char *lp_link_transport_name(const struct lp_links *links, i
 static inline lpcoll_result lp_link_arm(struct lp_links *links, int peer, struct pollfd *event)
 {
     struct lp_transport *transport = links->to[peer].transport;
-    return transport->ops->arm(transport, peer, event);
+    return transport->ops->arm_receive(transport, peer, event);
 }
 
-enum { LP_LINKS_MOST_SENDING_EVENTS = LP_TRANSPORT_COUNT };
+enum { LP_LINKS_MOST_SENDING_EVENTS = LP_TRANSPORT_COUNT * LP_MOST_SEND_EVENTS };
 
 /* Appends the events after which lp_link_acquire() or lp_links_progress() may get further. */
 lpcoll_result lp_links_arm_sending(struct lp_links *links, struct pollfd *events, size_t *count);

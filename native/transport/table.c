@@ -3,52 +3,57 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "base/util.h"
 
-const struct lp_transport_row lp_transports[LP_TRANSPORT_COUNT] = {
-    {&lp_transport_shm, false},
-    {&lp_transport_verbs, true},
-    {&lp_transport_ipoib, false},
-    {&lp_transport_tcp, false},
-};
+#define ADDRESS(ops) &(ops),
+const struct lp_transport_ops *const lp_transports[] = {LP_TRANSPORT_TABLE(ADDRESS)};
+
+int lp_transport_find(const char *name)
+{
+    for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++) {
+        if (lp_text_is(name, lp_transports[kind]->name))
+            return kind;
+    }
+    return LP_ANY_TRANSPORT;
+}
 
 lpcoll_result lp_transport_check_name(const char *name)
 {
-    bool known = strcmp(name, "auto") == 0;
-    for (int i = 0; i < LP_TRANSPORT_COUNT; i++)
-        known |= strcmp(name, lp_transports[i].ops->name) == 0;
-    if (known)
+    if (lp_text_is(name, "auto") || lp_transport_find(name) != LP_ANY_TRANSPORT)
         return LPCOLL_SUCCESS;
     lp_fail_argument("unknown transport \"%.40s\"; use auto", name);
-    for (int i = 0; i < LP_TRANSPORT_COUNT; i++)
-        lp_fail_argument("%s, %s", lpcoll_last_error(), lp_transports[i].ops->name);
+    for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++)
+        lp_fail_argument("%s, %s", lpcoll_last_error(), lp_transports[kind]->name);
     return LPCOLL_ERROR_ARGUMENT;
 }
 
-static char joined_names[1 << LP_TRANSPORT_COUNT][8 * LP_TRANSPORT_COUNT] = {"none"};
+/* Joined when the library loads, since every call's statistics point to one. */
+static char joined_names[1 << LP_TRANSPORT_COUNT][LP_TRANSPORT_COUNT * LP_TRANSPORT_NAME_BYTES];
 
 __attribute__((constructor)) static void join_names(void)
 {
     for (unsigned kinds = 1; kinds < LP_LENGTH(joined_names); kinds++) {
-        char joined[sizeof joined_names[0]];
-        unsigned others = kinds & (kinds - 1);
-        if (snprintf(joined, sizeof joined, "%s%s%s", lp_transports[__builtin_ctz(kinds)].ops->name,
-                     others ? "+" : "", others ? joined_names[others] : "") > 0)
-            memcpy(joined_names[kinds], joined, sizeof joined);
+        char *end = joined_names[kinds];
+        for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++) {
+            if (kinds & 1U << kind)
+                end = stpcpy(stpcpy(end, lp_transports[kind]->name), "+");
+        }
+        end[-1] = '\0';
     }
 }
 
 const char *lp_transport_names(unsigned kinds)
 {
-    return joined_names[kinds];
+    return kinds ? joined_names[kinds] : "none";
 }
 
 void lp_transports_describe(FILE *report)
 {
-    for (int i = 0; i < LP_TRANSPORT_COUNT; i++) {
-        if (lp_transports[i].ops->describe) {
-            fprintf(report, "[%s]\n", lp_transports[i].ops->name);
-            lp_transports[i].ops->describe(report);
+    for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++) {
+        if (lp_transports[kind]->describe) {
+            fprintf(report, "[%s]\n", lp_transports[kind]->name);
+            lp_transports[kind]->describe(report);
         }
     }
 }

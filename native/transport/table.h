@@ -4,14 +4,22 @@
 
 #include "transport/transport.h"
 
-enum { LP_TRANSPORT_COUNT = 4 };
+#define LP_TRANSPORT_TABLE(ROW)                                                                    \
+    ROW(lp_transport_shm)                                                                          \
+    ROW(lp_transport_verbs)                                                                        \
+    ROW(lp_transport_ipoib)                                                                        \
+    ROW(lp_transport_tcp)
 
-struct lp_transport_row {
-    const struct lp_transport_ops *ops;
-    bool needs_probe; /* both ends can connect and still not reach each other */
-};
+#define LP_DECLARE_TRANSPORT(ops) extern const struct lp_transport_ops ops;
+LP_TRANSPORT_TABLE(LP_DECLARE_TRANSPORT)
 
-extern const struct lp_transport_row lp_transports[LP_TRANSPORT_COUNT];
+#define LP_TRANSPORT_KIND(ops) ops##_kind,
+enum { LP_TRANSPORT_TABLE(LP_TRANSPORT_KIND) LP_TRANSPORT_COUNT, LP_ANY_TRANSPORT = -1 };
+
+extern const struct lp_transport_ops *const lp_transports[LP_TRANSPORT_COUNT];
+
+/* The kind that `name` stands for, as a person types it; else, as for "auto", LP_ANY_TRANSPORT. */
+int lp_transport_find(const char *name);
 
 /* Whether `name` is "auto" or a transport's. */
 lpcoll_result lp_transport_check_name(const char *name);

@@ -1,8 +1,9 @@
 /* Frames on the pair's TCP connection, each behind its length. `ipoib` is the same transport on a
  * connection that runs over an InfiniBand interface.
  *
- * The kernel's socket buffers are the credits. So one outgoing and one incoming frame are all the
- * memory that this needs, whatever the number of peers. */
+ * The kernel's socket buffers are the credits. A frame stays here only while it is part of the way
+ * into or out of a socket, so a few packets serve any number of peers. A peer holds at most one in
+ * each direction: one that stops reading or writing leaves the rest to the others. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,10 +11,11 @@
 
 #include "base/error.h"
 #include "base/util.h"
-#include "transport/transport.h"
+#include "transport/table.h"
 
 enum {
     NO_PEER = -1,
+    POOL_PACKETS = LP_MOST_SEND_EVENTS,
     /* A read takes this much past the frame's end, which saves a system call for the next frame's
      * length, and brings small frames in whole. */
     READ_AHEAD_BYTES = 1024,
@@ -21,8 +23,7 @@ enum {
 
 struct packet {
     uint64_t frame_bytes;
-    uint64_t unused; /* aligns the frame */
-    unsigned char frame[LP_FRAME_MAX_BYTES];
+    _Alignas(16) unsigned char frame[LP_FRAME_MAX_BYTES];
 };
 
 enum { PREFIX_BYTES = offsetof(struct packet, frame) };
@@ -37,13 +38,21 @@ struct connection {
 struct transfer {
     int peer; /* NO_PEER while the packet is free */
     size_t moved;
-    _Alignas(16) struct packet packet;
+    struct packet *packet;
+};
+
+struct pool {
+    int busy;
+    struct transfer *last_freed; /* used first, since its packet is in cache */
+    struct transfer transfers[POOL_PACKETS];
 };
 
 struct tcp {
     struct lp_transport base;
     struct connection *connections; /* by peer */
-    struct transfer out, in;
+    struct packet *packets;
+    struct transfer *acquired;
+    struct pool out, in;
 };
 
 static struct tcp *tcp_of(struct lp_transport *self)
@@ -53,12 +62,12 @@ static struct tcp *tcp_of(struct lp_transport *self)
 
 static size_t remaining(const struct transfer *transfer)
 {
-    return PREFIX_BYTES + transfer->packet.frame_bytes - transfer->moved;
+    return PREFIX_BYTES + transfer->packet->frame_bytes - transfer->moved;
 }
 
 static unsigned char *position(struct transfer *transfer)
 {
-    return (unsigned char *)&transfer->packet + transfer->moved;
+    return (unsigned char *)transfer->packet + transfer->moved;
 }
 
 /* For a send or receive that returned `moved`, zero or less. */
@@ -70,20 +79,66 @@ static lpcoll_result stalled_or_broken(int peer, ssize_t moved)
                    moved ? strerror(errno) : "it was closed");
 }
 
+/* ---- Pools ---- */
+
+static void pool_init(struct pool *pool, struct packet *packets)
+{
+    for (int i = 0; i < POOL_PACKETS; i++)
+        pool->transfers[i] = (struct transfer){.peer = NO_PEER, .packet = &packets[i]};
+    pool->last_freed = pool->transfers;
+}
+
+/* The transfer that `peer` holds or, for NO_PEER, a free one; NULL if there is none. */
+static struct transfer *pool_find(struct pool *pool, int peer)
+{
+    if (pool->last_freed->peer == peer)
+        return pool->last_freed;
+    for (int i = 0; i < POOL_PACKETS; i++) {
+        if (pool->transfers[i].peer == peer)
+            return &pool->transfers[i];
+    }
+    return NULL;
+}
+
+static void pool_take(struct pool *pool, struct transfer *transfer, int peer)
+{
+    transfer->peer = peer;
+    transfer->moved = 0;
+    pool->busy++;
+}
+
+static void pool_free(struct pool *pool, struct transfer *transfer)
+{
+    transfer->peer = NO_PEER;
+    pool->last_freed = transfer;
+    pool->busy--;
+}
+
 /* ---- Set-up ---- */
+
+static void tcp_close(struct lp_transport *self)
+{
+    free(tcp_of(self)->connections);
+    free(tcp_of(self)->packets);
+    free(self);
+}
 
 static lpcoll_result tcp_open(const struct lp_transport_config *config, struct lp_transport **self)
 {
     struct tcp *tcp = lp_allocate(1, sizeof *tcp);
-    struct connection *connections = lp_allocate((size_t)config->size, sizeof *connections);
-    if (!tcp || !connections) {
-        free(tcp);
-        free(connections);
+    if (!tcp)
+        return LPCOLL_ERROR_SYSTEM;
+    tcp->base.ops = &lp_transport_tcp;
+    tcp->connections = calloc((size_t)config->size, sizeof *tcp->connections);
+    /* Unlike lp_allocate, calloc leaves the pages alone, and most jobs touch only two packets. */
+    tcp->packets = calloc(2, POOL_PACKETS * sizeof *tcp->packets);
+    if (!tcp->connections || !tcp->packets) {
+        lp_fail_errno("cannot allocate buffers for TCP (see ulimit -v and the job's memory limit)");
+        tcp_close(&tcp->base);
         return LPCOLL_ERROR_SYSTEM;
     }
-    tcp->base.ops = &lp_transport_tcp;
-    tcp->connections = connections;
-    tcp->out.peer = tcp->in.peer = NO_PEER;
+    pool_init(&tcp->out, tcp->packets);
+    pool_init(&tcp->in, tcp->packets + POOL_PACKETS);
     *self = &tcp->base;
     return LPCOLL_SUCCESS;
 }
@@ -113,83 +168,99 @@ static lpcoll_result tcp_connect(struct lp_transport *self, int peer, const stru
     return LPCOLL_SUCCESS;
 }
 
-static void tcp_close(struct lp_transport *self)
-{
-    free(tcp_of(self)->connections);
-    free(self);
-}
-
 /* ---- Sending ---- */
 
-static lpcoll_result count_sent(struct transfer *out, ssize_t sent)
+/* A full socket is no failure: progress() sends the rest. */
+static lpcoll_result count_sent(struct tcp *tcp, struct transfer *out, ssize_t sent)
 {
-    if (sent <= 0)
-        return stalled_or_broken(out->peer, sent);
+    if (sent <= 0) {
+        lpcoll_result result = stalled_or_broken(out->peer, sent);
+        return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
+    }
     out->moved += (size_t)sent;
-    if (remaining(out) > 0)
-        return LPCOLL_PENDING;
-    out->peer = NO_PEER;
+    if (remaining(out) == 0)
+        pool_free(&tcp->out, out);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result send_rest(struct tcp *tcp, struct transfer *out)
+{
+    int fd = tcp->connections[out->peer].fd;
+    return count_sent(tcp, out, send(fd, position(out), remaining(out), MSG_NOSIGNAL));
+}
+
+static lpcoll_result send_backlog(struct tcp *tcp)
+{
+    for (int i = 0; tcp->out.busy > 0 && i < POOL_PACKETS; i++) {
+        if (tcp->out.transfers[i].peer != NO_PEER)
+            LP_TRY(send_rest(tcp, &tcp->out.transfers[i]));
+    }
     return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result tcp_progress(struct lp_transport *self)
 {
-    struct tcp *tcp = tcp_of(self);
-    struct transfer *out = &tcp->out;
-    if (out->peer == NO_PEER)
-        return LPCOLL_SUCCESS;
-    int fd = tcp->connections[out->peer].fd;
-    return count_sent(out, send(fd, position(out), remaining(out), MSG_NOSIGNAL));
+    LP_TRY(send_backlog(tcp_of(self)));
+    return tcp_of(self)->out.busy > 0 ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+}
+
+static bool tcp_is_drained(struct lp_transport *self, int peer)
+{
+    return !pool_find(&tcp_of(self)->out, peer);
 }
 
 static lpcoll_result tcp_acquire(struct lp_transport *self, int peer, size_t capacity, void **frame)
 {
-    (void)peer, (void)capacity;
-    *frame = tcp_of(self)->out.packet.frame;
-    return tcp_progress(self);
+    (void)capacity;
+    struct tcp *tcp = tcp_of(self);
+    LP_TRY(send_backlog(tcp));
+    tcp->acquired = pool_find(&tcp->out, NO_PEER);
+    if (!tcp->acquired || !tcp_is_drained(self, peer))
+        return LPCOLL_PENDING;
+    *frame = tcp->acquired->packet->frame;
+    return LPCOLL_SUCCESS;
 }
 
 static struct transfer *begin_sending(struct tcp *tcp, int peer, size_t bytes)
 {
-    tcp->out.peer = peer;
-    tcp->out.moved = 0;
-    tcp->out.packet.frame_bytes = bytes;
-    return &tcp->out;
+    pool_take(&tcp->out, tcp->acquired, peer);
+    tcp->acquired->packet->frame_bytes = bytes;
+    return tcp->acquired;
 }
 
 static lpcoll_result tcp_commit(struct lp_transport *self, int peer, size_t bytes)
 {
-    begin_sending(tcp_of(self), peer, bytes);
-    lpcoll_result result = tcp_progress(self);
-    return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
+    struct tcp *tcp = tcp_of(self);
+    return send_rest(tcp, begin_sending(tcp, peer, bytes));
 }
 
 /* Only what the socket does not take at once is copied into the packet. */
 static lpcoll_result tcp_commit_iovec(struct lp_transport *self, int peer, size_t bytes,
                                       const struct lp_iovec *iovec)
 {
-    struct transfer *out = begin_sending(tcp_of(self), peer, bytes);
+    struct tcp *tcp = tcp_of(self);
+    struct transfer *out = begin_sending(tcp, peer, bytes);
     struct iovec parts[2 * LP_IOVEC_MOST_PARTS + 1];
     struct msghdr message = {.msg_iov = parts};
     char *next = (char *)position(out);
     char *end = next + remaining(out);
-    for (const struct lp_iovec_part *gap = iovec->at; gap < iovec->at + iovec->count; gap++) {
-        parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(gap->place - next)};
-        parts[message.msg_iovlen++] = (struct iovec){(void *)gap->source, gap->bytes};
-        next = gap->place + gap->bytes;
+    for (const struct lp_iovec_part *part = iovec->at; part < iovec->at + iovec->count; part++) {
+        parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(part->place - next)};
+        parts[message.msg_iovlen++] = (struct iovec){(void *)part->source, part->bytes};
+        next = part->place + part->bytes;
     }
     parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(end - next)};
 
-    ssize_t sent = sendmsg(tcp_of(self)->connections[peer].fd, &message, MSG_NOSIGNAL);
-    lpcoll_result result = count_sent(out, sent);
+    ssize_t sent = sendmsg(tcp->connections[peer].fd, &message, MSG_NOSIGNAL);
+    lpcoll_result result = count_sent(tcp, out, sent);
     lp_iovec_gather(iovec, position(out));
-    return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
+    return result;
 }
 
 /* ---- Receiving ---- */
 
 /* Starts the incoming packet from what has been read ahead, once that includes its length. */
-static lpcoll_result begin_packet(struct tcp *tcp, int peer)
+static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in, int peer)
 {
     struct connection *connection = &tcp->connections[peer];
     if (connection->ahead_bytes < PREFIX_BYTES) {
@@ -202,21 +273,19 @@ static lpcoll_result begin_packet(struct tcp *tcp, int peer)
             return LPCOLL_PENDING;
     }
 
-    struct transfer *in = &tcp->in;
-    memcpy(&in->packet.frame_bytes, connection->ahead, sizeof in->packet.frame_bytes);
-    if (in->packet.frame_bytes == 0 || in->packet.frame_bytes > LP_FRAME_MAX_BYTES)
+    memcpy(&in->packet->frame_bytes, connection->ahead, sizeof in->packet->frame_bytes);
+    if (in->packet->frame_bytes == 0 || in->packet->frame_bytes > LP_FRAME_MAX_BYTES)
         return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a frame of impossible length", peer);
-    in->peer = peer;
-    in->moved = LP_MIN(connection->ahead_bytes, PREFIX_BYTES + in->packet.frame_bytes);
-    memcpy(&in->packet, connection->ahead, in->moved);
+    pool_take(&tcp->in, in, peer);
+    in->moved = LP_MIN(connection->ahead_bytes, PREFIX_BYTES + in->packet->frame_bytes);
+    memcpy(in->packet, connection->ahead, in->moved);
     connection->ahead_bytes -= in->moved;
     memmove(connection->ahead, connection->ahead + in->moved, connection->ahead_bytes);
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result continue_packet(struct tcp *tcp)
+static lpcoll_result continue_packet(struct tcp *tcp, struct transfer *in)
 {
-    struct transfer *in = &tcp->in;
     struct connection *connection = &tcp->connections[in->peer];
     size_t wanted = remaining(in);
     if (wanted == 0)
@@ -236,33 +305,46 @@ static lpcoll_result tcp_receive(struct lp_transport *self, int peer, const void
                                  size_t *bytes)
 {
     struct tcp *tcp = tcp_of(self);
-    if (tcp->in.peer == NO_PEER)
-        LP_TRY(begin_packet(tcp, peer));
-    if (tcp->in.peer != peer) /* another peer's frame is half way in */
-        return LPCOLL_PENDING;
-    LP_TRY(continue_packet(tcp));
-    *frame = tcp->in.packet.frame;
-    *bytes = tcp->in.packet.frame_bytes;
+    struct transfer *in = pool_find(&tcp->in, peer);
+    if (!in) {
+        in = pool_find(&tcp->in, NO_PEER);
+        if (!in)
+            return LPCOLL_PENDING;
+        LP_TRY(begin_packet(tcp, in, peer));
+    }
+    LP_TRY(continue_packet(tcp, in));
+    *frame = in->packet->frame;
+    *bytes = in->packet->frame_bytes;
     return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result tcp_release(struct lp_transport *self, int peer)
 {
-    (void)peer;
-    tcp_of(self)->in.peer = NO_PEER;
+    struct pool *pool = &tcp_of(self)->in;
+    pool_free(pool, pool_find(pool, peer));
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result tcp_arm(struct lp_transport *self, int peer, struct pollfd *event)
+/* ---- Sleeping ---- */
+
+/* While other peers hold every packet, only the rest of their frames can help. */
+static lpcoll_result tcp_arm_receive(struct lp_transport *self, int peer, struct pollfd *event)
 {
     struct tcp *tcp = tcp_of(self);
-    bool sending = peer == LP_SENDING;
-    if (sending)
-        peer = tcp->out.peer;
-    else if (tcp->in.peer != NO_PEER)
-        peer = tcp->in.peer;
-    *event = (struct pollfd){peer == NO_PEER ? -1 : tcp->connections[peer].fd,
-                             sending ? POLLOUT : POLLIN, 0};
+    if (tcp->in.busy == POOL_PACKETS && !pool_find(&tcp->in, peer))
+        peer = tcp->in.transfers[0].peer;
+    *event = (struct pollfd){tcp->connections[peer].fd, POLLIN, 0};
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result tcp_arm_send(struct lp_transport *self, struct pollfd *events, size_t *count)
+{
+    struct tcp *tcp = tcp_of(self);
+    for (int i = 0; i < POOL_PACKETS; i++) {
+        int peer = tcp->out.transfers[i].peer;
+        if (peer != NO_PEER)
+            events[(*count)++] = (struct pollfd){tcp->connections[peer].fd, POLLOUT, 0};
+    }
     return LPCOLL_SUCCESS;
 }
 
@@ -276,8 +358,19 @@ static void ipoib_describe(FILE *report)
 #define TCP_FUNCTIONS                                                                              \
     .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close, .acquire = tcp_acquire,        \
     .commit = tcp_commit, .commit_iovec = tcp_commit_iovec, .receive = tcp_receive,                \
-    .release = tcp_release, .progress = tcp_progress, .arm = tcp_arm
+    .release = tcp_release, .progress = tcp_progress, .is_drained = tcp_is_drained,                \
+    .arm_receive = tcp_arm_receive, .arm_send = tcp_arm_send
 
-const struct lp_transport_ops lp_transport_tcp = {"tcp", tcp_open, TCP_FUNCTIONS};
-const struct lp_transport_ops lp_transport_ipoib = {"ipoib", ipoib_open, TCP_FUNCTIONS,
-                                                    .describe = ipoib_describe};
+const struct lp_transport_ops lp_transport_tcp = {
+    .name = "tcp",
+    .fabric = LP_AVOID_INFINIBAND,
+    .open = tcp_open,
+    TCP_FUNCTIONS,
+};
+const struct lp_transport_ops lp_transport_ipoib = {
+    .name = "ipoib",
+    .fabric = LP_ONLY_INFINIBAND,
+    .open = ipoib_open,
+    .describe = ipoib_describe,
+    TCP_FUNCTIONS,
+};

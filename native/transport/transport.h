@@ -6,7 +6,10 @@
  *
  * The engine holds at most one acquired and one received frame. All ranks send and receive in one
  * global order, so a pool that all peers share cannot deadlock as long as the awaited peer, the one
- * last named to receive(), can always deliver one frame. */
+ * last named to receive(), can always deliver one frame.
+ *
+ * A rail is one path between hosts: a card's port, or an interface. An open transport serves one
+ * rail, and shares nothing with another, so a pair with several rails opens one for each. */
 #ifndef LP_TRANSPORT_TRANSPORT_H
 #define LP_TRANSPORT_TRANSPORT_H
 
@@ -20,14 +23,15 @@
 enum {
     LP_FRAME_MAX_BYTES = 133 * 1024,
     LP_OFFER_BYTES = 248,
-    LP_SENDING = -1, /* in place of a peer, for arm() */
+    LP_MOST_SEND_EVENTS = 4,
+    LP_TRANSPORT_NAME_BYTES = 16,
 };
 
 struct lp_transport_config {
     int rank;
     int size;
     const int *host_of; /* each rank's host, numbered from 0; valid until close() */
-    bool named;         /* the user asked for this transport, so it must carry every pair */
+    int rail;           /* from 0, the best; rails beyond a host's paths share them */
 };
 
 /* What one end of a pair tells the other, over a link that only the job can read. */
@@ -35,11 +39,14 @@ struct lp_offer {
     _Alignas(8) unsigned char bytes[LP_OFFER_BYTES];
 };
 
-/* The TCP connection over which a pair negotiates. */
+/* The TCP connection over which a pair negotiates; each rail has its own. */
 struct lp_pair_socket {
     int fd;          /* non-blocking; stays open until after close() */
     bool infiniband; /* this end is on an InfiniBand interface */
 };
+
+/* How a job that asks for a transport by name uses InfiniBand interfaces for its sockets. */
+enum lp_fabric { LP_PREFER_INFINIBAND, LP_ONLY_INFINIBAND, LP_AVOID_INFINIBAND };
 
 /* The first member of each transport's own state. */
 struct lp_transport {
@@ -47,7 +54,9 @@ struct lp_transport {
 };
 
 struct lp_transport_ops {
-    const char *name;
+    char name[LP_TRANSPORT_NAME_BYTES]; /* in lower case */
+    bool needs_probe;                   /* both ends can connect and still not reach each other */
+    enum lp_fabric fabric;
 
     /* Set-up. If open, offer or connect fails, the error says why and what to do about it, and the
      * pair tries the next transport. Both ends offer; once both have, both connect; frames flow
@@ -65,7 +74,8 @@ struct lp_transport_ops {
      * Frames have 1 to LP_FRAME_MAX_BYTES bytes. */
     lpcoll_result (*acquire)(struct lp_transport *self, int peer, size_t capacity, void **frame);
     lpcoll_result (*commit)(struct lp_transport *self, int peer, size_t bytes);
-    /* Optional. The same for a frame with iovec, whose sources it is done with when it returns. */
+    /* Optional. The same for a frame with an iovec, whose sources it is done with when it returns.
+     */
     lpcoll_result (*commit_iovec)(struct lp_transport *self, int peer, size_t bytes,
                                   const struct lp_iovec *iovec);
 
@@ -75,23 +85,21 @@ struct lp_transport_ops {
     lpcoll_result (*release)(struct lp_transport *self, int peer);
 
     /* Does background work; called whenever the engine cannot go on, and at the end of a call.
-     * Succeeds once every committed frame will arrive with no further call on this rank. */
+     * Succeeds once every peer is drained. */
     lpcoll_result (*progress)(struct lp_transport *self);
+    /* Whether every frame committed to `peer` will arrive with no further call on this rank. */
+    bool (*is_drained)(struct lp_transport *self, int peer);
 
-    /* Fills `event` with what to sleep on until receive(peer) may succeed or, for LP_SENDING,
-     * until acquire() or progress() may get further; its fd is -1 if there is nothing to wait for.
-     * The engine arms, tries everything once more, sleeps in poll() and disarms. */
-    lpcoll_result (*arm)(struct lp_transport *self, int peer, struct pollfd *event);
+    /* What to sleep on. The engine arms, tries everything once more, sleeps in poll() and disarms.
+     * This fills one event, after which receive(peer) may succeed. */
+    lpcoll_result (*arm_receive)(struct lp_transport *self, int peer, struct pollfd *event);
+    /* Appends up to LP_MOST_SEND_EVENTS, after which acquire() or progress() may get further. */
+    lpcoll_result (*arm_send)(struct lp_transport *self, struct pollfd *events, size_t *count);
     void (*disarm)(struct lp_transport *self); /* optional */
 
     /* Optional. Lines for a person: this host's devices and limits, and what to do about any that
      * are missing. Needs no open transport. */
     void (*describe)(FILE *report);
 };
-
-extern const struct lp_transport_ops lp_transport_shm;
-extern const struct lp_transport_ops lp_transport_verbs;
-extern const struct lp_transport_ops lp_transport_ipoib;
-extern const struct lp_transport_ops lp_transport_tcp;
 
 #endif

@@ -52,7 +52,7 @@ def make_trip(store, rank, size, options):
 
 def trips(hosts, env=None, each=None, killed=(), **options):
     options = [{"timeout": DEADLINE, **options, **own} for own in each or [{}] * len(hosts)]
-    return run_ranks(make_trip, len(hosts), options, hosts=hosts, env=env, killed=killed)
+    return run_ranks(make_trip, len(options), options, hosts=hosts, env=env, killed=killed)
 
 
 def over(interface, transport="tcp"):
@@ -310,6 +310,15 @@ def test_an_ethernet_interface_can_stand_in_for_infiniband(two_cables):
     assert trips(two_cables, stand_in, transport="ipoib") == over("eth1", "ipoib")
     assert trips(two_cables, [stand_in, {}]) == over("eth0")
     assert trips(two_cables, [{}, stand_in]) == over("eth0")
+
+
+@pytest.mark.parametrize(
+    ("names", "used"),
+    [(["TCP", " tcp\r"], "tcp"), (["Shm" + " " * 20, "shm"], "shm"), ([" AUTO", "auto"], "shm")],
+)
+def test_ranks_agree_on_a_transport_however_they_type_it(names, used):
+    results = trips(None, each=[{"transport": name} for name in names])
+    assert [result.transport for result in results] == [used] * 2
 
 
 def test_a_named_transport_never_falls_back(two_cables):

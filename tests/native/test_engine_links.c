@@ -15,16 +15,16 @@ struct job {
     const char *transport;
     void (*scenario)(lpcoll_comm *comm, int rank);
     pthread_barrier_t barrier;
-    union lp_peer_info cards[RANKS];
+    union lp_peer_info info[RANKS];
 };
 
 static struct job job;
 
 static int allgather(void *rank, const void *mine, void *all, size_t bytes)
 {
-    memcpy(&job.cards[*(int *)rank], mine, bytes);
+    memcpy(&job.info[*(int *)rank], mine, bytes);
     pthread_barrier_wait(&job.barrier);
-    memcpy(all, job.cards, RANKS * bytes);
+    memcpy(all, job.info, RANKS * bytes);
     return 0;
 }
 
@@ -65,7 +65,7 @@ static void links_come_as_needed(lpcoll_comm *comm, int rank)
     lpcoll_comm *part = NULL;
     CHECK_OK(lpcoll_comm_split(comm, rank / 2, 0, &part));
     lpcoll_comm_destroy(part);
-    CHECK(rank != 0 || !is_linked(comm, FAR), "a pair that never talked has connected");
+    CHECK(rank != 0 || !is_linked(comm, FAR), "a pair that needs no link has connected");
     pthread_barrier_wait(&job.barrier);
 
     check_allreduce(comm, rank, "direct");
@@ -103,7 +103,7 @@ static void a_root_closes_at_once(lpcoll_comm *comm, int rank)
     CHECK(mine == 100 + rank, "rank %d got %d", rank, mine);
 }
 
-static void strangers_exchange_messages(lpcoll_comm *comm, int rank)
+static void unlinked_pairs_exchange_messages(lpcoll_comm *comm, int rank)
 {
     int32_t *sent = filled(rank);
     int32_t *received = filled(-1);
@@ -114,8 +114,8 @@ static void strangers_exchange_messages(lpcoll_comm *comm, int rank)
     CHECK_OK(lpcoll_recv(comm, received, COUNT, LPCOLL_INT32, LPCOLL_ANY_RANK, 0, &sender, NULL));
     CHECK_OK(lpcoll_request_wait(send));
     lpcoll_request_free(send);
-    CHECK((sender + FAR) % RANKS == rank, "rank %d heard from rank %d", rank, sender);
-    CHECK(rank != 0 || !is_linked(comm, FAR), "mail has connected a pair for collectives");
+    CHECK((sender + FAR) % RANKS == rank, "rank %d received from rank %d", rank, sender);
+    CHECK(rank != 0 || !is_linked(comm, FAR), "p2p has connected a pair for collectives");
     expect_and_free(received, sender);
     free(sent);
 }
@@ -152,8 +152,9 @@ static void run_job(void)
 /* The arguments name other transports than the usual. */
 int main(int argc, char **argv)
 {
-    static void (*const scenarios[])(lpcoll_comm *, int) = {
-        links_come_as_needed, ranks_run_ahead, a_root_closes_at_once, strangers_exchange_messages};
+    static void (*const scenarios[])(lpcoll_comm *, int) = {links_come_as_needed, ranks_run_ahead,
+                                                            a_root_closes_at_once,
+                                                            unlinked_pairs_exchange_messages};
     char *usual[] = {"tcp", "auto", NULL};
     for (char **transport = argc > 1 ? argv + 1 : usual; *transport; transport++) {
         for (size_t i = 0; i < LP_LENGTH(scenarios); i++) {

@@ -8,18 +8,13 @@
 #include "base/clock.h"
 #include "transport_job.h"
 
-static const struct subject {
-    const struct lp_transport_ops *ops;
-    int crowd;  /* the most ranks to test with */
-    int effort; /* scales the number of frames */
-} subjects[] = {
-    {&lp_transport_shm, 64, 10},
-    {&lp_transport_verbs, 64, 3},
-    {&lp_transport_ipoib, 4, 1},
-    {&lp_transport_tcp, 64, 5},
-};
-
-static const struct subject *subject;
+/* Scales the number of frames. Soft-RoCE is slow, and ipoib is tcp under another name. */
+static int effort(const struct lp_transport_ops *ops)
+{
+    if (ops == &lp_transport_ipoib)
+        return 1;
+    return ops == &lp_transport_verbs ? 3 : ops == &lp_transport_shm ? 10 : 5;
+}
 
 /* Seeded; as likely to be tiny, middling or large. */
 static size_t random_size(uint64_t seed)
@@ -54,18 +49,11 @@ static void every_size_arrives_whole_and_in_order(struct rank *self)
 /* Fills the link to a peer that is not receiving, and has that peer check all that was accepted. */
 static void fill_then_drain(struct rank *self, size_t bytes)
 {
-    size_t accepted = 0;
     if (self->rank == 0) {
-        while (try_send(self, 1, bytes))
-            CHECK(++accepted * bytes <= 64 << 20, "the transport buffers without bound");
-        CHECK(accepted > 0, "an idle link takes no frame");
-        tell(self, 1, &accepted, sizeof accepted);
-        run_transfers(self, NULL, 0);
-    } else {
-        hear(self, 0, &accepted, sizeof accepted);
-        for (size_t i = 0; i < accepted; i++)
-            run_transfer(self, 0, 1, bytes);
+        CHECK(try_send(self, 1, bytes), "an idle link takes no frame");
+        fill_link(self, 1, bytes);
     }
+    drain_links(self, bytes);
     run_transfer(self, 0, 1, bytes);
     run_transfer(self, 1, 0, bytes);
 }
@@ -78,9 +66,32 @@ static void a_slow_receiver_holds_the_sender_back(struct rank *self)
     fill_then_drain(self, LP_FRAME_MAX_BYTES);
 }
 
-/* Each quarter of the frame may hold a gap, which at times reaches the quarter's start or end. */
-static void leave_gaps(char *frame, const char *source, size_t bytes, uint64_t seed,
-                       struct lp_iovec *iovec)
+/* The largest frames leave a few pages of a shared pool, so those to rank 1 are small. */
+static void a_peer_that_does_not_receive_blocks_no_other(struct rank *self)
+{
+    connect_all(self);
+    if (self->rank == 0)
+        fill_link(self, 2, LP_FRAME_MAX_BYTES);
+    run_message(self, 0, 1, 2048);
+    if (self->rank == 0) {
+        bool all_drained = try_flush(self);
+        CHECK(self->ops->is_drained(self->rails[0], 2) == all_drained, "progress() disagrees");
+    }
+    drain_links(self, LP_FRAME_MAX_BYTES);
+}
+
+static void more_slow_receivers_than_buffers_all_get_their_frames(struct rank *self)
+{
+    connect_all(self);
+    for (int peer = 1; self->rank == 0 && peer < self->size; peer++)
+        fill_link(self, peer, LP_FRAME_MAX_BYTES);
+    drain_links(self, LP_FRAME_MAX_BYTES);
+}
+
+/* Each quarter of the frame may be a part of the iovec, which at times reaches the quarter's start
+ * or end. */
+static void split_into_iovec(char *frame, const char *source, size_t bytes, uint64_t seed,
+                             struct lp_iovec *iovec)
 {
     memcpy(frame, source, bytes);
     size_t share = bytes / LP_IOVEC_MOST_PARTS;
@@ -93,29 +104,29 @@ static void leave_gaps(char *frame, const char *source, size_t bytes, uint64_t s
     }
 }
 
-static size_t gapped_size(uint64_t number)
+static size_t iovec_frame_size(uint64_t number)
 {
     return LP_FRAME_MAX_BYTES - number % 4 * (lp_hash(3, number) % (LP_FRAME_MAX_BYTES / 4));
 }
 
-static struct attempt attempt_frame_with_gaps(struct rank *self, void *context)
+static struct attempt attempt_iovec_frame(struct rank *self, void *context)
 {
     (void)context;
     static char source[LP_FRAME_MAX_BYTES];
-    size_t bytes = gapped_size(self->sent[1]);
+    size_t bytes = iovec_frame_size(self->sent[1]);
     void *frame = NULL;
-    if (!succeeded(self->ops->acquire(self->transport, 1, bytes, &frame)))
+    if (!succeeded(self->ops->acquire(self->rails[0], 1, bytes, &frame)))
         return (struct attempt){0};
     struct lp_iovec iovec = {0};
     fill_frame(source, bytes, 0, 1, self->sent[1]++);
-    leave_gaps(frame, source, bytes, self->sent[1], &iovec);
-    CHECK_OK(self->ops->commit_iovec(self->transport, 1, bytes, &iovec));
+    split_into_iovec(frame, source, bytes, self->sent[1], &iovec);
+    CHECK_OK(self->ops->commit_iovec(self->rails[0], 1, bytes, &iovec));
     memset(source, 0xdd, bytes); /* it is the caller's again */
     return (struct attempt){.finished = true};
 }
 
 /* The socket takes nothing of a frame, a part that ends anywhere, or all of it. */
-static void gaps_are_filled_wherever_a_send_stops(struct rank *self)
+static void an_iovec_arrives_wherever_a_send_stops(struct rank *self)
 {
     enum { FRAMES = 200 };
     connect_all(self);
@@ -123,13 +134,13 @@ static void gaps_are_filled_wherever_a_send_stops(struct rank *self)
         return;
     for (uint64_t i = 0; i < FRAMES; i++) {
         if (self->rank == 1) {
-            run_transfer(self, 0, 1, gapped_size(i));
+            run_transfer(self, 0, 1, iovec_frame_size(i));
             continue;
         }
         int room = (int)(lp_hash(4, i) % LP_FRAME_MAX_BYTES);
-        CHECK(setsockopt(self->frame_sockets[1], SOL_SOCKET, SO_SNDBUF, &room, sizeof room) == 0,
+        CHECK(setsockopt(self->frame_sockets[0][1], SOL_SOCKET, SO_SNDBUF, &room, sizeof room) == 0,
               "cannot size the socket's buffer");
-        drive(self, attempt_frame_with_gaps, NULL);
+        drive(self, attempt_iovec_frame, NULL);
     }
     run_transfers(self, NULL, 0);
 }
@@ -137,7 +148,7 @@ static void gaps_are_filled_wherever_a_send_stops(struct rank *self)
 static void no_wake_up_is_lost(struct rank *self)
 {
     connect_all(self);
-    for (int turn = 0; turn < 1000 * subject->effort; turn++)
+    for (int turn = 0; turn < 1000 * effort(self->ops); turn++)
         run_transfer(self, turn % 2, 1 - turn % 2, 8);
 }
 
@@ -149,21 +160,20 @@ static void an_idle_link_lets_a_rank_sleep(struct rank *self)
     int wakes = 0;
     for (int woken = 1; woken; wakes++) {
         CHECK(wakes < 10, "the event stays ready with nothing to do");
-        struct pollfd events[2];
-        CHECK_OK(self->ops->arm(self->transport, 1 - self->rank, &events[0]));
-        CHECK_OK(self->ops->arm(self->transport, LP_SENDING, &events[1]));
+        struct pollfd events[MAX_EVENTS];
+        size_t count =
+            arm(self, &(struct attempt){.awaited = {1 - self->rank}, .awaited_count = 1}, events);
         CHECK(!try_receive(self, 1 - self->rank, 0), "a frame came from nowhere");
         CHECK(try_flush(self), "a delivered frame is still pending");
-        woken = poll(events, 2, 20);
-        if (self->ops->disarm)
-            self->ops->disarm(self->transport);
+        woken = poll(events, count, 20);
+        disarm(self);
     }
-    meet_all(self);
+    barrier(self);
 }
 
 static void random_traffic_in_one_global_order(struct rank *self)
 {
-    size_t count = 1000 * (size_t)subject->effort;
+    size_t count = 1000 * (size_t)effort(self->ops);
     struct transfer *order = allocate_order(count);
     for (size_t i = 0; i < count; i++) {
         uint64_t random = lp_hash(2, i / 3); /* in short bursts */
@@ -191,7 +201,7 @@ static void all_to_all(struct rank *self)
 }
 
 /* Rank 1 starts only once the others have had time to claim all of rank 0's buffers. */
-static void the_awaited_peer_gets_through_a_crowd(struct rank *self)
+static void the_awaited_peer_gets_past_the_others(struct rank *self)
 {
     enum { EACH = 12 };
     size_t count = 0;
@@ -240,12 +250,12 @@ static void frames_outlive_their_sender(struct rank *self)
     enum { FRAMES = 6 };
     connect_all(self);
     if (self->rank == 1)
-        meet(self, 0);
+        synchronize(self, 0);
     for (int i = 0; i < FRAMES; i++)
         run_transfer(self, 0, 1, 200);
     if (self->rank == 0) {
         close_transport(self);
-        meet(self, 1);
+        synchronize(self, 1);
     }
 }
 
@@ -263,13 +273,12 @@ static void a_withdrawn_pair_leaves_the_others_alone(struct rank *self)
 {
     connect_all(self);
     if (self->rank == 2 && self->ops->withdraw)
-        self->ops->withdraw(self->transport, 0);
-    meet_all(self);
+        self->ops->withdraw(self->rails[0], 0);
+    barrier(self);
     if (self->rank == 0 && self->ops->withdraw) {
         CHECK(try_send(self, 2, 8), "an idle link takes no frame");
-        while (try_send(self, 2, LP_FRAME_MAX_BYTES))
-            continue;
-        self->ops->withdraw(self->transport, 2);
+        fill_link(self, 2, LP_FRAME_MAX_BYTES);
+        self->ops->withdraw(self->rails[0], 2);
     }
     for (int i = 0; i < 20; i++) {
         run_transfer(self, 0, 1, LP_FRAME_MAX_BYTES);
@@ -314,7 +323,7 @@ static void closing_returns_every_descriptor(struct rank *self)
     for (int cycle = 0; cycle < 4; cycle++) {
         connect_all(self);
         run_transfer(self, 0, 1, 5000);
-        meet_all(self);
+        barrier(self);
         close_transport(self);
         if (cycle == 0)
             after_first = count_descriptors();
@@ -322,28 +331,30 @@ static void closing_returns_every_descriptor(struct rank *self)
     CHECK(count_descriptors() == after_first, "%d became %d", after_first, count_descriptors());
 }
 
-enum { CROWD = 0 };
+enum { MANY = 0 };
 
-#define CASE(body, ranks)                                                                          \
+#define ON_RAILS(body, ranks, rails)                                                               \
     {                                                                                              \
-#body, body, ranks                                                                         \
+#body, body, ranks, rails                                                                  \
     }
+#define CASE(body, ranks) ON_RAILS(body, ranks, 1)
 
 static const struct {
     const char *name;
     void (*body)(struct rank *self);
     int ranks;
+    int rails;
 } cases[] = {
     CASE(every_size_arrives_whole_and_in_order, 2),
     CASE(every_size_arrives_whole_and_in_order, 7),
     CASE(a_slow_receiver_holds_the_sender_back, 2),
-    CASE(gaps_are_filled_wherever_a_send_stops, 2),
+    CASE(an_iovec_arrives_wherever_a_send_stops, 2),
     CASE(no_wake_up_is_lost, 2),
     CASE(an_idle_link_lets_a_rank_sleep, 2),
     CASE(random_traffic_in_one_global_order, 2),
     CASE(random_traffic_in_one_global_order, 5),
-    CASE(all_to_all, CROWD),
-    CASE(the_awaited_peer_gets_through_a_crowd, 6),
+    CASE(all_to_all, MANY),
+    CASE(the_awaited_peer_gets_past_the_others, 6),
     CASE(several_peers_can_be_awaited_at_once, 5),
     CASE(frames_outlive_their_sender, 2),
     CASE(large_frames_survive_an_immediate_close, 2),
@@ -351,6 +362,15 @@ static const struct {
     CASE(a_withdrawn_pair_leaves_the_others_alone, 3),
     CASE(a_forked_child_leaves_the_links_alone, 2),
     CASE(closing_returns_every_descriptor, 2),
+    CASE(a_peer_that_does_not_receive_blocks_no_other, 3),
+    CASE(more_slow_receivers_than_buffers_all_get_their_frames, 8),
+    ON_RAILS(every_size_arrives_whole_and_in_order, 2, 2),
+    ON_RAILS(a_slow_receiver_holds_the_sender_back, 2, 2),
+    ON_RAILS(an_idle_link_lets_a_rank_sleep, 2, 2),
+    ON_RAILS(random_traffic_in_one_global_order, 5, 2),
+    ON_RAILS(the_awaited_peer_gets_past_the_others, 6, 2),
+    ON_RAILS(several_peers_can_be_awaited_at_once, 5, 2),
+    ON_RAILS(closing_returns_every_descriptor, 2, 2),
 };
 
 /* The most ranks whose sockets one process can hold. */
@@ -378,14 +398,17 @@ int main(int argc, char **argv)
 {
     int largest = largest_job();
     int tested = 0;
-    for (subject = subjects; subject < subjects + LP_LENGTH(subjects); subject++) {
-        if (!is_chosen(subject->ops->name, argc, argv) || !is_available(subject->ops))
+    for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++) {
+        const struct lp_transport_ops *ops = lp_transports[kind];
+        if (!is_chosen(ops->name, argc, argv) || !is_available(ops))
             continue;
+        int many = ops == &lp_transport_ipoib ? 4 : largest;
         for (size_t i = 0; i < LP_LENGTH(cases); i++, tested++) {
-            int ranks = cases[i].ranks == CROWD ? LP_MIN(subject->crowd, largest) : cases[i].ranks;
-            printf("%-5s %2d ranks  %-42s", subject->ops->name, ranks, cases[i].name);
+            int ranks = cases[i].ranks == MANY ? many : cases[i].ranks;
+            printf("%-5s %2d ranks, rails: %d  %-55s", ops->name, ranks, cases[i].rails,
+                   cases[i].name);
             double start = lp_now();
-            run_job(subject->ops, ranks, cases[i].body);
+            run_job_on_rails(ops, ranks, cases[i].rails, cases[i].body);
             printf("ok  %.2f s\n", lp_now() - start);
         }
     }

@@ -24,7 +24,7 @@ static lpcoll_result offer_to_all(struct rank *alone)
     struct lp_offer offer;
     lpcoll_result result = open_transport(alone);
     for (int peer = 1; peer < alone->size && result == LPCOLL_SUCCESS; peer++)
-        result = make_offer(alone, peer, &offer);
+        result = make_offer(alone, 0, peer, &offer);
     return result;
 }
 
@@ -33,7 +33,7 @@ static void pins_at_most_6_mebibytes(struct rank *self)
 {
     static const int sizes[] = {2, 4, 16, 64};
     for (size_t i = 0; i < LP_LENGTH(sizes); i++) {
-        struct rank alone = {.ops = self->ops, .size = sizes[i]};
+        struct rank alone = {.ops = self->ops, .size = sizes[i], .rail_count = 1};
         CHECK_OK(offer_to_all(&alone));
         size_t pinned = pinned_bytes();
         size_t queues = mapped_bytes("/dev/infiniband/");
@@ -54,7 +54,7 @@ static void limit_locked_memory(size_t kibibytes)
 
 static void a_low_limit_is_explained_and_the_stated_need_suffices(struct rank *self)
 {
-    struct rank alone = {.ops = self->ops, .size = 64};
+    struct rank alone = {.ops = self->ops, .size = 64, .rail_count = 1};
     CHECK_OK(lp_ibv_load());
     limit_locked_memory(64);
     become_user(60001);
@@ -75,10 +75,10 @@ static void expect_failure(struct rank *self, int peer, const char *words)
     lpcoll_result result = LPCOLL_PENDING;
     while (result == LPCOLL_PENDING) {
         struct pollfd event;
-        CHECK_OK(self->ops->arm(self->transport, peer, &event));
-        result = self->ops->receive(self->transport, peer, &frame, &bytes);
-        CHECK(result != LPCOLL_PENDING || poll(&event, 1, PATIENCE_MS) == 1, "it never failed");
-        self->ops->disarm(self->transport);
+        CHECK_OK(self->ops->arm_receive(self->rails[0], peer, &event));
+        result = self->ops->receive(self->rails[0], peer, &frame, &bytes);
+        CHECK(result != LPCOLL_PENDING || poll(&event, 1, TIMEOUT_MS) == 1, "it never failed");
+        self->ops->disarm(self->rails[0]);
     }
     CHECK_ERROR(result, LPCOLL_ERROR_PEER, words);
     CHECK(lpcoll_last_error_rank() == peer, "it blames rank %d", lpcoll_last_error_rank());
@@ -90,12 +90,12 @@ static void a_vanished_peer_is_reported_in_words(struct rank *self)
     connect_all(self);
     if (self->rank == 2)
         close_transport(self);
-    meet_all(self);
+    barrier(self);
     if (self->rank == 0) {
         CHECK(try_send(self, 2, 8), "an idle link takes no frame");
         expect_failure(self, 2, "its card does not answer");
-        CHECK_ERROR(self->ops->progress(self->transport), LPCOLL_ERROR_PEER, "rank 2");
-        self->ops->withdraw(self->transport, 2);
+        CHECK_ERROR(self->ops->progress(self->rails[0]), LPCOLL_ERROR_PEER, "rank 2");
+        self->ops->withdraw(self->rails[0], 2);
     }
     if (self->rank != 2)
         run_transfer(self, 0, 1, LP_FRAME_MAX_BYTES);
@@ -113,13 +113,13 @@ static void write_faultily(struct rank *self, struct lp_verbs_link *link)
 {
     struct lp_verbs_offer theirs;
     struct lp_offer offer;
-    hear(self, 0, &offer, sizeof offer);
+    side_receive(self, 0, &offer, sizeof offer);
     memcpy(&theirs, offer.bytes, sizeof theirs);
     CHECK_OK(lp_verbs_queue_pair_connect(link->card, &link->pair, &theirs.endpoint));
     struct lp_verbs_offer mine = {link->pair.endpoint, theirs.memory};
     memcpy(offer.bytes, &mine, sizeof mine);
-    tell(self, 0, &offer, sizeof offer);
-    meet_all(self);
+    side_send(self, 0, &offer, sizeof offer);
+    barrier(self);
 
     struct lp_ibv_sge source = {(uintptr_t)link->card->outgoing.memory, 8,
                                 link->card->outgoing.keys->lkey};
@@ -133,7 +133,7 @@ static void write_faultily(struct rank *self, struct lp_verbs_link *link)
         .rkey = theirs.memory.key,
     };
     CHECK(link->card->context->post_send(link->pair.handle, &work, &refused) == 0, "refused");
-    meet_all(self);
+    barrier(self);
 }
 
 static void a_faulty_peer_is_refused(struct rank *self)
@@ -141,12 +141,12 @@ static void a_faulty_peer_is_refused(struct rank *self)
     if (self->rank == 0) {
         connect_all(self);
         expect_failure(self, 1, fault.words);
-        meet_all(self);
+        barrier(self);
         return;
     }
     struct lp_verbs_card card = {0};
     struct lp_verbs_link link = {.card = &card};
-    CHECK_OK(lp_verbs_card_open(&card, 1, LP_PAGE_BYTES, LP_PAGE_BYTES));
+    CHECK_OK(lp_verbs_card_open(&card, 0, 1, LP_PAGE_BYTES, LP_PAGE_BYTES));
     CHECK_OK(lp_verbs_link_open(&link));
     write_faultily(self, &link);
     lp_verbs_link_close(&link);

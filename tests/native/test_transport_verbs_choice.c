@@ -50,11 +50,16 @@ static struct lp_verbs_port *add_infiniband(const char *device, int number)
     return port;
 }
 
-static lpcoll_result choose(void)
+static lpcoll_result choose_for(int rail)
 {
     struct lp_verbs_overrides overrides;
     lpcoll_result result = lp_verbs_overrides_read(&overrides);
-    return result == LPCOLL_SUCCESS ? lp_verbs_choose(&ports, &overrides, &choice) : result;
+    return result == LPCOLL_SUCCESS ? lp_verbs_choose(&ports, &overrides, rail, &choice) : result;
+}
+
+static lpcoll_result choose(void)
+{
+    return choose_for(0);
 }
 
 #define CHECK_CHOICE(name, number, index)                                                          \
@@ -121,6 +126,32 @@ static void passes_over_unusable_ports(void)
     CHECK_CHOICE("bnxt_re0", 1, 1);
 }
 
+static void rails_take_the_usable_ports_in_turn(void)
+{
+    static const char *const expected[] = {"first", "second", "slow", "first", "second"};
+    start_host();
+    add_infiniband("slow", 1)->gigabits = 25;
+    add_infiniband("first", 1);
+    add_infiniband("down", 1)->state = 1;
+    add_infiniband("second", 1);
+    for (int rail = 0; rail < (int)LP_LENGTH(expected); rail++) {
+        CHECK_OK(choose_for(rail));
+        CHECK(strcmp(choice.device, expected[rail]) == 0, "rail %d has %s", rail, choice.device);
+    }
+}
+
+static void reads_overrides_as_people_type_them(void)
+{
+    start_host();
+    add_infiniband("mlx5_0", 1);
+    add_roce("roceP1s0", 1);
+    add_roce("roceP1s0", 2);
+    setenv("LPCOLL_VERBS_DEVICE", " ROCEp1s0\r", 1);
+    setenv("LPCOLL_VERBS_PORT", " 2\r", 1);
+    setenv("LPCOLL_VERBS_GID_INDEX", "\r", 1);
+    CHECK_CHOICE("roceP1s0", 2, 1);
+}
+
 static void obeys_overrides(void)
 {
     start_host();
@@ -147,6 +178,7 @@ static void refuses_bad_overrides(void)
         {"LPCOLL_VERBS_PORT", "0"},
         {"LPCOLL_VERBS_PORT", "2"},
         {"LPCOLL_VERBS_PORT", "1x"},
+        {"LPCOLL_VERBS_PORT", "1 1"},
         {"LPCOLL_VERBS_GID_INDEX", "-1"},
         {"LPCOLL_VERBS_GID_INDEX", "2"},
         {"LPCOLL_VERBS_GID_INDEX", "256"},
@@ -165,7 +197,7 @@ static void refuses_bad_overrides(void)
     /* On this host too, whether or not it has libibverbs or a device. */
     start_host();
     setenv("LPCOLL_VERBS_DEVICE", "no_such_card", 1);
-    CHECK_ERROR(lp_verbs_choose_here(&choice), LPCOLL_ERROR_ARGUMENT, "no_such_card");
+    CHECK_ERROR(lp_verbs_choose_here(0, &choice), LPCOLL_ERROR_ARGUMENT, "no_such_card");
 }
 
 static lpcoll_result route(struct lp_gid mine, struct lp_gid theirs)
@@ -174,7 +206,7 @@ static lpcoll_result route(struct lp_gid mine, struct lp_gid theirs)
                                 &(struct lp_verbs_address){.gid = theirs});
 }
 
-static void refuses_pairs_that_cannot_meet(void)
+static void refuses_pairs_that_cannot_reach_each_other(void)
 {
     struct lp_gid ipv4 = gid(LP_GID_ROCE_V2, "::ffff:10.0.0.5");
     struct lp_gid ipv6 = gid(LP_GID_ROCE_V2, "2001:db8::5");
@@ -195,8 +227,10 @@ int main(void)
     copes_with_sparse_tables();
     prefers_the_nearest_of_equal_cards();
     passes_over_unusable_ports();
+    rails_take_the_usable_ports_in_turn();
+    reads_overrides_as_people_type_them();
     obeys_overrides();
     refuses_bad_overrides();
-    refuses_pairs_that_cannot_meet();
+    refuses_pairs_that_cannot_reach_each_other();
     return EXIT_SUCCESS;
 }

@@ -1,5 +1,5 @@
 /* Runs a test body on several processes that are connected by one transport, and drives that
- * transport as the engine does. */
+ * transport as the engine does. With several rails, a pair's frames take them in turn. */
 #ifndef LP_TESTS_TRANSPORT_JOB_H
 #define LP_TESTS_TRANSPORT_JOB_H
 
@@ -10,13 +10,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/error.h"
 #include "base/util.h"
 #include "check.h"
-#include "transport/transport.h"
+#include "transport/table.h"
 
 enum {
     MAX_RANKS = 64,
-    PATIENCE_MS = 60000, /* a longer sleep is a lost wake-up or a deadlock */
+    MAX_RAILS = 2,
+    TIMEOUT_MS = 60000, /* a longer sleep is a lost wake-up or a deadlock */
 };
 
 #define CHECK_ERROR(call, code, words)                                                             \
@@ -24,88 +26,101 @@ enum {
 
 struct rank {
     const struct lp_transport_ops *ops;
-    struct lp_transport *transport;
+    struct lp_transport *rails[MAX_RAILS];
+    int rail_count;
     int rank;
     int size;
     int host_of[MAX_RANKS];
-    int frame_sockets[MAX_RANKS]; /* for the transport */
-    int side_sockets[MAX_RANKS];  /* for the test */
+    int frame_sockets[MAX_RAILS][MAX_RANKS]; /* for the transport */
+    int side_sockets[MAX_RANKS];             /* for the test */
     uint64_t sent[MAX_RANKS];
     uint64_t received[MAX_RANKS];
 };
 
 /* ---- Beside the transport ---- */
 
-static inline void tell(struct rank *self, int peer, const void *data, size_t bytes)
+static inline void side_send(struct rank *self, int peer, const void *data, size_t bytes)
 {
     CHECK(write(self->side_sockets[peer], data, bytes) == (ssize_t)bytes, "rank %d is gone", peer);
 }
 
-static inline void hear(struct rank *self, int peer, void *data, size_t bytes)
+static inline void side_receive(struct rank *self, int peer, void *data, size_t bytes)
 {
     CHECK(recv(self->side_sockets[peer], data, bytes, MSG_WAITALL) == (ssize_t)bytes,
           "rank %d is gone", peer);
 }
 
-static inline void meet(struct rank *self, int peer)
+static inline void synchronize(struct rank *self, int peer)
 {
     char token = 0;
-    tell(self, peer, &token, 1);
-    hear(self, peer, &token, 1);
+    side_send(self, peer, &token, 1);
+    side_receive(self, peer, &token, 1);
 }
 
-static inline void meet_all(struct rank *self)
+static inline void barrier(struct rank *self)
 {
     for (int peer = 0; peer < self->size; peer++)
         if (peer != self->rank)
-            meet(self, peer);
+            synchronize(self, peer);
 }
 
 /* ---- Set-up ---- */
 
 static inline lpcoll_result open_transport(struct rank *self)
 {
-    struct lp_transport_config config = {self->rank, self->size, self->host_of, .named = true};
-    return self->ops->open(&config, &self->transport);
+    for (int rail = 0; rail < self->rail_count; rail++) {
+        struct lp_transport_config config = {self->rank, self->size, self->host_of, rail};
+        LP_TRY(self->ops->open(&config, &self->rails[rail]));
+    }
+    return LPCOLL_SUCCESS;
 }
 
-static inline lpcoll_result make_offer(struct rank *self, int peer, struct lp_offer *offer)
+static inline lpcoll_result make_offer(struct rank *self, int rail, int peer,
+                                       struct lp_offer *offer)
 {
-    struct lp_pair_socket socket = {self->frame_sockets[peer], .infiniband = true};
+    struct lp_pair_socket socket = {self->frame_sockets[rail][peer], .infiniband = true};
     *offer = (struct lp_offer){0};
-    return self->ops->offer(self->transport, peer, &socket, offer);
+    return self->ops->offer(self->rails[rail], peer, &socket, offer);
+}
+
+static inline void connect_rail(struct rank *self, int rail)
+{
+    struct lp_offer offer;
+    for (int peer = 0; peer < self->size; peer++) {
+        if (peer == self->rank)
+            continue;
+        CHECK_OK(make_offer(self, rail, peer, &offer));
+        side_send(self, peer, &offer, sizeof offer);
+    }
+    for (int peer = 0; peer < self->size; peer++) {
+        if (peer == self->rank)
+            continue;
+        side_receive(self, peer, &offer, sizeof offer);
+        CHECK_OK(self->ops->connect(self->rails[rail], peer, &offer));
+    }
 }
 
 static inline void connect_all(struct rank *self)
 {
-    struct lp_offer offer;
     CHECK_OK(open_transport(self));
-    for (int peer = 0; peer < self->size; peer++) {
-        if (peer == self->rank)
-            continue;
-        CHECK_OK(make_offer(self, peer, &offer));
-        tell(self, peer, &offer, sizeof offer);
-    }
-    for (int peer = 0; peer < self->size; peer++) {
-        if (peer == self->rank)
-            continue;
-        hear(self, peer, &offer, sizeof offer);
-        CHECK_OK(self->ops->connect(self->transport, peer, &offer));
-    }
-    meet_all(self);
+    for (int rail = 0; rail < self->rail_count; rail++)
+        connect_rail(self, rail);
+    barrier(self);
 }
 
 static inline void close_transport(struct rank *self)
 {
-    if (self->transport)
-        self->ops->close(self->transport);
-    self->transport = NULL;
+    for (int rail = 0; rail < self->rail_count; rail++) {
+        if (self->rails[rail])
+            self->ops->close(self->rails[rail]);
+        self->rails[rail] = NULL;
+    }
 }
 
 /* Only verbs may be missing, and not even that under LPCOLL_TEST_REQUIRE_VERBS=1. */
 static inline bool is_available(const struct lp_transport_ops *ops)
 {
-    struct rank probe = {.ops = ops, .size = 2};
+    struct rank probe = {.ops = ops, .size = 2, .rail_count = 1};
     if (open_transport(&probe) == LPCOLL_SUCCESS) {
         close_transport(&probe);
         return true;
@@ -134,39 +149,49 @@ static inline bool succeeded(lpcoll_result result)
     return result == LPCOLL_SUCCESS;
 }
 
+static inline struct lp_transport *rail_of(const struct rank *self, uint64_t frame_number)
+{
+    return self->rails[frame_number % (uint64_t)self->rail_count];
+}
+
 static inline bool try_send(struct rank *self, int peer, size_t bytes)
 {
+    struct lp_transport *rail = rail_of(self, self->sent[peer]);
     /* Like a codec, at times ask for more room than the frame takes. */
     size_t capacity = self->sent[peer] % 3 == 2 ? LP_MIN(2 * bytes, LP_FRAME_MAX_BYTES) : bytes;
     void *frame = NULL;
-    if (!succeeded(self->ops->acquire(self->transport, peer, capacity, &frame)))
+    if (!succeeded(self->ops->acquire(rail, peer, capacity, &frame)))
         return false;
     CHECK((uintptr_t)frame % 16 == 0, "lent %p", frame);
     memset(frame, 0xee, capacity);
     fill_frame(frame, bytes, self->rank, peer, self->sent[peer]++);
-    CHECK_OK(self->ops->commit(self->transport, peer, bytes));
+    CHECK_OK(self->ops->commit(rail, peer, bytes));
     return true;
 }
 
 static inline bool try_receive(struct rank *self, int peer, size_t expected_bytes)
 {
     static char expected[LP_FRAME_MAX_BYTES];
+    struct lp_transport *rail = rail_of(self, self->received[peer]);
     const void *frame = NULL;
     size_t bytes = 0;
-    if (!succeeded(self->ops->receive(self->transport, peer, &frame, &bytes)))
+    if (!succeeded(self->ops->receive(rail, peer, &frame, &bytes)))
         return false;
     CHECK((uintptr_t)frame % 16 == 0, "lent %p", frame);
     CHECK(bytes == expected_bytes, "got %zu bytes, not %zu", bytes, expected_bytes);
     fill_frame(expected, bytes, peer, self->rank, self->received[peer]++);
     CHECK(memcmp(frame, expected, bytes) == 0, "a frame of %zu bytes from rank %d differs", bytes,
           peer);
-    CHECK_OK(self->ops->release(self->transport, peer));
+    CHECK_OK(self->ops->release(rail, peer));
     return true;
 }
 
 static inline bool try_flush(struct rank *self)
 {
-    return succeeded(self->ops->progress(self->transport));
+    bool drained = true;
+    for (int rail = 0; rail < self->rail_count; rail++)
+        drained &= succeeded(self->ops->progress(self->rails[rail]));
+    return drained;
 }
 
 /* ---- Waiting ---- */
@@ -181,6 +206,30 @@ struct attempt {
 
 typedef struct attempt attempt_fn(struct rank *self, void *context);
 
+enum { MAX_EVENTS = MAX_RANKS + MAX_RAILS * LP_MOST_SEND_EVENTS };
+
+static inline size_t arm(struct rank *self, const struct attempt *attempt, struct pollfd *events)
+{
+    size_t count = 0;
+    for (int i = 0; i < attempt->awaited_count; i++) {
+        int peer = attempt->awaited[i];
+        CHECK_OK(
+            self->ops->arm_receive(rail_of(self, self->received[peer]), peer, &events[count++]));
+    }
+    for (int rail = 0; rail < self->rail_count; rail++) {
+        size_t before = count;
+        CHECK_OK(self->ops->arm_send(self->rails[rail], events, &count));
+        CHECK(count - before <= LP_MOST_SEND_EVENTS, "%zu events", count - before);
+    }
+    return count;
+}
+
+static inline void disarm(struct rank *self)
+{
+    for (int rail = 0; self->ops->disarm && rail < self->rail_count; rail++)
+        self->ops->disarm(self->rails[rail]);
+}
+
 /* Repeats an attempt until it finishes. It never spins, so that every wait tests a wake-up. */
 static inline void drive(struct rank *self, attempt_fn *try, void *context)
 {
@@ -189,16 +238,12 @@ static inline void drive(struct rank *self, attempt_fn *try, void *context)
             last = try(self, context);
             continue;
         }
-        struct pollfd events[MAX_RANKS + 1];
-        int count = last.awaited_count;
-        for (int i = 0; i < count; i++)
-            CHECK_OK(self->ops->arm(self->transport, last.awaited[i], &events[i]));
-        CHECK_OK(self->ops->arm(self->transport, LP_SENDING, &events[count++]));
+        struct pollfd events[MAX_EVENTS];
+        size_t count = arm(self, &last, events);
         last = try(self, context);
         if (!last.advanced && !last.finished)
-            CHECK(poll(events, (nfds_t)count, PATIENCE_MS) > 0, "rank %d never woke", self->rank);
-        if (self->ops->disarm)
-            self->ops->disarm(self->transport);
+            CHECK(poll(events, count, TIMEOUT_MS) > 0, "rank %d never woke", self->rank);
+        disarm(self);
     }
 }
 
@@ -249,6 +294,57 @@ static inline void run_transfer(struct rank *self, int from, int to, size_t byte
     run_transfers(self, &(struct transfer){from, to, bytes}, 1);
 }
 
+/* Sends to a peer that is not receiving, until the transport takes no more. */
+static inline void fill_link(struct rank *self, int peer, size_t bytes)
+{
+    for (size_t accepted = 1; try_send(self, peer, bytes); accepted++)
+        CHECK(accepted * bytes <= 64 << 20, "the transport buffers without bound");
+}
+
+/* Has every other rank receive the rest of what rank 0 has sent it, in frames of `bytes`. */
+static inline void drain_links(struct rank *self, size_t bytes)
+{
+    if (self->rank == 0) {
+        for (int peer = 1; peer < self->size; peer++)
+            side_send(self, peer, &self->sent[peer], sizeof self->sent[peer]);
+        run_transfers(self, NULL, 0);
+        return;
+    }
+    uint64_t sent = 0;
+    side_receive(self, 0, &sent, sizeof sent);
+    while (self->received[0] < sent)
+        run_transfer(self, 0, self->rank, bytes);
+}
+
+/* As a point-to-point send: done once its own peer is drained, whatever the others do. */
+struct message {
+    int peer;
+    size_t frame_bytes;
+    uint64_t last_frame;
+};
+
+static inline struct attempt attempt_message(struct rank *self, void *context)
+{
+    const struct message *message = context;
+    int peer = message->peer;
+    if (self->sent[peer] < message->last_frame)
+        return (struct attempt){.advanced = try_send(self, peer, message->frame_bytes)};
+    try_flush(self);
+    bool drained = true;
+    for (int rail = 0; rail < self->rail_count; rail++)
+        drained &= self->ops->is_drained(self->rails[rail], peer);
+    return (struct attempt){.finished = drained};
+}
+
+static inline void run_message(struct rank *self, int from, int to, size_t frame_bytes)
+{
+    enum { FRAMES = 100 };
+    if (self->rank == from)
+        drive(self, attempt_message, &(struct message){to, frame_bytes, self->sent[to] + FRAMES});
+    for (int i = 0; self->rank == to && i < FRAMES; i++)
+        run_transfer(self, from, to, frame_bytes);
+}
+
 /* ---- Processes ---- */
 
 /* Gives up root, which is exempt from limits and may look into any process. */
@@ -288,7 +384,8 @@ static inline void close_sockets(const struct rank *rank)
 {
     for (int peer = 0; peer < rank->size; peer++) {
         if (peer != rank->rank) {
-            close(rank->frame_sockets[peer]);
+            for (int rail = 0; rail < rank->rail_count; rail++)
+                close(rank->frame_sockets[rail][peer]);
             close(rank->side_sockets[peer]);
         }
     }
@@ -301,15 +398,16 @@ static inline void expect_clean_exit(pid_t child)
 }
 
 /* Runs `body` on `size` processes, which have sockets to each other but no transport yet. */
-static inline void run_job(const struct lp_transport_ops *ops, int size,
-                           void (*body)(struct rank *self))
+static inline void run_job_on_rails(const struct lp_transport_ops *ops, int size, int rails,
+                                    void (*body)(struct rank *self))
 {
     static struct rank ranks[MAX_RANKS];
     for (int rank = 0; rank < size; rank++) {
-        ranks[rank] = (struct rank){.ops = ops, .rank = rank, .size = size};
+        ranks[rank] = (struct rank){.ops = ops, .rail_count = rails, .rank = rank, .size = size};
         for (int peer = 0; peer < rank; peer++) {
-            join_sockets(&ranks[rank].frame_sockets[peer], &ranks[peer].frame_sockets[rank],
-                         SOCK_NONBLOCK);
+            for (int rail = 0; rail < rails; rail++)
+                join_sockets(&ranks[rank].frame_sockets[rail][peer],
+                             &ranks[peer].frame_sockets[rail][rank], SOCK_NONBLOCK);
             join_sockets(&ranks[rank].side_sockets[peer], &ranks[peer].side_sockets[rank], 0);
         }
     }
@@ -331,6 +429,12 @@ static inline void run_job(const struct lp_transport_ops *ops, int size,
         close_sockets(&ranks[rank]);
     for (int rank = 0; rank < size; rank++)
         expect_clean_exit(-1);
+}
+
+static inline void run_job(const struct lp_transport_ops *ops, int size,
+                           void (*body)(struct rank *self))
+{
+    run_job_on_rails(ops, size, 1, body);
 }
 
 #endif

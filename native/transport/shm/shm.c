@@ -16,7 +16,7 @@
 #include "transport/pages.h"
 #include "transport/shm/copier.h"
 #include "transport/shm/region.h"
-#include "transport/transport.h"
+#include "transport/table.h"
 
 enum {
     CELLS = 15,
@@ -299,7 +299,13 @@ static lpcoll_result shm_progress(struct lp_transport *self)
     return LPCOLL_SUCCESS;
 }
 
-/* ---- Sleep ---- */
+static bool shm_is_drained(struct lp_transport *self, int rank)
+{
+    (void)self, (void)rank;
+    return true;
+}
+
+/* ---- Sleeping ---- */
 
 /* Asks for a ring from each peer whose release acquire() could be waiting for. */
 static bool await_releases(struct shm *shm)
@@ -316,16 +322,25 @@ static bool await_releases(struct shm *shm)
     return any;
 }
 
-static lpcoll_result shm_arm(struct lp_transport *self, int rank, struct pollfd *event)
+static struct pollfd arm_doorbell(struct shm *shm)
+{
+    shm->armed = true;
+    return (struct pollfd){.fd = shm->region.doorbell, .events = POLLIN};
+}
+
+static lpcoll_result shm_arm_receive(struct lp_transport *self, int rank, struct pollfd *event)
 {
     struct shm *shm = shm_of(self);
-    *event = (struct pollfd){.fd = -1};
-    if (rank != LP_SENDING)
-        atomic_store(&shm->peer_of[rank]->in->receiver_sleeps, true);
-    else if (!await_releases(shm))
-        return LPCOLL_SUCCESS;
-    shm->armed = true;
-    *event = (struct pollfd){.fd = shm->region.doorbell, .events = POLLIN};
+    atomic_store(&shm->peer_of[rank]->in->receiver_sleeps, true);
+    *event = arm_doorbell(shm);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result shm_arm_send(struct lp_transport *self, struct pollfd *events, size_t *count)
+{
+    struct shm *shm = shm_of(self);
+    if (await_releases(shm))
+        events[(*count)++] = arm_doorbell(shm);
     return LPCOLL_SUCCESS;
 }
 
@@ -379,7 +394,9 @@ const struct lp_transport_ops lp_transport_shm = {
     .receive = shm_receive,
     .release = shm_release,
     .progress = shm_progress,
-    .arm = shm_arm,
+    .is_drained = shm_is_drained,
+    .arm_receive = shm_arm_receive,
+    .arm_send = shm_arm_send,
     .disarm = shm_disarm,
     .describe = shm_describe,
 };

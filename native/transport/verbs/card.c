@@ -87,13 +87,13 @@ static lpcoll_result create_completion_queue(struct lp_verbs_card *card)
     return card->completions ? LPCOLL_SUCCESS : fail_to_pin(card, "create a completion queue");
 }
 
-lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card, int peers, size_t outgoing_bytes,
-                                 size_t incoming_bytes)
+lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card, int rail, int peers,
+                                 size_t outgoing_bytes, size_t incoming_bytes)
 {
     card->peers = peers;
     card->outgoing.bytes = outgoing_bytes;
     card->incoming.bytes = incoming_bytes;
-    LP_TRY(lp_verbs_choose_here(&card->choice));
+    LP_TRY(lp_verbs_choose_here(rail, &card->choice));
     LP_TRY(lp_verbs_device_open(card->choice.device, &card->context));
     card->domain = lp_ibv.alloc_pd(card->context);
     if (!card->domain)

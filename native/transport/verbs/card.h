@@ -33,9 +33,9 @@ struct lp_verbs_endpoint {
     uint32_t first_packet;
 };
 
-/* Opens the chosen port in a zeroed `card`. Close it even if this fails. */
-lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card, int peers, size_t outgoing_bytes,
-                                 size_t incoming_bytes);
+/* Opens the rail's port in a zeroed `card`. Close it even if this fails. */
+lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card, int rail, int peers,
+                                 size_t outgoing_bytes, size_t incoming_bytes);
 
 /* The queue pairs must be gone. */
 void lp_verbs_card_close(struct lp_verbs_card *card);

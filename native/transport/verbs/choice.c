@@ -148,30 +148,52 @@ static bool is_better(struct candidate one, struct candidate other)
         return merit > other_merit;
     if (one.port->gigabits != other.port->gigabits)
         return one.port->gigabits > other.port->gigabits;
-    return one.port->distance < other.port->distance;
+    if (one.port->distance != other.port->distance)
+        return one.port->distance < other.port->distance;
+    return one.port < other.port;
 }
 
-lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
-                              const struct lp_verbs_overrides *overrides,
-                              struct lp_verbs_choice *choice)
+/* The best usable port that is worse than `previous`, if that is set. */
+static struct candidate find_next_best(const struct lp_verbs_ports *ports,
+                                       const struct lp_verbs_overrides *overrides,
+                                       struct candidate previous)
 {
     struct candidate best = {0};
-    int usable = 0;
-    char obstacles[LP_MESSAGE_BYTES] = "";
+    for (int i = 0; i < ports->count; i++) {
+        struct candidate candidate = {&ports->items[i], choose_gid(&ports->items[i], overrides)};
+        if (find_obstacle(candidate, overrides) ||
+            (previous.port && !is_better(previous, candidate)))
+            continue;
+        if (!best.port || is_better(candidate, best))
+            best = candidate;
+    }
+    return best;
+}
+
+static lpcoll_result fail_without_port(const struct lp_verbs_ports *ports,
+                                       const struct lp_verbs_overrides *overrides)
+{
+    lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "no RDMA port is usable");
     for (int i = 0; i < ports->count; i++) {
         const struct lp_verbs_port *port = &ports->items[i];
         struct candidate candidate = {port, choose_gid(port, overrides)};
-        const char *obstacle = find_obstacle(candidate, overrides);
-        size_t used = strlen(obstacles);
-        if (obstacle)
-            snprintf(obstacles + used, sizeof obstacles - used, "; %s port %d %s", port->device,
-                     port->number, obstacle);
-        else if (usable++ == 0 || is_better(candidate, best))
-            best = candidate;
+        lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "%s; %s port %d %s", lpcoll_last_error(),
+                port->device, port->number, find_obstacle(candidate, overrides));
     }
-    if (usable == 0) {
-        lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "no RDMA port is usable%s", obstacles);
-        return blame_overrides(overrides);
+    return blame_overrides(overrides);
+}
+
+lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
+                              const struct lp_verbs_overrides *overrides, int rail,
+                              struct lp_verbs_choice *choice)
+{
+    struct candidate first = find_next_best(ports, overrides, (struct candidate){0});
+    if (!first.port)
+        return fail_without_port(ports, overrides);
+    struct candidate best = first;
+    for (int i = 0; i < rail; i++) {
+        struct candidate next = find_next_best(ports, overrides, best);
+        best = next.port ? next : first;
     }
 
     *choice = (struct lp_verbs_choice){
@@ -188,13 +210,13 @@ lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_verbs_choose_here(struct lp_verbs_choice *choice)
+lpcoll_result lp_verbs_choose_here(int rail, struct lp_verbs_choice *choice)
 {
     struct lp_verbs_overrides overrides;
     LP_TRY(lp_verbs_overrides_read(&overrides));
     struct lp_verbs_ports ports;
     lpcoll_result result = lp_verbs_ports_list(&ports) == LPCOLL_SUCCESS
-                               ? lp_verbs_choose(&ports, &overrides, choice)
+                               ? lp_verbs_choose(&ports, &overrides, rail, choice)
                                : blame_overrides(&overrides);
     free(ports.items);
     return result;

@@ -35,13 +35,14 @@ struct lp_verbs_choice {
 lpcoll_result lp_verbs_overrides_read(struct lp_verbs_overrides *overrides);
 
 /* Prefers InfiniBand, then the best kind of GID, then the fastest link, then the nearest card.
+ * Rail 0 gets the best usable port, rail 1 the next, and so on, round and round.
  * Fails with LPCOLL_ERROR_ARGUMENT if no port can be used as the overrides demand. */
 lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
-                              const struct lp_verbs_overrides *overrides,
+                              const struct lp_verbs_overrides *overrides, int rail,
                               struct lp_verbs_choice *choice);
 
 /* Chooses among this host's ports, under the environment's overrides. */
-lpcoll_result lp_verbs_choose_here(struct lp_verbs_choice *choice);
+lpcoll_result lp_verbs_choose_here(int rail, struct lp_verbs_choice *choice);
 
 /* Fails if the addresses alone show that the two cards cannot reach each other. */
 lpcoll_result lp_verbs_check_route(const struct lp_verbs_address *mine,

@@ -39,7 +39,7 @@ static void describe_memory_limit(FILE *report)
 void lp_verbs_describe(FILE *report)
 {
     struct lp_verbs_choice choice;
-    if (lp_verbs_choose_here(&choice) == LPCOLL_SUCCESS)
+    if (lp_verbs_choose_here(0, &choice) == LPCOLL_SUCCESS)
         fprintf(report, "available: %s port %d, GID index %d, service level %d, traffic class %d\n",
                 choice.device, choice.port, choice.gid_index, choice.service_level,
                 choice.traffic_class);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/util.h"
+#include "transport/table.h"
 #include "transport/verbs/describe.h"
 #include "transport/verbs/link.h"
 
@@ -207,9 +208,9 @@ static lpcoll_result verbs_open(const struct lp_transport_config *config,
         .free_slots = LP_VERBS_SLOTS,
     };
     size_t incoming_bytes = SLOTS_BYTES + (size_t)peers * LP_VERBS_CELLS * verbs->cell_bytes;
-    lpcoll_result result =
-        verbs->peers ? lp_verbs_card_open(&verbs->card, peers, LP_POOL_BYTES, incoming_bytes)
-                     : LPCOLL_ERROR_SYSTEM;
+    lpcoll_result result = verbs->peers ? lp_verbs_card_open(&verbs->card, config->rail, peers,
+                                                             LP_POOL_BYTES, incoming_bytes)
+                                        : LPCOLL_ERROR_SYSTEM;
     if (result == LPCOLL_SUCCESS)
         *self = &verbs->base;
     else
@@ -335,16 +336,32 @@ static lpcoll_result verbs_progress(struct lp_transport *self)
     return LPCOLL_PENDING;
 }
 
-/* One completion queue serves all peers and both directions. */
-static lpcoll_result verbs_arm(struct lp_transport *self, int rank, struct pollfd *event)
+static bool verbs_is_drained(struct lp_transport *self, int rank)
 {
-    (void)rank;
-    struct verbs *verbs = verbs_of(self);
+    return !verbs_of(self)->peers[rank].unsettled;
+}
+
+/* ---- Sleeping ---- */
+
+/* One completion queue serves all peers and both directions. */
+static lpcoll_result arm_card(struct verbs *verbs, struct pollfd *event)
+{
     if (!verbs->armed)
         LP_TRY(lp_verbs_card_notify(&verbs->card));
     verbs->armed = true;
     *event = (struct pollfd){.fd = verbs->card.channel->fd, .events = POLLIN};
     return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result verbs_arm_receive(struct lp_transport *self, int rank, struct pollfd *event)
+{
+    (void)rank;
+    return arm_card(verbs_of(self), event);
+}
+
+static lpcoll_result verbs_arm_send(struct lp_transport *self, struct pollfd *events, size_t *count)
+{
+    return arm_card(verbs_of(self), &events[(*count)++]);
 }
 
 static void verbs_disarm(struct lp_transport *self)
@@ -354,6 +371,7 @@ static void verbs_disarm(struct lp_transport *self)
 
 const struct lp_transport_ops lp_transport_verbs = {
     .name = "verbs",
+    .needs_probe = true,
     .open = verbs_open,
     .offer = verbs_offer,
     .connect = verbs_connect,
@@ -364,7 +382,9 @@ const struct lp_transport_ops lp_transport_verbs = {
     .receive = verbs_receive,
     .release = verbs_release,
     .progress = verbs_progress,
-    .arm = verbs_arm,
+    .is_drained = verbs_is_drained,
+    .arm_receive = verbs_arm_receive,
+    .arm_send = verbs_arm_send,
     .disarm = verbs_disarm,
     .describe = lp_verbs_describe,
 };
