@@ -16,10 +16,7 @@ struct lp_election {
     const atomic_bool *cancelled;
     int rank;
     int size;
-    /* Seconds to wait for a rank that is alive, but is not taking part yet. */
-    union {
-        double timeout, patience;
-    };
+    double timeout; /* seconds to wait for a rank that is alive, but is not taking part yet */
 
     /* Zero at first. */
     int leader;
