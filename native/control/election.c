@@ -9,7 +9,6 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "base/util.h"
-#include "control/wait.h"
 
 /* A background thread accepts the probe, so a rank that takes this long is stopped or cut off,
  * and not merely busy. */
@@ -18,20 +17,18 @@ static const double answer_seconds = 10.0;
 /* Added to each wait for a message, for the time that it takes to travel. */
 static const double slack_seconds = 2.0;
 
-enum { PROBE_MILLISECONDS = 10 };
+/* No descriptor tells of a change in a rank's presence. */
+static const double probe_poll_seconds = 0.01;
 
 /* ---- Waiting ---- */
 
-static lpcoll_result check_interrupt(struct lp_election *election)
+/* The election keeps its own deadlines, and outlives the failure that the monitor knows of. */
+static lpcoll_result keep_waiting(const struct lp_election *election, struct lp_attempt *attempt)
 {
-    const lpcoll_options *options = election->options;
-    bool ends = atomic_load(election->cancelled);
-    if (!ends && options->interrupted && lp_now() >= election->next_interrupt_check) {
-        election->next_interrupt_check = lp_now() + LP_INTERRUPT_SECONDS;
-        ends = options->interrupted(options->context);
-    }
-    return ends ? lp_fail(LPCOLL_ERROR_ABORTED, election->rank, "the shrink was interrupted")
-                : LPCOLL_SUCCESS;
+    attempt->untimed = true;
+    if (atomic_load(election->cancelled))
+        return lp_fail(LPCOLL_ERROR_ABORTED, election->rank, "the shrink was interrupted");
+    return LPCOLL_PENDING;
 }
 
 /* Ranks start a timeout apart at most, so each step that waits for another adds one. */
@@ -40,55 +37,100 @@ static double deadline_after(const struct lp_election *election, int steps)
     return lp_now() + steps * (election->timeout + slack_seconds);
 }
 
+struct transfer {
+    const struct lp_election *election;
+    int peer;
+    struct pollfd socket; /* its events say which way */
+    char *rest;
+    size_t bytes_left;
+    double deadline;
+};
+
+static lpcoll_result attempt_transfer(void *context, struct lp_attempt *attempt)
+{
+    struct transfer *transfer = context;
+    int fd = transfer->socket.fd;
+    while (transfer->bytes_left > 0) {
+        ssize_t moved = transfer->socket.events == POLLOUT
+                            ? send(fd, transfer->rest, transfer->bytes_left, MSG_NOSIGNAL)
+                            : recv(fd, transfer->rest, transfer->bytes_left, 0);
+        if (moved < 0 && errno == EAGAIN)
+            break;
+        if (moved <= 0)
+            return lp_fail(LPCOLL_ERROR_PEER, transfer->peer,
+                           "cannot shrink: rank %d died, gave up, or went on without rank %d",
+                           transfer->peer, transfer->election->rank);
+        transfer->rest += moved;
+        transfer->bytes_left -= (size_t)moved;
+    }
+    if (transfer->bytes_left == 0)
+        return LPCOLL_SUCCESS;
+    if (lp_now() > transfer->deadline)
+        return lp_fail(LPCOLL_ERROR_TIMEOUT, transfer->peer,
+                       "cannot shrink: rank %d has fallen silent", transfer->peer);
+    return keep_waiting(transfer->election, attempt);
+}
+
+static lpcoll_result arm_transfer(void *context, struct lp_events *events)
+{
+    events->at[events->count++] = ((const struct transfer *)context)->socket;
+    return LPCOLL_SUCCESS;
+}
+
 static lpcoll_result move(struct lp_election *election, int peer, short direction, void *data,
                           size_t bytes, double deadline)
 {
-    struct pollfd event = {election->sockets[peer], direction, 0};
-    for (size_t done = 0; done < bytes;) {
-        char *rest = (char *)data + done;
-        ssize_t moved = direction == POLLOUT ? send(event.fd, rest, bytes - done, MSG_NOSIGNAL)
-                                             : recv(event.fd, rest, bytes - done, 0);
-        if (moved > 0) {
-            done += (size_t)moved;
-            continue;
-        }
-        if (moved == 0 || errno != EAGAIN)
-            return lp_fail(LPCOLL_ERROR_PEER, peer,
-                           "cannot shrink: rank %d died, gave up, or went on without rank %d", peer,
-                           election->rank);
-        if (lp_now() > deadline)
-            return lp_fail(LPCOLL_ERROR_TIMEOUT, peer, "cannot shrink: rank %d has fallen silent",
-                           peer);
-        LP_TRY(check_interrupt(election));
-        poll(&event, 1, (int)(1000 * LP_INTERRUPT_SECONDS));
-    }
-    return LPCOLL_SUCCESS;
+    static const struct lp_wait_ops ops = {.attempt = attempt_transfer, .arm = arm_transfer};
+    struct transfer transfer = {election, peer,  {election->sockets[peer], direction, 0},
+                                data,     bytes, deadline};
+    struct pollfd events[2];
+    return lp_wait(&election->waiter, &ops, &transfer, events);
 }
 
 /* ---- The probe ---- */
 
+struct probe {
+    const struct lp_election *election;
+    struct lp_monitor *monitor;
+    double start;
+    int peer; /* the ranks below it are settled */
+    bool warned;
+};
+
+/* Whether the rank has taken part or gone, or has had its time to. */
+static bool is_settled(const struct probe *probe, int peer, double waited)
+{
+    if (peer == probe->election->rank || waited > probe->election->timeout)
+        return true;
+    enum lp_presence presence = lp_monitor_presence(probe->monitor, peer);
+    return presence == LP_SILENT ? waited > answer_seconds : presence != LP_ALIVE;
+}
+
+static lpcoll_result attempt_probe(void *context, struct lp_attempt *attempt)
+{
+    struct probe *probe = context;
+    const struct lp_election *election = probe->election;
+    double waited = lp_now() - probe->start;
+    while (probe->peer < election->size && is_settled(probe, probe->peer, waited))
+        probe->peer++;
+    if (probe->peer == election->size)
+        return LPCOLL_SUCCESS;
+    if (!probe->warned && waited > lp_warning_seconds(election->timeout)) {
+        probe->warned = true;
+        lp_log(election->options, LPCOLL_LOG_WARNING,
+               "rank %d waits in shrink for rank %d to call it too; the timeout is %g s",
+               election->rank, probe->peer, election->timeout);
+    }
+    attempt->poll_seconds = probe_poll_seconds;
+    return keep_waiting(election, attempt);
+}
+
 static lpcoll_result probe_members(struct lp_election *election, struct lp_monitor *monitor)
 {
+    static const struct lp_wait_ops ops = {.attempt = attempt_probe};
     LP_TRY(lp_monitor_probe_members(monitor));
-    double start = lp_now();
-    bool warned = false;
-    for (int peer = 0; peer < election->size; peer++) {
-        while (peer != election->rank) {
-            enum lp_presence presence = lp_monitor_presence(monitor, peer);
-            double timeout = presence == LP_SILENT ? LP_MIN(answer_seconds, election->timeout)
-                                                   : election->timeout;
-            if (presence == LP_GONE || presence == LP_PRESENT || lp_now() - start > timeout)
-                break;
-            if (!warned && lp_now() - start > lp_warning_seconds(election->timeout)) {
-                warned = true;
-                lp_log(election->options, LPCOLL_LOG_WARNING,
-                       "rank %d waits in shrink for rank %d to call it too; the timeout is %g s",
-                       election->rank, peer, election->timeout);
-            }
-            LP_TRY(check_interrupt(election));
-            poll(NULL, 0, PROBE_MILLISECONDS);
-        }
-    }
+    LP_TRY(lp_wait(&election->waiter, &ops, &(struct probe){election, monitor, .start = lp_now()},
+                   NULL));
 
     /* From the lowest rank up, so that the leader is known before the ranks that vote for it. */
     election->leader = election->rank;
@@ -177,6 +219,7 @@ lpcoll_result lp_election_hold(struct lp_election *election, struct lp_monitor *
                                uint64_t calls_finished)
 {
     size_t size = (size_t)election->size;
+    election->waiter = (struct lp_waiter){election->options, election->rank, .interruptible = true};
     election->completed = calls_finished;
     election->is_member = lp_allocate(size, sizeof *election->is_member);
     election->sockets = election->is_member ? lp_allocate(size, sizeof *election->sockets) : NULL;

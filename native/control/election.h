@@ -9,7 +9,7 @@
 
 #include <stdatomic.h>
 
-#include "control/monitor.h"
+#include "control/wait.h"
 
 struct lp_election {
     const lpcoll_options *options;
@@ -21,7 +21,7 @@ struct lp_election {
     /* Zero at first. */
     int leader;
     int *sockets; /* by rank: the leader's to its voters, a voter's to its leader; else -1 */
-    double next_interrupt_check;
+    struct lp_waiter waiter;
 
     /* The outcome. */
     uint8_t *is_member; /* by rank */

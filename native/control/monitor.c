@@ -340,18 +340,23 @@ lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_fo
     return check(monitor, stalled_for, true);
 }
 
-lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor)
+lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor)
 {
     lpcoll_result result = LPCOLL_SUCCESS;
-    for (int waited = 0; result == LPCOLL_SUCCESS && waited < NOTICE_MILLISECONDS;
-         waited += NOTICE_STEP_MILLISECONDS) {
-        poll(NULL, 0, waited ? NOTICE_STEP_MILLISECONDS : 0);
-        pthread_mutex_lock(&monitor->lock);
-        if (monitor->failure.code || lp_notice_is_set(&monitor->gossip.loss))
-            result = check_notices(monitor, loss_grace, true);
-        pthread_mutex_unlock(&monitor->lock);
-    }
+    pthread_mutex_lock(&monitor->lock);
+    if (monitor->failure.code || lp_notice_is_set(&monitor->gossip.loss))
+        result = check_notices(monitor, loss_grace, true);
+    pthread_mutex_unlock(&monitor->lock);
     return result;
+}
+
+lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor)
+{
+    for (int waited = 0; waited < NOTICE_MILLISECONDS; waited += NOTICE_STEP_MILLISECONDS) {
+        poll(NULL, 0, waited ? NOTICE_STEP_MILLISECONDS : 0);
+        LP_TRY(lp_monitor_check_loss(monitor));
+    }
+    return LPCOLL_SUCCESS;
 }
 
 bool lp_monitor_is_alone(struct lp_monitor *monitor)
