@@ -51,7 +51,7 @@ class Model:
         self._model = ffi.gc(created[0], lib.free)
         check(result)
         self._count = count
-        self._algorithm = ffi.new("char[]", c_string("algorithm", algorithm))
+        self._algorithm = c_string("algorithm", algorithm)
         self._over_rdma = over_rdma
 
     def predict(self, link: Link, codec: str) -> tuple[float, str]:

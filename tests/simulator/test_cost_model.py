@@ -207,7 +207,7 @@ def test_a_codec_stops_paying_where_predict_says(tmp_path):
         ("--link 5", "200mbit:100ms"),
         ("--ranks 4097", "2 to 4096"),
         ("--overlap 2", "0 to 1"),
-        ("--algorithm star", "ring"),
+        ("--algorithm nonesuch", "ring"),
     ],
 )
 def test_predict_refuses_bad_flags(flags, advice, capsys):
