@@ -45,7 +45,6 @@ struct lp_codec {
     uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
     bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
     bool lossless;                    /* the result has the bits that `exact` gives */
-    bool exact, aps;
 
     /* The rest is for the families and their kernels. */
     const struct lp_kernels *kernels;
@@ -94,11 +93,6 @@ size_t lp_codec_encode(const struct lp_codec *codec, const struct lp_tile *tile,
  * payload is malformed. It never reads more than `bytes` bytes. */
 bool lp_codec_decode(const struct lp_codec *codec, const struct lp_tile *tile, const void *payload,
                      size_t bytes, const void *addend, void *out);
-
-/* Auto Precision Scaling. Each rank computes the exponent of `terms` times its largest magnitude;
- * the maximum of those over the ranks gives the shift. */
-int32_t lp_aps_exponent(double largest, int terms);
-int lp_aps_shift(const struct lp_codec *codec, int32_t exponent);
 
 /* The kernels in use, such as "avx2" or "scalar". */
 const char *lp_vector_path(void);

@@ -44,4 +44,4 @@ const struct lp_family lp_exact_family = {
 };
 
 const struct lp_codec lp_exact_codec = {
-    .name = "exact", .family = &lp_exact_family, .lossless = true, .exact = true};
+    .name = "exact", .family = &lp_exact_family, .lossless = true};

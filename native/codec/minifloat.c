@@ -98,29 +98,25 @@ static lpcoll_result complete_minifloat(struct lp_codec *codec)
 
 /* ---- Auto Precision Scaling ---- */
 
-static int clamp_shift(int64_t shift)
+static int clamp_shift(int shift)
 {
-    return (int)LP_MAX(-LP_MAX_SHIFT, LP_MIN(shift, LP_MAX_SHIFT));
+    return LP_MAX(-LP_MAX_SHIFT, LP_MIN(shift, LP_MAX_SHIFT));
 }
 
-int32_t lp_aps_exponent(double largest, int terms)
+/* Zero gets the lowest, so that it gives no infinite shift. */
+static int ceiling_log2(double value)
 {
-    /* Zero gets the lowest exponent, so it neither wins the maximum nor gives an infinite shift. */
-    uint64_t bits = lp_double_bits(largest * terms);
+    uint64_t bits = lp_double_bits(value);
     bool is_power_of_two = bits << 12 == 0;
-    return (int32_t)(bits >> 52 & 0x7ff) - 1023 + !is_power_of_two;
+    return (int)(bits >> 52 & 0x7ff) - 1023 + !is_power_of_two;
 }
 
-int lp_aps_shift(const struct lp_codec *codec, int32_t exponent)
-{
-    int exponent_bits = codec->width - 1 - codec->mantissa_bits;
-    int64_t shift = (1 << (exponent_bits - 1)) - 1 - (int64_t)exponent;
-    return clamp_shift(shift);
-}
-
+/* The largest with which no sum overflows the format. */
 static int decide_shift(const struct lp_codec *codec, double largest, int terms)
 {
-    return lp_aps_shift(codec, lp_aps_exponent(largest, terms));
+    int exponent_bits = codec->width - 1 - codec->mantissa_bits;
+    int bias = (1 << (exponent_bits - 1)) - 1;
+    return clamp_shift(bias - ceiling_log2(largest * terms));
 }
 
 static const struct lp_prepass aps_prepass = {LPCOLL_MAX, lp_max_finite, decide_shift};

@@ -181,8 +181,6 @@ static lpcoll_result read_codec(const char *text, uint64_t seed_mask, struct lp_
 
     complete_name(codec, &defaults);
     codec->digest = lp_hash_text(0, codec->name);
-    codec->exact = !codec->coded;
-    codec->aps = codec->scaling == LP_SCALE_APS;
     return LPCOLL_SUCCESS;
 }
 
