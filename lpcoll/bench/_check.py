@@ -114,7 +114,7 @@ def relative_error(squared_error: float, exact_energy: float) -> float:
 
 
 def _tile_energy(values: NDArray[np.floating]) -> Doubles:
-    # Not a dot product: BLAS would leave threads spinning while the next contender is timed.
+    # Not a dot product: BLAS would leave threads spinning while the next case is timed.
     squares = np.square(values, dtype=np.float64)
     return np.asarray(np.add.reduceat(squares, np.arange(0, values.size, TILE)))
 

@@ -29,7 +29,7 @@ def test_each_collective_is_timed_and_checked(tmp_path):
     for name in OTHERS:
         document = json.loads((tmp_path / f"{name}.json").read_text())
         assert document["collective"] == name
-        exact, _, int8, _, mpi = document["rows"][-5:]
+        exact, _, int8, _, _, mpi = document["rows"][-6:]
         assert max(exact["error"], mpi["error"]) < 1e-7 < 1e-3 < int8["error"] < 0.01
         assert int8["bits_per_value"] == pytest.approx(8.25, abs=0.05)
         factor = 1 if name in ("reduce", "broadcast") else 2 / 3

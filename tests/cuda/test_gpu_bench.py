@@ -76,7 +76,7 @@ sys.exit(main(sys.argv[1:]))
 """
     done = mpirun(2, sys.executable, "-c", script, *QUICK, "-b", "256K", env=standin.environment)
     assert done.returncode == 1
-    assert "4 of 4 rows WRONG" in done.stdout
+    assert "5 of 5 rows WRONG" in done.stdout
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from torch_ranks import dist, on_ranks, torch
 
 from lpcoll.torch._common import cuda
-from lpcoll.torch._common import work as _work
+from lpcoll.torch._common.work import Work
 from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.routes import _ShardedRoute
 
@@ -93,9 +93,9 @@ def test_a_local_groups_steps_neither_read_the_device_nor_hold_up_the_backward_p
 
 
 def test_a_work_is_complete_once_its_copies_are(streams, monkeypatch):
-    monkeypatch.setattr(_work, "gpus_of", lambda tensors: [GPU])
+    monkeypatch.setattr("lpcoll.torch._common.work.gpus_of", lambda tensors: [GPU])
     request = SimpleNamespace(wait=streams.noting("lpcoll"))
-    work = _work.Work([request], [], [streams.noting("copy")])
+    work = Work([request], [], [streams.noting("copy")])
     work.wait()
     assert [event for _, event in streams.take()] == ["lpcoll", "copy", "synchronize"]
     work.wait()
