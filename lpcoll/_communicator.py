@@ -32,7 +32,7 @@ from lpcoll._handle import Handle
 from lpcoll._operands import Codecs, Feedback
 from lpcoll._request import Request, release_finished
 from lpcoll._stats import Stats, read_stats
-from lpcoll._submit import submit
+from lpcoll._submit import BLOCKING, NONBLOCKING, submit
 
 
 class Communicator:
@@ -200,7 +200,7 @@ class Communicator:
         Returns:
             `out`, or else `x`; for a scalar, the reduced value.
         """
-        return submit(self._handle, True, ALLREDUCE, x, out, op, codec, algorithm, feedback)
+        return submit(self._handle, BLOCKING, ALLREDUCE, x, out, op, codec, algorithm, feedback)
 
     def iallreduce(
         self,
@@ -213,19 +213,15 @@ class Communicator:
         feedback: Feedback = None,
     ) -> Request:
         """Start an `allreduce`, with the same arguments."""
-        request: Request = submit(
-            self._handle, False, ALLREDUCE, x, out, op, codec, algorithm, feedback
-        )
-        return request
+        return submit(self._handle, NONBLOCKING, ALLREDUCE, x, out, op, codec, algorithm, feedback)
 
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        submit(self._handle, True, BARRIER, algorithm="auto")
+        submit(self._handle, BLOCKING, BARRIER, algorithm="auto")
 
     def ibarrier(self) -> Request:
         """Start a `barrier`, with the same arguments."""
-        request: Request = submit(self._handle, False, BARRIER, algorithm="auto")
-        return request
+        return submit(self._handle, NONBLOCKING, BARRIER, algorithm="auto")
 
     def reduce(
         self,
@@ -247,7 +243,9 @@ class Communicator:
             codec: as for `allreduce`.
             feedback: as for `allreduce`.
         """
-        return submit(self._handle, True, REDUCE, x, out, op, codec, feedback=feedback, peer=root)
+        return submit(
+            self._handle, BLOCKING, REDUCE, x, out, op, codec, feedback=feedback, peer=root
+        )
 
     def ireduce(
         self,
@@ -260,10 +258,9 @@ class Communicator:
         feedback: Feedback = None,
     ) -> Request:
         """Start a `reduce`, with the same arguments."""
-        request: Request = submit(
-            self._handle, False, REDUCE, x, out, op, codec, feedback=feedback, peer=root
+        return submit(
+            self._handle, NONBLOCKING, REDUCE, x, out, op, codec, feedback=feedback, peer=root
         )
-        return request
 
     def broadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Any:
         """Give every rank the root's `x`, in place, and return it.
@@ -273,12 +270,11 @@ class Communicator:
             root: the rank whose values all get.
             codec: as for `allreduce`. A lossy one rounds the root's `x` too.
         """
-        return submit(self._handle, True, BROADCAST, x, codec=codec, peer=root)
+        return submit(self._handle, BLOCKING, BROADCAST, x, codec=codec, peer=root)
 
     def ibroadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Request:
         """Start a `broadcast`, with the same arguments."""
-        request: Request = submit(self._handle, False, BROADCAST, x, codec=codec, peer=root)
-        return request
+        return submit(self._handle, NONBLOCKING, BROADCAST, x, codec=codec, peer=root)
 
     def reduce_scatter(
         self,
@@ -298,7 +294,7 @@ class Communicator:
             codec: overrides the communicator's.
             feedback: an `ErrorFeedback`, for all of `x`.
         """
-        return submit(self._handle, True, REDUCE_SCATTER, x, out, op, codec, feedback=feedback)
+        return submit(self._handle, BLOCKING, REDUCE_SCATTER, x, out, op, codec, feedback=feedback)
 
     def ireduce_scatter(
         self,
@@ -310,10 +306,9 @@ class Communicator:
         feedback: ErrorFeedback | None = None,
     ) -> Request:
         """Start a `reduce_scatter`, with the same arguments."""
-        request: Request = submit(
-            self._handle, False, REDUCE_SCATTER, x, out, op, codec, feedback=feedback
+        return submit(
+            self._handle, NONBLOCKING, REDUCE_SCATTER, x, out, op, codec, feedback=feedback
         )
-        return request
 
     def allgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Any:
         """Put rank r's `x` in slice r of every rank's `out`, and return `out`.
@@ -323,12 +318,11 @@ class Communicator:
             out: an array with a slice as large as `x` for each rank.
             codec: overrides the communicator's.
         """
-        return submit(self._handle, True, ALLGATHER, x, out, codec=codec)
+        return submit(self._handle, BLOCKING, ALLGATHER, x, out, codec=codec)
 
     def iallgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Request:
         """Start an `allgather`, with the same arguments."""
-        request: Request = submit(self._handle, False, ALLGATHER, x, out, codec=codec)
-        return request
+        return submit(self._handle, NONBLOCKING, ALLGATHER, x, out, codec=codec)
 
     def alltoall(
         self,
@@ -349,7 +343,7 @@ class Communicator:
             codec: overrides the communicator's.
         """
         counts = _counts(send_counts, recv_counts)
-        return submit(self._handle, True, ALLTOALL, x, out, codec=codec, counts=counts)
+        return submit(self._handle, BLOCKING, ALLTOALL, x, out, codec=codec, counts=counts)
 
     def ialltoall(
         self,
@@ -362,8 +356,7 @@ class Communicator:
     ) -> Request:
         """Start an `alltoall`, with the same arguments."""
         counts = _counts(send_counts, recv_counts)
-        request: Request = submit(self._handle, False, ALLTOALL, x, out, codec=codec, counts=counts)
-        return request
+        return submit(self._handle, NONBLOCKING, ALLTOALL, x, out, codec=codec, counts=counts)
 
     def gather(self, x: Any, out: Any = None, root: int = 0) -> Any:
         """Put rank r's `x` in slice r of the root's `out`, exactly, and return `out`.
@@ -373,12 +366,11 @@ class Communicator:
             out: an array with a slice as large as `x` for each rank. Only the root needs one.
             root: the rank that gathers.
         """
-        return submit(self._handle, True, GATHER, x, out, peer=root)
+        return submit(self._handle, BLOCKING, GATHER, x, out, peer=root)
 
     def igather(self, x: Any, out: Any = None, root: int = 0) -> Request:
         """Start a `gather`, with the same arguments."""
-        request: Request = submit(self._handle, False, GATHER, x, out, peer=root)
-        return request
+        return submit(self._handle, NONBLOCKING, GATHER, x, out, peer=root)
 
     def scatter(self, x: Any, out: Any, root: int = 0) -> Any:
         """Put slice r of the root's `x` in rank r's `out`, exactly, and return `out`.
@@ -388,12 +380,11 @@ class Communicator:
             out: an array as large as one slice.
             root: the rank that scatters.
         """
-        return submit(self._handle, True, SCATTER, x, out, peer=root)
+        return submit(self._handle, BLOCKING, SCATTER, x, out, peer=root)
 
     def iscatter(self, x: Any, out: Any, root: int = 0) -> Request:
         """Start a `scatter`, with the same arguments."""
-        request: Request = submit(self._handle, False, SCATTER, x, out, peer=root)
-        return request
+        return submit(self._handle, NONBLOCKING, SCATTER, x, out, peer=root)
 
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Send `x` exactly, apart from all collectives. Over 64 KiB, it waits for the `recv`.
@@ -403,12 +394,11 @@ class Communicator:
             dst: another rank.
             tag: a 64-bit integer. Messages from one rank with one tag arrive in order.
         """
-        submit(self._handle, True, SEND, x, peer=dst, tag=tag)
+        submit(self._handle, BLOCKING, SEND, x, peer=dst, tag=tag)
 
     def isend(self, x: Any, dst: int, tag: int = 0) -> Request:
         """Start a `send`, with the same arguments."""
-        request: Request = submit(self._handle, False, SEND, x, peer=dst, tag=tag)
-        return request
+        return submit(self._handle, NONBLOCKING, SEND, x, peer=dst, tag=tag)
 
     def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
         """Fill `x` with the next message that matches, and return its sender's rank.
@@ -419,16 +409,15 @@ class Communicator:
             tag: the message's tag.
         """
         sender = np.empty((), np.intc)
-        return int(submit(self._handle, True, RECV, x, sender, peer=src, tag=tag))
+        return int(submit(self._handle, BLOCKING, RECV, x, sender, peer=src, tag=tag))
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Request:
         """Start a `recv`, with the same arguments."""
         sender = np.empty((), np.intc)
-        request: Request = submit(self._handle, False, RECV, x, sender, peer=src, tag=tag)
-        return request
+        return submit(self._handle, NONBLOCKING, RECV, x, sender, peer=src, tag=tag)
 
     def stats(self) -> Stats:
-        """Return the statistics of the latest call that finished, with the totals so far."""
+        """Return the statistics of the latest collective that finished, with the totals so far."""
         return read_stats(partial(lib.lpcoll_comm_stats, self._handle.comm))
 
     def abort(self) -> None:

@@ -7,11 +7,9 @@ from typing import Any
 
 from _lpcoll import ffi, lib
 
-from lpcoll._arguments import c_string as c_string
 from lpcoll._bootstrap.rendezvous import Rendezvous
 from lpcoll._callbacks import new_options, set_up_logging
-from lpcoll._errors import Error, keep_interrupt
-from lpcoll._errors import check as check
+from lpcoll._errors import Error, check, keep_interrupt
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 

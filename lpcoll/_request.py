@@ -13,8 +13,7 @@ from _lpcoll import ffi, lib
 from lpcoll._atomic import Step, run_all, run_until_error
 from lpcoll._errors import check
 from lpcoll._handle import Handle
-from lpcoll._stats import Stats as Stats
-from lpcoll._stats import read_stats
+from lpcoll._stats import Stats, read_stats
 
 # Each request, with the memory that the core uses for it, whether or not the caller holds either.
 # It leaves only once it has ended. So the core never has to wait in order to free one.

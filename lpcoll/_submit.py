@@ -1,7 +1,7 @@
 """The one way from a communicator's methods into the core."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Final, Literal, overload
 
 from _lpcoll import ffi, lib, submit_plain
 from numpy import ndarray
@@ -13,9 +13,16 @@ from lpcoll._handle import Handle
 from lpcoll._operands import Codecs, Feedback
 from lpcoll._request import Request, release_finished, unfinished
 
+BLOCKING: Final = True
+NONBLOCKING: Final = False
+
 _DECLINED: int = lib.LP_DECLINED
 
 
+@overload
+def submit(handle: Handle, blocking: Literal[True], /, *call: Any, **fields: Any) -> Any: ...
+@overload
+def submit(handle: Handle, blocking: Literal[False], /, *call: Any, **fields: Any) -> Request: ...
 def submit(
     handle: Handle,
     blocking: bool,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lpcoll._arrays.cuda.producers import is_cupy_array
 from lpcoll._arrays.host import is_torch_tensor
 
 _IMMUTABLE_TYPES = (("jax", "Array"), ("tensorflow", "Tensor"))
@@ -17,13 +18,14 @@ _DLPACK_CPU = 1
 
 def is_immutable(x: Any) -> bool:
     """Tell whether `x` is read-only by its type, or by any other protocol that it has."""
-    if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__") or is_torch_tensor(x):
-        return False  # these are not read through DLPack
+    is_read_directly = isinstance(x, np.ndarray) or is_torch_tensor(x) or is_cupy_array(x)
+    if is_read_directly or not hasattr(x, "__dlpack__"):
+        return False
     for module, name in _IMMUTABLE_TYPES:
         if isinstance(x, getattr(sys.modules.get(module), name, ())):
             return True
     for name in _INTERFACES:
-        data = getattr(x, name, {}).get("data")
+        data = (getattr(x, name, None) or {}).get("data")
         if isinstance(data, tuple):
             return bool(data[1])
     if hasattr(x, "__array__") and x.__dlpack_device__()[0] == _DLPACK_CPU:

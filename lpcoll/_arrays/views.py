@@ -7,8 +7,7 @@ import numpy as np
 from lpcoll._arrays import host
 from lpcoll._arrays.cuda import memory, producers
 from lpcoll._arrays.cuda.array import DeviceArray
-from lpcoll._arrays.dtypes import numpy_dtype as numpy_dtype
-from lpcoll._arrays.dtypes import storage_dtype
+from lpcoll._arrays.dtypes import numpy_dtype, storage_dtype
 from lpcoll._arrays.host import HostArray, is_torch_tensor
 from lpcoll._arrays.immutable import is_immutable
 from lpcoll._arrays.overlap import repeats_elements

@@ -16,9 +16,6 @@ class Rendezvous(NamedTuple):
     allgather: Callable[[bytes, float], bytes]
 
 
-Meeting = Rendezvous
-
-
 class Store(Protocol):
     """What `from_store` needs. With torch's `add` and `check` too, it uses those."""
 

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/thread.h"
+#include "control/wait.h"
 
 void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine, struct lp_p2p *p2p)
 {
@@ -219,22 +220,26 @@ static lpcoll_result await(struct lp_queue *queue, const lpcoll_request *request
     return LPCOLL_SUCCESS;
 }
 
+static lpcoll_result wait_until_finished(struct lp_queue *queue, const lpcoll_request *request)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    struct lp_waiter waiter = {&queue->engine->options, queue->engine->rank, .interruptible = true};
+    lpcoll_result result = LPCOLL_PENDING;
+    while (result == LPCOLL_PENDING) {
+        if (lp_waiter_check_interrupt(&waiter) != LPCOLL_SUCCESS)
+            abort_for(queue, lpcoll_last_error());
+        pthread_mutex_lock(&queue->lock);
+        result = await(queue, request);
+        pthread_mutex_unlock(&queue->lock);
+    }
+    return result;
+}
+
 lpcoll_result lp_queue_wait(lpcoll_request *request)
 {
-    while (request->result == LPCOLL_PENDING) {
-        struct lp_queue *queue = request->queue;
-        if (lp_queue_is_inherited(queue))
-            return refuse_child();
-        pthread_mutex_lock(&queue->lock);
-        lpcoll_result waited = await(queue, request);
-        pthread_mutex_unlock(&queue->lock);
-        if (waited == LPCOLL_ERROR_ARGUMENT)
-            return waited;
-        const lpcoll_options *options = &queue->engine->options;
-        if (waited == LPCOLL_PENDING && options->interrupted &&
-            options->interrupted(options->context))
-            abort_for(queue, "the call was interrupted");
-    }
+    if (request->result == LPCOLL_PENDING)
+        LP_TRY(wait_until_finished(request->queue, request));
     return request->result == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&request->error);
 }
 

@@ -15,8 +15,10 @@ _TIMEOUT = 1800.0  # as a communicator's
 
 
 class DeviceOp:
-    """Collects a call's needs on one GPU, and keeps their memory alive. Nothing runs, or waits,
-    until the call does."""
+    """Collects a call's needs on one GPU, and keeps their memory alive.
+
+    Nothing runs, or waits, until the call does.
+    """
 
     def __init__(self, device: int) -> None:
         self.device = device

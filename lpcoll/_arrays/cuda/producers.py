@@ -40,8 +40,7 @@ def describe(x: Any) -> DeviceArray | None:
         return _from_dlpack(x) if has_dlpack else None
     # DLPack is better where the interface names no stream, or no type, as for bfloat16.
     if has_dlpack and (interface.get("version", 0) < 3 or "V" in interface.get("typestr", "")):
-        array = _from_dlpack(x)
-        return replace(array, read_only=array.read_only or interface["data"][1])
+        return _from_dlpack(x)
     return _from_interface(x, interface)
 
 
