@@ -7,8 +7,9 @@
 #include "cuda/offload.h"
 #include "cuda/staging.h"
 
-/* The other slots hold results on their way to the arrays. */
-enum { DEPTH = LP_CUDA_SLOTS / 2 };
+enum { DEPTH = 8, PREFETCHED = 4 };
+
+_Static_assert(DEPTH + PREFETCHED + 2 < LP_CUDA_SLOTS, "slots are left for results on their way");
 
 struct entry {
     struct lp_task_group group;
@@ -25,6 +26,10 @@ struct cuda_executor {
     bool uses_kernels;
     struct lp_cuda_slot *summing_mirror; /* from the first of a piece's sources to the last */
     struct entry entries[DEPTH];
+
+    struct lp_task_group announced;
+    struct lp_cuda_slot *prefetched[PREFETCHED]; /* mirrors, or NULL if no task is staged */
+    uint64_t prefetched_count, taken_count;
 };
 
 static struct lp_stream_context *stream_of(const struct lp_executor *self)
@@ -53,9 +58,10 @@ static lpcoll_result scan(struct lp_executor *self, const void *values, size_t b
     return lp_stream_scan(stream_of(self), values, bytes, consume, context);
 }
 
-static lpcoll_result choose_kernels(struct lp_executor *self, const struct lp_layout *layout)
+static lpcoll_result start(struct lp_executor *self, const struct lp_layout *layout)
 {
     struct cuda_executor *executor = (struct cuda_executor *)self;
+    executor->taken_count = executor->prefetched_count = 0;
     executor->uses_kernels = true;
     for (size_t i = 0; i < layout->call->segment_count && executor->uses_kernels; i++) {
         const struct lp_segment *segment = &layout->call->segments[i];
@@ -68,6 +74,11 @@ static lpcoll_result choose_kernels(struct lp_executor *self, const struct lp_la
 
 /* ---- Pieces ---- */
 
+static struct entry *entry_at(struct cuda_executor *executor, uint64_t number)
+{
+    return &executor->entries[number % DEPTH];
+}
+
 /* Returns how many are offloaded. */
 static size_t choose_tasks(const struct cuda_executor *executor, struct lp_task_group *group)
 {
@@ -79,23 +90,39 @@ static size_t choose_tasks(const struct cuda_executor *executor, struct lp_task_
     return offloaded;
 }
 
-static lpcoll_result stage(struct cuda_executor *executor, struct entry *entry)
+static lpcoll_result prefetch(struct lp_executor *self, struct lp_reducer *reducer,
+                              const struct lp_piece *piece)
+{
+    struct cuda_executor *executor = (struct cuda_executor *)self;
+    if (executor->prefetched_count - executor->taken_count == PREFETCHED)
+        return LPCOLL_PENDING;
+    struct lp_task_group *group = &executor->announced;
+    lp_task_group_describe(group, reducer, piece);
+    struct lp_cuda_slot **mirror = &executor->prefetched[executor->prefetched_count++ % PREFETCHED];
+    *mirror = NULL;
+    bool stages = choose_tasks(executor, group) < group->reduction.task_count;
+    return stages ? lp_staging_fetch(stream_of(self), group, mirror) : LPCOLL_SUCCESS;
+}
+
+static lpcoll_result find_mirror(struct cuda_executor *executor, struct entry *entry, bool stages)
 {
     const struct lp_work *work = &entry->group.reduction.work;
-    if (work->first)
-        LP_TRY(lp_staging_fetch(stream_of(&executor->base), &entry->group, &entry->mirror));
-    else
+    if (!work->first)
         entry->mirror = executor->summing_mirror;
+    else if (work->step->adds_input && !lp_step_is_leaf(work->step))
+        entry->mirror = executor->prefetched[executor->taken_count++ % PREFETCHED];
+    else if (stages)
+        LP_TRY(lp_staging_fetch(stream_of(&executor->base), &entry->group, &entry->mirror));
     if (!work->last)
         executor->summing_mirror = entry->mirror;
-    return lp_task_group_retain(&entry->group);
+    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result submit(struct lp_executor *self, struct lp_reducer *reducer,
                             const struct lp_piece *piece)
 {
     struct cuda_executor *executor = (struct cuda_executor *)self;
-    struct entry *entry = &executor->entries[self->submitted % DEPTH];
+    struct entry *entry = entry_at(executor, self->submitted);
     struct lp_task_group *group = &entry->group;
     LP_TRY(lp_task_group_open(group, reducer, piece, executor->cpu->memory->sums));
     size_t count = group->reduction.task_count;
@@ -105,19 +132,36 @@ static lpcoll_result submit(struct lp_executor *self, struct lp_reducer *reducer
     if (offloaded > 0)
         LP_TRY(lp_offload_launch(stream_of(self), &group->reduction.work, group->tasks, count,
                                  &entry->launch));
-    if (offloaded < count)
-        LP_TRY(stage(executor, entry));
+    LP_TRY(find_mirror(executor, entry, offloaded < count));
+    if (entry->mirror)
+        LP_TRY(lp_task_group_retain(group));
     self->submitted++;
+    return LPCOLL_SUCCESS;
+}
+
+/* Nobody waits for a launch that produces no message, and the stream runs in order. So one query
+ * serves a run of those, and the launch after them. */
+static lpcoll_result test_launches(struct cuda_executor *executor)
+{
+    uint64_t first = executor->base.completed;
+    uint64_t end = LP_MIN(first + DEPTH / 2, executor->base.submitted);
+    uint64_t last = first;
+    while (last + 1 < end && !entry_at(executor, last)->group.reduction.piece.produced &&
+           entry_at(executor, last + 1)->launch)
+        last++;
+    LP_TRY(lp_slot_test(entry_at(executor, last)->launch));
+    for (uint64_t number = first; number < last; number++)
+        entry_at(executor, number)->launch->busy = false;
     return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result complete_oldest(struct lp_executor *self)
 {
     struct cuda_executor *executor = (struct cuda_executor *)self;
-    struct entry *entry = &executor->entries[self->completed % DEPTH];
+    struct entry *entry = entry_at(executor, self->completed);
     struct lp_task_group *group = &entry->group;
-    if (entry->launch)
-        LP_TRY(lp_slot_test(entry->launch));
+    if (entry->launch && entry->launch->busy)
+        LP_TRY(test_launches(executor));
     if (entry->mirror)
         LP_TRY(lp_slot_test(entry->mirror));
 
@@ -173,7 +217,8 @@ static const struct lp_executor_ops ops = {
     .work = LP_CUDA_OWN_WORK,
     .begin = begin,
     .scan = scan,
-    .start = choose_kernels,
+    .start = start,
+    .prefetch = prefetch,
     .submit = submit,
     .poll = complete_oldest,
     .finish = finish,

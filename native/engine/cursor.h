@@ -6,7 +6,7 @@
 #ifndef LP_ENGINE_CURSOR_H
 #define LP_ENGINE_CURSOR_H
 
-#include "call/layout.h"
+#include "reduce/task.h"
 
 struct lp_order {
     const struct lp_schedule *schedule;
@@ -27,14 +27,8 @@ static inline struct lp_order lp_order_for(const struct lp_schedule *schedule,
                              schedule->sequential ? batches * stages : batches + stages - 1};
 }
 
-/* It needs only this rank's input, and only sends. */
-static inline bool lp_step_is_leaf(const struct lp_step *step)
-{
-    return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept;
-}
-
 /* The steps at which a cursor stops. */
-enum lp_cursor_kind { LP_AT_LEAVES, LP_AT_ALL_BUT_LEAVES, LP_AT_SENDERS };
+enum lp_cursor_kind { LP_AT_LEAVES, LP_AT_ALL_BUT_LEAVES, LP_AT_OTHER_INPUTS, LP_AT_SENDERS };
 
 struct lp_cursor {
     const struct lp_order *order;
@@ -65,15 +59,26 @@ static inline void lp_cursor_move(struct lp_cursor *cursor)
     cursor->step = schedule->sequential ? (int)(cursor->tick % (uint64_t)schedule->step_count) : 0;
 }
 
+static inline bool lp_cursor_is_for(const struct lp_cursor *cursor, const struct lp_step *step)
+{
+    switch (cursor->kind) {
+    case LP_AT_LEAVES:
+        return lp_step_is_leaf(step);
+    case LP_AT_ALL_BUT_LEAVES:
+        return !lp_step_is_leaf(step);
+    case LP_AT_OTHER_INPUTS:
+        return !lp_step_is_leaf(step) && step->adds_input;
+    default:
+        return step->target_count > 0;
+    }
+}
+
 /* Sets its piece, if it has one here. */
 static inline bool lp_cursor_stops(struct lp_cursor *cursor)
 {
     const struct lp_order *order = cursor->order;
     const struct lp_step *step = lp_cursor_step(cursor);
-    bool concerned = cursor->kind == LP_AT_SENDERS
-                         ? step->target_count > 0
-                         : lp_step_is_leaf(step) == (cursor->kind == LP_AT_LEAVES);
-    if (!concerned || cursor->tick < (uint64_t)step->stage)
+    if (!lp_cursor_is_for(cursor, step) || cursor->tick < (uint64_t)step->stage)
         return false;
     uint64_t batch = cursor->tick - (uint64_t)step->stage;
     if (order->schedule->sequential)

@@ -17,9 +17,10 @@ struct pipeline {
     struct lp_executor *executor;
     struct lp_wire *wire;
 
-    struct lp_cursor receiving, prefetching, sending;
-    int source; /* whose frame the latest attempt lacked, or LP_NO_RANK */
-    int target; /* to whom this rank is sending, or last sent */
+    struct lp_cursor receiving, sending, encoding, prefetching;
+    int source;           /* whose frame the latest attempt lacked, or LP_NO_RANK */
+    int target;           /* to whom this rank is sending, or last sent */
+    bool awaits_executor; /* a cursor does, in the latest attempt */
 
     bool buffers_results;
     bool inputs_travel_as_they_are;
@@ -58,9 +59,20 @@ static struct send_buffer *leaf_buffer(const struct pipeline *pipeline, uint64_t
     return buffer_at(pipeline, pipeline->banked + leaf % pipeline->leaf_ring);
 }
 
-static bool is_complete(const struct pipeline *pipeline, const struct send_buffer *buffer)
+/* This and the next note that the executor is awaited, if they return false. */
+static bool is_complete(struct pipeline *pipeline, const struct send_buffer *buffer)
 {
-    return pipeline->executor->depth == 0 || buffer->ticket <= pipeline->executor->completed;
+    const struct lp_executor *executor = pipeline->executor;
+    bool complete = executor->depth == 0 || buffer->ticket <= executor->completed;
+    pipeline->awaits_executor |= !complete;
+    return complete;
+}
+
+static bool has_room(struct pipeline *pipeline)
+{
+    bool room = lp_executor_has_room(pipeline->executor);
+    pipeline->awaits_executor |= !room;
+    return room;
 }
 
 /* `buffer` is for the piece's message, or NULL. */
@@ -78,7 +90,7 @@ static lpcoll_result submit(struct pipeline *pipeline, struct lp_piece *piece,
 /* ---- The cursors; each function returns LPCOLL_PENDING if its cursor cannot go on ---- */
 
 /* Where the receiving cursor's message is to go; NULL if there will be none yet. */
-static lpcoll_result claim_buffer(const struct pipeline *pipeline, struct send_buffer **buffer)
+static lpcoll_result claim_buffer(struct pipeline *pipeline, struct send_buffer **buffer)
 {
     const struct lp_cursor *at = &pipeline->receiving;
     const struct lp_step *step = lp_cursor_step(at);
@@ -93,7 +105,7 @@ static lpcoll_result claim_buffer(const struct pipeline *pipeline, struct send_b
 }
 
 /* From this rank's own step before. */
-static lpcoll_result take_kept(const struct pipeline *pipeline, struct lp_bytes *message)
+static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_bytes *message)
 {
     const struct lp_cursor *at = &pipeline->receiving;
     const struct send_buffer *kept = banked_buffer(pipeline, at->tick - 1, at->slot, at->step - 1);
@@ -117,7 +129,7 @@ static lpcoll_result submit_received(struct pipeline *pipeline, int source, stru
 static lpcoll_result receive_next(struct pipeline *pipeline)
 {
     struct lp_cursor *at = &pipeline->receiving;
-    if (at->done || !lp_executor_has_room(pipeline->executor))
+    if (at->done || !has_room(pipeline))
         return LPCOLL_PENDING;
     struct send_buffer *buffer = NULL;
     LP_TRY(claim_buffer(pipeline, &buffer));
@@ -136,14 +148,25 @@ static lpcoll_result receive_next(struct pipeline *pipeline)
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result prefetch_next(struct pipeline *pipeline)
+static lpcoll_result submit_leaf(struct pipeline *pipeline)
 {
-    struct lp_cursor *at = &pipeline->prefetching;
-    if (at->done || !lp_executor_has_room(pipeline->executor) ||
-        pipeline->leaves_submitted - pipeline->leaves_sent == pipeline->leaf_ring)
+    struct lp_cursor *at = &pipeline->encoding;
+    if (at->done || pipeline->leaves_submitted - pipeline->leaves_sent == pipeline->leaf_ring ||
+        !has_room(pipeline))
         return LPCOLL_PENDING;
     struct lp_piece piece = {lp_cursor_step(at), .index = at->piece};
     LP_TRY(submit(pipeline, &piece, leaf_buffer(pipeline, pipeline->leaves_submitted++)));
+    lp_cursor_advance(at, 0);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result prefetch_input(struct pipeline *pipeline)
+{
+    struct lp_cursor *at = &pipeline->prefetching;
+    if (at->done)
+        return LPCOLL_PENDING;
+    struct lp_piece piece = {lp_cursor_step(at), .index = at->piece};
+    LP_TRY(pipeline->executor->ops->prefetch(pipeline->executor, &pipeline->reducer, &piece));
     lp_cursor_advance(at, 0);
     return LPCOLL_SUCCESS;
 }
@@ -179,37 +202,47 @@ static lpcoll_result send_next(struct pipeline *pipeline)
         return LPCOLL_PENDING;
     const struct lp_step *step = lp_cursor_step(at);
     bool is_leaf = lp_step_is_leaf(step);
-    bool is_prefetched = is_leaf && pipeline->leaf_ring > 0;
+    bool is_in_ring = is_leaf && pipeline->leaf_ring > 0;
     if (!is_leaf && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
         return LPCOLL_PENDING;
-    if (is_prefetched && pipeline->leaves_sent == pipeline->leaves_submitted)
+    if (is_in_ring && pipeline->leaves_sent == pipeline->leaves_submitted)
         return LPCOLL_PENDING;
 
     pipeline->target = lp_step_target(pipeline->order.schedule, step, at->peer);
-    if (is_prefetched)
+    if (is_in_ring)
         LP_TRY(send_buffered(pipeline, leaf_buffer(pipeline, pipeline->leaves_sent)));
     else if (is_banked(pipeline, step))
         LP_TRY(send_buffered(pipeline, banked_buffer(pipeline, at->tick, at->slot, at->step)));
     else
         LP_TRY(send_in_place(pipeline));
-    pipeline->leaves_sent += is_prefetched && at->peer + 1 == step->target_count;
+    pipeline->leaves_sent += is_in_ring && at->peer + 1 == step->target_count;
     lp_cursor_advance(at, step->target_count);
     return LPCOLL_SUCCESS;
 }
 
 /* ---- Waiting ---- */
 
+static bool should_poll(const struct pipeline *pipeline)
+{
+    const struct lp_executor *executor = pipeline->executor;
+    return pipeline->awaits_executor ||
+           (executor->ops->works_when_polled && !lp_executor_is_idle(executor));
+}
+
 /* Sending comes first: others may be waiting for it, and it keeps the link busy. */
 static lpcoll_result take_step(struct pipeline *pipeline)
 {
-    struct lp_executor *executor = pipeline->executor;
+    pipeline->awaits_executor = pipeline->sending.done && pipeline->receiving.done &&
+                                !lp_executor_is_idle(pipeline->executor);
     lpcoll_result result = send_next(pipeline);
     if (result == LPCOLL_PENDING)
-        result = prefetch_next(pipeline);
+        result = submit_leaf(pipeline);
+    if (result == LPCOLL_PENDING)
+        result = prefetch_input(pipeline);
     if (result == LPCOLL_PENDING)
         result = receive_next(pipeline);
-    if (result == LPCOLL_PENDING && !lp_executor_is_idle(executor))
-        result = executor->ops->poll(executor);
+    if (result == LPCOLL_PENDING && should_poll(pipeline))
+        result = pipeline->executor->ops->poll(pipeline->executor);
     return result;
 }
 
@@ -221,16 +254,16 @@ static lpcoll_result attempt_step(void *context, struct lp_attempt *attempt)
     if (step > LPCOLL_PENDING)
         return step;
     attempt->progressed = step == LPCOLL_SUCCESS;
-    bool is_idle = lp_executor_is_idle(pipeline->executor);
-    bool done = pipeline->sending.done && pipeline->receiving.done && is_idle;
+    bool done = pipeline->sending.done && pipeline->receiving.done &&
+                lp_executor_is_idle(pipeline->executor);
     if (attempt->progressed && !done)
         return LPCOLL_PENDING;
 
     attempt->peer = pipeline->source != LP_NO_RANK ? pipeline->source : pipeline->target;
-    if (!is_idle) {
+    if (pipeline->awaits_executor)
         attempt->local_work = pipeline->executor->ops->work;
+    if (should_poll(pipeline))
         attempt->poll_seconds = LP_LOCAL_POLL_SECONDS;
-    }
     LP_TRY(lp_links_progress(pipeline->wire->links));
     return done ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
@@ -310,9 +343,11 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
 
     lp_cursor_start(&pipeline->receiving, &pipeline->order, LP_AT_ALL_BUT_LEAVES);
     lp_cursor_start(&pipeline->sending, &pipeline->order, LP_AT_SENDERS);
-    pipeline->prefetching.done = true;
+    pipeline->encoding.done = pipeline->prefetching.done = true;
+    if (pipeline->executor->ops->prefetch)
+        lp_cursor_start(&pipeline->prefetching, &pipeline->order, LP_AT_OTHER_INPUTS);
     if (pipeline->leaf_ring > 0)
-        lp_cursor_start(&pipeline->prefetching, &pipeline->order, LP_AT_LEAVES);
+        lp_cursor_start(&pipeline->encoding, &pipeline->order, LP_AT_LEAVES);
     return LPCOLL_SUCCESS;
 }
 

@@ -1,7 +1,8 @@
 /* Runs a schedule over the wire, so that encoding, transfer and decoding overlap.
  *
- * Three cursors walk through the same order. One receives messages and submits them to the
- * executor, one submits the leaves ahead of their turn, and one sends what has been completed. */
+ * Cursors walk through one order, each at its own pace. One receives messages and submits them to
+ * the executor, and one sends what has been completed. For an executor that keeps pieces in flight,
+ * two more run ahead: one submits the leaves, and one announces the other steps' inputs. */
 #ifndef LP_ENGINE_PIPELINE_H
 #define LP_ENGINE_PIPELINE_H
 

@@ -167,6 +167,7 @@ static void destroy_pooled(struct lp_executor *self)
 
 static const struct lp_executor_ops pool_ops = {
     .work = "its own threads",
+    .works_when_polled = true,
     .scan = scan,
     .start = start,
     .submit = submit,

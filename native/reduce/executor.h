@@ -24,6 +24,8 @@ struct lp_executor {
 
 struct lp_executor_ops {
     const char *work; /* completes "has waited for" */
+    /* Polling gets work done, so it is worth it even while no cursor waits for a piece. */
+    bool works_when_polled;
 
     /* Optional. Makes the call's arrays usable. end() follows in any case. */
     lpcoll_result (*begin)(struct lp_executor *self, const struct lp_call *call,
@@ -34,6 +36,10 @@ struct lp_executor_ops {
 
     /* Optional. Comes before the pieces of a layout, while none is in flight. */
     lpcoll_result (*start)(struct lp_executor *self, const struct lp_layout *layout);
+    /* Optional. Announces, in the order in which they will be submitted, the pieces that add the
+     * input and are no leaves. LPCOLL_PENDING if enough are announced. */
+    lpcoll_result (*prefetch)(struct lp_executor *self, struct lp_reducer *reducer,
+                              const struct lp_piece *piece);
     /* Is done with piece->received when it returns. The reducer outlives the piece. */
     lpcoll_result (*submit)(struct lp_executor *self, struct lp_reducer *reducer,
                             const struct lp_piece *piece);

@@ -111,8 +111,8 @@ static lpcoll_result forward(const struct lp_reduction *reduction)
 
 /* ---- A reduction ---- */
 
-lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reducer *reducer,
-                                const struct lp_piece *piece, char *sums)
+void lp_reduction_describe(struct lp_reduction *reduction, struct lp_reducer *reducer,
+                           const struct lp_piece *piece)
 {
     const struct lp_step *step = piece->step;
     reduction->work = (struct lp_work){.call = reducer->layout->call,
@@ -122,9 +122,17 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
                                        .last = piece->source + 1 >= step->source_count,
                                        .stream = lp_step_stream(step),
                                        .adder = reducer->adder};
-    reduction->work.sums = sums;
+
     reduction->piece = *piece;
     reduction->task_count = lp_layout_tile_count(reducer->layout, step->shard, piece->index);
+}
+
+lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reducer *reducer,
+                                const struct lp_piece *piece, char *sums)
+{
+    const struct lp_step *step = piece->step;
+    lp_reduction_describe(reduction, reducer, piece);
+    reduction->work.sums = sums;
     reduction->reducer = reducer;
     reduction->received = (struct lp_message){0};
     reduction->produced = empty_message(reducer, step);

@@ -42,6 +42,10 @@ struct lp_reduction {
     size_t reserved; /* bytes of the message, with room for the tasks that are not yet collected */
 };
 
+/* Sets only `work`, `piece` and `task_count`, which need no message. */
+void lp_reduction_describe(struct lp_reduction *reduction, struct lp_reducer *reducer,
+                           const struct lp_piece *piece);
+
 /* Checks the form of the received message. `sums` lasts from the piece's first source to its last,
  * and has LP_ACCUMULATOR_BYTES. */
 lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reducer *reducer,

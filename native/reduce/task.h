@@ -61,6 +61,12 @@ static inline uint32_t lp_step_stream(const struct lp_step *step)
     return (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author;
 }
 
+/* It needs only this rank's input, and only sends. */
+static inline bool lp_step_is_leaf(const struct lp_step *step)
+{
+    return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept;
+}
+
 /* A result that is rounded is encoded even if it goes nowhere. */
 static inline bool lp_step_makes_message(const struct lp_step *step)
 {

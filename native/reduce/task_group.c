@@ -2,6 +2,15 @@
 
 #include <string.h>
 
+void lp_task_group_describe(struct lp_task_group *group, struct lp_reducer *reducer,
+                            const struct lp_piece *piece)
+{
+    lp_reduction_describe(&group->reduction, reducer, piece);
+    for (size_t i = 0; i < group->reduction.task_count; i++)
+        group->tasks[i] =
+            lp_task_for(lp_layout_tile(reducer->layout, piece->step->shard, piece->index, i), 0);
+}
+
 lpcoll_result lp_task_group_open(struct lp_task_group *group, struct lp_reducer *reducer,
                                  const struct lp_piece *piece, char *sums)
 {

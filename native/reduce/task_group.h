@@ -10,6 +10,10 @@ struct lp_task_group {
     struct lp_buffer copy; /* zero at first, and kept from piece to piece; free() its start */
 };
 
+/* As lp_reduction_describe: the tasks get their places in the arrays, and cannot run. */
+void lp_task_group_describe(struct lp_task_group *group, struct lp_reducer *reducer,
+                            const struct lp_piece *piece);
+
 /* As lp_reduction_open. */
 lpcoll_result lp_task_group_open(struct lp_task_group *group, struct lp_reducer *reducer,
                                  const struct lp_piece *piece, char *sums);
