@@ -4,21 +4,8 @@
 #ifndef LP_CODEC_PASSES_H
 #define LP_CODEC_PASSES_H
 
-#include "base/util.h"
 #include "codec/family.h"
-
-enum {
-    LP_PASS_SCRATCH_BYTES = 3 * 4 * LP_TILE_VALUES,
-    /* Kernels count the error in their padding too, so that of a shorter tile is measured. */
-    LP_SHORT_TILE = 64,
-};
-
-struct lp_pass {
-    size_t count;
-    uint64_t noise; /* the key of its random numbers */
-    int shift;      /* as in lp_tile */
-    void *scratch;  /* LP_PASS_SCRATCH_BYTES on a cache line */
-};
+#include "codec/kernels/pass.h"
 
 struct lp_pass_coder {
     size_t (*bound)(const struct lp_codec *codec, size_t count);
@@ -32,12 +19,6 @@ struct lp_pass_coder {
 
 /* refine + 1 passes of the family's pass coder. */
 extern const struct lp_tile_coder lp_refined_passes;
-
-/* The noise of pass number `index` of the tile with this key. */
-static inline LP_PORTABLE uint64_t lp_pass_noise(uint64_t seed, uint64_t key, int index)
-{
-    return lp_hash(lp_hash(lp_hash(0, seed), key), (uint64_t)index);
-}
 
 /* ---- For other ways of building a tile from passes ---- */
 

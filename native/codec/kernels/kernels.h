@@ -6,7 +6,7 @@
 #ifndef LP_CODEC_KERNELS_KERNELS_H
 #define LP_CODEC_KERNELS_KERNELS_H
 
-#include "codec/passes.h"
+#include "codec/kernels/pass.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "lpcoll needs a little-endian processor"
