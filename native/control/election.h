@@ -1,9 +1,9 @@
 /* How the survivors of a failure agree on who they are.
  *
- * Each probes all others, to learn which are taking part (membership.h). Each then
- * gives its one vote to the lowest rank that takes part, and a
- * rank with a quorum of votes announces its voters as the members. Any two quorums share a rank,
- * so there are never two announcements, whatever each rank has seen of the others. */
+ * Each probes all others, to learn which are taking part (membership.h). Each then gives its one
+ * vote to the lowest rank that takes part, and a rank with a quorum of votes announces its voters
+ * as the members. Any two quorums share a rank, so there are never two announcements, whatever each
+ * rank has seen of the others. */
 #ifndef LP_CONTROL_ELECTION_H
 #define LP_CONTROL_ELECTION_H
 

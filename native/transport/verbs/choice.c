@@ -153,21 +153,22 @@ static bool is_better(struct candidate one, struct candidate other)
     return one.port < other.port;
 }
 
-/* The best usable port that is worse than `previous`, if that is set. */
-static struct candidate find_next_best(const struct lp_verbs_ports *ports,
-                                       const struct lp_verbs_overrides *overrides,
-                                       struct candidate previous)
+/* Replaces *best with the best usable port that is worse, or with the best of all if it is zero. */
+static bool find_next_best(const struct lp_verbs_ports *ports,
+                           const struct lp_verbs_overrides *overrides, struct candidate *best)
 {
-    struct candidate best = {0};
+    struct candidate previous = *best;
+    bool found = false;
     for (int i = 0; i < ports->count; i++) {
         struct candidate candidate = {&ports->items[i], choose_gid(&ports->items[i], overrides)};
         if (find_obstacle(candidate, overrides) ||
             (previous.port && !is_better(previous, candidate)))
             continue;
-        if (!best.port || is_better(candidate, best))
-            best = candidate;
+        if (!found || is_better(candidate, *best))
+            *best = candidate;
+        found = true;
     }
-    return best;
+    return found;
 }
 
 static lpcoll_result fail_without_port(const struct lp_verbs_ports *ports,
@@ -187,13 +188,13 @@ lpcoll_result lp_verbs_choose(const struct lp_verbs_ports *ports,
                               const struct lp_verbs_overrides *overrides, int rail,
                               struct lp_verbs_choice *choice)
 {
-    struct candidate first = find_next_best(ports, overrides, (struct candidate){0});
-    if (!first.port)
+    struct candidate first = {0};
+    if (!find_next_best(ports, overrides, &first))
         return fail_without_port(ports, overrides);
     struct candidate best = first;
     for (int i = 0; i < rail; i++) {
-        struct candidate next = find_next_best(ports, overrides, best);
-        best = next.port ? next : first;
+        if (!find_next_best(ports, overrides, &best))
+            best = first;
     }
 
     *choice = (struct lp_verbs_choice){
