@@ -127,7 +127,8 @@ static bool read_arrays(PyObject *x, PyObject *out, struct slices slices, lpcoll
     array->input = input.data;
     array->output = slices.output ? output.data : NULL;
     array->dtype = output.dtype;
-    array->count = slices.input ? input.count / slices.input : output.count / slices.output;
+    array->count =
+        slices.input ? input.count / slices.input : output.count; /* which is one slice */
     if (slices.input && (input.count != slices.input * array->count || input.dtype != array->dtype))
         return false;
     return !slices.output || (output.count == slices.output * array->count && output.writable);
@@ -169,7 +170,7 @@ static bool read_collective(const struct lp_context *context, PyObject *const *c
 static bool read_send(PyObject *const *call, struct lp_submission *send, lpcoll_array *array)
 {
     return read_rank(call[PEER], &send->peer) && read_integer(call[TAG], &send->tag) &&
-           read_arrays(call[X], NULL, (struct slices){1, 0}, array);
+           read_arrays(call[X], Py_None, (struct slices){1, 0}, array);
 }
 
 static bool read_recv(PyObject *const *call, struct lp_submission *recv, lpcoll_array *array)
@@ -181,7 +182,7 @@ static bool read_recv(PyObject *const *call, struct lp_submission *recv, lpcoll_
     recv->peer = LPCOLL_ANY_RANK;
     return (call[PEER] == Py_None || read_rank(call[PEER], &recv->peer)) &&
            read_integer(call[TAG], &recv->tag) &&
-           read_arrays(NULL, call[X], (struct slices){0, 1}, array);
+           read_arrays(Py_None, call[X], (struct slices){0, 1}, array);
 }
 
 static bool read_call(const struct lp_context *context, PyObject *const *call,
@@ -201,10 +202,10 @@ static bool read_call(const struct lp_context *context, PyObject *const *call,
 
 static PyObject *submit_plain(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
-    enum { COMM, SLOT, CALL, ARGUMENTS = CALL + FIELDS };
+    enum { COMM, SLOT, CALL };
     (void)module;
-    if (count != ARGUMENTS)
-        return PyErr_Format(PyExc_TypeError, "submit_plain takes %d arguments", ARGUMENTS);
+    if (count != CALL + FIELDS)
+        return PyErr_Format(PyExc_TypeError, "submit_plain takes %d arguments", CALL + FIELDS);
     lpcoll_comm *comm = PyLong_AsVoidPtr(arguments[COMM]);
     lpcoll_request **slot = arguments[SLOT] == Py_None ? NULL : PyLong_AsVoidPtr(arguments[SLOT]);
     lpcoll_array array = {0};
