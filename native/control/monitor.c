@@ -12,9 +12,6 @@
  * arriving. */
 static const double loss_grace = 1.0;
 
-/* How long the notice of a death may take to arrive, and how often to look for it. */
-enum { NOTICE_MILLISECONDS = 300, NOTICE_STEP_MILLISECONDS = 10 };
-
 struct lp_monitor {
     const struct lp_peers *peers;
     pthread_t thread;
@@ -348,15 +345,6 @@ lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor)
         result = check_notices(monitor, loss_grace, true);
     pthread_mutex_unlock(&monitor->lock);
     return result;
-}
-
-lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor)
-{
-    for (int waited = 0; waited < NOTICE_MILLISECONDS; waited += NOTICE_STEP_MILLISECONDS) {
-        poll(NULL, 0, waited ? NOTICE_STEP_MILLISECONDS : 0);
-        LP_TRY(lp_monitor_check_loss(monitor));
-    }
-    return LPCOLL_SUCCESS;
 }
 
 bool lp_monitor_is_alone(struct lp_monitor *monitor)

@@ -55,10 +55,6 @@ lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_fo
 /* Fails if the communicator has, or if a rank is known to have vanished. */
 lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor);
 
-/* For trouble with a peer that would also follow from a death: waits a moment for the notice of
- * one, and fails with that. It fails at once if the communicator has. */
-lpcoll_result lp_monitor_rule_out_loss(struct lp_monitor *monitor);
-
 /* Whether it is known that every other rank has left in good order. */
 bool lp_monitor_is_alone(struct lp_monitor *monitor);
 

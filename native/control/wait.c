@@ -13,6 +13,7 @@ static const double question_seconds = 1.0;
 static const double warning_seconds = 60.0;
 static const double broken_link_seconds = 1.0;
 static const double foreign_frame_seconds = 3.0;
+static const double loss_notice_seconds = 0.3;
 
 /* A GPU's copy or kernel takes less than the spin. After it, a pause is a small share of the time
  * already spent. */
@@ -275,4 +276,21 @@ lpcoll_result lp_waiter_fail(struct lp_waiter *waiter)
     /* If the monitor has failed meanwhile, its error stands. */
     lp_error_raise(&error);
     return lp_monitor_fail(waiter->monitor);
+}
+
+static lpcoll_result await_loss(void *context, struct lp_attempt *attempt)
+{
+    const struct inquiry *inquiry = context;
+    LP_TRY(lp_monitor_check_loss(inquiry->monitor));
+    attempt->untimed = true;
+    attempt->poll_seconds = LP_INTERRUPT_SECONDS;
+    return lp_now() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_rule_out_loss(struct lp_monitor *monitor)
+{
+    static const struct lp_wait_ops ops = {.attempt = await_loss};
+    static const lpcoll_options defaults = LPCOLL_OPTIONS_INIT;
+    struct lp_waiter waiter = {&defaults, .rank = LP_NO_RANK};
+    return lp_wait(&waiter, &ops, &(struct inquiry){monitor, lp_now() + loss_notice_seconds}, NULL);
 }

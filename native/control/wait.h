@@ -68,4 +68,8 @@ lpcoll_result lp_waiter_check_interrupt(struct lp_waiter *waiter);
  * is. So for those, the control links first get a moment to bring the better explanation. */
 lpcoll_result lp_waiter_fail(struct lp_waiter *waiter);
 
+/* For trouble with a peer that would also follow from a death: waits a moment for the notice of
+ * one, and fails with that. It fails at once if the communicator has. */
+lpcoll_result lp_rule_out_loss(struct lp_monitor *monitor);
+
 #endif

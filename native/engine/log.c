@@ -45,7 +45,7 @@ static void log_link(const struct lp_engine_log *log, const struct lp_links *lin
                     NI_NUMERICHOST);
 
     const char *why = link->passed_over ? link->passed_over : "";
-    bool named = strcmp(log->options->transport, "auto") != 0;
+    bool named = lp_transport_find(log->options->transport) != LP_ANY_TRANSPORT;
     lp_log(log->options, level, "rank %d reaches rank %d on %s (%s) over %s, %s%.*s",
            log->peers->rank, peer, log->peers->info[peer].host_name, address,
            lp_transport_names(link->kind),

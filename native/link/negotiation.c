@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
+#include "control/wait.h"
 
 static const double probe_seconds = 10.0;
 
@@ -130,7 +131,7 @@ static lpcoll_result pass_over(struct lp_negotiation *negotiation)
     lp_negotiation_withdraw(negotiation);
     if (negotiation->peers->transport_kind != LP_ANY_TRANSPORT ||
         negotiation->kind == LP_TRANSPORT_COUNT - 1) {
-        LP_TRY(lp_monitor_rule_out_loss(negotiation->monitor));
+        LP_TRY(lp_rule_out_loss(negotiation->monitor));
         return lp_fail(LPCOLL_ERROR_SYSTEM, refuser,
                        "transport %s cannot connect ranks %d and %d; rank %d on %s says: %s", name,
                        rank, negotiation->peer, refuser, host, reason);

@@ -137,7 +137,7 @@ static void fail(struct lp_matching *matching)
     struct lp_monitor *monitor = matching->engine->monitor;
     /* If the control links know of a failure, theirs is the better explanation. */
     if (lp_error_last()->code != LPCOLL_ERROR_MISMATCH)
-        lp_monitor_rule_out_loss(monitor);
+        lp_rule_out_loss(monitor);
     lp_monitor_check_p2p(monitor, INFINITY);
     lp_monitor_fail(monitor);
     lp_p2p_staging_close(&matching->staging);

@@ -7,7 +7,7 @@
 #include "control/gossip.h"
 #include "fuzz.h"
 #include "reduce/reducer.h"
-#include "transport/transport.h"
+#include "transport/table.h"
 
 enum { RANKS = 3, PEER = 1, MOST_COUNT = 1024 };
 
@@ -51,8 +51,8 @@ static struct lp_transport *open_tcp(int rank, int fd)
     static const int host_of[RANKS] = {0};
     struct lp_transport *tcp = NULL;
     struct lp_offer offer = {{0}};
-    CHECK_OK(
-        lp_transport_tcp.open(&(struct lp_transport_config){rank, RANKS, host_of, true}, &tcp));
+    CHECK_OK(lp_transport_tcp.open(&(struct lp_transport_config){rank, RANKS, host_of, .rail = 0},
+                                   &tcp));
     CHECK_OK(tcp->ops->offer(tcp, PEER - rank, &(struct lp_pair_socket){fd, false}, &offer));
     CHECK_OK(tcp->ops->connect(tcp, PEER - rank, &offer));
     return tcp;
