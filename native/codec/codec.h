@@ -10,6 +10,9 @@ enum {
     LP_TILE_VALUES = 16384,
     /* No codec's payload for one tile is larger: float64 values, and a little for headers. */
     LP_TILE_MAX_BYTES = 8 * LP_TILE_VALUES + 4096,
+    /* For a coded tile's own header and padding. One that exceeds its plain values by more is sent
+     * or stored plain. */
+    LP_TILE_ALLOWANCE = 64,
     LP_CODEC_SCRATCH_BYTES = 4 * 8 * LP_TILE_VALUES,
     LP_CODEC_NAME_BYTES = 112,
 };

@@ -39,12 +39,9 @@ enum tile_format {
     TILE_PLAIN, /* what the coded tile decodes to, in the array's type; from TAGGED_VERSION on */
 };
 
-/* Room for a coded tile's own header and padding. One that is larger still is stored plain. */
-enum { TILE_ALLOWANCE = 64 };
-
 static size_t largest_coded_tile(const struct lp_array_coder *coder, size_t index)
 {
-    return lp_array_tile_bytes(coder, index) + TILE_ALLOWANCE;
+    return lp_array_tile_bytes(coder, index) + LP_TILE_ALLOWANCE;
 }
 
 static size_t tile_bound(const struct lp_array_coder *coder, size_t index)

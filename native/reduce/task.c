@@ -257,14 +257,31 @@ static void produce_plain(const struct tile *tile, lpcoll_dtype type, const void
     convert(tile, type, values, wide ? tile->segment->wide : tile->segment->value, task->produced);
 }
 
+bool lp_may_exceed_plain(const struct lp_segment *segment)
+{
+    return lp_codec_bound(&segment->codec, segment->wide, LP_TILE_VALUES) >
+           LP_TILE_VALUES * segment->value_bytes + LP_TILE_ALLOWANCE;
+}
+
+/* The payload that was encoded is larger than `exact` would send. */
+static bool exceeds_plain(const struct tile *tile)
+{
+    size_t plain = plain_bytes(tile, lp_plain_format(tile->work, tile->segment));
+    return tile->task->produced_bytes > plain + LP_TILE_ALLOWANCE &&
+           lp_may_exceed_plain(tile->segment);
+}
+
 static void finish_partial(const struct tile *tile, const void *values)
 {
     if (tile->encodes) {
         encode(tile, values);
-        keep_residual(tile, values);
-    } else {
-        produce_plain(tile, tile->segment->wide, values);
+        if (!exceeds_plain(tile)) {
+            keep_residual(tile, values);
+            return;
+        }
+        tile->task->squared_error = 0;
     }
+    produce_plain(tile, tile->segment->wide, values);
 }
 
 double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment)
@@ -291,10 +308,11 @@ static void finish_result(const struct tile *tile, const void *values)
         keep_residual(tile, values);
         store_coded(tile, tile->work->stream,
                     (struct lp_bytes){task->produced, task->produced_bytes});
-        return;
+    } else {
+        store_values(tile, values);
     }
-    store_values(tile, values);
-    if (task->produced)
+    /* The stored values are what others would make of the payload. */
+    if (task->produced && (!tile->encodes || exceeds_plain(tile)))
         produce_plain(tile, segment->value, task->output);
 }
 

@@ -15,7 +15,7 @@ needs_two_processors = pytest.mark.skipif(
 )
 
 
-def count_team():
+def count_workers():
     names = (task / "comm" for task in Path("/proc/self/task").iterdir())
     return sum(name.read_text() == "lpcoll-pool\n" for name in names)
 
@@ -40,30 +40,30 @@ def every_case(store, rank, size, threads):
         arrays = comm.allreduce([a.copy() for a in many], codec="adaptive:bits=6")
         keep(np.concatenate([a.astype(float) for a in arrays]))
         keep(comm.allgather(x, np.empty(size * x.size, x.dtype), codec="int4"))
-        return results, count_team()
+        return results, count_workers()
 
 
 @needs_two_processors
 @pytest.mark.parametrize("size", [1, 3])
 def test_bits_and_statistics_are_those_of_one_thread(size):
     alone, together = (run_ranks(every_case, size, threads) for threads in (1, 2))
-    for (expected, no_helpers), (results, helpers) in zip(alone, together, strict=True):
-        assert (no_helpers, helpers) == (0, 1)
+    for (expected, no_workers), (results, workers) in zip(alone, together, strict=True):
+        assert (no_workers, workers) == (0, 1)
         for (result, stats), (bits, their_stats) in zip(results, expected, strict=True):
             assert_same_bits(result, bits)
             assert stats == their_stats
 
 
-def count_helpers(store, rank, size, processors, options):
+def count_with_options(store, rank, size, processors, options):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:processors])
     with lpcoll.Communicator.from_store(store, rank, size, **options):
-        during = count_team()
-    return during, count_team()
+        during = count_workers()
+    return during, count_workers()
 
 
 @needs_two_processors
 @pytest.mark.parametrize(
-    ("processors", "options", "variable", "helpers"),
+    ("processors", "options", "variable", "workers"),
     [
         (2, {}, "", 0),
         (2, {"threads": 64}, "", 1),
@@ -72,17 +72,17 @@ def count_helpers(store, rank, size, processors, options):
         (2, {"threads": 1}, "2", 0),
     ],
 )
-def test_threads_stay_within_the_mask_and_end_on_close(processors, options, variable, helpers):
+def test_threads_stay_within_the_mask_and_end_on_close(processors, options, variable, workers):
     env = {"LPCOLL_THREADS": variable}
-    assert run_ranks(count_helpers, 1, processors, options, env=env) == [(helpers, 0)]
+    assert run_ranks(count_with_options, 1, processors, options, env=env) == [(workers, 0)]
 
 
-def fork_beside_a_team(store, rank, size):
+def fork_beside_a_pool(store, rank, size):
     x = gaussians(1, 17 * TILE)[0]
     with lpcoll.Communicator.from_store(store, rank, size, codec="int8", threads=2) as comm:
         before = comm.allreduce(x.copy())
         child = os.fork()
-        if child == 0:  # it has none of the team's threads to wait for
+        if child == 0:  # it has none of the pool's threads to wait for
             status = 1
             try:
                 with pytest.raises(ValueError, match="fork"):
@@ -96,21 +96,21 @@ def fork_beside_a_team(store, rank, size):
 
 
 @needs_two_processors
-def test_a_forked_child_leaves_the_team_alone():
-    run_ranks(fork_beside_a_team, 1)
+def test_a_forked_child_leaves_the_pool_alone():
+    run_ranks(fork_beside_a_pool, 1)
 
 
-def count_teams_of_descendants(store, rank, size):
+def count_workers_of_descendants(store, rank, size):
     comm = lpcoll.Communicator.from_store(store, rank, size, threads=2)
     with comm.split(0):
-        both = count_team()
+        both = count_workers()
     with comm.shrink():
-        return both, count_team()
+        return both, count_workers()
 
 
 @needs_two_processors
 def test_split_and_shrink_keep_the_threads():
-    assert run_ranks(count_teams_of_descendants, 2) == [(2, 1)] * 2
+    assert run_ranks(count_workers_of_descendants, 2) == [(2, 1)] * 2
 
 
 def test_a_narrow_mask_is_worth_a_warning(caplog):
