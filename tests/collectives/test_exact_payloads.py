@@ -13,7 +13,7 @@ CASES = [(algorithm, op) for algorithm in ALGORITHMS for op in ("sum", "max")]
 
 
 def any_bits(rank):
-    """Return arrays that have every kind of NaN, and frames with more tiles than gaps."""
+    """Return arrays that have every kind of NaN, and frames with more tiles than an iovec holds."""
     generator = np.random.default_rng(rank)
     counts = (9 * TILE + 5, 3, 5000)
     return [

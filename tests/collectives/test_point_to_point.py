@@ -49,13 +49,13 @@ def to_rank_zero(store, rank, size, transport):
             store.set(f"left{rank}", b"")
             return
         store.get("left1")
-        heard = {peer: [] for peer in range(1, size)}
+        received = {peer: [] for peer in range(1, size)}
         for _ in range(200 * (size - 1)):
             x = np.empty(2, int)
             sender = comm.recv(x)
             assert sender == x[0]
-            heard[sender].append(x[1])
-        assert all(numbers == list(range(200)) for numbers in heard.values())
+            received[sender].append(x[1])
+        assert all(numbers == list(range(200)) for numbers in received.values())
 
 
 @transports
@@ -118,14 +118,14 @@ def talks_past_a_death(store, rank, size):
     if rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def talk():
+    def exchange():
         for _ in range(1000):
             comm.send(np.ones(1), 1 - rank)
             comm.recv(np.ones(1), 1 - rank)
             time.sleep(0.02)
 
     with pytest.raises(lpcoll.PeerError) as caught:
-        talk()
+        exchange()
     return caught.value.rank
 
 

@@ -211,10 +211,10 @@ static void fuzz_gossip(struct input *input)
         damage(input, &message, sizeof message, take(input) % 16);
         CHECK(write(ends[1], &message, sizeof message) == sizeof message, "the socket is full");
         lp_gossip_read(&gossip, &gossip.neighbours[0]);
-        lp_gossip_ask(&gossip);
-        struct lp_error verdict = lp_gossip_verdict(&gossip);
-        CHECK(verdict.rank >= LP_NO_RANK && verdict.rank < RANKS, "rank %d", verdict.rank);
-        CHECK(memchr(verdict.message, '\0', sizeof verdict.message), "the message has no end");
+        lp_gossip_ping(&gossip);
+        struct lp_error error = lp_gossip_error(&gossip, &gossip.failure);
+        CHECK(error.rank >= LP_NO_RANK && error.rank < RANKS, "rank %d", error.rank);
+        CHECK(memchr(error.message, '\0', sizeof error.message), "the message has no end");
     }
     lp_gossip_leave(&gossip, 2);
     close(ends[1]);

@@ -10,13 +10,13 @@
 #include "check.h"
 
 /* A slice takes more than one frame, and ends within a block. */
-enum { RANKS = 4, SLICE = 40001, WHOLE = RANKS * SLICE, CARD_ROOM = 4096 };
+enum { RANKS = 4, SLICE = 40001, WHOLE = RANKS * SLICE, INFO_ROOM = 4096 };
 
 struct job {
     const char *transport;
     void (*scenario)(struct job *job, lpcoll_comm *comm);
     pthread_barrier_t barrier;
-    char cards[RANKS * CARD_ROOM];
+    char infos[RANKS * INFO_ROOM];
 };
 
 struct member {
@@ -24,7 +24,7 @@ struct member {
     int rank;
 };
 
-static void meet(struct job *job)
+static void barrier(struct job *job)
 {
     pthread_barrier_wait(&job->barrier);
 }
@@ -32,10 +32,10 @@ static void meet(struct job *job)
 static int allgather(void *context, const void *mine, void *all, size_t bytes)
 {
     const struct member *member = context;
-    CHECK(bytes <= CARD_ROOM, "a card has %zu bytes", bytes);
-    memcpy(member->job->cards + (size_t)member->rank * bytes, mine, bytes);
-    meet(member->job);
-    memcpy(all, member->job->cards, RANKS * bytes);
+    CHECK(bytes <= INFO_ROOM, "a peer info has %zu bytes", bytes);
+    memcpy(member->job->infos + (size_t)member->rank * bytes, mine, bytes);
+    barrier(member->job);
+    memcpy(all, member->job->infos, RANKS * bytes);
     return 0;
 }
 
@@ -181,7 +181,7 @@ static void abort_from_another_thread(struct job *job, lpcoll_comm *comm)
     size_t count = rank == 0 ? 1 : LP_LENGTH(requests); /* so none of these can finish */
     for (size_t i = 1; i < count; i++)
         CHECK_OK(lpcoll_allreduce_arrays(comm, &array, 1, LPCOLL_SUM, NULL, &requests[i]));
-    meet(job);
+    barrier(job);
 
     pthread_t thread;
     if (rank == 2)
@@ -206,13 +206,13 @@ static void mismatch(struct job *job, lpcoll_comm *comm)
                                             LPCOLL_SUM, NULL, NULL, NULL);
     free(x);
     expect_failure(result, LPCOLL_ERROR_MISMATCH, rank == 1 ? lpcoll_last_error_rank() : 1);
-    meet(job);
+    barrier(job);
 }
 
 static void shrink(struct job *job, lpcoll_comm *comm)
 {
     check_allreduce(comm, NULL, NULL);
-    meet(job);
+    barrier(job);
     int rank = lpcoll_comm_rank(comm);
     if (rank == 0)
         return;
@@ -249,7 +249,7 @@ static void *be_rank(void *argument)
     lpcoll_comm *comm = NULL;
     CHECK_OK(lpcoll_comm_create(member->rank, RANKS, allgather, member, &options, &comm));
     CHECK(links_logged == RANKS - 2, "%d links after the first are logged", links_logged);
-    meet(member->job);
+    barrier(member->job);
     member->job->scenario(member->job, comm);
     lpcoll_comm_destroy(comm);
     return NULL;
