@@ -58,8 +58,12 @@ struct lp_codec {
     enum lp_rounding rounding;
     int refine;
     uint64_t seed;
-    double bits;          /* bits=, or 0 */
-    double parameters[2]; /* for options that only one family has */
+    double bits; /* bits=, or 0 */
+    /* For options that only one family has. The member follows from the option's kind. */
+    union {
+        double real;
+        uint64_t integer;
+    } parameters[2];
 };
 
 extern const struct lp_codec lp_exact_codec;
