@@ -103,11 +103,11 @@ def test_adaptive_against_the_fixed_format(bits):
         assert error(quantize(x, f"adaptive:bits={bits}"), x) < most * fixed
 
 
-def test_quiet_blocks_keep_half_the_bits():
+def test_small_blocks_keep_half_the_bits():
     x = gaussian(16384) * np.float32(1e10)
     x[-1024:] *= np.float32(1e-30)
-    quiet_error = error(quantize(x, "adaptive:bits=8")[-1024:], x[-1024:])
-    assert quiet_error < error(quantize(x[-1024:], "int4"), x[-1024:])
+    small_error = error(quantize(x, "adaptive:bits=8")[-1024:], x[-1024:])
+    assert small_error < error(quantize(x[-1024:], "int4"), x[-1024:])
 
 
 @seeded

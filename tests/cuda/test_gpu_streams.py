@@ -45,7 +45,7 @@ def test_a_call_waits_for_the_stream_and_its_caller_does_not(gpu, codec):
     run_ranks(behind_a_stalled_stream, 2, gpu, codec)
 
 
-def letters_behind_a_stalled_stream(store, rank, size, gpu):
+def sends_behind_a_stalled_stream(store, rank, size, gpu):
     comm, peer = connect(store, rank, size), 1 - rank
     warm_up(gpu, comm, "exact")
     late = gpu.array(values_for(rank, COUNT))
@@ -76,7 +76,7 @@ def letters_behind_a_stalled_stream(store, rank, size, gpu):
 
 
 def test_messages_wait_for_the_stream_and_keep_their_order(gpu):
-    run_ranks(letters_behind_a_stalled_stream, 2, gpu)
+    run_ranks(sends_behind_a_stalled_stream, 2, gpu)
 
 
 def never_finishing(store, rank, size, gpu, ending):

@@ -291,7 +291,7 @@ static void expect_stored(const struct lp_job *job, const float *values, unsigne
     lp_convert(LPCOLL_FLOAT32, saturated, dtypes[form], out, job->count);
 }
 
-static bool expect_heard(const struct trial *trial, float *values)
+static bool expect_received(const struct trial *trial, float *values)
 {
     static float term[LP_TILE_VALUES];
     const struct lp_job *job = &trial->job;
@@ -353,7 +353,7 @@ static struct lp_job_report expect(const struct trial *trial)
         lp_residual_take(LPCOLL_FLOAT32, values, on_host(&buffers[RESIDUAL]), values, job->count);
     if (job->headroom > 1)
         lp_divide(LPCOLL_FLOAT32, values, job->headroom, values, job->count);
-    if (job->received && !expect_heard(trial, values))
+    if (job->received && !expect_received(trial, values))
         return report;
     if (job->divisor != 0)
         lp_divide(LPCOLL_FLOAT32, values, job->divisor, values, job->count);

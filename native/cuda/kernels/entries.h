@@ -48,7 +48,7 @@ LP_INLINE void take_input(const struct lp_job *job)
         divide_values(job->headroom);
 }
 
-LP_INLINE bool take_heard(const struct lp_job *job, struct family family)
+LP_INLINE bool take_received(const struct lp_job *job, struct family family)
 {
     enum landing landing = job->input ? ADD : REPLACE;
     if (job->received_form == LP_FORM_CODED) {
@@ -63,7 +63,7 @@ LP_INLINE bool take_heard(const struct lp_job *job, struct family family)
     return true;
 }
 
-LP_INLINE bool copy_heard(const struct lp_job *job)
+LP_INLINE bool copy_received(const struct lp_job *job)
 {
     if (job->received_bytes != job->count * form_bytes(job->output_form))
         return false;
@@ -99,7 +99,7 @@ LP_INLINE bool run_stages(const struct lp_job *job, struct family family,
 {
     if (job->input)
         take_input(job);
-    if (job->received && !take_heard(job, family))
+    if (job->received && !take_received(job, family))
         return false;
     if (job->divisor != 0)
         divide_values(job->divisor);
@@ -129,7 +129,8 @@ LP_INLINE void run_job(const struct lp_job_list *list, struct family family)
     struct lp_job_report *report = &block_memory()->report;
     if (thread_index() == 0)
         *report = (struct lp_job_report){0, 0, 0, 0};
-    bool is_valid = job->flags & LP_JOB_COPIES ? copy_heard(job) : run_stages(job, family, report);
+    bool is_valid =
+        job->flags & LP_JOB_COPIES ? copy_received(job) : run_stages(job, family, report);
     if (thread_index() == 0) {
         report->is_valid = is_valid;
         ((struct lp_job_report *)global_memory(list->reports))[block_index()] = *report;
