@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from launcher import ROOT
+from oracle import ALGORITHMS
 
 import lpcoll
 from lpcoll.bench import _check
@@ -52,7 +53,7 @@ class Case:
 def test_right_results_pass(inputs, ranks, count):
     case = Case(inputs, ranks, count)
     for codec in CODECS:
-        for algorithm in ("direct", "ring", "tree", "doubling", "hierarchical"):
+        for algorithm in ALGORITHMS:
             result = lpcoll.simulate(case.rows, codec, algorithm, hosts=min(ranks, 2))
             assert case.accepts(result, codec, algorithm), (codec, algorithm)
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 from harness import run_ranks
+from oracle import ALGORITHMS
 
 import lpcoll
 
 RANKS = 3
 TRANSPORTS = ["tcp", "shm"]
-ALGORITHMS = ["auto", "ring", "tree", "direct", "doubling", "hierarchical"]
 OTHERS = ["reduce", "broadcast", "reduce_scatter", "allgather", "alltoall", "gather", "scatter"]
 LARGEST = 200_000
 NO_DEADLINE = 10**6  # lpcoll's own timeout ends a run that hangs
@@ -60,7 +60,7 @@ class Workload:
         options = {"codec": codec}
         if name == "allreduce":
             args, result, expected = [x], x, sum(inputs)
-            options["algorithm"] = choose(ALGORITHMS)
+            options["algorithm"] = choose(["auto", *ALGORITHMS])
         elif name == "reduce":
             args, result, expected = [x, root], x, sum(inputs) if rank == root else inputs[rank]
         elif name == "broadcast":

@@ -8,6 +8,7 @@
 
 #include "base/util.h"
 #include "check.h"
+#include "schedule/schedule.h"
 
 /* A slice takes more than one frame, and ends within a block. */
 enum { RANKS = 4, SLICE = 40001, WHOLE = RANKS * SLICE, INFO_ROOM = 4096 };
@@ -95,10 +96,9 @@ static void expect_failure(lpcoll_result result, lpcoll_result wanted, int rank)
 static void collectives(struct job *job, lpcoll_comm *comm)
 {
     (void)job;
-    static const char *const algorithms[] = {"ring", "tree", "direct", "doubling", "hierarchical"};
-    for (size_t i = 0; i < LP_LENGTH(algorithms); i++) {
-        check_allreduce(comm, NULL, algorithms[i]);
-        check_allreduce(comm, i % 2 ? "int8" : "e5m10:scale=aps", algorithms[i]);
+    for (size_t i = 0; i < LP_ALGORITHM_COUNT; i++) {
+        check_allreduce(comm, NULL, lp_algorithms[i]->name);
+        check_allreduce(comm, i % 2 ? "int8" : "e5m10:scale=aps", lp_algorithms[i]->name);
     }
 
     int rank = lpcoll_comm_rank(comm);

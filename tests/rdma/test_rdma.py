@@ -22,12 +22,12 @@ from guest import (
     shell,
     unshare,
 )
+from oracle import ALGORITHMS
 
 import lpcoll
 
 pytestmark = only_in_the_guest
 
-ALGORITHMS = ["ring", "tree", "direct", "doubling", "hierarchical"]
 CODECS = [
     "exact",
     "bf16",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from fault_tools import MOST_EXTRA_BYTES, TRANSPORTS, extra_memory, join
 from harness import run_ranks
+from oracle import ALGORITHMS
 from shrink_scenarios import check_survivors
 
 PERIOD = 1_000_003  # prime, so that an offset that wraps at a power of two shows
@@ -28,8 +29,7 @@ def test_more_than_2_to_the_31_elements(transport):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(("size", "count"), [(2, 2**25), (64, 2**21)])
 def test_extra_memory(transport, size, count):
-    algorithms = ["ring", "tree", "direct", "doubling", "hierarchical"]
-    extra = max(run_ranks(extra_memory, size, transport, count, algorithms))
+    extra = max(run_ranks(extra_memory, size, transport, count, ALGORITHMS))
     print(f"{size} ranks over {transport}: {extra / 2**20:.1f} MiB")
     assert extra < MOST_EXTRA_BYTES
 
