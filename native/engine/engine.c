@@ -112,14 +112,14 @@ static lpcoll_result execute(struct lp_engine *engine, struct lp_call *call,
     return result;
 }
 
-static lpcoll_result find_executor(struct lp_engine *engine, const struct lp_call *call,
-                                   struct lp_executor **executor)
+/* NULL if the GPU's cannot be made. */
+static struct lp_executor *find_executor(struct lp_engine *engine, const struct lp_call *call)
 {
-    if (call->device_op && !engine->cuda_executor &&
-        lp_cuda_executor_create(&engine->cpu, &engine->cuda_executor) != LPCOLL_SUCCESS)
-        return lp_monitor_fail(engine->monitor);
-    *executor = call->device_op ? engine->cuda_executor : engine->cpu.executor;
-    return LPCOLL_SUCCESS;
+    if (!call->device_op)
+        return engine->cpu.executor;
+    if (!engine->cuda_executor)
+        lp_cuda_executor_create(&engine->cpu, &engine->cuda_executor);
+    return engine->cuda_executor;
 }
 
 lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool on_callers_thread,
@@ -128,8 +128,9 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
     call->signature.call = engine->calls + 1;
     if (engine->options.log_level >= LPCOLL_LOG_INFO)
         lp_log_call(&engine->log, &call->signature);
-    struct lp_executor *executor = NULL;
-    LP_TRY(find_executor(engine, call, &executor));
+    struct lp_executor *executor = find_executor(engine, call);
+    if (!executor)
+        return lp_monitor_fail(engine->monitor);
     struct lp_waiter waiter = lp_engine_waiter(engine, &call->signature, on_callers_thread);
     struct lp_wire wire = wire_for(engine, &waiter);
     double relative_error = 0;

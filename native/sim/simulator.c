@@ -87,10 +87,8 @@ static lpcoll_result prepare_rank(struct simulation *simulation, int index)
     if (!simulation->shards)
         return LPCOLL_ERROR_SYSTEM;
     lp_layout_init(&rank->layout, simulation->shards, &rank->call, &rank->schedule);
-    rank->reducer = (struct lp_reducer){.layout = &rank->layout,
-                                        .schedule = &rank->schedule,
-
-                                        .adder = simulation->adder};
+    rank->reducer = (struct lp_reducer){
+        .layout = &rank->layout, .schedule = &rank->schedule, .adder = simulation->adder};
     for (int bank = 0; bank < BANKS; bank++) {
         rank->buffers[bank] = malloc(rank->layout.message_bytes);
         if (!rank->buffers[bank])
@@ -124,8 +122,6 @@ static lpcoll_result order_turns(struct simulation *simulation)
 static struct lp_bytes message_for(const struct simulation *simulation, struct turn turn,
                                    int source)
 {
-    if (turn.step->source_count == 0)
-        return (struct lp_bytes){NULL, 0};
     int sender = lp_step_source(&turn.rank->schedule, turn.step, source);
     return simulation->ranks[sender].sent[(turn.step->stage - 1) % BANKS];
 }
@@ -142,11 +138,14 @@ static lpcoll_result take_turn(struct simulation *simulation, struct turn turn, 
             lp_step_makes_message(step) ? turn.rank->buffers[step->stage % BANKS] : NULL;
         struct lp_executor *executor = simulation->cpu.executor;
         for (int source = 0; source < LP_MAX(step->source_count, 1); source++) {
-            struct lp_piece work = {step, piece, source, message_for(simulation, turn, source),
-                                    produced};
+            struct lp_piece work = {step, piece, source, .produced = produced};
+            if (step->source_count > 0)
+                work.received = message_for(simulation, turn, source);
             LP_TRY(executor->ops->submit(executor, &turn.rank->reducer, &work));
         }
-        *sent = (struct lp_bytes){produced, produced ? lp_message_bytes(produced) : 0};
+        if (!produced)
+            return LPCOLL_SUCCESS;
+        *sent = (struct lp_bytes){produced, lp_message_bytes(produced)};
     }
     const int *host_of = simulation->topology.host_of;
     for (int target = 0; target < step->target_count; target++)
