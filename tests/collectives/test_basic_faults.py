@@ -99,7 +99,6 @@ def end_a_wait(store, rank, size, transport, how, blocking):
     if rank == 1:
         store.get("ended")
         return failure_of(comm)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     action = comm.abort if how == "abort" else lambda: os.kill(os.getpid(), signal.SIGINT)
     x, ended_by = np.ones(50_000, np.float32), None
     try:

@@ -34,7 +34,6 @@ WAITS = {
 
 
 def end_each_wait(store, rank, size, transport, how):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     comms = [join(store, rank, size, transport, n) for n in range(len(WAITS))]
     seconds = {}
     for comm, (name, wait) in zip(comms, WAITS.items(), strict=True):
@@ -55,7 +54,6 @@ def test_ctrl_c_or_abort_ends_any_wait_within_a_second():
 
 
 def interrupt_set_up(store, rank, size):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     create = lambda: lpcoll.Communicator.from_store(store, rank, size)  # noqa: E731
     if rank == 1:  # gives its address to the second rendezvous, and then stands still
         store.get("alone")

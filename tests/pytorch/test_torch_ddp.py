@@ -345,7 +345,6 @@ def test_ranks_with_different_codecs_raise():
 
 @on_ranks(2)
 def test_ctrl_c_ends_a_backward_that_waits():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     model = DDP(mlp())
     compress(model)
     if dist.get_rank() == 0:

@@ -188,7 +188,6 @@ def test_a_rank_that_never_connects_is_named_at_the_deadline(how):
 
 
 def interrupt_connecting(store, rank, size):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     comm = join(store, rank, size, "auto")
     if rank == ODD:
         seconds = time_to_end(lambda: allreduce_by("direct")(comm), ctrl_c, KeyboardInterrupt)

@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -22,6 +23,8 @@ class RankError(Exception):
 
 def _rank_main(pipe, environment, host, function, arguments):
     try:
+        # A shell makes its background jobs ignore Ctrl-C, and ranks would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         os.environ.clear()
         os.environ.update(environment)
         if isinstance(host, Host):
