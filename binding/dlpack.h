@@ -1,6 +1,13 @@
 /* The parts of the DLPack ABI that describe a tensor. */
 #include <stdint.h>
 
+/* Under another major version, only that number and the deleter are where these structs say. */
+enum { DL_MAJOR_VERSION = 1 };
+
+enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_ROCM_HOST = 11, DL_CUDA_MANAGED = 13 };
+enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_COMPLEX = 5, DL_BOOL = 6 };
+enum { DL_READ_ONLY = 1, DL_IS_COPIED = 2 };
+
 struct dl_tensor {
     void *data;
     int32_t device_type;

@@ -4,12 +4,16 @@ import ctypes
 import sys
 from typing import Any, NamedTuple
 
-from _lpcoll import ffi
+from _lpcoll import ffi, lib
 
-_HOST_DEVICES = (1, 3, 11)  # plain, CUDA-pinned and ROCm-pinned host memory
-_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
-_READ_ONLY, _COPIED = 1, 2
+_HOST_DEVICES = (lib.DL_CPU, lib.DL_CUDA_HOST, lib.DL_ROCM_HOST)
+_TYPE_NAMES = {
+    lib.DL_INT: "int",
+    lib.DL_UINT: "uint",
+    lib.DL_FLOAT: "float",
+    lib.DL_BFLOAT: "bfloat",
+    lib.DL_COMPLEX: "complex",
+}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -54,20 +58,12 @@ def read(x: Any) -> Tensor:
 def export(x: Any, **options: Any) -> Tensor:
     """Describe what `x.__dlpack__` gives with these options, on any device."""
     try:
-        capsule = x.__dlpack__(max_version=(1, 0), **options)
+        capsule = x.__dlpack__(max_version=(lib.DL_MAJOR_VERSION, 0), **options)
     except TypeError:  # a producer from before DLPack 1.0
         capsule = x.__dlpack__(**options)
 
-    # The capsule stays unconsumed, so it keeps the memory for as long as it lives.
-    name = _capsule_name(capsule)
-    pointer = _capsule_pointer(capsule, name)
-    if name == b"dltensor_versioned":
-        managed = ffi.cast("struct dl_versioned_tensor *", pointer)
-        tensor, flags = managed.tensor, managed.flags
-    else:
-        tensor, flags = ffi.cast("struct dl_tensor *", pointer), 0
-
-    if tensor.type_code == _BOOL:
+    tensor, flags = _contents(capsule)
+    if tensor.type_code == lib.DL_BOOL:
         dtype_name = "bool"
     elif tensor.type_code in _TYPE_NAMES and tensor.type_lanes == 1:
         dtype_name = f"{_TYPE_NAMES[tensor.type_code]}{tensor.type_bits}"
@@ -80,5 +76,25 @@ def export(x: Any, **options: Any) -> Tensor:
         dtype_name=dtype_name,
         shape=tuple(tensor.shape[axis] for axis in axes),
         strides=tuple(tensor.strides[axis] for axis in axes) if tensor.strides else None,
-        read_only=bool(flags & (_READ_ONLY | _COPIED)),
+        read_only=bool(flags & (lib.DL_READ_ONLY | lib.DL_IS_COPIED)),
     )
+
+
+def _contents(capsule: object) -> tuple[Any, int]:
+    """Return the tensor and its flags. The capsule stays unconsumed, and so keeps the memory."""
+    try:
+        name = _capsule_name(capsule)
+    except ValueError:
+        raise TypeError(f"__dlpack__ gave a {type(capsule).__name__}, not a capsule") from None
+    pointer = _capsule_pointer(capsule, name)
+    if name == b"dltensor":
+        return ffi.cast("struct dl_tensor *", pointer), 0
+    if name != b"dltensor_versioned":
+        raise TypeError(f"__dlpack__ gave a capsule named {name!r}, which holds no unused tensor")
+    managed = ffi.cast("struct dl_versioned_tensor *", pointer)
+    if managed.major != lib.DL_MAJOR_VERSION:
+        raise TypeError(
+            f"the array comes in version {managed.major} of DLPack, and lpcoll reads version "
+            f"{lib.DL_MAJOR_VERSION}; convert it to NumPy, torch or CuPy"
+        )
+    return managed.tensor, managed.flags

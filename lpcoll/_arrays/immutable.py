@@ -7,13 +7,13 @@ import sys
 from typing import Any
 
 import numpy as np
+from _lpcoll import lib
 
 from lpcoll._arrays.cuda.producers import is_cupy_array
 from lpcoll._arrays.host import is_torch_tensor
 
 _IMMUTABLE_TYPES = (("jax", "Array"), ("tensorflow", "Tensor"))
 _INTERFACES = ("__array_interface__", "__cuda_array_interface__")
-_DLPACK_CPU = 1
 
 
 def is_immutable(x: Any) -> bool:
@@ -28,7 +28,7 @@ def is_immutable(x: Any) -> bool:
         data = (getattr(x, name, None) or {}).get("data")
         if isinstance(data, tuple):
             return bool(data[1])
-    if hasattr(x, "__array__") and x.__dlpack_device__()[0] == _DLPACK_CPU:
+    if hasattr(x, "__array__") and x.__dlpack_device__()[0] == lib.DL_CPU:
         try:
             return not np.asarray(x).flags.writeable
         except (TypeError, ValueError, RuntimeError):  # as for a dtype that NumPy lacks

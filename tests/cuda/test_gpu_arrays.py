@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpu_tools import assert_same_bits, connect, values_for
+from gpus import StandInArray
 from harness import run_ranks
 
 import lpcoll
@@ -23,6 +24,15 @@ def with_old_dlpack(x):
     return SimpleNamespace(
         __dlpack__=lambda stream: x.__dlpack__(stream=stream), __dlpack_device__=x.__dlpack_device__
     )
+
+
+class ManagedArray(StandInArray):
+    def __dlpack_device__(self):
+        return 13, 0  # whichever GPU it was allocated on
+
+
+def as_managed_memory(x):
+    return with_dlpack(ManagedArray(x.gpu, x.memory, x.offset, x.ordinal))
 
 
 def with_dlpack_and_old_interface(x):
@@ -49,6 +59,8 @@ def protocols(store, rank, size, gpu):
             for disguise in (with_interface, with_old_dlpack, with_dlpack_and_old_interface):
                 check_sum(gpu, comm, disguise, np.float16, device)
             check_sum(gpu, comm, with_dlpack, ml_dtypes.bfloat16, device)
+            check_sum(gpu, comm, as_managed_memory, np.float32, device)
+    comm.allreduce(as_managed_memory(gpu.empty((0, 3), np.float32, 1)))
 
     x = gpu.array(values_for(rank, 9))
     gpu.synchronize()

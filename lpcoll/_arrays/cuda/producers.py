@@ -15,7 +15,7 @@ from lpcoll._errors import check
 
 # The driver's handle for it, and its number in both protocols.
 _LEGACY_DEFAULT_STREAM = 1
-_DLPACK_DEVICES = (2, 13)  # CUDA's own memory, and managed memory
+_DLPACK_DEVICES = (lib.DL_CUDA, lib.DL_CUDA_MANAGED)
 
 
 def is_cupy_array(x: object) -> bool:
@@ -95,16 +95,24 @@ def _from_interface(x: Any, interface: Any) -> DeviceArray:
         raise TypeError("a mask cannot be reduced; pass the array's data")
     _check_byte_order(dtype)
     code = dtype_code(dtype.name)
+    device = _device_of(address, shape)
+    return DeviceArray(x, device, address, code, shape, strides, read_only, stream)
+
+
+def _device_of(address: int, shape: tuple[int, ...]) -> int:
     device = ffi.new("int *")
     if 0 not in shape:  # or else the address may be null
         check(lib.lp_cuda_device_of(address, device))
-    return DeviceArray(x, device[0], address, code, shape, strides, read_only, stream)
+    return int(device[0])
 
 
 def _from_dlpack(x: Any) -> DeviceArray:
     # The producer makes the stream that is named wait for the array. lpcoll's own must never.
     tensor = dlpack.export(x, stream=_LEGACY_DEFAULT_STREAM)
-    return _from_tensor(tensor, x.__dlpack_device__()[1], _LEGACY_DEFAULT_STREAM)
+    kind, device = x.__dlpack_device__()
+    if kind == lib.DL_CUDA_MANAGED:  # DLPack puts all of it on device 0
+        device = _device_of(tensor.address, tensor.shape)
+    return _from_tensor(tensor, device, _LEGACY_DEFAULT_STREAM)
 
 
 def _from_tensor(tensor: dlpack.Tensor, device: int, stream: int) -> DeviceArray:
