@@ -75,6 +75,7 @@ struct lp_cu_copy_2d {
     X(stream_create, cuStreamCreateWithPriority,                                                   \
       (lp_cu_stream *stream, unsigned flags, int priority))                                        \
     X(stream_query, cuStreamQuery, (lp_cu_stream stream))                                          \
+    X(stream_wait, cuStreamWaitEvent, (lp_cu_stream stream, lp_cu_event event, unsigned flags))    \
     X(stream_is_capturing, cuStreamIsCapturing, (lp_cu_stream stream, unsigned *status))           \
     X(event_create, cuEventCreate, (lp_cu_event *event, unsigned flags))                           \
     X(event_destroy, cuEventDestroy_v2, (lp_cu_event event))                                       \

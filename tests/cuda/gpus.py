@@ -62,9 +62,12 @@ def _struct(kind, *names):
 _Counters = _struct(
     ctypes.c_uint64,
     *("bytes_to_host", "bytes_to_device", "pinned_bytes", "device_bytes", "copies", "launches"),
-    *("jobs", "waits", "drying_waits", "pending", "events", "context_depth"),
+    *("jobs", "small_launches", "synchronizations", "on_callers_streams", "waits", "drying_waits"),
+    *("pending", "events", "context_depth"),
 )
-_Switches = _struct(ctypes.c_int, "eager", "wrong_bytes", "wrong_sizes", "wedged", "no_pools")
+_Switches = _struct(
+    ctypes.c_int, "eager", "wrong_bytes", "wrong_sizes", "wedged", "no_pools", "counts_only"
+)
 
 
 @functools.cache

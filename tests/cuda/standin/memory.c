@@ -1,4 +1,5 @@
 /* Memory, and copies. */
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
@@ -18,6 +19,52 @@ struct region {
 };
 
 static LIST_HEAD(, region) regions;
+static void *by_address; /* a tree of the same */
+
+static int compare_regions(const void *left, const void *right)
+{
+    const struct region *a = left;
+    const struct region *b = right;
+    if (a->address != b->address)
+        return a->address < b->address ? -1 : 1;
+    return (a > b) - (a < b);
+}
+
+/* 0 if the region holds the wanted bytes. */
+static int locate(const void *wanted, const void *region)
+{
+    const struct region *a = wanted;
+    const struct region *b = region;
+    if (a->address < b->address)
+        return -1;
+    return a->address + a->bytes > b->address + b->bytes;
+}
+
+/* 0 if the region was adopted at the wanted address. */
+static int locate_adopted(const void *wanted, const void *region)
+{
+    const struct region *a = wanted;
+    const struct region *b = region;
+    if (a->address < b->address)
+        return -1;
+    return a->address > b->address || !b->adopted;
+}
+
+/* The tree can miss only where adopted regions overlap. */
+static struct region *search(CUdeviceptr address, size_t bytes,
+                             int (*match)(const void *, const void *))
+{
+    const struct region wanted = {.address = address, .bytes = bytes};
+    struct region *const *node = tfind(&wanted, &by_address, match);
+    if (node)
+        return *node;
+    struct region *region = NULL;
+    LIST_FOREACH (region, &regions, link) {
+        if (match(&wanted, region) == 0)
+            break;
+    }
+    return region;
+}
 
 static struct region *add_region(void *memory, size_t bytes, int device)
 {
@@ -30,17 +77,21 @@ static struct region *add_region(void *memory, size_t bytes, int device)
                               .device = device,
                               .usable = true};
     LIST_INSERT_HEAD(&regions, region, link);
+    if (!tsearch(region, &by_address, compare_regions))
+        violation("the host has no memory left");
     return region;
+}
+
+static void remove_region(struct region *region)
+{
+    LIST_REMOVE(region, link);
+    tdelete(region, &by_address, compare_regions);
+    free(region);
 }
 
 static struct region *find_region(CUdeviceptr address, size_t bytes)
 {
-    struct region *region = NULL;
-    LIST_FOREACH (region, &regions, link) {
-        if (address >= region->address && address + bytes <= region->address + region->bytes)
-            break;
-    }
-    return region;
+    return search(address, bytes, locate);
 }
 
 bool is_on_host(CUdeviceptr address)
@@ -89,9 +140,8 @@ static void release(const void *arguments, int device)
     if (!region || region->address != address || region->adopted || region->device != device)
         violation("%#llx is freed, but is no allocation of GPU %d", address, device);
     counters.device_bytes -= region->bytes;
-    LIST_REMOVE(region, link);
     free(region->memory);
-    free(region);
+    remove_region(region);
 }
 
 static void make_usable(const void *arguments, int device)
@@ -159,15 +209,10 @@ CUdeviceptr standin_adopt(void *memory, size_t bytes, int device)
 void standin_disown(CUdeviceptr address)
 {
     LOCKED;
-    struct region *region = NULL;
-    LIST_FOREACH (region, &regions, link) {
-        if (region->adopted && region->address == address) {
-            LIST_REMOVE(region, link);
-            free(region);
-            return;
-        }
-    }
-    violation("%#llx was not adopted", address);
+    struct region *region = search(address, 0, locate_adopted);
+    if (!region)
+        violation("%#llx was not adopted", address);
+    remove_region(region);
 }
 
 /* ---- Copies ---- */

@@ -19,8 +19,11 @@ struct standin_counters {
     uint64_t bytes_to_host, bytes_to_device; /* by copies and kernels */
     uint64_t pinned_bytes, device_bytes;     /* allocated now */
     uint64_t copies, launches, jobs;
-    uint64_t waits;         /* for work that had not run */
-    uint64_t drying_waits;  /* those that left the stream with nothing to do */
+    uint64_t small_launches;     /* of fewer than 256 jobs */
+    uint64_t synchronizations;   /* the host has waited until work ran, on any stream */
+    uint64_t on_callers_streams; /* copies and kernels that were queued there */
+    uint64_t waits;              /* for work that had not run */
+    uint64_t drying_waits;       /* those that left the stream with nothing to do */
     uint64_t pending;       /* copies and kernels on the driver's own streams that have not run */
     uint64_t events;        /* that exist now */
     uint64_t context_depth; /* of the thread that asks */
@@ -32,6 +35,7 @@ struct standin_switches {
     int wrong_sizes; /* kernels add this to the size of each */
     int wedged;      /* the driver's own streams stand still */
     int no_pools;    /* as on some virtual GPUs */
+    int counts_only; /* jobs are checked and counted, and report a full record, but do not run */
 };
 
 extern struct standin_switches standin_switches;
@@ -40,7 +44,7 @@ void standin_count(struct standin_counters *counters);
 /* After so many more calls, this function fails with `status`. A NULL name stands for all. */
 void standin_fail(const char *function, int calls, CUresult status);
 
-/* What a caller's library would do. None of it is counted. */
+/* What a caller's library would do. Only a synchronization is counted. */
 CUdeviceptr standin_adopt(void *memory, size_t bytes, int device);
 void standin_disown(CUdeviceptr address);
 CUstream standin_stream(int device);

@@ -111,7 +111,10 @@ static struct work *append(CUstream stream, work_fn *run, size_t bytes)
 
 void enqueue(CUstream handle, work_fn *run, const void *arguments, size_t bytes)
 {
-    CUstream stream = own_stream(handle);
+    CUstream stream = resolve(handle);
+    if (!stream || stream->capturing)
+        violation("work is queued in a capture, or on a stream of another context");
+    counters.on_callers_streams += stream->is_callers;
     memcpy(append(stream, run, bytes)->arguments, arguments, bytes);
     if (standin_switches.eager)
         advance(stream, stream->queued);
@@ -127,7 +130,19 @@ static CUresult query(CUstream stream, uint64_t position)
         counters.drying_waits += !stream->is_callers && position == stream->queued;
         return CUDA_ERROR_NOT_READY;
     }
-    return advance(stream, position) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    if (!advance(stream, position))
+        return CUDA_ERROR_NOT_READY;
+    counters.synchronizations++;
+    return CUDA_SUCCESS;
+}
+
+static void follow(CUstream stream, CUstream leader, uint64_t position)
+{
+    struct work *work = append(stream, NULL, 0);
+    work->leader = leader;
+    work->leader_position = position;
+    if (standin_switches.eager && !stream->is_callers)
+        advance(stream, stream->queued);
 }
 
 /* As on a GPU, an error that spoils the context also ends the work that is queued. */
@@ -162,6 +177,18 @@ CUresult cuStreamQuery(CUstream handle)
         return drop_work(failure_of(NULL));
     CUstream stream = own_stream(handle);
     return query(stream, stream->queued);
+}
+
+CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags)
+{
+    DRIVER_CALL;
+    CUstream stream = resolve(handle);
+    if (!stream || !event->stream || flags != CU_EVENT_WAIT_DEFAULT)
+        violation("a stream of another context waits, or for an event that was never recorded");
+    if (!stream->is_callers && event->stream->is_callers)
+        violation("lpcoll's stream waits for the caller's");
+    follow(stream, event->stream, event->position);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
@@ -254,10 +281,7 @@ void standin_write(CUstream stream, CUdeviceptr to, const void *from, size_t byt
 void standin_follow(CUstream stream, CUstream leader)
 {
     LOCKED;
-    uint64_t position = leader->queued;
-    struct work *work = append(stream, NULL, 0);
-    work->leader = leader;
-    work->leader_position = position;
+    follow(stream, leader, leader->queued);
 }
 
 void standin_hold(CUstream stream, bool held)
@@ -277,6 +301,7 @@ void standin_capture(CUstream stream, bool capturing)
 void standin_synchronize(CUstream stream)
 {
     LOCKED;
+    counters.synchronizations += stream->done < stream->queued;
     if (!advance(stream, stream->queued))
         violation("a test waits for a stream that it holds");
 }
