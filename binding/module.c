@@ -30,6 +30,21 @@ void lp_free_request_slot(lpcoll_request **slot)
     lpcoll_request_free(*slot);
 }
 
+void lp_free_exchanger_slot(struct lp_exchanger **slot)
+{
+    lp_exchanger_free(*slot);
+}
+
+void lp_free_plan_slot(struct lp_plan **slot)
+{
+    lp_plan_free(*slot);
+}
+
+void lp_free_exchange_slot(struct lp_exchange **slot)
+{
+    lp_exchange_free(*slot);
+}
+
 /* ---- Arguments. Each reader returns false to decline, perhaps with an exception set. ---- */
 
 static bool read_text(PyObject *object, const char **text)

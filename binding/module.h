@@ -1,5 +1,5 @@
 /* What module.c adds to the core, for the package to use through cffi. */
-#include "lpcoll.h"
+#include "exchange/exchange.h"
 
 /* What submit_plain returns in place of an lpcoll_result if it has done nothing. */
 enum { LP_DECLINED = -1 };
@@ -8,3 +8,6 @@ enum { LP_DECLINED = -1 };
  * before it exists, and no Python code runs to free it: a signal handler could interrupt that. */
 void lp_free_comm_slot(lpcoll_comm **slot);
 void lp_free_request_slot(lpcoll_request **slot);
+void lp_free_exchanger_slot(struct lp_exchanger **slot);
+void lp_free_plan_slot(struct lp_plan **slot);
+void lp_free_exchange_slot(struct lp_exchange **slot);

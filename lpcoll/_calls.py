@@ -1,7 +1,7 @@
 """The kinds of call. Each checks the caller's arguments, and describes them to the core."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from _lpcoll import ffi, lib
@@ -9,10 +9,16 @@ from _lpcoll import ffi, lib
 from lpcoll._arguments import c_string, int64, op_code
 from lpcoll._arrays import views
 from lpcoll._arrays.views import AnyArray
-from lpcoll._handle import Handle
 from lpcoll._operands import Feedback, Operands, WholeArrays, check_pair
 
 Counts = tuple[Sequence[int] | None, Sequence[int] | None]
+
+
+class Group(Protocol):
+    """The ranks that make a call, and this one's place among them."""
+
+    rank: int
+    size: int
 
 
 class Kind(NamedTuple):
@@ -20,7 +26,7 @@ class Kind(NamedTuple):
 
     code: int
     collective: int
-    describe: Callable[[Handle, "Call", Any], Operands]
+    describe: Callable[[Group, "Call", Any], Operands]
     """Fills in the fields of an `lp_submission` that are this kind's own."""
     in_place: bool = False
     """Whether the result goes to `x` if there is no `out`."""
@@ -52,37 +58,43 @@ class Call(NamedTuple):
         return lambda: returned
 
 
-def describe(handle: Handle, call: Call) -> tuple[Any, Operands]:
+def describe(group: Group, call: Call) -> tuple[Any, Operands]:
     """Return a call as an `lp_submission`, and the operands that hold its memory."""
+    submission, operands = describe_arrays(group, call)
+    if operands.device_op:
+        submission.arguments.device_op = operands.device_op.seal()
+    return submission, operands
+
+
+def describe_arrays(group: Group, call: Call) -> tuple[Any, Operands]:
+    """The same, with nothing yet that orders the call after a GPU's streams."""
     submission = ffi.new("struct lp_submission *")
     submission.kind = call.kind.code
     arguments = submission.arguments
     arguments.collective = call.kind.collective
     arguments.op = op_code(call.op)
-    operands = call.kind.describe(handle, call, submission)
+    operands = call.kind.describe(group, call, submission)
     if call.algorithm is not None:
         arguments.algorithm = algorithm = c_string("algorithm", call.algorithm)
         operands.alive.append(algorithm)
     arguments.arrays = operands.arrays
     arguments.array_count = operands.count
-    if operands.device_op:
-        arguments.device_op = operands.device_op.seal()
     return submission, operands
 
 
-def _rank(handle: Handle, what: str, value: Any) -> int:
+def _rank(group: Group, what: str, value: Any) -> int:
     rank = int64(what, value)
-    if not 0 <= rank < handle.size:
-        raise ValueError(f"{what} is {rank}; it must be a rank, 0 to {handle.size - 1}")
+    if not 0 <= rank < group.size:
+        raise ValueError(f"{what} is {rank}; it must be a rank, 0 to {group.size - 1}")
     return rank
 
 
-def _slice_count(handle: Handle, what: str, array: AnyArray) -> int:
-    count, rest = divmod(array.size, handle.size)
+def _slice_count(group: Group, what: str, array: AnyArray) -> int:
+    count, rest = divmod(array.size, group.size)
     if rest:
         raise ValueError(
             f"{what} has {array.size} elements; it must have a slice of equal size for "
-            f"each of {handle.size} ranks"
+            f"each of {group.size} ranks"
         )
     return count
 
@@ -95,62 +107,67 @@ def _one_array(
     return operands
 
 
-def _barrier(handle: Handle, call: Call, submission: Any) -> Operands:
+def _barrier(group: Group, call: Call, submission: Any) -> Operands:
     return Operands(0)
 
 
-def _allreduce(handle: Handle, call: Call, submission: Any) -> Operands:
+def _compare(group: Group, call: Call, submission: Any) -> Operands:
+    submission.signature = call.x
+    return Operands(0)
+
+
+def _allreduce(group: Group, call: Call, submission: Any) -> Operands:
     return WholeArrays(call.x, call.out, submission.arguments.op, call.codec, call.feedback)
 
 
-def _reduce(handle: Handle, call: Call, submission: Any) -> Operands:
-    submission.arguments.root = root = _rank(handle, "root", call.peer)
-    op, receives = submission.arguments.op, root == handle.rank
+def _reduce(group: Group, call: Call, submission: Any) -> Operands:
+    submission.arguments.root = root = _rank(group, "root", call.peer)
+    op, receives = submission.arguments.op, root == group.rank
     return WholeArrays(call.x, call.out, op, call.codec, call.feedback, receives)
 
 
-def _broadcast(handle: Handle, call: Call, submission: Any) -> Operands:
-    submission.arguments.root = _rank(handle, "root", call.peer)
+def _broadcast(group: Group, call: Call, submission: Any) -> Operands:
+    submission.arguments.root = _rank(group, "root", call.peer)
     return WholeArrays(call.x, None, None, call.codec, None)
 
 
-def _reduce_scatter(handle: Handle, call: Call, submission: Any) -> Operands:
+def _reduce_scatter(group: Group, call: Call, submission: Any) -> Operands:
     source, target = views.anywhere(call.x), views.writable_view(call.out)
-    count = _slice_count(handle, "x", source)
+    count = _slice_count(group, "x", source)
     check_pair(source, target, count)
     operands = _one_array(source, target, count, call.codec)
-    operands.add_feedback(call.feedback, 0, 1, slices=handle.size)
+    operands.add_feedback(call.feedback, 0, 1, slices=group.size)
     return operands
 
 
-def _allgather(handle: Handle, call: Call, submission: Any) -> Operands:
+def _allgather(group: Group, call: Call, submission: Any) -> Operands:
     source, target = views.anywhere(call.x), views.writable_view(call.out)
-    check_pair(source, target, handle.size * source.size)
+    check_pair(source, target, group.size * source.size)
     return _one_array(source, target, source.size, call.codec)
 
 
 def _counts(
-    handle: Handle, what: str, counts: Sequence[int] | None, name: str, array: AnyArray
+    group: Group, what: str, counts: Sequence[int] | None, name: str, array: AnyArray
 ) -> list[int]:
     if counts is None:
-        return [_slice_count(handle, name, array)] * handle.size
+        return [_slice_count(group, name, array)] * group.size
     if not hasattr(counts, "__len__"):
         raise TypeError(f"{what} must be a list of integers, not {type(counts).__name__}")
     numbers = [int64(f"each of {what}", count) for count in counts]
-    if len(numbers) != handle.size or min(numbers) < 0 or sum(numbers) != array.size:
+    if len(numbers) != group.size or min(numbers) < 0 or sum(numbers) != array.size:
         raise ValueError(
-            f"{what} is {numbers}; it must have a count for each of {handle.size} ranks, and they "
+            f"{what} is {numbers}; it must have a count for each of {group.size} ranks, and they "
             f"must add up to the {array.size} elements of {name}"
         )
     return numbers
 
 
-def _alltoall(handle: Handle, call: Call, submission: Any) -> Operands:
+def _alltoall(group: Group, call: Call, submission: Any) -> Operands:
     source, target = views.anywhere(call.x), views.writable_view(call.out)
     check_pair(source, target, (target if call.counts else source).size)
     send_counts, recv_counts = call.counts or (None, None)
-    sent = ffi.new("uint64_t[]", _counts(handle, "send_counts", send_counts, "x", source))
-    received = ffi.new("uint64_t[]", _counts(handle, "recv_counts", recv_counts, "out", target))
+    sent = ffi.new("uint64_t[]", _counts(group, "send_counts", send_counts, "x", source))
+    received = ffi.new("uint64_t[]", _counts(group, "recv_counts", recv_counts, "out", target))
     submission.arguments.send_counts, submission.arguments.recv_counts = sent, received
 
     operands = Operands(1)
@@ -162,36 +179,36 @@ def _alltoall(handle: Handle, call: Call, submission: Any) -> Operands:
     return operands
 
 
-def _gather(handle: Handle, call: Call, submission: Any) -> Operands:
+def _gather(group: Group, call: Call, submission: Any) -> Operands:
     source, target = views.anywhere(call.x), None
-    submission.arguments.root = root = _rank(handle, "root", call.peer)
-    if root == handle.rank:
+    submission.arguments.root = root = _rank(group, "root", call.peer)
+    if root == group.rank:
         if call.out is None:
             raise TypeError("the root needs `out`, an array with a slice for each rank")
         target = views.writable_view(call.out)
-        check_pair(source, target, handle.size * source.size)
+        check_pair(source, target, group.size * source.size)
     return _one_array(source, target, source.size)
 
 
-def _scatter(handle: Handle, call: Call, submission: Any) -> Operands:
+def _scatter(group: Group, call: Call, submission: Any) -> Operands:
     source, target = None, views.writable_view(call.out)
-    submission.arguments.root = root = _rank(handle, "root", call.peer)
-    if root == handle.rank:
+    submission.arguments.root = root = _rank(group, "root", call.peer)
+    if root == group.rank:
         source = views.anywhere(call.x)
-        check_pair(source, target, _slice_count(handle, "x", source))
+        check_pair(source, target, _slice_count(group, "x", source))
     return _one_array(source, target, target.size)
 
 
-def _send(handle: Handle, call: Call, submission: Any) -> Operands:
+def _send(group: Group, call: Call, submission: Any) -> Operands:
     source = views.anywhere(call.x)
-    submission.peer = _rank(handle, "dst", call.peer)
+    submission.peer = _rank(group, "dst", call.peer)
     submission.tag = int64("tag", call.tag)
     return _one_array(source, None, source.size)
 
 
-def _recv(handle: Handle, call: Call, submission: Any) -> Operands:
+def _recv(group: Group, call: Call, submission: Any) -> Operands:
     target = views.writable_view(call.x, "x")
-    submission.peer = lib.LPCOLL_ANY_RANK if call.peer is None else _rank(handle, "src", call.peer)
+    submission.peer = lib.LPCOLL_ANY_RANK if call.peer is None else _rank(group, "src", call.peer)
     submission.tag = int64("tag", call.tag)
     submission.sender = sender = ffi.from_buffer("int[]", call.out)
     operands = _one_array(None, target, target.size)
@@ -200,6 +217,8 @@ def _recv(handle: Handle, call: Call, submission: Any) -> Operands:
 
 
 BARRIER = Kind(lib.LP_COLLECTIVE, lib.LP_BARRIER, _barrier)
+COMPARE = Kind(lib.LP_COLLECTIVE, lib.LP_BARRIER, _compare)
+"""A barrier that goes by the `lp_signature` in `x`."""
 ALLREDUCE = Kind(lib.LP_COLLECTIVE, lib.LP_ALLREDUCE, _allreduce, in_place=True)
 REDUCE = Kind(lib.LP_COLLECTIVE, lib.LP_REDUCE, _reduce, in_place=True)
 BROADCAST = Kind(lib.LP_COLLECTIVE, lib.LP_BROADCAST, _broadcast, in_place=True)

@@ -31,6 +31,19 @@ class ErrorFeedback:
     def __init__(self) -> None:
         self._residuals: list[Residual] = []
 
+    @classmethod
+    def _around(cls, memory: Any) -> "ErrorFeedback":
+        """Return one for a single array, whose residual is the caller's flat float32 `memory`.
+
+        The caller may change that between calls. `scale` and `load_state_dict` part from it.
+        """
+        array = views.writable_view(memory, "a residual")
+        if array.dtype != lib.LPCOLL_FLOAT32 or array.footprint().ndim != 1 or not array.is_dense:
+            raise ValueError("a residual must be a flat, contiguous array of float32")
+        feedback = cls()
+        feedback._residuals = [array if isinstance(array, DeviceArray) else array.values]
+        return feedback
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state: a format version, and a flat NumPy array for each array."""
         copies = [_host_copy(residual) for residual in self._residuals]

@@ -1,6 +1,7 @@
 """The core's communicator: creating it, owning it, and closing it at exit."""
 
 import atexit
+import math
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,13 @@ from _lpcoll import ffi, lib
 
 from lpcoll._bootstrap.rendezvous import Rendezvous
 from lpcoll._callbacks import new_options, set_up_logging
-from lpcoll._errors import Error, check, keep_interrupt
+from lpcoll._errors import Error, check, keep_interrupt, last_error
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 
 @dataclass
-class _Exchange:
+class _Gathering:
     """One use of a rendezvous by the core, and the exception that it raised, if any."""
 
     rendezvous: Rendezvous
@@ -26,14 +27,14 @@ class _Exchange:
 @ffi.def_extern(error=1, onerror=keep_interrupt)  # type: ignore[untyped-decorator]
 def on_allgather(context: Any, mine: Any, everyone: Any, size: int) -> int:
     """Run the all-gather of the rendezvous."""
-    exchange = ffi.from_handle(context)
+    gathering = ffi.from_handle(context)
     try:
-        gathered = exchange.rendezvous.allgather(ffi.buffer(mine, size)[:], exchange.timeout)
-        if len(gathered) != exchange.rendezvous.size * size:
+        gathered = gathering.rendezvous.allgather(ffi.buffer(mine, size)[:], gathering.timeout)
+        if len(gathered) != gathering.rendezvous.size * size:
             raise Error("the store gave back other bytes than the ranks put in")
         ffi.memmove(everyone, gathered, len(gathered))
     except BaseException as error:
-        exchange.error = error
+        gathering.error = error
         return 1
     return 0
 
@@ -57,13 +58,13 @@ class Handle:
     def create(cls, rendezvous: Rendezvous, timeout: float, **fields: Any) -> "Handle":
         """Connect the ranks of a rendezvous. `fields` are those of `lpcoll_options`."""
         options = new_options(timeout=timeout, log_level=set_up_logging(), **fields)
-        exchange, slot = _Exchange(rendezvous, timeout), _new_slot()
-        context = ffi.new_handle(exchange)
+        gathering, slot = _Gathering(rendezvous, timeout), _new_slot()
+        context = ffi.new_handle(gathering)
         result = lib.lpcoll_comm_create(
             rendezvous.rank, rendezvous.size, lib.on_allgather, context, options, slot
         )
-        if exchange.error:
-            raise exchange.error
+        if gathering.error:
+            raise gathering.error
         check(result)
         return cls(slot)
 
@@ -82,6 +83,15 @@ class Handle:
     def set_nonce(self, nonce: int) -> None:
         """Have later calls round at random by this number, and not by their own; 0 undoes it."""
         lib.lp_comm_set_nonce(self.comm, nonce)
+
+    def wait_for_failure(self, seconds: float = math.inf) -> Exception | None:
+        """Return the error once any rank has failed or vanished, without ending anything.
+
+        Return None after `seconds`, or once this rank has closed. A rank that has closed is no
+        failure. No signal ends the wait, so a long one belongs on a thread of its own.
+        """
+        result = lib.lp_comm_await_failure(self.comm, seconds)
+        return last_error(result) if result else None
 
     def close(self) -> None:
         """Abort pending calls and leave the group."""

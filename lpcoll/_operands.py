@@ -48,6 +48,8 @@ class Operands:
         adoptions: once the core has taken the call, these give each ErrorFeedback its residuals.
         deliveries: once the call has succeeded, these copy results into strided host arrays.
         scalar_result: gives the result, if that is a scalar.
+        uses_host: whether any array with elements is on the host.
+        has_copies: whether the core gets a copy in place of any array.
     """
 
     def __init__(self, count: int) -> None:
@@ -58,7 +60,8 @@ class Operands:
         self.adoptions: list[Step] = []
         self.deliveries: list[Step] = []
         self.scalar_result: Callable[[], Any] | None = None
-        self._uses_host = False
+        self.uses_host = False
+        self.has_copies = False
         self._filled = 0
         self._feedback_ids: set[int] = set()
 
@@ -69,6 +72,7 @@ class Operands:
 
     def copy(self, source: AnyArray) -> AnyArray:
         """Return a dense copy for the core to read."""
+        self.has_copies = True
         if isinstance(source, DeviceArray):
             return self._device_op_for(source).gather(source)
         copy = source.empty_like()
@@ -86,6 +90,7 @@ class Operands:
         """
         if target.is_dense:
             return target
+        self.has_copies = True
         if isinstance(target, DeviceArray):
             dense = dense if isinstance(dense, DeviceArray) else target.empty_like()
             self._device_op_for(target).scatter(target, dense)
@@ -110,8 +115,8 @@ class Operands:
             if isinstance(array, DeviceArray):
                 self._device_op_for(array)
             elif array and array.values.size:
-                self._uses_host = True
-        if self.device_op and self._uses_host:
+                self.uses_host = True
+        if self.device_op and self.uses_host:
             raise ValueError(
                 f"some arrays are on the host, and some on GPU {self.device_op.device}; those of "
                 "one call must be in one place, so move them or make a call for each place"

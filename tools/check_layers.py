@@ -13,7 +13,7 @@ from typing import NamedTuple
 # From the top down. Folders on one line are independent of each other.
 LAYERS = [
     ["api"],
-    ["p2p", "sim"],
+    ["p2p", "sim", "exchange"],
     ["engine"],
     ["cuda"],
     ["reduce"],

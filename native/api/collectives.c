@@ -75,7 +75,7 @@ lpcoll_result lpcoll_send(lpcoll_comm *comm, const void *input, uint64_t count, 
 {
     lpcoll_array array = {.input = input, .count = count, .dtype = dtype};
     return lp_submit(comm,
-                     &(struct lp_submission){{.arrays = &array}, LP_SEND, destination, tag, NULL},
+                     &(struct lp_submission){{.arrays = &array}, LP_SEND, destination, .tag = tag},
                      request);
 }
 
@@ -84,5 +84,6 @@ lpcoll_result lpcoll_recv(lpcoll_comm *comm, void *output, uint64_t count, lpcol
 {
     lpcoll_array array = {.output = output, .count = count, .dtype = dtype};
     return lp_submit(
-        comm, &(struct lp_submission){{.arrays = &array}, LP_RECV, source, tag, sender}, request);
+        comm, &(struct lp_submission){{.arrays = &array}, LP_RECV, source, tag, .sender = sender},
+        request);
 }

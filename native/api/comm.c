@@ -74,6 +74,19 @@ void lp_comm_set_nonce(lpcoll_comm *comm, uint64_t nonce)
     comm->context.nonce = nonce;
 }
 
+lpcoll_result lp_comm_await_failure(lpcoll_comm *comm, double seconds)
+{
+    if (lp_queue_is_inherited(&comm->queue))
+        return LPCOLL_SUCCESS;
+    return lp_monitor_await_failure(comm->engine.monitor, seconds);
+}
+
+lpcoll_result lp_comm_exchanger(lpcoll_comm *comm, int rank, int size,
+                                struct lp_exchanger **exchanger)
+{
+    return lp_exchanger_create(rank, size, &comm->engine.options, comm->engine.monitor, exchanger);
+}
+
 void lpcoll_comm_destroy(lpcoll_comm *comm)
 {
     if (!comm || lp_queue_is_inherited(&comm->queue))

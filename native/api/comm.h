@@ -3,6 +3,7 @@
 #define LP_API_COMM_H
 
 #include "api/queue.h"
+#include "exchange/exchanger.h"
 
 /* What a communicator that a shrink made knows of the one before. */
 struct lp_lineage {
@@ -26,5 +27,12 @@ void lp_comm_close(lpcoll_comm *comm);
 
 /* For the calls submitted from now on: see lp_context. */
 void lp_comm_set_nonce(lpcoll_comm *comm, uint64_t nonce);
+
+/* As lp_monitor_await_failure. It also returns once the communicator is closed. */
+lpcoll_result lp_comm_await_failure(lpcoll_comm *comm, double seconds);
+
+/* As lp_exchanger_create, for a group that this communicator watches over. */
+lpcoll_result lp_comm_exchanger(lpcoll_comm *comm, int rank, int size,
+                                struct lp_exchanger **exchanger);
 
 #endif

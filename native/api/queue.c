@@ -15,13 +15,9 @@ void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine, struct lp_p
         .fork_generation = lp_fork_generation(),
         .latest = {.size = sizeof(lpcoll_stats), .algorithm = "none", .transport = "none"},
     };
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_mutex_init(&queue->lock, NULL);
     pthread_cond_init(&queue->work, NULL);
-    pthread_cond_init(&queue->finished, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    lp_cond_init(&queue->finished);
     TAILQ_INIT(&queue->waiting);
     TAILQ_INIT(&queue->failed);
 }
@@ -206,7 +202,6 @@ static void abort_for(struct lp_queue *queue, const char *why)
 static lpcoll_result await(struct lp_queue *queue, const lpcoll_request *request)
 {
     double until = lp_now() + LP_INTERRUPT_SECONDS;
-    struct timespec deadline = {(time_t)until, (long)(1e9 * (until - (double)(time_t)until))};
     if (is_inside_call(queue)) { /* which cannot end before this wait does */
         publish_failures(queue);
         if (request->result == LPCOLL_PENDING && !request->is_p2p)
@@ -214,7 +209,7 @@ static lpcoll_result await(struct lp_queue *queue, const lpcoll_request *request
                                     "signal handler; set a flag there and wait afterwards");
     }
     while (request->result == LPCOLL_PENDING) {
-        if (pthread_cond_timedwait(&queue->finished, &queue->lock, &deadline) != 0)
+        if (!lp_cond_wait_until(&queue->finished, &queue->lock, until))
             return LPCOLL_PENDING;
     }
     return LPCOLL_SUCCESS;

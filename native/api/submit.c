@@ -39,6 +39,8 @@ static lpcoll_result start(lpcoll_comm *comm, const struct lp_submission *submis
         LP_TRY(init_p2p(&request->p2p, submission, &comm->context));
     else
         LP_TRY(lp_call_init(&request->call, segments, &submission->arguments, &comm->context));
+    if (!request->is_p2p && submission->signature)
+        request->call.signature = *submission->signature;
     return lp_queue_submit(&comm->queue, request, blocking);
 }
 

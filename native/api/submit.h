@@ -15,6 +15,9 @@ struct lp_submission {
     int peer;
     int64_t tag;
     int *sender;
+
+    /* If not NULL, ranks compare this in place of the collective's own signature. */
+    const struct lp_signature *signature;
 };
 
 /* Blocks if `request` is NULL. The description is needed only until this returns; the memory of its

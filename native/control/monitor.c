@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/fd.h"
 #include "base/thread.h"
 #include "control/sockets.h"
@@ -22,6 +23,7 @@ struct lp_monitor {
     _Atomic uint64_t unfinished; /* the first call that this rank has not finished */
 
     pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t news;  /* of a notice, or of the stop */
     bool stopping;
     struct lp_connector *connector;
     struct lp_gossip gossip;
@@ -35,6 +37,7 @@ struct lp_monitor {
 static void wake_waiters(struct lp_monitor *monitor)
 {
     atomic_store(&monitor->has_notice, true);
+    pthread_cond_broadcast(&monitor->news);
     for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++)
         lp_doorbell_ring(monitor->doorbells[channel]);
 }
@@ -197,6 +200,7 @@ lpcoll_result lp_monitor_start(const struct lp_peers *peers, struct lp_monitor *
         return LPCOLL_ERROR_SYSTEM;
     created->peers = peers;
     pthread_mutex_init(&created->lock, NULL);
+    lp_cond_init(&created->news);
     lp_gossip_init(&created->gossip, peers->rank, peers->size);
     LP_TRY(open_doorbells(created));
     LP_TRY(lp_sockets_init(&created->sockets, peers->rank, peers->size));
@@ -208,6 +212,7 @@ void lp_monitor_stop(struct lp_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);
     monitor->stopping = true;
+    pthread_cond_broadcast(&monitor->news);
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
     if (monitor->has_thread)
@@ -230,6 +235,7 @@ void lp_monitor_destroy(struct lp_monitor *monitor)
 {
     if (!monitor)
         return;
+    pthread_cond_destroy(&monitor->news);
     pthread_mutex_destroy(&monitor->lock);
     free(monitor->sockets.to);
     free(monitor->membership.members);
@@ -343,6 +349,32 @@ lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor)
     pthread_mutex_lock(&monitor->lock);
     if (monitor->failure.code || lp_notice_is_set(&monitor->gossip.loss))
         result = check_notices(monitor, loss_grace, true);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
+/* Raises the error that has ended the communicator, or that will end its next call. */
+static lpcoll_result raise_known_failure(const struct lp_monitor *monitor)
+{
+    if (monitor->failure.code != LPCOLL_SUCCESS)
+        return lp_error_raise(&monitor->failure);
+    const struct lp_gossip *gossip = &monitor->gossip;
+    const struct lp_notice *notice =
+        lp_notice_is_set(&gossip->failure) ? &gossip->failure : &gossip->loss;
+    if (!lp_notice_is_set(notice))
+        return LPCOLL_SUCCESS;
+    struct lp_error error = lp_gossip_error(gossip, notice);
+    return lp_error_raise(&error);
+}
+
+lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double seconds)
+{
+    double until = lp_now() + seconds;
+    pthread_mutex_lock(&monitor->lock);
+    lpcoll_result result = raise_known_failure(monitor);
+    while (result == LPCOLL_SUCCESS && !monitor->stopping &&
+           lp_cond_wait_until(&monitor->news, &monitor->lock, until))
+        result = raise_known_failure(monitor);
     pthread_mutex_unlock(&monitor->lock);
     return result;
 }

@@ -55,6 +55,11 @@ lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_fo
 /* Fails if the communicator has, or if a rank is known to have vanished. */
 lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor);
 
+/* For a rank that waits for the others elsewhere. Sleeps until any rank has failed or vanished, and
+ * raises that error, but ends nothing. A rank that has left in good order is no failure. Succeeds
+ * after `seconds`, which may be 0 or infinite, or once the monitor has stopped. */
+lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double seconds);
+
 /* Whether it is known that every other rank has left in good order. */
 bool lp_monitor_is_alone(struct lp_monitor *monitor);
 

@@ -258,6 +258,13 @@ void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *
     memcpy(piece->produced, &header, sizeof header);
 }
 
+double lp_relative_error(double squared_error, double squared_norm)
+{
+    if (!isfinite(squared_norm))
+        return NAN;
+    return squared_error == 0 ? 0 : sqrt(squared_error / squared_norm);
+}
+
 double lp_reducer_relative_error(const struct lp_reducer *reducer)
 {
     double squared_error = 0;
@@ -266,7 +273,5 @@ double lp_reducer_relative_error(const struct lp_reducer *reducer)
         squared_error += reducer->layout->shards[i].squared_error;
         squared_norm += reducer->layout->shards[i].squared_norm;
     }
-    if (!isfinite(squared_norm))
-        return NAN;
-    return squared_error == 0 ? 0 : sqrt(squared_error / squared_norm);
+    return lp_relative_error(squared_error, squared_norm);
 }

@@ -74,7 +74,10 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *
 void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *piece,
                        struct lp_iovec *iovec);
 
-/* The estimate for all results stored so far. */
+/* The estimate, from the sums over some results. */
+double lp_relative_error(double squared_error, double squared_norm);
+
+/* That for all results stored so far. */
 double lp_reducer_relative_error(const struct lp_reducer *reducer);
 
 #endif

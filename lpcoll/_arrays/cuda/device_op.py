@@ -27,6 +27,11 @@ class DeviceOp:
         self._after: list[dict[str, Any]] = []
         self._alive: list[object] = []
 
+    @property
+    def has_moves(self) -> bool:
+        """Whether anything is to be copied or cleared."""
+        return bool(self._before or self._after)
+
     def follow(self, array: DeviceArray) -> None:
         """Have the call wait for the work that makes `array`."""
         if array.device != self.device:

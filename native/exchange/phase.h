@@ -1,0 +1,35 @@
+/* A phase of an exchange: the steps of one role, in all calls of a plan. */
+#ifndef LP_EXCHANGE_PHASE_H
+#define LP_EXCHANGE_PHASE_H
+
+#include "exchange/plan.h"
+
+struct lp_phase {
+    const struct lp_plan *plan;
+    const struct lp_call *calls; /* the plan's, with this exchange's nonces */
+    enum lp_role role;
+    const char *received;
+    char *produced;
+    /* By tile of the plan. Those whose results this rank stores get one. */
+    struct lp_tile_report *reports;
+};
+
+/* One step of one call, for all tiles of its shard. */
+struct lp_phase_step {
+    const struct lp_planned_call *planned;
+    struct lp_work work; /* as for all sources at once */
+    size_t first_tile, end_tile;
+};
+
+typedef void lp_phase_visitor(void *context, const struct lp_phase *phase,
+                              const struct lp_phase_step *step);
+
+void lp_phase_visit(const struct lp_phase *phase, lp_phase_visitor *visit, void *context);
+
+/* That of the step with which `sender` made what `step` receives. */
+static inline uint32_t lp_sender_stream(const struct lp_step *step, int sender)
+{
+    return lp_step_stream(&(struct lp_step){.stage = step->stage - 1, .author = sender});
+}
+
+#endif

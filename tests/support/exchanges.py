@@ -1,0 +1,182 @@
+"""Runs exchanges, with a communicator as the carrier of their bytes, and checks them by `direct`.
+
+A `place` is `HOST`, or a GPU of tests/cuda/gpus.py.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import lpcoll
+from lpcoll import _exchange
+from lpcoll._arrays import views
+
+TILE = 16384
+BFLOAT16 = ml_dtypes.bfloat16
+
+
+class Host:
+    array = numpy = staticmethod(np.array)
+
+    def current_stream(self):
+        return 0
+
+
+HOST = Host()
+
+
+def address(x):
+    return views.anywhere(x).footprint().ctypes.data
+
+
+def buffer(place, size):
+    """Not of zeros, which would hide bytes that nobody wrote."""
+    return place.array(np.full(size, 0xA5, np.uint8))
+
+
+def carry(comm, plan, nonces, place=HOST, spoil=lambda phase, data: None):
+    """Run an exchange, and return it. `spoil` may change what this rank has received."""
+    agreement, exchange, stream = plan.compare(), plan.start(nonces), place.current_stream()
+    sent, row = buffer(place, plan.send_bytes), buffer(place, plan.row_bytes)
+    exchange.encode(address(sent), stream)
+    agreement.wait()
+    received = np.empty(plan.recv_bytes, np.uint8)
+    if plan.scatters:
+        splits = {"send_counts": plan.send_splits, "recv_counts": plan.recv_splits}
+        comm.alltoall(place.numpy(sent), received, **splits)
+        spoil("reduce", received)
+    received = place.array(received)
+    exchange.reduce(address(received), address(row), stream)
+    rows = np.empty(plan.gathers * comm.size * plan.row_bytes, np.uint8)
+    if plan.gathers:
+        comm.allgather(place.numpy(row), rows)
+        spoil("decode", rows)
+    rows = place.array(rows)
+    exchange.decode(address(rows), stream)
+    exchange.relative_errors()  # the buffers must last until then
+    return exchange
+
+
+class Array(NamedTuple):
+    count: int
+    codec: str
+    dtype: Any = np.float32
+    feedback: bool = False
+
+
+class Case(NamedTuple):
+    """One call. The count of a reduce-scatter or an all-gather is that of a slice."""
+
+    collective: str
+    arrays: list[Array]
+    op: str = "avg"
+    in_place: bool = True
+    overflows: bool = False
+
+
+def values(seed, count, dtype):
+    random = np.random.default_rng(seed)
+    if np.dtype(dtype).kind in "iu":
+        return random.integers(0, 100, count).astype(dtype)
+    real = random.standard_normal(count) * 2.0 ** random.integers(-3, 4, count)
+    return (real + 1j * real[::-1] if np.dtype(dtype).kind == "c" else real).astype(dtype)
+
+
+class Operands:
+    """A case's arrays and residuals on one rank. The residuals do not start at zero."""
+
+    def __init__(self, case, seed, rank, size, place):
+        self.case, self.inputs, self.outputs, self.residuals = case, [], [], []
+        slices = {"reduce_scatter": (size, 1), "allgather": (1, size)}.get(case.collective, (1, 1))
+        for index, (count, _, dtype, feedback) in enumerate(case.arrays):
+            x = values([seed, index, rank], slices[0] * count, dtype)
+            if case.overflows and rank == size - 1:
+                x[5], x[-1] = np.inf, np.nan
+            residual = values([seed, index, rank, 1], x.size * (1 + np.iscomplexobj(x)), "f4") / 64
+            self.residuals.append(place.array(residual) if feedback else None)
+            own = slice(rank * count, (rank + 1) * count)
+            if case.in_place and case.collective == "allgather":
+                out = place.array(np.tile(x, size))
+                x = out[own]
+            elif case.in_place:
+                x = place.array(x)
+                out = x[own] if case.collective == "reduce_scatter" else x
+            else:
+                x, out = place.array(x), place.array(np.ones(slices[1] * count, dtype))
+            self.inputs.append(x)
+            self.outputs.append(out)
+
+    def call(self, owner):
+        """Pass the arguments to the case's collective in `owner`."""
+        case = self.case
+        feedback = [r if r is None else lpcoll.ErrorFeedback._around(r) for r in self.residuals]
+        codecs = [array.codec for array in case.arrays]
+        if case.collective == "allreduce":
+            options = {"op": case.op, "codec": codecs, "feedback": feedback}
+            return owner.allreduce(self.inputs, out=self.outputs, **options)
+        options = {"op": case.op, "feedback": feedback[0]} if case.collective != "allgather" else {}
+        run = getattr(owner, case.collective)
+        return run(self.inputs[0], self.outputs[0], codec=codecs[0], **options)
+
+    def bits(self, place):
+        arrays = [*self.inputs, *self.outputs, *(r for r in self.residuals if r is not None)]
+        return [place.numpy(x).tobytes() for x in arrays]
+
+
+def check_against_direct(comm, exchanger, cases, place=HOST, rounds=2):
+    """Run the cases as one plan, and one by one on `comm`, whose algorithm is `direct`."""
+    ours, theirs = (
+        [Operands(case, seed, comm.rank, comm.size, where) for seed, case in enumerate(cases)]
+        for where in (place, HOST)
+    )
+    plan = exchanger.plan([operands.call(_exchange) for operands in ours])
+    for step in range(1, rounds + 1):
+        nonces = [step << 32 | index for index in range(len(cases))]
+        errors = carry(comm, plan, nonces, place).relative_errors()
+        for got, expected, nonce, error in zip(ours, theirs, nonces, errors, strict=True):
+            comm._handle.set_nonce(nonce)
+            expected.call(comm)
+            wanted, what = comm.stats().relative_error, (comm.size, step, got.case)
+            same = [a == b for a, b in zip(got.bits(place), expected.bits(HOST), strict=True)]
+            assert all(same), (what, same)
+            both_nan = math.isnan(error) and math.isnan(wanted)
+            assert both_nan or math.isclose(error, wanted, rel_tol=1e-5), (what, error, wanted)
+    carried = plan.send_bytes + plan.gathers * (comm.size - 1) * plan.row_bytes
+    assert sum(plan.bytes_sent) == carried
+
+
+def bucket(dtype, feedback):
+    """Parameters as DDP has them: large and small, under several codecs."""
+    sizes = (3 * TILE + 77, 768, 0, TILE, 1, 5000, 2 * TILE - 3)
+    codecs = ("int8", "exact", "int8", "adaptive:bits=4.5", "e4m3", "exact", "int4:rounding=dither")
+    return [Array(*each, dtype, feedback) for each in zip(sizes, codecs, strict=True)]
+
+
+# Each is the calls of one plan. The GPU's kernels serve all of them.
+PLANS = [
+    [Case("allreduce", bucket(np.float32, True)), Case("allreduce", bucket(BFLOAT16, False))],
+    [Case("allreduce", bucket(BFLOAT16, True), "sum", in_place=False)],
+    [Case("allreduce", bucket(np.float16, True)[:4])],
+    [Case("allreduce", [Array(TILE + 9, "adaptive:bits=8", feedback=True)], overflows=True)],
+    [Case("allreduce", [Array(9000, "exact"), Array(300, "exact", np.float16)], overflows=True)],
+    [Case("allreduce", [Array(9000, "mxfp4:rounding=stochastic", np.complex64, True)])],
+    [Case("allreduce", [Array(3, "int8")]), Case("allreduce", [Array(0, "int8")])],
+    [Case("allreduce", [Array(0, "int8")])],
+    [
+        Case("reduce_scatter", [Array(TILE + 5, "adaptive:bits=3:rounding=dither", feedback=True)]),
+        Case("reduce_scatter", [Array(999, "exact", BFLOAT16, True)], "sum", in_place=False),
+        Case("reduce_scatter", [Array(999, "int8", np.float16)], in_place=False),
+    ],
+    [
+        Case("allgather", [Array(TILE + 5, "int6:rounding=dither", BFLOAT16)]),
+        Case("allgather", [Array(777, "exact", BFLOAT16)], overflows=True),
+        Case("allgather", [Array(777, "exact")], in_place=False),
+    ],
+    [
+        Case("allgather", [Array(1001, "e5m2")], in_place=False),
+        Case("allreduce", [Array(7000, "bf16", feedback=True)]),
+        Case("reduce_scatter", [Array(1001, "int3")]),
+    ],
+]
