@@ -74,19 +74,21 @@ def test_a_wider_communicator_may_compare_the_plans():
 
 
 def padding(store, rank, size):
-    comm, ratios = join(store, rank, size), []
+    comm, sent = join(store, rank, size), []
     for codec in ("int8", "adaptive:bits=8", "adaptive:bits=4", "exact"):
         layer = [values([rank, count], count, np.float32) for count in (768 * 768, 768, 768)]
         codecs = [codec, "exact", "exact"]
         plan = Exchanger(comm).plan([allreduce(layer, codec=codecs)])
         comm.allreduce(layer, codec=codecs)
-        ratios.append(plan.bytes_sent[0] / comm.stats().bytes_sent)
-    return ratios
+        sent.append((plan.bytes_sent[0], comm.stats().bytes_sent))
+    return sent
 
 
 def test_padding_is_small():
-    for ratios in run_ranks(padding, 2):
-        assert 0.99 < min(ratios) <= max(ratios) < 1.005
+    biases = 2 * 768 * 4  # they make one row longer, and the other is padded to match
+    for sent in run_ranks(padding, 2):
+        for padded, direct in sent:
+            assert 0.997 * direct < padded < 1.003 * direct + biases
 
 
 # ---- Bad arguments ----
