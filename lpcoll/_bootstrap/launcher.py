@@ -88,7 +88,7 @@ def _torch_world() -> tuple[Any, int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return None
-    store = distributed.group.WORLD.get_group_store()
+    store = distributed.distributed_c10d._get_default_store()  # get_group_store() needs torch 2.9
     return store, distributed.get_rank(), distributed.get_world_size()
 
 
