@@ -9,7 +9,8 @@ JOBS ?= $(shell nproc)
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
-PIP_PROJECT := $(PIP) --no-build-isolation --config-settings=build-dir=build/python --editable
+MODULE_BUILD := build/python
+PIP_PROJECT := $(PIP) --no-build-isolation --config-settings=build-dir=$(MODULE_BUILD) --editable
 
 # PyPI stands in for what the system lacks. `cmake -E cat` came with 3.18, the oldest that will do.
 NEED_CMAKE := $(shell cmake -E cat Makefile >/dev/null 2>&1 || echo $(BIN)/cmake)

@@ -62,6 +62,7 @@ def test_a_trainers_compression_still_attaches_with_its_options():
     assert sorted(state["residuals"]) == ["bias", "weight"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot open a later release's DDP")
 @on_ranks(1)
 def test_a_whole_ddp_model_keeps_its_hooks_state():
     stored = torch.load(STATES / "whole-ddp-model.pt", weights_only=False)

@@ -13,7 +13,7 @@
                   #ours)
 #define TENSOR(ours, theirs) MEMBER(struct dl_tensor, ours, DLTensor, theirs)
 #define VERSIONED(ours, theirs)                                                                    \
-    MEMBER(struct dl_versioned_tensor, ours, DLManagedTensorVersioned, theirs)
+    MEMBER(struct dl_versioned_tensor, ours, struct DLManagedTensorVersioned, theirs)
 
 CONSTANT(DL_MAJOR_VERSION, DLPACK_MAJOR_VERSION);
 CONSTANT(DL_CPU, kDLCPU);

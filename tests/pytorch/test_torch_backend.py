@@ -16,6 +16,9 @@ import lpcoll
 DDP = torch.nn.parallel.DistributedDataParallel
 Op = dist.ReduceOp
 on_lpcoll = functools.partial(on_ranks, backend="lpcoll")
+# Later releases deprecate the names of earlier ones.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def values(rank, *shape, dtype=torch.float32):
@@ -41,12 +44,12 @@ def run_collectives(group, dtype, async_op):
     for op in ops + ([Op.AVG] if dtype.is_floating_point else [Op.BAND, Op.BOR, Op.BXOR]):
         call(dist.all_reduce, mine(4, 5), op=op)
         call(dist.reduce, mine(7), 1, op=op, keep=rank == 1)
-        call(dist.reduce_scatter_single, mine(2, 3), mine(2 * size, 3), op=op)
+        call(reduce_scatter_single, mine(2, 3), mine(2 * size, 3), op=op)
     call(dist.all_reduce, mine(4, 5).T)
     call(dist.all_reduce, mine(0))
     call(dist.broadcast, mine(4, 5).T, 2)
     call(dist.all_gather, [mine(2, 3) for _ in range(size)], mine(2, 3))
-    call(dist.all_gather_single, mine(2 * size, 3), mine(2, 3))
+    call(all_gather_single, mine(2 * size, 3), mine(2, 3))
     call(dist.reduce_scatter, mine(4), list(mine(size, 4)))
     call(dist.scatter, mine(4), list(mine(size, 4)) if rank == 1 else None, 1)
     call(dist.all_to_all_single, mine(2 * size, 3), mine(2 * size, 3))
@@ -72,7 +75,7 @@ def test_collectives_give_what_gloo_gives():
 def test_collectives_that_gloo_lacks():
     rank = dist.get_rank()
     x = values(rank, 5)
-    dist.all_reduce(x, Op.PREMUL_SUM(0.5))
+    dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
     assert torch.equal(x, sum(values(peer, 5) for peer in range(3)) / 2)
 
     uneven = [torch.zeros(peer + 1) for peer in range(3)]
@@ -337,7 +340,8 @@ def test_the_backend_needs_no_import_and_leaves_other_programs_alone():
         print(dist.all_reduce(torch.ones(1), async_op=True).get_future().wait())
     """
     done = run(sys.executable, "-c", script, env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert (done.returncode, done.stdout) == (0, "[tensor([1.])]\n"), done.stderr
+    printed = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo] Rank 0")]
+    assert (done.returncode, printed) == (0, ["[tensor([1.])]"]), done.stderr
 
 
 @pytest.mark.parametrize("delivered_by", ["wait", "a later call"])
