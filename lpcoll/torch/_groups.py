@@ -1,6 +1,7 @@
 """Communicators over the ranks of torch's process groups."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,33 @@ def connect(
 
     rendezvous = Rendezvous(ranks.index(group.rank()), len(ranks), allgather)
     return Communicator(rendezvous, **{**_timeout_of(group, device), **options})
+
+
+def connect_mesh(
+    mesh: Sequence[dist.ProcessGroup], device: torch.device, /, **options: Any
+) -> Communicator:
+    """Like `connect`, for all ranks of a mesh: this rank's group in each dimension."""
+    size = math.prod(group.size() for group in mesh)
+    rendezvous = Rendezvous(
+        rank_in(mesh), size, lambda mine, timeout: b"".join(gather_over(mesh, device, mine))
+    )
+    return Communicator(rendezvous, **{**_timeout_of(mesh[0], device), **options})
+
+
+def rank_in(mesh: Sequence[dist.ProcessGroup], moved: Mapping[int, int] | None = None) -> int:
+    """Number this rank, or the one whose ranks in some groups differ. The first varies fastest."""
+    rank = 0
+    for axis, group in reversed(list(enumerate(mesh))):
+        rank = rank * group.size() + (moved or {}).get(axis, group.rank())
+    return rank
+
+
+def gather_over(mesh: Sequence[dist.ProcessGroup], device: torch.device, mine: Any) -> list[Any]:
+    """Return the objects of all ranks of a mesh, in the order of `rank_in`."""
+    everyone = [mine]
+    for group in mesh:
+        everyone = [each for row in gather_objects(group, device, everyone) for each in row]
+    return everyone
 
 
 def gather_objects(group: dist.ProcessGroup, device: torch.device, mine: Any) -> list[Any]:

@@ -22,6 +22,11 @@ def using(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def stream_handle(device: torch.device) -> int:
+    """Return the current stream as the driver knows it, or 0 on the CPU."""
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
 def mark_stream(device: torch.device) -> Callable[[], bool]:
     """Return a function that tells whether the current stream has done all that it has now."""
     if device.type != "cuda":

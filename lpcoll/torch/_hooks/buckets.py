@@ -2,20 +2,23 @@
 
 The bits of a result depend on which arrays share a call, and DDP rebuilds its buckets after a
 run's first steps, also in a resumed run. So calls do not follow buckets: they are fixed batches of
-parameters, and each starts as soon as the buckets have brought all of its gradients.
+parameters, and each starts as soon as the buckets have brought all of its gradients. The batches that
+one bucket completes go to the route together.
 """
 
+import functools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll.torch._common.cuda import gpus_of
-from lpcoll.torch._common.policy import EXACT
-from lpcoll.torch._hooks.gradients import Gradients, in_backward, overflows
-from lpcoll.torch._hooks.routes import Route, Transfer
+from lpcoll.torch._hooks.calls import Call, Transfer
+from lpcoll.torch._hooks.counters import Baseline
+from lpcoll.torch._hooks.gradients import Gradients, in_backward
+from lpcoll.torch._hooks.routes import Route
 
 # Enough to hide a call's latency, and well below a bucket, whose last batch may have to wait for
 # the next bucket. The first is as small as DDP's first bucket, so that the link gets busy early.
@@ -37,9 +40,9 @@ class _BucketFuture(torch.futures.Future):  # type: ignore[misc]
 
 
 class BucketReducer:
-    """Starts calls as buckets arrive, and waits for them all in the last bucket's hook.
+    """Starts calls as buckets arrive, and finishes them all in the last bucket's hook.
 
-    DDP would wait right after that anyway. Waiting here, on the thread of `backward()`, lets
+    DDP would wait right after that anyway. Any wait here, on the thread of `backward()`, lets
     Ctrl-C and lpcoll's own exceptions through, and no future ever has to carry an error.
     """
 
@@ -56,18 +59,21 @@ class BucketReducer:
         self._gradients = gradients
         for name, parameter in parameters.items():
             gradients.expect(name, _real_count(parameter), route.share)
+            if parameter.requires_grad:
+                dtype = parameter.dtype.to_real()
+                gradients.require(name, functools.partial(route.check, dtype=dtype))
         self._batches: list[list[str]] = []  # known once a step has shown what DDP reduces
 
         self._unstarted: list[int] = []
         self._arrived: dict[str, torch.Tensor] = {}
-        self._calls: list[tuple[Transfer, bool]] = []  # and whether each is coded
+        self._transfers: list[tuple[Transfer, list[Baseline]]] = []
         self._futures: list[tuple[_BucketFuture, torch.Tensor]] = []
         self._join_factor = 1.0
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future:
         """Average a bucket over the ranks."""
         if bucket.index() == 0:
-            self._begin_step()
+            self._begin_step(bucket.buffer())
         if self._join_factor != 1:
             bucket.buffer().mul_(self._join_factor)
         future = self._reduce_sparse(bucket) if bucket.buffer().is_sparse else self._add(bucket)
@@ -79,21 +85,23 @@ class BucketReducer:
             self._end_step()
         return future
 
-    def _begin_step(self) -> None:
-        abandoned, self._calls = self._calls, []  # by a backward pass that raised
+    def _begin_step(self, buffer: torch.Tensor) -> None:
+        abandoned, self._transfers = self._transfers, []  # by a backward pass that raised
         for transfer, _ in abandoned:
-            transfer.request.wait()
+            transfer.abandon()
         self._arrived, self._futures = {}, []
         self._unstarted = list(range(len(self._batches)))
-        self._gradients.begin_step()
-        self._join_factor = self._route.size / self._ranks_to_average()
+        like = buffer._values() if buffer.is_sparse else buffer
+        self._gradients.begin_step(like)
+        self._join_factor = self._route.size / self._ranks_to_average(like)
 
-    def _ranks_to_average(self) -> int:
+    def _ranks_to_average(self, like: torch.Tensor) -> int:
         """DDP leaves `join(divide_by_initial_world_size=False)` to the hook."""
         model = self._model
         if not model._join_config.enable or model._divide_by_initial_world_size:
             return self._route.size
-        return self._route.count(in_backward())  # a rank that has joined is not
+        is_active = like.new_full((), in_backward(), dtype=torch.int64)  # one that has joined is not
+        return int(self._route.total(is_active))
 
     def _reduce_sparse(self, bucket: dist.GradBucket) -> torch.futures.Future:
         """Sparse gradients are small already, and stay with the model's process group."""
@@ -115,29 +123,44 @@ class BucketReducer:
 
     def _start_ready_batches(self) -> None:
         # All ranks have the same buckets, and so start the batches in the same order.
-        for index in list(self._unstarted):
-            if all(name in self._arrived for name in self._batches[index]):
-                self._unstarted.remove(index)
-                self._start(index)
+        ready = [i for i in self._unstarted if all(map(self._arrived.__contains__, self._batches[i]))]
+        if ready:
+            self._unstarted = [index for index in self._unstarted if index not in ready]
+            calls = self._calls([self._batches[index] for index in ready])
+            self._transfers.append((self._route.start(calls), [*map(self._route.baseline, calls)]))
 
-    def _start(self, index: int) -> None:
-        names, route, gradients = self._batches[index], self._route, self._gradients
-        arrays = [self._arrived.pop(name) for name in names]
-        codecs = [gradients.codec_for(name) for name in names]
-        keys = [route.share.mark(name) for name in names]
-        feedback = list(map(gradients.feedback_for, keys, codecs))
-        gradients.seed_next_call(route.comm, keys[0])
-        transfer = route.start_allreduce(arrays, "avg", codec=codecs, feedback=feedback)
-        self._calls.append((transfer, any(codec != EXACT for codec in codecs)))
+    def _calls(self, batches: Sequence[list[str]]) -> list[Call]:
+        share, gradients = self._route.share, self._gradients
+        arrays = {name: self._arrived.pop(name) for names in batches for name in names}
+        codecs = {name: gradients.codec_for(name) for name in arrays}
+        feedback = gradients.feedback_for(
+            {share.mark(name): (share.of(x.numel()), codecs[name]) for name, x in arrays.items()},
+            like=arrays[batches[0][0]],
+        )
+        return [
+            Call(
+                "allreduce",
+                key=(key := share.mark(names[0])),
+                nonce=gradients.nonce(key),
+                inputs=[arrays[name] for name in names],
+                codecs=[codecs[name] for name in names],
+                feedback=[feedback[share.mark(name)] for name in names],
+                op="avg",
+            )
+            for names in batches
+        ]
 
     def _end_step(self) -> None:
-        calls, self._calls = self._calls, []
-        for transfer, coded in calls:
-            self._gradients.counters.add_gradients(transfer.finish(), transfer.exact_bytes, coded)
+        gradients, overflows = self._gradients, None
+        transfers, self._transfers = self._transfers, []
+        for transfer, baselines in transfers:
+            gradients.counters.add(transfer.finish(), baselines)
         futures, self._futures = self._futures, []
-        self._gradients.end_step(
-            bool(self._gradients.residuals) and any(overflows(buffer) for _, buffer in futures)
-        )
+        if gradients.error_feedback and futures:
+            results = [buffer.view(buffer.dtype.to_real()) for _, buffer in futures]
+            gradients.feedback.note_results(results)
+            overflows = gradients.feedback.overflows(like=results[0])
+        gradients.end_step(overflows)
         for future, buffer in futures:
             future.set_result(buffer)
 

@@ -1,9 +1,13 @@
 """Adds up the statistics of a model's calls."""
 
 import math
+import threading
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from lpcoll._stats import Stats
+from lpcoll.torch._hooks.calls import CallStats, Outcome
 
 
 @dataclass(frozen=True)
@@ -12,7 +16,7 @@ class HookStats:
 
     Attributes:
         steps: backward passes that reduced gradients, including those before a checkpoint.
-        bytes_sent: payload and frame headers.
+        bytes_sent: payload, and frame headers or padding.
         bytes_saved: how many more bytes an exact, bandwidth-optimal exchange would have sent.
         relative_error: the latest step's estimated gradient error: the RMS over its calls,
             weighted by size.
@@ -24,8 +28,16 @@ class HookStats:
     relative_error: float
 
 
+class Baseline(NamedTuple):
+    """What a call is measured against: the bytes that it would have sent without a codec."""
+
+    exact_bytes: int
+    is_coded: bool
+    is_gradient: bool
+
+
 class Counters:
-    """Totals of bytes, and the error of one step at a time."""
+    """Totals of bytes, and the error of one step at a time. Only `stats` waits for a GPU."""
 
     def __init__(self) -> None:
         self._sent = 0
@@ -33,25 +45,43 @@ class Counters:
         self._latest_error = 0.0
         self._squared_error = 0.0
         self._weight = 0
+        self._unread: deque[tuple[Outcome, Sequence[Baseline]] | None] = deque()  # None ends a step
+        self._lock = threading.RLock()  # for a thread that reports while another trains
 
-    def add_bytes(self, call: Stats, exact_bytes: int, coded: bool) -> None:
-        """Count a call that would have sent `exact_bytes` without a codec."""
-        self._sent += call.bytes_sent
-        if coded:
-            self._saved += exact_bytes - call.bytes_sent
-
-    def add_gradients(self, call: Stats, exact_bytes: int, coded: bool) -> None:
-        """Count a call's bytes, and its error too."""
-        self.add_bytes(call, exact_bytes, coded)
-        weight = exact_bytes or 1  # a rank that is alone rounds too
-        self._squared_error += weight * call.relative_error**2
-        self._weight += weight
+    def add(self, outcome: Outcome, baselines: Sequence[Baseline]) -> None:
+        """Count some calls, once they are done."""
+        self._unread.append((outcome, baselines))
+        self._read(wait=False)
 
     def end_step(self) -> None:
-        """Make the error gathered so far the latest."""
-        self._latest_error = math.sqrt(self._squared_error / max(self._weight, 1))
-        self._squared_error, self._weight = 0.0, 0
+        """Make the error of the calls so far the latest."""
+        self._unread.append(None)
+        self._read(wait=False)
 
     def stats(self, steps: int) -> HookStats:
         """Return the figures as users see them."""
+        self._read(wait=True)
         return HookStats(steps, self._sent, self._saved, self._latest_error)
+
+    def _read(self, wait: bool) -> None:
+        if not self._lock.acquire(blocking=wait):
+            return
+        try:
+            while self._unread and (wait or not self._unread[0] or self._unread[0][0].is_done()):
+                if entry := self._unread.popleft():
+                    for call, baseline in zip(entry[0].stats(), entry[1], strict=True):
+                        self._count(call, baseline)
+                else:
+                    self._latest_error = math.sqrt(self._squared_error / max(self._weight, 1))
+                    self._squared_error, self._weight = 0.0, 0
+        finally:
+            self._lock.release()
+
+    def _count(self, call: CallStats, baseline: Baseline) -> None:
+        self._sent += call.bytes_sent
+        if baseline.is_coded:
+            self._saved += baseline.exact_bytes - call.bytes_sent
+        if baseline.is_gradient:
+            weight = baseline.exact_bytes or 1  # a rank that is alone rounds too
+            self._squared_error += weight * call.relative_error**2
+            self._weight += weight

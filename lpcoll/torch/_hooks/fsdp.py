@@ -3,8 +3,8 @@
 import copy
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,11 @@ from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.reductions import core_op, premultiplied
 from lpcoll.torch._common.work import Work
 from lpcoll.torch._hooks import models
-from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients, in_backward, overflows
-from lpcoll.torch._hooks.routes import Route, open_route
-from lpcoll.torch._hooks.shards import Part, split_row
+from lpcoll.torch._hooks.calls import Call
+from lpcoll.torch._hooks.connect import open_routes
+from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients, in_backward
+from lpcoll.torch._hooks.routes import Route
+from lpcoll.torch._hooks.shards import Part, split_row, unpack
 
 _AMONG_REPLICAS = "@replicas"  # marks the residuals of HSDP's all-reduce
 
@@ -31,34 +33,42 @@ def install(
     """Replace the collectives of every `fully_shard` unit; FSDP2's setters do not recurse."""
     units = _find_units(model)
     names = {parameter: name for name, parameter in model.named_parameters()}
+    sizes = [parameter.numel() for parameter in names]
     steps = _Steps(gradients)
 
     @functools.cache
-    def connect(group: dist.ProcessGroup, device: torch.device) -> Route:
-        steps.routes.append(open_route(group, device, options))
-        return steps.routes[-1]
+    def connect(device: torch.device, *mesh: dist.ProcessGroup) -> list[Route]:
+        routes = open_routes(mesh, device, options, model=model, sizes=sizes)
+        steps.routes += routes
+        return routes
 
+    changes: list[Callable[[], None]] = []  # made once no route has refused a codec
     for unit, module in units.items():
-        steps.end_after(unit)
         shards = {
             names[getattr(shard._module_info.module, shard._module_info.param_name)]: shard
             for shard in unit.fsdp_params
         }
+        group = getattr(unit.mesh_info, "shard_process_group", None)
         replicas = getattr(unit.mesh_info, "replicate_process_group", None)
-        if group := getattr(unit.mesh_info, "shard_process_group", None):
-            route = connect(group, unit.device)
-            reduce_scatter = _ReduceScatter(shards, route, steps)
+        routes = connect(unit.device, *filter(None, (group, replicas)))
+        if group:
+            reduce_scatter = _ReduceScatter(shards, routes[0], steps, module)
             # HSDP that shards within a local group has both steps already; NCCL keeps its own.
-            if not (replicas and route.share.parts == route.size):
-                module.set_custom_reduce_scatter(reduce_scatter)
+            if not (replicas and routes[0].share.parts == routes[0].size):
+                changes.append(functools.partial(module.set_custom_reduce_scatter, reduce_scatter))
             if weight_codec is not None:
-                module.set_custom_all_gather(_AllGather(shards, route, gradients, weight_codec))
+                all_gather = _AllGather(shards, routes[0], gradients, weight_codec)
+                changes.append(functools.partial(module.set_custom_all_gather, all_gather))
         if replicas:
             # HSDP's all-reduce has no setter, so the unit gets a group that does it our way.
-            unit.mesh_info = copy.copy(unit.mesh_info)
-            unit.mesh_info.replicate_process_group = _Replicas(
-                _AllReduce(shards, connect(replicas, unit.device), steps)
+            mesh_info = copy.copy(unit.mesh_info)
+            mesh_info.replicate_process_group = _Replicas(
+                _AllReduce(shards, routes[-1], steps, module)
             )
+            changes.append(functools.partial(setattr, unit, "mesh_info", mesh_info))
+        changes.append(functools.partial(steps.end_after, unit))
+    for change in changes:
+        change()
 
 
 def _find_units(model: torch.nn.Module) -> dict[Any, Any]:
@@ -89,14 +99,13 @@ class _Steps:
     def __init__(self, gradients: Gradients) -> None:
         self.gradients = gradients
         self.routes: list[Route] = []
-        self.overflowed = False
-        self._begun = False
+        self._like: Tensor | None = None  # on the gradients' device, once a step has begun
 
-    def enter(self) -> None:
+    def enter(self, gradient: Tensor) -> None:
         """Begin a step, unless one has begun."""
-        if not self._begun:
-            self._begun, self.overflowed = True, False
-            self.gradients.begin_step()
+        if self._like is None:
+            self._like = gradient.new_empty(0)
+            self.gradients.begin_step(gradient)
 
     def end_after(self, unit: Any) -> None:
         """End steps when FSDP2 is done with a backward pass.
@@ -116,13 +125,14 @@ class _Steps:
         unit.finalize_backward = finalize_and_end
 
     def _end(self) -> None:
-        if not self._begun:
+        like, self._like, overflows = self._like, None, None
+        if like is None:
             return
-        self._begun = False
         if self.gradients.error_feedback:  # only a shard's owners have seen it overflow
+            overflows = self.gradients.feedback.overflows(like)
             for route in self.routes:
-                self.overflowed = route.count(self.overflowed) > 0
-        self.gradients.end_step(self.overflowed)
+                overflows = route.total(overflows)
+        self.gradients.end_step(overflows)
 
 
 class _Hook:
@@ -138,48 +148,64 @@ class _Hook:
         """Give FSDP2 a buffer."""
         return torch.empty(*size, dtype=dtype, device=device)
 
+    def run(self, calls: Sequence[Call]) -> None:
+        """Make the calls of all its parts together."""
+        self._gradients.counters.add(self.route.run(calls), [*map(self.route.baseline, calls)])
+
 
 class _Reduction(_Hook):
     """Reduces a buffer of gradients, with one call for each codec."""
 
+    collective: Literal["allreduce", "reduce_scatter"]
     suffix: str
 
-    def __init__(self, shards: Mapping[str, Any], route: Route, steps: _Steps) -> None:
+    def __init__(self, shards: Mapping[str, Any], route: Route, steps: _Steps, module: Any) -> None:
         super().__init__(shards, route, steps.gradients)
         self._steps = steps
-        rows = self.rows()
-        for name, width in self._widths.items():
-            steps.gradients.expect(name + self.suffix, rows * width, route.share)
+        self._height = route.size if self.collective == "reduce_scatter" else 1
+        self._can_reduce_unused = hasattr(module, "set_reduce_scatter_unused_params")
+        for name, shard in shards.items():
+            size = self._height * self._widths[name]
+            steps.gradients.expect(name + self.suffix, size, route.share)
+            if shard.sharded_param.requires_grad:
+                dtype = shard.mp_policy.reduce_dtype or _compute_dtype(shard)
+                steps.gradients.require(name, functools.partial(route.check, dtype=dtype))
 
-    def rows(self) -> int:
-        """The rows of the input. The output has one."""
-        raise NotImplementedError
-
-    def run(self, x: Tensor, out: Tensor, **options: Any) -> int:
-        """Make the call, and return what it would have sent without a codec."""
-        raise NotImplementedError
-
-    def reduce(self, x: Tensor, out: Tensor, op: dist.ReduceOp) -> None:
-        """Reduce flat `x` into flat `out`."""
-        self._steps.enter()
-        gradients, route = self._gradients, self.route
-        rows, row = premultiplied(x, op).view(self.rows(), -1), out.view(1, -1)
-        for part in self._parts(out.numel()):
-            key = route.share.mark(KEY_SEPARATOR.join(name + self.suffix for name in part.names))
-            codec = gradients.codec_for(part.names[0]) if part.names else EXACT
-            result = part.room_for(row)
-            gradients.seed_next_call(route.comm, key)
-            exact_bytes = self.run(
-                part.pack(rows),
-                result,
-                op=core_op(op),
-                codec=codec,
-                feedback=gradients.feedback_for(key, codec),
+    def reduce(self, x: Tensor, out: Tensor | None, op: dist.ReduceOp) -> None:
+        """Reduce flat `x` into flat `out`, or else in place."""
+        self._steps.enter(x)
+        gradients, share = self._gradients, self.route.share
+        rows = x.view(self._height, -1)
+        row = rows if out is None else out.view(1, -1)
+        parts = self._parts(row.numel())
+        arrays = {
+            share.mark(KEY_SEPARATOR.join(name + self.suffix for name in part.names)): (
+                share.of(self._height * part.width),
+                gradients.codec_for(part.names[0]) if part.names else EXACT,
             )
-            part.unpack(result, row)
-            gradients.counters.add_gradients(route.comm.stats(), exact_bytes, codec != EXACT)
+            for part in parts
+        }
+        feedback = gradients.feedback_for(arrays, like=x)
+        calls, results = [], []
+        for part, (key, (_, codec)) in zip(parts, arrays.items(), strict=True):
+            packed = part.pack(rows)
+            results.append(packed if out is None else part.room_for(row))
+            calls.append(
+                Call(
+                    self.collective,
+                    key,
+                    gradients.nonce(key),
+                    [packed.view(-1)],
+                    [codec],
+                    [feedback[key]],
+                    core_op(op),
+                    None if out is None else results[-1],
+                )
+            )
+        self.run(calls)
+        unpack(parts, results, row)
         if gradients.error_feedback:
-            self._steps.overflowed |= overflows(out)
+            gradients.feedback.note_results([row])
 
     def _parts(self, width: int) -> list[Part]:
         trained = {
@@ -189,23 +215,18 @@ class _Reduction(_Hook):
         }
         if sum(trained.values()) == width:
             return split_row(trained, self._gradients.pinned)
+        advice = ", or call set_reduce_scatter_unused_params(True)" * self._can_reduce_unused
         warnings.warn(
             f"some of the parameters that are sharded with {next(iter(self._shards))} got no "
             "gradient, so lpcoll cannot tell the rest apart and reduces them exactly; freeze the "
-            "unused ones, or call set_reduce_scatter_unused_params(True)",
+            f"unused ones{advice}",
             stacklevel=1,
         )
         return [Part([], [slice(0, width)])]
 
 
 class _ReduceScatter(_Reduction):
-    suffix = ""
-
-    def rows(self) -> int:
-        return self.route.size
-
-    def run(self, x: Tensor, out: Tensor, **options: Any) -> int:
-        return self.route.reduce_scatter(x, out, **options)
+    collective, suffix = "reduce_scatter", ""
 
     def __call__(
         self,
@@ -215,17 +236,12 @@ class _ReduceScatter(_Reduction):
         op: dist.ReduceOp,
         async_op: bool = False,
     ) -> None:
-        self.reduce(input_tensor, output_tensor, op)  # FSDP2 waits for nothing that this returns
+        # FSDP2 waits for nothing that this returns, but for its stream.
+        self.reduce(premultiplied(input_tensor, op), output_tensor, op)
 
 
 class _AllReduce(_Reduction):
-    suffix = _AMONG_REPLICAS
-
-    def rows(self) -> int:
-        return 1
-
-    def run(self, x: Tensor, out: Tensor, **options: Any) -> int:
-        return self.route.allreduce(x, out, **options)
+    collective, suffix = "allreduce", _AMONG_REPLICAS
 
 
 class _Replicas(dist.ProcessGroup):  # type: ignore[misc]
@@ -236,7 +252,10 @@ class _Replicas(dist.ProcessGroup):  # type: ignore[misc]
         self._all_reduce = all_reduce
 
     def allreduce(self, tensors: Sequence[Tensor], opts: Any) -> Work:
-        self._all_reduce.reduce(tensors[0], tensors[0], opts.reduceOp)
+        x, op = tensors[0], opts.reduceOp
+        if (scaled := premultiplied(x, op)) is not x:
+            x.copy_(scaled)
+        self._all_reduce.reduce(x, None, op)
         return Work()
 
 
@@ -248,9 +267,11 @@ class _AllGather(_Hook):
     ) -> None:
         super().__init__(shards, route, gradients)
         exact = {name: EXACT for name in shards if gradients.pinned.get(name) == EXACT}
-        self._parts = [
-            (part, exact.get(part.names[0], codec)) for part in split_row(self._widths, exact)
-        ]
+        self._parts = split_row(self._widths, exact)
+        self._codecs = [exact.get(part.names[0], codec) for part in self._parts]
+        for name, shard in shards.items():
+            if (dtype := _compute_dtype(shard)).is_floating_point and dtype.itemsize > 1:
+                route.transport.check(exact.get(name, codec), dtype)
 
     def __call__(
         self,
@@ -267,12 +288,17 @@ class _AllGather(_Hook):
         ):
             return group._allgather_base(output_tensor, input_tensor)
         row, rows = input_tensor.view(1, -1), output_tensor.view(self.route.size, -1)
-        for part, weight_codec in self._parts:
+        results, calls = [part.room_for(rows) for part in self._parts], []
+        for part, weight_codec, out in zip(self._parts, self._codecs, results, strict=True):
             codec = EXACT if self._gradients.warming_up else weight_codec
-            mine, everyone = part.pack(row), part.room_for(rows)
             # So the backward pass, and every replica, sees the weights of the forward pass.
-            self._gradients.seed_next_call(self.route.comm, f"weights of {part.names[0]}")
-            exact_bytes = self.route.allgather(mine, everyone, codec)
-            part.unpack(everyone, rows)
-            self._gradients.counters.add_bytes(self.route.comm.stats(), exact_bytes, codec != EXACT)
+            key = f"weights of {part.names[0]}"
+            nonce = self._gradients.nonce(key)
+            calls.append(Call("allgather", key, nonce, [part.pack(row)], [codec], [None], out=out))
+        self.run(calls)
+        unpack(self._parts, results, rows)
         return None
+
+
+def _compute_dtype(shard: Any) -> torch.dtype:
+    return shard.mp_policy.param_dtype or shard.sharded_param.dtype

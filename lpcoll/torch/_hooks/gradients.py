@@ -2,15 +2,17 @@
 
 import re
 import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from lpcoll._codec import Codec, traits
-from lpcoll._communicator import Communicator
 from lpcoll._feedback import ErrorFeedback
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._hooks.counters import Counters
+from lpcoll.torch._hooks.feedback import Feedback
 
 KEY_SEPARATOR = "+"
 
@@ -53,13 +55,12 @@ class Gradients:
         self.pinned = pinned
         self.error_feedback = error_feedback
         self.steps = 0
-        self.loss_scale = 1.0  # the units of the residuals
-        self.residuals: dict[str, ErrorFeedback] = {}
+        self.feedback = Feedback(grad_scaler)
         self.counters = Counters()
         self._warmup_steps = warmup_steps
-        self._grad_scaler = grad_scaler if error_feedback else None  # asking it waits for the GPU
         self._sizes: dict[str, int] = {}
         self._shares: dict[str, Share] = {}
+        self._checks: list[tuple[str, Callable[[Codec], None]]] = []
 
     @property
     def warming_up(self) -> bool:
@@ -70,17 +71,32 @@ class Gradients:
         """Return a parameter's codec in this step."""
         return EXACT if self.warming_up else self.pinned.get(parameter, self.codec)
 
-    def feedback_for(self, key: str, codec: Codec) -> ErrorFeedback | None:
-        """Return the residual to pass along with `codec`, if any."""
-        if traits(codec).lossless or not self.error_feedback:
-            return self.residuals.pop(key, None)  # an exact call pays out what is left
-        if key not in self.residuals:
-            self.residuals[key] = ErrorFeedback()
-        return self.residuals[key]
+    def feedback_for(
+        self, arrays: Mapping[str, tuple[int, Codec]], like: Tensor
+    ) -> dict[str, ErrorFeedback | None]:
+        """Return the residual to pass, if any, for each key's count of values and codec."""
+        if not self.error_feedback:
+            return dict.fromkeys(arrays)
+        lossy = {key: count for key, (count, codec) in arrays.items() if not traits(codec).lossless}
+        self.feedback.reserve(lossy, like)
+        return {k: self.feedback.of(k) if k in lossy else self.feedback.pay_out(k) for k in arrays}
 
-    def seed_next_call(self, comm: Communicator, key: str) -> None:
+    def nonce(self, key: str) -> int:
         """Tie random rounding to the step and the key: a resumed run has other call numbers."""
-        comm._handle.set_nonce((self.steps + 1) << 32 | zlib.crc32(key.encode()))
+        return (self.steps + 1) << 32 | zlib.crc32(key.encode())
+
+    def require(self, parameter: str, check: Callable[[Codec], None]) -> None:
+        """Have `check` accept each codec of a parameter, now and whenever the model's changes."""
+        self._checks.append((parameter, check))
+        check(self.pinned.get(parameter, self.codec))
+        if self.warming_up:
+            check(EXACT)
+
+    def checked(self, codec: Codec) -> Codec:
+        """Return a new codec for the model, unless its routes refuse it."""
+        for parameter, check in self._checks:
+            check(self.pinned.get(parameter, codec))
+        return codec
 
     def expect(self, name: str, size: int, share: Share) -> None:
         """Note a parameter that a key may name, and its values in a whole array."""
@@ -98,18 +114,15 @@ class Gradients:
             )
         return all(self._shares.get(name) == share for name in names)
 
-    def begin_step(self) -> None:
-        """Bring the residuals to the units of this step's gradients."""
-        scale = float(self._grad_scaler.get_scale()) if self._grad_scaler else self.loss_scale
-        if scale > 0 and scale != self.loss_scale:
-            for feedback in self.residuals.values():
-                feedback.scale(scale / self.loss_scale)
-            self.loss_scale = scale
+    def begin_step(self, like: Tensor) -> None:
+        """Begin a step whose gradients are on the device of `like`."""
+        if self.error_feedback:
+            self.feedback.begin_step(like)
 
-    def end_step(self, overflowed: bool) -> None:
-        """A step that overflowed is skipped, so its rounding errors must not reach the next."""
-        if overflowed:
-            self.residuals.clear()
+    def end_step(self, overflows: Tensor | None) -> None:
+        """End a step. Under error feedback, `overflows` is 0 on all ranks or on none."""
+        if overflows is not None:
+            self.feedback.end_step(overflows)
         self.counters.end_step()
         self.steps += 1
 
@@ -117,8 +130,3 @@ class Gradients:
 def in_backward() -> bool:
     """Tell whether this thread is running a backward pass."""
     return bool(torch._C._current_graph_task_id() != -1)
-
-
-def overflows(gradient: torch.Tensor) -> bool:
-    """Tell whether a tensor holds an Inf or NaN, mostly without allocating."""
-    return not (gradient.sum().isfinite() or gradient.isfinite().all())

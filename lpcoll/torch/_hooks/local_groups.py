@@ -1,6 +1,7 @@
 """Local groups: equally large sets of ranks on one host, within which NCCL does the work."""
 
 import contextlib
+import functools
 import math
 import socket
 import time
@@ -17,22 +18,11 @@ from torch import Tensor
 from lpcoll._bootstrap.rendezvous import until
 from lpcoll.torch import _groups
 from lpcoll.torch._common import cuda
+from lpcoll.torch._hooks import backends
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
 _LINGER_SECONDS = 30.0
-
-
-def _new_nccl(parent: Any, store: dist.Store, rank: int, size: int) -> Any:
-    # Not dist.new_group(), which all ranks of the job must call. With use_local_synchronization it
-    # still needs them under a device_id, and needs its members to have equally many groups.
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = getattr(parent, "wrapped_pg", parent).options._timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
-# The backends that are faster within a host than lpcoll, and how to make one like `parent`.
-BACKENDS: dict[str, Callable[[Any, dist.Store, int, int], Any]] = {"nccl": _new_nccl}
 
 # An NCCL communicator takes much of a GPU's memory, so the models of a group share one.
 _by_group: "weakref.WeakKeyDictionary[Any, LocalGroup | None]" = weakref.WeakKeyDictionary()
@@ -50,29 +40,50 @@ def divide(hosts: Sequence[Hashable]) -> list[list[int]]:
 
 
 class LocalGroup:
-    """This rank's local group. The current stream waits for its calls, and the caller does not."""
+    """This rank's local group. The current stream waits for its calls, and the caller does not.
 
-    def __init__(self, backend: Any, layout: list[list[int]]) -> None:
-        self._backend = backend
-        self._is_idle: Callable[[], bool] = lambda: True
-        self.rank: int = backend.rank()
-        self.size: int = backend.size()
-        # For each place in a local group, the group's ranks that have it.
+    Attributes:
+        counterparts: for each place in a local group, the group's ranks that have it.
+        backends: those that it has made.
+    """
+
+    def __init__(
+        self, new_backend: Callable[[list[int]], Any], layout: list[list[int]], rank: int
+    ) -> None:
+        (members,) = (ranks for ranks in layout if rank in ranks)
+        self.rank, self.size = members.index(rank), len(members)
         self.counterparts = [list(ranks) for ranks in zip(*layout, strict=True)]
+        self._new_backend = new_backend
+        self._backend = new_backend(members)
+        self.backends = [self._backend]
+        self._is_idle: Callable[[], bool] = lambda: True
 
-    def reduce_scatter(self, rows: Tensor, op: str) -> Tensor:
-        """Return the reduction of row `self.rank`."""
-        mine, options = rows.new_empty(rows.shape[1]), dist.ReduceScatterOptions()
+    @functools.cached_property
+    def across(self) -> Any:
+        """A backend of this rank and its counterparts, who must all ask; None if it has none."""
+        if len(self.counterparts[self.rank]) == 1:
+            return None
+        self.backends.append(self._new_backend(self.counterparts[self.rank]))
+        return self.backends[-1]
+
+    def mark(self, device: torch.device) -> None:
+        """Note that the current stream has work of one of its backends."""
+        self._is_idle = cuda.mark_stream(device)
+
+    def reduce_scatter(self, rows: Tensor, op: str, out: Tensor | None = None) -> Tensor:
+        """Return the reduction of row `self.rank`, in `out` if there is one."""
+        mine = rows.new_empty(rows.shape[1]) if out is None else out
+        options = dist.ReduceScatterOptions()
         options.reduceOp = _OPS[op]
         self._backend._reduce_scatter_base(mine, rows.view(-1), options).wait()
-        self._is_idle = cuda.mark_stream(mine.device)
+        self.mark(mine.device)
         return mine
 
     def allgather(self, mine: Tensor) -> Tensor:
         """Return a row from each rank."""
         rows = mine.new_empty(self.size, mine.numel())
         self._backend._allgather_base(rows.view(-1), mine.view(-1)).wait()
-        self._is_idle = cuda.mark_stream(mine.device)
+        self.mark(mine.device)
         return rows
 
     def close(self) -> None:
@@ -84,16 +95,13 @@ class LocalGroup:
             for _ in until(time.monotonic() + _LINGER_SECONDS, longest_pause=0.01):
                 if self._is_idle():
                     break
-        self._backend.abort()
+        backends.abort(self.backends)
 
 
 def local_group_of(group: dist.ProcessGroup, device: torch.device) -> LocalGroup | None:
     """Return None if the group's backend is not to be used, or if this rank would be alone."""
-    try:
-        parent = group._get_backend(device)
-    except RuntimeError:
-        return None
-    if parent.name() not in BACKENDS:
+    parent = backends.nccl_of(group, device)
+    if parent is None:
         return None
     if group not in _by_group:
         _by_group[group] = _form(group, parent, device)
@@ -104,13 +112,18 @@ def _form(group: dist.ProcessGroup, parent: Any, device: torch.device) -> LocalG
     host = socket.gethostname(), _BOOT_ID.read_text() if _BOOT_ID.exists() else ""  # as the core's
     hosts, tokens = zip(*_groups.gather_objects(group, device, (host, uuid.uuid4())), strict=True)
     layout = divide(hosts)
-    (members,) = (ranks for ranks in layout if group.rank() in ranks)
-    if len(members) == 1:
+    if len(layout[0]) == 1:
         return None
-    store = dist.PrefixStore(f"lpcoll/local_group/{tokens[members[0]]}", group.get_group_store())
+    store, rank = group.get_group_store(), group.rank()
+
+    def new_backend(members: list[int]) -> Any:
+        prefix = f"lpcoll/{tokens[members[0]]}/{members[1]}"  # no two share their first two ranks
+        with cuda.using(device):
+            own_store = dist.PrefixStore(prefix, store)
+            return backends.new_like(parent, own_store, members.index(rank), len(members))
+
     with cuda.using(device):
-        backend = BACKENDS[parent.name()](parent, store, members.index(group.rank()), len(members))
-        local_group = LocalGroup(backend, layout)
+        local_group = LocalGroup(new_backend, layout, rank)
         weakref.finalize(group, local_group.close)
         local_group.allgather(torch.zeros(1, device=device))  # NCCL connects now, not in backward
     return local_group

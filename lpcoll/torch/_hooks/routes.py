@@ -1,165 +1,163 @@
-"""The way that a group's gradients and weights take: all through lpcoll, or only their shards.
+"""The way that a group's gradients and weights take: all through a transport, or only shards."""
 
-Each collective also tells how many bytes an exact, bandwidth-optimal one would have had lpcoll
-send.
-"""
-
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll._codec import Codec
-from lpcoll._communicator import Communicator
-from lpcoll._errors import Error
-from lpcoll._request import Request
-from lpcoll._stats import Stats
-from lpcoll.torch import _groups
 from lpcoll.torch._common.cuda import SideStream
-from lpcoll.torch._hooks import local_groups
+from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport
+from lpcoll.torch._hooks.counters import Baseline
 from lpcoll.torch._hooks.gradients import WHOLE, Share
 from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.shards import Table
 
 
-class Transfer(NamedTuple):
-    """An all-reduce under way. All ranks must `finish` theirs in the same order."""
-
-    request: Request
-    finish: Callable[[], Stats]
-    exact_bytes: int
-
-
-def open_route(
-    group: dist.ProcessGroup, device: torch.device, options: Mapping[str, Any]
-) -> "Route":
-    """Connect the ranks of `group`, with keywords of `Communicator`. Collective."""
-    local_group = local_groups.local_group_of(group, device)
-    if local_group is None:
-        return Route(_groups.connect(group, device, **options))
-    comm = _groups.connect(group, device, local_group.counterparts[local_group.rank], **options)
-    return _ShardedRoute(comm, local_group, device)
-
-
 class Route:
-    """All ranks are in `comm`."""
+    """All ranks are in `transport`. The methods that it shares with one do as they do there."""
 
-    def __init__(self, comm: Communicator, share: Share = WHOLE) -> None:
-        self.comm = comm
+    def __init__(self, transport: Transport, device: torch.device, share: Share = WHOLE) -> None:
+        self.transport = transport
+        self.device = device
         self.share = share
-        self.size = comm.size * share.parts
-        self.rank = comm.rank
+        self.size = transport.size * share.parts
+        self.rank = transport.rank
 
-    def count(self, flag: bool) -> int:
-        """Return the number of ranks whose flag is set."""
-        return int(self.comm.allreduce(int(flag)))
+    def check(self, codec: Codec, dtype: torch.dtype) -> None:
+        self.transport.check(codec, dtype)
 
-    def start_allreduce(self, tensors: list[Tensor], op: str, **options: Any) -> Transfer:
-        """Start to reduce flat tensors in place."""
-        request = self.comm.iallreduce(tensors, op=op, **options)
-        return Transfer(request, request.stats, self._exact_allreduce_bytes(tensors))
+    def start(self, calls: Sequence[Call]) -> Transfer:
+        return self.transport.start(calls)
 
-    def allreduce(self, x: Tensor, out: Tensor, op: str, **options: Any) -> int:
-        """Reduce `x` into `out`."""
-        self.comm.allreduce(x, out=out, op=op, **options)
-        return self._exact_allreduce_bytes([x])
+    def run(self, calls: Sequence[Call]) -> Outcome:
+        return self.transport.run(calls)
 
-    def reduce_scatter(self, rows: Tensor, out: Tensor, op: str, **options: Any) -> int:
-        """Reduce a row for each rank, and put this rank's into `out`."""
-        self.comm.reduce_scatter(rows, out, op=op, **options)
-        return self._exact_row_bytes(out)
+    def total(self, count: Tensor) -> Tensor:
+        return self.transport.total(count)
 
-    def allgather(self, mine: Tensor, rows: Tensor, codec: Codec) -> int:
-        """Fill a row from each rank."""
-        self.comm.allgather(mine, rows, codec=codec)
-        return self._exact_row_bytes(mine)
-
-    def _exact_allreduce_bytes(self, tensors: Sequence[Tensor]) -> int:
-        mine = sum(self.share.of(tensor.numel()) * tensor.itemsize for tensor in tensors)
-        return int(2 * mine * (self.comm.size - 1) // self.comm.size)
-
-    def _exact_row_bytes(self, row: Tensor) -> int:
-        return int(row.nbytes * (self.comm.size - 1))
+    def baseline(self, call: Call) -> Baseline:
+        """Tell what an exact, bandwidth-optimal collective would have had the transport send."""
+        others = self.transport.size - 1
+        if call.out is None:
+            mine = sum(self.share.of(x.numel()) * x.itemsize for x in call.inputs)
+            exact_bytes = 2 * mine * others // self.transport.size
+        else:
+            exact_bytes = min(call.inputs[0].nbytes, call.out.nbytes) * others
+        is_coded = any(codec != EXACT for codec in call.codecs)
+        return Baseline(exact_bytes, is_coded, is_gradient=call.collective != "allgather")
 
 
-class _ShardedRoute(Route):
-    """A local group reduces and gathers exactly, and `comm` has one rank from each local group.
+class _Scattered(NamedTuple):
+    """An all-reduce's tensors, and this rank's row of one of their tables."""
+
+    tensors: list[Tensor]
+    table: Table
+    row: Tensor
+
+
+class ShardedRoute(Route):
+    """A local group reduces and gathers exactly, and `transport` has one rank of each such group.
 
     The local group's calls are all made on the caller's thread, never when something happens to
     complete. That keeps their order the same on all its ranks, without which NCCL would hang.
+    Each serves one call, because NCCL's order of addition depends on a value's place in the buffer.
     """
 
-    def __init__(self, comm: Communicator, local_group: LocalGroup, device: torch.device) -> None:
-        super().__init__(comm, Share(local_group.rank, local_group.size))
+    def __init__(self, transport: Transport, device: torch.device, local_group: LocalGroup) -> None:
+        super().__init__(transport, device, Share(local_group.rank, local_group.size))
+        self.rank = local_group.counterparts[local_group.rank][transport.rank]
         self._local_group = local_group
-        self._members = local_group.counterparts[local_group.rank]
-        self.rank = self._members[comm.rank]
-        self._device = device
         self._side = SideStream(device)
         self._ranks_by_place = torch.tensor(local_group.counterparts, device=device).view(-1)
+        self._rows: dict[tuple[str, torch.dtype, int], Tensor] = {}
 
-    def count(self, flag: bool) -> int:
-        flags = self._local_group.allgather(torch.tensor([int(flag)], device=self._device))
-        with self._naming_ranks():
-            return int(self.comm.allreduce(int(flags.sum())))
+    def check(self, codec: Codec, dtype: torch.dtype) -> None:
+        super().check(codec, torch.promote_types(dtype, torch.float32))
 
-    def start_allreduce(self, tensors: list[Tensor], op: str, **options: Any) -> Transfer:
+    def start(self, calls: Sequence[Call]) -> Transfer:
         # Every temporary is made and used on the side stream, so the allocator needs no telling.
-        local_group, tables = self._local_group, Table.by_dtype(tensors, self._local_group.size)
-        with self._side.branch():
-            rows = [local_group.reduce_scatter(table.pack(tensors), op) for table in tables]
-            shards: dict[int, Tensor] = {}
-            for table, row in zip(tables, rows, strict=True):
-                shards |= table.cells(row)
-            with self._naming_ranks():
-                arrays = [shards[index] for index in range(len(tensors))]
-                request = self.comm.iallreduce(arrays, op=op, **options)
+        with self._side.branch(), self.transport.guard():
+            shard_calls, scattered = self._scatter(calls, self.transport.prefers_fixed_tensors)
+            transfer = self.transport.start(shard_calls)
+            early = self._gather(transfer.finish(), scattered) if transfer.is_enqueued else None
 
-        def finish() -> Stats:
-            with self._naming_ranks():
-                stats = request.stats()
-            with self._side.branch():
-                for table, row in zip(tables, rows, strict=True):
-                    table.unpack(local_group.allgather(row.to(table.dtype)), tensors)
+        def finish() -> Outcome:
+            outcome = early
+            if outcome is None:
+                with self._side.branch(), self.transport.guard():
+                    outcome = self._gather(transfer.finish(), scattered)
             self._side.merge()
-            return stats
+            return outcome
 
-        return Transfer(request, finish, self._exact_allreduce_bytes(tensors))
+        def abandon() -> None:
+            transfer.abandon()
+            self._side.merge()
 
-    def allreduce(self, x: Tensor, out: Tensor, op: str, **options: Any) -> int:
-        transfer = self.start_allreduce([out.copy_(x).view(-1)], op, **options)
-        transfer.finish()
-        return transfer.exact_bytes
+        return Transfer(finish, abandon, transfer.is_enqueued)
 
-    def reduce_scatter(self, rows: Tensor, out: Tensor, op: str, **options: Any) -> int:
-        wide = rows[self._ranks_by_place].to(torch.promote_types(rows.dtype, torch.float32))
-        partial = self._local_group.reduce_scatter(wide.view(self._local_group.size, -1), op)
-        mine = partial.new_empty(out.shape)
-        with self._naming_ranks():
-            self.comm.reduce_scatter(partial, mine, op=op, **options)
-        out.copy_(mine)
-        return self._exact_row_bytes(out)
+    def run(self, calls: Sequence[Call]) -> Outcome:
+        with self.transport.guard():
+            if calls[0].collective == "reduce_scatter":
+                return self._reduce_scatter(calls)
+            if calls[0].collective == "allgather":
+                return self._allgather(calls)
+            shard_calls, scattered = self._scatter(calls, keep_rows=False)
+            return self._gather(self.transport.run(shard_calls), scattered)
 
-    def allgather(self, mine: Tensor, rows: Tensor, codec: Codec) -> int:
-        across = mine.new_empty(self.comm.size, mine.numel())
-        with self._naming_ranks():
-            self.comm.allgather(mine, across, codec=codec)
-        rows[self._ranks_by_place] = self._local_group.allgather(across).view_as(rows)
-        return self._exact_row_bytes(mine)
+    def total(self, count: Tensor) -> Tensor:
+        with self.transport.guard():
+            total = self.transport.total(self._local_group.allgather(count).sum())
+            self._local_group.mark(self.device)
+        return total
 
-    @contextlib.contextmanager
-    def _naming_ranks(self) -> Iterator[None]:
-        """The communicator numbers its ranks anew, and users know only the group's numbers."""
-        try:
-            yield
-        except Error as error:
-            if error.rank is None:
-                raise
-            rank = self._members[error.rank]
-            message = (
-                f"{error} (rank {error.rank} between hosts is the process group's rank {rank})"
-            )
-            raise type(error)(message, rank) from None
+    def _scatter(
+        self, calls: Sequence[Call], keep_rows: bool
+    ) -> tuple[list[Call], list[_Scattered]]:
+        """Reduce within the local group, and return the all-reduces of this rank's shards."""
+        shard_calls, scattered = [], []
+        kept = self._rows if keep_rows else {}
+        for call in calls:
+            shards: dict[int, Tensor] = {}
+            for table in Table.by_dtype(call.inputs, self._local_group.size):
+                rows = table.pack(call.inputs)
+                key = call.key, table.dtype, rows.shape[1]
+                row = kept[key] = self._local_group.reduce_scatter(rows, call.op, kept.get(key))
+                shards |= table.cells(row)
+                scattered.append(_Scattered(call.inputs, table, row))
+            shard_calls.append(call._replace(inputs=[shards[i] for i in range(len(shards))]))
+        return shard_calls, scattered
+
+    def _gather(self, outcome: Outcome, scattered: Sequence[_Scattered]) -> Outcome:
+        for tensors, table, row in scattered:
+            table.unpack(self._local_group.allgather(row.to(table.dtype)), tensors)
+        return outcome
+
+    def _reduce_scatter(self, calls: Sequence[Call]) -> Outcome:
+        shard_calls = []
+        for call in calls:
+            rows = call.inputs[0].view(self.size, -1)[self._ranks_by_place]
+            wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+            local_rows = wide.view(self._local_group.size, -1)
+            partial = self._local_group.reduce_scatter(local_rows, call.op)
+            is_wide = wide.dtype == rows.dtype
+            out = call.out if is_wide else partial.new_empty(rows.shape[1])
+            shard_calls.append(call._replace(inputs=[partial], out=out))
+        outcome = self.transport.run(shard_calls)
+        self._local_group.mark(self.device)
+        for call, shard_call in zip(calls, shard_calls, strict=True):
+            if call.out is not None and call.out is not shard_call.out:
+                call.out.view(-1).copy_(shard_call.out)
+        return outcome
+
+    def _allgather(self, calls: Sequence[Call]) -> Outcome:
+        across = [c.inputs[0].new_empty(self.transport.size, c.inputs[0].numel()) for c in calls]
+        pairs = list(zip(calls, across, strict=True))
+        outcome = self.transport.run([call._replace(out=out) for call, out in pairs])
+        for call, out in pairs:
+            assert call.out is not None
+            rows = call.out.view(self.size, -1)
+            rows[self._ranks_by_place] = self._local_group.allgather(out).view_as(rows)
+        return outcome

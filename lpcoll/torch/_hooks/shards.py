@@ -3,7 +3,7 @@
 A buffer has one row for each rank, and a row holds that rank's shard of each parameter in turn.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -34,13 +34,16 @@ class Part:
         """Like `pack`, without the values."""
         return rows if self.width == rows.shape[1] else rows.new_empty(len(rows), self.width)
 
-    def unpack(self, packed: Tensor, rows: Tensor) -> None:
-        """Put its columns back."""
-        if packed is not rows:
-            views = [rows[:, columns] for columns in self.columns]
-            pieces = packed.split([view.shape[1] for view in views], dim=1)
-            for view, piece in zip(views, pieces, strict=True):
-                view.copy_(piece)
+
+def unpack(parts: Sequence[Part], packed: Sequence[Tensor], rows: Tensor) -> None:
+    """Put the columns of all parts back, in one copy."""
+    if any(values is rows for values in packed):
+        return
+    pieces: dict[int, Tensor] = {}
+    for part, values in zip(parts, packed, strict=True):
+        split = values.split([columns.stop - columns.start for columns in part.columns], dim=1)
+        pieces |= {c.start: piece for c, piece in zip(part.columns, split, strict=True) if piece.numel()}
+    torch.cat([pieces[start] for start in sorted(pieces)], dim=1, out=rows)
 
 
 def split_row(widths: Mapping[str, int], pinned: Mapping[str, Codec]) -> list[Part]:
@@ -50,7 +53,8 @@ def split_row(widths: Mapping[str, int], pinned: Mapping[str, Codec]) -> list[Pa
     for name, width in widths.items():
         part = parts.setdefault(pinned.get(name), Part())
         part.names.append(name)
-        part.columns.append(slice(start, start + width))
+        adjoins = part.columns and part.columns[-1].stop == start
+        part.columns.append(slice(part.columns.pop().start if adjoins else start, start + width))
         start += width
     return list(parts.values())
 
@@ -78,22 +82,23 @@ class Table:
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """Return a new buffer, padded with zeros, and wide enough to add up 16-bit values in."""
         first, wide = next(iter(self._widths)), torch.promote_types(self.dtype, torch.float32)
-        rows = tensors[first].new_zeros(self._height, sum(self._widths.values()), dtype=wide)
-        for values, place in self._pairs(tensors, rows):
-            place.copy_(values)
+        rows = tensors[first].new_empty(self._height, sum(self._widths.values()), dtype=wide)
+        if filled := [tensors[index] for index, width in self._widths.items() if width]:
+            torch._chunk_cat(filled, 0, self._height, out=rows)  # FSDP2's own copy, in one kernel
         return rows
 
     def unpack(self, rows: Tensor, tensors: Sequence[Tensor]) -> None:
-        """Copy a buffer's values into the tensors."""
-        for values, place in self._pairs(tensors, rows):
-            values.copy_(place)
-
-    def _pairs(self, tensors: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield views of equal shapes: of the rows that a tensor fills, and of what is left."""
-        for index, columns in self.cells(rows).items():
-            values, width = tensors[index], columns.shape[1]
-            if width:
-                full, rest = divmod(len(values), width)
-                yield values[: full * width].view(full, width), columns[:full]
-                if rest:
-                    yield values[full * width :], columns[full, :rest]
+        """Copy a buffer's values into the tensors: in one kernel, and one for those it pads."""
+        widths = {index: width for index, width in self._widths.items() if width}
+        places, targets, padded = [], [], []
+        for index, width in widths.items():
+            place = tensor = tensors[index]
+            if len(tensor) < self._height * width:
+                place = rows.new_empty(self._height * width)
+                targets.append(tensor)
+                padded.append(place[: len(tensor)])
+            places.append(place.view(self._height, width))
+        if places:
+            torch.split_with_sizes_copy(rows, [*widths.values()], dim=1, out=places)
+        if targets:
+            torch._foreach_copy_(targets, padded)

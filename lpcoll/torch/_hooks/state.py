@@ -10,15 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
-from lpcoll._feedback import ErrorFeedback
 from lpcoll.torch._common.arguments import check_options, checked_codec, checked_count, keywords_of
 from lpcoll.torch._common.policy import pin_codecs
 from lpcoll.torch._common.states import check_state
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.buckets import BucketReducer
+from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.counters import HookStats
 from lpcoll.torch._hooks.gradients import Gradients
-from lpcoll.torch._hooks.routes import open_route
 
 _FORMAT_VERSION = 1
 _FIELDS = ("rank", "size", "steps", "codec", "loss_scale", "residuals")
@@ -38,7 +37,9 @@ class HookState:
         exact_below: parameters with fewer values stay exact, unless `overrides` names them.
         warmup_steps: the number of steps, from the first, in which everything stays exact.
         grad_scaler: a `GradScaler`, so that residuals follow the loss scale when it grows.
-        **options: keywords of `lpcoll.Communicator`. `timeout` defaults to the process group's.
+        **options: keywords of `lpcoll.Communicator`. `timeout` defaults to the process group's,
+            and `transport` may be "process_group" too, for the model's own group to carry the
+            compressed bytes. On NCCL, "auto" takes that where the codec allows.
     """
 
     def __init__(
@@ -74,7 +75,9 @@ class HookState:
         self._communicator_options = options
         self._buckets: BucketReducer | None = None
         if isinstance(model, DistributedDataParallel):
-            route = open_route(model.process_group, models.device_of(model), options)
+            mesh, device = [model.process_group], models.device_of(model)
+            reduced = [parameter.numel() for parameter in model._module_parameters if parameter.requires_grad]
+            (route,) = open_routes(mesh, device, options, model=model, sizes=reduced)
             self._buckets = BucketReducer(model, parameters, route, self._gradients)
 
     @property
@@ -84,27 +87,27 @@ class HookState:
 
     @codec.setter
     def codec(self, codec: str | Codec) -> None:
-        self._gradients.codec = checked_codec(codec, self._gradients.error_feedback)
+        self._gradients.codec = self._checked(codec)
+
+    def _checked(self, codec: str | Codec) -> Codec:
+        return self._gradients.checked(checked_codec(codec, self._gradients.error_feedback))
 
     def stats(self) -> HookStats:
-        """Return this rank's bytes sent and saved, and the latest step's error."""
+        """Return this rank's bytes sent and saved, and the latest step's error, once it is done."""
         return self._gradients.counters.stats(self._gradients.steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of this rank's state. With error feedback, each rank's is different."""
         gradients = self._gradients
+        loss_scale, residuals = gradients.feedback.save()
         return {
             "version": _FORMAT_VERSION,
             "rank": self._place[0],
             "size": self._place[1],
             "steps": gradients.steps,
             "codec": str(gradients.codec),
-            "loss_scale": gradients.loss_scale,
-            "residuals": {
-                key: torch.from_numpy(residual)
-                for key, feedback in gradients.residuals.items()
-                for residual in feedback.state_dict()["residuals"]
-            },
+            "loss_scale": loss_scale,
+            "residuals": residuals,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -112,14 +115,11 @@ class HookState:
         check_state(state, _FORMAT_VERSION, *_FIELDS)
         gradients = self._gradients
         # All are checked before any is assigned, so that a bad state changes nothing.
-        gradients.codec, gradients.steps, gradients.loss_scale, gradients.residuals = (
-            checked_codec(state["codec"], gradients.error_feedback),
-            checked_count("steps", state["steps"]),
-            float(state["loss_scale"]),
-            self._read_residuals(state),
-        )
+        codec, steps = self._checked(state["codec"]), checked_count("steps", state["steps"])
+        gradients.feedback.load(float(state["loss_scale"]), self._read_residuals(state))
+        gradients.codec, gradients.steps = codec, steps
 
-    def _read_residuals(self, state: Mapping[str, Any]) -> dict[str, ErrorFeedback]:
+    def _read_residuals(self, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if not self._gradients.error_feedback:
             if state["residuals"]:
                 warnings.warn(
@@ -143,10 +143,9 @@ class HookState:
                 stacklevel=3,
             )
             return {}
-        residuals = {}
-        for key, residual in state["residuals"].items():
-            residuals[key] = ErrorFeedback()
-            residuals[key].load_state_dict({"version": 1, "residuals": [residual.cpu()]})
+        residuals = {key: r.detach().cpu().flatten().clone() for key, r in state["residuals"].items()}
+        if not all(r.dtype == torch.float32 and r.isfinite().all() for r in residuals.values()):
+            raise ValueError("the state is damaged: its residuals must be finite float32 arrays")
         return residuals
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,91 @@
+"""The calls that gradients and weights make, and what a transport does with a list of them."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lpcoll._codec import Codec
+from lpcoll._feedback import ErrorFeedback
+
+
+class Call(NamedTuple):
+    """One collective. Its bits do not depend on the calls that travel with it.
+
+    Attributes:
+        collective: the name of `Communicator`'s method.
+        key: names the call from step to step.
+        nonce: seeds random rounding.
+        inputs: contiguous tensors. Only an all-reduce has several, and it works in place.
+        codecs: one for each input.
+        feedback: likewise.
+        out: where the other two put their result.
+    """
+
+    collective: Literal["allreduce", "reduce_scatter", "allgather"]
+    key: str
+    nonce: int
+    inputs: list[Tensor]
+    codecs: list[Codec]
+    feedback: list[ErrorFeedback | None]
+    op: str = "sum"
+    out: Tensor | None = None
+
+    def apply(self, function: Callable[..., Any]) -> Any:
+        """Pass it to a function that takes the arguments of `Communicator`'s method."""
+        if self.collective == "allreduce":
+            return function(self.inputs, op=self.op, codec=self.codecs, feedback=self.feedback)
+        (x,), (codec,), (feedback,) = self.inputs, self.codecs, self.feedback
+        if self.collective == "allgather":
+            return function(x, self.out, codec=codec)
+        return function(x, self.out, op=self.op, codec=codec, feedback=feedback)
+
+
+class CallStats(NamedTuple):
+    """Those fields of `Stats` that every transport has."""
+
+    bytes_sent: int
+    relative_error: float
+
+
+class Outcome(NamedTuple):
+    """Of calls whose results the current stream may use, though a GPU may still be at them."""
+
+    stats: Callable[[], list[CallStats]]
+    """One for each call. It waits for the GPU."""
+    is_done: Callable[[], bool] = lambda: True
+
+
+class Transfer(NamedTuple):
+    """All-reduces under way. All ranks must `finish` theirs in the same order."""
+
+    finish: Callable[[], Outcome]
+    abandon: Callable[[], object]
+    is_enqueued: bool = False
+    """Whether all of it is on a stream, so that `finish` would not hold up the CPU."""
+
+
+class Transport(Protocol):
+    """A way between `size` ranks. A list of calls is not empty, and has one collective."""
+
+    rank: int
+    size: int
+    prefers_fixed_tensors: bool
+    """Whether `start` takes less of the CPU's time if it gets the same memory in each step."""
+
+    def check(self, codec: Codec, dtype: torch.dtype) -> None:
+        """Get ready for a codec, or raise ValueError. This is not collective."""
+
+    def start(self, calls: Sequence[Call]) -> Transfer:
+        """Start all-reduces, which run beside the work of the caller and of its stream."""
+
+    def run(self, calls: Sequence[Call]) -> Outcome:
+        """Make calls, in the order of the current stream."""
+
+    def total(self, count: Tensor) -> Tensor:
+        """Return the sum over the ranks of an integer without dimensions."""
+
+    def guard(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context for the collectives that a route makes besides."""

@@ -1,0 +1,124 @@
+"""Has a model's ranks agree on a transport, and opens a route for each of its process groups."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lpcoll._errors import MismatchError
+from lpcoll.torch import _groups
+from lpcoll.torch._hooks import backends, local_groups
+from lpcoll.torch._hooks.auto_transport import AutoTransport
+from lpcoll.torch._hooks.calls import Transport
+from lpcoll.torch._hooks.group_transport import GroupTransport
+from lpcoll.torch._hooks.local_groups import LocalGroup
+from lpcoll.torch._hooks.own_transport import OwnTransport
+from lpcoll.torch._hooks.routes import Route, ShardedRoute
+from lpcoll.torch._hooks.watch import Watch
+
+_GROUP, _OWN, _EITHER = "the process group", "lpcoll's own transports", "either"
+
+
+class _Wish(NamedTuple):
+    way: str
+    values: int
+    sizes_hash: int
+
+
+def open_routes(
+    mesh: Sequence[dist.ProcessGroup],
+    device: torch.device,
+    options: Mapping[str, Any],
+    *,
+    model: torch.nn.Module | None = None,
+    sizes: Sequence[int] = (),
+    local_step: bool = True,
+) -> list[Route]:
+    """Connect the ranks of a mesh, and return a route for each of its groups. Collective.
+
+    Args:
+        mesh: this rank's group in each dimension, the innermost first.
+        device: where the tensors will be.
+        options: keywords of `Communicator`; `transport` may be "process_group" too.
+        model: if NCCL has to be aborted, its next use raises the cause.
+        sizes: of the parameters, for the ranks to compare.
+        local_step: whether to leave the step within a host to NCCL.
+    """
+    nccl = [backends.nccl_of(group, device) for group in mesh]
+    wish = _Wish(_way(options, all(each is not None for each in nccl)), sum(sizes), hash((*sizes,)))
+    way = _agree(_groups.gather_over(mesh, device, wish), wish, _groups.rank_in(mesh))
+    within = [local_groups.local_group_of(group, device) if local_step else None for group in mesh]
+    members = [
+        local.counterparts[local.rank] if local else list(range(group.size()))
+        for group, local in zip(mesh, within, strict=True)
+    ]
+    if way == _OWN:
+        transports: list[Transport] = [
+            OwnTransport(_groups.connect(group, device, ranks, **options), ranks)
+            for group, ranks in zip(mesh, members, strict=True)
+        ]
+    else:
+        comm = _groups.connect_mesh(mesh, device, **{**options, "transport": "auto"})
+        carriers = [g if local is None else local.across for g, local in zip(mesh, within, strict=True)]
+        abortable = [*nccl, *(each for local in within if local for each in local.backends)]
+        watch = Watch(comm, device, [each for each in abortable if each is not None], model)
+        transports = []
+        for axis, carrier in enumerate(carriers):
+            by_group = GroupTransport(carrier, nccl[axis] is not None, device, watch)
+            in_mesh = [_groups.rank_in(mesh, {axis: rank}) for rank in members[axis]]
+            transports.append(by_group if way == _GROUP else AutoTransport(by_group, comm, in_mesh))
+    _log(way, within)
+    return [
+        ShardedRoute(transport, device, local) if local else Route(transport, device)
+        for transport, local in zip(transports, within, strict=True)
+    ]
+
+
+def _spelt(options: Mapping[str, Any], keyword: str) -> str:
+    value = options.get(keyword)
+    return "auto" if value is None else str(value).strip().lower()
+
+
+def _way(options: Mapping[str, Any], is_nccl: bool) -> str:
+    transport, algorithm = _spelt(options, "transport"), _spelt(options, "algorithm")
+    if transport == "process_group":
+        if algorithm not in ("auto", "direct"):
+            raise ValueError(
+                f'transport="process_group" has only the algorithm "direct", not '
+                f"{options['algorithm']!r}; leave one of the two out"
+            )
+        return _GROUP
+    return _EITHER if is_nccl and transport == algorithm == "auto" else _OWN
+
+
+def _agree(wishes: Sequence[_Wish], mine: _Wish, rank: int) -> str:
+    ways = [wish.way for wish in wishes]
+    if _GROUP in ways and _OWN in ways:
+        pair = ways.index(_GROUP), ways.index(_OWN)
+        raise MismatchError(
+            f"ranks disagree on the transport: rank {pair[0]} has {_GROUP}, and rank {pair[1]} "
+            f"has {_OWN}",
+            pair[mine.way == _GROUP],
+        )
+    if _OWN in ways:
+        return _OWN
+    # Each exchange compares its own sizes, but only after the step within a host.
+    for other, theirs in enumerate(wishes):
+        if theirs.sizes_hash != mine.sizes_hash:
+            raise MismatchError(
+                f"ranks disagree on the sizes of the parameters: rank {rank} has {mine.values} "
+                f"values in all, and rank {other} has {theirs.values}",
+                other,
+            )
+    return _GROUP if _GROUP in ways else _EITHER
+
+
+def _log(way: str, within: Sequence[LocalGroup | None]) -> None:
+    size = max(local.size if local else 1 for local in within)
+    logging.getLogger("lpcoll").info(
+        "lpcoll: gradients go through %s%s",
+        f"{_GROUP} where the codec allows" if way == _EITHER else way,
+        f", and NCCL reduces them exactly among {size} ranks of each host" if size > 1 else "",
+    )

@@ -1,0 +1,174 @@
+"""Calls through a process group: lpcoll encodes and sums, and the group moves the bytes.
+
+A list of calls is one exchange: encode, all-to-all, sum, all-gather, decode. Every collective is
+made on the caller's thread, at a point that does not depend on timing. So the ranks agree on their
+order, also among those that SyncBatchNorm or DDP itself makes on the same group.
+"""
+
+import contextlib
+from collections.abc import Generator, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lpcoll import _exchange
+from lpcoll._codec import Codec
+from lpcoll._errors import Error
+from lpcoll._exchange import Exchange, Exchanger, Plan
+from lpcoll.torch._common import cuda
+from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer
+from lpcoll.torch._hooks.watch import Watch
+
+# Pauses whenever it has started a collective.
+_Phases = Generator[None, None, None]
+
+
+class GroupTransport:
+    """A `Transport` over a process group or a backend of one. With None, this rank is alone."""
+
+    prefers_fixed_tensors = True
+
+    def __init__(self, group: Any, is_nccl: bool, device: torch.device, watch: Watch) -> None:
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+        self._group, self._is_nccl, self._device, self._watch = group, is_nccl, device, watch
+        self._exchanger = Exchanger(watch.comm, self.rank, self.size)
+        self._side = cuda.SideStream(device)
+        self._pending: list[_Phases] = []
+        self._plans: dict[str, tuple[list[Hashable], Plan | None]] = {}
+        if is_nccl and self.size > 1:  # it connects now, not in backward
+            with cuda.using(device), watch.guard():
+                sent, received = torch.zeros(2, self.size, dtype=torch.uint8, device=device)
+                self._wait(self._alltoall(received, sent, [], []))
+                self._wait(group._allgather_base(received, sent[:1]))
+
+    def refusal(self, codec: Codec, dtype: torch.dtype) -> str | None:
+        """Return why this rank cannot exchange with a codec, or None if it can."""
+        gpu = self._device.index if self._device.type == "cuda" else None
+        return _exchange.refusal(codec, str(dtype).removeprefix("torch."), gpu)
+
+    def check(self, codec: Codec, dtype: torch.dtype) -> None:
+        if reason := self.refusal(codec, dtype):
+            raise ValueError(
+                f'transport="process_group" cannot be used: {reason}; use another codec, or '
+                'transport="auto"'
+            )
+
+    def start(self, calls: Sequence[Call]) -> Transfer:
+        """Under NCCL, enqueue all of it. Otherwise each later start takes it one phase further."""
+        with self._side.branch(), self.guard():
+            phases, outcome = self._begin(self._kept_plan(calls), calls)
+            self._pending.append(phases)
+            self._advance()
+            while self._is_nccl and self._pending:
+                self._advance()
+
+        def finish() -> Outcome:
+            while phases in self._pending:
+                with self._side.branch(), self.guard():
+                    self._advance()
+            self._side.merge()
+            return outcome
+
+        def abandon() -> None:
+            self._pending.clear()
+            self._side.merge()
+
+        return Transfer(finish, abandon, is_enqueued=self._is_nccl)
+
+    def run(self, calls: Sequence[Call]) -> Outcome:
+        with self.guard():
+            phases, outcome = self._begin(self._plan(calls), calls)
+            for _ in phases:
+                pass
+        return outcome
+
+    def total(self, count: Tensor) -> Tensor:
+        if self.size == 1:
+            return count
+        counts = count.new_empty(self.size)
+        with self.guard():
+            self._wait(self._group._allgather_base(counts, count.view(1)))
+        return counts.sum()
+
+    def guard(self) -> contextlib.AbstractContextManager[object]:
+        return self._watch.guard()
+
+    def _plan(self, calls: Sequence[Call]) -> Plan:
+        describe = getattr(_exchange, calls[0].collective)
+        return self._exchanger.plan([call.apply(describe) for call in calls])
+
+    def _kept_plan(self, calls: Sequence[Call]) -> Plan:
+        """A plan keeps its tensors alive, so it is kept only once they have come twice."""
+        identity: list[Hashable] = [
+            (call.op, x.data_ptr(), x.numel(), x.dtype, codec, feedback)
+            for call in calls
+            for x, codec, feedback in zip(call.inputs, call.codecs, call.feedback, strict=True)
+        ]
+        last_identity, plan = self._plans.get(calls[0].key, ([], None))
+        recurs = identity == last_identity
+        if plan is None or not recurs:
+            plan = self._plan(calls)
+            for call in calls:  # which drops the plans of other groupings
+                self._plans[call.key] = identity, plan if recurs else None
+        return plan
+
+    def _advance(self) -> None:
+        """The newest go first, so that the link has work while the others are decoded."""
+        for phases in self._pending[::-1]:
+            try:
+                next(phases)
+            except StopIteration:
+                self._pending.remove(phases)
+
+    def _begin(self, plan: Plan, calls: Sequence[Call]) -> tuple[_Phases, Outcome]:
+        exchange = plan.start([call.nonce for call in calls])
+        watch, bytes_sent = self._watch, plan.bytes_sent
+
+        def is_done() -> bool:
+            try:
+                return exchange.test()
+            except Error:
+                return True  # for stats() to raise
+
+        def stats() -> list[CallStats]:
+            try:
+                return [*map(CallStats, bytes_sent, exchange.relative_errors())]
+            except Error:
+                with watch.guard():  # the GPU may have been given what an abort left behind
+                    raise
+
+        return self._phases(plan, exchange, calls[0].inputs[0]), Outcome(stats, is_done)
+
+    def _phases(self, plan: Plan, exchange: Exchange, like: Tensor) -> _Phases:
+        # Each buffer is made and freed on one stream, which by then has waited for the group's.
+        stream = cuda.stream_handle(like.device)
+        sent = like.new_empty(plan.send_bytes, dtype=torch.uint8)
+        received = sent.new_empty(plan.recv_bytes)
+        agreement = plan.compare()
+        exchange.encode(sent.data_ptr(), stream)
+        agreement.wait()  # for the others' CPUs; given unequal sizes, a backend hangs or crashes
+        if plan.scatters:
+            work = self._alltoall(received, sent, plan.recv_splits, plan.send_splits)
+            yield
+            self._wait(work)
+        rows = sent.new_empty(self.size if plan.gathers else 1, plan.row_bytes)
+        row = rows[self.rank if plan.gathers else 0]
+        exchange.reduce(received.data_ptr(), row.data_ptr(), stream)
+        if plan.gathers:
+            work = self._group._allgather_base(rows.view(-1), row)
+            del sent, received
+            yield
+            self._wait(work)
+        exchange.decode(rows.data_ptr() if plan.gathers else 0, stream)
+
+    def _alltoall(self, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int]) -> Any:
+        return self._group.alltoall_base(out, x, out_splits, splits, dist.AllToAllOptions())
+
+    def _wait(self, work: Any) -> None:
+        if self._is_nccl:
+            work.wait()  # only the stream does
+        else:
+            self._watch.wait(work)
