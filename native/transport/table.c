@@ -25,7 +25,8 @@ lpcoll_result lp_transport_check_name(const char *name)
     lp_fail_argument("unknown transport \"%.40s\"; use auto", name);
     for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++)
         lp_fail_argument("%s, %s", lpcoll_last_error(), lp_transports[kind]->name);
-    return LPCOLL_ERROR_ARGUMENT;
+    return lp_fail_argument("%s (process_group is only for lpcoll.torch.compress and HookState)",
+                            lpcoll_last_error());
 }
 
 /* Joined when the library loads, since every call's statistics point to one. */

@@ -190,7 +190,7 @@ def test_calls_start_while_backward_still_runs():
     model = DDP(mlp(width=1500), bucket_cap_mb=1)
     state = compress(model, "int8")
     train(model, range(2))
-    comm = state._buckets._route.comm
+    comm = state._buckets._route.transport.comm
     calls_before = comm.stats().calls
     finished = []
 

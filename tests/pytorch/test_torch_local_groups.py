@@ -104,7 +104,7 @@ def test_only_compressed_shards_cross_hosts():
     assert payload <= stats.bytes_sent < 1.01 * payload
     assert stats.bytes_sent + stats.bytes_saved == whole / 2
     assert stats.relative_error == pytest.approx(error(model, 0, mlp(width=512)), rel=0.5)
-    comm = state._buckets._route.comm
+    comm = state._buckets._route.transport.comm
     assert (comm.size, comm.rank) == (2, "ab".index(socket.gethostname()[-1]))
     assert all(theirs == calls for theirs in from_all_ranks(calls))
 
@@ -136,9 +136,9 @@ def test_a_single_host_sends_nothing_and_still_rounds():
 def test_calls_start_while_backward_still_runs():
     calls = treat_gloo_as_nccl()
     model = DDP(mlp(width=1500), bucket_cap_mb=1)
-    state = compress(model, "int8")
+    state = compress(model, "int8", transport="tcp")
     train(model, range(2))
-    comm = state._buckets._route.comm
+    comm = state._buckets._route.transport.comm
     calls_before, seen = comm.stats().calls, []
 
     def look(gradient):
@@ -329,10 +329,10 @@ def test_a_local_group_ends_only_after_its_last_call_unless_that_is_stuck(lag):
 def test_a_lost_peer_is_named_by_its_rank_in_the_group():
     treat_gloo_as_nccl()
     model = DDP(torch.nn.Sequential(Layer(96, 96)))
-    state = compress(model)
+    state = compress(model, transport="tcp")
     output = loss(model, 0)
     if dist.get_rank() == 3:  # after its local group's step, and before that between hosts
-        state._buckets._route.comm.iallreduce = lambda *_, **__: os.kill(
+        state._buckets._route.transport.comm.iallreduce = lambda *_, **__: os.kill(
             os.getpid(), signal.SIGKILL
         )
     if dist.get_rank() != 1:
@@ -383,7 +383,7 @@ def test_fsdp_sends_each_value_to_the_other_host_once():
 def test_hsdp_within_a_host_keeps_its_own_reduce_scatter():
     calls = treat_gloo_as_nccl()
     model = sharded(2, mlp(512))
-    state = compress(model, "int8", exact_below=0)
+    state = compress(model, "int8", exact_below=0, transport="tcp")
     calls.clear()
     backward(model, 0)
     assert not calls

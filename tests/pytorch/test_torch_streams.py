@@ -9,8 +9,10 @@ from torch_ranks import dist, on_ranks, torch
 
 from lpcoll.torch._common import cuda
 from lpcoll.torch._common.work import Work
+from lpcoll.torch._hooks.calls import Call
 from lpcoll.torch._hooks.local_groups import LocalGroup
-from lpcoll.torch._hooks.routes import _ShardedRoute
+from lpcoll.torch._hooks.own_transport import OwnTransport
+from lpcoll.torch._hooks.routes import ShardedRoute
 
 GPU = torch.device("cuda", 1)
 
@@ -62,20 +64,20 @@ def streams(monkeypatch):
 def test_a_local_groups_steps_neither_read_the_device_nor_hold_up_the_backward_pass(streams):
     work = SimpleNamespace(wait=streams.noting("waits for NCCL"))
     nccl = SimpleNamespace(
-        rank=lambda: 0,
-        size=lambda: 2,
         _reduce_scatter_base=streams.noting("reduce-scatter", work),
         _allgather_base=streams.noting("all-gather", work),
     )
     request = SimpleNamespace(stats=streams.noting("the CPU waits for lpcoll"))
     comm = SimpleNamespace(rank=0, size=2, iallreduce=streams.noting("lpcoll", request))
-    route = _ShardedRoute(comm, LocalGroup(nccl, [[0, 1], [2, 3]]), torch.device("meta"))
+    comm._handle = SimpleNamespace(set_nonce=lambda nonce: None)
+    local_group = LocalGroup(lambda members: nccl, [[0, 1], [2, 3]], 0)
+    route = ShardedRoute(OwnTransport(comm, [0, 2]), torch.device("meta"), local_group)
     route._side = cuda.SideStream(GPU)
     # Meta tensors have no values, so reading one on the host fails.
     gradients = [torch.empty(count, dtype=torch.bfloat16, device="meta") for count in (7, 64)]
 
     with streams:
-        transfer = route.start_allreduce(gradients, "avg")
+        transfer = route.start([Call("allreduce", "key", 1, gradients, [], [], "avg")])
         started = streams.take()
         transfer.finish()
     assert {stream for stream, _ in started} == {"side"}
@@ -83,11 +85,9 @@ def test_a_local_groups_steps_neither_read_the_device_nor_hold_up_the_backward_p
         *("waits for main", "kernels", "reduce-scatter", "waits for NCCL", "kernels", "lpcoll")
     ]
     assert streams.take() == [
-        ("main", "the CPU waits for lpcoll"),
-        *(
-            ("side", event)
-            for event in ("waits for main", "kernels", "all-gather", "waits for NCCL", "kernels")
-        ),
+        ("side", "waits for main"),
+        ("side", "the CPU waits for lpcoll"),
+        *(("side", event) for event in ("kernels", "all-gather", "waits for NCCL", "kernels")),
         ("main", "waits for side"),
     ]
 

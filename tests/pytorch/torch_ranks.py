@@ -4,13 +4,16 @@ Importing torch takes seconds, so one process does that once, and forks fresh ra
 A test module imports this one first, which skips it if there is no torch.
 """
 
+import contextlib
 import functools
 import importlib
 import multiprocessing
 import os
+import threading
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import harness
 import pytest
@@ -93,31 +96,62 @@ def relative_error(actual, expected):
 
 
 class Recorder:
-    """A Gloo backend that notes each call: its name and its input's size."""
+    """A Gloo backend that notes each call: its name and its input's size.
 
-    def __init__(self, backend, calls):
-        self._backend, self._calls = backend, calls
+    If it `hangs`, then like NCCL it reports no lost rank, and waits until it is aborted.
+    """
+
+    def __init__(self, backend, calls, hangs):
+        self._backend, self._calls, self._hangs = backend, calls, hangs
+        self._aborted = threading.Event()
         self.rank, self.size = backend.rank, backend.size
 
     def abort(self):
         self._calls.append(("abort", 0))
+        self._aborted.set()
 
     def __getattr__(self, name):
         def call(output, x, *options):
             self._calls.append((name, x.numel()))
-            return getattr(self._backend, name)(output, x, *options)
+            work = getattr(self._backend, name)(output, x, *options)
+            return SimpleNamespace(wait=lambda: self._hang(work)) if self._hangs else work
 
         return call
 
+    def _hang(self, work):
+        while not self._aborted.is_set():
+            with contextlib.suppress(RuntimeError):
+                return work.wait(timedelta(seconds=0.05))
+            self._aborted.wait(0.01)
+        return True
 
-def treat_gloo_as_nccl():
-    """Return the list of this rank's calls within its host."""
-    from lpcoll.torch._hooks import local_groups
+
+def treat_gloo_as_nccl(hangs=False):
+    """Return the list of this rank's calls on the backends that lpcoll makes."""
+    from lpcoll.torch._hooks import backends
 
     calls = []
 
     def new_gloo(parent, store, rank, size):
-        return Recorder(dist.ProcessGroupGloo(store, rank, size, parent.options._timeout), calls)
+        gloo = dist.ProcessGroupGloo(store, rank, size, parent.options._timeout)
+        return Recorder(gloo, calls, hangs)
 
-    local_groups.BACKENDS["gloo"] = new_gloo
+    backends.NCCL_NAMES.add("gloo")
+    backends.new_like = new_gloo
+    return calls
+
+
+def record_group_calls():
+    """Return the list of the all-to-alls and all-gathers that process groups get from now on."""
+    calls = []
+
+    def record(name, method):
+        def call(group, output, x, *options):
+            calls.append((name, x.dtype))
+            return method(group, output, x, *options)
+
+        setattr(dist.ProcessGroup, name, call)
+
+    for name in ("alltoall_base", "_allgather_base"):
+        record(name, getattr(dist.ProcessGroup, name))
     return calls

@@ -2,8 +2,8 @@
 
 The bits of a result depend on which arrays share a call, and DDP rebuilds its buckets after a
 run's first steps, also in a resumed run. So calls do not follow buckets: they are fixed batches of
-parameters, and each starts as soon as the buckets have brought all of its gradients. The batches that
-one bucket completes go to the route together.
+parameters, and each starts as soon as the buckets have brought all of its gradients. The batches
+that one bucket completes go to the route together.
 """
 
 import functools
@@ -100,7 +100,9 @@ class BucketReducer:
         model = self._model
         if not model._join_config.enable or model._divide_by_initial_world_size:
             return self._route.size
-        is_active = like.new_full((), in_backward(), dtype=torch.int64)  # one that has joined is not
+        is_active = like.new_full(
+            (), in_backward(), dtype=torch.int64
+        )  # one that has joined is not
         return int(self._route.total(is_active))
 
     def _reduce_sparse(self, bucket: dist.GradBucket) -> torch.futures.Future:
@@ -123,7 +125,9 @@ class BucketReducer:
 
     def _start_ready_batches(self) -> None:
         # All ranks have the same buckets, and so start the batches in the same order.
-        ready = [i for i in self._unstarted if all(map(self._arrived.__contains__, self._batches[i]))]
+        ready = [
+            i for i in self._unstarted if all(map(self._arrived.__contains__, self._batches[i]))
+        ]
         if ready:
             self._unstarted = [index for index in self._unstarted if index not in ready]
             calls = self._calls([self._batches[index] for index in ready])

@@ -18,7 +18,9 @@ from lpcoll.torch._hooks.own_transport import OwnTransport
 from lpcoll.torch._hooks.routes import Route, ShardedRoute
 from lpcoll.torch._hooks.watch import Watch
 
-_GROUP, _OWN, _EITHER = "the process group", "lpcoll's own transports", "either"
+_OWN = "lpcoll's own transports"
+_GROUP = "the process group"
+_EITHER = "the process group where the codec allows"
 
 
 class _Wish(NamedTuple):
@@ -47,8 +49,9 @@ def open_routes(
         local_step: whether to leave the step within a host to NCCL.
     """
     nccl = [backends.nccl_of(group, device) for group in mesh]
-    wish = _Wish(_way(options, all(each is not None for each in nccl)), sum(sizes), hash((*sizes,)))
-    way = _agree(_groups.gather_over(mesh, device, wish), wish, _groups.rank_in(mesh))
+    way = _way(options, all(each is not None for each in nccl))
+    wishes = _groups.gather_over(mesh, device, _Wish(way, sum(sizes), hash((*sizes,))))
+    _compare(wishes, _groups.rank_in(mesh))
     within = [local_groups.local_group_of(group, device) if local_step else None for group in mesh]
     members = [
         local.counterparts[local.rank] if local else list(range(group.size()))
@@ -61,7 +64,9 @@ def open_routes(
         ]
     else:
         comm = _groups.connect_mesh(mesh, device, **{**options, "transport": "auto"})
-        carriers = [g if local is None else local.across for g, local in zip(mesh, within, strict=True)]
+        carriers = [
+            g if local is None else local.across for g, local in zip(mesh, within, strict=True)
+        ]
         abortable = [*nccl, *(each for local in within if local for each in local.backends)]
         watch = Watch(comm, device, [each for each in abortable if each is not None], model)
         transports = []
@@ -93,32 +98,28 @@ def _way(options: Mapping[str, Any], is_nccl: bool) -> str:
     return _EITHER if is_nccl and transport == algorithm == "auto" else _OWN
 
 
-def _agree(wishes: Sequence[_Wish], mine: _Wish, rank: int) -> str:
-    ways = [wish.way for wish in wishes]
-    if _GROUP in ways and _OWN in ways:
-        pair = ways.index(_GROUP), ways.index(_OWN)
-        raise MismatchError(
-            f"ranks disagree on the transport: rank {pair[0]} has {_GROUP}, and rank {pair[1]} "
-            f"has {_OWN}",
-            pair[mine.way == _GROUP],
-        )
-    if _OWN in ways:
-        return _OWN
-    # Each exchange compares its own sizes, but only after the step within a host.
+def _compare(wishes: Sequence[_Wish], rank: int) -> None:
+    mine = wishes[rank]
     for other, theirs in enumerate(wishes):
-        if theirs.sizes_hash != mine.sizes_hash:
+        if theirs.way != mine.way:
+            raise MismatchError(
+                f"ranks disagree on the transport: rank {rank} has {mine.way}, and rank {other} "
+                f"has {theirs.way}",
+                other,
+            )
+        # Each exchange compares its own sizes, but only after the step within a host.
+        if theirs.sizes_hash != mine.sizes_hash and mine.way != _OWN:
             raise MismatchError(
                 f"ranks disagree on the sizes of the parameters: rank {rank} has {mine.values} "
                 f"values in all, and rank {other} has {theirs.values}",
                 other,
             )
-    return _GROUP if _GROUP in ways else _EITHER
 
 
 def _log(way: str, within: Sequence[LocalGroup | None]) -> None:
     size = max(local.size if local else 1 for local in within)
     logging.getLogger("lpcoll").info(
         "lpcoll: gradients go through %s%s",
-        f"{_GROUP} where the codec allows" if way == _EITHER else way,
+        way,
         f", and NCCL reduces them exactly among {size} ranks of each host" if size > 1 else "",
     )

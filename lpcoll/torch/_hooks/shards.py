@@ -42,7 +42,9 @@ def unpack(parts: Sequence[Part], packed: Sequence[Tensor], rows: Tensor) -> Non
     pieces: dict[int, Tensor] = {}
     for part, values in zip(parts, packed, strict=True):
         split = values.split([columns.stop - columns.start for columns in part.columns], dim=1)
-        pieces |= {c.start: piece for c, piece in zip(part.columns, split, strict=True) if piece.numel()}
+        pieces |= {
+            c.start: piece for c, piece in zip(part.columns, split, strict=True) if piece.numel()
+        }
     torch.cat([pieces[start] for start in sorted(pieces)], dim=1, out=rows)
 
 

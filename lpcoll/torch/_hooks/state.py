@@ -76,7 +76,11 @@ class HookState:
         self._buckets: BucketReducer | None = None
         if isinstance(model, DistributedDataParallel):
             mesh, device = [model.process_group], models.device_of(model)
-            reduced = [parameter.numel() for parameter in model._module_parameters if parameter.requires_grad]
+            reduced = [
+                parameter.numel()
+                for parameter in model._module_parameters
+                if parameter.requires_grad
+            ]
             (route,) = open_routes(mesh, device, options, model=model, sizes=reduced)
             self._buckets = BucketReducer(model, parameters, route, self._gradients)
 
@@ -143,7 +147,9 @@ class HookState:
                 stacklevel=3,
             )
             return {}
-        residuals = {key: r.detach().cpu().flatten().clone() for key, r in state["residuals"].items()}
+        residuals = {
+            key: r.detach().cpu().flatten().clone() for key, r in state["residuals"].items()
+        }
         if not all(r.dtype == torch.float32 and r.isfinite().all() for r in residuals.values()):
             raise ValueError("the state is damaged: its residuals must be finite float32 arrays")
         return residuals

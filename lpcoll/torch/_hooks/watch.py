@@ -71,9 +71,9 @@ class Watch:
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):  # the last wait tells if it was no timeout
                 work.wait(timedelta(seconds=_POLL_SECONDS))
-            if not work.is_completed() and (failure := self.comm._handle.wait_for_failure(0)):
-                if not _comes_true(work.is_completed):
-                    raise failure
+            failure = self.comm._handle.wait_for_failure(0)
+            if failure and not _comes_true(work.is_completed):
+                raise failure
         work.wait()
 
     def _mark(self) -> None:
