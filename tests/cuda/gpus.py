@@ -69,6 +69,8 @@ _Switches = _struct(
     ctypes.c_int, "eager", "wrong_bytes", "wrong_sizes", "wedged", "no_pools", "counts_only"
 )
 
+_HOST_READS = {"item", "tolist", "numpy", "equal", "nonzero", "__bool__", "__int__", "__float__"}
+
 
 @functools.cache
 def _standin():
@@ -157,6 +159,7 @@ class StandIn(GPU):
     def start(self):
         self.switches = _Switches.in_dll(_standin(), "standin_switches")
         self.side_streams = {}
+        self.host_reads = []  # torch's functions that would have waited for a tensor's values
         self._in_use = collections.defaultdict(list)  # by stream: arrays that its work will write
 
     def counters(self, since=None):
@@ -237,7 +240,7 @@ class StandIn(GPU):
             return SimpleNamespace(cuda_stream=stream, record_event=lambda: passed)
 
         torch.cuda.current_stream = current_stream
-        offsets = weakref.WeakKeyDictionary()
+        offsets, host_reads = weakref.WeakKeyDictionary(), self.host_reads
 
         class StandInTensor(torch.Tensor):
             is_cuda, is_cpu, device = True, False, torch.device("cuda", ordinal)
@@ -250,7 +253,14 @@ class StandIn(GPU):
                     )
                 return super().data_ptr() + offsets[storage]
 
+            @classmethod
+            def __torch_function__(cls, function, types, arguments=(), keywords=None):
+                if getattr(function, "__name__", "") in _HOST_READS:
+                    host_reads.append(function.__name__)
+                return super().__torch_function__(function, types, arguments, keywords)
+
             def cpu(self):
+                host_reads.append("cpu")
                 return self.as_subclass(torch.Tensor).clone()
 
         return StandInTensor

@@ -1,48 +1,31 @@
 """The PyTorch adapters on tensors that show lpcoll the stand-in's memory, against plain ones."""
 
-import functools
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
-from torch_models import local_values, mlp, sharded, train
+from posing import PosingScaler, hook_on, note_the_devices_of_futures, pose_fsdp
+from torch_models import check_one_inf_skips_one_step, local_values, mlp, sharded, train
 from torch_ranks import dist, flat, on_ranks, torch, treat_gloo_as_nccl
 
 import lpcoll
 from lpcoll.torch import HookState, Quantizer, compress, hook
-from lpcoll.torch._hooks import routes as _routes
 
 DDP = torch.nn.parallel.DistributedDataParallel
 GPU = torch.device("cuda", 0)
 WIDTH = 301
+DIRECT = {"algorithm": "direct"}
 
 
-def note_the_devices_of_futures():
-    """The CPU build of torch refuses them. Return the list of what each future was given."""
-    given, create = [], torch.futures.Future.__init__
-
-    def note(future, *, devices=None):
-        given.append(devices)
-        create(future)
-
-    torch.futures.Future.__init__ = note
-    return given
+ways = pytest.mark.parametrize("way", [DIRECT], ids=["own"])
 
 
-def hook_on(standin):
-    def on_the_gpu(state, bucket):
-        methods = {name: getattr(bucket, name) for name in ("index", "is_last", "parameters")}
-        buffer = standin.tensor(bucket.buffer())
-        return hook(state, SimpleNamespace(buffer=lambda: buffer, **methods))
-
-    return on_the_gpu
-
-
+@ways
 @pytest.mark.parametrize("hosts", ["ab", "aabb"])
 @on_ranks(None)
-def test_ddp_gives_the_cpus_bits_and_states_pass_between_them(standin, hosts):
-    def start(reduce):
+def test_ddp_gives_the_cpus_bits_and_states_pass_between_them(standin, hosts, way):
+    def start(reduce, **options):
         model = DDP(mlp(WIDTH), bucket_cap_mb=0.5)
-        state = HookState(model, "int4", True, overrides={"1.weight": "bf16"}, grad_scaler=scaler)
+        state = HookState(model, "int4", True, overrides={"1.weight": "bf16"}, **options)
         model.register_comm_hook(state, reduce)
         return model, state
 
@@ -54,42 +37,47 @@ def test_ddp_gives_the_cpus_bits_and_states_pass_between_them(standin, hosts):
         assert torch.equal(flat(on_gpu.parameters()), flat(on_cpu.parameters()))
 
     treat_gloo_as_nccl()
+    standin.switches.eager = True  # since torch's operations and Gloo's wait for no stream
     futures = note_the_devices_of_futures()
     scaler = torch.amp.GradScaler("cpu", growth_interval=1)
-    (on_cpu, cpu_state), (on_gpu, gpu_state) = start(hook), start(hook_on(standin))
+    on_cpu, cpu_state = start(hook, grad_scaler=scaler, **DIRECT)
+    on_gpu, gpu_state = start(hook_on(standin), grad_scaler=PosingScaler(standin, scaler), **way)
     train_both(range(3))
     assert futures[-1] == [GPU]
     saved = cpu_state.state_dict(), gpu_state.state_dict()
     torch.testing.assert_close(saved[1]["residuals"], saved[0]["residuals"], rtol=0, atol=0)
 
-    with_residuals = standin.counters().device_bytes
-    gpu_state.load_state_dict(saved[0])  # which are on the host until the next step
-    assert with_residuals - standin.counters().device_bytes >= 4 * 3 * WIDTH**2 * 2 // len(hosts)
+    assert saved[1]["loss_scale"] == saved[0]["loss_scale"] == 2**18
+    errors = [state.stats().relative_error for state in (cpu_state, gpu_state)]
+    assert errors[1] == pytest.approx(errors[0], rel=1e-3)
+
+    gpu_state.load_state_dict(saved[0])
     cpu_state.load_state_dict(saved[1])
     train_both(range(3, 5))
+    for model, state in ((on_cpu, cpu_state), (on_gpu, gpu_state)):
+        check_one_inf_skips_one_step(model, model.module[1], state, partial(values_of, model))
+    assert torch.equal(values_of(on_gpu), values_of(on_cpu))
 
 
+def values_of(model):
+    return flat(model.parameters())
+
+
+@ways
 @pytest.mark.parametrize("replicas", [1, 2])
 @on_ranks(4)
-def test_fsdp_gives_the_cpus_bits(standin, replicas):
-    def trained():
+def test_fsdp_gives_the_cpus_bits(standin, replicas, way):
+    def trained(way):
         model = sharded(replicas)
-        compress(model, "e4m3", True, weight_codec="int8")
-        train(model, range(2))
+        state = compress(model, "e4m3", True, weight_codec="int8", **way)
+        check_one_inf_skips_one_step(model, model[1], state, lambda: local_values(model))
         return local_values(model)
 
-    def on_the_gpu(collective):
-        @functools.wraps(collective)
-        def call(route, x, out, *arguments, **options):
-            return collective(route, *map(standin.tensor, (x, out)), *arguments, **options)
-
-        return call
-
-    expected = trained()
-    for name in ("allreduce", "reduce_scatter", "allgather"):
-        setattr(_routes.Route, name, on_the_gpu(getattr(_routes.Route, name)))
-    assert torch.equal(trained(), expected)
-    assert standin.counters().bytes_to_host > 0
+    standin.switches.eager = True
+    expected = trained(DIRECT)
+    pose_fsdp(standin)
+    assert torch.equal(trained(way), expected)
+    assert standin.counters().launches > 0
 
 
 @on_ranks(2, backend="lpcoll")

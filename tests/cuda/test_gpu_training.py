@@ -1,11 +1,24 @@
 """The PyTorch adapters on real GPUs. Each test also runs on the CPU, which keeps it in order."""
 
+import contextlib
+import functools
+import os
+import signal
+
 import pytest
-from torch_models import backward, check_one_inf_skips_one_step, mlp, reference_gradients, train
+from torch_models import (
+    backward,
+    check_one_inf_skips_one_step,
+    loss,
+    mlp,
+    reference_gradients,
+    train,
+)
 from torch_ranks import dist, flat, identical_on_all_ranks, on_ranks, relative_error, torch
 
 import lpcoll
 from lpcoll.torch import Averager, EmulatedRanks, Quantizer, compress, emulate
+from lpcoll.torch._hooks import local_groups
 
 DDP = torch.nn.parallel.DistributedDataParallel
 WIDTH = 601
@@ -29,6 +42,22 @@ def fall_behind(x):
     if x.is_cuda:
         torch.cuda._sleep(50_000_000)
     return x
+
+
+@contextlib.contextmanager
+def never_waiting(is_checked):
+    """Have torch raise if one of its operations makes the CPU wait for the GPU."""
+    if is_checked:
+        torch.cuda.set_sync_debug_mode("error")
+    yield
+    if is_checked:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def pose_as_two_hosts():
+    """To the choice of local groups only, so that this needs no root."""
+    divide = local_groups.divide
+    local_groups.divide = lambda hosts: divide([2 * r // len(hosts) for r in range(len(hosts))])
 
 
 def on_a_new_stream(device):
@@ -68,6 +97,73 @@ def test_ddp_on_a_stream_that_lags(device, backend):
 @on_ranks(4, hosts="aabb")
 def test_ddp_on_two_hosts(device, backend):
     assert check_ddp(device).stats().bytes_saved > 0
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "size"),
+    [
+        ("cpu", "gloo", 2),
+        on_gpus(1, "gloo", 3),
+        on_gpus(1, "nccl", 1),
+        on_gpus(2, "nccl", 2),
+        on_gpus(4, "nccl", 4),
+    ],
+)
+@on_ranks(None)
+def test_the_process_group_gives_the_bits_of_direct(device, backend, size):
+    def trained(wrap, **options):
+        model = wrap(mlp(WIDTH).to(device))
+        scaler = torch.amp.GradScaler(device, growth_interval=1)
+        state = compress(model, "int8", True, grad_scaler=scaler, **options)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for step, codec in enumerate(["int8", "adaptive:bits=4", "e4m3:rounding=stochastic"] * 2):
+            state.codec = codec
+            optimizer.zero_grad()
+            output = fall_behind(scaler.scale(loss(model, step)))
+            # By then DDP has rebuilt its buckets, for which it waits. Gloo always does.
+            with never_waiting(step > 2 and backend == "nccl" and "transport" in options):
+                output.backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert 0 < state.stats().relative_error < 0.2
+        return flat(getattr(p, "to_local", p.clone)() for p in model.parameters())
+
+    def shard(model):
+        mesh = dist.device_mesh.init_device_mesh(device, (size,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    from torch.distributed.fsdp import fully_shard
+
+    pose_as_two_hosts()
+    cases = [(functools.partial(DDP, bucket_cap_mb=1), {})]
+    if size > 1:  # FSDP2 makes no collectives on one rank
+        cases.append((shard, {"weight_codec": "int8"}))
+    with on_a_new_stream(device):
+        for wrap, options in cases:
+            expected = trained(wrap, algorithm="direct", **options)
+            assert torch.equal(trained(wrap, transport="process_group", **options), expected)
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), on_gpus(2, "nccl")])
+@on_ranks(2, killed=[1])
+def test_a_lost_rank_ends_the_wait_in_the_process_group(device, backend):
+    def train_and_wait():
+        backward(model, 2)
+        torch.get_device_module(device).synchronize()
+        backward(model, 3)
+
+    pose_as_two_hosts()
+    model = DDP(mlp().to(device))
+    compress(model, transport="process_group")
+    train(model, range(2))
+    torch.get_device_module(device).synchronize()
+    if dist.get_rank() == 1:  # between the all-to-all and the all-gather
+        lpcoll._exchange.Exchange.reduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(lpcoll.PeerError) as raised:
+        train_and_wait()
+    assert raised.value.rank == 1
 
 
 @groups

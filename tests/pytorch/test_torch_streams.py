@@ -9,6 +9,7 @@ from torch_ranks import dist, on_ranks, torch
 
 from lpcoll.torch._common import cuda
 from lpcoll.torch._common.work import Work
+from lpcoll.torch._hooks import group_transport
 from lpcoll.torch._hooks.calls import Call
 from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.own_transport import OwnTransport
@@ -90,6 +91,45 @@ def test_a_local_groups_steps_neither_read_the_device_nor_hold_up_the_backward_p
         *(("side", event) for event in ("kernels", "all-gather", "waits for NCCL", "kernels")),
         ("main", "waits for side"),
     ]
+
+
+def test_an_exchange_on_nccl_is_enqueued_whole_on_a_side_stream(streams, monkeypatch):
+    def phase(name):
+        return lambda *arguments: streams.log.append((arguments[-1], name))
+
+    work = SimpleNamespace(wait=streams.noting("waits for NCCL"))
+    nccl = SimpleNamespace(
+        rank=lambda: 0,
+        size=lambda: 2,
+        alltoall_base=streams.noting("all-to-all", work),
+        _allgather_base=streams.noting("all-gather", work),
+    )
+    sizes = dict.fromkeys(["send_bytes", "recv_bytes", "row_bytes", "scatters", "gathers"], 16)
+    plan = SimpleNamespace(
+        **sizes,
+        **{name: [16] for name in ("send_splits", "recv_splits", "bytes_sent")},
+        compare=lambda: SimpleNamespace(wait=streams.noting("the ranks agree")),
+        start=lambda _: SimpleNamespace(**{n: phase(n) for n in ("encode", "reduce", "decode")}),
+    )
+    exchanger = SimpleNamespace(plan=lambda calls: plan)
+    monkeypatch.setattr(group_transport, "Exchanger", lambda *_: exchanger)
+    monkeypatch.setattr(cuda, "stream_handle", lambda device: streams.current.name)
+    watch = SimpleNamespace(comm=None, guard=contextlib.nullcontext)
+    transport = group_transport.GroupTransport(nccl, True, torch.device("meta"), watch)
+    transport._side = cuda.SideStream(GPU)
+    call = Call("allreduce", "key", 1, [torch.empty(64, device="meta")], ["int8"], [None])
+    streams.take()
+
+    with streams:
+        transfer = transport.start([call])
+        started = streams.take()
+        transfer.finish()
+    assert {stream for stream, _ in started} == {"side"}  # which owns the buffers too
+    assert [event for _, event in started if event != "kernels"] == [
+        *("waits for main", "encode", "the ranks agree", "all-to-all", "waits for NCCL"),
+        *("reduce", "all-gather", "waits for NCCL", "decode"),
+    ]
+    assert streams.take() == [("main", "waits for side")]
 
 
 def test_a_work_is_complete_once_its_copies_are(streams, monkeypatch):

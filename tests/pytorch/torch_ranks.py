@@ -53,7 +53,7 @@ def _rank_main(store, rank, size, test, backend, killed, arguments):
 def on_ranks(size, backend="gloo", killed=(), hosts=None):
     """Decorate a test to run within a process group, with a label for each rank's host.
 
-    Parameters named `backend` and `hosts` override these, and the second sets the size too.
+    Parameters named `size`, `backend` and `hosts` override these, and the last sets the size too.
     With one named `device` that is "cuda", the ranks take the GPUs in turn.
     """
 
@@ -63,7 +63,7 @@ def on_ranks(size, backend="gloo", killed=(), hosts=None):
             labels = arguments.get("hosts", hosts)
             if labels:
                 harness.require_host_names()
-            count = len(labels) if labels else size
+            count = len(labels) if labels else arguments.get("size", size)
             job = (harness.run_ranks, _rank_main, count, test, backend, killed, arguments)
             env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
             _parent_of_ranks().submit(

@@ -98,7 +98,7 @@ class _Watcher(threading.Thread):
         super().__init__(name="lpcoll-watch", daemon=True)
         self.callers: list[None] = []
         self.marks: dict[int, Callable[[], bool]] = {}
-        self.cause: Error | None = None
+        self.cause: Exception | None = None
         self.is_reported = False
         self._comm, self._nccl = comm, nccl
         self._model = None if model is None else weakref.ref(model)
@@ -129,7 +129,7 @@ class _Watcher(threading.Thread):
             return not self.callers and all(passed() for passed in list(self.marks.values()))
         return False
 
-    def _abort(self, failure: Error) -> None:
+    def _abort(self, failure: Exception) -> None:
         logging.getLogger("lpcoll").warning(
             "lpcoll: %s; NCCL is aborted, and what the GPU computes from here on is wrong", failure
         )

@@ -59,6 +59,14 @@ def test_resuming_restores_every_ranks_residuals(train):
         assert not torch.equal(train({"codec": "int4"}, checkpoint)[0], uninterrupted)
 
 
+def test_the_process_group_has_the_bits_and_checkpoints_of_direct(train):
+    expected, _, checkpoint = train(LOSSY | {"algorithm": "direct"})
+    for resume_from in (None, checkpoint):
+        weights, compression, _ = train(LOSSY | {"transport": "process_group"}, resume_from)
+        assert torch.equal(weights, expected)
+        assert compression.stats().bytes_saved > 4 * compression.stats().bytes_sent > 0
+
+
 def test_the_scripts_codec_wins_over_the_checkpoints(train):
     checkpoint = train(LOSSY)[2]
     assert str(train(LOSSY | {"codec": "int8"}, checkpoint)[1].state.codec) == "int8"
