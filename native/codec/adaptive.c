@@ -192,6 +192,6 @@ const struct lp_family lp_adaptive_family = {
     .complete = complete,
     .tile = &lp_refined_passes,
     .pass = &lp_adaptive_pass,
-    .gpu_kernel = "lp_adaptive_jobs",
+    .gpu_family = LP_GPU_ADAPTIVE,
     .speed = {5e9, 10e9},
 };

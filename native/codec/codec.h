@@ -28,6 +28,9 @@ enum lp_scaling {
     LP_SCALE_CLAMP, /* not at all: what is too large saturates */
 };
 
+/* Which stages of cuda/kernels/ code a family's tiles. */
+enum lp_gpu_family { LP_GPU_NONE, LP_GPU_INTEGER, LP_GPU_MINIFLOAT, LP_GPU_ADAPTIVE };
+
 struct lp_codec;
 
 /* A number on which the ranks must agree, for each array, before any of them encodes it. */

@@ -54,7 +54,7 @@ struct lp_family {
     const struct lp_prepass *prepass;
     const struct lp_tile_coder *tile;
     const struct lp_pass_coder *pass; /* for tile coders that build on passes.h */
-    const char *gpu_kernel;           /* in cuda/kernels/entries.h; if NULL, the CPU stands in */
+    enum lp_gpu_family gpu_family;    /* without one, the CPU stands in */
 
     /* Bytes of float32 a second on one AVX2 core, from bench/codec_speed.sh. They are constants
      * because every rank must choose the same algorithm, whatever its processor. */

@@ -43,6 +43,6 @@ const struct lp_family lp_integer_family = {
     .options = {&lp_block_option, &lp_rounding_option, &lp_seed_option, &lp_refine_option},
     .tile = &lp_refined_passes,
     .pass = &pass_coder,
-    .gpu_kernel = "lp_integer_jobs",
+    .gpu_family = LP_GPU_INTEGER,
     .speed = {13e9, 15e9},
 };

@@ -164,7 +164,7 @@ const struct lp_family lp_bf16_family = {
     .options = {&lp_rounding_option, &lp_seed_option, &lp_refine_option},
     .tile = &lp_refined_passes,
     .pass = &pass_coder,
-    .gpu_kernel = "lp_minifloat_jobs",
+    .gpu_family = LP_GPU_MINIFLOAT,
     .speed = {8e9, 13e9},
 };
 
@@ -178,7 +178,7 @@ const struct lp_family lp_minifloat_family = {
     .prepass = &aps_prepass,
     .tile = &lp_refined_passes,
     .pass = &pass_coder,
-    .gpu_kernel = "lp_minifloat_jobs",
+    .gpu_family = LP_GPU_MINIFLOAT,
     .speed = {8e9, 13e9},
 };
 
@@ -188,6 +188,6 @@ const struct lp_family lp_microscaling_family = {
     .options = {&lp_block_option, &lp_rounding_option, &lp_seed_option, &lp_refine_option},
     .tile = &lp_refined_passes,
     .pass = &pass_coder,
-    .gpu_kernel = "lp_minifloat_jobs",
+    .gpu_family = LP_GPU_MINIFLOAT,
     .speed = {8e9, 13e9},
 };

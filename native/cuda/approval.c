@@ -39,13 +39,19 @@ static lpcoll_result test_copy(struct lp_stream_context *stream)
     return LPCOLL_SUCCESS;
 }
 
+static void reject(struct lp_cuda_module *module, const char *reason)
+{
+    snprintf(module->rejection, sizeof module->rejection, "%s", reason);
+}
+
 /* Locks the device's module. False if it is not to be used; unlock it in any case. */
 static bool lock_module(struct lp_cuda_device *device)
 {
     pthread_mutex_lock(&device->module_lock);
-    if (!device->module && (device->module = calloc(1, sizeof *device->module)))
-        device->module->rejected = is_switched_off();
-    return device->module && !device->module->rejected;
+    if (!device->module && (device->module = calloc(1, sizeof *device->module)) &&
+        is_switched_off())
+        reject(device->module, "LPCOLL_CUDA_KERNELS is 0");
+    return device->module && !device->module->rejection[0];
 }
 
 /* An interrupt or a lost peer ends a test, but says nothing about the kernels. */
@@ -54,7 +60,7 @@ static lpcoll_result unlock_module(struct lp_stream_context *stream, lpcoll_resu
     struct lp_cuda_device *device = stream->device;
     bool rejects = test == LPCOLL_ERROR_SYSTEM && lp_error_last()->rank == LP_NO_RANK;
     if (rejects)
-        device->module->rejected = true;
+        reject(device->module, lpcoll_last_error());
     pthread_mutex_unlock(&device->module_lock);
     if (!rejects)
         return test;
@@ -80,4 +86,9 @@ lpcoll_result lp_cuda_approve_copy(struct lp_stream_context *stream, lp_cu_funct
     lpcoll_result test = usable ? test_copy(stream) : LPCOLL_SUCCESS;
     *kernel = usable && test == LPCOLL_SUCCESS ? stream->device->module->strided_copy : NULL;
     return unlock_module(stream, test);
+}
+
+const char *lp_cuda_rejection(const struct lp_cuda_device *device)
+{
+    return device->module ? device->module->rejection : "the host has no memory left";
 }

@@ -39,9 +39,8 @@ static struct lp_stream_context *stream_of(const struct lp_executor *self)
 
 static bool has_kernel(const struct lp_segment *segment)
 {
-    struct lp_cuda_kernel kernel;
     return segment->codec.coded && !lp_may_exceed_plain(segment) &&
-           lp_cuda_kernel_for(&segment->codec, segment->value, &kernel);
+           lp_cuda_serves(&segment->codec, segment->value);
 }
 
 /* ---- Before the pieces ---- */

@@ -17,12 +17,10 @@ lpcoll_result lp_cuda_module_load(struct lp_cuda_module *module)
                        "they were not built; install lpcoll again with nvcc on the PATH");
     lp_cu_module handle = NULL;
     LP_TRY(lp_cu_check(lp_cu.module_load(&handle, lp_cuda_image()), "load them"));
-    for (size_t i = 0; lp_cuda_kernel_name(i); i++) {
-        LP_TRY(find_function(handle, lp_cuda_kernel_name(i), &module->codec_kernels[i]));
-        LP_TRY(lp_cu_check(lp_cu.function_set(module->codec_kernels[i],
-                                              LP_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                              LP_CUDA_MAX_SHARED_BYTES),
-                           "give them enough shared memory"));
-    }
+    LP_TRY(find_function(handle, LP_JOBS_KERNEL, &module->run_jobs));
+    LP_TRY(lp_cu_check(lp_cu.function_set(module->run_jobs,
+                                          LP_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                          LP_CUDA_MAX_SHARED_BYTES),
+                       "give them enough shared memory"));
     return find_function(handle, LP_STRIDED_COPY_KERNEL, &module->strided_copy);
 }

@@ -8,11 +8,11 @@
 enum { LP_CUDA_TESTS_KEPT = 256 };
 
 struct lp_cuda_module {
-    lp_cu_function codec_kernels[LP_CUDA_MAX_KERNELS];
+    lp_cu_function run_jobs;
     lp_cu_function strided_copy; /* the last to be loaded */
     /* For approval.c. */
     bool copy_passed;
-    bool rejected;                       /* for the rest of the process's life */
+    char rejection[256];                 /* why none is used, for the rest of the process's life */
     uint64_t passed[LP_CUDA_TESTS_KEPT]; /* hashes of a codec and a dtype */
     unsigned passed_count;
 };

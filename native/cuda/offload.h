@@ -1,5 +1,5 @@
 /* Tasks that the kernels run. They read and write payloads in pinned memory, so only those cross
- * the bus, and a piece costs one launch for each codec in it and one event. */
+ * the bus, and a piece costs one launch and one event. */
 #ifndef LP_CUDA_OFFLOAD_H
 #define LP_CUDA_OFFLOAD_H
 
@@ -16,10 +16,5 @@ lpcoll_result lp_offload_launch(struct lp_stream_context *stream, const struct l
  * the slot. */
 lpcoll_result lp_offload_collect(struct lp_cuda_slot *launch, const struct lp_work *work,
                                  struct lp_task *tasks, size_t count);
-
-/* The jobs and reports are wherever the device can reach them. */
-lpcoll_result lp_offload_start_jobs(struct lp_stream_context *stream,
-                                    const struct lp_cuda_kernel *kernel, const struct lp_job *jobs,
-                                    struct lp_job_report *reports, size_t count);
 
 #endif

@@ -6,46 +6,66 @@
 #include <string.h>
 
 #include "codec/arith.h"
+#include "cuda/jobs.h"
 #include "cuda/move.h"
-#include "cuda/offload.h"
 
-enum { TILES = 2, VALUES = LP_TILE_VALUES + 1001, RANKS = 3, HEADROOM = 4 };
+enum { TILES = 2, VALUES = LP_TILE_VALUES + 1001, RANKS = 3, HEADROOM = 4, SOURCES = RANKS - 1 };
 
-struct arrays {
-    float input[VALUES], output[VALUES], residual[VALUES];
+/* No codec of the kernels takes more for a full tile than float32 does. */
+enum { RECORD_BYTES = sizeof(struct lp_tile_prefix) + sizeof(float) * LP_TILE_VALUES };
+
+struct record {
+    _Alignas(16) struct lp_tile_prefix prefix;
+    char payload[RECORD_BYTES - sizeof(struct lp_tile_prefix)];
 };
 
-_Static_assert(sizeof(struct arrays) <= LP_CUDA_COPY_SLOT_BYTES, "a slot holds the arrays");
-
-struct payloads {
-    uint32_t stream;
-    enum lp_tile_format format;
-    size_t bytes[TILES];
-    _Alignas(64) char tiles[TILES][LP_TILE_MAX_BYTES];
-};
-
+/* What each side writes. */
 struct side {
-    struct arrays *arrays;
-    struct lp_segment segment;
-    struct payloads produced;
+    float input[VALUES], output[VALUES], residual[VALUES];
+    struct record produced[TILES];
+    float sums[TILES][LP_TILE_VALUES];
 };
+
+/* In pinned memory, which both the host and the device can reach. */
+struct pinned {
+    struct side gpu;
+    struct record received[TILES];
+    struct lp_job_report reports[TILES];
+    _Alignas(
+        16) char table[TILES * (sizeof(struct lp_job) + SOURCES * sizeof(struct lp_job_source))];
+};
+
+_Static_assert(sizeof(struct pinned) <= LP_CUDA_COPY_SLOT_BYTES, "a slot holds it");
 
 struct test {
     struct lp_scratch scratch;
-    _Alignas(64) float sums[TILES * LP_TILE_VALUES];
-    struct arrays cpu_arrays;
-    struct side cpu, gpu;
-    struct payloads received;
+    struct side cpu;
+    struct lp_segment cpu_segment, gpu_segment;
     struct lp_stream_context *stream;
+    struct lp_cuda_slot *slot;
+    struct pinned *pinned;
 };
 
-/* One after another, each on what the one before it made. */
-static const struct lp_step steps[] = {
-    {.role = LP_PARTIAL, .adds_input = true},
-    {.role = LP_RESULT, .adds_input = true, .source_count = 2},
-    {.role = LP_RELAY, .source_count = 1},
-    {.role = LP_PARTIAL, .adds_input = true, .exact = true},
-    {.role = LP_RESULT, .source_count = 1, .target_count = 1, .exact = true},
+/* Trials run one after another, each on the records that were made last. */
+struct trial {
+    struct lp_step step;
+    bool is_chained; /* with a launch for each source */
+};
+
+static const struct trial sums[] = {
+    {.step = {.role = LP_PARTIAL, .adds_input = true}},
+    {.step = {.role = LP_RESULT, .adds_input = true, .source_count = SOURCES}},
+    {.step = {.role = LP_RELAY, .source_count = 1}},
+    {.step = {.role = LP_PARTIAL, .adds_input = true, .source_count = SOURCES, .exact = true},
+     .is_chained = true},
+    {.step = {.role = LP_RESULT, .source_count = 1, .target_count = 1, .exact = true}},
+    {.step = {.role = LP_RELAY, .source_count = 1}},
+};
+
+/* For plain bits. */
+static const struct trial moves[] = {
+    {.step = {.role = LP_RESULT, .adds_input = true, .target_count = 1}},
+    {.step = {.role = LP_RELAY, .source_count = 1}},
 };
 
 /* Runs of values of one magnitude, from subnormal to huge; a run of zeros; and a few special
@@ -65,42 +85,37 @@ static void make_values(float *values)
         values[(i + 1) * 2048 + i] = special_values[i];
 }
 
-static void prepare(struct side *side, struct arrays *arrays, const struct lp_codec *codec,
-                    lpcoll_dtype value)
+static struct lp_segment prepare(struct side *side, const struct lp_codec *codec,
+                                 lpcoll_dtype value)
 {
-    make_values(arrays->output);
-    lp_convert(LPCOLL_FLOAT32, arrays->output, value, arrays->input, VALUES);
-    memset(arrays->residual, 0, sizeof arrays->residual);
-    side->arrays = arrays;
-    side->segment = (struct lp_segment){
-        .input = (char *)arrays->input,
-        .output = (char *)arrays->output,
-        .residual = arrays->residual,
+    memset(side, 0, sizeof *side);
+    make_values(side->output);
+    bool is_float = lp_dtype_info(value)->is_float;
+    if (is_float)
+        lp_convert(LPCOLL_FLOAT32, side->output, value, side->input, VALUES);
+    else /* halves of those values include NaNs of all kinds */
+        memcpy(side->input, side->output, sizeof side->input);
+    lpcoll_dtype wide = is_float ? LPCOLL_FLOAT32 : value;
+    return (struct lp_segment){
+        .input = (char *)side->input,
+        .output = (char *)side->output,
+        .residual = is_float ? side->residual : NULL,
         .count = VALUES,
         .dtype = value,
         .value = value,
-        .wide = LPCOLL_FLOAT32,
+        .wide = wide,
         .value_bytes = lp_dtype_info(value)->size,
-        .wide_bytes = sizeof(float),
+        .wide_bytes = lp_dtype_info(wide)->size,
         .codec = *codec,
-        .headroom = HEADROOM,
+        .headroom = is_float ? HEADROOM : 1,
     };
 }
 
-static void make_tasks(struct side *side, const struct lp_work *work,
-                       const struct payloads *received, struct lp_task *tasks)
+static struct lp_task task_for(const struct lp_segment *segment, size_t tile)
 {
-    for (size_t i = 0; i < TILES; i++) {
-        size_t offset = i * LP_TILE_VALUES;
-        struct lp_span span = {&side->segment, offset, LP_MIN(VALUES - offset, LP_TILE_VALUES)};
-        tasks[i] = lp_task_for(span, offset * sizeof(float));
-        if (work->step->source_count > 0) {
-            tasks[i].received = (struct lp_bytes){received->tiles[i], received->bytes[i]};
-            tasks[i].received_format = received->format;
-        }
-        if (work->last && work->step->role != LP_RELAY)
-            tasks[i].produced = side->produced.tiles[i];
-    }
+    size_t offset = tile * LP_TILE_VALUES;
+    struct lp_span span = {segment, offset, LP_MIN(VALUES - offset, LP_TILE_VALUES)};
+    return lp_task_for(span, offset * sizeof(float));
 }
 
 static bool same_bytes(const void *a, const void *b, size_t bytes)
@@ -108,69 +123,112 @@ static bool same_bytes(const void *a, const void *b, size_t bytes)
     return memcmp(a, b, bytes) == 0;
 }
 
-static lpcoll_result run_on_gpu(struct lp_stream_context *stream, const struct lp_work *work,
-                                struct lp_task *tasks)
+static void run_on_cpu(struct test *test, struct lp_work work)
 {
-    for (size_t i = 0; i < TILES; i++)
-        tasks[i].offloaded = true;
-    struct lp_cuda_slot *launch = NULL;
-    lpcoll_result result = lp_offload_launch(stream, work, tasks, TILES, &launch);
-    if (result == LPCOLL_SUCCESS)
-        result = lp_slot_await(stream, launch);
-    lp_slot_release(launch);
-    return result == LPCOLL_SUCCESS ? lp_offload_collect(launch, work, tasks, TILES) : result;
+    for (size_t tile = 0; tile < TILES; tile++) {
+        const struct record *received = &test->pinned->received[tile];
+        struct record *produced = &test->cpu.produced[tile];
+        struct lp_task task = task_for(&test->cpu_segment, tile);
+        task.received = (struct lp_bytes){received->payload, received->prefix.payload_bytes};
+        task.received_format = (enum lp_tile_format)received->prefix.format;
+        task.produced = produced->payload;
+        work.last = false;
+        for (int source = 0; !work.last; source++) {
+            work.first = source == 0;
+            work.last = source + 1 >= work.step->source_count;
+            lp_task_run(&work, &task, &test->scratch);
+        }
+        memset(produced->payload + task.produced_bytes, 0,
+               sizeof produced->payload - task.produced_bytes);
+        produced->prefix = (struct lp_tile_prefix){task.produced_bytes, task.produced_format};
+    }
 }
 
-static lpcoll_result run_on_both(struct test *test, const struct lp_work *work, bool *same)
+static lpcoll_result launch(struct test *test, const struct lp_work *work, size_t source_count)
 {
-    struct lp_task on_cpu[TILES];
-    struct lp_task on_gpu[TILES];
-    make_tasks(&test->cpu, work, &test->received, on_cpu);
-    make_tasks(&test->gpu, work, &test->received, on_gpu);
-    LP_TRY(run_on_gpu(test->stream, work, on_gpu));
-    *same = true;
-    for (size_t i = 0; i < TILES; i++) {
-        lp_task_run(work, &on_cpu[i], &test->scratch);
-        test->cpu.produced.bytes[i] = on_cpu[i].produced_bytes;
-        test->cpu.produced.format = on_cpu[i].produced_format;
-        *same &= !on_gpu[i].malformed;
-        *same &= !on_cpu[i].produced ||
-                 (on_gpu[i].produced_bytes == on_cpu[i].produced_bytes &&
-                  same_bytes(on_gpu[i].produced, on_cpu[i].produced, on_cpu[i].produced_bytes));
+    struct pinned *pinned = test->pinned;
+    struct lp_job_table table = lp_job_table_in(pinned->table, TILES);
+    for (size_t tile = 0; tile < TILES; tile++) {
+        struct lp_task task = task_for(&test->gpu_segment, tile);
+        struct lp_job_source sources[SOURCES];
+        for (size_t i = 0; i < SOURCES; i++)
+            sources[i] = (struct lp_job_source){
+                .record = lp_cu_address_of(&pinned->received[tile]),
+                .key = lp_task_key(work, &task, work->received_stream),
+                .record_bytes = RECORD_BYTES,
+            };
+        struct lp_job_places places = {
+            .sources = sources,
+            .source_count = source_count,
+            .sum = lp_cu_address_of(pinned->gpu.sums[tile]),
+            .record = lp_cu_address_of(&pinned->gpu.produced[tile]),
+            .record_bytes = RECORD_BYTES,
+            .report = lp_cu_address_of(&pinned->reports[tile]),
+        };
+        lp_jobs_add_task(&table, work, &task, &places);
     }
-    const struct arrays *cpu = test->cpu.arrays;
-    const struct arrays *gpu = test->gpu.arrays;
-    *same &= same_bytes(cpu->residual, gpu->residual, sizeof cpu->residual) &&
-             (!work->last || same_bytes(cpu->output, gpu->output, sizeof cpu->output));
+    struct lp_stream_context *stream = test->stream;
+    LP_TRY(lp_jobs_launch(stream->device, stream->handle, &table, lp_cu_address_of(table.jobs)));
+    LP_TRY(lp_slot_mark(stream, test->slot));
+    return lp_slot_await(stream, test->slot);
+}
+
+static lpcoll_result run_on_gpu(struct test *test, struct lp_work work, bool is_chained)
+{
+    memset(test->pinned->gpu.produced, 0xff, sizeof test->pinned->gpu.produced);
+    int launches = is_chained ? work.step->source_count : 1;
+    for (int i = 0; i < launches; i++) {
+        work.first = i == 0;
+        work.last = i + 1 == launches;
+        LP_TRY(launch(test, &work, (size_t)(work.step->source_count / launches)));
+    }
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result run_step(struct test *test, const struct lp_step *step)
+static lpcoll_result compare(const struct test *test, const struct lp_work *work)
 {
-    static const struct lp_call call = {
-        .spec = {true, LPCOLL_AVG, .size = RANKS}, .coded = true, .lossy = true};
-    static const struct lp_schedule schedule = {.roundings = 2};
-    struct lp_work work = {.call = &call,
-                           .schedule = &schedule,
-                           .step = step,
-                           .received_stream = test->received.stream,
-                           .stream = (uint32_t)(step - steps),
-                           .sums = (char *)test->sums};
-    memset(test->cpu.arrays->output, 0, sizeof test->cpu.arrays->output);
-    memset(test->gpu.arrays->output, 0, sizeof test->gpu.arrays->output);
-    for (int source = 0; !work.last; source++) {
-        work.first = source == 0;
-        work.last = source + 1 >= step->source_count;
-        bool same = false;
-        LP_TRY(run_on_both(test, &work, &same));
-        if (!same)
-            return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
-                           "in a self-test of %s on %s, their bytes differ from the CPU's",
-                           test->cpu.segment.codec.name,
-                           lp_dtype_info(test->cpu.segment.value)->name);
+    const struct side *cpu = &test->cpu;
+    const struct side *gpu = &test->pinned->gpu;
+    bool same = same_bytes(cpu->residual, gpu->residual, sizeof cpu->residual) &&
+                same_bytes(cpu->output, gpu->output, sizeof cpu->output);
+    for (size_t tile = 0; tile < TILES; tile++) {
+        const struct record *expected = &cpu->produced[tile];
+        struct lp_task task = task_for(&test->gpu_segment, tile);
+        LP_TRY(lp_job_collect(&test->pinned->reports[tile], work, &task));
+        same &= !task.malformed && task.produced_bytes == expected->prefix.payload_bytes;
+        if (work->step->role != LP_RELAY)
+            same &= same_bytes(expected, &gpu->produced[tile], sizeof *expected);
     }
-    test->received = test->cpu.produced;
-    test->received.stream = work.stream;
+    if (same)
+        return LPCOLL_SUCCESS;
+    return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                   "in a self-test of %s on %s, their bytes differ from the CPU's",
+                   test->cpu_segment.codec.name, lp_dtype_info(test->cpu_segment.value)->name);
+}
+
+static lpcoll_result run_trials(struct test *test)
+{
+    bool reduces = lp_dtype_info(test->cpu_segment.value)->is_float;
+    const struct trial *trials = reduces ? sums : moves;
+    struct lp_call call = {.spec = {reduces, reduces ? LPCOLL_AVG : LPCOLL_SUM, .size = RANKS},
+                           .coded = true,
+                           .lossy = true};
+    static const struct lp_schedule schedule = {.roundings = 2};
+    struct lp_work work = {.call = &call, .schedule = &schedule, .sums = (char *)test->cpu.sums};
+    memset(test->pinned->received, 0, sizeof test->pinned->received);
+    for (uint32_t i = 0; i < (reduces ? LP_LENGTH(sums) : LP_LENGTH(moves)); i++) {
+        work.step = &trials[i].step;
+        work.stream = i;
+        memset(test->cpu.output, 0, sizeof test->cpu.output);
+        memset(test->pinned->gpu.output, 0, sizeof test->pinned->gpu.output);
+        run_on_cpu(test, work);
+        LP_TRY(run_on_gpu(test, work, trials[i].is_chained));
+        LP_TRY(compare(test, &work));
+        if (work.step->role != LP_RELAY) {
+            memcpy(test->pinned->received, test->cpu.produced, sizeof test->cpu.produced);
+            work.received_stream = work.stream;
+        }
+    }
     return LPCOLL_SUCCESS;
 }
 
@@ -181,16 +239,15 @@ lpcoll_result lp_cuda_test_codec(struct lp_stream_context *stream, const struct 
     if (!test)
         return LPCOLL_ERROR_SYSTEM;
     uint64_t callers_mode = lp_float_mode_enter();
-    struct lp_cuda_slot *slot = NULL; /* pinned memory, which both sides can reach */
-    lpcoll_result result = lp_slot_take(stream, &stream->copies, &slot);
+    test->stream = stream;
+    lpcoll_result result = lp_slot_take(stream, &stream->copies, &test->slot);
     if (result == LPCOLL_SUCCESS) {
-        test->stream = stream;
-        prepare(&test->cpu, &test->cpu_arrays, codec, value);
-        prepare(&test->gpu, (struct arrays *)slot->memory, codec, value);
+        test->pinned = (struct pinned *)test->slot->memory;
+        test->cpu_segment = prepare(&test->cpu, codec, value);
+        test->gpu_segment = prepare(&test->pinned->gpu, codec, value);
+        result = run_trials(test);
     }
-    for (size_t i = 0; i < LP_LENGTH(steps) && result == LPCOLL_SUCCESS; i++)
-        result = run_step(test, &steps[i]);
-    lp_slot_release(slot);
+    lp_slot_release(test->slot);
     lp_float_mode_leave(callers_mode);
     free(test);
     return result;

@@ -4,7 +4,7 @@
 
 #include "cuda/stream.h"
 
-/* Both give LPCOLL_ERROR_SYSTEM if a byte differs. The codec's kernel is loaded. */
+/* Both give LPCOLL_ERROR_SYSTEM if a byte differs. The kernels are loaded. */
 lpcoll_result lp_cuda_test_codec(struct lp_stream_context *stream, const struct lp_codec *codec,
                                  lpcoll_dtype value);
 lpcoll_result lp_cuda_test_copy(struct lp_stream_context *stream, lp_cu_function kernel);

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-KERNELS = ["lp_integer_jobs", "lp_minifloat_jobs", "lp_adaptive_jobs", "lp_copy_strided"]
+KERNELS = ["lp_run_jobs", "lp_copy_strided"]
 ARCHITECTURES = ["sm_80", "sm_90"]
 
 # The assembler may fuse an addition and a multiplication unless they name their rounding.

@@ -101,18 +101,14 @@ static uint16_t narrow_to_half(float value)
     {                                                                                              \
         kernel(*(const type *)launch.parameter);                                                   \
     }
-THREAD_OF(lp_integer_jobs, struct lp_job_list)
-THREAD_OF(lp_minifloat_jobs, struct lp_job_list)
-THREAD_OF(lp_adaptive_jobs, struct lp_job_list)
+THREAD_OF(lp_run_jobs, struct lp_job_list)
 THREAD_OF(lp_copy_strided, struct lp_strided_copy)
 
 static const struct kernel {
     const char *name;
     void (*thread)(void);
 } kernels[] = {
-    {"lp_integer_jobs", thread_of_lp_integer_jobs},
-    {"lp_minifloat_jobs", thread_of_lp_minifloat_jobs},
-    {"lp_adaptive_jobs", thread_of_lp_adaptive_jobs},
+    {"lp_run_jobs", thread_of_lp_run_jobs},
     {"lp_copy_strided", thread_of_lp_copy_strided},
 };
 

@@ -107,16 +107,16 @@ LP_INLINE double encode_own_block(const struct lp_adaptive_plan *plan, int32_t s
     if (symbol & 1)
         adaptive_rotate(block, block);
     int32_t rounded[LP_ADAPTIVE_BLOCK];
-    float squares = adaptive_round_block(&grids, 0, inverse, rounding,
-                                         run_noise(block_memory()->job.produced_key, own_start()),
-                                         block, 0, rounded);
+    float squares =
+        adaptive_round_block(&grids, 0, inverse, rounding,
+                             run_noise(block_memory()->job.key, own_start()), block, 0, rounded);
     pack_groups(rounded, LP_ADAPTIVE_BLOCK / LP_GROUP, grids.width[0], codes);
     struct errors errors = {{0}};
     add_batch_errors(&errors, &squares, grids.step[0]);
     return total_error(&errors);
 }
 
-STAGE struct encoded adaptive_encode(void)
+STAGE void adaptive_encode(void)
 {
     struct lp_adaptive_plan plan;
     survey(&plan);
@@ -128,22 +128,15 @@ STAGE struct encoded adaptive_encode(void)
     double squared_error = job_rounding() == LP_NEAREST
                                ? encode_own_block(&plan, symbol, LP_NEAREST, codes)
                                : encode_own_block(&plan, symbol, job_rounding(), codes);
-    squared_error = block_sum_doubles(squared_error); /* it has the barrier */
-
-    uint64_t produced = block_memory()->job.produced;
-    uint32_t offset = lp_adaptive_codes_offset(&plan);
-    block_copy(global_memory(produced), adaptive_memory(), offset);
-    block_copy(global_memory(produced + offset), shared_codes(), place.total);
-    return (struct encoded){squared_error, offset + place.total};
+    finish_encoding(squared_error, place.total, (uint32_t)lp_adaptive_codes_offset(&plan));
 }
 
 /* ---- Decoding ---- */
 
-STAGE bool adaptive_fetch(void)
+STAGE bool adaptive_fetch(uint64_t address, uint32_t bytes)
 {
     struct lp_adaptive_memory *memory = adaptive_memory();
-    const uint8_t *payload = global_memory(block_memory()->job.received);
-    uint32_t bytes = block_memory()->job.received_bytes;
+    const uint8_t *payload = global_memory(address);
     if (bytes < sizeof memory->header || bytes > lp_adaptive_bound(job_codec()->bits, tile_count()))
         return false;
     block_copy(memory, payload,

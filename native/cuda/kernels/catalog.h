@@ -1,42 +1,32 @@
-/* The CUDA kernels as the host sees them: their machine code, and which one serves a codec. */
+/* The CUDA kernels as the host sees them: their machine code, and which codecs they serve. */
 #ifndef LP_CUDA_KERNELS_CATALOG_H
 #define LP_CUDA_KERNELS_CATALOG_H
 
+#include "base/dtype.h"
 #include "codec/codec.h"
 #include "cuda/kernels/job.h"
 
 #define LP_CUDA_ARCHITECTURES "sm_80, sm_90, and PTX for later GPUs"
 
-enum {
-    LP_CUDA_MAX_KERNELS = 32,
-    /* What every GPU from sm_80 on grants a block, once the function's limit is raised to it. */
-    LP_CUDA_MAX_SHARED_BYTES = 99 * 1024,
-};
-
-/* It is launched with LP_JOB_THREADS threads a block, and a struct lp_job_list. */
-struct lp_cuda_kernel {
-    const char *name;
-    int index;             /* as for lp_cuda_kernel_name(), and below LP_CUDA_MAX_KERNELS */
-    uint32_t shared_bytes; /* of dynamic shared memory */
-    struct lp_job_codec codec;
-};
+/* What every GPU from sm_80 on grants a block, once the function's limit is raised to it. */
+enum { LP_CUDA_MAX_SHARED_BYTES = 99 * 1024 };
 
 /* The fatbin, for cuModuleLoadData, or NULL if the library was built without nvcc. */
 const void *lp_cuda_image(void);
 
-/* Of the families' kernels, which may repeat; NULL after the last. */
-const char *lp_cuda_kernel_name(size_t index);
+/* Whether jobs can have `codec`, which may be `exact`, on values of the real type `value`. */
+bool lp_cuda_serves(const struct lp_codec *codec, lpcoll_dtype value);
 
-/* False if no kernel serves `codec` on values of the real type `value`. */
-bool lp_cuda_kernel_for(const struct lp_codec *codec, lpcoll_dtype value,
-                        struct lp_cuda_kernel *kernel);
+/* For a codec that is served. Returns the bytes of dynamic shared memory that its jobs need. */
+uint32_t lp_cuda_describe_codec(const struct lp_codec *codec, struct lp_job_codec *described);
 
-/* `value` is float32, float16 or bfloat16. */
+/* `value` is served, or is the lp_plain_bits() of two or four bytes. */
 static inline enum lp_job_form lp_job_form_of(lpcoll_dtype value)
 {
-    return value == LPCOLL_FLOAT16    ? LP_FORM_FLOAT16
-           : value == LPCOLL_BFLOAT16 ? LP_FORM_BFLOAT16
-                                      : LP_FORM_FLOAT32;
+    return value == LPCOLL_FLOAT16     ? LP_FORM_FLOAT16
+           : value == LPCOLL_BFLOAT16  ? LP_FORM_BFLOAT16
+           : value == lp_plain_bits(2) ? LP_FORM_BITS16
+                                       : LP_FORM_FLOAT32;
 }
 
 #endif

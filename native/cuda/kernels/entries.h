@@ -14,16 +14,8 @@
 /* First, since the codecs build on it. */
 #include "cuda/kernels/lane.h"
 
-#include "cuda/kernels/adaptive.h"
-#include "cuda/kernels/packed.h"
+#include "cuda/kernels/record.h"
 #include "cuda/kernels/strided.h"
-
-/* As payload.h describes. The calls become direct ones, since run_job() is inlined. */
-struct family {
-    bool (*fetch)(void);
-    void (*decode)(uint64_t key, enum landing landing);
-    struct encoded (*encode)(void);
-};
 
 LP_INLINE void begin_job(const struct lp_job_list *list)
 {
@@ -33,11 +25,13 @@ LP_INLINE void begin_job(const struct lp_job_list *list)
         ((uint64_t *)&block_memory()->job)[thread_index()] =
             ((const uint64_t *)job)[thread_index()];
     if (thread_index() == 0)
-        block_memory()->codec = list->codec;
+        block_memory()->report = (struct lp_job_report){0, 0, 0, 0, 0, 0};
     sync_block();
 }
 
-LP_INLINE void take_input(const struct lp_job *job)
+/* ---- Taking values in ---- */
+
+LP_INLINE void load_input(const struct lp_job *job)
 {
     load_values(job->input, job->input_form, REPLACE);
     if (job->flags & LP_JOB_TAKES_RESIDUAL) {
@@ -48,108 +42,136 @@ LP_INLINE void take_input(const struct lp_job *job)
         divide_values(job->headroom);
 }
 
-LP_INLINE bool take_received(const struct lp_job *job, struct family family)
+/* Each of these three is false if a payload is malformed. */
+LP_INLINE bool add_payload(const struct lp_opened_source *source, enum landing landing)
 {
-    enum landing landing = job->input ? ADD : REPLACE;
-    if (job->received_form == LP_FORM_CODED) {
-        if (!family.fetch())
+    if (source->format == LP_TILE_CODED) {
+        if (!fetch_payload(source->payload, source->bytes))
             return false;
-        family.decode(job->received_key, landing);
+        decode_payload(source->key, landing);
         return true;
     }
-    if (job->received_bytes != job->count * form_bytes(job->received_form))
+    if (source->bytes != tile_count() * form_bytes(plain_form(source->format)))
         return false;
-    load_values(job->received, job->received_form, landing);
+    load_values(source->payload, plain_form(source->format), landing);
     return true;
 }
 
-LP_INLINE bool copy_received(const struct lp_job *job)
+LP_INLINE bool copy_payload(const struct lp_job *job, const struct lp_opened_source *source)
 {
-    if (job->received_bytes != job->count * form_bytes(job->output_form))
+    if (source->bytes != job->count * form_bytes(job->native_form))
         return false;
-    block_copy(global_memory(job->output), global_memory(job->received), job->received_bytes);
+    if (job->output)
+        block_copy(global_memory(job->output), global_memory(source->payload), source->bytes);
     return true;
 }
 
-/* Decoding twice costs less than the shared memory for a second tile would. */
-LP_INLINE void make_coded(const struct lp_job *job, struct family family,
-                          struct lp_job_report *report)
+/* Widening and narrowing would change the bits of a NaN. */
+LP_INLINE bool only_copies(const struct lp_job *job)
 {
-    struct encoded encoded = family.encode();
-    if (thread_index() == 0) {
-        report->squared_error = encoded.squared_error;
-        report->produced_bytes = encoded.bytes;
+    return (job->flags & LP_JOB_RELAYS) && block_memory()->sources[0].format != LP_TILE_CODED;
+}
+
+/* The first sources have been opened. */
+LP_INLINE bool add_sources(const struct lp_job *job, uint64_t list)
+{
+    struct lp_job_report *report = &block_memory()->report;
+    NOT_UNROLLED for (uint32_t i = 0; i < job->source_count; i++)
+    {
+        if (i % LP_SOURCES_AT_ONCE == 0) {
+            if (i > 0)
+                open_sources(list, i);
+            sync_block();
+        }
+        const struct lp_opened_source *source = &block_memory()->sources[i % LP_SOURCES_AT_ONCE];
+        if (thread_index() == 0) {
+            report->squared_error += source->squared_error;
+            report->squared_norm = job->flags & LP_JOB_RELAYS ? source->squared_norm : 0;
+        }
+        bool is_sound = source->format != LP_TILE_FORMATS &&
+                        (only_copies(job) ? copy_payload(job, source)
+                                          : add_payload(source, job->input || i ? ADD : REPLACE));
+        if (!is_sound) {
+            if (thread_index() == 0)
+                *report = (struct lp_job_report){0, 0, 0, 0, true, source->culprit};
+            return false;
+        }
     }
+    return true;
+}
+
+/* ---- Giving values out ---- */
+
+LP_INLINE void divide_sum(const struct lp_job *job)
+{
+    divide_values(job->divisor);
+    if (thread_index() == 0)
+        block_memory()->report.squared_error /= (double)job->divisor * job->divisor;
+}
+
+/* Returns whether the record carries the payload. Decoding twice costs less than the shared memory
+ * for a second tile would. */
+LP_INLINE bool round_values(const struct lp_job *job)
+{
+    struct lp_block_memory *memory = block_memory();
+    encode_payload();
+    bool fits = memory->code_bytes + memory->other_bytes <= job->most_coded_bytes;
+    if (!fits && !(job->flags & LP_JOB_FINISHES))
+        return false;
+    if (fits && job->record)
+        write_coded_record();
+
     if (job->residual_factor != 0 || job->count < LP_SHORT_TILE)
-        family.decode(job->produced_key, SUBTRACT);
+        decode_payload(job->key, SUBTRACT);
     if (job->residual_factor != 0)
         add_to_residual();
     if (job->count < LP_SHORT_TILE) {
         clear_padding();
         double measured = sum_squares();
         if (thread_index() == 0 && measured < INFINITY)
-            report->squared_error = measured;
+            memory->rounding_error = measured;
     }
-    if (job->output)
-        family.decode(job->produced_key, REPLACE);
+    if (thread_index() == 0)
+        memory->report.squared_error += memory->rounding_error;
+    if (job->output || !fits)
+        decode_payload(job->key, REPLACE);
+    return fits;
 }
 
-LP_INLINE bool run_stages(const struct lp_job *job, struct family family,
-                          struct lp_job_report *report)
+LP_INLINE void finish_values(const struct lp_job *job)
 {
-    if (job->input)
-        take_input(job);
-    if (job->received && !take_received(job, family))
-        return false;
     if (job->divisor != 0)
-        divide_values(job->divisor);
+        divide_sum(job);
     clear_padding();
     if (job->flags & LP_JOB_MEASURES_NORM) {
         double squared_norm = sum_squares();
         if (thread_index() == 0)
-            report->squared_norm = squared_norm;
+            block_memory()->report.squared_norm = squared_norm;
     }
-    if (job->produced && job->produced_form == LP_FORM_CODED) {
-        make_coded(job, family, report);
-    } else if (job->produced) {
-        store_values(job->produced, job->produced_form);
-        if (thread_index() == 0)
-            report->produced_bytes = job->count * form_bytes(job->produced_form);
-    }
+    bool is_coded = (job->flags & LP_JOB_ENCODES) && round_values(job);
+    if (job->record && !is_coded)
+        write_plain_record();
     if (job->output)
         store_values(job->output, job->output_form);
-    return true;
 }
 
-LP_INLINE void run_job(const struct lp_job_list *list, struct family family)
+/* ---- Entries ---- */
+
+KERNEL void lp_run_jobs(const struct lp_job_list list)
 {
-    begin_job(list);
     const struct lp_job *job = &block_memory()->job;
-    /* Only the first thread touches the report. In shared memory it takes up no registers. */
-    struct lp_job_report *report = &block_memory()->report;
-    if (thread_index() == 0)
-        *report = (struct lp_job_report){0, 0, 0, 0};
-    bool is_valid =
-        job->flags & LP_JOB_COPIES ? copy_received(job) : run_stages(job, family, report);
-    if (thread_index() == 0) {
-        report->is_valid = is_valid;
-        ((struct lp_job_report *)global_memory(list->reports))[block_index()] = *report;
+    begin_job(&list);
+    open_sources(list.sources, 0);
+    if (job->input)
+        load_input(job);
+    if (!add_sources(job, list.sources)) {
+        if (job->record)
+            close_record(0, LP_TILE_FORMATS);
+    } else if (!only_copies(job)) {
+        finish_values(job);
     }
-}
-
-KERNEL void lp_integer_jobs(const struct lp_job_list list)
-{
-    run_job(&list, (struct family){integer_fetch, integer_decode, integer_encode});
-}
-
-KERNEL void lp_minifloat_jobs(const struct lp_job_list list)
-{
-    run_job(&list, (struct family){minifloat_fetch, minifloat_decode, minifloat_encode});
-}
-
-KERNEL void lp_adaptive_jobs(const struct lp_job_list list)
-{
-    run_job(&list, (struct family){adaptive_fetch, adaptive_decode, adaptive_encode});
+    if (thread_index() == 0 && job->report)
+        *(struct lp_job_report *)global_memory(job->report) = block_memory()->report;
 }
 
 KERNEL void lp_copy_strided(const struct lp_strided_copy copy)

@@ -32,6 +32,7 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -DNVCC=${LPCOLL_NVCC} -DWANTED=${wanted} -DFATBIN=${fatbin}
           -P ${here}/nvcc.cmake
   DEPENDS ${here}/nvcc.cmake ${here}/kernels.cu ${headers} ${PROJECT_SOURCE_DIR}/native/base/util.h
+          ${PROJECT_SOURCE_DIR}/native/call/message.h
   WORKING_DIRECTORY ${PROJECT_BINARY_DIR}/cuda
   VERBATIM)
 set_source_files_properties(${here}/catalog.c PROPERTIES

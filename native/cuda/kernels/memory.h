@@ -10,17 +10,30 @@ enum {
     LP_WARPS = LP_JOB_THREADS / LP_WARP,
     LP_CUDA_MAX_WIDTH = 16,
     LP_CUDA_MAX_BLOCK = LP_WARP * LP_GROUP, /* one warp finds a block's peak */
+    LP_SOURCES_AT_ONCE = 8,
 };
 
 struct __attribute__((aligned(16))) lp_quad {
     float value[4];
 };
 
+/* A job's source, once its prefix and its report have been read. */
+struct lp_opened_source {
+    uint64_t payload, key;
+    double squared_error, squared_norm;
+    uint32_t bytes;
+    uint32_t format; /* LP_TILE_FORMATS if it is malformed */
+    int32_t culprit;
+};
+
 struct lp_block_memory {
     struct lp_quad tile[LP_TILE_VALUES / 4];
     struct lp_job job;
-    struct lp_job_codec codec;
-    struct lp_job_report report;
+    struct lp_job_report report; /* only the first thread touches it */
+    struct lp_opened_source sources[LP_SOURCES_AT_ONCE];
+    /* Of the payload that was encoded: its parts at shared_codes() and at after_codes(). */
+    uint32_t code_bytes, other_bytes;
+    double rounding_error; /* squared; likewise only for the first thread */
     union {
         int32_t ints[LP_WARPS];
         double doubles[LP_WARPS];

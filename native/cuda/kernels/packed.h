@@ -24,26 +24,21 @@ LP_INLINE struct lp_packed_sizes packed_sizes(uint32_t scale_bytes)
     return lp_packed_sizes_of(job_width(), job_block(), scale_bytes, tile_count());
 }
 
-LP_INLINE bool packed_fetch(uint32_t scale_bytes)
+LP_INLINE bool packed_fetch(uint64_t payload, uint32_t bytes, uint32_t scale_bytes)
 {
-    const struct lp_job *job = &block_memory()->job;
     struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
-    if (job->received_bytes != sizes.codes + sizes.scales)
+    if (bytes != sizes.codes + sizes.scales)
         return false;
-    block_copy(shared_codes(), global_memory(job->received), sizes.codes);
-    block_copy(after_codes(), global_memory(job->received + sizes.codes), sizes.scales);
+    block_copy(shared_codes(), global_memory(payload), sizes.codes);
+    block_copy(after_codes(), global_memory(payload + sizes.codes), sizes.scales);
     sync_block();
     return true;
 }
 
-LP_INLINE struct encoded packed_finish(const struct errors *errors, uint32_t scale_bytes)
+LP_INLINE void packed_finish(const struct errors *errors, uint32_t scale_bytes)
 {
-    double squared_error = block_sum_doubles(total_error(errors)); /* it has the barrier */
-    uint64_t produced = block_memory()->job.produced;
     struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
-    block_copy(global_memory(produced), shared_codes(), sizes.codes);
-    block_copy(global_memory(produced + sizes.codes), after_codes(), sizes.scales);
-    return (struct encoded){squared_error, (uint32_t)(sizes.codes + sizes.scales)};
+    finish_encoding(total_error(errors), (uint32_t)sizes.codes, (uint32_t)sizes.scales);
 }
 
 LP_INLINE uint8_t *group_codes(uint32_t start, int width)
@@ -92,7 +87,7 @@ LP_INLINE void integer_encode_as(int width, enum lp_rounding rounding, struct er
             *integer_scale_at(start) = (uint16_t)(step >> 16);
         float unit = integer_unit(step);
         float squares = integer_encode_block(group, 0, LP_GROUP, step, 1 / unit, width, rounding,
-                                             run_noise(block_memory()->job.produced_key, start),
+                                             run_noise(block_memory()->job.key, start),
                                              group_codes(start, width));
         add_batch_errors(errors, &squares, unit);
     }
@@ -110,13 +105,13 @@ LP_INLINE void integer_decode_as(int width, bool dither, uint64_t key, enum land
     }
 }
 
-LP_INLINE bool integer_fetch(void)
+LP_INLINE bool integer_fetch(uint64_t payload, uint32_t bytes)
 {
-    return packed_fetch(LP_INTEGER_SCALE_BYTES);
+    return packed_fetch(payload, bytes, LP_INTEGER_SCALE_BYTES);
 }
 
 /* The common cases get copies in which their parameters are constants. */
-STAGE struct encoded integer_encode(void)
+STAGE void integer_encode(void)
 {
     struct errors errors = {{0}};
     if (job_rounding() == LP_NEAREST && job_width() == 8)
@@ -125,7 +120,7 @@ STAGE struct encoded integer_encode(void)
         integer_encode_as(4, LP_NEAREST, &errors);
     else
         integer_encode_as(job_width(), job_rounding(), &errors);
-    return packed_finish(&errors, LP_INTEGER_SCALE_BYTES);
+    packed_finish(&errors, LP_INTEGER_SCALE_BYTES);
 }
 
 STAGE void integer_decode(uint64_t key, enum landing landing)
@@ -171,7 +166,7 @@ LP_INLINE void minifloat_encode_as(struct minifloat format, struct errors *error
             continue;
         if (format.has_blocks && starts_block(start))
             *minifloat_scale_at(start) = (uint8_t)batch.stored[0];
-        struct lp_pass pass = {.noise = run_noise(block_memory()->job.produced_key, start)};
+        struct lp_pass pass = {.noise = run_noise(block_memory()->job.key, start)};
         uint8_t *codes = group_codes(start, format.width);
         if (batch.stored[0] == SCALE_NAN)
             clear_codes(format.width, codes, 0, LP_GROUP);
@@ -194,19 +189,19 @@ LP_INLINE void minifloat_decode_as(struct minifloat format, uint64_t key, enum l
     }
 }
 
-LP_INLINE bool minifloat_fetch(void)
+LP_INLINE bool minifloat_fetch(uint64_t payload, uint32_t bytes)
 {
-    return packed_fetch(job_format().has_blocks);
+    return packed_fetch(payload, bytes, job_format().has_blocks);
 }
 
-STAGE struct encoded minifloat_encode(void)
+STAGE void minifloat_encode(void)
 {
     struct errors errors = {{0}};
     if (is_plain_e4m3(job_format()))
         minifloat_encode_as(minifloat_of(8, 3, LP_SCALE_BLOCK, LP_NEAREST), &errors);
     else
         minifloat_encode_as(job_format(), &errors);
-    return packed_finish(&errors, job_format().has_blocks);
+    packed_finish(&errors, job_format().has_blocks);
 }
 
 STAGE void minifloat_decode(uint64_t key, enum landing landing)

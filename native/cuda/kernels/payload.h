@@ -1,22 +1,17 @@
 /* What the families of codecs have in common. Each has three stages, which work on the tile and on
  * a payload in shared memory:
  *
- *   bool fetch(void)              reads the job's `received`; false if that is malformed
+ *   bool fetch(payload, bytes)    reads one from global memory; false if it is malformed
  *   void decode(key, landing)
- *   struct encoded encode(void)   also writes the job's `produced` */
+ *   void encode(void)             leaves the tile as it is, and ends with finish_encoding() */
 #ifndef LP_CUDA_KERNELS_PAYLOAD_H
 #define LP_CUDA_KERNELS_PAYLOAD_H
 
 #include "cuda/kernels/tile.h"
 
-struct encoded {
-    double squared_error; /* only in the first warp */
-    uint32_t bytes;
-};
-
 LP_INLINE const struct lp_job_codec *job_codec(void)
 {
-    return &block_memory()->codec;
+    return &block_memory()->job.codec;
 }
 
 LP_INLINE enum lp_rounding job_rounding(void)
@@ -32,6 +27,18 @@ LP_INLINE uint8_t *shared_codes(void)
 LP_INLINE uint8_t *after_codes(void)
 {
     return shared_codes() + job_codec()->code_capacity;
+}
+
+/* `squared_error` is this thread's share. It has a barrier. */
+LP_INLINE void finish_encoding(double squared_error, uint32_t code_bytes, uint32_t other_bytes)
+{
+    if (thread_index() == 0) {
+        block_memory()->code_bytes = code_bytes;
+        block_memory()->other_bytes = other_bytes;
+    }
+    squared_error = block_sum_doubles(squared_error);
+    if (thread_index() == 0)
+        block_memory()->rounding_error = squared_error;
 }
 
 /* The key of the random numbers for a run that starts at position `start`. */

@@ -83,6 +83,8 @@ LP_INLINE float widen(uint16_t half, unsigned form)
 
 LP_INLINE uint16_t narrow(float value, unsigned form, float saturates_to)
 {
+    if (form == LP_FORM_BITS16)
+        return (uint16_t)(lp_float_bits(value) >> 16);
     if (form == LP_FORM_BFLOAT16)
         return lp_to_bfloat16(value);
     return value == value ? narrow_to_half(lp_saturate_float16(value, saturates_to))

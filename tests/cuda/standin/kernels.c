@@ -77,46 +77,88 @@ static size_t bytes_of(const struct lp_job *job, uint8_t form)
     return (size_t)job->count * (form == LP_FORM_FLOAT32 ? 4 : 2);
 }
 
+/* A GPU faults on an access that is not aligned to its size. */
+static uint64_t check_aligned(uint64_t address, size_t alignment, const char *what)
+{
+    if (address % alignment)
+        violation("%s is not aligned to %zu bytes", what, alignment);
+    return address;
+}
+
+static uint64_t translate_report(uint64_t address, int device, uint64_t *crossed)
+{
+    return translate(check_aligned(address, 8, "a report"), sizeof(struct lp_job_report), device,
+                     crossed);
+}
+
+static struct lp_job_source translate_source(struct lp_job_source source, int device)
+{
+    uint64_t *in = &counters.bytes_to_device;
+    source.record =
+        translate(check_aligned(source.record, 16, "a record"), source.record_bytes, device, in);
+    source.report = translate_report(source.report, device, in);
+    return source;
+}
+
 static struct lp_job translate_job(struct lp_job job, int device)
 {
     uint64_t *in = &counters.bytes_to_device;
     uint64_t *out = &counters.bytes_to_host;
-    uint64_t later = 0;
+    check_aligned(job.record | job.record_bytes, 16, "a record or its size");
     job.input = translate(job.input, bytes_of(&job, job.input_form), device, in);
     job.residual = translate(job.residual, bytes_of(&job, LP_FORM_FLOAT32), device, in);
-    job.received = translate(job.received, job.received_bytes, device, in);
-    job.produced = translate(job.produced, 1, device, &later);
+    job.record = translate(job.record, job.record_bytes, device, out);
     job.output = translate(job.output, bytes_of(&job, job.output_form), device, out);
+    job.report = translate_report(job.report, device, out);
     return job;
+}
+
+/* As standin_switches ask. */
+static void spoil_record(const struct lp_job *job)
+{
+    struct lp_tile_prefix *prefix = (struct lp_tile_prefix *)(uintptr_t)job->record;
+    if (!prefix || prefix->format == LP_TILE_FORMATS)
+        return;
+    if (standin_switches.wrong_bytes)
+        ((char *)(prefix + 1))[prefix->payload_bytes / 2] ^= 1;
+    prefix->payload_bytes += (uint64_t)standin_switches.wrong_sizes;
+    if (job->report)
+        ((struct lp_job_report *)(uintptr_t)job->report)->produced_bytes =
+            (uint32_t)prefix->payload_bytes;
+}
+
+/* A copy of one of a launch's two arrays. */
+static void *read_table(uint64_t address, size_t bytes, int device)
+{
+    void *copy = malloc(bytes + 1);
+    if (!copy)
+        violation("the host has no memory left");
+    if (bytes > 0)
+        memcpy(copy, reach(check_aligned(address, 8, "a table of jobs"), bytes, device), bytes);
+    counters.bytes_to_device += is_on_host(address) ? bytes : 0;
+    return copy;
 }
 
 static void run_jobs(const void *arguments, int device)
 {
     const struct launch *launch = arguments;
-    struct lp_job_list list = launch->list;
-    size_t job_bytes = launch->blocks * sizeof(struct lp_job);
-    const struct lp_job *jobs = reach(list.jobs, job_bytes, device);
-    struct lp_job *translated = malloc(job_bytes);
-    if (!translated)
-        violation("the host has no memory left");
-    for (unsigned i = 0; i < launch->blocks; i++)
-        translated[i] = translate_job(jobs[i], device);
-    translate(list.jobs, job_bytes, device, &counters.bytes_to_device);
-    list.jobs = (uintptr_t)translated;
-    list.reports = translate(list.reports, launch->blocks * sizeof(struct lp_job_report), device,
-                             &counters.bytes_to_host);
-    emulator_launch(launch->function->name, launch->blocks, launch->shared_bytes, &list);
-    free(translated);
-
-    struct lp_job_report *reports = reach(launch->list.reports, 1, device);
-    for (unsigned i = 0; i < launch->blocks; i++) {
-        if (!jobs[i].produced || !reports[i].is_valid)
-            continue;
-        translate(jobs[i].produced, reports[i].produced_bytes, device, &counters.bytes_to_host);
-        if (standin_switches.wrong_bytes && jobs[i].produced_form == LP_FORM_CODED)
-            *(char *)reach(jobs[i].produced + reports[i].produced_bytes / 2, 1, device) ^= 1;
-        reports[i].produced_bytes += (uint32_t)standin_switches.wrong_sizes;
+    struct lp_job *jobs = read_table(launch->list.jobs, launch->blocks * sizeof *jobs, device);
+    size_t source_count = 0;
+    for (struct lp_job *job = jobs; job < jobs + launch->blocks; job++) {
+        *job = translate_job(*job, device);
+        source_count = LP_MAX(source_count, (size_t)job->first_source + job->source_count);
     }
+    struct lp_job_source *sources =
+        read_table(launch->list.sources, source_count * sizeof *sources, device);
+    for (size_t i = 0; i < source_count; i++)
+        sources[i] = translate_source(sources[i], device);
+
+    struct lp_job_list list = {(uintptr_t)jobs, (uintptr_t)sources};
+    emulator_launch(launch->function->name, launch->blocks, launch->shared_bytes, &list);
+    for (unsigned i = 0; i < launch->blocks; i++)
+        spoil_record(&jobs[i]);
+    free(sources);
+    free(jobs);
     counters.launches++;
     counters.jobs += launch->blocks;
 }
