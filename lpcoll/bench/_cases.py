@@ -1,21 +1,20 @@
 """What gets timed: lpcoll in each configuration, and its baselines behind the same interface."""
 
-import importlib
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any
 
 import lpcoll
 from lpcoll.bench._collectives import ROOT
-from lpcoll.bench._flags import UsageError
+from lpcoll.bench._flags import UsageError, require
 from lpcoll.bench._inputs import Floats
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import HostMemory, part
+from lpcoll.bench._torch_group import TorchGroup
 
 Call = Callable[[Floats], object]
+
+PROCESS_GROUP = "process_group"
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,9 @@ class Mpi(Baseline):
 
     def __init__(self, job: Job, memory: HostMemory) -> None:
         with job.preparing():
-            self._mpi = _require("mpi4py.MPI", "mpi", "an MPI library (`pip install mpich`)")
+            self._mpi = require(
+                "mpi4py.MPI", "--compare mpi", "an MPI library (`pip install mpich`)"
+            )
             self._world = self._mpi.COMM_WORLD
             if self._world.size != job.size:
                 raise UsageError(
@@ -138,53 +139,17 @@ class Mpi(Baseline):
 
 
 class _Torch(Baseline):
-    """One of PyTorch's back ends."""
-
-    _backend: str
+    """PyTorch's back end for the device, on the very memory that lpcoll's calls get."""
 
     def __init__(self, job: Job, memory: HostMemory) -> None:
-        with job.preparing():
-            self._torch = _require("torch", self.library, "PyTorch (`pip install torch`)")
-        self.version = f"{self._backend} of PyTorch {self._torch.__version__}"
-        # OpenMP's workers spin after each operation, and would take cores from the next case.
-        self._torch.set_num_threads(1)
-        if not self._torch.distributed.is_initialized():
-            self._join(job, **self._prepare(job, memory))
+        self._group = TorchGroup(job, memory, f"--compare {self.library}")
+        self.version = self._group.version
 
-    def _prepare(self, job: Job, memory: HostMemory) -> dict[str, Any]:
-        """Return further keywords for `init_process_group`."""
-        return {}
-
-    def _join(self, job: Job, **options: Any) -> None:
-        distributed = self._torch.distributed
-        one_host = len(set(job.hosts)) == 1
-        host = os.environ.get("MASTER_ADDR", "127.0.0.1" if one_host else job.hosts[0])
-        timeout = timedelta(minutes=2)
-        if job.rank == 0:
-            store = distributed.TCPStore(host, 0, job.size, True, timeout, wait_for_workers=False)
-        port = job.allgather(store.port if job.rank == 0 else None)[0]
-        with job.preparing():
-            try:
-                if job.rank != 0:
-                    store = distributed.TCPStore(host, port, job.size, False, timeout)
-                distributed.init_process_group(
-                    self._backend.lower(),
-                    store=store,
-                    rank=job.rank,
-                    world_size=job.size,
-                    timeout=timeout,
-                    **options,
-                )
-            except RuntimeError as error:
-                raise UsageError(
-                    f"{self._backend} cannot connect the ranks ({str(error).splitlines()[0]}): set "
-                    f"MASTER_ADDR to rank 0's address and {self._backend.upper()}_SOCKET_IFNAME to "
-                    "the interface"
-                ) from None
-        job.on_exit(distributed.destroy_process_group)
+    def adopt(self, array: Any) -> Any:
+        return self._group.tensor(array)
 
     def _calls(self, source: Any, own: slice) -> dict[str, Call]:
-        group = self._torch.distributed
+        group = self._group.torch.distributed
         return {
             "allreduce": lambda x: group.all_reduce(x),
             "reduce": lambda x: group.reduce(x, ROOT),
@@ -194,79 +159,43 @@ class _Torch(Baseline):
             "alltoall": lambda x: group.all_to_all_single(x, source),
         }
 
-
-class Gloo(_Torch):
-    """PyTorch's back end for the CPU."""
-
-    library = "gloo"
-    _backend = "Gloo"
-
-    def adopt(self, array: Any) -> Any:
-        return self._torch.from_numpy(array)
+    def synchronize(self) -> None:
+        self._group.synchronize()
 
 
-class GlooBf16(Gloo):
+class _Bf16Hook(_Torch):
     """What PyTorch's bf16_compress_hook does: cast, reduce, and cast back."""
 
-    library = "gloo-bf16"
     codec = "bf16"
 
     def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
         return {"allreduce": self._allreduce}
 
     def _allreduce(self, wide: Any) -> None:
-        narrow = wide.to(self._torch.bfloat16)
-        self._torch.distributed.all_reduce(narrow)
+        torch = self._group.torch
+        narrow = wide.to(torch.bfloat16)
+        torch.distributed.all_reduce(narrow)
         wide.copy_(narrow)
 
 
-class Nccl(_Torch):
-    """NCCL, on the very memory that lpcoll's calls get."""
+class Gloo(_Torch):
+    library = "gloo"
 
+
+class GlooBf16(_Bf16Hook):
+    library = "gloo-bf16"
+
+
+class Nccl(_Torch):
     library = "nccl"
     device = "cuda"
-    _backend = "NCCL"
 
-    def _prepare(self, job: Job, memory: HostMemory) -> dict[str, Any]:
-        torch = self._torch
-        with job.preparing():
-            if not (torch.cuda.is_available() and torch.distributed.is_nccl_available()):
-                raise UsageError(
-                    f"--compare nccl needs a PyTorch that can use CUDA and NCCL here, and "
-                    f"{torch.__version__} cannot"
-                )
-        torch.cuda.set_device(memory.gpu)
-        # Not the index, which CUDA_VISIBLE_DEVICES may make 0 for every rank.
-        gpus = job.allgather(str(torch.cuda.get_device_properties(memory.gpu).uuid))
-        for rank, gpu in enumerate(gpus):
-            if gpus.index(gpu) != rank:
-                raise UsageError(
-                    f"NCCL needs a GPU for each rank, and ranks {gpus.index(gpu)} and {rank} share "
-                    f"one on {job.hosts[rank]}: start fewer ranks there"
-                )
-        return {"device_id": torch.device("cuda", memory.gpu)}  # so that it connects at once
 
-    def adopt(self, array: Any) -> Any:
-        interface = {
-            "version": 2,
-            "data": (array.address, False),
-            "shape": array.shape,
-            "typestr": "<f4",
-        }
-        view = SimpleNamespace(__cuda_array_interface__=interface, owner=array)
-        return self._torch.as_tensor(view, device=self._torch.device("cuda", array.device))
-
-    def synchronize(self) -> None:
-        self._torch.cuda.synchronize()
+class NcclBf16(_Bf16Hook):
+    library = "nccl-bf16"
+    device = "cuda"
 
 
 BASELINES: dict[str, type[Baseline]] = {
-    baseline.library: baseline for baseline in (Mpi, Gloo, GlooBf16, Nccl)
+    baseline.library: baseline for baseline in (Mpi, Gloo, GlooBf16, Nccl, NcclBf16)
 }
-
-
-def _require(module: str, baseline: str, need: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except (ImportError, RuntimeError):  # mpi4py raises the second when it finds no MPI
-        raise UsageError(f"--compare {baseline} needs {need}") from None

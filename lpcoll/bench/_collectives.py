@@ -43,6 +43,7 @@ class Collective:
     bus_factor: Callable[[int], float]
     same_everywhere: bool = False
     sliced: bool = False
+    by_process_group: bool = False  # whether that path has it
 
 
 def _share(place: Place) -> slice:
@@ -89,10 +90,16 @@ def _others(size: int) -> float:
 
 
 COLLECTIVES = {
-    "allreduce": Collective("All-reduce", _allreduce, lambda size: 2 * _others(size), True),
+    "allreduce": Collective(
+        "All-reduce", _allreduce, lambda size: 2 * _others(size), True, by_process_group=True
+    ),
     "reduce": Collective("Reduce", _reduce, lambda size: 1),
     "broadcast": Collective("Broadcast", _broadcast, lambda size: 1, True),
-    "reduce_scatter": Collective("Reduce-scatter", _reduce_scatter, _others, sliced=True),
-    "allgather": Collective("All-gather", _allgather, _others, True, sliced=True),
+    "reduce_scatter": Collective(
+        "Reduce-scatter", _reduce_scatter, _others, sliced=True, by_process_group=True
+    ),
+    "allgather": Collective(
+        "All-gather", _allgather, _others, True, sliced=True, by_process_group=True
+    ),
     "alltoall": Collective("All-to-all", _alltoall, _others, sliced=True),
 }

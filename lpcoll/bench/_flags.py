@@ -1,6 +1,7 @@
 """What the subcommands' command lines share."""
 
 import argparse
+import importlib
 import math
 import os
 import re
@@ -18,6 +19,14 @@ _RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK
 
 class UsageError(Exception):
     """A mistake in the command or in its files."""
+
+
+def require(module: str, flag: str, need: str) -> Any:
+    """Import a module that a flag needs."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, RuntimeError):  # mpi4py raises the second when it finds no MPI
+        raise UsageError(f"{flag} needs {need}") from None
 
 
 def launched_rank() -> int:

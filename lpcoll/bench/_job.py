@@ -27,12 +27,13 @@ class Job:
         self.size = self.comm.size
         self.hosts: list[str] = self.allgather(socket.gethostname())
 
+    def options(self, **more: Any) -> dict[str, Any]:
+        """Return the keywords for a communicator."""
+        return {key: value for key, value in (self._options | more).items() if value is not None}
+
     def connect(self, **options: Any) -> lpcoll.Communicator:
         """Return a new communicator over all ranks, which lasts as long as the run."""
-        given = {
-            key: value for key, value in (self._options | options).items() if value is not None
-        }
-        comm = lpcoll.Communicator(**given)
+        comm = lpcoll.Communicator(**self.options(**options))
         self.on_exit(comm.close)
         return comm
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import lpcoll
 from lpcoll.bench import _counters, _output, _speed_report, _timing
-from lpcoll.bench._cases import BASELINES, Case, Lpcoll
+from lpcoll.bench._cases import BASELINES, PROCESS_GROUP, Case, Lpcoll
 from lpcoll.bench._collectives import COLLECTIVES
 from lpcoll.bench._flags import (
     Parser,
@@ -24,10 +24,12 @@ from lpcoll.bench._inputs import Gaussian, Inputs, Recorded
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import GpuMemory, HostMemory, count_gpus
 from lpcoll.bench._timing import Measurement, Row, Settings
+from lpcoll.bench._torch_group import TorchGroup
 
 _SMALLEST = 1 << 10
 _LARGEST = 16 << 20
 _LARGEST_PER_HOST = 256 << 20  # keeps the default run short where many ranks share a host
+_GROUP_ALGORITHMS = ("auto", "direct")
 _COPIES_PER_RANK = 4  # the input, the buffer, and the check's share of all inputs and of the sum
 
 
@@ -39,15 +41,32 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"-b {smallest} is above -e {largest}: the sizes run from -b up to -e")
     if flags.collective != "allreduce" and flags.algorithm != ["auto"]:
         raise UsageError(f"--algorithm is for allreduce: {flags.collective} chooses its own")
-    if flags.collective != "allreduce" and "gloo-bf16" in flags.compare:
-        raise UsageError(f"gloo-bf16 is an allreduce: compare {flags.collective} with mpi or gloo")
     for name in flags.compare:
+        if flags.collective != "allreduce" and BASELINES[name].codec == "bf16":
+            others = "nccl" if flags.device == "cuda" else "mpi or gloo"
+            raise UsageError(f"{name} is an allreduce: compare {flags.collective} with {others}")
         if BASELINES[name].device != flags.device:
             raise UsageError(f"--compare {name} is for --device {BASELINES[name].device}")
+    flags.transport = _transports(flags)
     with ExitStack() as cleanup:
         job = Job(cleanup, interface=flags.interface, link=flags.link, timeout=flags.timeout)
         rows = _run(job, flags)
     return int(any(row.fault for row in rows))
+
+
+def _transports(flags: argparse.Namespace) -> list[str]:
+    """Beside NCCL, the default is both of lpcoll's paths."""
+    obstacle = None
+    if not COLLECTIVES[flags.collective].by_process_group:
+        obstacle = f"has no {flags.collective}: choose allreduce, reduce_scatter or allgather"
+    elif not set(flags.algorithm) & set(_GROUP_ALGORITHMS):
+        obstacle = "has only the algorithm direct"
+    if flags.transport is None:
+        beside_nccl = flags.device == "cuda" and flags.compare
+        return ["auto", PROCESS_GROUP] if beside_nccl and not obstacle else ["auto"]
+    if obstacle and PROCESS_GROUP in flags.transport:
+        raise UsageError(f"--transport {PROCESS_GROUP} {obstacle}")
+    return list(flags.transport)
 
 
 def _parser() -> Parser:
@@ -111,9 +130,9 @@ def _parser() -> Parser:
     add(
         "--transport",
         type=list_of(word),
-        default="auto",
         metavar="LIST",
-        help="of auto (the default), tcp, ipoib, shm, verbs",
+        help="of auto, tcp, ipoib, shm, verbs, and process_group for PyTorch's Gloo or NCCL "
+        "(auto; beside nccl, also process_group)",
     )
     add(
         "--threads",
@@ -169,8 +188,14 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             sizes = list(dict.fromkeys(size - size % (4 * job.size) for size in sizes))
         _check_memory(job, sizes[-1])
         mine = inputs.values(job.rank, 0, sizes[-1] // 4)
-    cases = _lpcoll_cases(job, flags)
+    cases = _own_transport_cases(job, flags)
     baselines = [BASELINES[name](job, memory) for name in flags.compare]
+    refusals: dict[str, str] = {}
+    if PROCESS_GROUP in flags.transport:
+        by_group, refusals = _process_group_cases(job, flags, memory)
+        cases = sorted(cases + by_group, key=lambda case: flags.codec.index(case.codec))
+        if not cases:
+            raise UsageError(f"--transport {PROCESS_GROUP}: {'; '.join(refusals.values())}")
     cases += baselines
 
     hosts = len(set(job.hosts))
@@ -184,10 +209,12 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             print(f"# Arrays on: {'; '.join(dict.fromkeys(gpus))}")
         if versions:
             print(f"# Baselines: {'; '.join(dict.fromkeys(versions.values()))}")
+        for codec, reason in refusals.items():
+            print(f"# No {PROCESS_GROUP} row for {codec}: {reason}")
         print("# Time: the median of the slowest rank. IQR: the interquartile range, in % of that.")
         print("# Error: relative, against a float64 sum.")
         table = _speed_report.SpeedTable(
-            flags.codec, flags.compare, flags.counters, any(flags.threads)
+            flags.codec, flags.transport, flags.compare, flags.counters, any(flags.threads)
         )
 
     settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters, memory)
@@ -261,16 +288,17 @@ def _check_memory(job: Job, size: int) -> None:
         )
 
 
-def _lpcoll_cases(job: Job, flags: argparse.Namespace) -> list[Case]:
+def _own_transport_cases(job: Job, flags: argparse.Namespace) -> list[Case]:
+    transports = [transport for transport in flags.transport if transport != PROCESS_GROUP]
     comms = {("auto", None): job.comm}
-    for transport, threads in itertools.product(flags.transport, flags.threads):
+    for transport, threads in itertools.product(transports, flags.threads):
         if (transport, threads) not in comms:
             with job.preparing():
                 comms[transport, threads] = job.connect(transport=transport, threads=threads)
     cases: list[Case] = [
         Lpcoll(comms[transport, threads], codec, algorithm, transport, threads)
         for codec, algorithm, transport, threads in itertools.product(
-            flags.codec, flags.algorithm, flags.transport, flags.threads
+            flags.codec, flags.algorithm, transports, flags.threads
         )
     ]
     with job.preparing():
@@ -278,6 +306,23 @@ def _lpcoll_cases(job: Job, flags: argparse.Namespace) -> list[Case]:
         for case in cases:  # the core names what it cannot run
             case.bind(flags.collective, nothing, slice(0))(nothing)
     return cases
+
+
+def _process_group_cases(
+    job: Job, flags: argparse.Namespace, memory: HostMemory
+) -> tuple[list[Case], dict[str, str]]:
+    """Return the cases, and for each codec that has none the reason."""
+    group = TorchGroup(job, memory, f"--transport {PROCESS_GROUP}")
+    from lpcoll.bench._process_group import OverProcessGroup, open_route, refusal
+
+    refusals = {c: reason for c in flags.codec if (reason := refusal(job, c, memory.gpu))}
+    routes = {threads: open_route(job, group, threads) for threads in flags.threads}
+    cases: list[Case] = [
+        OverProcessGroup(group, routes[threads], codec, algorithm, threads)
+        for codec, algorithm, threads in itertools.product(flags.codec, flags.algorithm, routes)
+        if codec not in refusals and algorithm in _GROUP_ALGORITHMS
+    ]
+    return cases, refusals
 
 
 def _count(number: int, noun: str) -> str:

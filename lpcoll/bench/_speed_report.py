@@ -11,7 +11,12 @@ class SpeedTable:
     """One line for each row, with its speed as a multiple of each baseline's."""
 
     def __init__(
-        self, codecs: Sequence[str], baselines: Sequence[str], counters: str | None, threads: bool
+        self,
+        codecs: Sequence[str],
+        transports: Sequence[str],
+        baselines: Sequence[str],
+        counters: str | None,
+        threads: bool,
     ) -> None:
         self._threads = threads
         self._baselines = baselines
@@ -21,7 +26,7 @@ class SpeedTable:
                 ("size", ">8"),
                 ("codec", f"<{max(map(len, [*codecs, *baselines]))}"),
                 ("algorithm", "<12"),
-                ("transport", "<9"),
+                ("transport", f"<{max(map(len, transports))}"),
                 *([("threads", ">0")] if threads else []),
                 ("time (us)", ">11"),
                 ("IQR", ">4"),
@@ -61,11 +66,11 @@ class SpeedTable:
 
 def print_transports(rows: Sequence[Row], transports: Sequence[str]) -> None:
     """Print the transports side by side, each with its speed as a multiple of the first's."""
-    cases: dict[tuple[int, str, str | None, int | None], list[float]] = {}
+    cases: dict[tuple[int, str, str | None, int | None], dict[str, float]] = {}
     for row in rows:
         if row.transport is not None:
             case = row.bytes, row.codec, row.algorithm, row.threads
-            cases.setdefault(case, []).append(row.seconds)
+            cases.setdefault(case, {})[row.transport] = row.seconds
     print()
     table = Table(
         [
@@ -77,9 +82,10 @@ def print_transports(rows: Sequence[Row], transports: Sequence[str]) -> None:
             *((f"{transport} vs {transports[0]}", ">0") for transport in transports[1:]),
         ]
     )
-    for (size, codec, algorithm, threads), times in cases.items():
-        microseconds = [f"{seconds * 1e6:.1f}" for seconds in times]
-        ratios = [f"{times[0] / seconds:.2f}x" for seconds in times[1:]]
+    for (size, codec, algorithm, threads), by_transport in cases.items():
+        first, *others = times = [*map(by_transport.get, transports)]  # one may lack a case
+        microseconds = [seconds and f"{seconds * 1e6:.1f}" for seconds in times]
+        ratios = [first and seconds and f"{first / seconds:.2f}x" for seconds in others]
         case_cells = [format_size(size), codec, algorithm, *([threads] if threads else [])]
         table.print([*case_cells, *microseconds, *ratios])
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpcoll.bench import _counters
-from lpcoll.bench._cases import Case, Lpcoll, Outcome
+from lpcoll.bench._cases import Case, Outcome
 from lpcoll.bench._check import Reference, relative_error
 from lpcoll.bench._collectives import COLLECTIVES, Place
 from lpcoll.bench._inputs import Floats, Inputs
@@ -139,7 +139,7 @@ class Measurement:
         verdicts = [self._reference.judge(a, case.codec, outcome.algorithm) for a in arrays]
         wrong = not all(verdict.right for verdict in verdicts)
         # Only lpcoll promises every rank the same bits.
-        promised = isinstance(case, Lpcoll) and self._collective.same_everywhere
+        promised = case.library == "lpcoll" and self._collective.same_everywhere
         digest = zlib.crc32(self._buffer[: len(arrays)].data) if promised else 0
         worst = np.array([seconds, time.perf_counter() - began, counted, wrong, digest, -digest])
         self._job.comm.allreduce(worst, op="max")

@@ -135,6 +135,36 @@ def test_gloo_under_torchrun_needs_no_mpi(tmp_path):
     assert 1e-3 < gloo_bf16 < 4e-3
 
 
+BY_PROCESS_GROUP = """
+import sys
+from lpcoll.bench.__main__ import main
+
+for name in ("reduce_scatter", "allgather", "allreduce"):
+    assert main(["--collective", name, *sys.argv[1:], "--json", f"{name}.json"]) == 0
+"""
+
+
+@needs_torch
+def test_the_process_group_stands_beside_lpcolls_own_transport(tmp_path):
+    flags = ["-b", "0", "-e", "768K", "-f", "1000000", "-n", "1", "-w", "0", "--threads", "2"]
+    flags += ["--transport", "process_group,tcp", "--codec", "exact,int8,adaptive:tol=0.1"]
+    command = sys.executable, "-c", BY_PROCESS_GROUP, *flags
+    output = run(*command, ranks=2, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).stdout
+
+    for name, sent in (("reduce_scatter", 0.5), ("allgather", 0.5), ("allreduce", 1)):
+        rows = [row for row in rows_of(tmp_path / f"{name}.json") if row["bytes"] == 768 << 10]
+        assert [row["transport_used"] for row in rows] == ["tcp", "process_group"] * 2 + ["tcp"]
+        _, exact, own, int8, _ = rows
+        assert exact["error"] < 1e-7 < 1e-3 < int8["error"] == pytest.approx(own["error"], rel=0.3)
+        assert [exact["bits_per_value"], int8["bits_per_value"]] == pytest.approx([32, 8.25], 0.01)
+        assert int8["bytes_sent"] == pytest.approx(sent * (768 << 10) * 8.25 / 32, rel=0.01)
+    assert "# No process_group row for adaptive:tol=0.1: " in output
+    both, only_tcp = (line.split()[-3:] for line in output.splitlines()[-3:-1])
+    times = [f"{row['seconds'] * 1e6:.1f}" for row in (int8, own)]
+    assert both == [*times, f"{int8['seconds'] / own['seconds']:.2f}x"]
+    assert only_tcp[::2] == ["-", "-"]
+
+
 def can_make_hosts():
     if os.geteuid() != 0 or not all(map(shutil.which, ["ip", "tc", "unshare", "mpirun"])):
         return False
@@ -232,12 +262,15 @@ def files(tmp_path, monkeypatch):
         ("--codec float9", "adaptive"),
         ("--algorithm star", "doubling"),
         ("--transport pigeon", "tcp"),
+        ("--transport process_group --collective reduce", "has no reduce"),
+        ("--transport process_group --algorithm ring", "only the algorithm direct"),
         ("--threads 0", "1 or more"),
         ("--link fast", "mbit"),
         ("--compare ucc", "mpi, gloo, gloo-bf16, nccl"),
         ("--compare nccl", "is for --device cuda"),
         ("--device cuda --compare mpi", "is for --device cpu"),
         ("--device tpu", "cuda"),
+        ("--device cuda --compare nccl-bf16 --collective reduce", "compare reduce with nccl"),
         ("--counters nowhere0", "lo"),
         ("--input missing.npy", "No such file"),
         ("--input flat.npy", "x[None]"),

@@ -6,11 +6,13 @@ Like NCCL's, its calls only queue their work: nothing happens until the device i
 import time
 from types import SimpleNamespace
 
+import ml_dtypes
 from mpi4py import MPI
 
 from lpcoll._arrays.cuda import memory, producers
 
 __version__ = "0+imitated"
+bfloat16 = ml_dtypes.bfloat16
 
 _current_gpu = []
 _queue = []
@@ -18,6 +20,38 @@ _queue = []
 
 class Tensor:
     pass
+
+
+class _Wide:
+    """float32 on the stand-in."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def read(self):
+        return memory.download(self._array)
+
+    def write(self, values):
+        memory.upload(self._array, values)
+
+    def to(self, dtype):
+        narrow = _Narrow(dtype)
+        _queue.append(lambda: narrow.write(self.read()))
+        return narrow
+
+    def copy_(self, other):
+        _queue.append(lambda: self.write(other.read()))
+
+
+class _Narrow:
+    def __init__(self, dtype):
+        self._dtype = dtype
+
+    def read(self):
+        return self._values.astype("float32")
+
+    def write(self, values):
+        self._values = values.astype(self._dtype)
 
 
 def device(kind, index):
@@ -29,20 +63,23 @@ def as_tensor(x, device):
     array = producers.describe(x)
     assert [device] == _current_gpu == [MPI.COMM_WORLD.rank]
     assert array.device == device or not array.size
-    return array
+    return _Wide(array)
 
 
 def set_num_threads(count):
     pass
 
 
+def _all_reduce(tensor):
+    values = tensor.read()
+    MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, values)
+    tensor.write(values)
+    time.sleep(0.002)
+
+
 def _synchronize():
     while _queue:
-        array = _queue.pop(0)
-        values = memory.download(array)
-        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, values)
-        memory.upload(array, values)
-        time.sleep(0.002)
+        _queue.pop(0)()
 
 
 def _init_process_group(backend, device_id, **_):
@@ -57,9 +94,9 @@ cuda = SimpleNamespace(
 )
 distributed = SimpleNamespace(
     is_nccl_available=lambda: True,
-    is_initialized=lambda: False,
+    is_initialized=lambda: bool(_current_gpu),
     TCPStore=lambda *_, **__: SimpleNamespace(port=1),
     init_process_group=_init_process_group,
     destroy_process_group=lambda: None,
-    all_reduce=_queue.append,
+    all_reduce=lambda tensor: _queue.append(lambda: _all_reduce(tensor)),
 )

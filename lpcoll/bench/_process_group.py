@@ -1,0 +1,64 @@
+"""lpcoll with PyTorch's process group as its transport, as `compress` has it. Imports torch."""
+
+import itertools
+from typing import Any
+
+import lpcoll
+from lpcoll import _exchange
+from lpcoll.bench._cases import PROCESS_GROUP, Call, Case, Outcome
+from lpcoll.bench._job import Job
+from lpcoll.bench._torch_group import TorchGroup
+from lpcoll.torch._hooks import calls
+from lpcoll.torch._hooks.connect import open_routes
+from lpcoll.torch._hooks.routes import Route
+
+
+def open_route(job: Job, group: TorchGroup, threads: int | None) -> Route:
+    """Return a route on which all ranks exchange payloads, even those of one host."""
+    options = job.options(transport=PROCESS_GROUP, threads=threads)
+    world = group.torch.distributed.group.WORLD
+    return open_routes([world], group.device, options, local_step=False)[0]
+
+
+def refusal(job: Job, codec: str, gpu: int | None) -> str | None:
+    """Return, on every rank, why one of them cannot use a codec on this path."""
+    return next(filter(None, job.allgather(_exchange.refusal(codec, "float32", gpu))), None)
+
+
+class OverProcessGroup(Case):
+    """Its calls only enqueue their work, if the group is NCCL."""
+
+    library = "lpcoll"
+    transport = PROCESS_GROUP
+
+    def __init__(
+        self, group: TorchGroup, route: Route, codec: str, algorithm: str, threads: int | None
+    ) -> None:
+        self._group, self._route = group, route
+        self._codecs = [lpcoll.Codec(codec)]
+        self._nonces = itertools.count(1)
+        self.codec, self.algorithm, self.threads = codec, algorithm, threads
+
+    def adopt(self, array: Any) -> Any:
+        return self._group.tensor(array)
+
+    def _calls(self, source: Any, own: slice) -> dict[str, Call]:
+        return {
+            "allreduce": lambda x: self._run("allreduce", x),
+            "reduce_scatter": lambda x: self._run("reduce_scatter", source, x[own]),
+            "allgather": lambda x: self._run("allgather", source[own], x),
+        }
+
+    def _run(self, collective: Any, x: Any, out: Any = None) -> None:
+        call = calls.Call(collective, "", next(self._nonces), [x], self._codecs, [None], out=out)
+        self._latest = call, self._route.run([call])
+
+    def synchronize(self) -> None:
+        self._group.synchronize()
+
+    def outcome(self) -> Outcome:
+        call, outcome = self._latest
+        bytes_sent = outcome.stats()[0].bytes_sent
+        exact_bytes = self._route.baseline(call).exact_bytes
+        bits = 32 * bytes_sent / exact_bytes if exact_bytes else 0.0
+        return Outcome("direct", PROCESS_GROUP, bits, bytes_sent)
