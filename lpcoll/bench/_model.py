@@ -1,6 +1,7 @@
 """The core's cost model, the one behind `auto`, for jobs that do not exist."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from _lpcoll import ffi, lib
@@ -29,6 +30,10 @@ class Link(NamedTuple):
         return f"{format_rate(self.bits_per_second)}:{_rounded(self.round_trip * 1e3)}ms"
 
 
+# The seconds of an all-reduce over a link, and its algorithm if that is lpcoll's.
+Estimate = Callable[[Link], tuple[float, str | None]]
+
+
 def format_rate(bits_per_second: float) -> str:
     """Write a rate as `link=` reads it."""
     power = min(max(int(math.log10(bits_per_second)) // 3, 1), 4)
@@ -54,26 +59,30 @@ class Model:
         self._algorithm = c_string("algorithm", algorithm)
         self._over_rdma = over_rdma
 
-    def predict(self, link: Link, codec: str) -> tuple[float, str]:
-        """Return the seconds that it takes, and the algorithm that runs."""
+    def predict(self, link: Link, codec: str, offloaded: bool = False) -> tuple[float, str]:
+        """Return the seconds that it takes, and the algorithm that runs.
+
+        If `offloaded`, the seconds leave out the arithmetic, which a GPU does.
+        """
         algorithm, seconds = ffi.new("const char **", self._algorithm), ffi.new("double *")
-        arguments = self._over_rdma, self._count, codec_text(codec), algorithm, seconds
+        arguments = self._over_rdma, offloaded, self._count, codec_text(codec), algorithm, seconds
         check(lib.lp_predict(self._model, *link, *arguments))
         return seconds[0], ffi.string(algorithm[0]).decode()
 
-    def pays_below(self, round_trip: float, codec: str) -> float:
-        """Return the rate up to which `codec` beats exact: 0 for none, and FASTEST for all."""
 
-        def pays(rate: float) -> bool:
-            link = Link(rate, round_trip)
-            return self.predict(link, codec)[0] < self.predict(link, "exact")[0]
+def pays_below(round_trip: float, case: Estimate, baseline: Estimate) -> float:
+    """Return the rate up to which `case` beats `baseline`: 0 for none, and FASTEST for all."""
 
-        low, high = SLOWEST, FASTEST
-        if not pays(low):
-            return 0.0
-        if pays(high):
-            return FASTEST
-        while high > 1.001 * low:
-            middle = math.sqrt(low * high)
-            low, high = (middle, high) if pays(middle) else (low, middle)
-        return low
+    def pays(rate: float) -> bool:
+        link = Link(rate, round_trip)
+        return case(link)[0] < baseline(link)[0]
+
+    low, high = SLOWEST, FASTEST
+    if not pays(low):
+        return 0.0
+    if pays(high):
+        return FASTEST
+    while high > 1.001 * low:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if pays(middle) else (low, middle)
+    return low

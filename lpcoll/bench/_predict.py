@@ -4,23 +4,28 @@ import argparse
 import math
 import os
 import re
+import textwrap
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from _lpcoll import lib
 
 import lpcoll
-from lpcoll.bench import _output
+from lpcoll.bench import _gpu_model, _output
+from lpcoll.bench._cases import PROCESS_GROUP
 from lpcoll.bench._flags import (
     Parser,
     UsageError,
     launched_rank,
     list_of,
     whole_number,
+    word,
 )
 from lpcoll.bench._job import Job
-from lpcoll.bench._model import FASTEST, Link, Model, format_rate
+from lpcoll.bench._model import FASTEST, Estimate, Link, Model, format_rate, pays_below
 from lpcoll.bench._probe import measure_link
 
 _CODECS = "exact,bf16,int8,adaptive:bits=8,adaptive:bits=4"
@@ -31,17 +36,27 @@ _TIMES = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6}
 
 @dataclass(frozen=True)
 class Prediction:
-    """One codec on so many ranks. The fields are the keys of the JSON file."""
+    """One case on so many ranks. The fields are the keys of the JSON file."""
 
     ranks: int
     hosts: int
     codec: str
-    algorithm: str
+    algorithm: str | None
     seconds: float
     step_seconds: float
     efficiency: float
     speedup: float
     pays_below: float | None
+    library: str
+    transport: str
+    speedup_bf16: float | None  # against NCCL's, on GPUs
+
+
+class _Case(NamedTuple):
+    library: str
+    codec: str
+    transport: str
+    estimate: Estimate
 
 
 def main(arguments: list[str]) -> int:
@@ -58,8 +73,10 @@ def main(arguments: list[str]) -> int:
 
     _print(flags, link, rows)
     if flags.json:
-        keys = ("parameters", "step", "overlap", "transport", "ranks_per_host")
+        keys = ("parameters", "step", "overlap", "transport", "ranks_per_host", "device")
         description = {"predicted": True, "link_measured": not flags.link, **link._asdict()}
+        if flags.device == "cuda":
+            description["assumed"] = _gpu_model.ASSUMED._asdict()
         _output.save_json(flags.json, description | {k: getattr(flags, k) for k in keys}, rows)
     if flags.plot:
         _plot(flags.plot, rows, f"Predicted: {flags.parameters:,} parameters, link {link}")
@@ -76,23 +93,60 @@ def _measured_link(flags: argparse.Namespace) -> Link:
 
 
 def _predict(flags: argparse.Namespace, link: Link, ranks: int) -> list[Prediction]:
-    over_rdma = flags.transport == "verbs"
-    model = Model(ranks, flags.ranks_per_host, flags.parameters, flags.algorithm, over_rdma)
+    job = ranks, flags.ranks_per_host, flags.parameters, flags.algorithm, flags.transport == "verbs"
     hosts = math.ceil(ranks / flags.ranks_per_host)
+    if flags.device == "cuda":
+        cases = _gpu_cases(flags, _gpu_model.GpuModel(*job))
+        exact, bf16 = (case.estimate for case in cases[-2:])
+    else:
+        model = Model(*job)
+        cases = [
+            _Case("lpcoll", codec, flags.transport, partial(model.predict, codec=codec))
+            for codec in flags.codec
+        ]
+        exact, bf16 = partial(model.predict, codec="exact"), None
 
-    def step_with(seconds: float) -> float:
-        return float(flags.step + max(0, seconds - flags.overlap * flags.step))
+    def step_with(estimate: Estimate) -> float:
+        return float(flags.step + max(0, estimate(link)[0] - flags.overlap * flags.step))
 
-    exact_step = step_with(model.predict(link, "exact")[0])
-    rows = []
+    def row_of(case: _Case) -> Prediction:
+        seconds, algorithm = case.estimate(link)
+        step = step_with(case.estimate)
+        compresses = case.library == "lpcoll" and lpcoll.Codec(case.codec) != lpcoll.Codec("exact")
+        has_limit = hosts > 1 and compresses
+        limit = pays_below(link.round_trip, case.estimate, bf16 or exact) if has_limit else None
+        return Prediction(
+            ranks=ranks,
+            hosts=hosts,
+            codec=case.codec,
+            algorithm=algorithm,
+            seconds=seconds,
+            step_seconds=step,
+            efficiency=flags.step / step,
+            speedup=step_with(exact) / step,
+            pays_below=limit,
+            library=case.library,
+            transport=case.transport,
+            speedup_bf16=step_with(bf16) / step if bf16 else None,
+        )
+
+    return [*map(row_of, cases)]
+
+
+def _gpu_cases(flags: argparse.Namespace, model: _gpu_model.GpuModel) -> list[_Case]:
+    """Return each codec on each path that takes it, and then NCCL in float32 and in bf16."""
+    cases = []
     for codec in flags.codec:
-        seconds, algorithm = model.predict(link, codec)
-        step = step_with(seconds)
-        has_limit = hosts > 1 and lpcoll.Codec(codec) != lpcoll.Codec("exact")
-        limit = model.pays_below(link.round_trip, codec) if has_limit else None
-        gains = flags.step / step, exact_step / step
-        rows.append(Prediction(ranks, hosts, codec, algorithm, seconds, step, *gains, limit))
-    return rows
+        if _gpu_model.codec_cost(codec).has_kernel:
+            estimate = partial(model.process_group, codec=codec)
+            cases.append(_Case("lpcoll", codec, PROCESS_GROUP, estimate))
+        estimate = partial(model.own_transport, codec=codec)
+        cases.append(_Case("lpcoll", codec, flags.transport, estimate))
+    return [
+        *cases,
+        _Case("nccl", "exact", flags.transport, model.nccl),
+        _Case("nccl-bf16", "bf16", flags.transport, model.nccl_bf16),
+    ]
 
 
 def _quantity(text: str, units: dict[str, float]) -> float:
@@ -156,6 +210,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="RATE[:ROUND_TRIP]",
         help="such as 200mbit:100ms (LPCOLL_LINK, or else measured between the hosts of this job)",
     )
+    add(
+        "--device",
+        type=word,
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help="where the gradients are; cuda predicts both of lpcoll's paths and NCCL (%(default)s)",
+    )
     parser.add_codec_flag(_CODECS)
     add(
         "--ranks",
@@ -185,30 +246,47 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) -> None:
+    on_gpus = flags.device == "cuda"
     print(
         f"# lpcoll {lpcoll.__version__}. PREDICTED, not measured: {flags.parameters:,} parameters, "
         f"{flags.step * 1e3:g} ms of work a step, overlap {flags.overlap:g}\n"
-        f"# Link: {link} ({'declared' if flags.link else 'measured'}), over {flags.transport}\n"
-        "# The model has been checked only on up to 8 emulated hosts over tcp.\n"
-        "# It gives each rank a core, and knows no congestion or stragglers."
+        f"# Link: {link} ({'declared' if flags.link else 'measured'}), over {flags.transport}"
     )
+    if on_gpus:
+        print(
+            "# No GPU has checked this model: expect errors of a factor of 2.\n"
+            f"{textwrap.fill(f'# It assumes {_gpu_model.ASSUMED}.', 100, subsequent_indent='# ')}"
+        )
+    else:
+        print(
+            "# The model has been checked only on up to 8 emulated hosts over tcp.\n"
+            "# It gives each rank a core, and knows no congestion or stragglers."
+        )
+    baselines = ["nccl", "nccl-bf16"] if on_gpus else ["exact"]
     table = _output.Table(
         [
             ("ranks", ">0"),
             ("hosts", ">0"),
-            ("codec", f"<{max(map(len, flags.codec))}"),
+            ("codec", f"<{max(len(_name(row)) for row in rows)}"),
+            *([("transport", "<13")] if on_gpus else []),
             ("algorithm", "<12"),
             ("all-reduce (ms)", ">0"),
             ("step (ms)", ">11"),
             ("efficiency", ">0"),
-            ("vs exact", ">0"),
+            *((f"vs {baseline}", ">0") for baseline in baselines),
             ("pays below", ">0"),
         ]
     )
     for row in rows:
+        case = _name(row), *([row.transport] if on_gpus else []), row.algorithm
         times = f"{row.seconds * 1e3:,.2f}", f"{row.step_seconds * 1e3:,.1f}"
-        gains = f"{row.efficiency:.1%}", f"{row.speedup:.2f}x", _limit(row.pays_below)
-        table.print([row.ranks, row.hosts, row.codec, row.algorithm, *times, *gains])
+        speedups = (f"{each:.2f}x" for each in (row.speedup, row.speedup_bf16) if each is not None)
+        gains = f"{row.efficiency:.1%}", *speedups, _limit(row.pays_below)
+        table.print([row.ranks, row.hosts, *case, *times, *gains])
+
+
+def _name(row: Prediction) -> str:
+    return row.codec if row.library == "lpcoll" else row.library
 
 
 def _limit(rate: float | None) -> str | None:
@@ -222,9 +300,12 @@ def _plot(path: str, rows: Sequence[Prediction], title: str) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for codec in dict.fromkeys(row.codec for row in rows):
-        line = [(row.ranks, 100 * row.efficiency) for row in rows if row.codec == codec]
-        axes.plot(*zip(*line, strict=True), "o--", label=codec)
+    lines: dict[str, list[tuple[int, float]]] = {}
+    for row in rows:
+        label = _name(row) + f", {PROCESS_GROUP}" * (row.transport == PROCESS_GROUP)
+        lines.setdefault(label, []).append((row.ranks, 100 * row.efficiency))
+    for label, line in lines.items():
+        axes.plot(*zip(*line, strict=True), "o--", label=label)
     ranks = sorted({row.ranks for row in rows})
     axes.set(title=title, xlabel="ranks", ylabel="parallel efficiency (%)", xscale="log")
     axes.set_ylim(0, 100)

@@ -198,6 +198,69 @@ def test_a_codec_stops_paying_where_predict_says(tmp_path):
     assert below["speedup"] > 1 > above["speedup"]
 
 
+def predict_on_gpus(tmp_path, flags):
+    """Return the rows by their library or codec, and their transport."""
+    rows = predict(tmp_path, f"--device cuda --parameters 1B --step 1 {flags}")
+    return {
+        (row["codec"] if row["library"] == "lpcoll" else row["library"], row["transport"]): row
+        for row in rows
+    }
+
+
+def test_on_a_slow_link_gpus_take_as_long_as_their_bytes(tmp_path, capsys):
+    flags = f"--link 1gbit --ranks 32 --ranks-per-host 8 --codec int8 --plot {tmp_path}/plot.png"
+    rows = predict_on_gpus(tmp_path, flags)
+    bits = {
+        ("int8", "process_group"): 8.25,
+        ("int8", "tcp"): 8.25,
+        ("nccl", "tcp"): 32,
+        ("nccl-bf16", "tcp"): 16,
+    }
+    on_wire = {case: 2 * 3 / 4 * each / PAYLOAD_SHARE for case, each in bits.items()}
+    assert {case: row["seconds"] for case, row in rows.items()} == pytest.approx(on_wire, rel=0.01)
+    ours, *_, float32, bf16 = (1 + seconds for seconds in on_wire.values())
+    row = rows["int8", "process_group"]
+    assert (row["speedup"], row["speedup_bf16"]) == pytest.approx(
+        (float32 / ours, bf16 / ours), rel=0.01
+    )
+
+    output = capsys.readouterr().out
+    assert "PREDICTED" in output
+    assert "No GPU has checked this model" in output
+    assert "NVLink 370" in " ".join(output.replace("#", "").split())
+    (line,) = (line.split() for line in output.splitlines() if "process_group" in line)
+    assert line[-4:-2] == [f"{row['speedup']:.2f}x", f"{row['speedup_bf16']:.2f}x"]
+    assert json.loads((tmp_path / "out.json").read_text())["assumed"]["nvlink"] == 370e9
+
+
+def test_the_process_group_pays_against_bf16_up_to_the_rate_worked_out_by_hand(tmp_path):
+    """On two ranks, two passes of the kernels stand against two casts and the bytes saved."""
+    flags = "--ranks 2 --transport verbs --codec adaptive:bits=8 --link"
+    row = predict_on_gpus(tmp_path, f"{flags} 1gbit")["adaptive:bits=8", "process_group"]
+    extra_seconds, saved_bits = 2 * 4 / 250e9 - 2 * 6 / 3000e9, 16 - 8
+    assert row["pays_below"] == pytest.approx(saved_bits / extra_seconds / PAYLOAD_SHARE, rel=0.02)
+    for factor, wins in ((0.9, True), (1.1, False)):
+        rows = predict_on_gpus(tmp_path, f"{flags} {factor * row['pays_below'] / 1e9:f}gbit")
+        assert (rows["adaptive:bits=8", "process_group"]["speedup_bf16"] > 1) == wins
+
+
+def test_a_codec_without_a_kernel_is_predicted_at_the_cpus_pace(tmp_path):
+    flags = "--link 400gbit --transport verbs --ranks 2 --codec int8,int8:refine=1"
+    rows = predict_on_gpus(tmp_path, flags)
+    assert ("int8:refine=1", "process_group") not in rows
+    int8, refined = predict(tmp_path, f"--parameters 1B --step 1 {flags}")
+    assert rows["int8:refine=1", "verbs"]["seconds"] == pytest.approx(refined["seconds"], rel=0.01)
+    assert rows["int8", "verbs"]["seconds"] < int8["seconds"] / 3
+
+
+def test_within_one_host_no_codec_beats_nccl(tmp_path):
+    rows = predict_on_gpus(tmp_path, "--link 1gbit --ranks 8 --ranks-per-host 8 --codec int8")
+    assert rows["nccl", "tcp"]["seconds"] == pytest.approx(2 * 7 / 8 * 4e9 / 370e9, rel=0.01)
+    for transport in ("process_group", "tcp"):
+        assert rows["int8", transport]["speedup"] < 1
+        assert rows["int8", transport]["pays_below"] is None
+
+
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
@@ -208,6 +271,8 @@ def test_a_codec_stops_paying_where_predict_says(tmp_path):
         ("--ranks 4097", "2 to 4096"),
         ("--overlap 2", "0 to 1"),
         ("--algorithm nonesuch", "ring"),
+        ("--device cuda --algorithm nonesuch", "ring"),
+        ("--device tpu", "cuda"),
     ],
 )
 def test_predict_refuses_bad_flags(flags, advice, capsys):
