@@ -70,7 +70,7 @@ FIGURES = (
     Figure("thread_scaling", "python bench/thread_scaling.py", 20),
     Figure("codec_speed", "bench/codec_speed.sh", 20),
     Figure("prediction", "python bench/prediction_check.py", 130),
-    Figure("ddp_step", "python bench/ddp_step.py", 30),
+    Figure("ddp_step", "python bench/ddp_step.py", 45),
     Figure("locked_memory", "bench/locked_memory.sh", 40, show_command=False),
     accuracy("codecs", 200),
     accuracy("error_against_bits", 20, "Error against bits per value"),

@@ -79,9 +79,12 @@ def test_the_benchmark_prints_its_table():
         pytest.skip("tools/netlab needs Open MPI")
     done = run(sys.executable, ROOT / "bench/ddp_step.py", "--steps=2", "--codecs=INT8")
     assert done.returncode == 0, done.stderr
-    line = r"^\| (.+) \| (\d+) \| (\d+) to (\d+) \| ([.\d]+) \| ([.\d]+) \|$"
-    rows = {name: [*map(float, cells)] for name, *cells in re.findall(line, done.stdout, re.M)}
+    line = r"^\| (.+) \| (\d+) \| (\d+) to (\d+) \| ([.\d]+) \| ([.\d]+) \| ([.\d]*) \|$"
+    found = re.findall(line, done.stdout, re.M)
+    rows = {name: [*map(float, filter(None, cells))] for name, *cells in found}
     median, q1, q3, *speeds = rows["lpcoll int8"]
+    by_group, *_, against_tcp = rows["lpcoll int8, process_group"]
+    assert against_tcp == pytest.approx(by_group / median, rel=0.03)
     assert q1 <= median <= q3
     baselines = [rows[name][0] for name in ("Gloo, float32", "Gloo, bf16 hook")]
     assert speeds == pytest.approx([each / median for each in baselines], rel=0.03, abs=0.01)
