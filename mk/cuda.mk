@@ -1,6 +1,15 @@
-# The GPU path, checked without a GPU. It needs nvcc, and clang for the sanitizers.
+# The GPU path, checked on a GPU and without one. It needs nvcc; test-cuda also needs clang.
 
-.PHONY: test-cuda test-kernels
+.PHONY: check-gpu check-gpu-wheels test-cuda test-kernels
+
+# The caller's own Python, which has PyTorch, rather than that of $(VENV).
+OWN_PYTHON = PATH="$${PATH\#$(BIN):}" $(PYTHON)
+
+check-gpu: ## Build, test and time on this machine's GPU, with no network [ARGS="--help"]
+	@$(OWN_PYTHON) -m tools.check_gpu $(ARGS)
+
+check-gpu-wheels: ## Download what check-gpu may lack, into wheels/ [ARGS="--python 3.12"]
+	$(OWN_PYTHON) -m tools.check_gpu.packages $(ARGS)
 
 test-cuda: test-kernels build $(VENV)/.extra-test $(VENV)/.extra-torch c-tests ## Check the CUDA kernels, and GPU arrays on a stand-in driver
 	python -c 'import torch'  # or its tests would be skipped

@@ -2,6 +2,15 @@ import pytest
 from gpus import STANDIN_LIBRARY, CuPyGPU, StandIn, TorchGPU
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that has a real GPU as a parameter need not be marked by hand."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("gpu") in (CuPyGPU, TorchGPU) or parameters.get("device") == "cuda":
+            item.add_marker(pytest.mark.real_gpu)
+
+
 @pytest.fixture
 def standin():
     """The stand-in GPU. Pass it to the ranks: it works only once it has been unpickled."""

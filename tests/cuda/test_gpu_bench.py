@@ -27,7 +27,16 @@ for name in COLLECTIVES:
 """
 
 
-@pytest.fixture(params=["standin", "real"])
+def torchrun(size, *argv, env=None, **options):
+    """A machine with a GPU need have no MPI."""
+    pytest.importorskip("torch")
+    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *loopback
+    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **(env or {})}
+    return run(*launcher, "--no-python", "--", *argv, env=env, **options)
+
+
+@pytest.fixture(params=["standin", pytest.param("real", marks=pytest.mark.real_gpu)])
 def environment(request):
     if request.param == "standin":
         return request.getfixturevalue("standin").environment
@@ -54,9 +63,9 @@ def rows_of(path):
 
 def test_each_collective_has_the_errors_that_it_has_on_the_cpu(environment, tmp_path):
     command = sys.executable, "-c", EACH_COLLECTIVE, *QUICK, "--codec", "exact,bf16,int8"
-    errors = {}
+    errors, launch = {}, mpirun if environment else torchrun
     for device in ("cpu", "cuda"):
-        output = succeeded(mpirun(3, *command, "--device", device, env=environment, cwd=tmp_path))
+        output = succeeded(launch(3, *command, "--device", device, env=environment, cwd=tmp_path))
         rows = [row for name in COLLECTIVES for row in rows_of(tmp_path / f"{name}.json")]
         errors[device] = [row["error"] for row in rows]
     assert errors["cuda"] == errors["cpu"]
@@ -87,15 +96,16 @@ def imitated_nccl(standin, tmp_path):
 
 
 def test_nccl_gets_each_ranks_own_gpu_and_is_waited_for(imitated_nccl, tmp_path):
-    flags = *QUICK, "--codec", "int8", "--compare", "nccl", "--json", tmp_path / "rows.json"
-    output = succeeded(mpirun(2, *BENCH, *flags, env=imitated_nccl))
-    ours, nccl = rows_of(tmp_path / "rows.json")[-2:]
-    assert nccl["error"] < 1e-7 < 1e-3 < ours["error"]
+    flags = *QUICK, "--codec", "int8", "--compare", "nccl,nccl-bf16", "--transport", "auto"
+    output = succeeded(
+        mpirun(2, *BENCH, *flags, "--json", tmp_path / "rows.json", env=imitated_nccl)
+    )
+    ours, nccl, bf16 = rows_of(tmp_path / "rows.json")[-3:]
+    assert nccl["error"] < 1e-7 < 1e-3 < bf16["error"] < 4e-3 < ours["error"]
+    assert (bf16["library"], bf16["bits_per_value"]) == ("nccl-bf16", 16)
     assert nccl["seconds"] >= 0.002  # which the imitation takes, once it is waited for
-    assert output.splitlines()[-3].split()[-2:] == [
-        f"{nccl['seconds'] / ours['seconds']:.2f}x",
-        "ok",
-    ]
+    ratios = [f"{baseline['seconds'] / ours['seconds']:.2f}x" for baseline in (nccl, bf16)]
+    assert output.splitlines()[-4].split()[-3:] == [*ratios, "ok"]
 
 
 def test_nccl_is_refused_for_ranks_that_share_a_gpu(imitated_nccl):
@@ -112,12 +122,15 @@ def test_nccl_is_refused_without_a_torch_for_cuda(standin, tmp_path):
     assert "pip install torch" in refused(mpirun(2, *command, env=environment))
 
 
+@pytest.mark.real_gpu
 def test_real_nccl(tmp_path):
     if reason := TorchGPU.why_not():
         pytest.skip(reason)
     command = sys.executable, "-c", EACH_COLLECTIVE, *QUICK, "--compare", "nccl"
-    succeeded(mpirun(min(device_count(), 2), *command, cwd=tmp_path))
-    assert rows_of(tmp_path / "allreduce.json")[-1]["library"] == "nccl"
+    succeeded(torchrun(min(device_count(), 2), *command, cwd=tmp_path))
+    *_, own, by_group, nccl = rows_of(tmp_path / "allreduce.json")
+    assert (own["transport"], by_group["transport"]) == ("auto", "process_group")
+    assert nccl["library"] == "nccl"
 
 
 @pytest.mark.parametrize("flags", [["--device", "cuda"], ["kernels"]])

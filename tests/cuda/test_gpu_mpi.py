@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gpu_tools import assert_same_bits, values_for
 from harness import IMPORTABLE, mpirun
 
@@ -13,6 +14,7 @@ import lpcoll
 COUNT = 20_000
 
 
+@pytest.mark.mpirun
 def test_sums_of_gpu_arrays_have_the_cpus_bits(gpu):
     command = sys.executable, "-m", "mpi4py", __file__, pickle.dumps(gpu).hex()
     paths = [IMPORTABLE["PYTHONPATH"], str(Path(__file__).parent)]

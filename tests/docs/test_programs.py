@@ -16,7 +16,7 @@ VENV = os.path.relpath(sys.prefix, ROOT)
 
 # These need a GPU, two hosts, or a framework. `make test-trainers` and `make test-horovod` run
 # the programs of the last two.
-CANNOT_RUN = {"gpu", "rdma", "trainers", "horovod"}
+CANNOT_RUN = {"check-gpu", "gpu", "rdma", "trainers", "horovod"}
 
 # `make` works in the checkout, and the reader's own files stay out of it. `make test` is a step of
 # CI already.
