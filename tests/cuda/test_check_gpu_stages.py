@@ -95,7 +95,7 @@ def test_an_allreduce_stands_beside_a_pinned_copy(rehearse, tmp_path):
 
 
 def test_a_ddp_step_stands_beside_one_with_no_hook(rehearse, tmp_path):
-    on_cpu = {"--device=cuda": "--device=cpu", "--transport=shm": "--steps=1"}
+    on_cpu = {"--device=cuda": "--device=cpu", "--steps=7": "--steps=1"}
     figures = figures_of(rehearse("ddp-gloo", on_cpu))
     steps = json.loads((tmp_path / "ddp-gloo.json").read_text())["rows"]
     seconds = {row["name"]: row["seconds"] for row in steps}

@@ -138,7 +138,13 @@ class Plan:
             ]
 
         flags = "--device=cuda", f"--backend={backend}", "--transport=shm", f"--codecs={_CODECS}"
-        command = [*self._torchrun(ranks), "bench/ddp_step.py", *flags, f"--json={results}"]
+        command = [
+            *self._torchrun(ranks),
+            "bench/ddp_step.py",
+            *flags,
+            "--steps=7",
+            f"--json={results}",
+        ]
         return Stage(f"ddp-{backend}", 24, [command], [Need.TORCH_FOR_CUDA], _ONE_HOST, read)
 
     def _benchmark(self, ranks: int, size: int, results: Path, *more: str) -> list[str]:
