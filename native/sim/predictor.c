@@ -51,12 +51,11 @@ lpcoll_result lp_predictor_codec_cost(const char *codec, struct lp_codec_cost *c
     LP_TRY(lp_codec_parse(codec, &parsed));
     struct lp_workload tile = {0};
     lp_workload_add(&tile, &parsed, LP_TILE_VALUES, sizeof(float));
-    struct lp_cuda_kernel kernel;
     *cost = (struct lp_codec_cost){
         .expected_bytes = tile.rounded_bytes / LP_TILE_VALUES,
         .most_bytes =
             (double)lp_codec_bound(&parsed, LPCOLL_FLOAT32, LP_TILE_VALUES) / LP_TILE_VALUES,
-        .has_kernel = lp_cuda_kernel_for(&parsed, LPCOLL_FLOAT32, &kernel),
+        .has_kernel = lp_cuda_serves(&parsed, LPCOLL_FLOAT32),
         .plans_widths = parsed.coded && parsed.width == 0,
     };
     return LPCOLL_SUCCESS;
