@@ -76,7 +76,7 @@ def _find_units(model: torch.nn.Module) -> dict[Any, Any]:
     units = {}
     for module in models.fsdp_modules(model):
         if not hasattr(module, "set_custom_reduce_scatter"):
-            raise ValueError("this torch cannot replace FSDP2's collectives; upgrade it")
+            raise ValueError(f"lpcoll needs torch 2.9 or later for FSDP2, not {torch.__version__}")
         state = module._get_fsdp_state()
         found = getattr(state, "_fsdp_param_groups", None)
         found = [state._fsdp_param_group] if found is None else found

@@ -114,7 +114,7 @@ def _form(group: dist.ProcessGroup, parent: Any, device: torch.device) -> LocalG
     layout = divide(hosts)
     if len(layout[0]) == 1:
         return None
-    store, rank = group.get_group_store(), group.rank()
+    store, rank = dist.distributed_c10d._get_process_group_store(group), group.rank()
 
     def new_backend(members: list[int]) -> Any:
         prefix = f"lpcoll/{tokens[members[0]]}/{members[1]}"  # no two share their first two ranks

@@ -31,7 +31,7 @@ def served_parameters(model: Any) -> dict[str, torch.Tensor]:
     elif not (isinstance(model, torch.nn.Module) and fsdp_modules(model)):
         raise TypeError(
             f"lpcoll needs a data-parallel model, not a {type(model).__name__}; wrap it in "
-            "DistributedDataParallel, or call fully_shard (FSDP2) on it, first"
+            "DistributedDataParallel, or call fully_shard (FSDP2, torch 2.9 or later) on it, first"
         )
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():
