@@ -84,7 +84,10 @@ lpcoll_result lp_comm_await_failure(lpcoll_comm *comm, double seconds)
 lpcoll_result lp_comm_exchanger(lpcoll_comm *comm, int rank, int size,
                                 struct lp_exchanger **exchanger)
 {
-    return lp_exchanger_create(rank, size, &comm->engine.options, comm->engine.monitor, exchanger);
+    const struct lp_engine *engine = &comm->engine;
+    struct lp_waiter waiter = {&engine->options, engine->rank, .interruptible = true,
+                               .monitor = engine->monitor};
+    return lp_exchanger_create(rank, size, &waiter, exchanger);
 }
 
 void lpcoll_comm_destroy(lpcoll_comm *comm)

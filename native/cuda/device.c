@@ -7,10 +7,8 @@
 #include "cuda/kernels/catalog.h"
 #include "cuda/wait.h"
 
-enum { MOST_DEVICES = 64 };
-
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct lp_cuda_device devices[MOST_DEVICES];
+static struct lp_cuda_device devices[LP_CUDA_MOST_DEVICES];
 
 /* Entries nest, since a callback may free an array. */
 static _Thread_local unsigned entries, callers_capture_mode;
@@ -87,10 +85,10 @@ static lpcoll_result set_up(struct lp_cuda_device *device, int ordinal)
 
 lpcoll_result lp_cuda_device_open(int ordinal, struct lp_cuda_device **device)
 {
-    *device = &devices[(unsigned)ordinal % MOST_DEVICES];
-    if (ordinal < 0 || ordinal >= MOST_DEVICES)
+    *device = &devices[(unsigned)ordinal % LP_CUDA_MOST_DEVICES];
+    if (ordinal < 0 || ordinal >= LP_CUDA_MOST_DEVICES)
         return lp_fail_argument("there is no GPU %d; lpcoll uses 0 to %d", ordinal,
-                                MOST_DEVICES - 1);
+                                LP_CUDA_MOST_DEVICES - 1);
     pthread_mutex_lock(&devices_lock);
     lpcoll_result result = (*device)->chores ? LPCOLL_SUCCESS : set_up(*device, ordinal);
     pthread_mutex_unlock(&devices_lock);

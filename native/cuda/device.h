@@ -11,6 +11,8 @@
 
 #include "cuda/driver.h"
 
+enum { LP_CUDA_MOST_DEVICES = 64 };
+
 struct lp_cuda_device {
     int ordinal;
     unsigned fork_generation;

@@ -17,12 +17,18 @@ static bool is_captured(lp_cu_stream stream)
                                      : status == LP_CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
 }
 
-static lpcoll_result follow_stream(struct lp_device_op *device_op, uintptr_t handle)
+lpcoll_result lp_cuda_refuse_capture(lp_cu_stream stream)
 {
-    lp_cu_stream stream = (lp_cu_stream)handle; /* NOLINT(performance-no-int-to-ptr) */
     if (is_captured(stream))
         return lp_fail_argument("the array's stream is being captured, and a CUDA graph cannot "
                                 "hold a collective; make the call outside the capture");
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result follow_stream(struct lp_device_op *device_op, uintptr_t handle)
+{
+    lp_cu_stream stream = (lp_cu_stream)handle; /* NOLINT(performance-no-int-to-ptr) */
+    LP_TRY(lp_cuda_refuse_capture(stream));
     lp_cu_event *event = &device_op->events[device_op->event_count];
     LP_TRY(lp_cu_check(lp_cu.event_create(event, LP_CU_EVENT_DISABLE_TIMING), "create an event"));
     device_op->event_count++;

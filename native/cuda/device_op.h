@@ -45,4 +45,7 @@ lpcoll_result lp_device_op_move_in(const struct lp_device_op *device_op,
 lpcoll_result lp_device_op_move_out(const struct lp_device_op *device_op,
                                     struct lp_stream_context *stream);
 
+/* For a caller's stream, with its device's context. */
+lpcoll_result lp_cuda_refuse_capture(lp_cu_stream stream);
+
 #endif

@@ -1,5 +1,6 @@
 #include "exchange/exchange.h"
 
+#include "exchange/gpu.h"
 #include "exchange/host.h"
 
 enum { PHASES = LP_RELAY + 1 };
@@ -9,8 +10,9 @@ _Static_assert(LP_PARTIAL == 0 && LP_RESULT == 1 && LP_RELAY == 2, "a role numbe
 struct lp_exchange {
     const struct lp_plan *plan;
     int phases_made;
-    bool is_collected;
-    struct lp_tile_report *reports; /* as in lp_phase */
+    bool is_on_host, is_collected;
+    struct lp_gpu_run gpu;
+    struct lp_job_report *reports; /* as in lp_phase */
     double *relative_errors;
     struct lp_call calls[];
 };
@@ -29,6 +31,7 @@ lpcoll_result lp_exchange_create(const struct lp_plan *plan, const uint64_t *non
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     made->plan = plan;
+    made->is_on_host = plan->device == LP_EXCHANGE_HOST;
     made->relative_errors = (double *)(made->calls + count);
     for (size_t i = 0; i < count; i++) {
         made->calls[i] = plan->calls[i].call;
@@ -38,11 +41,19 @@ lpcoll_result lp_exchange_create(const struct lp_plan *plan, const uint64_t *non
     return LPCOLL_SUCCESS;
 }
 
+static void release_reports(struct lp_exchange *exchange)
+{
+    if (exchange->is_on_host)
+        free(exchange->reports);
+    else
+        lp_gpu_run_release(&exchange->gpu);
+    exchange->reports = NULL;
+}
+
 void lp_exchange_free(struct lp_exchange *exchange)
 {
-    if (!exchange)
-        return;
-    free(exchange->reports);
+    if (exchange)
+        release_reports(exchange);
     free(exchange);
 }
 
@@ -51,7 +62,7 @@ static lpcoll_result share_failure(const struct lp_exchange *exchange, lpcoll_re
 {
     if (result == LPCOLL_SUCCESS || result == LPCOLL_PENDING || result == LPCOLL_ERROR_ARGUMENT)
         return result;
-    return lp_monitor_fail(exchange->plan->exchanger->monitor);
+    return lp_monitor_fail(exchange->plan->exchanger->waiter.monitor);
 }
 
 /* ---- Phases ---- */
@@ -75,25 +86,25 @@ static lpcoll_result check_buffer(uintptr_t address, bool is_used, const char *w
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result run_on_host(struct lp_exchange *exchange, struct lp_phase *phase)
+static lpcoll_result run_on_host(struct lp_phase *phase)
 {
-    if (!exchange->reports)
-        exchange->reports = lp_allocate(phase->plan->tile_count + 1, sizeof *exchange->reports);
-    phase->reports = exchange->reports;
+    if (!phase->reports)
+        phase->reports = lp_allocate(phase->plan->tile_count + 1, sizeof *phase->reports);
     return phase->reports ? lp_phase_run_on_host(phase) : LPCOLL_ERROR_SYSTEM;
 }
 
 static lpcoll_result run_phase(struct lp_exchange *exchange, enum lp_role role, uintptr_t received,
                                uintptr_t produced, uintptr_t stream)
 {
-    (void)stream;
     LP_TRY(check_turn(exchange, (int)role));
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-    struct lp_phase phase = {exchange->plan,         exchange->calls,  role,
-                             (const char *)received, (char *)produced, NULL};
-    LP_TRY(share_failure(exchange, run_on_host(exchange, &phase)));
-    exchange->phases_made++;
-    return LPCOLL_SUCCESS;
+    struct lp_phase phase = {exchange->plan, exchange->calls, role, .reports = exchange->reports};
+    phase.received = (const char *)received; /* NOLINT(performance-no-int-to-ptr) */
+    phase.produced = (char *)produced;       /* NOLINT(performance-no-int-to-ptr) */
+    lpcoll_result result = exchange->is_on_host ? run_on_host(&phase)
+                                                : lp_gpu_run_phase(&exchange->gpu, &phase, stream);
+    exchange->reports = phase.reports;
+    exchange->phases_made += result == LPCOLL_SUCCESS;
+    return share_failure(exchange, result);
 }
 
 lpcoll_result lp_exchange_encode(struct lp_exchange *exchange, uintptr_t chunks_out,
@@ -117,7 +128,7 @@ lpcoll_result lp_exchange_decode(struct lp_exchange *exchange, uintptr_t rows, u
 {
     LP_TRY(check_buffer(rows, exchange->plan->sizes.gathers, "all ranks' rows"));
     LP_TRY(run_phase(exchange, LP_RELAY, rows, 0, stream));
-    return exchange->plan->device == LP_EXCHANGE_HOST ? lp_exchange_test(exchange) : LPCOLL_SUCCESS;
+    return exchange->is_on_host ? lp_exchange_test(exchange) : LPCOLL_SUCCESS;
 }
 
 /* ---- The outcome ---- */
@@ -131,7 +142,7 @@ static lpcoll_result collect_call(const struct lp_exchange *exchange, size_t ind
     double squared_error = 0;
     double squared_norm = 0;
     for (size_t i = planned->first_tile[planned->gathers ? 0 : rank]; i < end; i++) {
-        const struct lp_tile_report *report = &exchange->reports[i];
+        const struct lp_job_report *report = &exchange->reports[i];
         if (report->malformed && report->culprit >= 0 && report->culprit < size)
             return lp_refuse_frame(report->culprit);
         if (report->malformed)
@@ -143,23 +154,29 @@ static lpcoll_result collect_call(const struct lp_exchange *exchange, size_t ind
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result collect(struct lp_exchange *exchange)
+static lpcoll_result collect(struct lp_exchange *exchange, bool waits)
 {
+    LP_TRY(check_turn(exchange, PHASES));
+    if (exchange->is_collected)
+        return LPCOLL_SUCCESS;
+    struct lp_waiter waiter = exchange->plan->exchanger->waiter;
+    if (!exchange->is_on_host)
+        LP_TRY(lp_gpu_run_test(&exchange->gpu, waits ? &waiter : NULL));
     for (size_t i = 0; i < exchange->plan->call_count; i++)
         LP_TRY(collect_call(exchange, i));
+    release_reports(exchange);
     exchange->is_collected = true;
     return LPCOLL_SUCCESS;
 }
 
 lpcoll_result lp_exchange_test(struct lp_exchange *exchange)
 {
-    LP_TRY(check_turn(exchange, PHASES));
-    return exchange->is_collected ? LPCOLL_SUCCESS : share_failure(exchange, collect(exchange));
+    return share_failure(exchange, collect(exchange, false));
 }
 
 lpcoll_result lp_exchange_wait(struct lp_exchange *exchange, double *relative_errors)
 {
-    LP_TRY(lp_exchange_test(exchange));
+    LP_TRY(share_failure(exchange, collect(exchange, true)));
     memcpy(relative_errors, exchange->relative_errors, exchange->plan->call_count * sizeof(double));
     return LPCOLL_SUCCESS;
 }

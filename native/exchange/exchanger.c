@@ -12,8 +12,8 @@ static const struct {
     {LP_ALLGATHER, &lp_allgather},
 };
 
-lpcoll_result lp_exchanger_create(int rank, int size, const lpcoll_options *options,
-                                  struct lp_monitor *monitor, struct lp_exchanger **exchanger)
+lpcoll_result lp_exchanger_create(int rank, int size, const struct lp_waiter *waiter,
+                                  struct lp_exchanger **exchanger)
 {
     *exchanger = NULL;
     if (rank < 0 || rank >= size || size > LPCOLL_MAX_RANKS)
@@ -23,8 +23,7 @@ lpcoll_result lp_exchanger_create(int rank, int size, const lpcoll_options *opti
     struct lp_exchanger *made = *exchanger = lp_allocate(1, sizeof *made);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
-    *made =
-        (struct lp_exchanger){rank, lp_fork_generation(), .options = options, .monitor = monitor};
+    *made = (struct lp_exchanger){rank, lp_fork_generation(), .waiter = *waiter};
     pthread_mutex_init(&made->lock, NULL);
     LP_TRY(lp_topology_init(&made->topology, size, NULL));
     for (size_t i = 0; i < LP_LENGTH(served); i++)
@@ -67,7 +66,7 @@ static lpcoll_result create_workers(struct lp_exchanger *exchanger)
     struct lp_host_workers *workers = lp_allocate(1, sizeof *workers);
     if (!workers)
         return LPCOLL_ERROR_SYSTEM;
-    lpcoll_result result = start_workers(workers, exchanger->options->threads);
+    lpcoll_result result = start_workers(workers, exchanger->waiter.options->threads);
     if (result == LPCOLL_SUCCESS)
         exchanger->workers = workers;
     else

@@ -32,17 +32,15 @@ struct lp_exchanger {
     unsigned fork_generation;
     struct lp_topology topology;
     struct lp_schedule schedules[LP_EXCHANGE_COLLECTIVES];
-    /* Of the communicator that watches over the ranks. */
-    const lpcoll_options *options;
-    struct lp_monitor *monitor;
+    struct lp_waiter waiter; /* of the communicator that watches over the ranks */
 
     pthread_mutex_t lock;            /* guards the next */
     struct lp_host_workers *workers; /* NULL until a phase needs them */
 };
 
 /* Free it even after a failure. */
-lpcoll_result lp_exchanger_create(int rank, int size, const lpcoll_options *options,
-                                  struct lp_monitor *monitor, struct lp_exchanger **exchanger);
+lpcoll_result lp_exchanger_create(int rank, int size, const struct lp_waiter *waiter,
+                                  struct lp_exchanger **exchanger);
 void lp_exchanger_free(struct lp_exchanger *exchanger);
 
 /* In the child of a fork, the threads are gone, and the lock may be held for ever. */

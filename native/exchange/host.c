@@ -7,10 +7,10 @@ struct run {
     const struct lp_phase *phase;
     struct lp_task_group *group;
     const struct lp_planned_tile *tiles;
-    struct lp_tile_report *reports; /* of their sources so far */
+    struct lp_job_report *reports; /* of their sources so far */
 };
 
-static void blame(struct lp_tile_report *report, int culprit)
+static void blame(struct lp_job_report *report, int culprit)
 {
     if (!report->malformed)
         report->culprit = culprit;
@@ -19,9 +19,9 @@ static void blame(struct lp_tile_report *report, int culprit)
 
 /* Gives the task a slot's payload. One that does not fit is left empty, which no task accepts. */
 static void read_slot(const char *slot, size_t bytes, struct lp_task *task,
-                      struct lp_tile_report *so_far)
+                      struct lp_job_report *so_far)
 {
-    struct lp_tile_report report;
+    struct lp_job_report report;
     struct lp_tile_prefix prefix;
     memcpy(&report, slot, sizeof report);
     memcpy(&prefix, slot + sizeof report, sizeof prefix);
@@ -37,7 +37,7 @@ static void read_slot(const char *slot, size_t bytes, struct lp_task *task,
 }
 
 /* The payload is in place already. */
-static void write_slot(char *slot, size_t bytes, const struct lp_tile_report *report)
+static void write_slot(char *slot, size_t bytes, const struct lp_job_report *report)
 {
     struct lp_tile_prefix prefix = {report->produced_bytes, report->produced_format};
     memcpy(slot, report, sizeof *report);
@@ -61,7 +61,7 @@ static void make_tasks(const struct run *run, int sender)
         }
         struct lp_exchange_slot to = lp_plan_slot_for(phase->plan, work->step, tile);
         if (work->last && to.bytes > 0)
-            task->produced = phase->produced + to.offset + sizeof(struct lp_tile_report) +
+            task->produced = phase->produced + to.offset + sizeof(struct lp_job_report) +
                              sizeof(struct lp_tile_prefix);
     }
 }
@@ -70,7 +70,7 @@ static void add_source(const struct run *run, int source, struct lp_host_workers
 {
     struct lp_work *work = &run->group->reduction.work;
     const struct lp_step *step = work->step;
-    int sender = step->source_count ? lp_step_source(work->schedule, step, source) : LP_NO_RANK;
+    int sender = step->source_count ? lp_phase_sender(work, source) : LP_NO_RANK;
     work->first = source == 0;
     work->last = source + 1 >= step->source_count;
     work->received_stream = step->source_count ? lp_sender_stream(step, sender) : 0;
@@ -86,7 +86,7 @@ static void finish_tile(const struct run *run, size_t index)
 {
     const struct lp_work *work = &run->group->reduction.work;
     const struct lp_task *task = &run->group->tasks[index];
-    struct lp_tile_report *report = &run->reports[index];
+    struct lp_job_report *report = &run->reports[index];
     if (work->step->role == LP_RELAY)
         return;
     double divisor = lp_final_divisor(work->call, task->span.segment);

@@ -11,7 +11,10 @@ struct lp_phase {
     const char *received;
     char *produced;
     /* By tile of the plan. Those whose results this rank stores get one. */
-    struct lp_tile_report *reports;
+    struct lp_job_report *reports;
+    /* A GPU's job has one report. Where that travels, the host gets it from a relay of this rank's
+     * own row, which then stores the result too. */
+    bool relays_own_row;
 };
 
 /* One step of one call, for all tiles of its shard. */
@@ -25,6 +28,13 @@ typedef void lp_phase_visitor(void *context, const struct lp_phase *phase,
                               const struct lp_phase_step *step);
 
 void lp_phase_visit(const struct lp_phase *phase, lp_phase_visitor *visit, void *context);
+
+/* Results come from the shard's owner, which may be this rank. */
+static inline int lp_phase_sender(const struct lp_work *work, int source)
+{
+    const struct lp_step *step = work->step;
+    return step->role == LP_RELAY ? step->shard : lp_step_source(work->schedule, step, source);
+}
 
 /* That of the step with which `sender` made what `step` receives. */
 static inline uint32_t lp_sender_stream(const struct lp_step *step, int sender)

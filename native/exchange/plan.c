@@ -5,7 +5,7 @@
 #include "call/overlap.h"
 #include "exchange/admission.h"
 
-_Static_assert(sizeof(struct lp_tile_report) % LP_SLOT_ALIGNMENT == 0 &&
+_Static_assert(sizeof(struct lp_job_report) % LP_SLOT_ALIGNMENT == 0 &&
                    sizeof(struct lp_tile_prefix) % LP_SLOT_ALIGNMENT == 0,
                "slots, records and payloads are aligned alike");
 
@@ -100,7 +100,7 @@ static struct lp_exchange_slot append_slot(uint64_t *end, enum lp_role role, str
                          ? lp_codec_bound(&segment->codec, segment->wide, span.count)
                          : span.count * (wide ? segment->wide_bytes : segment->value_bytes);
     struct lp_exchange_slot slot = {*end,
-                                    sizeof(struct lp_tile_report) + lp_tile_record_bytes(payload)};
+                                    sizeof(struct lp_job_report) + lp_tile_record_bytes(payload)};
     *end += slot.bytes;
     return slot;
 }

@@ -6,16 +6,10 @@
 #ifndef LP_EXCHANGE_PLAN_H
 #define LP_EXCHANGE_PLAN_H
 
+#include "cuda/kernels/job.h"
 #include "exchange/exchanger.h"
 
 enum { LP_SLOT_ALIGNMENT = 16 };
-
-struct lp_tile_report {
-    double squared_error, squared_norm;
-    uint32_t produced_bytes, produced_format;
-    uint32_t malformed;
-    int32_t culprit;
-};
 
 struct lp_exchange_slot {
     size_t offset, bytes; /* no bytes, no slot */

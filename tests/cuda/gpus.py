@@ -176,6 +176,9 @@ class StandIn(GPU):
     def stream_of(self, device=0):
         return self.side_streams.get(device) or _call("default_stream", device)
 
+    def current_stream(self):
+        return self.stream_of()
+
     def empty(self, shape, dtype, device=0):
         block = np.full(np.prod(shape, dtype=int) * np.dtype(dtype).itemsize + 1, 0xFF, np.uint8)
         offset = _adopt(block, block.ctypes.data, block.size - 1, device)
