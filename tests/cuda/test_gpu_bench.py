@@ -108,6 +108,23 @@ def test_nccl_gets_each_ranks_own_gpu_and_is_waited_for(imitated_nccl, tmp_path)
     assert output.splitlines()[-4].split()[-3:] == [*ratios, "ok"]
 
 
+def test_beside_nccl_both_paths_are_timed(standin, tmp_path):
+    flags = *QUICK, "-b", "256K", "--codec", "int8,int8:refine=1", "--compare", "nccl,nccl-bf16"
+    command = sys.executable, Path(__file__).with_name("posed_benchmark.py"), *flags
+    output = succeeded(torchrun(2, *command, "--json", tmp_path / "rows.json"))
+    rows = rows_of(tmp_path / "rows.json")
+    assert [(row["library"], row["codec"], row["transport_used"]) for row in rows] == [
+        ("lpcoll", "int8", "shm"),
+        ("lpcoll", "int8", "process_group"),
+        ("lpcoll", "int8:refine=1", "shm"),
+        ("nccl", "exact", None),
+        ("nccl-bf16", "bf16", None),
+    ]
+    assert rows[1]["bits_per_value"] == pytest.approx(8.25, rel=0.01)
+    assert 1e-3 < rows[1]["error"] < 0.02
+    assert "# No process_group row for int8:refine=1: " in output
+
+
 def test_nccl_is_refused_for_ranks_that_share_a_gpu(imitated_nccl):
     error = refused(mpirun(3, *BENCH, *QUICK, "--compare", "nccl", env=imitated_nccl))
     assert "ranks 0 and 2 share one" in error

@@ -18,6 +18,7 @@ from _lpcoll import lib
 from numpy.typing import NDArray
 
 import lpcoll
+from lpcoll import _exchange
 from lpcoll._arrays.cuda import memory
 from lpcoll._arrays.cuda.array import DeviceArray
 
@@ -52,6 +53,26 @@ def strided_allreduce(comm: lpcoll.Communicator, x: Any, codec: str) -> None:
     comm.allreduce(x, codec=codec, algorithm="ring")
 
 
+def exchange(comm: lpcoll.Communicator, x: Any, codec: str) -> None:
+    """The launches of the process group's path. The communicator stands in for that group."""
+    if not isinstance(x, DeviceArray):
+        comm.allreduce(x, codec=codec, algorithm="direct")
+        return
+    plan = _exchange.Exchanger(comm).plan([_exchange.allreduce(x, codec=codec)])
+    sizes = plan.send_bytes, plan.recv_bytes, plan.row_bytes, RANKS * plan.row_bytes
+    # The phases run on the default stream, which the communicator's calls must wait for.
+    sent, received, row, rows = (replace(on_gpu(np.zeros(n, np.uint8)), stream=0) for n in sizes)
+    phases = plan.start([1])
+    phases.encode(sent.address)
+    requests = comm.isend(sent, 1 - comm.rank), comm.irecv(received, 1 - comm.rank)
+    for request in requests:
+        request.wait()
+    phases.reduce(received.address, row.address)
+    comm.allgather(row, rows)
+    phases.decode(rows.address)
+    phases.relative_errors()
+
+
 def run_rank(store: Any, rank: int) -> list[str]:
     """Return the cases in which the GPU's bits are not the CPU's."""
     wrong = []
@@ -59,6 +80,7 @@ def run_rank(store: Any, rank: int) -> list[str]:
     with gpu, cpu:
         for call, codec, dtype in [
             *((allreduce, *case) for case in CASES),
+            *((exchange, *case) for case in CASES if "rounding" not in case[0]),
             (strided_allreduce, *CASES[0]),
         ]:
             expected = np.random.default_rng(rank).standard_normal(COUNT).astype(dtype)
