@@ -31,6 +31,7 @@ struct lp_call {
     bool uneven;          /* a segment's count is known only to the two ranks at its ends */
     bool coded, lossy;    /* in any segment */
     unsigned prepass_ops; /* a bit for the op of each pre-pass, on this rank or another */
+    size_t window_tiles;  /* the least that its window holds, once the ranks have agreed */
     /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
     struct lp_device_op *device_op;
 };

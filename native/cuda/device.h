@@ -20,8 +20,9 @@ struct lp_cuda_device {
     lp_cu_stream chores;   /* for allocating, freeing and clearing */
     bool has_pools;        /* memory can be freed without waiting for the device */
 
-    pthread_mutex_t lock; /* guards the next */
+    pthread_mutex_t lock; /* guards the next two */
     struct lp_stream_context *idle_streams;
+    struct lp_workspace *idle_workspaces;
 
     pthread_mutex_t module_lock; /* likewise; held during a self-test */
     struct lp_cuda_module *module;

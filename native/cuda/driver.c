@@ -71,3 +71,30 @@ lpcoll_result lp_cu_check(lp_cu_status status, const char *action)
     return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "CUDA cannot %s: %s (%s)%s", action, text, name,
                    advice_for(status));
 }
+
+lpcoll_result lp_cu_need_stream(lp_cu_stream *stream)
+{
+    /* The driver clamps this to its highest priority: other ranks are waiting for this work. */
+    enum { URGENT = -100 };
+    if (*stream)
+        return LPCOLL_SUCCESS;
+    return lp_cu_check(lp_cu.stream_create(stream, LP_CU_STREAM_NON_BLOCKING, URGENT),
+                       "create a stream");
+}
+
+lpcoll_result lp_cu_need_event(lp_cu_event *event)
+{
+    if (*event)
+        return LPCOLL_SUCCESS;
+    return lp_cu_check(lp_cu.event_create(event, LP_CU_EVENT_DISABLE_TIMING), "create an event");
+}
+
+lpcoll_result lp_cu_need_pinned(char **memory, size_t bytes)
+{
+    void *pinned = *memory;
+    if (!pinned)
+        LP_TRY(lp_cu_check(lp_cu.allocate_pinned(&pinned, bytes, LP_CU_MEMHOSTALLOC_DEVICEMAP),
+                           "allocate pinned host memory"));
+    *memory = pinned;
+    return LPCOLL_SUCCESS;
+}

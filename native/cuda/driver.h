@@ -23,6 +23,11 @@ lpcoll_result lp_cu_load(void);
 /* Puts a failure into words. `action` completes "CUDA cannot". */
 lpcoll_result lp_cu_check(lp_cu_status status, const char *action);
 
+/* Each makes one in the current context, unless it is there already. None is ever given back. */
+lpcoll_result lp_cu_need_stream(lp_cu_stream *stream);
+lpcoll_result lp_cu_need_event(lp_cu_event *event);
+lpcoll_result lp_cu_need_pinned(char **memory, size_t bytes);
+
 /* The host and its devices share one address space, pinned memory included. */
 static inline lp_cu_address lp_cu_address_of(const void *memory)
 {

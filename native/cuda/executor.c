@@ -2,54 +2,60 @@
 
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "cuda/approval.h"
 #include "cuda/device_op.h"
 #include "cuda/offload.h"
 #include "cuda/staging.h"
 
-enum { DEPTH = 8, PREFETCHED = 4 };
-
-_Static_assert(DEPTH + PREFETCHED + 2 < LP_CUDA_SLOTS, "slots are left for results on their way");
-
-struct entry {
-    struct lp_task_group group;
-    struct lp_cuda_slot *launch; /* NULL if no task is offloaded */
-    struct lp_cuda_slot *mirror; /* NULL if none is staged */
-};
-
-/* One stream runs the launches in order, and the host the staged tasks, so each needs the sums of
- * only one piece. */
+/* The call uses the kernels, and `offload` is valid, while base.gathers is set. */
 struct cuda_executor {
     struct lp_executor base;
-    const struct lp_cpu *cpu;
     struct lp_device_op *device_op;
-    bool uses_kernels;
-    struct lp_cuda_slot *summing_mirror; /* from the first of a piece's sources to the last */
-    struct entry entries[DEPTH];
-
-    struct lp_task_group announced;
-    struct lp_cuda_slot *prefetched[PREFETCHED]; /* mirrors, or NULL if no task is staged */
-    uint64_t prefetched_count, taken_count;
+    bool serves_all; /* the kernels could run every segment of the call */
+    bool has_warned;
+    struct lp_staging staging;
+    struct lp_offload offload;
 };
+
+static struct cuda_executor *own(const struct lp_executor *self)
+{
+    return (struct cuda_executor *)self;
+}
 
 static struct lp_stream_context *stream_of(const struct lp_executor *self)
 {
-    return ((const struct cuda_executor *)self)->device_op->stream;
-}
-
-static bool has_kernel(const struct lp_segment *segment)
-{
-    return segment->codec.coded && !lp_may_exceed_plain(segment) &&
-           lp_cuda_serves(&segment->codec, segment->value);
+    return own(self)->device_op->stream;
 }
 
 /* ---- Before the pieces ---- */
 
+/* Without a codec, staging moves fewer bytes: each crosses the bus only once each way. */
+static bool gains_from_kernels(const struct lp_call *call)
+{
+    for (size_t i = 0; i < call->segment_count; i++) {
+        if (call->segments[i].codec.coded && lp_jobs_serve(call, &call->segments[i]))
+            return true;
+    }
+    return false;
+}
+
 static lpcoll_result begin(struct lp_executor *self, const struct lp_call *call,
                            struct lp_waiter *waiter)
 {
-    ((struct cuda_executor *)self)->device_op = call->device_op;
-    return lp_device_op_begin(call->device_op, waiter);
+    struct cuda_executor *executor = own(self);
+    executor->device_op = call->device_op;
+    LP_TRY(lp_device_op_begin(call->device_op, waiter));
+    self->gathers = executor->serves_all = gains_from_kernels(call);
+    for (size_t i = 0; i < call->segment_count && self->gathers; i++) {
+        const struct lp_segment *segment = &call->segments[i];
+        if (lp_jobs_serve(call, segment))
+            LP_TRY(lp_cuda_approve_codec(stream_of(self), &segment->codec, segment->value,
+                                         &self->gathers));
+        else
+            executor->serves_all = false;
+    }
+    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result scan(struct lp_executor *self, const void *values, size_t bytes,
@@ -58,133 +64,119 @@ static lpcoll_result scan(struct lp_executor *self, const void *values, size_t b
     return lp_stream_scan(stream_of(self), values, bytes, consume, context);
 }
 
-static lpcoll_result start(struct lp_executor *self, const struct lp_layout *layout)
+/* A training program may well have taken all of the GPU's memory, and staging needs none. */
+static lpcoll_result start(struct lp_executor *self, const struct lp_reducer *reducer,
+                           uint64_t batch)
 {
-    struct cuda_executor *executor = (struct cuda_executor *)self;
-    executor->taken_count = executor->prefetched_count = 0;
-    executor->uses_kernels = true;
-    for (size_t i = 0; i < layout->call->segment_count && executor->uses_kernels; i++) {
-        const struct lp_segment *segment = &layout->call->segments[i];
-        if (has_kernel(segment))
-            LP_TRY(lp_cuda_approve_codec(stream_of(self), &segment->codec, segment->value,
-                                         &executor->uses_kernels));
-    }
+    struct cuda_executor *executor = own(self);
+    struct lp_stream_context *stream = stream_of(self);
+    lp_staging_start(&executor->staging, stream);
+    if (!self->gathers ||
+        lp_offload_start(&executor->offload, stream, reducer, batch) == LPCOLL_SUCCESS)
+        return LPCOLL_SUCCESS;
+    self->gathers = false;
+    if (!executor->has_warned)
+        lp_log(stream->waiter->options, LPCOLL_LOG_WARNING,
+               "a call on GPU %d takes a slower way, staged through the host, with the same "
+               "results: %s",
+               stream->device->ordinal, lpcoll_last_error());
+    executor->has_warned = true;
     return LPCOLL_SUCCESS;
 }
 
 /* ---- Pieces ---- */
 
-static struct entry *entry_at(struct cuda_executor *executor, uint64_t number)
+static size_t tiles_of(const struct lp_layout *layout, const struct lp_piece *piece)
 {
-    return &executor->entries[number % DEPTH];
+    return lp_layout_tile_count(layout, piece->step->shard, piece->index);
 }
 
-/* Returns how many are offloaded. */
-static size_t choose_tasks(const struct cuda_executor *executor, struct lp_task_group *group)
+/* The answer is the same at every step, so staged pieces and the others share no memory. */
+static bool is_offloaded(const struct cuda_executor *executor, const struct lp_layout *layout,
+                         const struct lp_piece *piece)
 {
-    size_t offloaded = 0;
-    for (size_t i = 0; executor->uses_kernels && i < group->reduction.task_count; i++) {
-        group->tasks[i].offloaded = has_kernel(group->tasks[i].span.segment);
-        offloaded += group->tasks[i].offloaded;
+    size_t tiles = executor->base.gathers ? tiles_of(layout, piece) : 0;
+    for (size_t i = 0; i < tiles && !executor->serves_all; i++) {
+        struct lp_span span = lp_layout_tile(layout, piece->step->shard, piece->index, i);
+        if (!lp_jobs_serve(layout->call, span.segment))
+            return false;
     }
-    return offloaded;
+    return tiles > 0;
 }
 
 static lpcoll_result prefetch(struct lp_executor *self, struct lp_reducer *reducer,
                               const struct lp_piece *piece)
 {
-    struct cuda_executor *executor = (struct cuda_executor *)self;
-    if (executor->prefetched_count - executor->taken_count == PREFETCHED)
-        return LPCOLL_PENDING;
-    struct lp_task_group *group = &executor->announced;
-    lp_task_group_describe(group, reducer, piece);
-    struct lp_cuda_slot **mirror = &executor->prefetched[executor->prefetched_count++ % PREFETCHED];
-    *mirror = NULL;
-    bool stages = choose_tasks(executor, group) < group->reduction.task_count;
-    return stages ? lp_staging_fetch(stream_of(self), group, mirror) : LPCOLL_SUCCESS;
+    if (is_offloaded(own(self), reducer->layout, piece))
+        return LPCOLL_SUCCESS;
+    return lp_staging_prefetch(&own(self)->staging, reducer, piece);
 }
 
-static lpcoll_result find_mirror(struct cuda_executor *executor, struct entry *entry, bool stages)
+static void begin_tick(struct lp_executor *self, uint64_t tiles)
 {
-    const struct lp_work *work = &entry->group.reduction.work;
-    if (!work->first)
-        entry->mirror = executor->summing_mirror;
-    else if (work->step->adds_input && !lp_step_is_leaf(work->step))
-        entry->mirror = executor->prefetched[executor->taken_count++ % PREFETCHED];
-    else if (stages)
-        LP_TRY(lp_staging_fetch(stream_of(&executor->base), &entry->group, &entry->mirror));
-    if (!work->last)
-        executor->summing_mirror = entry->mirror;
-    return LPCOLL_SUCCESS;
+    lp_offload_begin_tick(&own(self)->offload, tiles);
+}
+
+static bool has_room(const struct lp_executor *self)
+{
+    return lp_staging_in_flight(&own(self)->staging) < LP_STAGING_DEPTH &&
+           (!self->gathers || lp_offload_has_room(&own(self)->offload));
+}
+
+static void count_in_flight(struct cuda_executor *executor)
+{
+    const struct lp_outbox *outbox = &executor->offload.outbox;
+    executor->base.in_flight =
+        lp_staging_in_flight(&executor->staging) + (outbox->added - outbox->completed);
 }
 
 static lpcoll_result submit(struct lp_executor *self, struct lp_reducer *reducer,
                             const struct lp_piece *piece)
 {
-    struct cuda_executor *executor = (struct cuda_executor *)self;
-    struct entry *entry = entry_at(executor, self->submitted);
-    struct lp_task_group *group = &entry->group;
-    LP_TRY(lp_task_group_open(group, reducer, piece, executor->cpu->memory->sums));
-    size_t count = group->reduction.task_count;
-    size_t offloaded = choose_tasks(executor, group);
-
-    entry->launch = entry->mirror = NULL;
-    if (offloaded > 0)
-        LP_TRY(lp_offload_launch(stream_of(self), &group->reduction.work, group->tasks, count,
-                                 &entry->launch));
-    LP_TRY(find_mirror(executor, entry, offloaded < count));
-    if (entry->mirror)
-        LP_TRY(lp_task_group_retain(group));
-    self->submitted++;
-    return LPCOLL_SUCCESS;
+    struct cuda_executor *executor = own(self);
+    if (is_offloaded(executor, reducer->layout, piece))
+        LP_TRY(lp_offload_submit(&executor->offload, reducer, piece));
+    else
+        LP_TRY(lp_staging_submit(&executor->staging, reducer, piece));
+    count_in_flight(executor);
+    if (!self->gathers || piece->source + 1 < piece->step->source_count)
+        return LPCOLL_SUCCESS;
+    return lp_offload_advance(&executor->offload, tiles_of(reducer->layout, piece));
 }
 
-/* Nobody waits for a launch that produces no message, and the stream runs in order. So one query
- * serves a run of those, and the launch after them. */
-static lpcoll_result test_launches(struct cuda_executor *executor)
+static bool is_busy(const struct lp_executor *self)
 {
-    uint64_t first = executor->base.completed;
-    uint64_t end = LP_MIN(first + DEPTH / 2, executor->base.submitted);
-    uint64_t last = first;
-    while (last + 1 < end && !entry_at(executor, last)->group.reduction.piece.produced &&
-           entry_at(executor, last + 1)->launch)
-        last++;
-    LP_TRY(lp_slot_test(entry_at(executor, last)->launch));
-    for (uint64_t number = first; number < last; number++)
-        entry_at(executor, number)->launch->busy = false;
-    return LPCOLL_SUCCESS;
+    return lp_staging_in_flight(&own(self)->staging) > 0 ||
+           (self->gathers && lp_offload_is_busy(&own(self)->offload));
 }
 
-static lpcoll_result complete_oldest(struct lp_executor *self)
+static lpcoll_result poll_both(struct lp_executor *self)
 {
-    struct cuda_executor *executor = (struct cuda_executor *)self;
-    struct entry *entry = entry_at(executor, self->completed);
-    struct lp_task_group *group = &entry->group;
-    if (entry->launch && entry->launch->busy)
-        LP_TRY(test_launches(executor));
-    if (entry->mirror)
-        LP_TRY(lp_slot_test(entry->mirror));
+    struct cuda_executor *executor = own(self);
+    lpcoll_result result = self->gathers ? lp_offload_poll(&executor->offload) : LPCOLL_PENDING;
+    if (result == LPCOLL_PENDING)
+        result = lp_staging_poll(&executor->staging);
+    count_in_flight(executor);
+    return result;
+}
 
-    if (entry->launch)
-        LP_TRY(lp_offload_collect(entry->launch, &group->reduction.work, group->tasks,
-                                  group->reduction.task_count));
-    if (entry->mirror)
-        LP_TRY(lp_staging_run(stream_of(self), group, entry->mirror, executor->cpu));
-    self->completed++;
-    return lp_task_group_close(group);
+static lpcoll_result release(struct lp_executor *self, const void *message)
+{
+    return lp_outbox_release(&own(self)->offload.outbox, message);
 }
 
 /* ---- After the pieces ---- */
 
 static lpcoll_result finish(struct lp_executor *self)
 {
-    return lp_device_op_finish(((struct cuda_executor *)self)->device_op);
+    return lp_device_op_finish(own(self)->device_op);
 }
 
 static void end(struct lp_executor *self)
 {
-    lp_device_op_end(((struct cuda_executor *)self)->device_op);
-    self->completed = self->submitted;
+    lp_device_op_end(own(self)->device_op);
+    lp_outbox_clear(&own(self)->offload.outbox);
+    self->in_flight = 0;
 }
 
 /* Residuals are lpcoll's own memory, so this need not wait for the caller's streams. */
@@ -207,10 +199,9 @@ static void clear_residuals(const struct lp_call *call)
 
 static void destroy(struct lp_executor *self)
 {
-    struct cuda_executor *executor = (struct cuda_executor *)self;
-    for (size_t i = 0; i < DEPTH; i++)
-        free(executor->entries[i].group.copy.start);
-    free(executor);
+    lp_staging_free(&own(self)->staging);
+    lp_offload_free(&own(self)->offload);
+    free(self);
 }
 
 static const struct lp_executor_ops ops = {
@@ -219,8 +210,12 @@ static const struct lp_executor_ops ops = {
     .scan = scan,
     .start = start,
     .prefetch = prefetch,
+    .begin_tick = begin_tick,
+    .has_room = has_room,
     .submit = submit,
-    .poll = complete_oldest,
+    .is_busy = is_busy,
+    .poll = poll_both,
+    .release = release,
     .finish = finish,
     .end = end,
     .clear_residuals = clear_residuals,
@@ -232,8 +227,8 @@ lpcoll_result lp_cuda_executor_create(const struct lp_cpu *cpu, struct lp_execut
     struct cuda_executor *made = lp_allocate(1, sizeof *made);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
-    made->base = (struct lp_executor){&ops, .depth = DEPTH};
-    made->cpu = cpu;
+    made->base = (struct lp_executor){&ops, .depth = LP_STAGING_DEPTH};
+    made->staging.cpu = cpu;
     *executor = &made->base;
     return LPCOLL_SUCCESS;
 }

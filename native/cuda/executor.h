@@ -1,5 +1,5 @@
-/* The executor for arrays on a GPU. Tasks run on the kernels where those serve, and are staged
- * through the host where they do not. Submitting only queues work on a stream. */
+/* The executor for arrays on a GPU. A piece runs on the kernels if they serve all its tiles, and
+ * is staged through the host if not. Submitting only queues work on streams. */
 #ifndef LP_CUDA_EXECUTOR_H
 #define LP_CUDA_EXECUTOR_H
 

@@ -1,5 +1,10 @@
 #include "cuda/staging.h"
 
+_Static_assert(LP_STAGING_DEPTH + LP_STAGING_PREFETCHED + 2 < LP_CUDA_SLOTS,
+               "slots are left for results on their way");
+
+/* ---- Mirrors ---- */
+
 /* Tiles that follow each other in a segment, and so need one copy. In the mirror, as in a call that
  * is in place, the output replaces the input. */
 struct run {
@@ -20,8 +25,6 @@ static bool next_run(const struct lp_task_group *group, struct run *run)
     const struct lp_work *work = &group->reduction.work;
     const struct lp_task *tasks = group->tasks;
     size_t count = group->reduction.task_count;
-    while (run->end < count && tasks[run->end].offloaded)
-        run->end++;
     if (run->end == count)
         return false;
     const struct lp_segment *segment = tasks[run->end].span.segment;
@@ -38,9 +41,13 @@ static bool next_run(const struct lp_task_group *group, struct run *run)
     return true;
 }
 
-lpcoll_result lp_staging_fetch(struct lp_stream_context *stream, const struct lp_task_group *group,
-                               struct lp_cuda_slot **mirror)
+/* Claims a slot for the mirror, and queues copies into it of what the step will read. */
+static lpcoll_result fetch(struct lp_stream_context *stream, const struct lp_task_group *group,
+                           struct lp_cuda_slot **mirror)
 {
+    *mirror = NULL;
+    if (group->reduction.task_count == 0)
+        return LPCOLL_SUCCESS;
     *mirror = lp_slot_claim(&stream->copies);
     bool adds_input = group->reduction.work.step->adds_input;
     bool fetches = false;
@@ -83,11 +90,76 @@ static lpcoll_result write_back(struct lp_stream_context *stream, const struct l
     return writes ? lp_slot_mark(stream, mirror) : LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_staging_run(struct lp_stream_context *stream, struct lp_task_group *group,
-                             struct lp_cuda_slot *mirror, const struct lp_cpu *cpu)
+static lpcoll_result run_tasks(const struct lp_staging *staging, struct lp_staged_piece *entry)
 {
-    for (struct run at = before_first(mirror); next_run(group, &at);)
+    struct lp_task_group *group = &entry->group;
+    for (struct run at = before_first(entry->mirror); next_run(group, &at);)
         point_at_mirror(group->tasks, &at);
-    lp_thread_pool_run(cpu->pool, group, &cpu->memory->scratch);
-    return group->reduction.work.last ? write_back(stream, group, mirror) : LPCOLL_SUCCESS;
+    lp_thread_pool_run(staging->cpu->pool, group, &staging->cpu->memory->scratch);
+    return group->reduction.work.last ? write_back(staging->stream, group, entry->mirror)
+                                      : LPCOLL_SUCCESS;
+}
+
+/* ---- Pieces ---- */
+
+void lp_staging_start(struct lp_staging *staging, struct lp_stream_context *stream)
+{
+    staging->stream = stream;
+    staging->submitted = staging->completed = 0;
+    staging->prefetched_count = staging->taken_count = 0;
+}
+
+lpcoll_result lp_staging_prefetch(struct lp_staging *staging, struct lp_reducer *reducer,
+                                  const struct lp_piece *piece)
+{
+    if (staging->prefetched_count - staging->taken_count == LP_STAGING_PREFETCHED)
+        return LPCOLL_PENDING;
+    lp_task_group_describe(&staging->announced, reducer, piece);
+    return fetch(staging->stream, &staging->announced,
+                 &staging->prefetched[staging->prefetched_count++ % LP_STAGING_PREFETCHED]);
+}
+
+static lpcoll_result find_mirror(struct lp_staging *staging, struct lp_staged_piece *entry)
+{
+    const struct lp_work *work = &entry->group.reduction.work;
+    if (!work->first)
+        entry->mirror = staging->summing_mirror;
+    else if (work->step->adds_input && !lp_step_is_leaf(work->step))
+        entry->mirror = staging->prefetched[staging->taken_count++ % LP_STAGING_PREFETCHED];
+    else
+        LP_TRY(fetch(staging->stream, &entry->group, &entry->mirror));
+    if (!work->last)
+        staging->summing_mirror = entry->mirror;
+    return LPCOLL_SUCCESS;
+}
+
+/* The host runs the pieces in order, so it needs the sums of only one. */
+lpcoll_result lp_staging_submit(struct lp_staging *staging, struct lp_reducer *reducer,
+                                const struct lp_piece *piece)
+{
+    struct lp_staged_piece *entry = &staging->entries[staging->submitted % LP_STAGING_DEPTH];
+    LP_TRY(lp_task_group_open(&entry->group, reducer, piece, staging->cpu->memory->sums));
+    LP_TRY(find_mirror(staging, entry));
+    LP_TRY(lp_task_group_retain(&entry->group));
+    staging->submitted++;
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_staging_poll(struct lp_staging *staging)
+{
+    if (lp_staging_in_flight(staging) == 0)
+        return LPCOLL_PENDING;
+    struct lp_staged_piece *entry = &staging->entries[staging->completed % LP_STAGING_DEPTH];
+    if (entry->mirror) {
+        LP_TRY(lp_slot_test(entry->mirror));
+        LP_TRY(run_tasks(staging, entry));
+    }
+    staging->completed++;
+    return lp_task_group_close(&entry->group);
+}
+
+void lp_staging_free(struct lp_staging *staging)
+{
+    for (size_t i = 0; i < LP_STAGING_DEPTH; i++)
+        free(staging->entries[i].group.copy.start);
 }

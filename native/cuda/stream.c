@@ -5,45 +5,22 @@
 
 #include "base/log.h"
 
-enum {
-    PINNED_BYTES = LP_CUDA_SLOTS * (LP_CUDA_COPY_SLOT_BYTES + LP_CUDA_LAUNCH_SLOT_BYTES),
-    /* The driver clamps this to its highest priority: other ranks are waiting for this work. */
-    URGENT = -100,
-    SCANS_AHEAD = 2,
-};
+enum { SCANS_AHEAD = 2 };
 
 /* ---- Borrowing ---- */
-
-static lpcoll_result set_up_pool(struct lp_cuda_pool *pool, char *memory, size_t slot_bytes)
-{
-    for (size_t i = 0; i < LP_CUDA_SLOTS; i++) {
-        struct lp_cuda_slot *slot = &pool->slots[i];
-        slot->memory = memory + i * slot_bytes;
-        slot->taken = slot->busy = false;
-        if (!slot->event)
-            LP_TRY(lp_cu_check(lp_cu.event_create(&slot->event, LP_CU_EVENT_DISABLE_TIMING),
-                               "create an event"));
-    }
-    return LPCOLL_SUCCESS;
-}
 
 /* Gets what the stream still lacks, so one whose set-up failed can be tried again. */
 static lpcoll_result set_up(struct lp_stream_context *stream)
 {
-    if (!stream->handle)
-        LP_TRY(lp_cu_check(lp_cu.stream_create(&stream->handle, LP_CU_STREAM_NON_BLOCKING, URGENT),
-                           "create a stream"));
-    if (!stream->sums)
-        LP_TRY(lp_cu_check(lp_cu.allocate(&stream->sums, LP_ACCUMULATOR_BYTES),
-                           "allocate memory for sums"));
-    void *pinned = stream->copies.slots[0].memory;
-    if (!pinned)
-        LP_TRY(
-            lp_cu_check(lp_cu.allocate_pinned(&pinned, PINNED_BYTES, LP_CU_MEMHOSTALLOC_DEVICEMAP),
-                        "allocate pinned host memory"));
-    LP_TRY(set_up_pool(&stream->copies, pinned, LP_CUDA_COPY_SLOT_BYTES));
-    return set_up_pool(&stream->launches, (char *)pinned + LP_CUDA_SLOTS * LP_CUDA_COPY_SLOT_BYTES,
-                       LP_CUDA_LAUNCH_SLOT_BYTES);
+    struct lp_cuda_slot *slots = stream->copies.slots;
+    LP_TRY(lp_cu_need_stream(&stream->handle));
+    LP_TRY(lp_cu_need_pinned(&slots[0].memory, LP_CUDA_SLOTS * (size_t)LP_CUDA_COPY_SLOT_BYTES));
+    for (size_t i = 0; i < LP_CUDA_SLOTS; i++) {
+        slots[i].memory = slots[0].memory + i * LP_CUDA_COPY_SLOT_BYTES;
+        slots[i].taken = slots[i].busy = false;
+        LP_TRY(lp_cu_need_event(&slots[i].event));
+    }
+    return LPCOLL_SUCCESS;
 }
 
 static void put_back(struct lp_stream_context *stream)
@@ -78,7 +55,11 @@ lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_waiter *
 
 void lp_stream_return(struct lp_stream_context *stream)
 {
-    if (lp_cuda_drain_stream(stream->handle)) {
+    struct lp_workspace *workspace = stream->workspace;
+    stream->workspace = NULL;
+    if (lp_cuda_drain_stream(stream->handle) && (!workspace || lp_workspace_drain(workspace))) {
+        if (workspace)
+            lp_workspace_return(workspace);
         put_back(stream);
         return;
     }
@@ -86,6 +67,7 @@ void lp_stream_return(struct lp_stream_context *stream)
     lp_log(stream->waiter->options, LPCOLL_LOG_WARNING,
            "GPU %d does not answer; if it ever does, it may still touch the failed call's arrays",
            stream->device->ordinal);
+    free(workspace);
     free(stream);
 }
 

@@ -3,14 +3,13 @@
 #ifndef LP_CUDA_STREAM_H
 #define LP_CUDA_STREAM_H
 
-#include "cuda/device.h"
 #include "cuda/wait.h"
+#include "cuda/workspace.h"
 #include "reduce/executor.h"
 
 enum {
     LP_CUDA_SLOTS = 16,
     LP_CUDA_COPY_SLOT_BYTES = 2 * LP_ACCUMULATOR_BYTES, /* a piece's values and residuals */
-    LP_CUDA_LAUNCH_SLOT_BYTES = 384 * 1024,
 };
 
 /* Completes "has waited for". */
@@ -33,8 +32,8 @@ struct lp_stream_context {
     struct lp_cuda_device *device;
     struct lp_waiter *waiter;
     lp_cu_stream handle;
-    struct lp_cuda_pool copies, launches;
-    lp_cu_address sums; /* LP_ACCUMULATOR_BYTES on the device */
+    struct lp_cuda_pool copies;
+    struct lp_workspace *workspace; /* NULL, or one that is returned with it */
 };
 
 lpcoll_result lp_stream_borrow(struct lp_cuda_device *device, struct lp_waiter *waiter,

@@ -19,7 +19,10 @@ struct lp_order {
 static inline struct lp_order lp_order_for(const struct lp_schedule *schedule,
                                            const struct lp_layout *layout, size_t window_bytes)
 {
-    uint64_t batch = window_bytes / ((size_t)schedule->width * layout->expected_bytes);
+    size_t width = (size_t)schedule->width;
+    uint64_t batch =
+        LP_MAX(window_bytes / (width * layout->expected_bytes),
+               lp_divide_up(layout->call->window_tiles, width * layout->tiles_per_piece));
     batch = LP_MAX(LP_MIN(batch, layout->most_pieces), 1);
     uint64_t batches = lp_divide_up(layout->most_pieces, batch);
     uint64_t stages = (uint64_t)schedule->stage_count;
@@ -27,8 +30,43 @@ static inline struct lp_order lp_order_for(const struct lp_schedule *schedule,
                              schedule->sequential ? batches * stages : batches + stages - 1};
 }
 
+/* The first piece on which the step works in a tick, which is not before its stage. */
+static inline uint64_t lp_order_first_piece(const struct lp_order *order,
+                                            const struct lp_step *step, uint64_t tick)
+{
+    uint64_t batch = tick - (uint64_t)step->stage;
+    if (order->schedule->sequential)
+        batch /= (uint64_t)order->schedule->stage_count;
+    return batch * order->batch;
+}
+
+/* How many tiles this rank's steps work on in a tick. */
+static inline uint64_t lp_order_tiles(const struct lp_order *order, uint64_t tick)
+{
+    const struct lp_schedule *schedule = order->schedule;
+    int first = schedule->sequential ? (int)(tick % (uint64_t)schedule->step_count) : 0;
+    int end = schedule->sequential ? first + 1 : schedule->step_count;
+    uint64_t per_piece = order->layout->tiles_per_piece;
+    uint64_t tiles = 0;
+    for (const struct lp_step *step = schedule->steps + first; step < schedule->steps + end;
+         step++) {
+        if (tick < (uint64_t)step->stage)
+            continue;
+        uint64_t all = order->layout->shards[step->shard].tiles;
+        uint64_t before = LP_MIN(lp_order_first_piece(order, step, tick) * per_piece, all);
+        tiles += LP_MIN(all - before, order->batch * per_piece);
+    }
+    return tiles;
+}
+
 /* The steps at which a cursor stops. */
-enum lp_cursor_kind { LP_AT_LEAVES, LP_AT_ALL_BUT_LEAVES, LP_AT_OTHER_INPUTS, LP_AT_SENDERS };
+enum lp_cursor_kind {
+    LP_AT_ALL,
+    LP_AT_LEAVES,
+    LP_AT_ALL_BUT_LEAVES,
+    LP_AT_OTHER_INPUTS,
+    LP_AT_SENDERS
+};
 
 struct lp_cursor {
     const struct lp_order *order;
@@ -62,6 +100,8 @@ static inline void lp_cursor_move(struct lp_cursor *cursor)
 static inline bool lp_cursor_is_for(const struct lp_cursor *cursor, const struct lp_step *step)
 {
     switch (cursor->kind) {
+    case LP_AT_ALL:
+        return true;
     case LP_AT_LEAVES:
         return lp_step_is_leaf(step);
     case LP_AT_ALL_BUT_LEAVES:
@@ -80,10 +120,7 @@ static inline bool lp_cursor_stops(struct lp_cursor *cursor)
     const struct lp_step *step = lp_cursor_step(cursor);
     if (!lp_cursor_is_for(cursor, step) || cursor->tick < (uint64_t)step->stage)
         return false;
-    uint64_t batch = cursor->tick - (uint64_t)step->stage;
-    if (order->schedule->sequential)
-        batch /= (uint64_t)order->schedule->stage_count;
-    cursor->piece = batch * order->batch + cursor->slot;
+    cursor->piece = lp_order_first_piece(order, step, cursor->tick) + cursor->slot;
     return cursor->piece < order->layout->shards[step->shard].pieces;
 }
 

@@ -5,6 +5,7 @@
 #include "base/float_mode.h"
 #include "cuda/executor.h"
 #include "engine/connect.h"
+#include "engine/window.h"
 #include "reduce/prepass.h"
 
 struct lp_waiter lp_engine_waiter(struct lp_engine *engine, const struct lp_signature *signature,
@@ -82,6 +83,16 @@ static lpcoll_result run_prepass(struct lp_engine *engine, struct lp_call *call,
     return result;
 }
 
+/* Any rank may have its arrays on a GPU in any call, so the ranks have to ask each other. */
+static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_call *call,
+                                     const struct lp_executor *executor, struct lp_waiter *waiter)
+{
+    double tiles = executor->gathers ? LP_GATHERING_WINDOW_TILES : 0;
+    LP_TRY(lp_engine_agree(engine, waiter, &tiles, 1, LPCOLL_MAX, &(uint64_t){0}));
+    call->window_tiles = tiles > 0 ? LP_GATHERING_WINDOW_TILES : 0;
+    return LPCOLL_SUCCESS;
+}
+
 static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
                                 struct lp_executor *executor, struct lp_wire *wire,
                                 double *relative_error)
@@ -93,6 +104,8 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
         if (call->prepass_ops >> op & 1)
             LP_TRY(run_prepass(engine, call, op, executor, wire));
     }
+    if (lp_window_may_widen(call, engine->memory.window_bytes))
+        LP_TRY(agree_on_window(engine, call, executor, wire->waiter));
     LP_TRY(run_schedule(engine, call, executor, wire, relative_error));
     return ops->finish ? ops->finish(executor) : LPCOLL_SUCCESS;
 }

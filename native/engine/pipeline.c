@@ -6,8 +6,8 @@
 enum { BANKS = 2 };
 
 struct send_buffer {
-    uint64_t ticket; /* the message is there once the executor has completed so many pieces */
-    _Alignas(64) char message[];
+    const void *message; /* NULL while the executor is making it */
+    char *room;          /* which an executor that has a better place never touches */
 };
 
 struct pipeline {
@@ -20,59 +20,61 @@ struct pipeline {
     struct lp_cursor receiving, sending, encoding, prefetching;
     int source;           /* whose frame the latest attempt lacked, or LP_NO_RANK */
     int target;           /* to whom this rank is sending, or last sent */
-    bool awaits_executor; /* a cursor does, in the latest attempt */
+    bool awaits_executor; /* a cursor does, in the latest attempt, and the executor is busy */
+    uint64_t next_tick;   /* of which an executor that gathers has not been told */
 
     bool buffers_results;
     bool inputs_travel_as_they_are;
     /* First `banked` buffers, by tick, slot and step; then a ring for the leaves. */
-    char *buffers;
-    size_t buffer_bytes;
+    struct send_buffer *buffers;
     size_t banked, per_slot;
     int *place_in_slot; /* by step */
-    size_t leaf_ring;   /* 0 if leaves are made in their frames */
+    size_t leaf_ring;   /* 0 if leaves are banked, or made in their frames */
     uint64_t leaves_submitted, leaves_sent;
 };
 
 /* ---- Send buffers ---- */
 
+/* Its pieces do not keep their places among those that the receiving cursor submits. */
+static bool runs_ahead(const struct pipeline *pipeline, const struct lp_step *step)
+{
+    return lp_step_is_leaf(step) && !pipeline->executor->gathers;
+}
+
 static bool is_banked(const struct pipeline *pipeline, const struct lp_step *step)
 {
     if (step->role == LP_PARTIAL)
-        return !lp_step_is_leaf(step);
+        return !runs_ahead(pipeline, step);
     return pipeline->buffers_results && lp_step_makes_message(step);
-}
-
-static struct send_buffer *buffer_at(const struct pipeline *pipeline, size_t index)
-{
-    return (struct send_buffer *)(pipeline->buffers + index * pipeline->buffer_bytes);
 }
 
 static struct send_buffer *banked_buffer(const struct pipeline *pipeline, uint64_t tick,
                                          uint64_t slot, int step)
 {
     size_t first = (tick % BANKS * pipeline->order.batch + slot) * pipeline->per_slot;
-    return buffer_at(pipeline, first + (size_t)pipeline->place_in_slot[step]);
+    return &pipeline->buffers[first + (size_t)pipeline->place_in_slot[step]];
 }
 
 static struct send_buffer *leaf_buffer(const struct pipeline *pipeline, uint64_t leaf)
 {
-    return buffer_at(pipeline, pipeline->banked + leaf % pipeline->leaf_ring);
+    return &pipeline->buffers[pipeline->banked + leaf % pipeline->leaf_ring];
 }
 
-/* This and the next note that the executor is awaited, if they return false. */
+/* Returns `ready`. An executor that holds a piece back is not busy: a peer is awaited then. */
+static bool note_executor(struct pipeline *pipeline, bool ready)
+{
+    pipeline->awaits_executor |= !ready && lp_executor_is_busy(pipeline->executor);
+    return ready;
+}
+
 static bool is_complete(struct pipeline *pipeline, const struct send_buffer *buffer)
 {
-    const struct lp_executor *executor = pipeline->executor;
-    bool complete = executor->depth == 0 || buffer->ticket <= executor->completed;
-    pipeline->awaits_executor |= !complete;
-    return complete;
+    return note_executor(pipeline, buffer->message != NULL);
 }
 
 static bool has_room(struct pipeline *pipeline)
 {
-    bool room = lp_executor_has_room(pipeline->executor);
-    pipeline->awaits_executor |= !room;
-    return room;
+    return note_executor(pipeline, lp_executor_has_room(pipeline->executor));
 }
 
 /* `buffer` is for the piece's message, or NULL. */
@@ -81,8 +83,9 @@ static lpcoll_result submit(struct pipeline *pipeline, struct lp_piece *piece,
 {
     struct lp_executor *executor = pipeline->executor;
     if (buffer) {
-        piece->produced = buffer->message;
-        buffer->ticket = executor->submitted + 1;
+        buffer->message = NULL;
+        piece->produced = buffer->room;
+        piece->published = &buffer->message;
     }
     return executor->ops->submit(executor, &pipeline->reducer, piece);
 }
@@ -126,10 +129,23 @@ static lpcoll_result submit_received(struct pipeline *pipeline, int source, stru
     return lp_wire_release(pipeline->wire, source);
 }
 
+static void announce_tick(struct pipeline *pipeline)
+{
+    struct lp_executor *executor = pipeline->executor;
+    uint64_t tick = pipeline->receiving.tick;
+    if (executor->gathers && tick >= pipeline->next_tick) {
+        executor->ops->begin_tick(executor, lp_order_tiles(&pipeline->order, tick));
+        pipeline->next_tick = tick + 1;
+    }
+}
+
 static lpcoll_result receive_next(struct pipeline *pipeline)
 {
     struct lp_cursor *at = &pipeline->receiving;
-    if (at->done || !has_room(pipeline))
+    if (at->done)
+        return LPCOLL_PENDING;
+    announce_tick(pipeline);
+    if (!has_room(pipeline))
         return LPCOLL_PENDING;
     struct send_buffer *buffer = NULL;
     LP_TRY(claim_buffer(pipeline, &buffer));
@@ -175,7 +191,12 @@ static lpcoll_result send_buffered(struct pipeline *pipeline, const struct send_
 {
     if (!is_complete(pipeline, buffer))
         return LPCOLL_PENDING;
-    return lp_wire_send(pipeline->wire, pipeline->target, buffer->message);
+    LP_TRY(lp_wire_send(pipeline->wire, pipeline->target, buffer->message));
+    struct lp_executor *executor = pipeline->executor;
+    const struct lp_cursor *at = &pipeline->sending;
+    if (executor->gathers && at->peer + 1 == lp_cursor_step(at)->target_count)
+        return executor->ops->release(executor, buffer->message);
+    return LPCOLL_SUCCESS;
 }
 
 /* Makes the message in its frame: a leaf's, or that of an exact result, which lies in the output.
@@ -201,9 +222,9 @@ static lpcoll_result send_next(struct pipeline *pipeline)
     if (at->done)
         return LPCOLL_PENDING;
     const struct lp_step *step = lp_cursor_step(at);
-    bool is_leaf = lp_step_is_leaf(step);
-    bool is_in_ring = is_leaf && pipeline->leaf_ring > 0;
-    if (!is_leaf && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
+    bool is_ahead = runs_ahead(pipeline, step);
+    bool is_in_ring = is_ahead && pipeline->leaf_ring > 0;
+    if (!is_ahead && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
         return LPCOLL_PENDING;
     if (is_in_ring && pipeline->leaves_sent == pipeline->leaves_submitted)
         return LPCOLL_PENDING;
@@ -235,6 +256,9 @@ static lpcoll_result take_step(struct pipeline *pipeline)
     pipeline->awaits_executor = pipeline->sending.done && pipeline->receiving.done &&
                                 !lp_executor_is_idle(pipeline->executor);
     lpcoll_result result = send_next(pipeline);
+    /* Such an executor has room for a whole window, which must not keep a message waiting. */
+    if (result == LPCOLL_PENDING && pipeline->awaits_executor && pipeline->executor->gathers)
+        result = pipeline->executor->ops->poll(pipeline->executor);
     if (result == LPCOLL_PENDING)
         result = submit_leaf(pipeline);
     if (result == LPCOLL_PENDING)
@@ -295,6 +319,21 @@ static bool needs_no_arithmetic_to_send(const struct lp_call *call)
     return !call->coded;
 }
 
+static lpcoll_result lay_out_buffers(struct pipeline *pipeline, size_t capacity,
+                                     struct lp_buffer *memory)
+{
+    size_t count = pipeline->banked + pipeline->leaf_ring;
+    size_t list_bytes = lp_round_up(count * sizeof(struct send_buffer), 64);
+    size_t room_bytes = lp_round_up(capacity, 64);
+    LP_TRY(lp_buffer_reserve(memory, list_bytes + count * room_bytes));
+    pipeline->buffers = (struct send_buffer *)memory->start;
+    for (size_t i = 0; i < count; i++) {
+        char *room = memory->start + list_bytes + i * room_bytes;
+        pipeline->buffers[i] = (struct send_buffer){.message = room, .room = room};
+    }
+    return LPCOLL_SUCCESS;
+}
+
 /* An executor that completes a piece at once can write a leaf straight into its frame, and leave
  * an exact result in the output. */
 static lpcoll_result plan_buffers(struct pipeline *pipeline, struct lp_buffer *memory)
@@ -305,6 +344,8 @@ static lpcoll_result plan_buffers(struct pipeline *pipeline, struct lp_buffer *m
     pipeline->buffers_results = layout->call->coded || depth > 0;
     pipeline->inputs_travel_as_they_are = needs_no_arithmetic_to_send(layout->call);
     pipeline->leaf_ring = depth > 0 ? (depth + 1) / 2 : layout->message_bytes > LP_FRAME_BODY_BYTES;
+    if (pipeline->executor->gathers)
+        pipeline->leaf_ring = 0;
 
     int places = 0;
     size_t capacity = 0;
@@ -318,13 +359,7 @@ static lpcoll_result plan_buffers(struct pipeline *pipeline, struct lp_buffer *m
     }
     pipeline->per_slot = schedule->sequential ? 1 : (size_t)places;
     pipeline->banked = BANKS * pipeline->order.batch * pipeline->per_slot;
-    pipeline->buffer_bytes = sizeof(struct send_buffer) + lp_round_up(capacity, 64);
-    LP_TRY(lp_buffer_reserve(memory,
-                             (pipeline->banked + pipeline->leaf_ring) * pipeline->buffer_bytes));
-    pipeline->buffers = memory->start;
-    for (size_t i = 0; depth > 0 && i < pipeline->banked; i++)
-        buffer_at(pipeline, i)->ticket = 0;
-    return LPCOLL_SUCCESS;
+    return lay_out_buffers(pipeline, capacity, memory);
 }
 
 static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
@@ -337,14 +372,16 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     lp_layout_init(&pipeline->layout, (struct lp_shard *)memory->tables.start, call, schedule);
     pipeline->order = lp_order_for(schedule, &pipeline->layout, memory->window_bytes);
     pipeline->reducer = (struct lp_reducer){&pipeline->layout, .schedule = schedule};
-    if (pipeline->executor->ops->start)
-        LP_TRY(pipeline->executor->ops->start(pipeline->executor, &pipeline->layout));
+    struct lp_executor *executor = pipeline->executor;
+    if (executor->ops->start)
+        LP_TRY(executor->ops->start(executor, &pipeline->reducer, pipeline->order.batch));
     LP_TRY(plan_buffers(pipeline, &memory->send_buffers));
 
-    lp_cursor_start(&pipeline->receiving, &pipeline->order, LP_AT_ALL_BUT_LEAVES);
+    lp_cursor_start(&pipeline->receiving, &pipeline->order,
+                    executor->gathers ? LP_AT_ALL : LP_AT_ALL_BUT_LEAVES);
     lp_cursor_start(&pipeline->sending, &pipeline->order, LP_AT_SENDERS);
     pipeline->encoding.done = pipeline->prefetching.done = true;
-    if (pipeline->executor->ops->prefetch)
+    if (executor->ops->prefetch)
         lp_cursor_start(&pipeline->prefetching, &pipeline->order, LP_AT_OTHER_INPUTS);
     if (pipeline->leaf_ring > 0)
         lp_cursor_start(&pipeline->encoding, &pipeline->order, LP_AT_LEAVES);

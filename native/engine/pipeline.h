@@ -2,7 +2,8 @@
  *
  * Cursors walk through one order, each at its own pace. One receives messages and submits them to
  * the executor, and one sends what has been completed. For an executor that keeps pieces in flight,
- * two more run ahead: one submits the leaves, and one announces the other steps' inputs. */
+ * two more run ahead: one submits the leaves, and one announces the other steps' inputs. An
+ * executor that gathers gets its leaves from the receiving cursor. */
 #ifndef LP_ENGINE_PIPELINE_H
 #define LP_ENGINE_PIPELINE_H
 

@@ -9,10 +9,23 @@
 
 #include "base/network.h"
 #include "control/monitor.h"
+#include "reduce/executor.h"
 
 /* The longest round trip, in seconds, of the connections that this rank has to its peers. */
 double lp_longest_round_trip(struct lp_monitor *monitor, int size);
 
 size_t lp_window_bytes(const struct lp_network *network, double measured_round_trip);
+
+/* Where any rank's executor gathers, the window holds two launches, so that one can run while the
+ * other's messages travel. */
+enum { LP_GATHERING_WINDOW_TILES = 2 * LP_LAUNCH_TILES };
+
+/* Whether the call is long enough to gain from that, and for the ranks' agreement on it to cost
+ * next to nothing if none gathers. All ranks get the same answer. */
+static inline bool lp_window_may_widen(const struct lp_call *call, size_t window_bytes)
+{
+    enum { WINDOWS = 8 }; /* at a byte a value */
+    return call->lossy && !call->uneven && call->values >= WINDOWS * window_bytes;
+}
 
 #endif

@@ -30,7 +30,6 @@ struct serial_executor {
 static lpcoll_result run_at_once(struct lp_executor *self, struct lp_reducer *reducer,
                                  const struct lp_piece *piece)
 {
-    self->completed = ++self->submitted;
     return lp_reducer_run(reducer, piece, ((struct serial_executor *)self)->memory);
 }
 
@@ -61,6 +60,7 @@ struct pool_executor {
     /* One for each piece with several sources that can be in flight, taken in turn. */
     struct lp_buffer sums;
     size_t sums_count, sums_taken;
+    uint64_t completed; /* pieces, which complete in order */
     size_t entry_count;
     struct entry entries[];
 };
@@ -70,11 +70,25 @@ static struct entry *entry_at(struct pool_executor *executor, uint64_t number)
     return &executor->entries[number % executor->entry_count];
 }
 
+static uint64_t submitted(const struct pool_executor *executor)
+{
+    return executor->completed + executor->base.in_flight;
+}
+
+static void retire_oldest(struct pool_executor *executor)
+{
+    executor->completed++;
+    executor->base.in_flight--;
+}
+
 /* A piece in flight needs a copy of its message. That pays only where the message is small beside
  * the arithmetic, and where there are other pieces to overlap with. */
-static lpcoll_result start(struct lp_executor *self, const struct lp_layout *layout)
+static lpcoll_result start(struct lp_executor *self, const struct lp_reducer *reducer,
+                           uint64_t batch)
 {
+    (void)batch;
     struct pool_executor *executor = (struct pool_executor *)self;
+    const struct lp_layout *layout = reducer->layout;
     bool overlaps = layout->call->coded && layout->most_pieces > 1;
     self->depth = overlaps ? executor->entry_count : 0;
     return lp_buffer_reserve(&executor->sums,
@@ -94,7 +108,7 @@ static char *sums_for(struct pool_executor *executor, const struct lp_piece *pie
 static bool must_wait(struct pool_executor *executor, uint64_t number)
 {
     const struct lp_piece *piece = &entry_at(executor, number)->group.reduction.piece;
-    while (number-- > executor->base.completed) {
+    while (number-- > executor->completed) {
         const struct entry *earlier = entry_at(executor, number);
         const struct lp_piece *other = &earlier->group.reduction.piece;
         if (other->step->shard == piece->step->shard && other->index == piece->index)
@@ -105,7 +119,7 @@ static bool must_wait(struct pool_executor *executor, uint64_t number)
 
 static void start_ready_entries(struct pool_executor *executor)
 {
-    for (uint64_t number = executor->base.completed; number < executor->base.submitted; number++) {
+    for (uint64_t number = executor->completed; number < submitted(executor); number++) {
         struct entry *entry = entry_at(executor, number);
         if (!entry->started && !must_wait(executor, number)) {
             lp_thread_pool_start(executor->pool, &entry->job, &entry->group);
@@ -118,16 +132,15 @@ static lpcoll_result submit(struct lp_executor *self, struct lp_reducer *reducer
                             const struct lp_piece *piece)
 {
     struct pool_executor *executor = (struct pool_executor *)self;
-    struct entry *entry = entry_at(executor, self->depth > 0 ? self->submitted : 0);
+    struct entry *entry = entry_at(executor, self->depth > 0 ? submitted(executor) : 0);
     LP_TRY(lp_task_group_open(&entry->group, reducer, piece, sums_for(executor, piece)));
     if (self->depth == 0) {
         lp_thread_pool_run(executor->pool, &entry->group, &executor->memory->scratch);
-        self->completed = ++self->submitted;
         return lp_task_group_close(&entry->group);
     }
     LP_TRY(lp_task_group_retain(&entry->group));
     entry->started = false;
-    self->submitted++;
+    self->in_flight++;
     start_ready_entries(executor);
     return LPCOLL_SUCCESS;
 }
@@ -137,9 +150,9 @@ static lpcoll_result poll_pool(struct lp_executor *self)
 {
     struct pool_executor *executor = (struct pool_executor *)self;
     start_ready_entries(executor);
-    struct entry *oldest = entry_at(executor, self->completed);
+    struct entry *oldest = entry_at(executor, executor->completed);
     if (lp_pool_job_is_done(&oldest->job)) {
-        self->completed++;
+        retire_oldest(executor);
         return lp_task_group_close(&oldest->group);
     }
     return lp_thread_pool_help(executor->pool, &executor->memory->scratch) ? LPCOLL_SUCCESS
@@ -149,8 +162,8 @@ static lpcoll_result poll_pool(struct lp_executor *self)
 static void end(struct lp_executor *self)
 {
     struct pool_executor *executor = (struct pool_executor *)self;
-    for (; !lp_executor_is_idle(self); self->completed++) {
-        struct entry *entry = entry_at(executor, self->completed);
+    for (; !lp_executor_is_idle(self); retire_oldest(executor)) {
+        struct entry *entry = entry_at(executor, executor->completed);
         if (entry->started)
             lp_thread_pool_finish(executor->pool, &entry->job, &executor->memory->scratch);
     }

@@ -10,6 +10,10 @@
 #include "control/wait.h"
 #include "reduce/reducer.h"
 
+/* An executor that gathers runs at least so many tiles at once, unless their tick has fewer: two
+ * for each multiprocessor of a large GPU, and 16 MiB of float32. */
+enum { LP_LAUNCH_TILES = 256 };
+
 typedef void lp_chunk_fn(void *context, const void *chunk, size_t bytes);
 
 /* The first member of each executor's own state. */
@@ -18,8 +22,11 @@ struct lp_executor {
     /* The most pieces that may be in flight; 0 if each is complete when submit() returns. It is
      * this rank's own choice, and may change in start(). */
     size_t depth;
-    /* Pieces complete in the order in which they were submitted. */
-    uint64_t submitted, completed;
+    /* It may hold a piece back until the last of its tick (see engine/cursor.h) has come, and until
+     * earlier messages have been sent. So it gets all pieces, leaves too, in the order of their
+     * messages. It is set by begin(), and may be cleared in start(). */
+    bool gathers;
+    size_t in_flight; /* pieces */
 };
 
 struct lp_executor_ops {
@@ -34,17 +41,29 @@ struct lp_executor_ops {
     lpcoll_result (*scan)(struct lp_executor *self, const void *values, size_t bytes,
                           lp_chunk_fn *consume, void *context);
 
-    /* Optional. Comes before the pieces of a layout, while none is in flight. */
-    lpcoll_result (*start)(struct lp_executor *self, const struct lp_layout *layout);
+    /* Optional. Comes before the reducer's pieces, of which a tick has up to `batch` for each step.
+     * None is in flight. */
+    lpcoll_result (*start)(struct lp_executor *self, const struct lp_reducer *reducer,
+                           uint64_t batch);
     /* Optional. Announces, in the order in which they will be submitted, the pieces that add the
      * input and are no leaves. LPCOLL_PENDING if enough are announced. */
     lpcoll_result (*prefetch)(struct lp_executor *self, struct lp_reducer *reducer,
                               const struct lp_piece *piece);
+    /* Only while it gathers. Comes before the pieces of a tick, which have so many tiles if each
+     * is counted once. */
+    void (*begin_tick)(struct lp_executor *self, uint64_t tiles);
+    /* Optional, in place of the limit that `depth` sets. */
+    bool (*has_room)(const struct lp_executor *self);
     /* Is done with piece->received when it returns. The reducer outlives the piece. */
     lpcoll_result (*submit)(struct lp_executor *self, struct lp_reducer *reducer,
                             const struct lp_piece *piece);
-    /* Only while a piece is in flight. Takes one short step, or returns LPCOLL_PENDING. */
+    /* Optional, if a piece in flight does not mean so: polling will get further, whatever the peers
+     * do. */
+    bool (*is_busy)(const struct lp_executor *self);
+    /* Only while it is busy. Takes one short step, or returns LPCOLL_PENDING. */
     lpcoll_result (*poll)(struct lp_executor *self);
+    /* Only while it gathers. A message that it has published has gone to all its targets. */
+    lpcoll_result (*release)(struct lp_executor *self, const void *message);
 
     /* Optional. After all pieces have completed: waits until the results are in the arrays. */
     lpcoll_result (*finish)(struct lp_executor *self);
@@ -58,12 +77,18 @@ struct lp_executor_ops {
 
 static inline bool lp_executor_is_idle(const struct lp_executor *executor)
 {
-    return executor->completed == executor->submitted;
+    return executor->in_flight == 0;
+}
+
+static inline bool lp_executor_is_busy(const struct lp_executor *executor)
+{
+    return executor->ops->is_busy ? executor->ops->is_busy(executor) : executor->in_flight > 0;
 }
 
 static inline bool lp_executor_has_room(const struct lp_executor *executor)
 {
-    return executor->submitted - executor->completed < LP_MAX(executor->depth, 1);
+    return executor->ops->has_room ? executor->ops->has_room(executor)
+                                   : executor->in_flight < LP_MAX(executor->depth, 1);
 }
 
 #endif

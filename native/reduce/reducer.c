@@ -138,9 +138,12 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
     reduction->produced = empty_message(reducer, step);
     reduction->tasks_made = reduction->tasks_collected = 0;
     reduction->reserved = reduction->produced.bytes;
+    reduction->inherited_error = 0;
     if (step->source_count == 0)
         return LPCOLL_SUCCESS;
     LP_TRY(read_received(reduction));
+    reduction->inherited_error = reducer->carried_error =
+        reduction->received.squared_error + (reduction->work.first ? 0 : reducer->carried_error);
     return step->role == LP_RELAY && piece->produced ? forward(reduction) : LPCOLL_SUCCESS;
 }
 
@@ -203,27 +206,32 @@ static double final_divisor(const struct lp_reduction *reduction)
     return lp_final_divisor(reduction->work.call, first.segment);
 }
 
-void lp_reduction_close(struct lp_reduction *reduction)
+static void write_header(struct lp_reduction *reduction)
 {
-    struct lp_reducer *reducer = reduction->reducer;
-    const struct lp_work *work = &reduction->work;
-    if (work->step->role == LP_RELAY) {
-        count_result(reduction, &reduction->received);
-        return;
-    }
-    double inherited =
-        reduction->received.squared_error + (work->first ? 0 : reducer->carried_error);
-    if (!work->last) {
-        reducer->carried_error = inherited;
-        return;
-    }
-    bool is_result = work->step->role == LP_RESULT;
+    double inherited = reduction->inherited_error;
+    bool is_result = reduction->work.step->role == LP_RESULT;
     double divisor = is_result && inherited != 0 ? final_divisor(reduction) : 1;
     reduction->produced.squared_error += inherited / (divisor * divisor);
     if (is_result)
         count_result(reduction, &reduction->produced);
     if (reduction->piece.produced)
         memcpy(reduction->piece.produced, &reduction->produced, sizeof reduction->produced);
+}
+
+void lp_reduction_publish(struct lp_reduction *reduction)
+{
+    if (reduction->piece.published)
+        *reduction->piece.published = reduction->piece.produced;
+    reduction->piece.published = NULL;
+}
+
+void lp_reduction_close(struct lp_reduction *reduction)
+{
+    if (reduction->work.step->role == LP_RELAY)
+        count_result(reduction, &reduction->received);
+    else if (reduction->work.last)
+        write_header(reduction);
+    lp_reduction_publish(reduction);
 }
 
 lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *piece,

@@ -26,6 +26,9 @@ struct lp_piece {
      * lp_layout_capacity(). NULL if the step makes none, and may be for a result without a codec.
      */
     void *produced;
+    /* NULL, or gets the message's address once it is complete. That is `produced`, unless the
+     * executor has a better place. */
+    const void **published;
 };
 
 /* A piece between its opening and its closing. */
@@ -37,6 +40,7 @@ struct lp_reduction {
     /* The rest is the reducer's. */
     struct lp_reducer *reducer;
     struct lp_message received, produced;
+    double inherited_error; /* from this source and the earlier ones */
     struct lp_bytes unread;
     size_t tasks_made, tasks_collected;
     size_t reserved; /* bytes of the message, with room for the tasks that are not yet collected */
@@ -56,8 +60,11 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
 struct lp_task lp_reduction_next_task(struct lp_reduction *reduction);
 lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct lp_task *task);
 
-/* Completes the message. Reductions close in the order in which they were opened. */
+/* Completes the message, and publishes it. Only a piece's last source needs this. */
 void lp_reduction_close(struct lp_reduction *reduction);
+
+/* A relay's message is complete as soon as it is opened, so it may be published early. */
+void lp_reduction_publish(struct lp_reduction *reduction);
 
 /* What one thread needs to run pieces. */
 struct lp_reducer_memory {

@@ -46,7 +46,6 @@ struct lp_task {
     struct lp_bytes received; /* its payload from the source */
     enum lp_tile_format received_format;
     void *produced; /* where its own payload goes, or NULL */
-    bool offloaded; /* a device runs it, and not lp_task_run */
 
     /* The outcome; zero at first. */
     bool malformed; /* the payload that was received */

@@ -83,10 +83,8 @@ void lp_thread_pool_start(struct lp_thread_pool *pool, struct lp_pool_job *job,
 {
     size_t first = pool->queued;
     size_t end = first;
-    for (size_t i = 0; i < group->reduction.task_count; i++) {
-        if (!group->tasks[i].offloaded)
-            pool->queue[end++ % pool->queue_length] = (struct queued_task){job, &group->tasks[i]};
-    }
+    for (size_t i = 0; i < group->reduction.task_count; i++)
+        pool->queue[end++ % pool->queue_length] = (struct queued_task){job, &group->tasks[i]};
     job->group = group;
     job->unfinished = end - first;
     pool->queued = end;
@@ -128,10 +126,8 @@ void lp_thread_pool_run(struct lp_thread_pool *pool, struct lp_task_group *group
         lp_thread_pool_finish(pool, &job, scratch);
         return;
     }
-    for (size_t i = 0; i < group->reduction.task_count; i++) {
-        if (!group->tasks[i].offloaded)
-            lp_task_run(&group->reduction.work, &group->tasks[i], scratch);
-    }
+    for (size_t i = 0; i < group->reduction.task_count; i++)
+        lp_task_run(&group->reduction.work, &group->tasks[i], scratch);
 }
 
 /* ---- The threads ---- */

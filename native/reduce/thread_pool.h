@@ -21,7 +21,7 @@ void lp_thread_pool_destroy(struct lp_thread_pool *pool);
 
 int lp_thread_pool_threads(const struct lp_thread_pool *pool);
 
-/* The tasks of a group that are not offloaded. */
+/* The tasks of a group. */
 struct lp_pool_job {
     struct lp_task_group *group;
     atomic_size_t unfinished;

@@ -184,6 +184,13 @@ class StandIn(GPU):
         offset = _adopt(block, block.ctypes.data, block.size - 1, device)
         return self.array_type(self, block[:-1].view(dtype).reshape(shape), offset, device)
 
+    def untouched(self, count, dtype):
+        """Return an array of zeros, which takes no memory while kernels only count."""
+        memory = np.zeros(count, dtype)
+        return self.array_type(
+            self, memory, _adopt(memory, memory.ctypes.data, memory.nbytes, 0), 0
+        )
+
     def array(self, values, device=0):
         x = self.empty(values.shape, values.dtype, device)
         _call("write", self.stream_of(device), x.address, values.tobytes(), values.nbytes)

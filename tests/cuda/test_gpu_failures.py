@@ -120,7 +120,9 @@ def failing_driver(store, rank, size, gpu, function, status, after, call):
         ("cuEventRecord", gpus.ILLEGAL_ADDRESS, 0, "exact", "on the caller's stream: illegal"),
         ("cuMemcpyAsync", 999, 20, "exact", "copy to or from the GPU: error 999"),
         ("cuMemcpyAsync", 999, 5, "message", "copy to or from the GPU: error 999"),
-        ("cuLaunchKernel", gpus.INVALID_VALUE, 6, "int8", "(CUDA_ERROR_INVALID_VALUE)"),
+        ("cuLaunchKernel", gpus.INVALID_VALUE, 2, "int8", "(CUDA_ERROR_INVALID_VALUE)"),
+        ("cuStreamWaitEvent", 999, 4, "int8", "make a stream wait for another: error 999"),
+        ("cuMemcpyAsync", 999, 3, "int8", "copy to or from the GPU: error 999"),
         (None, gpus.ILLEGAL_ADDRESS, 60, "exact", "CUDA_LAUNCH_BLOCKING=1"),
     ],
 )

@@ -33,9 +33,8 @@ def test_only_compressed_bytes_cross_the_bus(standin, codec, algorithm):
         assert sent < 0.27 * 4 * tiles * TILE
         assert 0.99 * sent < counted.bytes_to_host < 1.01 * sent
         assert 0.99 * sent < counted.bytes_to_device < 1.03 * sent  # the jobs too
-        assert counted.copies == 0
         assert counted.jobs == 3 * tiles // 2
-        assert counted.waits <= counted.launches <= counted.jobs / 6
+        assert counted.launches <= counted.jobs / 16
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "direct", "tree", "doubling"])
@@ -58,7 +57,7 @@ def test_a_message_is_fetched_ahead_and_written_behind(standin):
     sender, receiver = run_ranks(sending, 2, standin)
     assert sender.bytes_to_host == receiver.bytes_to_device == 16 * MIB
     assert max(sender.drying_waits, receiver.drying_waits) <= 3
-    assert sender.pinned_bytes == receiver.pinned_bytes == 22 * MIB
+    assert sender.pinned_bytes == receiver.pinned_bytes == 16 * MIB
 
 
 def growing_arrays(store, rank, size, gpu, has_pools):
@@ -68,11 +67,11 @@ def growing_arrays(store, rank, size, gpu, has_pools):
         with connect(store, rank, size, generation=generation) as comm:
             x = gpu.array(values_for(rank, count))
             comm.allreduce(x, feedback=lpcoll.ErrorFeedback())
-            comm.iallreduce(x.reshape(-1, 4)[:50, 1:]).wait()
+            comm.iallreduce(x.reshape(-1, 4)[:50, 1:], codec="int8").wait()
         gc.collect()
         now = gpu.counters()
         held.append((now.pinned_bytes, now.device_bytes, now.events, now.context_depth))
-    assert held == [(22 * MIB, MIB // 2, 32, 0)] * 3
+    assert held == [(40 * MIB, 4 * MIB, 56, 0)] * 3
 
 
 @pytest.mark.parametrize("has_pools", [True, False])

@@ -149,7 +149,7 @@ static void feed_step(struct input *input, struct lp_reducer *reducer, const str
                              0,
                              step->source_count - 1,
                              {message, size},
-                             lp_step_makes_message(step) ? produced : NULL};
+                             .produced = lp_step_makes_message(step) ? produced : NULL};
     lpcoll_result result = lp_reducer_run(reducer, &piece, &memory);
     /* Damage to a length can make a message that was cut short well formed again. */
     CHECK(result == LPCOLL_SUCCESS || result == LPCOLL_ERROR_PEER, "%s", lpcoll_last_error());

@@ -127,6 +127,24 @@ static void spoil_record(const struct lp_job *job)
             (uint32_t)prefix->payload_bytes;
 }
 
+/* In place of the job, for `counts_only`. */
+static void report_full_record(const struct lp_job *job)
+{
+    struct lp_job_report report = {0};
+    if (job->record) {
+        report.produced_bytes = job->record_bytes - sizeof(struct lp_tile_prefix);
+        report.produced_format = job->flags & LP_JOB_ENCODES ? LP_TILE_CODED : job->plain_format;
+    }
+    if (job->flags & LP_JOB_ENCODES)
+        report.produced_bytes = LP_MIN(report.produced_bytes, job->most_coded_bytes);
+    else if (job->plain_format == LP_TILE_NATIVE)
+        report.produced_bytes = LP_MIN(report.produced_bytes, bytes_of(job, job->native_form));
+    else
+        report.produced_bytes = LP_MIN(report.produced_bytes, bytes_of(job, LP_FORM_FLOAT32));
+    if (job->report)
+        *(struct lp_job_report *)(uintptr_t)job->report = report;
+}
+
 /* A copy of one of a launch's two arrays. */
 static void *read_table(uint64_t address, size_t bytes, int device)
 {
@@ -154,12 +172,14 @@ static void run_jobs(const void *arguments, int device)
         sources[i] = translate_source(sources[i], device);
 
     struct lp_job_list list = {(uintptr_t)jobs, (uintptr_t)sources};
-    emulator_launch(launch->function->name, launch->blocks, launch->shared_bytes, &list);
+    if (!standin_switches.counts_only)
+        emulator_launch(launch->function->name, launch->blocks, launch->shared_bytes, &list);
     for (unsigned i = 0; i < launch->blocks; i++)
-        spoil_record(&jobs[i]);
+        (standin_switches.counts_only ? report_full_record : spoil_record)(&jobs[i]);
     free(sources);
     free(jobs);
     counters.launches++;
+    counters.small_launches += launch->blocks < 256;
     counters.jobs += launch->blocks;
 }
 
