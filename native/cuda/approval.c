@@ -22,7 +22,7 @@ static lpcoll_result test_codec(struct lp_stream_context *stream, const struct l
         if (module->passed[i] == hash)
             return LPCOLL_SUCCESS;
     }
-    LP_TRY(lp_cuda_module_load(module));
+    LP_TRY(lp_cuda_module_load(module, stream->device->ordinal, stream->waiter->options));
     LP_TRY(lp_cuda_test_codec(stream, codec, value));
     module->passed[module->passed_count++ % LP_CUDA_TESTS_KEPT] = hash;
     return LPCOLL_SUCCESS;
@@ -33,7 +33,7 @@ static lpcoll_result test_copy(struct lp_stream_context *stream)
     struct lp_cuda_module *module = stream->device->module;
     if (module->copy_passed)
         return LPCOLL_SUCCESS;
-    LP_TRY(lp_cuda_module_load(module));
+    LP_TRY(lp_cuda_module_load(module, stream->device->ordinal, stream->waiter->options));
     LP_TRY(lp_cuda_test_copy(stream, module->strided_copy));
     module->copy_passed = true;
     return LPCOLL_SUCCESS;

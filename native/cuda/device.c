@@ -104,9 +104,13 @@ lpcoll_result lp_cuda_device_name(int ordinal, char *name, int capacity)
 
 void lp_cuda_describe(FILE *report)
 {
-    fprintf(report, "[cuda]\nkernels: %s\n",
-            lp_cuda_image() ? LP_CUDA_ARCHITECTURES
-                            : "not built (they need nvcc), so GPU arrays are staged");
+    const struct lp_cuda_image *image = lp_cuda_image();
+    if (image)
+        fprintf(report,
+                "[cuda]\nkernels: %s by CUDA %d, and PTX for later GPUs and older drivers\n",
+                image->architectures, image->release);
+    else
+        fputs("[cuda]\nkernels: not built (they need nvcc), so GPU arrays are staged\n", report);
     int count = 0;
     int version = 0;
     if (lp_cuda_device_count(&count) != LPCOLL_SUCCESS) {

@@ -12,12 +12,13 @@ struct lp_cuda_module {
     lp_cu_function strided_copy; /* the last to be loaded */
     /* For approval.c. */
     bool copy_passed;
-    char rejection[256];                 /* why none is used, for the rest of the process's life */
+    char rejection[LP_MESSAGE_BYTES];    /* why none is used, for the rest of the process's life */
     uint64_t passed[LP_CUDA_TESTS_KEPT]; /* hashes of a codec and a dtype */
     unsigned passed_count;
 };
 
-/* Unless they are loaded already. */
-lpcoll_result lp_cuda_module_load(struct lp_cuda_module *module);
+/* Unless they are loaded already. The context of the GPU `ordinal` is current. */
+lpcoll_result lp_cuda_module_load(struct lp_cuda_module *module, int ordinal,
+                                  const lpcoll_options *options);
 
 #endif

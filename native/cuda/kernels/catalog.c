@@ -6,24 +6,27 @@
 #ifdef LP_CUDA_FATBIN
 
 __asm__(".pushsection .rodata\n"
-        ".globl lp_cuda_fatbin, lp_cuda_fatbin_bytes\n"
-        ".hidden lp_cuda_fatbin, lp_cuda_fatbin_bytes\n"
+        ".globl lp_cuda_fatbin, lp_cuda_ptx\n"
+        ".hidden lp_cuda_fatbin, lp_cuda_ptx\n"
         ".balign 64\n"
         "lp_cuda_fatbin: .incbin \"" LP_CUDA_FATBIN "\"\n"
-        "1: .balign 4\n"
-        "lp_cuda_fatbin_bytes: .long 1b - lp_cuda_fatbin\n"
+        ".balign 64\n"
+        "lp_cuda_ptx: .incbin \"" LP_CUDA_PTX "\"\n"
+        ".byte 0\n"
         ".popsection");
 extern const char lp_cuda_fatbin[] __attribute__((visibility("hidden")));
-extern const uint32_t lp_cuda_fatbin_bytes __attribute__((visibility("hidden")));
+extern const char lp_cuda_ptx[] __attribute__((visibility("hidden")));
 
-const void *lp_cuda_image(void)
+const struct lp_cuda_image *lp_cuda_image(void)
 {
-    return lp_cuda_fatbin_bytes > 0 ? lp_cuda_fatbin : NULL; /* it is empty if nvcc failed */
+    static const struct lp_cuda_image image = {lp_cuda_fatbin, lp_cuda_ptx, LP_CUDA_RELEASE,
+                                               LP_CUDA_ARCHITECTURES};
+    return lp_cuda_ptx[0] ? &image : NULL; /* it is empty if nvcc failed */
 }
 
 #else
 
-const void *lp_cuda_image(void)
+const struct lp_cuda_image *lp_cuda_image(void)
 {
     return NULL;
 }

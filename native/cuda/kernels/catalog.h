@@ -6,13 +6,18 @@
 #include "codec/codec.h"
 #include "cuda/kernels/job.h"
 
-#define LP_CUDA_ARCHITECTURES "sm_80, sm_90, and PTX for later GPUs"
-
 /* What every GPU from sm_80 on grants a block, once the function's limit is raised to it. */
 enum { LP_CUDA_MAX_SHARED_BYTES = 99 * 1024 };
 
-/* The fatbin, for cuModuleLoadData, or NULL if the library was built without nvcc. */
-const void *lp_cuda_image(void);
+struct lp_cuda_image {
+    const void *fatbin;
+    const char *ptx; /* for a driver of an earlier release, which cannot read the fatbin */
+    int release;     /* the major one of CUDA that built them */
+    const char *architectures; /* of the fatbin's machine code */
+};
+
+/* NULL if the library was built without nvcc. */
+const struct lp_cuda_image *lp_cuda_image(void);
 
 /* Whether jobs can have `codec`, which may be `exact`, on values of the real type `value`. */
 bool lp_cuda_serves(const struct lp_codec *codec, lpcoll_dtype value);
