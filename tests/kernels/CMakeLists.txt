@@ -13,3 +13,7 @@ target_include_directories(test_cuda_module PRIVATE ..)
 target_link_libraries(test_cuda_module PRIVATE core)
 target_link_options(test_cuda_module PRIVATE -Wl,--wrap=lp_cuda_image)
 add_test(NAME test_cuda_module COMMAND test_cuda_module)
+
+add_executable(test_cuda_jobs test_jobs.c)
+target_link_libraries(test_cuda_jobs PRIVATE core emulator)
+add_test(NAME test_cuda_jobs COMMAND test_cuda_jobs)

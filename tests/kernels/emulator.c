@@ -45,6 +45,12 @@ static uint8_t *global_memory(uint64_t address)
     return (uint8_t *)(uintptr_t)address;
 }
 
+/* It reads, so that AddressSanitizer checks the address. */
+static void prefetch_line(uint64_t address)
+{
+    (void)*(volatile uint8_t *)global_memory(address);
+}
+
 static int32_t warp_read(int32_t value, unsigned lane)
 {
     return fiber_warp_exchange(value)[lane];

@@ -124,11 +124,14 @@ STAGE void adaptive_encode(void)
     plan = stored_plan();
     int32_t symbol = own_symbol(&plan);
     struct running_sum place = place_codes(&plan, symbol);
+    set_payload_bytes(place.total, lp_adaptive_codes_offset(&plan)); /* now, to free registers */
     uint8_t *codes = shared_codes() + place.before;
-    double squared_error = job_rounding() == LP_NEAREST
-                               ? encode_own_block(&plan, symbol, LP_NEAREST, codes)
-                               : encode_own_block(&plan, symbol, job_rounding(), codes);
-    finish_encoding(squared_error, place.total, (uint32_t)lp_adaptive_codes_offset(&plan));
+    /* With the rounding as a variable, sm_120 runs out of registers. */
+    double squared_error =
+        job_rounding() == LP_NEAREST  ? encode_own_block(&plan, symbol, LP_NEAREST, codes)
+        : job_rounding() == LP_DITHER ? encode_own_block(&plan, symbol, LP_DITHER, codes)
+                                      : encode_own_block(&plan, symbol, LP_STOCHASTIC, codes);
+    finish_encoding(squared_error);
 }
 
 /* ---- Decoding ---- */

@@ -4,6 +4,7 @@
  *   KERNEL, STAGE                            mark an entry, and a function that is not inlined
  *   thread_index, block_index, block_count
  *   shared_memory, global_memory(address)
+ *   prefetch_line(address)                   into the cache, with no wait
  *   sync_block                               a barrier
  *   warp_read(value, lane), warp_sum, warp_max    which all 32 lanes must call
  *   to_nearest, to_truncated                 as in codec/kernels/lanes.h
@@ -31,12 +32,21 @@ LP_INLINE void begin_job(const struct lp_job_list *list)
 
 /* ---- Taking values in ---- */
 
+/* Then the residual need not be cleared and read again, unless the rounding does not happen. */
+LP_INLINE bool replaces_residual(const struct lp_job *job)
+{
+    return (job->flags & LP_JOB_TAKES_RESIDUAL) && job->residual_factor != 0;
+}
+
 LP_INLINE void load_input(const struct lp_job *job)
 {
+    if (job->flags & LP_JOB_TAKES_RESIDUAL)
+        block_prefetch(job->residual, job->count * sizeof(float));
     load_values(job->input, job->input_form, REPLACE);
     if (job->flags & LP_JOB_TAKES_RESIDUAL) {
         load_values(job->residual, LP_FORM_FLOAT32, ADD);
-        clear_residual();
+        if (!replaces_residual(job))
+            clear_residual();
     }
     if (job->headroom > 1)
         divide_values(job->headroom);
@@ -83,6 +93,7 @@ LP_INLINE bool add_sources(const struct lp_job *job, uint64_t list)
                 open_sources(list, i);
             sync_block();
         }
+        prefetch_later_source(i + 1);
         const struct lp_opened_source *source = &block_memory()->sources[i % LP_SOURCES_AT_ONCE];
         if (thread_index() == 0) {
             report->squared_error += source->squared_error;
@@ -116,8 +127,11 @@ LP_INLINE bool round_values(const struct lp_job *job)
     struct lp_block_memory *memory = block_memory();
     encode_payload();
     bool fits = memory->code_bytes + memory->other_bytes <= job->most_coded_bytes;
-    if (!fits && !(job->flags & LP_JOB_FINISHES))
+    if (!fits && !(job->flags & LP_JOB_FINISHES)) {
+        if (replaces_residual(job))
+            clear_residual();
         return false;
+    }
     if (fits && job->record)
         write_coded_record();
 
@@ -161,10 +175,13 @@ KERNEL void lp_run_jobs(const struct lp_job_list list)
 {
     const struct lp_job *job = &block_memory()->job;
     begin_job(&list);
+    prefetch_first_source(list.sources);
     open_sources(list.sources, 0);
     if (job->input)
         load_input(job);
     if (!add_sources(job, list.sources)) {
+        if (replaces_residual(job))
+            clear_residual();
         if (job->record)
             close_record(0, LP_TILE_FORMATS);
     } else if (!only_copies(job)) {

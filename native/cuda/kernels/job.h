@@ -91,7 +91,7 @@ struct lp_job {
      *    without, there is no `output`. A payload above `most_coded_bytes` is dropped, and without
      *    LP_JOB_FINISHES so is the rounding. */
     uint64_t key;
-    float residual_factor;
+    float residual_factor; /* 0 without LP_JOB_ENCODES */
     uint32_t most_coded_bytes;
 
     /* 5. The record gets that payload, or else the values in `plain_format`, and then zeros up to

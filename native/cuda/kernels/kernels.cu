@@ -34,6 +34,11 @@ LP_INLINE uint8_t *global_memory(uint64_t address)
     return (uint8_t *)__cvta_global_to_generic(address);
 }
 
+LP_INLINE void prefetch_line(uint64_t address)
+{
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
 LP_INLINE void sync_block(void)
 {
     __syncthreads();

@@ -29,8 +29,11 @@ LP_INLINE bool packed_fetch(uint64_t payload, uint32_t bytes, uint32_t scale_byt
     struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
     if (bytes != sizes.codes + sizes.scales)
         return false;
-    block_copy(shared_codes(), global_memory(payload), sizes.codes);
-    block_copy(after_codes(), global_memory(payload + sizes.codes), sizes.scales);
+    /* A whole tile's scales follow its codes here too, and then one round of loads gets both. */
+    bool is_whole = sizes.codes == job_codec()->code_capacity;
+    block_copy(shared_codes(), global_memory(payload), is_whole ? bytes : sizes.codes);
+    if (!is_whole)
+        block_copy(after_codes(), global_memory(payload + sizes.codes), sizes.scales);
     sync_block();
     return true;
 }
@@ -38,7 +41,8 @@ LP_INLINE bool packed_fetch(uint64_t payload, uint32_t bytes, uint32_t scale_byt
 LP_INLINE void packed_finish(const struct errors *errors, uint32_t scale_bytes)
 {
     struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
-    finish_encoding(total_error(errors), (uint32_t)sizes.codes, (uint32_t)sizes.scales);
+    set_payload_bytes(sizes.codes, sizes.scales);
+    finish_encoding(total_error(errors));
 }
 
 LP_INLINE uint8_t *group_codes(uint32_t start, int width)

@@ -3,7 +3,8 @@
  *
  *   bool fetch(payload, bytes)    reads one from global memory; false if it is malformed
  *   void decode(key, landing)
- *   void encode(void)             leaves the tile as it is, and ends with finish_encoding() */
+ *   void encode(void)             leaves the tile as it is; calls set_payload_bytes(), and ends
+ *                                 with finish_encoding() */
 #ifndef LP_CUDA_KERNELS_PAYLOAD_H
 #define LP_CUDA_KERNELS_PAYLOAD_H
 
@@ -29,13 +30,17 @@ LP_INLINE uint8_t *after_codes(void)
     return shared_codes() + job_codec()->code_capacity;
 }
 
-/* `squared_error` is this thread's share. It has a barrier. */
-LP_INLINE void finish_encoding(double squared_error, uint32_t code_bytes, uint32_t other_bytes)
+LP_INLINE void set_payload_bytes(size_t code_bytes, size_t other_bytes)
 {
     if (thread_index() == 0) {
-        block_memory()->code_bytes = code_bytes;
-        block_memory()->other_bytes = other_bytes;
+        block_memory()->code_bytes = (uint32_t)code_bytes;
+        block_memory()->other_bytes = (uint32_t)other_bytes;
     }
+}
+
+/* `squared_error` is this thread's share. It has a barrier. */
+LP_INLINE void finish_encoding(double squared_error)
+{
     squared_error = block_sum_doubles(squared_error);
     if (thread_index() == 0)
         block_memory()->rounding_error = squared_error;

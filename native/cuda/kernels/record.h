@@ -35,15 +35,35 @@ LP_INLINE struct lp_opened_source open_source(struct lp_job_source source)
     };
 }
 
+LP_INLINE const struct lp_job_source *job_source(uint64_t list, uint32_t index)
+{
+    return (const struct lp_job_source *)global_memory(list) + block_memory()->job.first_source +
+           index;
+}
+
 /* A thread for each of the job's sources from `first` on, so that their loads overlap. There is no
  * barrier. */
 LP_INLINE void open_sources(uint64_t list, uint32_t first)
 {
-    const struct lp_job *job = &block_memory()->job;
-    const struct lp_job_source *sources =
-        (const struct lp_job_source *)global_memory(list) + job->first_source + first;
-    if (thread_index() < LP_SOURCES_AT_ONCE && first + thread_index() < job->source_count)
-        block_memory()->sources[thread_index()] = open_source(sources[thread_index()]);
+    uint32_t index = first + thread_index();
+    if (thread_index() < LP_SOURCES_AT_ONCE && index < block_memory()->job.source_count)
+        block_memory()->sources[thread_index()] = open_source(*job_source(list, index));
+}
+
+/* It need not wait for the prefix. */
+LP_INLINE void prefetch_first_source(uint64_t list)
+{
+    if (block_memory()->job.source_count > 0)
+        block_prefetch(job_source(list, 0)->record, job_source(list, 0)->record_bytes);
+}
+
+/* If the job has that source, and it was opened with the one before it. */
+LP_INLINE void prefetch_later_source(uint32_t index)
+{
+    const struct lp_opened_source *source = &block_memory()->sources[index % LP_SOURCES_AT_ONCE];
+    if (index < block_memory()->job.source_count && index % LP_SOURCES_AT_ONCE != 0 &&
+        source->format != LP_TILE_FORMATS)
+        block_prefetch(source->payload, source->bytes);
 }
 
 /* ---- Writing ---- */

@@ -80,6 +80,16 @@ LP_INLINE double block_sum_doubles(double value)
     return warp_index() == 0 ? warp_sum_doubles(value) : 0;
 }
 
+/* Starts to bring up to a tile of float32 into the L2 cache. Only two blocks share a
+ * multiprocessor, too few to hide one wait for memory after another. */
+LP_INLINE void block_prefetch(uint64_t address, uint32_t bytes)
+{
+    enum { LINE_BYTES = 128 };
+    uint32_t offset = thread_index() * LINE_BYTES;
+    if (offset < bytes)
+        prefetch_line(address + offset);
+}
+
 /* Each thread has several loads under way before its first store. */
 #define COPY_UNITS(type)                                                                           \
     do {                                                                                           \

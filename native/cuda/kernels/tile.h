@@ -143,6 +143,21 @@ STAGE void load_values(uint64_t address, unsigned form, enum landing landing)
     sync_block();
 }
 
+/* With a constant `form`, no value needs a branch. */
+LP_INLINE void store_halves(uint8_t *array, unsigned form, uint32_t quads, float saturates_to)
+{
+    NOT_UNROLLED for (uint32_t index = thread_index(); index < quads; index += LP_JOB_THREADS)
+    {
+        struct lp_quad quad = *tile_quad(index);
+        struct two_words halves = {{0}};
+        UNROLLED for (int j = 0; j < 4; j++)
+        {
+            halves.word[j / 2] |= (uint32_t)narrow(quad.value[j], form, saturates_to) << j % 2 * 16;
+        }
+        ((struct two_words *)array)[index] = halves;
+    }
+}
+
 STAGE void store_values(uint64_t address, unsigned form)
 {
     uint8_t *array = global_memory(address);
@@ -151,18 +166,12 @@ STAGE void store_values(uint64_t address, unsigned form)
     if (form == LP_FORM_FLOAT32) {
         for (uint32_t index = thread_index(); index < quads; index += LP_JOB_THREADS)
             ((struct lp_quad *)array)[index] = *tile_quad(index);
+    } else if (form == LP_FORM_FLOAT16) {
+        store_halves(array, LP_FORM_FLOAT16, quads, saturates_to);
+    } else if (form == LP_FORM_BFLOAT16) {
+        store_halves(array, LP_FORM_BFLOAT16, quads, saturates_to);
     } else {
-        NOT_UNROLLED for (uint32_t index = thread_index(); index < quads; index += LP_JOB_THREADS)
-        {
-            struct lp_quad quad = *tile_quad(index);
-            struct two_words halves = {{0}};
-            UNROLLED for (int j = 0; j < 4; j++)
-            {
-                halves.word[j / 2] |= (uint32_t)narrow(quad.value[j], form, saturates_to)
-                                      << j % 2 * 16;
-            }
-            ((struct two_words *)array)[index] = halves;
-        }
+        store_halves(array, LP_FORM_BITS16, quads, saturates_to);
     }
     NOT_UNROLLED for (uint32_t at = 4 * quads + thread_index(); at < count; at += LP_JOB_THREADS)
     {
@@ -181,19 +190,21 @@ STAGE void clear_residual(void)
         residual[at] = 0;
 }
 
-/* The tile holds rounding errors. */
+/* The tile holds rounding errors. A residual that the job has taken counts as zeros. */
 STAGE void add_to_residual(void)
 {
     const struct lp_job *job = &block_memory()->job;
     float *residual = (float *)global_memory(job->residual), factor = job->residual_factor;
     uint32_t quads = whole_quads(job->residual, LP_FORM_FLOAT32), count = tile_count();
+    bool is_taken = job->flags & LP_JOB_TAKES_RESIDUAL;
     struct lp_quad kept[QUADS_PER_THREAD];
     if (quads > 0) {
         UNROLLED for (uint32_t i = 0; i < QUADS_PER_THREAD; i++)
         {
             uint32_t index = thread_index() + i * LP_JOB_THREADS;
             struct lp_quad nothing = {{0}};
-            kept[i] = index < quads ? ((const struct lp_quad *)residual)[index] : nothing;
+            kept[i] =
+                index < quads && !is_taken ? ((const struct lp_quad *)residual)[index] : nothing;
         }
         UNROLLED for (uint32_t i = 0; i < QUADS_PER_THREAD; i++)
         {
@@ -210,7 +221,7 @@ STAGE void add_to_residual(void)
     }
     NOT_UNROLLED for (uint32_t at = 4 * quads + thread_index(); at < count; at += LP_JOB_THREADS)
     {
-        residual[at] = lp_residual_with(residual[at], *tile_value(at), factor);
+        residual[at] = lp_residual_with(is_taken ? 0 : residual[at], *tile_value(at), factor);
     }
     sync_block();
 }
@@ -226,11 +237,8 @@ LP_INLINE void clear_padding(void)
     sync_block();
 }
 
-STAGE void divide_values(float divisor)
+LP_INLINE void scale_values(float operand, bool multiplies)
 {
-    /* The reciprocal of a power of two is exact, and so gives the same quotients. */
-    bool is_power_of_two = lp_float_bits(divisor) << 9 == 0;
-    float reciprocal = 1 / divisor;
     uint32_t quads = (tile_count() + 3) / 4;
     NOT_UNROLLED for (uint32_t index = thread_index(); index < quads; index += LP_JOB_THREADS)
     {
@@ -238,11 +246,19 @@ STAGE void divide_values(float divisor)
         UNROLLED for (int j = 0; j < 4; j++)
         {
             float value = quad.value[j];
-            quad.value[j] =
-                lp_canonical_float(is_power_of_two ? value * reciprocal : value / divisor);
+            quad.value[j] = lp_canonical_float(multiplies ? value * operand : value / operand);
         }
         *tile_quad(index) = quad;
     }
+}
+
+STAGE void divide_values(float divisor)
+{
+    /* The reciprocal of a power of two is exact, and so gives the same quotients. */
+    if (lp_float_bits(divisor) << 9 == 0)
+        scale_values(1 / divisor, true);
+    else
+        scale_values(divisor, false);
     sync_block();
 }
 
