@@ -18,9 +18,11 @@ test-cuda: test-kernels build $(VENV)/.extra-test $(VENV)/.extra-torch c-tests #
 	python -m pytest tests/cuda $(ARGS)
 
 test-kernels: $(NEED_CMAKE)
-	$(call cmake_build,build/c,-DLPCOLL_TESTS=ON,test_kernels)
+	$(call cmake_build,build/c,-DLPCOLL_TESTS=ON,test_kernels test_jobs)
 	$(PYTHON) tests/kernels/check_compiled.py build/c/cuda
 	build/c/tests/kernels/test_kernels
+	build/c/tests/kernels/test_jobs
 	$(call cmake_build,build/sanitize-address,$(SANITIZED) \
-	    -DCMAKE_C_FLAGS='-gline-tables-only $(SANITIZE_address)',test_kernels)
+	    -DCMAKE_C_FLAGS='-gline-tables-only $(SANITIZE_address)',test_kernels test_jobs)
 	build/sanitize-address/tests/kernels/test_kernels 2
+	build/sanitize-address/tests/kernels/test_jobs
