@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpu_tools import TILE, assert_same_bits, assert_same_state, connect, values_for
-from gpus import OUT_OF_MEMORY
+from gpus import OUT_OF_MEMORY, StandIn
 from harness import run_ranks
 
 import lpcoll
@@ -66,29 +66,32 @@ def test_256_mib_take_few_launches_and_cross_the_bus_compressed(standin, hosts, 
 
 
 def several_launches(store, rank, size, gpu, hosts, algorithm, tiles):
-    """Only the first rank's array is on the GPU. Return its counters' growth."""
+    """Only the first rank's array is on the GPU."""
     comm = connect(store, rank, size)
     place, read = (gpu.array, gpu.numpy) if rank == 0 else (np.copy, np.copy)
     options = {"codec": "int8", "algorithm": algorithm, "op": "avg"}
-    comm.allreduce(place(values_for(rank, 100)), **options)
     pattern = values_for(0, 3 * TILE + 1)
     inputs = [np.resize(np.roll(pattern, peer), tiles * TILE + 5) for peer in range(size)]
     ours, theirs = lpcoll.ErrorFeedback(), [lpcoll.ErrorFeedback() for _ in range(size)]
-    x, before = place(inputs[rank]), gpu.counters()
-    comm.allreduce(x, feedback=ours, **options)
-    expected = lpcoll.simulate(inputs, hosts=hosts, call=1, feedback=theirs, **options)
-    assert_same_bits(read(x), expected)
+    x = comm.allreduce(place(inputs[rank]), feedback=ours, **options)
+    assert_same_bits(read(x), lpcoll.simulate(inputs, hosts=hosts, feedback=theirs, **options))
     assert_same_state(ours, theirs[rank])
-    return gpu.counters(before)
+    assert gpu.warnings == []
+    if rank == 0 and isinstance(gpu, StandIn):
+        counted = gpu.counters()
+        return counted.launches - counted.small_launches
+    return None
 
 
 @pytest.mark.parametrize(
-    ("hosts", "algorithm", "tiles"), [([0, 0, 0], "direct", 600), ([0, 0, 1], "hierarchical", 600)]
+    ("hosts", "algorithm", "tiles", "full_launches"),
+    [([0, 0, 0], "direct", 1050, 6), ([0, 0, 1], "hierarchical", 600, 2)],  # the first in 4 ticks
+    ids=["direct", "hierarchical"],
 )
-def test_cpu_ranks_share_the_wider_window_and_the_bits(standin, hosts, algorithm, tiles):
-    arguments = (standin, hosts, algorithm, tiles)
+def test_cpu_ranks_share_the_wider_window_and_the_bits(gpu, hosts, algorithm, tiles, full_launches):
+    arguments = (gpu, hosts, algorithm, tiles)
     counted, *_ = run_ranks(several_launches, 3, *arguments, hosts=hosts if any(hosts) else None)
-    assert counted.launches - counted.small_launches >= 2
+    assert counted == (full_launches if isinstance(gpu, StandIn) else None)
 
 
 def staged_among_launches(store, rank, size, gpu):
