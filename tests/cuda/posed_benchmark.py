@@ -1,4 +1,4 @@
-"""The benchmark with real PyTorch, in which Gloo poses as NCCL and CPU tensors as the stand-in's."""
+"""The benchmark with real PyTorch, where Gloo poses as NCCL and CPU tensors as the stand-in's."""
 
 import sys
 from types import SimpleNamespace

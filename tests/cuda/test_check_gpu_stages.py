@@ -45,11 +45,22 @@ def test_the_machine_is_described(standin, tmp_path, monkeypatch):
 def test_the_tests_are_those_for_a_real_gpu_and_must_not_all_be_skipped(rehearse, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "--collect-only --quiet --quiet")
     result = rehearse("tests")
-    assert result.problem.startswith("failed: every test was skipped"), result.output
+    assert result.problem.startswith("failed: every test of CuPy"), result.output
     chosen = [line for line in result.output.splitlines() if "::" in line]
     for kind in ("[cupy", "[torch", "[cuda", "test_real_nccl"):
         assert any(kind in test for test in chosen)
     assert not [test for test in chosen if "standin" in test or "[cpu" in test or "mpi" in test]
+
+
+def test_the_tests_pass_once_one_has_used_a_library_on_the_gpu(rehearse, tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = real_gpu")
+    (tmp_path / "test_one.py").write_text(
+        "import pytest\n"
+        "@pytest.mark.real_gpu\n"
+        "@pytest.mark.parametrize('gpu', ['cupy'])\n"
+        "def test_one(gpu): pass\n"
+    )
+    assert figures_of(rehearse("tests", {"tests/cuda": str(tmp_path)})) == []
 
 
 def test_the_sanitizer_watches_kernels_that_give_the_cpus_bits(rehearse, tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 from . import packages, process
 
 _PROBE_SECONDS = 30
+_IMPORT_SECONDS = 90  # for PyTorch's first, from a slow disk
 _TORCH_PROBE = """
 import torch
 assert torch.cuda.is_available(), f"torch {torch.__version__} cannot use the GPU"
@@ -59,7 +60,10 @@ def _find_gpus(machine: Machine) -> None:
     if status == 0:
         found = json.loads(_last_line(output))
         machine.gpus = found["gpus"]
-        release = _ask("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        # Ranks cannot share a GPU whose compute mode is exclusive.
+        release = _ask(
+            "nvidia-smi", "--query-gpu=driver_version,compute_mode", "--format=csv,noheader"
+        )
         machine.facts["GPUs"] = "; ".join(machine.gpus)
         machine.facts["Driver"] = f"{release or 'unknown release'}, for CUDA {found['cuda']}"
     if not machine.gpus:
@@ -113,7 +117,7 @@ def _find_packages(machine: Machine, wheels: Path) -> None:
         return
     machine.facts["PyTorch"] = torch
     if machine.gpus:
-        status, output = process.run([sys.executable, "-c", _TORCH_PROBE], _PROBE_SECONDS)
+        status, output = process.run([sys.executable, "-c", _TORCH_PROBE], _IMPORT_SECONDS)
         if status == 0:
             machine.facts["PyTorch"] += f", {_last_line(output)}"
         else:

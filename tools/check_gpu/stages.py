@@ -59,8 +59,8 @@ class Plan:
 
     def _tests(self) -> Stage:
         def read(output: str) -> list[Figure]:
-            if not re.search(r"\b[1-9]\d* passed\b", output):
-                raise StageError("every test was skipped; they need CuPy or PyTorch for CUDA")
+            if not re.search(r"PASSED \S+\[\S*\b(cupy|torch|cuda)\b", output):
+                raise StageError("every test of CuPy and of PyTorch for CUDA was skipped")
             return []
 
         workers = min(max(_cores() // 4, 1), 4)  # a test has up to four ranks
