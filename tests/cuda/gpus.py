@@ -66,7 +66,14 @@ _Counters = _struct(
     *("pending", "events", "context_depth"),
 )
 _Switches = _struct(
-    ctypes.c_int, "eager", "wrong_bytes", "wrong_sizes", "wedged", "no_pools", "counts_only"
+    ctypes.c_int,
+    "eager",
+    "wrong_bytes",
+    "wrong_sizes",
+    "wedged",
+    "no_pools",
+    "counts_only",
+    "eager_uploads",
 )
 
 _HOST_READS = {"item", "tolist", "numpy", "equal", "nonzero", "__bool__", "__int__", "__float__"}

@@ -94,6 +94,19 @@ def test_cpu_ranks_share_the_wider_window_and_the_bits(gpu, hosts, algorithm, ti
     assert counted == (full_launches if isinstance(gpu, StandIn) else None)
 
 
+def uploads_ahead(store, rank, size, gpu):
+    """A rank that only decodes waits for no launch before it uploads the next tick's frames."""
+    comm, values = connect(store, rank, size), values_for(0, 60 * TILE)
+    gpu.switches.eager_uploads = True
+    x = values.copy() if rank == 0 else gpu.array(0 * values)
+    comm.broadcast(x, 0, codec="int8")
+    assert_same_bits(x if rank == 0 else gpu.numpy(x), lpcoll.quantize(values, "int8"))
+
+
+def test_an_upload_waits_for_the_launch_whose_memory_it_takes(standin):
+    run_ranks(uploads_ahead, 2, standin)
+
+
 def staged_among_launches(store, rank, size, gpu):
     """Kernels only count, so just the staged arrays get their sums. The last rank has no GPU."""
     comm, codecs = connect(store, rank, size, timeout=30), ["int8", "exact", "exact"] * 10

@@ -241,6 +241,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
 {
     DRIVER_CALL;
     enqueue(stream, run_copy, &(struct copy){to, from, bytes, .rows = 1}, sizeof(struct copy));
+    if (standin_switches.eager_uploads && is_on_host(from))
+        run_queued(stream);
     return CUDA_SUCCESS;
 }
 

@@ -30,12 +30,13 @@ struct standin_counters {
 };
 
 struct standin_switches {
-    int eager;       /* work runs as soon as it is queued, which shows the opposite mistakes */
-    int wrong_bytes; /* kernels spoil a bit of each payload that they make */
-    int wrong_sizes; /* kernels add this to the size of each */
-    int wedged;      /* the driver's own streams stand still */
-    int no_pools;    /* as on some virtual GPUs */
-    int counts_only; /* jobs are checked and counted, and report a full record, but do not run */
+    int eager;         /* work runs as soon as it is queued, which shows the opposite mistakes */
+    int wrong_bytes;   /* kernels spoil a bit of each payload that they make */
+    int wrong_sizes;   /* kernels add this to the size of each */
+    int wedged;        /* the driver's own streams stand still */
+    int no_pools;      /* as on some virtual GPUs */
+    int counts_only;   /* jobs are checked and counted, and report a full record, but do not run */
+    int eager_uploads; /* only copies to the device run at once, so they overtake kernels */
 };
 
 extern struct standin_switches standin_switches;
@@ -84,5 +85,6 @@ bool is_on_host(CUdeviceptr address);
 /* `run` gets a copy of `arguments`, when its turn comes. */
 typedef void work_fn(const void *arguments, int device);
 void enqueue(CUstream stream, work_fn *run, const void *arguments, size_t bytes);
+void run_queued(CUstream stream);
 
 #endif

@@ -120,6 +120,12 @@ void enqueue(CUstream handle, work_fn *run, const void *arguments, size_t bytes)
         advance(stream, stream->queued);
 }
 
+void run_queued(CUstream handle)
+{
+    CUstream stream = resolve(handle);
+    advance(stream, stream->queued);
+}
+
 static CUresult query(CUstream stream, uint64_t position)
 {
     if (stream->done >= position)
