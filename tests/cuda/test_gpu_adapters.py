@@ -16,7 +16,9 @@ WIDTH = 301
 DIRECT = {"algorithm": "direct"}
 
 
-ways = pytest.mark.parametrize("way", [DIRECT], ids=["own"])
+ways = pytest.mark.parametrize(
+    "way", [DIRECT, {"transport": "process_group"}], ids=["own", "group"]
+)
 
 
 @ways

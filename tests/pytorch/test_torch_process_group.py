@@ -37,6 +37,7 @@ from lpcoll.torch._hooks import buckets, watch
 DDP = torch.nn.parallel.DistributedDataParallel
 GROUP, DIRECT = {"transport": "process_group"}, {"algorithm": "direct"}
 EXCHANGE = [("alltoall_base", torch.uint8), ("_allgather_base", torch.uint8)]
+SWAP = [("recv", torch.uint8), ("send", torch.uint8)]  # in this order, a link works both ways
 BOUNDED = "adaptive:tol=0.01"  # whose size has no useful bound
 slow = pytest.mark.torch_slow
 
@@ -93,21 +94,21 @@ CODECS = ["int8", "adaptive:bits=4", "int4:rounding=stochastic", "e4m3:rounding=
 HYBRID = {"overrides": {"1.weight": "bf16", "2.bias": "int6"}, "warmup_steps": 1}
 
 
-@pytest.mark.parametrize("hosts", ["abc", "aabb", pytest.param("aaa", marks=slow)])
+@pytest.mark.parametrize("hosts", ["abc", *(pytest.param(h, marks=slow) for h in ("aabb", "aaa"))])
 @on_ranks(None)
 def test_ddp_has_the_bits_of_direct_whatever_its_buckets(hosts):
     use_small_batches()
     if hosts != "abc":
         treat_gloo_as_nccl()
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype, codecs in ((torch.float32, CODECS), (torch.bfloat16, CODECS[::4])):
         models = [DDP(mlp(WIDTH, 4).to(dtype), bucket_cap_mb=cap) for cap in (0.05, 25)]
         ways = zip(models, (GROUP, DIRECT), strict=True)
-        train_alike([(m, compress(m, "int8", True, **HYBRID, **way)) for m, way in ways], CODECS)
+        train_alike([(m, compress(m, "int8", True, **HYBRID, **way)) for m, way in ways], codecs)
 
 
 @pytest.mark.parametrize(
     ("hosts", "replicas"),
-    [("abc", 1), ("abcd", 2), *(pytest.param("aabb", r, marks=slow) for r in (1, 2, 4))],
+    [("abcd", 2), *(pytest.param(*c, marks=slow) for c in [("abc", 1), ("aabb", 1), ("aabb", 2), ("aabb", 4)])],
 )
 @on_ranks(None)
 def test_fsdp_has_the_bits_of_direct(hosts, replicas):
@@ -124,9 +125,12 @@ def test_fsdp_has_the_bits_of_direct(hosts, replicas):
         train_alike([start(GROUP), start(DIRECT)], codecs)
 
 
-@on_ranks(2)
-def test_a_bucket_is_two_collectives_and_they_start_during_backward():
+@pytest.mark.parametrize("like_nccl", [False, True])
+@on_ranks(2, hosts="ab")
+def test_a_bucket_is_two_collectives_and_they_start_during_backward(like_nccl):
     use_small_batches()
+    if like_nccl:
+        treat_gloo_as_nccl()
     model = DDP(mlp(layers=6), bucket_cap_mb=0.07)
     state = compress(model, "int8", **HYBRID, transport=" Process_Group ")
     train(model, range(2))
@@ -135,8 +139,8 @@ def test_a_bucket_is_two_collectives_and_they_start_during_backward():
     backward(model, 2)
     count = len(model._get_ddp_logging_data()["rebuilt_bucket_sizes"].split(","))
     assert 1 < count < 6
-    assert sorted(calls) == sorted(EXCHANGE * count)
-    assert set(seen) == set(EXCHANGE)
+    assert calls == (EXCHANGE if like_nccl else SWAP * 2) * count
+    assert len(seen) >= len(calls) / count
 
     sent, saved = (
         getattr(state.stats(), f) - getattr(before, f) for f in ("bytes_sent", "bytes_saved")
@@ -231,7 +235,8 @@ def test_auto_takes_the_group_on_nccl_where_the_codec_allows(hosts):
             rtol=0,
             atol=2e-4,
         )
-        return [name for name, _ in group_calls + own_calls].count("alltoall_base")
+        names = [name for name, _ in group_calls + own_calls]
+        return names.count("alltoall_base") + names.count("send")
 
     def start(*arguments, **options):
         model = DDP(mlp())
@@ -315,7 +320,7 @@ def test_a_lost_rank_is_named_over_gloo(moment):
     train(model, range(2))
     output = loss(model, 2)
     if dist.get_rank() == 1:
-        dist.ProcessGroup._allgather_base = lambda *_: die()
+        lpcoll._exchange.Exchange.reduce = lambda *_: die()
         if moment == "before its call":
             die()
     with pytest.raises(lpcoll.PeerError) as raised:

@@ -11,6 +11,7 @@ from lpcoll.torch._common import cuda
 from lpcoll.torch._common.work import Work
 from lpcoll.torch._hooks import group_transport
 from lpcoll.torch._hooks.calls import Call
+from lpcoll.torch._hooks.carriers import Carrier
 from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.own_transport import OwnTransport
 from lpcoll.torch._hooks.routes import ShardedRoute
@@ -115,7 +116,7 @@ def test_an_exchange_on_nccl_is_enqueued_whole_on_a_side_stream(streams, monkeyp
     monkeypatch.setattr(group_transport, "Exchanger", lambda *_: exchanger)
     monkeypatch.setattr(cuda, "stream_handle", lambda device: streams.current.name)
     watch = SimpleNamespace(comm=None, guard=contextlib.nullcontext)
-    transport = group_transport.GroupTransport(nccl, True, torch.device("meta"), watch)
+    transport = group_transport.GroupTransport(Carrier(nccl), torch.device("meta"), watch)
     transport._side = cuda.SideStream(GPU)
     call = Call("allreduce", "key", 1, [torch.empty(64, device="meta")], ["int8"], [None])
     streams.take()

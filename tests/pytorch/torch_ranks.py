@@ -142,16 +142,16 @@ def treat_gloo_as_nccl(hangs=False):
 
 
 def record_group_calls():
-    """Return the list of the all-to-alls and all-gathers that process groups get from now on."""
+    """Return the list of the calls for exchanges that process groups get from now on."""
     calls = []
 
     def record(name, method):
-        def call(group, output, x, *options):
-            calls.append((name, x.dtype))
-            return method(group, output, x, *options)
+        def call(group, x, *arguments):
+            calls.append((name, (x[0] if isinstance(x, list) else x).dtype))
+            return method(group, x, *arguments)
 
         setattr(dist.ProcessGroup, name, call)
 
-    for name in ("alltoall_base", "_allgather_base"):
+    for name in ("alltoall_base", "_allgather_base", "send", "recv"):
         record(name, getattr(dist.ProcessGroup, name))
     return calls

@@ -15,14 +15,19 @@ _aborted: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _aborting = threading.RLock()
 
 
-def nccl_of(group: dist.ProcessGroup, device: torch.device) -> Any:
-    """Return the group's backend for this device if it is NCCL, and otherwise None."""
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Return the group's backend for this device, or else the group, which is then its own."""
     try:
         backend = group._get_backend(device)
     except RuntimeError:
-        return None
-    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
-    return backend if backend.name() in NCCL_NAMES else None
+        return group
+    return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
+
+
+def nccl_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Return that backend if it is NCCL, and otherwise None."""
+    backend = backend_of(group, device)
+    return backend if backend is not group and backend.name() in NCCL_NAMES else None
 
 
 def new_like(nccl: Any, store: dist.Store, rank: int, size: int) -> Any:

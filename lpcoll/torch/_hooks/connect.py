@@ -12,6 +12,7 @@ from lpcoll.torch import _groups
 from lpcoll.torch._hooks import backends, local_groups
 from lpcoll.torch._hooks.auto_transport import AutoTransport
 from lpcoll.torch._hooks.calls import Transport
+from lpcoll.torch._hooks.carriers import Carrier, carrier_of
 from lpcoll.torch._hooks.group_transport import GroupTransport
 from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.own_transport import OwnTransport
@@ -64,14 +65,13 @@ def open_routes(
         ]
     else:
         comm = _groups.connect_mesh(mesh, device, **{**options, "transport": "auto"})
-        carriers = [
-            g if local is None else local.across for g, local in zip(mesh, within, strict=True)
-        ]
+        across = {axis: Carrier(local.across) for axis, local in enumerate(within) if local}
         abortable = [*nccl, *(each for local in within if local for each in local.backends)]
         watch = Watch(comm, device, [each for each in abortable if each is not None], model)
         transports = []
-        for axis, carrier in enumerate(carriers):
-            by_group = GroupTransport(carrier, nccl[axis] is not None, device, watch)
+        for axis, group in enumerate(mesh):
+            carrier = across.get(axis) or carrier_of(group, device, watch)
+            by_group = GroupTransport(carrier, device, watch)
             in_mesh = [_groups.rank_in(mesh, {axis: rank}) for rank in members[axis]]
             transports.append(by_group if way == _GROUP else AutoTransport(by_group, comm, in_mesh))
     _log(way, within)

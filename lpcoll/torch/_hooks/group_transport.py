@@ -7,10 +7,8 @@ order, also among those that SyncBatchNorm or DDP itself makes on the same group
 
 import contextlib
 from collections.abc import Generator, Hashable, Sequence
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll import _exchange
@@ -19,30 +17,31 @@ from lpcoll._errors import Error
 from lpcoll._exchange import Exchange, Exchanger, Plan
 from lpcoll.torch._common import cuda
 from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer
+from lpcoll.torch._hooks.carriers import Carrier, Wait
 from lpcoll.torch._hooks.watch import Watch
 
-# Pauses whenever it has started a collective.
-_Phases = Generator[None, None, None]
+# Pauses whenever it has started a collective, which must be waited for before it goes on.
+_Phases = Generator[Wait, None, None]
 
 
 class GroupTransport:
-    """A `Transport` over a process group or a backend of one. With None, this rank is alone."""
+    """A `Transport` whose bytes a `Carrier` moves."""
 
     prefers_fixed_tensors = True
 
-    def __init__(self, group: Any, is_nccl: bool, device: torch.device, watch: Watch) -> None:
-        self.rank: int = 0 if group is None else group.rank()
-        self.size: int = 1 if group is None else group.size()
-        self._group, self._is_nccl, self._device, self._watch = group, is_nccl, device, watch
+    def __init__(self, carrier: Carrier, device: torch.device, watch: Watch) -> None:
+        self.rank, self.size = carrier.rank, carrier.size
+        self._carrier, self._device, self._watch = carrier, device, watch
         self._exchanger = Exchanger(watch.comm, self.rank, self.size)
         self._side = cuda.SideStream(device)
-        self._pending: list[_Phases] = []
+        self._pending: dict[_Phases, Wait] = {}
         self._plans: dict[str, tuple[list[Hashable], Plan | None]] = {}
-        if is_nccl and self.size > 1:  # it connects now, not in backward
+        if carrier.is_stream_ordered and self.size > 1:  # NCCL connects now, not in backward
+            splits = [int(rank != self.rank) for rank in range(self.size)]
             with cuda.using(device), watch.guard():
-                sent, received = torch.zeros(2, self.size, dtype=torch.uint8, device=device)
-                self._wait(self._alltoall(received, sent, [], []))
-                self._wait(group._allgather_base(received, sent[:1]))
+                sent, rows = torch.zeros(2, self.size, 1, dtype=torch.uint8, device=device)
+                carrier.alltoall(rows.view(-1)[1:], sent.view(-1)[1:], splits, splits)()
+                carrier.allgather(rows)()
 
     def refusal(self, codec: Codec, dtype: torch.dtype) -> str | None:
         """Return why this rank cannot exchange with a codec, or None if it can."""
@@ -60,9 +59,9 @@ class GroupTransport:
         """Under NCCL, enqueue all of it. Otherwise each later start takes it one phase further."""
         with self._side.branch(), self.guard():
             phases, outcome = self._begin(self._kept_plan(calls), calls)
-            self._pending.append(phases)
+            self._pending[phases] = lambda: None
             self._advance()
-            while self._is_nccl and self._pending:
+            while self._carrier.is_stream_ordered and self._pending:
                 self._advance()
 
         def finish() -> Outcome:
@@ -73,24 +72,26 @@ class GroupTransport:
             return outcome
 
         def abandon() -> None:
-            self._pending.clear()
+            if wait := self._pending.pop(phases, None):
+                with self._side.branch(), self.guard():
+                    wait()
             self._side.merge()
 
-        return Transfer(finish, abandon, is_enqueued=self._is_nccl)
+        return Transfer(finish, abandon, self._carrier.is_stream_ordered)
 
     def run(self, calls: Sequence[Call]) -> Outcome:
         with self.guard():
             phases, outcome = self._begin(self._plan(calls), calls)
-            for _ in phases:
-                pass
+            for wait in phases:
+                wait()
         return outcome
 
     def total(self, count: Tensor) -> Tensor:
         if self.size == 1:
             return count
-        counts = count.new_empty(self.size)
+        counts = count.repeat(self.size, 1)
         with self.guard():
-            self._wait(self._group._allgather_base(counts, count.view(1)))
+            self._carrier.allgather(counts)()
         return counts.sum()
 
     def guard(self) -> contextlib.AbstractContextManager[object]:
@@ -117,11 +118,12 @@ class GroupTransport:
 
     def _advance(self) -> None:
         """The newest go first, so that the link has work while the others are decoded."""
-        for phases in self._pending[::-1]:
-            try:
-                next(phases)
-            except StopIteration:
-                self._pending.remove(phases)
+        for phases, wait in reversed(list(self._pending.items())):
+            wait()
+            if next_wait := next(phases, None):
+                self._pending[phases] = next_wait
+            else:
+                del self._pending[phases]
 
     def _begin(self, plan: Plan, calls: Sequence[Call]) -> tuple[_Phases, Outcome]:
         exchange = plan.start([call.nonce for call in calls])
@@ -151,24 +153,11 @@ class GroupTransport:
         exchange.encode(sent.data_ptr(), stream)
         agreement.wait()  # for the others' CPUs; given unequal sizes, a backend hangs or crashes
         if plan.scatters:
-            work = self._alltoall(received, sent, plan.recv_splits, plan.send_splits)
-            yield
-            self._wait(work)
+            yield self._carrier.alltoall(received, sent, plan.recv_splits, plan.send_splits)
         rows = sent.new_empty(self.size if plan.gathers else 1, plan.row_bytes)
         row = rows[self.rank if plan.gathers else 0]
         exchange.reduce(received.data_ptr(), row.data_ptr(), stream)
         if plan.gathers:
-            work = self._group._allgather_base(rows.view(-1), row)
             del sent, received
-            yield
-            self._wait(work)
+            yield self._carrier.allgather(rows)
         exchange.decode(rows.data_ptr() if plan.gathers else 0, stream)
-
-    def _alltoall(self, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int]) -> Any:
-        return self._group.alltoall_base(out, x, out_splits, splits, dist.AllToAllOptions())
-
-    def _wait(self, work: Any) -> None:
-        if self._is_nccl:
-            work.wait()  # only the stream does
-        else:
-            self._watch.wait(work)

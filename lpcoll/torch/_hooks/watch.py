@@ -9,7 +9,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -56,7 +55,8 @@ class Watch:
             cause = watcher.cause
             if not cause and isinstance(error, RuntimeError) and not isinstance(error, Error):
                 cause = self.comm._handle.wait_for_failure(_GRACE_SECONDS)  # Gloo saw it first
-            self.comm.abort()
+            if not self.comm._handle.wait_for_failure(0):  # or the others would blame this rank
+                self.comm.abort()
             watcher.is_reported = True
             with contextlib.suppress(RuntimeError):  # it may be the GPU that has failed
                 self._mark()  # the stream may be stuck in a collective of FSDP2's own
@@ -66,15 +66,12 @@ class Watch:
         finally:
             watcher.callers.pop()
 
-    def wait(self, work: Any) -> None:
-        """Wait on the CPU, as for Gloo, whose own wait heeds neither Ctrl-C nor a third rank."""
-        while not work.is_completed():
-            with contextlib.suppress(RuntimeError):  # the last wait tells if it was no timeout
-                work.wait(timedelta(seconds=_POLL_SECONDS))
+    def wait_until(self, has_ended: Callable[[], bool]) -> None:
+        """Call a function that waits a moment, until it says yes or a rank is known to be lost."""
+        while not has_ended():
             failure = self.comm._handle.wait_for_failure(0)
-            if failure and not _comes_true(work.is_completed):
+            if failure and not _comes_true(has_ended):
                 raise failure
-        work.wait()
 
     def _mark(self) -> None:
         self._watcher.marks[cuda.stream_handle(self._device)] = cuda.mark_stream(self._device)
