@@ -264,6 +264,8 @@ class StandIn(GPU):
 
             def data_ptr(self):
                 storage = self.untyped_storage()
+                if not storage.nbytes():
+                    return 0
                 if storage not in offsets:
                     offsets[storage] = _adopt(
                         storage, storage.data_ptr(), storage.nbytes(), ordinal

@@ -108,7 +108,13 @@ def test_ddp_has_the_bits_of_direct_whatever_its_buckets(hosts):
 
 @pytest.mark.parametrize(
     ("hosts", "replicas"),
-    [("abcd", 2), *(pytest.param(*c, marks=slow) for c in [("abc", 1), ("aabb", 1), ("aabb", 2), ("aabb", 4)])],
+    [
+        ("abcd", 2),
+        *(
+            pytest.param(*c, marks=slow)
+            for c in [("abc", 1), ("aabb", 1), ("aabb", 2), ("aabb", 4)]
+        ),
+    ],
 )
 @on_ranks(None)
 def test_fsdp_has_the_bits_of_direct(hosts, replicas):

@@ -113,8 +113,10 @@ class Recorder:
     def __getattr__(self, name):
         def call(output, x, *options):
             self._calls.append((name, x.numel()))
-            work = getattr(self._backend, name)(output, x, *options)
-            return SimpleNamespace(wait=lambda: self._hang(work)) if self._hangs else work
+            with torch.utils._python_dispatch._disable_current_modes():  # NCCL has no such copies
+                work = getattr(self._backend, name)(output, x, *options)
+                self._hang(work) if self._hangs else work.wait()
+            return SimpleNamespace(wait=lambda: True)
 
         return call
 
@@ -123,7 +125,7 @@ class Recorder:
             with contextlib.suppress(RuntimeError):
                 return work.wait(timedelta(seconds=0.05))
             self._aborted.wait(0.01)
-        return True
+        return False
 
 
 def treat_gloo_as_nccl(hangs=False):
