@@ -173,8 +173,9 @@ static void run_trial(void)
     static const uint32_t counts[] = {1, 37, 300, 1001, 2500, 2500, LP_TILE_VALUES};
     static const struct lp_schedule schedule = {.roundings = 2};
     bool reduces = below(5);
-    struct lp_call call = {.spec = {reduces, reduces && below(2) ? LPCOLL_AVG : LPCOLL_SUM, RANKS},
-                           .nonce = 1 + below(1000)};
+    struct lp_call call = {
+        .spec = {reduces, reduces && below(2) ? LPCOLL_AVG : LPCOLL_SUM, .size = RANKS},
+        .nonce = 1 + below(1000)};
     lpcoll_array array = {cpu.input,      cpu.output,
                           ONE_OF(counts), ONE_OF(dtypes),
                           ONE_OF(codecs), reduces && below(2) ? cpu.residual : NULL};
@@ -191,7 +192,7 @@ static void run_trial(void)
 
 static void test_not_served(lpcoll_dtype dtype, bool reduces, lpcoll_op op)
 {
-    struct lp_call call = {.spec = {reduces, op, RANKS}};
+    struct lp_call call = {.spec = {reduces, op, .size = RANKS}};
     struct lp_segment segment;
     lpcoll_array array = {cpu.input, cpu.output, 1, dtype, "exact", NULL};
     CHECK_OK(lp_segment_init(&segment, &array, 1, &call.spec));
