@@ -1,7 +1,9 @@
 """transport="process_group" over Gloo, against `direct` on lpcoll's own transports."""
 
 import contextlib
+import copy
 import logging
+import math
 import os
 import signal
 import threading
@@ -21,6 +23,7 @@ from torch_models import (
     train,
 )
 from torch_ranks import (
+    Recorder,
     dist,
     flat,
     from_all_ranks,
@@ -31,7 +34,7 @@ from torch_ranks import (
 )
 
 import lpcoll
-from lpcoll.torch import HookState, compress
+from lpcoll.torch import HookState, _groups, compress
 from lpcoll.torch._hooks import buckets, watch
 
 DDP = torch.nn.parallel.DistributedDataParallel
@@ -199,6 +202,25 @@ def test_one_inf_makes_every_rank_skip_one_step(backend):
     check_one_inf_skips_one_step(model, model[1], state, lambda: local_values(model))
 
 
+@on_ranks(4, hosts="abcd")
+def test_replicas_need_not_make_the_same_calls_within_their_shards():
+    def run(way):
+        model = sharded(2)
+        compress(model, "int8", weight_codec="int8", **way)
+        if dist.get_rank() >= 2:
+            with torch.no_grad():
+                loss(model, 0)
+            model.reshard()
+            model.set_requires_all_reduce(False)
+            loss(model, 0).backward()
+            model.set_requires_all_reduce(True)
+        loss(model, 1).backward()
+        return flat(p.grad.to_local() for p in model.parameters())
+
+    treat_gloo_as_nccl()
+    assert torch.equal(run({}), run(DIRECT))
+
+
 # ---- The choice of transport ----
 
 
@@ -304,6 +326,15 @@ def test_ranks_that_disagree_raise_and_the_group_stays_usable():
             backward(model, 3)
 
 
+@on_ranks(4)
+def test_replicas_that_disagree_raise_and_name_ranks_of_the_mesh():
+    model = sharded(2, reshard_after_forward=False)
+    compress(model, ["int8", "int4"][dist.get_rank() // 2], **GROUP)
+    with pytest.raises(lpcoll.MismatchError) as raised:
+        backward(model, 0)
+    assert raised.value.rank == dist.get_rank() ^ 2
+
+
 @pytest.mark.parametrize("odd_codec", ["int4", BOUNDED])
 @on_ranks(4, hosts="aabb")
 def test_one_rank_with_another_codec_makes_all_raise(odd_codec):
@@ -370,12 +401,37 @@ def test_a_loss_after_backward_aborts_nccl_only_if_the_stream_is_stuck():
         asked.acquire()
     assert not aborted.is_set()
     assert model.state_dict()
+    assert copy.deepcopy(model.module).state_dict()
 
     is_stuck.append(True)
-    aborted.wait()
     with pytest.raises(lpcoll.PeerError) as raised:
-        model.state_dict()
+        model.module.state_dict()  # which waits, since the optimizer's step may be enqueued
     assert raised.value.rank == 1
+    aborted.wait()
+    assert model.state_dict()  # of a user who knows
+
+
+@pytest.mark.parametrize("lag", [3, math.inf])
+@on_ranks(2)
+def test_a_rank_leaves_only_after_its_last_collective_or_else_says_so(lag):
+    queries = []
+    watch._LINGER_SECONDS = 0.1 if lag == math.inf else 1000
+    treat_gloo_as_nccl()
+    comm = _groups.connect(dist.group.WORLD, torch.device("cpu"))
+    if dist.get_rank() == 0:
+        watch.cuda.mark_stream = lambda device: lambda: queries.append(None) or len(queries) > lag
+        watch._GRACE_SECONDS = 0.1
+        leaving = watch.Watch(
+            comm, torch.device("cpu"), [Recorder(dist.group.WORLD, [], False)], None
+        )
+        with leaving.guard():
+            pass
+        del leaving
+        assert len(queries) > 3
+    dist.barrier()
+    if dist.get_rank() == 1:
+        failure = comm._handle.wait_for_failure(30 if lag == math.inf else 0)
+        assert isinstance(failure, lpcoll.PeerError) == (lag == math.inf)
 
 
 @on_ranks(2)

@@ -10,23 +10,24 @@ import torch
 from torch import Tensor
 
 from lpcoll._codec import Codec
-from lpcoll._communicator import Communicator
-from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport
+from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport, naming_ranks
 from lpcoll.torch._hooks.group_transport import GroupTransport
 from lpcoll.torch._hooks.own_transport import OwnTransport
+from lpcoll.torch._hooks.watch import Axis
 
 
 class AutoTransport:
     """A `Transport` that chooses for each call, so that no bit depends on DDP's buckets.
 
-    `members` are its ranks within `comm`, whose other ranks make equal calls at the same time.
+    `members` are its ranks within `axis`, whose other ranks make equal calls at the same time.
     """
 
     prefers_fixed_tensors = True
 
-    def __init__(self, group: GroupTransport, comm: Communicator, members: Sequence[int]) -> None:
+    def __init__(self, group: GroupTransport, axis: Axis, members: Sequence[int]) -> None:
         self.rank, self.size = group.rank, group.size
-        self._group, self._comm, self._members = group, comm, members
+        self._group, self._members = group, members
+        self._comm, self._names = axis
         self._allowed: dict[tuple[Codec, torch.dtype], bool] = {}
 
     def check(self, codec: Codec, dtype: torch.dtype) -> None:
@@ -91,7 +92,8 @@ class AutoTransport:
     def _count(self, codec: Codec, flag: bool) -> int:
         """Return how many ranks have the flag set. Those with another codec get MismatchError."""
         count = np.array([int(flag)])
-        self._comm.allreduce([np.zeros(1, np.float32), count], codec=[codec, "exact"])
+        with naming_ranks(self._names):
+            self._comm.allreduce([np.zeros(1, np.float32), count], codec=[codec, "exact"])
         return int(count[0])
 
     @functools.cached_property
@@ -99,7 +101,7 @@ class AutoTransport:
         whole = self.size == self._comm.size
         comm = self._comm if whole else self._comm.split(self._members[0], self.rank)
         assert comm is not None
-        return OwnTransport(comm, self._members)
+        return OwnTransport(comm, [self._names[rank] for rank in self._members])
 
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:

@@ -1,13 +1,14 @@
 """The calls that gradients and weights make, and what a transport does with a list of them."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lpcoll._codec import Codec
+from lpcoll._errors import Error
 from lpcoll._feedback import ErrorFeedback
 
 
@@ -89,3 +90,16 @@ class Transport(Protocol):
 
     def guard(self) -> contextlib.AbstractContextManager[object]:
         """Return a context for the collectives that a route makes besides."""
+
+
+@contextlib.contextmanager
+def naming_ranks(names: Sequence[int]) -> Iterator[None]:
+    """Have a communicator's errors give the numbers by which users know its ranks."""
+    try:
+        yield
+    except Error as error:
+        if error.rank is None or names[error.rank] == error.rank:
+            raise
+        rank = names[error.rank]
+        message = f"{error} (rank {error.rank} there is the model's rank {rank})"
+        raise type(error)(message, rank) from None

@@ -65,15 +65,18 @@ def open_routes(
         ]
     else:
         comm = _groups.connect_mesh(mesh, device, **{**options, "transport": "auto"})
-        across = {axis: Carrier(local.across) for axis, local in enumerate(within) if local}
+        across = {index: Carrier(local.across) for index, local in enumerate(within) if local}
         abortable = [*nccl, *(each for local in within if local for each in local.backends)]
         watch = Watch(comm, device, [each for each in abortable if each is not None], model)
         transports = []
-        for axis, group in enumerate(mesh):
-            carrier = across.get(axis) or carrier_of(group, device, watch)
-            by_group = GroupTransport(carrier, device, watch)
-            in_mesh = [_groups.rank_in(mesh, {axis: rank}) for rank in members[axis]]
-            transports.append(by_group if way == _GROUP else AutoTransport(by_group, comm, in_mesh))
+        for index, group in enumerate(mesh):
+            axis = watch.axis([_groups.rank_in(mesh, {index: r}) for r in range(group.size())])
+            carrier = across.get(index) or carrier_of(group, device, watch)
+            by_group = GroupTransport(carrier, device, watch, axis)
+            is_auto = way == _EITHER
+            transports.append(
+                AutoTransport(by_group, axis, members[index]) if is_auto else by_group
+            )
     _log(way, within)
     return [
         ShardedRoute(transport, device, local) if local else Route(transport, device)

@@ -66,6 +66,7 @@ def install(
                 _AllReduce(shards, routes[-1], steps, module)
             )
             changes.append(functools.partial(setattr, unit, "mesh_info", mesh_info))
+            changes.append(functools.partial(_unwrap_errors, unit))
         changes.append(functools.partial(steps.end_after, unit))
     for change in changes:
         change()
@@ -244,6 +245,23 @@ class _AllReduce(_Reduction):
     collective, suffix = "allreduce", _AMONG_REPLICAS
 
 
+class _Wrapped(BaseException):
+    """Takes an error past `dist.all_reduce`, whose handler fails on an unregistered group."""
+
+
+def _unwrap_errors(unit: Any) -> None:
+    post_backward = unit.post_backward
+
+    def post_backward_and_unwrap(*arguments: Any) -> Any:
+        try:
+            return post_backward(*arguments)
+        except _Wrapped as wrapped:
+            (error,) = wrapped.args
+        raise error
+
+    unit.post_backward = post_backward_and_unwrap
+
+
 class _Replicas(dist.ProcessGroup):  # type: ignore[misc]
     """As much of a process group as HSDP uses."""
 
@@ -255,7 +273,10 @@ class _Replicas(dist.ProcessGroup):  # type: ignore[misc]
         x, op = tensors[0], opts.reduceOp
         if (scaled := premultiplied(x, op)) is not x:
             x.copy_(scaled)
-        self._all_reduce.reduce(x, None, op)
+        try:
+            self._all_reduce.reduce(x, None, op)
+        except Exception as error:
+            raise _Wrapped(error) from None
         return Work()
 
 

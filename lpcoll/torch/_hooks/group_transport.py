@@ -16,9 +16,9 @@ from lpcoll._codec import Codec
 from lpcoll._errors import Error
 from lpcoll._exchange import Exchange, Exchanger, Plan
 from lpcoll.torch._common import cuda
-from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer
+from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
 from lpcoll.torch._hooks.carriers import Carrier, Wait
-from lpcoll.torch._hooks.watch import Watch
+from lpcoll.torch._hooks.watch import Axis, Watch
 
 # Pauses whenever it has started a collective, which must be waited for before it goes on.
 _Phases = Generator[Wait, None, None]
@@ -29,10 +29,11 @@ class GroupTransport:
 
     prefers_fixed_tensors = True
 
-    def __init__(self, carrier: Carrier, device: torch.device, watch: Watch) -> None:
+    def __init__(self, carrier: Carrier, device: torch.device, watch: Watch, axis: Axis) -> None:
         self.rank, self.size = carrier.rank, carrier.size
         self._carrier, self._device, self._watch = carrier, device, watch
-        self._exchanger = Exchanger(watch.comm, self.rank, self.size)
+        self._exchanger = Exchanger(axis.comm, self.rank, self.size)
+        self._names = axis.names
         self._side = cuda.SideStream(device)
         self._pending: dict[_Phases, Wait] = {}
         self._plans: dict[str, tuple[list[Hashable], Plan | None]] = {}
@@ -137,10 +138,12 @@ class GroupTransport:
 
         def stats() -> list[CallStats]:
             try:
-                return [*map(CallStats, bytes_sent, exchange.relative_errors())]
+                errors = exchange.relative_errors()
             except Error:
                 with watch.guard():  # the GPU may have been given what an abort left behind
                     raise
+            watch.report()
+            return [*map(CallStats, bytes_sent, errors)]
 
         return self._phases(plan, exchange, calls[0].inputs[0]), Outcome(stats, is_done)
 
@@ -149,9 +152,10 @@ class GroupTransport:
         stream = cuda.stream_handle(like.device)
         sent = like.new_empty(plan.send_bytes, dtype=torch.uint8)
         received = sent.new_empty(plan.recv_bytes)
-        agreement = plan.compare()
-        exchange.encode(sent.data_ptr(), stream)
-        agreement.wait()  # for the others' CPUs; given unequal sizes, a backend hangs or crashes
+        with naming_ranks(self._names):
+            agreement = plan.compare()
+            exchange.encode(sent.data_ptr(), stream)
+            agreement.wait()  # for the others' CPUs; on unequal sizes, a backend hangs or crashes
         if plan.scatters:
             yield self._carrier.alltoall(received, sent, plan.recv_splits, plan.send_splits)
         rows = sent.new_empty(self.size if plan.gathers else 1, plan.row_bytes)

@@ -1,16 +1,15 @@
 """Calls through lpcoll's own transports. Each has ended on the GPU when the CPU sees it end."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
-from lpcoll._errors import Error
 from lpcoll._stats import Stats
-from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer
+from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
 
 
 class OwnTransport:
@@ -28,20 +27,20 @@ class OwnTransport:
 
     def start(self, calls: Sequence[Call]) -> Transfer:
         requests = []
-        with self._naming_ranks():
+        with naming_ranks(self._members):
             for call in calls:
                 self.comm._handle.set_nonce(call.nonce)
                 requests.append(call.apply(self.comm.iallreduce))
 
         def finish() -> Outcome:
-            with self._naming_ranks():
+            with naming_ranks(self._members):
                 return _outcome([request.stats() for request in requests])
 
         return Transfer(finish, abandon=finish)
 
     def run(self, calls: Sequence[Call]) -> Outcome:
         stats = []
-        with self._naming_ranks():
+        with naming_ranks(self._members):
             for call in calls:
                 self.comm._handle.set_nonce(call.nonce)
                 call.apply(getattr(self.comm, call.collective))
@@ -49,24 +48,11 @@ class OwnTransport:
         return _outcome(stats)
 
     def total(self, count: Tensor) -> Tensor:
-        with self._naming_ranks():
+        with naming_ranks(self._members):
             return count.new_full((), int(self.comm.allreduce(int(count))))
 
     def guard(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _naming_ranks(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            if error.rank is None or self._members[error.rank] == error.rank:
-                raise
-            rank = self._members[error.rank]
-            message = (
-                f"{error} (rank {error.rank} between hosts is the process group's rank {rank})"
-            )
-            raise type(error)(message, rank) from None
 
 
 def _outcome(stats: Sequence[Stats]) -> Outcome:

@@ -103,6 +103,7 @@ class HookState:
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of this rank's state. With error feedback, each rank's is different."""
         gradients = self._gradients
+        self.stats()  # which raises if the latest step has failed on the GPU
         loss_scale, residuals = gradients.feedback.save()
         return {
             "version": _FORMAT_VERSION,

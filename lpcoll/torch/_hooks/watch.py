@@ -4,24 +4,35 @@ NCCL can tell neither which rank is gone nor, mostly, that one is. lpcoll's cont
 """
 
 import contextlib
+import functools
 import logging
+import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._bootstrap.rendezvous import until
 from lpcoll._communicator import Communicator
-from lpcoll._errors import Error
+from lpcoll._errors import Error, PeerError
 from lpcoll.torch._common import cuda
 from lpcoll.torch._hooks import backends
 
 # For word of a loss to arrive; and for work to end that a rank finished before it vanished.
 _GRACE_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+_LINGER_SECONDS = 30.0
+
+
+class Axis(NamedTuple):
+    """The ranks of one group of a mesh, and their numbers in the mesh. They make equal calls."""
+
+    comm: Communicator
+    names: Sequence[int]
 
 
 class Watch:
@@ -36,10 +47,28 @@ class Watch:
     ) -> None:
         self.comm = comm
         self._device = device
+        self._parts: list[Communicator] = []
         self._watcher = _Watcher(comm, nccl, model)
         if nccl:
             self._watcher.start()
             weakref.finalize(self, self._watcher.stop)
+            if model is not None:
+                inner = model.module if isinstance(model, DistributedDataParallel) else model
+                hook = inner.register_state_dict_pre_hook(_BeforeSaving(self._watcher))
+                weakref.finalize(self, hook.remove)
+
+    def axis(self, names: Sequence[int]) -> Axis:
+        """Connect some of the ranks. All others do so at the same time, each with its own."""
+        if len(names) == self.comm.size:
+            return Axis(self.comm, names)
+        part = self.comm.split(names[0], names.index(self.comm.rank))
+        assert part is not None
+        self._parts.append(part)
+        return Axis(part, names)
+
+    def report(self) -> None:
+        """Raise the cause if NCCL was aborted, unless the user has seen an error."""
+        self._watcher.report()
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -53,10 +82,12 @@ class Watch:
             self._mark()
         except BaseException as error:
             cause = watcher.cause
-            if not cause and isinstance(error, RuntimeError) and not isinstance(error, Error):
-                cause = self.comm._handle.wait_for_failure(_GRACE_SECONDS)  # Gloo saw it first
+            if not cause and not watcher.is_reported and self._may_follow_a_loss(error):
+                cause = self.comm._handle.wait_for_failure(_GRACE_SECONDS)
             if not self.comm._handle.wait_for_failure(0):  # or the others would blame this rank
                 self.comm.abort()
+            for part in self._parts:
+                part.abort()
             watcher.is_reported = True
             with contextlib.suppress(RuntimeError):  # it may be the GPU that has failed
                 self._mark()  # the stream may be stuck in a collective of FSDP2's own
@@ -72,6 +103,12 @@ class Watch:
             failure = self.comm._handle.wait_for_failure(0)
             if failure and not _comes_true(has_ended):
                 raise failure
+
+    def _may_follow_a_loss(self, error: BaseException) -> bool:
+        """Gloo names no rank, and a part of the mesh may name one that only passed the word on."""
+        if isinstance(error, Error):
+            return isinstance(error, PeerError) and bool(self._parts)
+        return isinstance(error, RuntimeError)
 
     def _mark(self) -> None:
         self._watcher.marks[cuda.stream_handle(self._device)] = cuda.mark_stream(self._device)
@@ -106,8 +143,23 @@ class _Watcher(threading.Thread):
         if self.cause:
             raise self.cause
 
+    def report(self) -> None:
+        """The same, unless the user has seen an error."""
+        if self.cause and not self.is_reported:
+            self.is_reported = True
+            raise self.cause
+
+    def settle(self, seconds: float) -> bool:
+        """Wait until the GPU has done its collectives or NCCL is aborted, and tell if so."""
+        attempts = until(time.monotonic() + seconds, longest_pause=0.002)
+        with contextlib.suppress(RuntimeError):  # a GPU that has failed has nothing to finish
+            return any(self.cause or self._has_passed_marks() for _ in attempts)
+        return False
+
     def run(self) -> None:
         failure, is_last = self._comm._handle.wait_for_failure(), False
+        if failure:
+            logging.getLogger("lpcoll").info("lpcoll: %s", failure)
         while failure and not is_last:
             is_last = self._stopping.wait(_POLL_SECONDS)
             if not _comes_true(self._is_idle):
@@ -115,15 +167,20 @@ class _Watcher(threading.Thread):
                 return
 
     def stop(self) -> None:
-        """A thread that is inside torch as Python ends would abort the process."""
+        """Slower ranks need what this one's GPU has yet to do, and must not wait in vain."""
+        if not self.settle(_LINGER_SECONDS):
+            self._comm.abort()
         self._stopping.set()
         self._comm.close()
         if threading.current_thread() is not self:  # where the collector may run too
-            self.join()
+            self.join()  # one that is inside torch as Python ends would abort the process
+
+    def _has_passed_marks(self) -> bool:
+        return all(passed() for passed in list(self.marks.values()))
 
     def _is_idle(self) -> bool:
         with contextlib.suppress(RuntimeError):
-            return not self.callers and all(passed() for passed in list(self.marks.values()))
+            return not self.callers and self._has_passed_marks()
         return False
 
     def _abort(self, failure: Exception) -> None:
@@ -136,18 +193,29 @@ class _Watcher(threading.Thread):
         backends.abort(self._nccl)
 
     def _report_through(self, model: torch.nn.Module) -> None:
-        """backward() may have returned. Neither a checkpoint nor torch's error is to come next."""
+        """backward() may have returned, and torch's own error for an abort names no rank."""
 
         def report(*_: object) -> None:
             for hook in hooks:
                 hook.remove()
-            if not self.is_reported:
-                self.is_reported = True
-                self.check()
+            self.report()
 
         hooks: list[Any] = []
         hooks.append(model.register_forward_pre_hook(report, prepend=True))
-        hooks.append(model.register_state_dict_pre_hook(report))
+
+
+class _BeforeSaving:
+    """A hook for `state_dict()`, whose tensors may still get the results of an aborted step."""
+
+    def __init__(self, watcher: _Watcher) -> None:
+        self._watcher = watcher
+
+    def __call__(self, *_: object) -> None:
+        self._watcher.settle(math.inf)
+        self._watcher.report()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (slice,)  # in a copy: takes the three arguments, and does nothing
 
 
 def _comes_true(condition: Callable[[], bool]) -> bool:
