@@ -24,8 +24,10 @@ enum { LP_GATHERING_WINDOW_TILES = 2 * LP_LAUNCH_TILES };
  * next to nothing if none gathers. All ranks get the same answer. */
 static inline bool lp_window_may_widen(const struct lp_call *call, size_t window_bytes)
 {
-    enum { WINDOWS = 8 }; /* at a byte a value */
-    return call->lossy && !call->uneven && call->values >= WINDOWS * window_bytes;
+    enum { WINDOWS = 8 };
+    size_t window_values = window_bytes; /* under a codec of 8 bits */
+    return call->lossy && !call->uneven && call->values >= WINDOWS * window_values &&
+           window_values < (size_t)LP_GATHERING_WINDOW_TILES * LP_TILE_VALUES;
 }
 
 #endif
