@@ -19,9 +19,11 @@ struct record {
     char payload[RECORD_BYTES - sizeof(struct lp_tile_prefix)];
 };
 
-/* What each side writes. */
+/* What each side writes. Aligned arrays move in quads, as most do; their last value moves alone. */
 struct side {
-    float input[VALUES], output[VALUES], residual[VALUES];
+    _Alignas(16) float input[VALUES];
+    _Alignas(16) float output[VALUES];
+    _Alignas(16) float residual[VALUES];
     struct record produced[TILES];
     float sums[TILES][LP_TILE_VALUES];
 };
