@@ -76,7 +76,8 @@ _Switches = _struct(
     "eager_uploads",
 )
 
-_HOST_READS = {"item", "tolist", "numpy", "equal", "nonzero", "__bool__", "__int__", "__float__"}
+_HOST_READS = {"item", "tolist", "numpy", "equal", "nonzero", "is_nonzero", "masked_select"}
+_HOST_READS |= {"__bool__", "__int__", "__float__", "__index__"}
 
 
 @functools.cache
@@ -274,8 +275,15 @@ class StandIn(GPU):
 
             @classmethod
             def __torch_function__(cls, function, types, arguments=(), keywords=None):
-                if getattr(function, "__name__", "") in _HOST_READS:
-                    host_reads.append(function.__name__)
+                name, given = getattr(function, "__name__", ""), [*arguments[1:]]
+                given += (keywords or {}).values()
+                places = {str(each) for each in given if isinstance(each, str | torch.device)}
+                if (
+                    name in _HOST_READS
+                    or (name == "to" and "cpu" in places)
+                    or (name == "copy_" and not isinstance(arguments[0], cls))
+                ):
+                    host_reads.append(name)
                 return super().__torch_function__(function, types, arguments, keywords)
 
             def cpu(self):

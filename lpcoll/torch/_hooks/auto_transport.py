@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lpcoll._codec import Codec
-from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport, naming_ranks
+from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport, joined, naming_ranks
 from lpcoll.torch._hooks.group_transport import GroupTransport
 from lpcoll.torch._hooks.own_transport import OwnTransport
 from lpcoll.torch._hooks.watch import Axis
@@ -40,7 +40,7 @@ class AutoTransport:
 
         def finish() -> Outcome:
             with self.guard():
-                return _joined([transfer.finish() for transfer in transfers])
+                return joined([transfer.finish() for transfer in transfers])
 
         def abandon() -> None:
             with self.guard():
@@ -51,7 +51,7 @@ class AutoTransport:
 
     def run(self, calls: Sequence[Call]) -> Outcome:
         with self.guard():
-            return _joined([transport.run(run) for transport, run in self._runs(calls)])
+            return joined([transport.run(run) for transport, run in self._runs(calls)])
 
     def total(self, count: Tensor) -> Tensor:
         return self._group.total(count)
@@ -102,10 +102,3 @@ class AutoTransport:
         comm = self._comm if whole else self._comm.split(self._members[0], self.rank)
         assert comm is not None
         return OwnTransport(comm, [self._names[rank] for rank in self._members])
-
-
-def _joined(outcomes: Sequence[Outcome]) -> Outcome:
-    return Outcome(
-        lambda: [stats for outcome in outcomes for stats in outcome.stats()],
-        lambda: all(outcome.is_done() for outcome in outcomes),
-    )

@@ -59,6 +59,14 @@ class Outcome(NamedTuple):
     is_done: Callable[[], bool] = lambda: True
 
 
+def joined(outcomes: Sequence[Outcome]) -> Outcome:
+    """Return the outcome of several lists of calls, one after the other."""
+    return Outcome(
+        lambda: [stats for outcome in outcomes for stats in outcome.stats()],
+        lambda: all(outcome.is_done() for outcome in outcomes),
+    )
+
+
 class Transfer(NamedTuple):
     """All-reduces under way. All ranks must `finish` theirs in the same order."""
 

@@ -1,12 +1,14 @@
 """Has a model's ranks agree on a transport, and opens a route for each of its process groups."""
 
 import logging
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from lpcoll._codec import Codec
 from lpcoll._errors import MismatchError
 from lpcoll.torch import _groups
 from lpcoll.torch._hooks import backends, local_groups
@@ -28,6 +30,7 @@ class _Wish(NamedTuple):
     way: str
     values: int
     sizes_hash: int
+    pinned_hash: int
 
 
 def open_routes(
@@ -37,6 +40,7 @@ def open_routes(
     *,
     model: torch.nn.Module | None = None,
     sizes: Sequence[int] = (),
+    pinned: Mapping[str, Codec] | None = None,
     local_step: bool = True,
 ) -> list[Route]:
     """Connect the ranks of a mesh, and return a route for each of its groups. Collective.
@@ -47,11 +51,13 @@ def open_routes(
         options: keywords of `Communicator`; `transport` may be "process_group" too.
         model: if NCCL has to be aborted, its next use raises the cause.
         sizes: of the parameters, for the ranks to compare.
+        pinned: the codecs that do not follow the model's, likewise.
         local_step: whether to leave the step within a host to NCCL.
     """
     nccl = [backends.nccl_of(group, device) for group in mesh]
     way = _way(options, all(each is not None for each in nccl))
-    wishes = _groups.gather_over(mesh, device, _Wish(way, sum(sizes), hash((*sizes,))))
+    pinned_hash = zlib.crc32(repr(sorted((pinned or {}).items())).encode())
+    wishes = _groups.gather_over(mesh, device, _Wish(way, sum(sizes), hash((*sizes,)), pinned_hash))
     _compare(wishes, _groups.rank_in(mesh))
     within = [local_groups.local_group_of(group, device) if local_step else None for group in mesh]
     members = [
@@ -115,6 +121,12 @@ def _compare(wishes: Sequence[_Wish], rank: int) -> None:
             raise MismatchError(
                 f"ranks disagree on the sizes of the parameters: rank {rank} has {mine.values} "
                 f"values in all, and rank {other} has {theirs.values}",
+                other,
+            )
+        if theirs.pinned_hash != mine.pinned_hash and mine.way != _OWN:
+            raise MismatchError(
+                f"ranks {rank} and {other} disagree on the codecs of some parameters; give all "
+                "the same overrides and exact_below",
                 other,
             )
 

@@ -38,7 +38,9 @@ def install(
 
     @functools.cache
     def connect(device: torch.device, *mesh: dist.ProcessGroup) -> list[Route]:
-        routes = open_routes(mesh, device, options, model=model, sizes=sizes)
+        routes = open_routes(
+            mesh, device, options, model=model, sizes=sizes, pinned=gradients.pinned
+        )
         steps.routes += routes
         return routes
 

@@ -16,7 +16,7 @@ from lpcoll._codec import Codec
 from lpcoll._errors import Error
 from lpcoll._exchange import Exchange, Exchanger, Plan
 from lpcoll.torch._common import cuda
-from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
+from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, joined, naming_ranks
 from lpcoll.torch._hooks.carriers import Carrier, Wait
 from lpcoll.torch._hooks.watch import Axis, Watch
 
@@ -58,27 +58,32 @@ class GroupTransport:
 
     def start(self, calls: Sequence[Call]) -> Transfer:
         """Under NCCL, enqueue all of it. Otherwise each later start takes it one phase further."""
+        is_enqueued = self._carrier.is_stream_ordered
+        # A CPU codes little faster than a link sends, so it codes one call while another travels.
+        lists = [calls] if is_enqueued or calls[0].inputs[0].is_cuda else [[c] for c in calls]
+        outcomes: dict[_Phases, Outcome] = {}
         with self._side.branch(), self.guard():
-            phases, outcome = self._begin(self._kept_plan(calls), calls)
-            self._pending[phases] = lambda: None
-            self._advance()
-            while self._carrier.is_stream_ordered and self._pending:
+            for each in lists:
+                phases, outcome = self._begin(self._kept_plan(each), each)
+                outcomes[phases], self._pending[phases] = outcome, lambda: None
+                self._advance()
+            while is_enqueued and self._pending:
                 self._advance()
 
         def finish() -> Outcome:
-            while phases in self._pending:
+            while self._pending.keys() & outcomes.keys():
                 with self._side.branch(), self.guard():
                     self._advance()
             self._side.merge()
-            return outcome
+            return joined([*outcomes.values()])
 
         def abandon() -> None:
-            if wait := self._pending.pop(phases, None):
-                with self._side.branch(), self.guard():
-                    wait()
+            with self._side.branch(), self.guard():
+                for phases in self._pending.keys() & outcomes.keys():
+                    self._pending.pop(phases)()
             self._side.merge()
 
-        return Transfer(finish, abandon, self._carrier.is_stream_ordered)
+        return Transfer(finish, abandon, is_enqueued)
 
     def run(self, calls: Sequence[Call]) -> Outcome:
         with self.guard():
