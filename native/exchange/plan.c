@@ -129,12 +129,12 @@ static uint64_t place_shard(struct lp_plan *plan, size_t owner)
 }
 
 /* The last call that gathers pays for making the rows equally long. */
-static void count_row_padding(struct lp_plan *plan, uint64_t padding)
+static void count_row_padding(struct lp_plan *plan)
 {
     size_t last = plan->call_count - 1;
     while (last > 0 && !plan->calls[last].gathers)
         last--;
-    plan->sizes.bytes_sent[last] += (size_of(plan) - 1) * padding;
+    plan->sizes.bytes_sent[last] += (size_of(plan) - 1) * plan->row_padding;
 }
 
 static lpcoll_result place_tiles(struct lp_plan *plan)
@@ -158,7 +158,8 @@ static lpcoll_result place_tiles(struct lp_plan *plan)
             sizes->send_bytes += sizes->chunk_bytes[owner];
     }
     sizes->gathers = size_of(plan) > 1 && sizes->row_bytes > 0;
-    count_row_padding(plan, sizes->row_bytes - own_row);
+    plan->row_padding = sizes->row_bytes - own_row;
+    count_row_padding(plan);
     return LPCOLL_SUCCESS;
 }
 

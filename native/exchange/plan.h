@@ -45,6 +45,7 @@ struct lp_plan {
     struct lp_signature signature;
     struct lp_plan_sizes sizes;
     uint64_t *chunk_offsets; /* by rank, in what this rank sends */
+    uint64_t row_padding;    /* at the end of this rank's row, which is as long as the longest */
 
     struct lp_planned_call *calls;
     size_t call_count;

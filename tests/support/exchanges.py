@@ -25,6 +25,7 @@ class Host:
 
 
 HOST = Host()
+UNWRITTEN = b"\xa5" * 16
 
 
 def address(x):
@@ -33,7 +34,7 @@ def address(x):
 
 def buffer(place, size):
     """Not of zeros, which would hide bytes that nobody wrote."""
-    return place.array(np.full(size, 0xA5, np.uint8))
+    return place.array(np.full(size, UNWRITTEN[0], np.uint8))
 
 
 def carry(comm, plan, nonces, place=HOST, spoil=lambda phase, data: None):
@@ -46,12 +47,14 @@ def carry(comm, plan, nonces, place=HOST, spoil=lambda phase, data: None):
     if plan.scatters:
         splits = {"send_counts": plan.send_splits, "recv_counts": plan.recv_splits}
         comm.alltoall(place.numpy(sent), received, **splits)
+        assert UNWRITTEN not in received.tobytes()
         spoil("reduce", received)
     received = place.array(received)
     exchange.reduce(address(received), address(row), stream)
     rows = np.empty(plan.gathers * comm.size * plan.row_bytes, np.uint8)
     if plan.gathers:
         comm.allgather(place.numpy(row), rows)
+        assert UNWRITTEN not in rows.tobytes()
         spoil("decode", rows)
     rows = place.array(rows)
     exchange.decode(address(rows), stream)
