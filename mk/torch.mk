@@ -1,5 +1,5 @@
 # The least that the extras of pyproject.toml allow, and the newest that has been tried.
-TORCH_VERSIONS ?= 2.9.0 2.14.1
+TORCH_VERSIONS ?= 2.9.0 2.16.0
 
 .PHONY: test-torch test-torch-versions torch-tests
 

@@ -280,6 +280,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @property
     def _device_types(self) -> list[torch.device]:
         """torch asks this before `async_save`, and to broadcast a state dict."""
+        # While torch 2.16 makes a group, it would take any for a sign of a backend in C++.
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
         return [torch.device(kind) for kind in _DEVICE_TYPES]
 
     def _get_backend(self, device: torch.device) -> Any:
