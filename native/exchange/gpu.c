@@ -118,11 +118,10 @@ static lpcoll_result queue_phase(struct lp_gpu_run *run, const struct lp_cuda_de
     if (!run->block)
         LP_TRY(borrow_block(run, device, phase));
     phase->reports = (struct lp_job_report *)run->block->memory;
-    char *padding = lp_phase_padding(phase);
-    if (padding)
-        LP_TRY(
-            lp_cu_check(lp_cu.fill(lp_cu_address_of(padding), 0, phase->plan->row_padding, stream),
-                        "clear memory"));
+    if (lp_phase_has_empty_row(phase))
+        LP_TRY(lp_cu_check(
+            lp_cu.fill(lp_cu_address_of(phase->produced), 0, phase->plan->row_padding, stream),
+            "clear memory"));
     return launch(run, phase, stream);
 }
 

@@ -125,8 +125,7 @@ lpcoll_result lp_phase_run_on_host(const struct lp_phase *phase)
     lp_phase_visit(phase, run_step, workers);
     lp_float_mode_leave(callers_mode);
     lp_exchanger_unlock_workers(phase->plan->exchanger);
-    char *padding = lp_phase_padding(phase);
-    if (padding)
-        memset(padding, 0, phase->plan->row_padding);
+    if (lp_phase_has_empty_row(phase))
+        memset(phase->produced, 0, phase->plan->row_padding);
     return LPCOLL_SUCCESS;
 }

@@ -42,14 +42,12 @@ static inline uint32_t lp_sender_stream(const struct lp_step *step, int sender)
     return lp_step_stream(&(struct lp_step){.stage = step->stage - 1, .author = sender});
 }
 
-/* The end of the row that the phase writes, if no slot covers it. It travels too, so it is cleared.
- */
-static inline char *lp_phase_padding(const struct lp_phase *phase)
+/* The phase's row has no slot. It travels all the same, so it must be cleared. */
+static inline bool lp_phase_has_empty_row(const struct lp_phase *phase)
 {
     const struct lp_plan *plan = phase->plan;
-    if (phase->role != LP_RESULT || plan->row_padding == 0)
-        return NULL;
-    return phase->produced + plan->sizes.row_bytes - plan->row_padding;
+    return phase->role == LP_RESULT && plan->row_padding > 0 &&
+           plan->row_padding == plan->sizes.row_bytes;
 }
 
 #endif

@@ -181,7 +181,13 @@ struct lp_exchange_slot lp_plan_slot_for(const struct lp_plan *plan, const struc
     if (step->role == LP_PARTIAL)
         return (struct lp_exchange_slot){plan->chunk_offsets[step->shard] + tile->partial.offset,
                                          tile->partial.bytes};
-    return step->role == LP_RESULT ? tile->result : (struct lp_exchange_slot){0};
+    if (step->role != LP_RESULT || tile->result.bytes == 0)
+        return (struct lp_exchange_slot){0};
+    /* Whoever writes a slot clears its rest, so the last one takes in the row's padding. */
+    struct lp_exchange_slot slot = tile->result;
+    if (slot.offset + slot.bytes + plan->row_padding == plan->sizes.row_bytes)
+        slot.bytes += plan->row_padding;
+    return slot;
 }
 
 /* ---- The signature ---- */
