@@ -88,10 +88,14 @@ def test_nccl_has_the_methods_that_run_here_on_gloo():
     used = {node.attr for node in nodes(ast.Attribute, "torch/_hooks")}
     used = {name for name in used & set(dir(gloo)) if not name.startswith("__")}
     assert used >= {"abort", "alltoall_base", "_allgather_base", "_reduce_scatter_base", "options"}
-    for kind in (getattr(dist, name) for name in dir(dist) if name.startswith("ProcessGroupNCCL")):
+    for kind in nccl_classes():
         for name in used:
             ours, theirs = getattr(kind, name), getattr(gloo, name)
             assert parameters_of(ours) == parameters_of(theirs), (kind, name)
+
+
+def nccl_classes():
+    return {getattr(dist, name) for name in dir(dist) if name.startswith("ProcessGroupNCCL")}
 
 
 def parameters_of(method):
@@ -114,19 +118,30 @@ def check_subgroup(parent):
     assert subgroup.options.is_high_priority_stream
 
 
-def check_the_first_nccl_as_far_as_it_goes_without_a_gpu():
-    header = "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
-    text = (Path(torch.__file__).parent / header).read_text()
-    assert re.search(r'NCCL_BACKEND_NAME = "(.*)"', text)[1] in backends.NCCL_NAMES
+def check_what_cannot_be_made_without_a_gpu():
+    """Their names are in the headers, and their constructors' parameters in the docstrings."""
+    headers = (Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d").rglob("*.hpp")
+    text = "".join(each.read_text() for each in headers if each.name.startswith("ProcessGroupNCCL"))
+    names = set(re.findall(r'(?:NCCL_BACKEND_NAME|kBackendName) = "(.*)"', text))
+    assert set() < names <= backends.NCCL_NAMES
 
-    class Parent:
-        options = dist.ProcessGroupNCCL.Options()
+    for kind in nccl_classes():
 
-        def __new__(cls, *arguments):
-            return dist.ProcessGroupNCCL(*arguments)
+        class Parent:
+            options, bound_device_id = dist.ProcessGroupNCCL.Options(), torch.device("cuda", 5)
+            __init__ = kind.__init__
 
-    with pytest.raises(ValueError, match="no GPUs"):  # other arguments would be a TypeError
-        backends.new_like(object.__new__(Parent), dist.HashStore(), 1, 3)
+            def __new__(cls, *arguments):
+                return arguments
+
+        store = dist.HashStore()
+        arguments = backends.new_like(object.__new__(Parent), store, 1, 3)
+        parameters = re.findall(r", (\w+): ", parameters_of(kind.__init__)[0])
+        given = dict(zip(parameters, arguments, strict=True))
+        assert (given["store"], given["rank"], given["size"]) == (store, 1, 3)
+        assert given["options"].is_high_priority_stream
+        assert given.get("device_id", Parent.bound_device_id) == Parent.bound_device_id
+        assert hasattr(kind, "bound_device_id") or "device_id" not in given
 
 
 @needs_nccl
@@ -143,10 +158,10 @@ def test_each_of_torchs_nccl_backends_is_known_and_gives_subgroups(debug):
     for name in names:
         try:
             group = dist.new_group(backend=name, timeout=TIMEOUT)
-        except ValueError as error:
-            if "ProcessGroupNCCL is only supported with GPUs" not in str(error):
+        except (ValueError, RuntimeError) as error:
+            if not re.search("only supported with GPUs|at least one CUDA device", str(error)):
                 raise
-            check_the_first_nccl_as_far_as_it_goes_without_a_gpu()
+            check_what_cannot_be_made_without_a_gpu()
         else:
             _never_destroyed.append(group)
             check_subgroup(backends.nccl_of(group, GPU))

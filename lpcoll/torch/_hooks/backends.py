@@ -36,7 +36,10 @@ def new_like(nccl: Any, store: dist.Store, rank: int, size: int) -> Any:
     # still needs them under a device_id, and needs its members to have equally many groups.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = nccl.options._timeout
-    return type(nccl)(store, rank, size, options)
+    kind = type(nccl)
+    if "device_id" in (kind.__init__.__doc__ or ""):  # as in torch 2.16, it picks its GPU at once
+        return kind(store, rank, size, options, nccl.bound_device_id)
+    return kind(store, rank, size, options)
 
 
 def abort(backends: Iterable[Any]) -> None:
