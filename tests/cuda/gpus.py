@@ -74,6 +74,7 @@ _Switches = _struct(
     "no_pools",
     "counts_only",
     "eager_uploads",
+    "eager_kernels",
 )
 
 _HOST_READS = {"item", "tolist", "numpy", "equal", "nonzero", "is_nonzero", "masked_select"}

@@ -107,6 +107,21 @@ def test_an_upload_waits_for_the_launch_whose_memory_it_takes(standin):
     run_ranks(uploads_ahead, 2, standin)
 
 
+def kernels_ahead(store, rank, size, gpu):
+    """A rank that sends nothing still needs each launch's reports, for its error estimate."""
+    comm = connect(store, rank, size)
+    values = values_for(rank, 200 * TILE) * np.linspace(1, 9, 200 * TILE, dtype=np.float32)
+    comm.reduce(values.copy(), 0, codec="int8")
+    expected = comm.stats().relative_error
+    gpu.switches.eager_kernels = True
+    comm.reduce(gpu.array(values) if rank == 0 else values, 0, codec="int8")
+    assert comm.stats().relative_error == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_launch_waits_for_the_download_whose_memory_it_takes(standin):
+    run_ranks(kernels_ahead, 2, standin)
+
+
 def staged_among_launches(store, rank, size, gpu):
     """Kernels only count, so just the staged arrays get their sums. The last rank has no GPU."""
     comm, codecs = connect(store, rank, size, timeout=30), ["int8", "exact", "exact"] * 10

@@ -223,5 +223,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     bool copies = strcmp(function->name, LP_STRIDED_COPY_KERNEL) == 0;
     memcpy(&launch.list, parameters[0], copies ? sizeof launch.copy : sizeof launch.list);
     enqueue(stream, copies ? run_strided_copy : run_jobs, &launch, sizeof launch);
+    if (standin_switches.eager_kernels)
+        run_queued(stream);
     return CUDA_SUCCESS;
 }

@@ -37,6 +37,7 @@ struct standin_switches {
     int no_pools;      /* as on some virtual GPUs */
     int counts_only;   /* jobs are checked and counted, and report a full record, but do not run */
     int eager_uploads; /* only copies to the device run at once, so they overtake kernels */
+    int eager_kernels; /* only kernels do, so they overtake copies to the host */
 };
 
 extern struct standin_switches standin_switches;
