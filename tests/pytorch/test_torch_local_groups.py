@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import socket
+from unittest import mock
 
 import pytest
 from torch_models import (
@@ -322,6 +323,18 @@ def test_a_local_group_ends_only_after_its_last_call_unless_that_is_stuck(lag):
     del group
     gc.collect()
     assert calls[-3:] == [("query", 0), ("query", 0), ("abort", 0)]
+
+
+@slow
+@on_ranks(4, hosts=PAIRS)
+def test_the_backend_between_hosts_may_send_its_last_bytes_before_it_is_aborted():
+    calls = treat_gloo_as_nccl()
+    local_group = local_groups.local_group_of(dist.new_group(), torch.device("cpu"))
+    assert local_group.across.size() == 2
+    dist.barrier()
+    with mock.patch("time.sleep", side_effect=lambda seconds: calls.append(("sleep", 0))):
+        local_group.close()
+    assert calls[-3:] == [("sleep", 0), ("abort", 0), ("abort", 0)]
 
 
 @slow

@@ -23,6 +23,7 @@ from lpcoll.torch._hooks import backends
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
 _LINGER_SECONDS = 30.0
+_DRAIN_SECONDS = 0.5
 
 # An NCCL communicator takes much of a GPU's memory, so the models of a group share one.
 _by_group: "weakref.WeakKeyDictionary[Any, LocalGroup | None]" = weakref.WeakKeyDictionary()
@@ -95,6 +96,9 @@ class LocalGroup:
             for _ in until(time.monotonic() + _LINGER_SECONDS, longest_pause=0.01):
                 if self._is_idle():
                     break
+        if len(self.backends) > 1:
+            # Between hosts, NCCL's kernel may end while its proxy thread still has bytes to send.
+            time.sleep(_DRAIN_SECONDS)
         backends.abort(self.backends)
 
 
