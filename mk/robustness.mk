@@ -26,6 +26,7 @@ test-faults: build $(VENV)/.extra-test ## Test faults, recovery, limits, 64 rank
 
 test-large-jobs: build $(VENV)/.extra-test ## Test groups of hosts and late links, on up to 137 ranks
 	python -m pytest $(LARGE_JOB_TESTS)
+	python -m pytest -m many_ranks tests/collectives
 
 test-sanitizers: sanitize-address sanitize-thread ## Run the C tests under ASan, UBSan and TSan
 

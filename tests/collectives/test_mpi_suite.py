@@ -8,6 +8,7 @@ import pytest
 from harness import DEADLINE, IMPORTABLE, ROOT, mpirun
 
 TESTS = ROOT / "tests"
+MANY = [pytest.param(size, marks=pytest.mark.many_ranks) for size in (5, 8)]
 
 
 def run_pytest(size, folder):
@@ -18,7 +19,7 @@ def run_pytest(size, folder):
     return mpirun(size, *command, env=env, timeout=3 * DEADLINE)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("size", [1, 2, 3, *MANY])
 def test_mpi_suite(size):
     done = run_pytest(size, TESTS / "mpi")
     assert done.returncode == 0, done.stdout + done.stderr
