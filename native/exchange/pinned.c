@@ -26,9 +26,8 @@ static lpcoll_result reserve(struct pool *pool, size_t bytes)
         TAILQ_INIT(&pool->idle);
     size_t usual = LP_MIN(LP_MAX(pool->pinned_bytes, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES);
     size_t slab_bytes = LP_MAX(usual, bytes);
-    void *slab = NULL;
-    LP_TRY(lp_cu_check(lp_cu.allocate_pinned(&slab, slab_bytes, LP_CU_MEMHOSTALLOC_DEVICEMAP),
-                       "allocate pinned host memory"));
+    char *slab = NULL;
+    LP_TRY(lp_cu_need_pinned(&slab, slab_bytes));
     pool->spare = slab;
     pool->spare_bytes = slab_bytes;
     pool->pinned_bytes += slab_bytes;
@@ -53,8 +52,7 @@ static lpcoll_result carve(const struct lp_cuda_device *device, size_t bytes,
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     *made = (struct lp_pinned_block){.device = device, .memory = pool->spare, .bytes = bytes};
-    lpcoll_result result = lp_cu_check(lp_cu.event_create(&made->event, LP_CU_EVENT_DISABLE_TIMING),
-                                       "create an event");
+    lpcoll_result result = lp_cu_need_event(&made->event);
     if (result != LPCOLL_SUCCESS) {
         free(made);
         return result;
