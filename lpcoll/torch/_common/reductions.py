@@ -65,4 +65,6 @@ def sparse_sum(comm: Communicator, tensor: torch.Tensor, op: dist.ReduceOp) -> t
         return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
 
     indices, values = gather_rows(mine.indices().T).T, gather_rows(mine.values())
-    return torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=True).coalesce()
+    # Given check_invariants=True instead, torch 2.11 warns that the checks are off.
+    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+        return torch.sparse_coo_tensor(indices, values, mine.shape).coalesce()
