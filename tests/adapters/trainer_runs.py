@@ -4,6 +4,8 @@ It returns the model, what lpcoll's adapter gave, and the checkpoint's path. The
 tests/data/states can run this too.
 """
 
+import os
+
 import accelerate
 import lightning
 import torch
@@ -18,6 +20,7 @@ import lpcoll.accelerate
 import lpcoll.lightning
 import lpcoll.transformers
 
+ON_GPU = os.environ.get("TRAIN_ON") == "cuda"  # as two nodes, each with GPU 0
 SAMPLES = torch.randn(8, 96, generator=torch.Generator().manual_seed(0))  # two steps an epoch
 
 
@@ -56,7 +59,7 @@ class FixedGradients(Module):
 
 
 def with_accelerate(model, directory, options, resume_from=None):
-    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator = accelerate.Accelerator(cpu=not ON_GPU)
     model, optimizer, loader = accelerator.prepare(
         model, model.configure_optimizers(), DataLoader(SAMPLES, 2)
     )
@@ -83,7 +86,7 @@ def with_trainer(model, directory, options, resume_from=None):
         per_device_train_batch_size=2,
         max_steps=4,
         save_steps=2,
-        use_cpu=True,
+        use_cpu=not ON_GPU,
         lr_scheduler_type="constant",
         max_grad_norm=0,
     )
@@ -102,8 +105,9 @@ def with_lightning(model, directory, options, resume_from=None):
     compression = options and lpcoll.lightning.Compress(**options)
     callbacks = [ModelCheckpoint(directory, "{step}", save_top_k=-1), *filter(None, [compression])]
     trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
+        accelerator="cuda" if ON_GPU else "cpu",
+        devices=1 if ON_GPU else 2,
+        num_nodes=2 if ON_GPU else 1,
         strategy="ddp",
         max_epochs=2,
         logger=False,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from gpus import RealGPU, TorchGPU
-from harness import mpirun, run
+from harness import mpirun, run, torchrun
 
 from lpcoll._arrays.cuda.memory import device_count
 from lpcoll.bench._collectives import COLLECTIVES
@@ -25,15 +25,6 @@ from lpcoll.bench._collectives import COLLECTIVES
 for name in COLLECTIVES:
     assert main(["--collective", name, *sys.argv[1:], "--json", f"{name}.json"]) == 0
 """
-
-
-def torchrun(size, *argv, env=None, **options):
-    """A machine with a GPU need have no MPI."""
-    pytest.importorskip("torch")
-    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *loopback
-    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **(env or {})}
-    return run(*launcher, "--no-python", "--", *argv, env=env, **options)
 
 
 @pytest.fixture(params=["standin", pytest.param("real", marks=pytest.mark.real_gpu)])

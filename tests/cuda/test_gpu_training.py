@@ -14,26 +14,32 @@ from torch_models import (
     reference_gradients,
     train,
 )
-from torch_ranks import dist, flat, identical_on_all_ranks, on_ranks, relative_error, torch
+from torch_ranks import (
+    dist,
+    flat,
+    identical_on_all_ranks,
+    on_ranks,
+    pose_as_two_hosts,
+    relative_error,
+    torch,
+)
 
 import lpcoll
 from lpcoll.torch import Averager, EmulatedRanks, Quantizer, compress, emulate
-from lpcoll.torch._hooks import local_groups
 
 DDP = torch.nn.parallel.DistributedDataParallel
 WIDTH = 601
 
 
-def on_gpus(count, *values):
-    missing = torch.cuda.device_count() < count
-    reason = f"needs {count} GPU{'s' * (count > 1)} and PyTorch for CUDA"
-    return pytest.param("cuda", *values, marks=pytest.mark.skipif(missing, reason=reason))
+def on_gpu(*values):
+    missing = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs PyTorch with a GPU")
+    return pytest.param("cuda", *values, marks=missing)
 
 
-devices = pytest.mark.parametrize("device", ["cpu", on_gpus(1)])
+devices = pytest.mark.parametrize("device", ["cpu", on_gpu()])
 groups = pytest.mark.parametrize(
     ("device", "backend"),
-    [("cpu", "gloo"), on_gpus(1, "gloo"), on_gpus(1, "lpcoll"), on_gpus(2, "nccl")],
+    [("cpu", "gloo"), on_gpu("gloo"), on_gpu("lpcoll"), on_gpu("nccl")],
 )
 
 
@@ -52,12 +58,6 @@ def never_waiting(is_checked):
     yield
     if is_checked:
         torch.cuda.set_sync_debug_mode("default")
-
-
-def pose_as_two_hosts():
-    """To the choice of local groups only, so that this needs no root."""
-    divide = local_groups.divide
-    local_groups.divide = lambda hosts: divide([2 * r // len(hosts) for r in range(len(hosts))])
 
 
 def on_a_new_stream(device):
@@ -93,7 +93,7 @@ def test_ddp_on_a_stream_that_lags(device, backend):
     assert (state.stats().bytes_sent == 0) == (backend == "nccl")  # which has this one host
 
 
-@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), on_gpus(4, "nccl")])
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), on_gpu("nccl")])
 @on_ranks(4, hosts="aabb")
 def test_ddp_on_two_hosts(device, backend):
     assert check_ddp(device).stats().bytes_saved > 0
@@ -103,10 +103,10 @@ def test_ddp_on_two_hosts(device, backend):
     ("device", "backend", "size"),
     [
         ("cpu", "gloo", 2),
-        on_gpus(1, "gloo", 3),
-        on_gpus(1, "nccl", 1),
-        on_gpus(2, "nccl", 2),
-        on_gpus(4, "nccl", 4),
+        on_gpu("gloo", 3),
+        on_gpu("nccl", 1),
+        on_gpu("nccl", 2),
+        on_gpu("nccl", 4),
     ],
 )
 @on_ranks(None)
@@ -146,7 +146,7 @@ def test_the_process_group_gives_the_bits_of_direct(device, backend, size):
             assert torch.equal(trained(wrap, transport="process_group", **options), expected)
 
 
-@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), on_gpus(2, "nccl")])
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), on_gpu("nccl")])
 @on_ranks(2, killed=[1])
 def test_a_lost_rank_ends_the_wait_in_the_process_group(device, backend):
     def train_and_wait():
@@ -197,9 +197,7 @@ def test_a_state_loads_on_either_device_and_gives_the_same_bits(device):
         assert not torch.equal(expected, without_residuals)
 
 
-@pytest.mark.parametrize(
-    ("device", "backend"), [("cpu", "gloo"), on_gpus(1, "lpcoll"), on_gpus(2, "nccl")]
-)
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), on_gpu("lpcoll"), on_gpu("nccl")])
 @on_ranks(2)
 def test_fsdp(device, backend):
     from torch.distributed.fsdp import fully_shard

@@ -34,9 +34,24 @@ def _parent_of_ranks():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _preload)
 
 
+def let_nccl_share_a_gpu(rank):
+    """NCCL refuses two ranks on a GPU of one host, so each claims a host, and they use sockets."""
+    os.environ["NCCL_HOSTID"] = f"rank{rank}"
+
+
+def pose_as_two_hosts():
+    """To the choice of local groups only, so that this needs no root."""
+    from lpcoll.torch._hooks import local_groups
+
+    divide = local_groups.divide
+    local_groups.divide = lambda hosts: divide([2 * r // len(hosts) for r in range(len(hosts))])
+
+
 def _rank_main(store, rank, size, test, backend, killed, arguments):
     if arguments.get("device") == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
+        if size > torch.cuda.device_count():
+            let_nccl_share_a_gpu(rank)
     dist.init_process_group(
         arguments.get("backend", backend),
         store=dist.FileStore(str(store.path / "torch"), size),

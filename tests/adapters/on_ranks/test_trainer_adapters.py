@@ -1,3 +1,5 @@
+import os
+
 import accelerate
 import pytest
 import torch
@@ -6,13 +8,18 @@ import trainer_runs
 import transformers
 from stored_states import HOOK_OPTIONS, STATES, assert_same, digest, private_paths
 from torch import nn
-from trainer_runs import FixedGradients, Network
+from torch_ranks import identical_on_all_ranks, let_nccl_share_a_gpu, pose_as_two_hosts
+from trainer_runs import ON_GPU, FixedGradients, Network
 
 import lpcoll.accelerate
 import lpcoll.lightning
 import lpcoll.transformers
 
-dist.init_process_group("gloo")
+if ON_GPU:
+    os.environ.update(GROUP_RANK=os.environ["RANK"], LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    let_nccl_share_a_gpu(os.environ["RANK"])
+    pose_as_two_hosts()
+dist.init_process_group("nccl" if ON_GPU else "gloo")
 lpcoll.lightning._GATHERED_AT_ONCE = 10_000  # so that the residuals take several rounds
 LOSSY = {"codec": "int4", "error_feedback": True}
 
@@ -45,9 +52,7 @@ def test_bytes_are_saved_and_ranks_stay_identical(train):
     stats = compression.stats()
     assert stats.steps == 4
     assert stats.bytes_saved > 4 * stats.bytes_sent > 0
-    first_ranks = weights.clone()
-    dist.broadcast(first_ranks, 0)
-    assert torch.equal(weights, first_ranks)
+    assert identical_on_all_ranks([weights])
 
 
 def test_resuming_restores_every_ranks_residuals(train):

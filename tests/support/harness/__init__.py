@@ -1,6 +1,6 @@
 """Runs ranks in real processes: forked, under a launcher, and on hosts made of namespaces."""
 
-from harness.commands import OPEN_MPI_ANYWHERE, mpirun, run
+from harness.commands import OPEN_MPI_ANYWHERE, mpirun, run, torchrun
 from harness.constants import DEADLINE, IMPORTABLE, PATH, ROOT
 from harness.hosts import Host, Lab, require_host_names, take_host_name
 from harness.ranks import run_ranks
@@ -20,4 +20,5 @@ __all__ = [
     "run",
     "run_ranks",
     "take_host_name",
+    "torchrun",
 ]

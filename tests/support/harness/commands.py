@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -59,3 +60,12 @@ def mpirun(size, *argv, env=None, **options):
     assert launcher, "there is no mpirun; install an MPI, or `pip install mpich`"
     env = {**OPEN_MPI_ANYWHERE, "PATH": PATH, "OMP_NUM_THREADS": "1", **(env or {})}
     return run(launcher, "-n", size, *argv, env=env, **options)
+
+
+def torchrun(size, *argv, env=None, **options):
+    """The same under torchrun, on loopback: a machine with a GPU need have no MPI."""
+    pytest.importorskip("torch")
+    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *loopback
+    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **(env or {})}
+    return run(*launcher, "--no-python", "--", *argv, env=env, **options)
