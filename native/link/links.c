@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/util.h"
 #include "link/negotiation.h"
 
 /* ---- Connecting ---- */
@@ -122,6 +123,32 @@ void lp_links_disarm(struct lp_links *links)
 }
 
 /* ---- The set ---- */
+
+struct lp_capacity lp_links_capacity(const struct lp_links *links)
+{
+    const int *host_of = links->transports.config.host_of;
+    struct lp_capacity capacity = {.numa_node = LP_NO_NUMA_NODE};
+    bool is_first = true;
+    for (int peer = 0; peer < links->size; peer++) {
+        const struct lp_link *link = &links->to[peer];
+        if (link->state != LP_LINK_READY || host_of[peer] == host_of[links->peers->rank])
+            continue;
+        double rate = 0;
+        for (const struct lp_rail *rail = link->rails; rail < link->rails + link->rail_count;
+             rail++) {
+            rate += 1e6 * LP_MIN(rail->mine.megabits, rail->theirs.megabits);
+            bool same_node = is_first || rail->mine.numa_node == capacity.numa_node;
+            capacity.numa_node = same_node ? rail->mine.numa_node : LP_NO_NUMA_NODE;
+            is_first = false;
+        }
+        if (rate > capacity.bits_per_second ||
+            (rate == capacity.bits_per_second && link->rail_count > capacity.rails)) {
+            capacity.bits_per_second = rate;
+            capacity.rails = link->rail_count;
+        }
+    }
+    return capacity;
+}
 
 lpcoll_result lp_links_init(struct lp_links *links, const struct lp_peers *peers,
                             const int *host_of, struct lp_monitor *monitor, enum lp_channel channel)

@@ -18,6 +18,12 @@ enum lp_link_state {
     LP_LINK_GONE, /* the peer has left, and all that it sent has been received */
 };
 
+/* A path at each end. */
+struct lp_rail {
+    struct lp_transport *transport;
+    struct lp_path mine, theirs;
+};
+
 struct lp_link {
     struct lp_transport *transport; /* NULL until it is ready */
     unsigned kind;                  /* one bit, for lp_transport_names */
@@ -25,6 +31,8 @@ struct lp_link {
     int fd;                             /* the pair's socket, once it negotiates; the monitor's */
     struct lp_negotiation *negotiation; /* or NULL */
     char *passed_over; /* why not the better transports, a line for each; or NULL */
+    struct lp_rail *rails;
+    int rail_count;
 };
 
 struct lp_links {
@@ -53,6 +61,15 @@ lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progresse
 
 /* Appends what the negotiations wait for, at most two events each. */
 lpcoll_result lp_links_arm(struct lp_links *links, struct pollfd *events, size_t *count);
+
+/* What the ready links to other hosts can carry. The ranks of a host may share those paths. */
+struct lp_capacity {
+    double bits_per_second; /* of the fastest link, over all its rails; 0 if none is known */
+    int rails;              /* of that link; 0 if there is no link to another host */
+    int numa_node;          /* that of all paths in use, if they have one; or LP_NO_NUMA_NODE */
+};
+
+struct lp_capacity lp_links_capacity(const struct lp_links *links);
 
 /* ---- Frames, as in transport.h. The peer's link must be ready. ---- */
 

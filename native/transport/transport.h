@@ -8,8 +8,9 @@
  * global order, so a pool that all peers share cannot deadlock as long as the awaited peer, the one
  * last named to receive(), can always deliver one frame.
  *
- * A rail is one path between hosts: a card's port, or an interface. An open transport serves one
- * rail, and shares nothing with another, so a pair with several rails opens one for each. */
+ * A path is a way out of a host: a card's port, or an interface. A rail joins a path at each end of
+ * a pair. An open transport serves one path, and shares nothing with another, so a pair with
+ * several rails uses one for each. */
 #ifndef LP_TRANSPORT_TRANSPORT_H
 #define LP_TRANSPORT_TRANSPORT_H
 
@@ -25,13 +26,33 @@ enum {
     LP_OFFER_BYTES = 248,
     LP_MOST_SEND_EVENTS = 4,
     LP_TRANSPORT_NAME_BYTES = 16,
+    LP_MOST_RAILS = 16,
+    LP_NO_NUMA_NODE = -1,
+};
+
+/* Plain data that ranks exchange. */
+struct lp_path {
+    char name[32];     /* for a person, such as "mlx5_0:1" or "eth0" */
+    uint64_t subnet;   /* a pair first tries to join paths that have the same; 0 if unknown */
+    uint32_t megabits; /* a second; 0 if unknown */
+    int16_t numa_node; /* or LP_NO_NUMA_NODE */
+    bool spare;        /* worse than the host's best: "auto" takes it only if none of those works */
+    uint8_t address;   /* of an interface: its place among the rank's addresses */
+};
+
+/* In an order that is the same on every rank of a host, and on hosts that are built alike. The
+ * spare ones come last. */
+struct lp_paths {
+    int32_t count;
+    struct lp_path at[LP_MOST_RAILS];
 };
 
 struct lp_transport_config {
     int rank;
     int size;
     const int *host_of; /* each rank's host, numbered from 0; valid until close() */
-    int rail;           /* from 0, the best; rails beyond a host's paths share them */
+    int rail;           /* the path's place in list_paths(), modulo their number */
+    int rails;          /* how many may be open at once and share the rank's limits; 0 means 1 */
 };
 
 /* What one end of a pair tells the other, over a link that only the job can read. */
@@ -58,9 +79,17 @@ struct lp_transport_ops {
     bool needs_probe;                   /* both ends can connect and still not reach each other */
     enum lp_fabric fabric;
 
+    /* Optional. The host's paths, at least one, for a transport that does not send on sockets. It
+     * fails as open() would where there is none. */
+    lpcoll_result (*list_paths)(struct lp_paths *paths);
+    /* Optional. Whether this host has hardware for it that is up, usable or not. A pair that does
+     * without the transport is then worth a warning. */
+    bool (*has_hardware)(void);
+
     /* Set-up. If open, offer or connect fails, the error says why and what to do about it, and the
      * pair tries the next transport. Both ends offer; once both have, both connect; frames flow
-     * once both have connected. */
+     * once both have connected. After a fault that may pass, connect returns LPCOLL_PENDING with
+     * the error recorded, and is called again for as long as the pair can wait. */
     lpcoll_result (*open)(const struct lp_transport_config *config, struct lp_transport **self);
     lpcoll_result (*offer)(struct lp_transport *self, int peer, const struct lp_pair_socket *socket,
                            struct lp_offer *mine);
