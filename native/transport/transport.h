@@ -33,7 +33,9 @@ enum {
 /* Plain data that ranks exchange. */
 struct lp_path {
     char name[32];     /* for a person, such as "mlx5_0:1" or "eth0" */
-    uint64_t subnet;   /* a pair first tries to join paths that have the same; 0 if unknown */
+    uint32_t fabric;   /* paths that differ in this hash cannot reach each other */
+    uint32_t subnet;   /* those that agree in this one probably can */
+    uint32_t slot;     /* the same for card i of hosts that are built alike */
     uint32_t megabits; /* a second; 0 if unknown */
     int16_t numa_node; /* or LP_NO_NUMA_NODE */
     bool spare;        /* worse than the host's best: "auto" takes it only if none of those works */
@@ -53,6 +55,7 @@ struct lp_transport_config {
     const int *host_of; /* each rank's host, numbered from 0; valid until close() */
     int rail;           /* the path's place in list_paths(), modulo their number */
     int rails;          /* how many may be open at once and share the rank's limits; 0 means 1 */
+    double round_trip;  /* between hosts, in seconds, as declared or assumed */
 };
 
 /* What one end of a pair tells the other, over a link that only the job can read. */

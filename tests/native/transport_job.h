@@ -69,8 +69,8 @@ static inline void barrier(struct rank *self)
 static inline lpcoll_result open_transport(struct rank *self)
 {
     for (int rail = 0; rail < self->rail_count; rail++) {
-        struct lp_transport_config config = {self->rank, self->size, self->host_of, rail,
-                                             self->rail_count};
+        struct lp_transport_config config = {self->rank, self->size, self->host_of, .rail = rail,
+                                             .rails = self->rail_count};
         LP_TRY(self->ops->open(&config, &self->rails[rail]));
     }
     return LPCOLL_SUCCESS;
