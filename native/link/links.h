@@ -106,6 +106,38 @@ static inline lpcoll_result lp_link_release(struct lp_links *links, int peer)
     return transport->ops->release(transport, peer);
 }
 
+/* ---- Several frames at once, where the transport can ---- */
+
+static inline bool lp_link_receives_ahead(const struct lp_links *links, int peer)
+{
+    return links->to[peer].transport->ops->receive_ahead != NULL;
+}
+
+static inline lpcoll_result lp_link_receive_ahead(struct lp_links *links, int peer, size_t held,
+                                                  const void **frame, size_t *bytes)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return held > 0 ? transport->ops->receive_ahead(transport, peer, held, frame, bytes)
+                    : transport->ops->receive(transport, peer, frame, bytes);
+}
+
+static inline bool lp_link_defers(const struct lp_links *links, int peer)
+{
+    return links->to[peer].transport->ops->defer != NULL;
+}
+
+static inline lpcoll_result lp_link_defer(struct lp_links *links, int peer, size_t bytes)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->defer(transport, peer, bytes);
+}
+
+static inline lpcoll_result lp_link_commit_deferred(struct lp_links *links, int peer)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->commit_deferred(transport, peer);
+}
+
 /* Does the background work of all links. Succeeds once all of them are drained. */
 lpcoll_result lp_links_progress(struct lp_links *links);
 

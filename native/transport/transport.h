@@ -4,7 +4,7 @@
  * returns LPCOLL_PENDING. One that fails records an error: LPCOLL_ERROR_PEER with the peer's rank
  * if the link broke. A transport need not notice a dead peer; the control links do.
  *
- * The engine holds at most one acquired and one received frame. All ranks send and receive in one
+ * The engine needs at most one acquired and one received frame. All ranks send and receive in one
  * global order, so a pool that all peers share cannot deadlock as long as the awaited peer, the one
  * last named to receive(), can always deliver one frame.
  *
@@ -115,6 +115,17 @@ struct lp_transport_ops {
     lpcoll_result (*receive)(struct lp_transport *self, int peer, const void **frame,
                              size_t *bytes);
     lpcoll_result (*release)(struct lp_transport *self, int peer);
+
+    /* Optional. Lends the frame that follows the `held` > 0 from `peer` that are lent already, so
+     * that other threads can work on several at once. release() always takes the oldest. With this,
+     * frames of several peers may be lent together; none is held until more has been received. */
+    lpcoll_result (*receive_ahead)(struct lp_transport *self, int peer, size_t held,
+                                   const void **frame, size_t *bytes);
+    /* Optional, both or neither. The first is commit() for a frame that other threads are still to
+     * fill, and the second lets the oldest such frame for `peer` go. Meanwhile more may be acquired
+     * and deferred, but no other frame is committed to that peer. */
+    lpcoll_result (*defer)(struct lp_transport *self, int peer, size_t bytes);
+    lpcoll_result (*commit_deferred)(struct lp_transport *self, int peer);
 
     /* Does background work; called whenever the engine cannot go on, and at the end of a call.
      * Succeeds once every peer is drained. */

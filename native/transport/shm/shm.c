@@ -55,7 +55,8 @@ struct peer {
     struct lp_shm_region region;
     struct channel *out; /* in this rank's region */
     struct channel *in;  /* in the peer's; NULL until connected */
-    uint64_t sent;
+    uint64_t sent;      /* frames that have a cell */
+    uint64_t published; /* all of them but the deferred ones */
     uint64_t reclaimed; /* sent frames known to be released */
     uint64_t received;
     struct lp_copier copier;
@@ -238,7 +239,7 @@ static lpcoll_result shm_acquire(struct lp_transport *self, int rank, size_t cap
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_commit(struct lp_transport *self, int rank, size_t bytes)
+static lpcoll_result shm_defer(struct lp_transport *self, int rank, size_t bytes)
 {
     struct shm *shm = shm_of(self);
     struct peer *peer = shm->peer_of[rank];
@@ -251,9 +252,23 @@ static lpcoll_result shm_commit(struct lp_transport *self, int rank, size_t byte
     }
     atomic_store_explicit(&cell->offset, shm->acquired_offset, memory_order_relaxed);
     atomic_store_explicit(&cell->bytes, (uint32_t)bytes, memory_order_relaxed);
-    atomic_store(&cell->number, ++peer->sent);
+    peer->sent++;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result shm_commit_deferred(struct lp_transport *self, int rank)
+{
+    struct peer *peer = shm_of(self)->peer_of[rank];
+    struct cell *cell = &peer->out->cells[peer->published % CELLS];
+    atomic_store(&cell->number, ++peer->published);
     wake(peer, &peer->out->receiver_sleeps);
     return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result shm_commit(struct lp_transport *self, int rank, size_t bytes)
+{
+    LP_TRY(shm_defer(self, rank, bytes));
+    return shm_commit_deferred(self, rank);
 }
 
 static lpcoll_result shm_commit_iovec(struct lp_transport *self, int rank, size_t bytes,
@@ -263,12 +278,12 @@ static lpcoll_result shm_commit_iovec(struct lp_transport *self, int rank, size_
     return shm_commit(self, rank, bytes);
 }
 
-static lpcoll_result shm_receive(struct lp_transport *self, int rank, const void **frame,
-                                 size_t *bytes)
+static lpcoll_result shm_receive_ahead(struct lp_transport *self, int rank, size_t held,
+                                       const void **frame, size_t *bytes)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
-    struct cell *cell = &peer->in->cells[peer->received % CELLS];
-    if (atomic_load(&cell->number) != peer->received + 1)
+    struct cell *cell = &peer->in->cells[(peer->received + held) % CELLS];
+    if (atomic_load(&cell->number) != peer->received + held + 1)
         return LPCOLL_PENDING;
 
     size_t offset = atomic_load_explicit(&cell->offset, memory_order_relaxed);
@@ -282,6 +297,12 @@ static lpcoll_result shm_receive(struct lp_transport *self, int rank, const void
     *frame = offset == IN_CELL ? cell->frame : layout_of(&peer->region)->pool + offset;
     *bytes = length;
     return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result shm_receive(struct lp_transport *self, int rank, const void **frame,
+                                 size_t *bytes)
+{
+    return shm_receive_ahead(self, rank, 0, frame, bytes);
 }
 
 static lpcoll_result shm_release(struct lp_transport *self, int rank)
@@ -393,6 +414,9 @@ const struct lp_transport_ops lp_transport_shm = {
     .commit_iovec = shm_commit_iovec,
     .receive = shm_receive,
     .release = shm_release,
+    .receive_ahead = shm_receive_ahead,
+    .defer = shm_defer,
+    .commit_deferred = shm_commit_deferred,
     .progress = shm_progress,
     .is_drained = shm_is_drained,
     .arm_receive = shm_arm_receive,
