@@ -54,7 +54,7 @@ test-packaging: build $(VENV)/.extra-test ## Install from a folder, wheel, sdist
 	python -m pytest -m packaging
 
 test-rdma: build $(VENV)/.extra-test c-tests ## Test verbs on Soft-RoCE, in a QEMU guest
-	tools/test-rdma
+	tools/test-rdma $(ARGS)
 
 test-container: build $(VENV)/.extra-test c-tests ## Build the image and run it in that guest
 	tools/test-container

@@ -29,10 +29,10 @@ only_in_the_guest = pytest.mark.skipif(
 )
 
 
-def counter(name):
-    """Read one of the device's own counters."""
+def counter(name, device=DEVICE):
+    """Read one of a device's own counters."""
     time.sleep(0.05)  # the kernel caches them for a few milliseconds
-    return int(Path(f"/sys/class/infiniband/{DEVICE}/ports/1/hw_counters/{name}").read_text())
+    return int(Path(f"/sys/class/infiniband/{device}/ports/1/hw_counters/{name}").read_text())
 
 
 def shell(command):
@@ -110,12 +110,40 @@ def _be_rank(body, rank, host, result_path):
         os._exit(status)
 
 
+def add_card(device, interface, address):
+    shell(
+        f"ip link set {interface} mtu 9000 up && ip address replace {address}/24 dev {interface}"
+        f" && rdma link add {device} type rxe netdev {interface}"
+    )
+
+
+def remove_card(device):
+    # A real card would stall on a missing receive, where Soft-RoCE hardly slows down.
+    missing_receives = counter("rcvd_rnr_err", device)
+    shell(f"rdma link delete {device}")
+    assert missing_receives == 0
+
+
 @pytest.fixture
 def card_on_another_fabric():
-    shell(
-        "ip link add dummy1 type dummy && ip link set dummy1 up"
-        " && ip address add 198.51.100.1/24 dev dummy1"
-        " && rdma link add rxe1 type rxe netdev dummy1"
-    )
+    """A second card, as fast as DEVICE. Each of the two reaches only itself: isolated rails."""
+    shell("ip link add dummy1 type dummy")
+    add_card("rxe1", "dummy1", "198.51.100.1")
     yield "rxe1"
-    shell("rdma link delete rxe1 && ip link delete dummy1")
+    remove_card("rxe1")
+    shell("ip link delete dummy1")
+
+
+@pytest.fixture
+def cards_on_a_cable():
+    """Two cards in place of DEVICE, on veth1 and veth2. Each reaches itself and the other."""
+    remove_card(DEVICE)
+    shell("ip link add veth1 type veth peer name veth2")
+    for end in (1, 2):
+        Path(f"/proc/sys/net/ipv4/conf/veth{end}/accept_local").write_text("1")
+        add_card(f"rxe{end}", f"veth{end}", f"203.0.113.{end}")
+    yield "rxe1", "rxe2"
+    add_card(DEVICE, "dummy0", "192.0.2.1")
+    remove_card("rxe1")
+    remove_card("rxe2")
+    shell("ip link delete veth1")
