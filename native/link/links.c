@@ -122,6 +122,36 @@ void lp_links_disarm(struct lp_links *links)
     }
 }
 
+/* ---- Sending without a copy ---- */
+
+void lp_links_pin(struct lp_links *links, const void *memory, size_t bytes, size_t traffic)
+{
+    for (int i = 0; i < links->transports.count; i++) {
+        struct lp_transport *transport = links->transports.open[i];
+        if (transport->ops->pin)
+            transport->ops->pin(transport, memory, bytes, traffic);
+    }
+}
+
+bool lp_links_are_reading(struct lp_links *links, const void *memory, size_t bytes)
+{
+    for (int i = 0; i < links->transports.count; i++) {
+        struct lp_transport *transport = links->transports.open[i];
+        if (transport->ops->is_reading && transport->ops->is_reading(transport, memory, bytes))
+            return true;
+    }
+    return false;
+}
+
+void lp_links_unpin(struct lp_links *links)
+{
+    for (int i = 0; i < links->transports.count; i++) {
+        struct lp_transport *transport = links->transports.open[i];
+        if (transport->ops->unpin)
+            transport->ops->unpin(transport);
+    }
+}
+
 /* ---- The set ---- */
 
 struct lp_capacity lp_links_capacity(const struct lp_links *links)

@@ -138,6 +138,12 @@ static inline lpcoll_result lp_link_commit_deferred(struct lp_links *links, int 
     return transport->ops->commit_deferred(transport, peer);
 }
 
+/* ---- Sending without a copy, on all links; as in transport.h ---- */
+
+void lp_links_pin(struct lp_links *links, const void *memory, size_t bytes, size_t traffic);
+bool lp_links_are_reading(struct lp_links *links, const void *memory, size_t bytes);
+void lp_links_unpin(struct lp_links *links);
+
 /* Does the background work of all links. Succeeds once all of them are drained. */
 lpcoll_result lp_links_progress(struct lp_links *links);
 

@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-enum { LP_IOVEC_MOST_PARTS = 4, LP_IOVEC_SMALLEST_PART = 8192 };
+/* A frame has at most eight whole tiles that travel as they are. */
+enum { LP_IOVEC_MOST_PARTS = 8, LP_IOVEC_SMALLEST_PART = 8192 };
 
 struct lp_iovec_part {
     char *place; /* in the frame */

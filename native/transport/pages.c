@@ -8,7 +8,7 @@ int lp_pages_find(const struct lp_pages *pages, size_t bytes)
 {
     size_t count = lp_divide_up(bytes, LP_PAGE_BYTES);
     size_t first = 0;
-    while (first + count <= LP_POOL_PAGES) {
+    while (first + count <= pages->count) {
         const uint8_t *obstacle = memrchr(pages->busy + first, 1, count);
         if (!obstacle)
             return (int)(first * LP_PAGE_BYTES);

@@ -10,14 +10,15 @@
 
 enum {
     LP_PAGE_BYTES = 4096,
-    LP_POOL_PAGES = 176, /* five of the largest frames */
+    LP_POOL_PAGES = 176, /* five of the largest frames; a pool for a fast card has more */
+    LP_MOST_POOL_PAGES = 4096,
     LP_POOL_BYTES = LP_POOL_PAGES * LP_PAGE_BYTES,
     LP_NO_ROOM = -1,
 };
 
-/* All zero when the pool is empty. */
 struct lp_pages {
-    uint8_t busy[LP_POOL_PAGES];
+    size_t count;
+    uint8_t busy[LP_MOST_POOL_PAGES]; /* all zero when the pool is empty */
 };
 
 /* The place of one frame in the pool. */

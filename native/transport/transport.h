@@ -75,6 +75,7 @@ enum lp_fabric { LP_PREFER_INFINIBAND, LP_ONLY_INFINIBAND, LP_AVOID_INFINIBAND }
 /* The first member of each transport's own state. */
 struct lp_transport {
     const struct lp_transport_ops *ops;
+    bool abandoned; /* set before close() if the communicator has failed: it then waits briefly */
 };
 
 struct lp_transport_ops {
@@ -88,6 +89,9 @@ struct lp_transport_ops {
     /* Optional. Whether this host has hardware for it that is up, usable or not. A pair that does
      * without the transport is then worth a warning. */
     bool (*has_hardware)(void);
+    /* Optional. How many paths, at least one, a rank of `size` can open without using up a limit
+     * that its other communicators need too. */
+    int (*most_rails)(int size);
 
     /* Set-up. If open, offer or connect fails, the error says why and what to do about it, and the
      * pair tries the next transport. Both ends offer; once both have, both connect; frames flow
@@ -106,10 +110,18 @@ struct lp_transport_ops {
      * Frames have 1 to LP_FRAME_MAX_BYTES bytes. */
     lpcoll_result (*acquire)(struct lp_transport *self, int peer, size_t capacity, void **frame);
     lpcoll_result (*commit)(struct lp_transport *self, int peer, size_t bytes);
-    /* Optional. The same for a frame with an iovec, whose sources it is done with when it returns.
-     */
+    /* Optional. The same for a frame with an iovec. It is done with the sources when it returns,
+     * unless they are pinned. */
     lpcoll_result (*commit_iovec)(struct lp_transport *self, int peer, size_t bytes,
                                   const struct lp_iovec *iovec);
+
+    /* Optional, all three or none. The first names writable memory from which about `traffic` bytes
+     * will be sent. The transport may then read sources in it after their commit, in place of a
+     * copy: leave them unchanged while is_reading(), which ends before the peer is drained.
+     * After unpin() it touches none of that memory. A link that was still reading then is broken. */
+    void (*pin)(struct lp_transport *self, const void *memory, size_t bytes, size_t traffic);
+    bool (*is_reading)(struct lp_transport *self, const void *memory, size_t bytes);
+    void (*unpin)(struct lp_transport *self);
 
     /* Lends the next frame from `peer`, aligned to 16, until release(). */
     lpcoll_result (*receive)(struct lp_transport *self, int peer, const void **frame,

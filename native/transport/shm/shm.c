@@ -138,6 +138,7 @@ static lpcoll_result shm_open_transport(const struct lp_transport_config *config
         return LPCOLL_ERROR_SYSTEM;
     shm->base.ops = &lp_transport_shm;
     shm->fork_generation = lp_fork_generation();
+    shm->pages.count = LP_POOL_PAGES;
     lpcoll_result result = find_peers(shm, config);
     if (result == LPCOLL_SUCCESS && shm->local_size > 1)
         result = lp_shm_region_create(region_bytes(shm->local_size), &shm->region, &shm->address);
