@@ -256,5 +256,5 @@ def test_info_agrees_with_pyverbs():
         "gids": {int(i): (ipaddress.ip_address(gid), kind == "RoCE v2") for i, gid, kind in gids},
     }
     assert [reported] == run(ask_pyverbs, "a")
-    chosen = int(re.search(rf"available: {DEVICE} port 1, GID index (\d+)", info)[1])
+    chosen = int(re.search(rf"rail 0: {DEVICE} port 1, GID index (\d+)", info)[1])
     assert reported["gids"][chosen] == (ipaddress.ip_address("::ffff:192.0.2.1"), True)

@@ -3,7 +3,8 @@
 
 #include <stdio.h>
 
-/* This host's ports, their GIDs, the choice among them and the limit on pinned memory. */
+/* This host's rails, why its other ports are none, all their addresses, and the limit on pinned
+ * memory. */
 void lp_verbs_describe(FILE *report);
 
 #endif

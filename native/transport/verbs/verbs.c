@@ -372,6 +372,8 @@ static void verbs_disarm(struct lp_transport *self)
 const struct lp_transport_ops lp_transport_verbs = {
     .name = "verbs",
     .needs_probe = true,
+    .list_paths = lp_verbs_list_paths,
+    .has_hardware = lp_verbs_has_hardware,
     .open = verbs_open,
     .offer = verbs_offer,
     .connect = verbs_connect,
