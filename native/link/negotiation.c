@@ -166,7 +166,11 @@ lpcoll_result lp_negotiation_begin(struct lp_negotiation *negotiation, int fd)
     const struct lp_peers *peers = negotiation->peers;
     const struct lp_address *local =
         lp_addresses_find_socket(&peers->info[peers->rank].addresses, fd);
-    negotiation->socket = (struct lp_pair_socket){fd, local && (local->flags & LP_INFINIBAND)};
+    negotiation->socket = (struct lp_pair_socket){
+        .fd = fd,
+        .infiniband = local && (local->flags & LP_INFINIBAND),
+        .same_stack = peers->info[peers->rank].stack == peers->info[negotiation->peer].stack,
+    };
     LP_TRY(
         offer(negotiation, peers->transport_kind == LP_ANY_TRANSPORT ? 0 : peers->transport_kind));
     if (!send_report(negotiation))

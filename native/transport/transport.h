@@ -67,6 +67,7 @@ struct lp_offer {
 struct lp_pair_socket {
     int fd;          /* non-blocking; stays open until after close() */
     bool infiniband; /* this end is on an InfiniBand interface */
+    bool same_stack; /* both ends are in one network namespace */
 };
 
 /* How a job that asks for a transport by name uses InfiniBand interfaces for its sockets. */
@@ -101,6 +102,9 @@ struct lp_transport_ops {
     lpcoll_result (*offer)(struct lp_transport *self, int peer, const struct lp_pair_socket *socket,
                            struct lp_offer *mine);
     lpcoll_result (*connect)(struct lp_transport *self, int peer, const struct lp_offer *theirs);
+    /* Optional. For a pending connect that awaits the peer's: what ends the pause before the next
+     * call. The descriptor may be -1. */
+    struct pollfd (*arm_connect)(struct lp_transport *self, int peer);
     /* Optional. Undoes a successful offer, and any connect, of a pair that came to nothing. */
     void (*withdraw)(struct lp_transport *self, int peer);
     /* Frames for which progress() has reported success still reach their peers. */

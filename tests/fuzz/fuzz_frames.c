@@ -53,7 +53,7 @@ static struct lp_transport *open_tcp(int rank, int fd)
     struct lp_offer offer = {{0}};
     CHECK_OK(lp_transport_tcp.open(&(struct lp_transport_config){rank, RANKS, host_of, .rail = 0},
                                    &tcp));
-    CHECK_OK(tcp->ops->offer(tcp, PEER - rank, &(struct lp_pair_socket){fd, false}, &offer));
+    CHECK_OK(tcp->ops->offer(tcp, PEER - rank, &(struct lp_pair_socket){.fd = fd}, &offer));
     CHECK_OK(tcp->ops->connect(tcp, PEER - rank, &offer));
     return tcp;
 }
