@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import lpcoll
-from lpcoll.bench._collectives import ROOT
+from lpcoll.bench._collectives import ROOT, Collective
+from lpcoll.bench._dtypes import BFLOAT16, Dtype
 from lpcoll.bench._flags import UsageError, require
 from lpcoll.bench._inputs import Floats
 from lpcoll.bench._job import Job
@@ -35,6 +38,7 @@ class Case:
     algorithm: str | None = None
     transport: str | None = None
     threads: int | None = None
+    wide_sums = True  # of 16-bit arrays, which are then rounded once
 
     def bind(self, collective: str, source: Floats, own: slice) -> Call:
         """Return the call that leaves its result in a copy of `source`, at its usual place."""
@@ -55,7 +59,7 @@ class Case:
 
     def outcome(self) -> Outcome:
         """Describe the latest call."""
-        return Outcome(None, None, 16.0 if self.codec == "bf16" else 32.0, None)
+        raise NotImplementedError
 
 
 class Lpcoll(Case):
@@ -97,10 +101,20 @@ class Baseline(Case):
     """Another library, for arrays on `device`."""
 
     device = "cpu"
+    wide_sums = False
     version: str
 
-    def __init__(self, job: Job, memory: HostMemory) -> None:
-        raise NotImplementedError
+    def __init__(self, job: Job, memory: HostMemory, dtype: Dtype) -> None:
+        self._dtype = dtype
+
+    @staticmethod
+    def refusal(collective: Collective, dtype: Dtype) -> str | None:
+        """Return why it has no such call, or None if it has."""
+        return None
+
+    def outcome(self) -> Outcome:
+        on_wire = BFLOAT16 if self.codec == "bf16" else self._dtype
+        return Outcome(None, None, 8.0 * on_wire.itemsize, None)
 
 
 class Mpi(Baseline):
@@ -108,7 +122,8 @@ class Mpi(Baseline):
 
     library = "mpi"
 
-    def __init__(self, job: Job, memory: HostMemory) -> None:
+    def __init__(self, job: Job, memory: HostMemory, dtype: Dtype) -> None:
+        super().__init__(job, memory, dtype)
         with job.preparing():
             self._mpi = require(
                 "mpi4py.MPI", "--compare mpi", "an MPI library (`pip install mpich`)"
@@ -120,6 +135,14 @@ class Mpi(Baseline):
                     "start the benchmark with mpirun or srun to compare with mpi"
                 )
         self.version = self._mpi.Get_library_version().split(",")[0].splitlines()[0]
+
+    @staticmethod
+    def refusal(collective: Collective, dtype: Dtype) -> str | None:
+        lacks_it = collective.sums and dtype.itemsize == 2
+        return f"standard MPI cannot sum {dtype.name}" if lacks_it else None
+
+    def adopt(self, array: Any) -> Any:
+        return array.view(np.uint16) if array.itemsize == 2 else array  # which it only moves
 
     def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
         world, in_place = self._world, self._mpi.IN_PLACE
@@ -141,7 +164,8 @@ class Mpi(Baseline):
 class _Torch(Baseline):
     """PyTorch's back end for the device, on the very memory that lpcoll's calls get."""
 
-    def __init__(self, job: Job, memory: HostMemory) -> None:
+    def __init__(self, job: Job, memory: HostMemory, dtype: Dtype) -> None:
+        super().__init__(job, memory, dtype)
         self._group = TorchGroup(job, memory, f"--compare {self.library}")
         self.version = self._group.version
 
@@ -167,6 +191,10 @@ class _Bf16Hook(_Torch):
     """What PyTorch's bf16_compress_hook does: cast, reduce, and cast back."""
 
     codec = "bf16"
+
+    @staticmethod
+    def refusal(collective: Collective, dtype: Dtype) -> str | None:
+        return f"{dtype.name} has 16 bits without the cast" if dtype.itemsize == 2 else None
 
     def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
         return {"allreduce": self._allreduce}

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 import lpcoll
 from lpcoll._codec import traits
 from lpcoll.bench._collectives import TILE, Expectation
+from lpcoll.bench._dtypes import DTYPES, FLOAT32, FLOAT64, Dtype, widened
 from lpcoll.bench._inputs import Floats, Gaussian
 
 Doubles = NDArray[np.float64]
-
-FLOAT32_ROUNDOFF = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,9 @@ class Reference:
     """
 
     def __init__(self, expected: Expectation, size: int, largest: float) -> None:
-        self._share, self._inputs = expected
+        self._share = expected.part
+        self._inputs = [widened(values) for values in expected.terms]
+        self._dtype = DTYPES[expected.terms[0].dtype.name] if expected.terms else FLOAT32
         self._size = size
         self._largest = largest
         self._sum = np.zeros(self._share.stop - self._share.start)
@@ -46,27 +47,43 @@ class Reference:
             magnitudes += np.abs(values)
         self._sum_energy = _tile_energy(self._sum)
         self._input_energy = sum(map(_tile_energy, self._inputs), np.zeros_like(self._sum_energy))
-        # The worst that float32 additions can do, in any order.
-        additions = max(len(self._inputs) - 1, 0)
-        self._float32_limit = additions * FLOAT32_ROUNDOFF * np.sqrt(_tile_energy(magnitudes))
+        self._magnitudes = np.sqrt(_tile_energy(magnitudes))
+        self._lengths = np.diff([*range(0, self._sum.size, TILE), self._sum.size])
         self._noise: dict[str, Doubles] = {}
         self.energy = float(self._sum_energy.sum())
 
-    def judge(self, result: Floats, codec: str, algorithm: str | None) -> Verdict:
-        """Compare this rank's share of `result` with the true sum."""
-        squared_errors = _tile_energy(result[self._share] - self._sum)
-        limits = self._float32_limit
-        if not traits(codec).lossless and self._inputs:
+    def judge(
+        self, result: Floats, codec: str, algorithm: str | None, wide_sums: bool = True
+    ) -> Verdict:
+        """Compare this rank's share of `result` with the true sum.
+
+        Without `wide_sums`, every partial sum may have been rounded to the array's own type.
+        """
+        squared_errors = _tile_energy(widened(result[self._share]) - self._sum)
+        adder = self._dtype.wide if wide_sums else self._dtype
+        lossy = not traits(codec).lossless and bool(self._inputs)
+        limits = self._addition_limit(adder)
+        if lossy:
             limits = limits + self._codec_limit(codec, algorithm)
+        if adder != self._dtype and (lossy or len(self._inputs) > 1):
+            limits = limits + self._rounding_limit(self._dtype, np.sqrt(self._sum_energy) + limits)
         return Verdict(float(squared_errors.sum()), bool((np.sqrt(squared_errors) <= limits).all()))
+
+    def _addition_limit(self, adder: Dtype) -> Doubles:
+        """Return the worst that additions can do, in any order. The reference makes them too."""
+        additions = max(len(self._inputs) - 1, 0)
+        return additions * (adder.roundoff + FLOAT64.roundoff) * self._magnitudes
+
+    def _rounding_limit(self, dtype: Dtype, norms: Doubles) -> Doubles:
+        """Return the worst that one rounding can do to tiles with these norms."""
+        return np.asarray(dtype.roundoff * norms + dtype.underflow * np.sqrt(self._lengths))
 
     def _codec_limit(self, codec: str, algorithm: str | None) -> Doubles:
         """Return each tile's expected error times a margin. Roundings add up in quadrature."""
         if codec not in self._noise:
             self._noise[codec] = self._measure_noise(codec)
         rounded = np.maximum(self._input_energy, self._sum_energy)
-        lengths = np.diff([*range(0, self._sum.size, TILE), self._sum.size])
-        margin = 2.5 + 8 / np.sqrt(lengths)  # a few values stray further from the average
+        margin = 2.5 + 8 / np.sqrt(self._lengths)  # a few values stray further from the average
         expected = np.sqrt(self._roundings(algorithm) * self._noise[codec] * rounded)
         return np.asarray(margin * expected)
 
@@ -87,7 +104,7 @@ class Reference:
         if not typical <= _ceiling(codec) ** 2:
             return np.zeros_like(self._sum_energy)  # a broken codec may not set its own limit
         of_inputs = sum(self._rounding_energy(values, codec) for values in self._inputs)
-        of_sum = self._rounding_energy(self._sum.astype(np.float32), codec)
+        of_sum = self._rounding_energy(self._sum.astype(self._dtype.wide.numpy), codec)
         with np.errstate(invalid="ignore", divide="ignore"):
             measured = np.fmax(of_inputs / self._input_energy, of_sum / self._sum_energy)
         return np.asarray(np.fmax(np.nan_to_num(measured, posinf=0), typical))
@@ -96,7 +113,7 @@ class Reference:
         padded = values
         if traits(codec).has_prepass:
             # Its one scale leaves room for the sum of every rank's largest value.
-            padded = np.append(values, np.float32(self._size * self._largest))
+            padded = np.append(values, values.dtype.type(self._size * self._largest))
         rounded = lpcoll.quantize(padded, codec)[: values.size]
         return _tile_energy(np.subtract(rounded, values, dtype=np.float64))
 

@@ -44,6 +44,7 @@ class Collective:
     same_everywhere: bool = False
     sliced: bool = False
     by_process_group: bool = False  # whether that path has it
+    sums: bool = False
 
 
 def _share(place: Place) -> slice:
@@ -91,12 +92,17 @@ def _others(size: int) -> float:
 
 COLLECTIVES = {
     "allreduce": Collective(
-        "All-reduce", _allreduce, lambda size: 2 * _others(size), True, by_process_group=True
+        "All-reduce",
+        _allreduce,
+        lambda size: 2 * _others(size),
+        True,
+        by_process_group=True,
+        sums=True,
     ),
-    "reduce": Collective("Reduce", _reduce, lambda size: 1),
+    "reduce": Collective("Reduce", _reduce, lambda size: 1, sums=True),
     "broadcast": Collective("Broadcast", _broadcast, lambda size: 1, True),
     "reduce_scatter": Collective(
-        "Reduce-scatter", _reduce_scatter, _others, sliced=True, by_process_group=True
+        "Reduce-scatter", _reduce_scatter, _others, sliced=True, by_process_group=True, sums=True
     ),
     "allgather": Collective(
         "All-gather", _allgather, _others, True, sliced=True, by_process_group=True

@@ -4,21 +4,22 @@ import itertools
 import json
 import operator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lpcoll.bench._dtypes import FLOAT32, Dtype, widened
 from lpcoll.bench._flags import UsageError
 
-Floats = NDArray[np.float32]
+Floats = NDArray[Any]  # of a Dtype
 
 TENSORS_FORMAT = 1
 _WANTED = "a .npy file of floats with shape [ranks, n]"
 
 
 class Inputs(Protocol):
-    """An endless float32 array for each rank."""
+    """An endless array for each rank."""
 
     name: str
 
@@ -32,20 +33,24 @@ class Gaussian:
     name = "Gaussian"
     _RUN = 4096  # each run of values has a seed of its own, so that a part costs only its length
 
+    def __init__(self, dtype: Dtype = FLOAT32) -> None:
+        self._type = dtype.numpy
+
     def values(self, rank: int, start: int, stop: int) -> Floats:
         first = start // self._RUN
         runs = np.empty((-(-stop // self._RUN) - first, self._RUN), np.float32)
         for index, run in enumerate(runs, first):
             np.random.default_rng([rank, index]).standard_normal(dtype=np.float32, out=run)
         skipped = first * self._RUN
-        return runs.ravel()[start - skipped : stop - skipped]
+        return runs.ravel()[start - skipped : stop - skipped].astype(self._type, copy=False)
 
 
 class Recorded:
     """The rows of a .npy file. Rows repeat for more ranks, and values for longer arrays."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, dtype: Dtype = FLOAT32) -> None:
         self.name = path
+        self._type = dtype.numpy
         self._array = _open(path)
         self.rows: int = self._array.shape[0]
         self.count: int = self._array.shape[1]
@@ -54,11 +59,11 @@ class Recorded:
         row = self._array[rank % self.rows]
         part = row[start:stop] if stop <= self.count else row[np.arange(start, stop) % self.count]
         with np.errstate(over="ignore"):
-            values = np.array(part, np.float32)
-        if not np.isfinite(values).all():
+            values = np.array(part, self._type)
+        if not np.isfinite(widened(values)).all():
             raise UsageError(
                 f"row {rank % self.rows} of {self.name} holds an Inf, a NaN or a value beyond "
-                "float32: errors can only be measured on finite inputs"
+                f"{self._type.name}: errors can only be measured on finite inputs"
             )
         return values
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from _lpcoll import lib
 
 import lpcoll
 from lpcoll._arrays.cuda import memory as cuda
+from lpcoll._arrays.dtypes import dtype_code
 from lpcoll.bench._flags import UsageError
 from lpcoll.bench._inputs import Floats
 
@@ -33,12 +33,12 @@ class GpuMemory(HostMemory):
         self.name = cuda.device_name(gpu)
 
     def place(self, values: Floats) -> Any:
-        array = cuda.empty(values.shape, lib.LPCOLL_FLOAT32, self.gpu)
+        array = cuda.empty(values.shape, dtype_code(values.dtype.name), self.gpu)
         cuda.upload(array, values)
         return array
 
     def fetch(self, array: Any, values: Floats) -> None:
-        values[:] = cuda.download(array)
+        values[:] = cuda.download(array).view(values.dtype)
 
 
 def part(array: Any, own: slice) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import lpcoll
 from lpcoll import _exchange
 from lpcoll.bench._cases import PROCESS_GROUP, Call, Case, Outcome
+from lpcoll.bench._dtypes import Dtype
 from lpcoll.bench._job import Job
 from lpcoll.bench._torch_group import TorchGroup
 from lpcoll.torch._hooks import calls
@@ -20,9 +21,9 @@ def open_route(job: Job, group: TorchGroup, threads: int | None) -> Route:
     return open_routes([world], group.device, options, local_step=False)[0]
 
 
-def refusal(job: Job, codec: str, gpu: int | None) -> str | None:
+def refusal(job: Job, codec: str, dtype: Dtype, gpu: int | None) -> str | None:
     """Return, on every rank, why one of them cannot use a codec on this path."""
-    return next(filter(None, job.allgather(_exchange.refusal(codec, "float32", gpu))), None)
+    return next(filter(None, job.allgather(_exchange.refusal(codec, dtype.name, gpu))), None)
 
 
 class OverProcessGroup(Case):
@@ -60,5 +61,5 @@ class OverProcessGroup(Case):
         call, outcome = self._latest
         bytes_sent = outcome.stats()[0].bytes_sent
         exact_bytes = self._route.baseline(call).exact_bytes
-        bits = 32 * bytes_sent / exact_bytes if exact_bytes else 0.0
+        bits = 8 * call.inputs[0].itemsize * bytes_sent / exact_bytes if exact_bytes else 0.0
         return Outcome("direct", PROCESS_GROUP, bits, bytes_sent)

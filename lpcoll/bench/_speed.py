@@ -11,6 +11,7 @@ import lpcoll
 from lpcoll.bench import _counters, _output, _speed_report, _timing
 from lpcoll.bench._cases import BASELINES, PROCESS_GROUP, Case, Lpcoll
 from lpcoll.bench._collectives import COLLECTIVES
+from lpcoll.bench._dtypes import FLOAT16, Dtype, add_dtype_flag
 from lpcoll.bench._flags import (
     Parser,
     UsageError,
@@ -20,7 +21,7 @@ from lpcoll.bench._flags import (
     whole_number,
     word,
 )
-from lpcoll.bench._inputs import Gaussian, Inputs, Recorded
+from lpcoll.bench._inputs import Floats, Gaussian, Inputs, Recorded
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import GpuMemory, HostMemory, count_gpus
 from lpcoll.bench._timing import Measurement, Row, Settings
@@ -72,7 +73,7 @@ def _transports(flags: argparse.Namespace) -> list[str]:
 def _parser() -> Parser:
     parser = Parser(
         "python -m lpcoll.bench",
-        "Time a collective on float32 arrays and check every result. "
+        "Time a collective on arrays of floats and check every result. "
         "Start it with mpirun, srun or torchrun.",
         "These subcommands need no launcher: `accuracy` measures errors alone, `predict` "
         "estimates times at scale, and `kernels` times the CUDA kernels.",
@@ -93,6 +94,7 @@ def _parser() -> Parser:
         default="cpu",
         help="where the arrays are; a host's ranks take its GPUs in turn (%(default)s)",
     )
+    add_dtype_flag(parser, "arrays")
     add("-b", "--minbytes", type=parse_size, metavar="SIZE", help="smallest size (1K)")
     add("-e", "--maxbytes", type=parse_size, metavar="SIZE", help="largest size (up to 16M)")
     add(
@@ -176,20 +178,24 @@ def _parse_baseline(text: str) -> str:
 
 
 def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
+    collective, dtype = COLLECTIVES[flags.collective], flags.dtype
     with job.preparing():
         if job.rank == 0:
             _output.check_destinations(flags.json, flags.plot, [flags.input])
         if flags.counters:
             _counters.bytes_sent(flags.counters)
         memory = _memory(job, flags.device)
-        inputs: Inputs = Gaussian() if flags.input is None else Recorded(flags.input)
-        sizes = _sizes(job, flags, inputs)
-        if COLLECTIVES[flags.collective].sliced:  # into equal slices
-            sizes = list(dict.fromkeys(size - size % (4 * job.size) for size in sizes))
-        _check_memory(job, sizes[-1])
-        mine = inputs.values(job.rank, 0, sizes[-1] // 4)
+        inputs: Inputs = Gaussian(dtype) if flags.input is None else Recorded(flags.input, dtype)
+        unit = dtype.itemsize * (job.size if collective.sliced else 1)  # whole values, equal slices
+        sizes = list(dict.fromkeys(size - size % unit for size in _sizes(job, flags, inputs)))
+        _check_memory(job, sizes[-1], dtype)
+        mine = inputs.values(job.rank, 0, sizes[-1] // dtype.itemsize)
+        if dtype == FLOAT16 and collective.sums:
+            _check_range(mine, job.size)
     cases = _own_transport_cases(job, flags)
-    baselines = [BASELINES[name](job, memory) for name in flags.compare]
+    lacking = {name: BASELINES[name].refusal(collective, dtype) for name in flags.compare}
+    compared = [name for name in flags.compare if not lacking[name]]
+    baselines = [BASELINES[name](job, memory, dtype) for name in compared]
     refusals: dict[str, str] = {}
     if PROCESS_GROUP in flags.transport:
         by_group, refusals = _process_group_cases(job, flags, memory)
@@ -199,28 +205,31 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
     cases += baselines
 
     hosts = len(set(job.hosts))
-    title = COLLECTIVES[flags.collective].title
+    title = collective.title
     title += f", {_count(job.size, 'rank')} on {_count(hosts, 'host')}"
     versions = {baseline.library: baseline.version for baseline in baselines}
     gpus = [] if memory.gpu is None else job.allgather(memory.name)
     if job.rank == 0:
-        print(f"# lpcoll {lpcoll.__version__}. {title}, float32, input: {inputs.name}")
+        print(f"# lpcoll {lpcoll.__version__}. {title}, {dtype.name}, input: {inputs.name}")
         if gpus:
             print(f"# Arrays on: {'; '.join(dict.fromkeys(gpus))}")
         if versions:
             print(f"# Baselines: {'; '.join(dict.fromkeys(versions.values()))}")
+        for name, obstacle in lacking.items():
+            if obstacle:
+                print(f"# No {name} row: {obstacle}")
         for codec, reason in refusals.items():
             print(f"# No {PROCESS_GROUP} row for {codec}: {reason}")
         print("# Time: the median of the slowest rank. IQR: the interquartile range, in % of that.")
         print("# Error: relative, against a float64 sum.")
         table = _speed_report.SpeedTable(
-            flags.codec, flags.transport, flags.compare, flags.counters, any(flags.threads)
+            flags.codec, flags.transport, compared, flags.counters, any(flags.threads)
         )
 
     settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters, memory)
     rows: list[Row] = []
     for size in sizes:
-        finished = Measurement(job, inputs, mine[: size // 4], settings).run(cases)
+        finished = Measurement(job, inputs, mine[: size // dtype.itemsize], settings).run(cases)
         rows += finished
         if job.rank == 0:
             table.print(finished)
@@ -230,6 +239,7 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             description = {
                 "ranks": job.size,
                 "hosts": hosts,
+                "dtype": dtype.name,
                 "input": flags.input,
                 "link": flags.link,
             }
@@ -248,15 +258,15 @@ def _conclude(
     if flags.json:
         _output.save_json(flags.json, {"collective": flags.collective} | description, rows)
     if flags.plot:
-        _speed_report.plot(flags.plot, rows, title)
+        _speed_report.plot(flags.plot, rows, f"{title}, {flags.dtype.name}")
 
 
 def _sizes(job: Job, flags: argparse.Namespace, inputs: Inputs) -> list[int]:
     smallest, largest = flags.minbytes, flags.maxbytes
     if isinstance(inputs, Recorded):
+        usual_largest = flags.dtype.itemsize * inputs.count
         if smallest is None and largest is None:
-            return [4 * inputs.count]
-        usual_largest = 4 * inputs.count
+            return [usual_largest]
     else:
         most_ranks = max(map(job.hosts.count, set(job.hosts)))
         usual_largest = _LARGEST
@@ -266,7 +276,7 @@ def _sizes(job: Job, flags: argparse.Namespace, inputs: Inputs) -> list[int]:
         largest = max(usual_largest, smallest or 0)
     sizes = [min(_SMALLEST, largest) if smallest is None else smallest]
     while sizes[-1] < largest:
-        sizes.append(min(largest, sizes[-1] * flags.stepfactor or 4))
+        sizes.append(min(largest, sizes[-1] * flags.stepfactor or flags.dtype.wide.itemsize))
     return sizes
 
 
@@ -277,14 +287,24 @@ def _memory(job: Job, device: str) -> HostMemory:
     return GpuMemory(turn % count_gpus("--device cuda"))
 
 
-def _check_memory(job: Job, size: int) -> None:
+def _check_memory(job: Job, size: int, dtype: Dtype) -> None:
     neighbours = job.hosts.count(job.hosts[job.rank])
-    needed = neighbours * _COPIES_PER_RANK * size
+    needed = neighbours * _COPIES_PER_RANK * size * dtype.wide.itemsize // dtype.itemsize
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > installed:
         raise UsageError(
             f"a size of {format_size(size)} needs {needed / 2**30:.0f} GiB for "
             f"{_count(neighbours, 'rank')}, and the host has {installed / 2**30:.0f}: lower -e"
+        )
+
+
+def _check_range(values: Floats, ranks: int) -> None:
+    """A sum that overflows would be reported as a wrong result."""
+    largest = float(np.abs(values).max(initial=0))
+    if largest * ranks > float(np.finfo(values.dtype).max):
+        raise UsageError(
+            f"the input holds {largest:g}, and a sum over {_count(ranks, 'rank')} may overflow "
+            f"{values.dtype}: scale it down, or choose another --dtype"
         )
 
 
@@ -302,7 +322,7 @@ def _own_transport_cases(job: Job, flags: argparse.Namespace) -> list[Case]:
         )
     ]
     with job.preparing():
-        nothing = np.zeros(0, np.float32)
+        nothing = np.zeros(0, flags.dtype.numpy)
         for case in cases:  # the core names what it cannot run
             case.bind(flags.collective, nothing, slice(0))(nothing)
     return cases
@@ -315,7 +335,9 @@ def _process_group_cases(
     group = TorchGroup(job, memory, f"--transport {PROCESS_GROUP}")
     from lpcoll.bench._process_group import OverProcessGroup, open_route, refusal
 
-    refusals = {c: reason for c in flags.codec if (reason := refusal(job, c, memory.gpu))}
+    refusals = {
+        c: reason for c in flags.codec if (reason := refusal(job, c, flags.dtype, memory.gpu))
+    }
     routes = {threads: open_route(job, group, threads) for threads in flags.threads}
     cases: list[Case] = [
         OverProcessGroup(group, routes[threads], codec, algorithm, threads)

@@ -13,6 +13,7 @@ from lpcoll.bench import _counters
 from lpcoll.bench._cases import Case, Outcome
 from lpcoll.bench._check import Reference, relative_error
 from lpcoll.bench._collectives import COLLECTIVES, Place
+from lpcoll.bench._dtypes import widened
 from lpcoll.bench._inputs import Floats, Inputs
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import HostMemory
@@ -81,14 +82,14 @@ class Measurement:
         self._mine = mine
         self._source = settings.memory.place(mine)
         self._settings = settings
-        largest = np.array([np.abs(mine).max(initial=0)])
+        largest = np.array([np.abs(widened(mine)).max(initial=0)])
         job.comm.allreduce(largest, op="max")
         self._collective = COLLECTIVES[settings.collective]
         place = Place(job.rank, job.size, mine.size)
         self._own = place.slice_of(job.rank)
         expected = self._collective.expect(inputs, place)
         self._reference = Reference(expected, job.size, float(largest[0]))
-        self._buffer = np.empty((1, mine.size), np.float32)
+        self._buffer = np.empty((1, mine.size), mine.dtype)
 
     def run(self, cases: list[Case]) -> list[Row]:
         """Return a row for each case."""
@@ -111,7 +112,7 @@ class Measurement:
         began = time.perf_counter()
         lead_in = int(batch > 1)  # an untimed call lines the ranks up better than a barrier
         if len(self._buffer) < lead_in + batch:
-            self._buffer = np.empty((lead_in + batch, self._mine.size), np.float32)
+            self._buffer = np.empty((lead_in + batch, self._mine.size), self._mine.dtype)
         self._buffer[: lead_in + batch] = self._mine
         arrays = list(self._buffer[: lead_in + batch])
         placed = [self._settings.memory.place(array) for array in arrays]
@@ -136,11 +137,14 @@ class Measurement:
 
         for result, array in zip(placed, arrays, strict=True):
             self._settings.memory.fetch(result, array)
-        verdicts = [self._reference.judge(a, case.codec, outcome.algorithm) for a in arrays]
+        verdicts = [
+            self._reference.judge(array, case.codec, outcome.algorithm, case.wide_sums)
+            for array in arrays
+        ]
         wrong = not all(verdict.right for verdict in verdicts)
         # Only lpcoll promises every rank the same bits.
         promised = case.library == "lpcoll" and self._collective.same_everywhere
-        digest = zlib.crc32(self._buffer[: len(arrays)].data) if promised else 0
+        digest = zlib.crc32(self._buffer[: len(arrays)].view(np.uint8).data) if promised else 0
         worst = np.array([seconds, time.perf_counter() - began, counted, wrong, digest, -digest])
         self._job.comm.allreduce(worst, op="max")
         seconds, elapsed, counted, any_wrong, highest, minus_lowest = worst.tolist()

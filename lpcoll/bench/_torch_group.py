@@ -5,6 +5,9 @@ from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from lpcoll._arrays.dtypes import DTYPE_NAMES
 from lpcoll.bench._flags import UsageError, require
 from lpcoll.bench._job import Job
 from lpcoll.bench._memory import HostMemory
@@ -32,13 +35,19 @@ class TorchGroup:
 
     def tensor(self, array: Any) -> Any:
         """Return a tensor with the very memory of a placed array."""
+        name = array.dtype.name if self._gpu is None else DTYPE_NAMES[array.dtype]
+        if name == "bfloat16":  # which neither way into torch can name
+            return self._tensor_of(array, np.dtype("int16")).view(self.torch.bfloat16)
+        return self._tensor_of(array, np.dtype(name))
+
+    def _tensor_of(self, array: Any, dtype: np.dtype[Any]) -> Any:
         if self._gpu is None:
-            return self.torch.from_numpy(array)
+            return self.torch.from_numpy(array.view(dtype))
         interface = {
             "version": 2,
             "data": (array.address, False),
             "shape": array.shape,
-            "typestr": "<f4",
+            "typestr": dtype.str,
         }
         view = SimpleNamespace(__cuda_array_interface__=interface, owner=array)
         return self.torch.as_tensor(view, device=self.device)

@@ -73,6 +73,7 @@ def test_a_stored_run_keeps_its_keys_and_values(tmp_path):
     stored, new = (json.loads(p.read_text()) for p in (STORED_RUN, tmp_path / "run.json"))
 
     assert list(new["peers"]) == list(stored["peers"])
+    assert new.pop("dtype") == "float32"
     assert new | {key: stored[key] for key in ("lpcoll", "peers", "rows")} == stored
     for new_row, stored_row in zip(new["rows"], stored["rows"], strict=True):
         assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3"]
@@ -237,6 +238,7 @@ def test_many_ranks_give_one_error(flags, message, tmp_path):
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("good.npy", np.ones((2, 8), np.float32))
+    np.save("large.npy", np.full((2, 8), 1e5, np.float32))
     np.save("flat.npy", np.ones(8, np.float32))
     np.save("ints.npy", np.ones((2, 8), np.int32))
     np.save("objects.npy", np.full((2, 8), None))
@@ -270,6 +272,8 @@ def files(tmp_path, monkeypatch):
         ("--compare nccl", "is for --device cuda"),
         ("--device cuda --compare mpi", "is for --device cpu"),
         ("--device tpu", "cuda"),
+        ("--dtype int8", "float32, bfloat16, float16, float64"),
+        ("--dtype half --input large.npy", "beyond float16"),
         ("--device cuda --compare nccl-bf16 --collective reduce", "compare reduce with nccl"),
         ("--counters nowhere0", "lo"),
         ("--input missing.npy", "No such file"),

@@ -9,6 +9,7 @@ import lpcoll
 from lpcoll.bench import _check
 from lpcoll.bench._check import Reference
 from lpcoll.bench._collectives import COLLECTIVES, TILE, Place
+from lpcoll.bench._dtypes import BFLOAT16, FLOAT16, FLOAT64
 from lpcoll.bench._inputs import Gaussian, Recorded
 
 SAMPLE = ROOT / "tests/data/distilgpt2-gradients.npy"
@@ -56,6 +57,27 @@ def test_right_results_pass(inputs, ranks, count):
         for algorithm in ALGORITHMS:
             result = lpcoll.simulate(case.rows, codec, algorithm, hosts=min(ranks, 2))
             assert case.accepts(result, codec, algorithm), (codec, algorithm)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT64], ids=lambda dtype: dtype.name)
+def test_right_results_of_other_types_pass(dtype):
+    for inputs in (Gaussian(dtype), Recorded(str(SAMPLE), dtype)):
+        case = Case(inputs, 5, TILE + 5)
+        for codec in CODECS:
+            for algorithm in ("direct", "ring"):
+                result = lpcoll.simulate(case.rows, codec, algorithm)
+                assert case.accepts(result, codec, algorithm), (inputs.name, codec, algorithm)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "adder"), [(BFLOAT16, BFLOAT16.numpy), (FLOAT16, "float16"), (FLOAT64, "float32")]
+)
+def test_narrow_sums_pass_only_where_they_are_allowed(dtype, adder):
+    case = Case(Gaussian(dtype), 64, TILE)
+    result = sum(row.astype(adder) for row in case.rows).astype(dtype.numpy)
+    assert not case.accepts(result, "exact", "ring")
+    verdict = case.references[0].judge(result, "exact", None, wide_sums=False)
+    assert verdict.right == (dtype != FLOAT64)
 
 
 @pytest.mark.parametrize("codec", ["bf16", "e4m3", "mxfp8"])

@@ -167,3 +167,22 @@ def test_kernels_stand_beside_a_copy(environment, tmp_path):
 def test_mistakes_about_kernels(standin, flags, message):
     done = run(*BENCH, "kernels", "--size", "64K", *flags.split(), env=standin.environment)
     assert message in refused(done)
+
+
+def test_each_dtype_has_the_errors_that_it_has_on_the_cpu(environment, tmp_path):
+    script = """
+import itertools, sys
+from lpcoll.bench.__main__ import main
+
+for device, dtype in itertools.product(("cpu", "cuda"), ("bfloat16", "float16", "float64")):
+    flags = ["--device", device, "--dtype", dtype, "--json", f"{device}-{dtype}.json"]
+    assert main([*sys.argv[1:], *flags]) == 0
+"""
+    command = sys.executable, "-c", script, *QUICK, "-b", "256K", "--codec", "exact,int8"
+    succeeded((mpirun if environment else torchrun)(2, *command, env=environment, cwd=tmp_path))
+    cpu, cuda = (
+        [row["error"] for path in sorted(tmp_path.glob(f"{device}-*")) for row in rows_of(path)]
+        for device in ("cpu", "cuda")
+    )
+    assert cuda == cpu
+    assert len(set(cuda)) == 6
