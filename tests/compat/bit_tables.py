@@ -11,6 +11,7 @@ import csv
 from collections import Counter
 from pathlib import Path
 
+import auto_limits
 import bit_cases
 from harness import run_ranks
 
@@ -51,6 +52,7 @@ TABLES = {
         ["1", "1000", "10000", "100000", "400000"],
         lambda n: bit_cases.choices_of_auto(int(n)),
     ),
+    "auto_limits": (auto_limits.LINKS, auto_limits.limits),
 }
 
 

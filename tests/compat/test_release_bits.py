@@ -39,7 +39,7 @@ def test_simulator_gives_the_bits_of_real_ranks(job):
 
 @pytest.mark.parametrize(
     ("table", "column"),
-    [(table, column) for table in ("codecs", "simulator", "auto") for column in TABLES[table][0]],
+    [(table, column) for table in TABLES if table != "collectives" for column in TABLES[table][0]],
 )
 def test_in_one_process(table, column):
     _, measure = TABLES[table]
