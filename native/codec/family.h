@@ -33,6 +33,11 @@ struct lp_hint {
     const char *pattern, *advice;
 };
 
+/* Bytes of float32 a second on one AVX2 core, from bench/codec_speed.sh. */
+struct lp_speed {
+    double encode, decode;
+};
+
 /* A row needs forms, a name or match, tile and speed. */
 struct lp_family {
     const char *forms; /* its strings, for error messages */
@@ -56,12 +61,16 @@ struct lp_family {
     const struct lp_pass_coder *pass; /* for tile coders that build on passes.h */
     enum lp_gpu_family gpu_family;    /* without one, the CPU stands in */
 
-    /* Bytes of float32 a second on one AVX2 core, from bench/codec_speed.sh. They are constants
-     * because every rank must choose the same algorithm, whatever its processor. */
-    struct {
-        double encode, decode;
-    } speed;
+    /* `auto` chooses by this, and the algorithm decides the bits. So it is the same on every
+     * processor, and stays as it was when the family was released. */
+    struct lp_speed speed;
+    struct lp_speed measured; /* optional: that of today's kernels, for all else */
 };
+
+static inline struct lp_speed lp_family_speed(const struct lp_family *family)
+{
+    return family->measured.encode > 0 ? family->measured : family->speed;
+}
 
 #define LP_DECLARE_FAMILY(row) extern const struct lp_family row;
 LP_FAMILIES(LP_DECLARE_FAMILY)
