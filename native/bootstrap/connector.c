@@ -63,14 +63,6 @@ struct lp_connector {
 
 /* ---- Handshakes ---- */
 
-static bool same_secret(const struct lp_secret *a, const struct lp_secret *b)
-{
-    unsigned difference = 0; /* in constant time */
-    for (size_t i = 0; i < LP_SECRET_BYTES; i++)
-        difference |= a->bytes[i] ^ b->bytes[i];
-    return difference == 0;
-}
-
 static bool handshake_begin(struct lp_connector *connector, int fd, struct dial *dial)
 {
     struct handshake *handshake = lp_allocate(1, sizeof *handshake);
@@ -141,7 +133,7 @@ static int receive_hello(struct handshake *handshake, const struct lp_secret *ex
     if (handshake->received_bytes < sizeof handshake->received)
         return EAGAIN;
     handshake->received_bytes = 0;
-    return same_secret(&handshake->received.secret, expected) ? 0 : EPROTO;
+    return lp_secret_equals(&handshake->received.secret, expected) ? 0 : EPROTO;
 }
 
 static int receive_and_reply(const struct lp_connector *connector, struct handshake *handshake,

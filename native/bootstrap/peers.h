@@ -3,13 +3,10 @@
 #define LP_BOOTSTRAP_PEERS_H
 
 #include "base/network.h"
+#include "base/secret.h"
 #include "bootstrap/listeners.h"
 
-enum { LP_PEER_INFO_BYTES = 1536, LP_SECRET_BYTES = 16 };
-
-struct lp_secret {
-    unsigned char bytes[LP_SECRET_BYTES];
-};
+enum { LP_PEER_INFO_BYTES = 1536 };
 
 /* What a rank tells all others. Its size and its first field are the same in every release, so
  * that ranks of different versions can exchange it and report the difference. */
