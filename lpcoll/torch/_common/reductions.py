@@ -66,5 +66,5 @@ def sparse_sum(comm: Communicator, tensor: torch.Tensor, op: dist.ReduceOp) -> t
 
     indices, values = gather_rows(mine.indices().T).T, gather_rows(mine.values())
     # Given check_invariants=True instead, torch 2.11 warns that the checks are off.
-    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+    with torch.sparse.check_sparse_tensor_invariants():
         return torch.sparse_coo_tensor(indices, values, mine.shape).coalesce()
