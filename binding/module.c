@@ -266,6 +266,8 @@ static PyMethodDef functions[] = {
     {0},
 };
 
+PyMODINIT_FUNC PyInit__lpcoll(void);
+
 PyMODINIT_FUNC PyInit__lpcoll(void)
 {
     PyObject *numpy = PyImport_ImportModule("numpy");
