@@ -33,6 +33,18 @@ def int64(what: str, value: Any) -> int:
     return number
 
 
+def count_or_auto(what: str, value: int | str | None) -> int:
+    """Return a count as the core takes it, for which 0 means "auto"."""
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if text != "auto" and not text.isdecimal():
+            raise ValueError(f'{what} is {value!r}; give 1 or more, or "auto"')
+        value = None if text == "auto" else int(text)
+    if value is not None and not 1 <= int64(what, value) < 2**31:
+        raise ValueError(f'{what} is {value}; give 1 or more, or "auto"')
+    return operator.index(value or 0)
+
+
 def c_string(what: str, value: str | None) -> Any:
     """Return an optional string argument as the core takes it."""
     if value is None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll._arguments import c_string, checked_timeout, int64
+from lpcoll._arguments import c_string, checked_timeout, count_or_auto, int64
 from lpcoll._bootstrap import launcher
 from lpcoll._bootstrap.rendezvous import Rendezvous, Store, over_store
 from lpcoll._calls import (
@@ -53,8 +53,12 @@ class Communicator:
         ports: the port or range ("50000-50100") to listen on.
         link: the rate of each host's link, and perhaps the round trip, as in "200mbit:100ms". It
             guides "auto", and must be the same on all ranks.
-        threads: how many share this rank's codec and reduction work; at most 8, and at most the
-            processors that it may run on. The bits do not depend on it.
+        threads: how many share this rank's codec and reduction work, up to the processors that it
+            may run on. "auto" takes as many as the link can use, of those that the rank has to
+            itself. The bits do not depend on it.
+        rails: over how many cards, or interfaces that `interface` lists, a pair of ranks stripes
+            its frames. "auto" takes the rank's share of its host's fastest. The bits do not depend
+            on it.
     """
 
     def __init__(
@@ -69,10 +73,9 @@ class Communicator:
         advertise: str | None = None,
         ports: str | int | None = None,
         link: str | None = None,
-        threads: int | None = None,
+        threads: int | str | None = "auto",
+        rails: int | str | None = "auto",
     ) -> None:
-        if threads is not None and not 1 <= int64("threads", threads) < 2**31:
-            raise ValueError(f"threads is {threads}; give 1 or more")
         timeout = checked_timeout(timeout)
         options = {
             "transport": c_string("transport", transport),
@@ -82,7 +85,8 @@ class Communicator:
             "advertise": c_string("advertise", advertise),
             "ports": c_string("ports", str(ports) if isinstance(ports, int) else ports),
             "link": c_string("link", link),
-            "threads": operator.index(threads or 0),
+            "threads": count_or_auto("threads", threads),
+            "rails": count_or_auto("rails", rails),
         }
         if isinstance(mpi_comm, Rendezvous):
             rendezvous = mpi_comm

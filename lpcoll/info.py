@@ -44,7 +44,7 @@ def _describe_host() -> str:
 
 
 def _describe_paths(comm: lpcoll.Communicator) -> list[list[str]]:
-    """Return the distinct paths to higher ranks: host, transport, and a reason for each skip."""
+    """Return the distinct paths to higher ranks: host, transport, rails, and what failed."""
     # In a large job, a pair connects only once it has something to say.
     comm.alltoall(np.zeros(comm.size, np.uint8), np.empty(comm.size, np.uint8))
     links = (
@@ -63,8 +63,11 @@ def _print_job(reports: list[Any]) -> None:
     paths: dict[tuple[str, ...], list[str]] = {}
     for host, description, links in reports:
         descriptions.setdefault(host, description)
-        for peer_host, transport, *reasons in links:
-            paths.setdefault((*sorted((host, peer_host)), transport), reasons)
+        for peer_host, transport, rails, *reasons in links:
+            lines = [f"from {host}: {rails}", *reasons] if rails else reasons
+            known = paths.setdefault((*sorted((host, peer_host)), transport), lines)
+            if rails and lines[0] not in known:
+                known.insert(0, lines[0])
     for host, description in descriptions.items():
         _print_host(host, description)
     if not paths:

@@ -31,7 +31,8 @@
     X(lpcoll_options, context, 80)                                                                 \
     X(lpcoll_options, log_level, 88)                                                               \
     X(lpcoll_options, threads, 92)                                                                 \
-    X(lpcoll_options, link, 96)
+    X(lpcoll_options, link, 96) \
+    X(lpcoll_options, rails, 104)
 
 #define STATS_FIELDS(X)                                                                            \
     X(lpcoll_stats, size, 0)                                                                       \

@@ -25,9 +25,14 @@ char *lp_describe_host(void)
 char *lp_describe_link(const lpcoll_comm *comm, int peer)
 {
     const struct lp_link *link = &comm->engine.links.to[peer];
+    const struct lp_link_notes *notes = &link->notes;
+    char rails[LP_RAILS_TEXT_BYTES];
+    lp_link_describe_rails(link, rails);
     char *text = NULL;
-    if (asprintf(&text, "%s\n%s\n%s", comm->engine.peers.info[peer].host_name,
-                 lp_transport_names(link->kind), link->passed_over ? link->passed_over : "") < 0)
+    if (asprintf(&text, "%s\n%s\n%s\n%s%s", comm->engine.peers.info[peer].host_name,
+                 lp_transport_names(link->kind), rails,
+                 notes->passed_over ? notes->passed_over : "",
+                 notes->failed_rails ? notes->failed_rails : "") < 0)
         return NULL;
     return text;
 }

@@ -25,18 +25,19 @@ static lpcoll_result read_link(lpcoll_options *options)
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result read_threads(lpcoll_options *options)
+/* 0 stands for "auto", and more than `most` for that. */
+static lpcoll_result read_count(const char *name, const char *variable, long given, int most,
+                                int *count)
 {
-    if (options->threads < 0)
-        return lp_fail_argument("threads is %d; give 1 or more", options->threads);
-    const char *text =
-        options->threads == 0 ? lp_option_or_environment(NULL, "LPCOLL_THREADS") : NULL;
-    if (text) {
-        long threads = lp_parse_number(text, LONG_MAX);
-        if (threads < 1)
-            return lp_fail_argument("LPCOLL_THREADS is \"%.40s\"; give 1 or more", text);
-        options->threads = (int)LP_MIN(threads, INT_MAX);
+    if (given < 0)
+        return lp_fail_argument("%s is %ld; give 1 or more, or 0 for auto", name, given);
+    const char *text = given == 0 ? lp_option_or_environment(NULL, variable) : NULL;
+    if (text && !lp_text_is(text, "auto")) {
+        given = lp_parse_number(text, LONG_MAX);
+        if (given < 1)
+            return lp_fail_argument("%s is \"%.40s\"; give 1 or more, or auto", variable, text);
     }
+    *count = (int)LP_MIN(given, most);
     return LPCOLL_SUCCESS;
 }
 
@@ -72,7 +73,10 @@ lpcoll_result lp_options_resolve(const lpcoll_options *given, lpcoll_options *op
     options->algorithm = options->algorithm ? options->algorithm : "auto";
     lp_log_read_environment(options);
     LP_TRY(read_link(options));
-    LP_TRY(read_threads(options));
+    LP_TRY(read_count("threads", "LPCOLL_THREADS", options->threads, INT_MAX, &options->threads));
+    int rails = 0;
+    LP_TRY(read_count("rails", "LPCOLL_RAILS", options->rails, LP_MOST_RAILS, &rails));
+    options->rails = rails;
     LP_TRY(lp_transport_check_name(options->transport));
     return copy_strings(options, storage);
 }

@@ -2,15 +2,13 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
-#include <net/if_arp.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/util.h"
+#include "bootstrap/interface.h"
 
 enum { NOT_SELECTED = -1 };
 
@@ -78,6 +76,14 @@ static bool share_prefix(const struct lp_address *a, const struct lp_address *b,
 static bool same_host_address(const struct lp_address *a, const struct lp_address *b)
 {
     return share_prefix(a, b, 8 * address_bytes(a));
+}
+
+uint64_t lp_address_hash_subnet(const struct lp_address *address)
+{
+    uint64_t hash = address->prefix_bits;
+    for (int bit = 0; bit < address->prefix_bits; bit += 8)
+        hash = lp_hash(hash, address->bytes[bit / 8] >> LP_MAX(bit + 8 - address->prefix_bits, 0));
+    return hash;
 }
 
 static bool parse_range(char *text, struct lp_address *range)
@@ -174,22 +180,6 @@ const struct lp_address *lp_addresses_find_socket(const struct lp_addresses *add
 
 /* ---- This host's addresses ---- */
 
-/* By the link type, since the name may be anything. */
-static bool is_infiniband(const char *name)
-{
-    const char *stand_in = lp_option_or_environment(NULL, "LPCOLL_IPOIB_INTERFACE");
-    if (stand_in)
-        return lp_text_is(stand_in, name);
-    struct ifreq request = {0};
-    snprintf(request.ifr_name, sizeof request.ifr_name, "%s", name);
-    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (fd < 0)
-        return false;
-    bool known = ioctl(fd, SIOCGIFHWADDR, &request) == 0;
-    close(fd);
-    return known && request.ifr_hwaddr.sa_family == ARPHRD_INFINIBAND;
-}
-
 static bool from_interface(const struct ifaddrs *interface, struct lp_address *address)
 {
     unsigned usable = IFF_UP | IFF_RUNNING;
@@ -211,7 +201,9 @@ static bool from_interface(const struct ifaddrs *interface, struct lp_address *a
         address->flags |= LP_LOOPBACK;
     if (address->family == AF_INET6 && address->bytes[0] == 0xfe && address->bytes[1] >> 6 == 2)
         address->flags |= LP_LINK_LOCAL;
-    if (is_infiniband(name))
+    struct lp_interface hardware = lp_interface_describe(name);
+    address->speed = (uint16_t)LP_MIN(hardware.megabits / LP_SPEED_MEGABITS, UINT16_MAX);
+    if (hardware.infiniband)
         address->flags |= LP_INFINIBAND;
     for (size_t i = 0; i < LP_LENGTH(virtual_prefixes); i++) {
         if (strncmp(name, virtual_prefixes[i], strlen(virtual_prefixes[i])) == 0)
@@ -255,6 +247,7 @@ static lpcoll_result list_interfaces(const char *selection, enum lp_fabric fabri
         if (position == NOT_SELECTED ||
             (fabric == LP_ONLY_INFINIBAND && !(address.flags & LP_INFINIBAND)))
             continue;
+        address.flags |= selection ? LP_LISTED : 0;
         /* Ethernet comes before InfiniBand here, so that many cards cannot crowd it out. */
         bool drawbacks[] = {address.flags & LP_LINK_LOCAL, address.flags & LP_VIRTUAL,
                             address.family == AF_INET6, address.flags & LP_INFINIBAND};
@@ -325,8 +318,10 @@ void lp_addresses_describe(FILE *report)
     for (uint32_t i = 0; i < all.count; i++) {
         char text[LP_ADDRESS_TEXT_BYTES];
         lp_address_format(&all.at[i], text);
-        fprintf(report, "%s %s%s%s\n", all.at[i].interface_name, text,
-                all.at[i].flags & LP_INFINIBAND ? " (InfiniBand)" : "",
+        fprintf(report, "%s %s", all.at[i].interface_name, text);
+        if (all.at[i].speed > 0)
+            fprintf(report, ", %g Gbit/s", lp_address_megabits(&all.at[i]) / 1e3);
+        fprintf(report, "%s%s\n", all.at[i].flags & LP_INFINIBAND ? " (InfiniBand)" : "",
                 all.at[i].flags & LP_VIRTUAL ? " (virtual, tried last)" : "");
     }
 }
@@ -351,6 +346,17 @@ static struct relation relate(const struct lp_addresses *mine, const struct lp_a
         relation.i_have_infiniband |= (own->flags & LP_INFINIBAND) != 0;
     }
     return relation;
+}
+
+/* An interface of unknown speed is neither slower nor faster than another. */
+static int count_faster(const struct lp_addresses *theirs, const struct lp_address *address)
+{
+    if (address->speed == 0 || (address->flags & LP_LISTED))
+        return 0;
+    int faster = 0;
+    for (const struct lp_address *other = theirs->at; other < theirs->at + theirs->count; other++)
+        faster += other->speed > address->speed && other->flags == address->flags;
+    return faster;
 }
 
 /* A link-local address does not say which link it is on, so each of this host's is tried. */
@@ -384,9 +390,10 @@ void lp_addresses_rank(const struct lp_addresses *mine, const struct lp_addresse
             !(address.flags & LP_LOOPBACK),
             address.flags & LP_VIRTUAL,
             ((address.flags & LP_INFINIBAND) != 0) != wants_infiniband,
-            !relation.on_my_subnet,
         };
         int cost = cost_of(drawbacks, LP_LENGTH(drawbacks));
+        cost = cost * LP_MAX_ADDRESSES + count_faster(theirs, &address);
+        cost = cost * 2 + !relation.on_my_subnet;
         if (!same_stack && (address.flags & LP_LINK_LOCAL))
             add_on_each_link(&ranking, mine, address, cost);
         else

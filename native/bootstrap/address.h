@@ -9,7 +9,7 @@
 
 #include "transport/transport.h"
 
-enum { LP_MAX_ADDRESSES = 16, LP_ADDRESS_TEXT_BYTES = 64 };
+enum { LP_MAX_ADDRESSES = 16, LP_ADDRESS_TEXT_BYTES = 64, LP_SPEED_MEGABITS = 100 };
 
 enum lp_address_flag {
     LP_LOOPBACK = 1,
@@ -17,6 +17,7 @@ enum lp_address_flag {
     LP_VIRTUAL = 4, /* a bridge for containers or the like, which other hosts seldom reach */
     LP_LINK_LOCAL = 8,
     LP_ADVERTISED = 16, /* given by the user, and perhaps on no interface of the host */
+    LP_LISTED = 32,     /* chosen by the user, whose order then counts for more than speed */
 };
 
 /* Plain data that ranks exchange. */
@@ -25,10 +26,16 @@ struct lp_address {
     uint32_t interface_index;
     uint16_t family; /* AF_INET or AF_INET6 */
     uint16_t port;
+    uint16_t speed; /* of its interface, in LP_SPEED_MEGABITS a second; 0 if unknown */
     uint8_t prefix_bits;
     uint8_t flags;
     char interface_name[IF_NAMESIZE];
 };
+
+static inline uint32_t lp_address_megabits(const struct lp_address *address)
+{
+    return (uint32_t)address->speed * LP_SPEED_MEGABITS;
+}
 
 struct lp_addresses {
     uint32_t count;
@@ -54,6 +61,8 @@ const struct lp_address *lp_addresses_find_socket(const struct lp_addresses *add
 
 /* "host", "host:port" or "[IPv6]:port". The port is 0 if there is none. */
 lpcoll_result lp_address_parse_advertised(const char *text, struct lp_address *address);
+
+uint64_t lp_address_hash_subnet(const struct lp_address *address);
 
 socklen_t lp_address_to_socket(const struct lp_address *address, struct sockaddr_storage *socket);
 void lp_address_format(const struct lp_address *address, char text[LP_ADDRESS_TEXT_BYTES]);

@@ -30,13 +30,13 @@ enum phase { CONNECTING, AWAITING_ANSWER, AWAITING_NAME, AWAITING_KEY };
 struct hello {
     struct lp_secret secret;
     int32_t rank;
-    int32_t channel;
+    int16_t channel, rail;
 };
 
 struct dial {
     LIST_ENTRY(dial) link;
-    int peer;
-    enum lp_channel channel;
+    struct lp_connection connection;
+    struct lp_address source; /* of a rail */
     struct lp_addresses routes;
     int outcomes[LP_MAX_ADDRESSES]; /* errno, by route */
     uint32_t started, failed;       /* routes */
@@ -115,8 +115,11 @@ static void handshakes_sweep(struct lp_connector *connector)
 static int send_hello(const struct lp_connector *connector, const struct handshake *handshake,
                       const struct lp_secret *secret)
 {
-    struct hello hello = {*secret, connector->peers->rank,
-                          handshake->dial ? (int32_t)handshake->dial->channel : 0};
+    struct hello hello = {*secret, .rank = connector->peers->rank};
+    if (handshake->dial) {
+        hello.channel = (int16_t)handshake->dial->connection.channel;
+        hello.rail = (int16_t)handshake->dial->connection.rail;
+    }
     ssize_t sent = send(handshake->fd, &hello, sizeof hello, MSG_NOSIGNAL);
     if (sent < 0)
         return errno; /* that of connect(), if it failed */
@@ -163,15 +166,23 @@ static void dial_route_failed(struct dial *dial, uint32_t route, int cause)
     dial->next_start = 0;
 }
 
+static bool start_connecting(int fd, const struct dial *dial, const struct lp_address *route)
+{
+    struct sockaddr_storage address;
+    if (dial->connection.rail > 0 &&
+        bind(fd, (struct sockaddr *)&address, lp_address_to_socket(&dial->source, &address)) != 0)
+        return false;
+    return connect(fd, (struct sockaddr *)&address, lp_address_to_socket(route, &address)) == 0 ||
+           errno == EINPROGRESS;
+}
+
 static void dial_next_route(struct lp_connector *connector, struct dial *dial)
 {
     const struct lp_address *route = &dial->routes.at[dial->started];
-    struct sockaddr_storage address;
-    socklen_t length = lp_address_to_socket(route, &address);
     dial->next_start = lp_now() + connect_delay;
 
     int fd = lp_fd_adopt(socket(route->family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (fd < 0 || (connect(fd, (struct sockaddr *)&address, length) != 0 && errno != EINPROGRESS)) {
+    if (fd < 0 || !start_connecting(fd, dial, route)) {
         dial_route_failed(dial, dial->started, errno);
         lp_fd_close(&fd);
     } else if (!handshake_begin(connector, fd, dial)) {
@@ -183,23 +194,24 @@ static void dial_next_route(struct lp_connector *connector, struct dial *dial)
 static void dial_explain(const struct lp_connector *connector, const struct dial *dial)
 {
     const struct lp_peers *peers = connector->peers;
-    lp_fail(LPCOLL_ERROR_PEER, dial->peer, "rank %d cannot reach rank %d on %s%s", peers->rank,
-            dial->peer, peers->info[dial->peer].host_name,
+    int peer = dial->connection.peer;
+    lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d cannot reach rank %d on %s%s", peers->rank,
+            peer, peers->info[peer].host_name,
             dial->routes.count ? " at" : ", which has no address that leads off its host");
     for (uint32_t route = 0; route < dial->routes.count; route++) {
         int cause = dial->outcomes[route];
         if (cause == EMFILE || cause == ENFILE || cause == ENOMEM) {
             errno = cause;
-            lp_fail_errno("cannot connect to rank %d", dial->peer);
+            lp_fail_errno("cannot connect to rank %d", peer);
             return;
         }
         char address[LP_ADDRESS_TEXT_BYTES];
         lp_address_format(&dial->routes.at[route], address);
-        lp_fail(LPCOLL_ERROR_PEER, dial->peer, "%s%s %s (%s)", lpcoll_last_error(),
+        lp_fail(LPCOLL_ERROR_PEER, peer, "%s%s %s (%s)", lpcoll_last_error(),
                 route ? "," : "", address,
                 cause == EPROTO ? "something else answered" : strerror(cause));
     }
-    lp_fail(LPCOLL_ERROR_PEER, dial->peer,
+    lp_fail(LPCOLL_ERROR_PEER, peer,
             "%s; if it is alive, set LPCOLL_INTERFACE, or LPCOLL_ADVERTISE behind NAT",
             lpcoll_last_error());
 }
@@ -211,7 +223,12 @@ static void dials_advance(struct lp_connector *connector)
         next = LIST_NEXT(dial, link);
         while (dial->started < dial->routes.count && lp_now() >= dial->next_start)
             dial_next_route(connector, dial);
-        if (dial->failed == dial->routes.count) {
+        if (dial->failed < dial->routes.count)
+            continue;
+        if (dial->connection.rail > 0) {
+            connector->handler.connected(connector->handler.context, dial->connection, -1, true);
+            dial_end(connector, dial);
+        } else {
             dial_explain(connector, dial);
             dial_end(connector, dial);
             connector->handler.failed(connector->handler.context);
@@ -222,7 +239,7 @@ static void dials_advance(struct lp_connector *connector)
 static int advance_as_client(struct lp_connector *connector, struct handshake *handshake)
 {
     struct dial *dial = handshake->dial;
-    const union lp_peer_info *server = &connector->peers->info[dial->peer];
+    const union lp_peer_info *server = &connector->peers->info[dial->connection.peer];
     if (handshake->phase == CONNECTING) {
         struct epoll_event event = {.events = EPOLLIN, .data.ptr = handshake};
         epoll_ctl(connector->epoll, EPOLL_CTL_MOD, handshake->fd, &event);
@@ -232,7 +249,7 @@ static int advance_as_client(struct lp_connector *connector, struct handshake *h
     }
     int status = receive_and_reply(connector, handshake, &server->answer, &server->key);
     if (status == 0) {
-        connector->handler.connected(connector->handler.context, dial->peer, dial->channel,
+        connector->handler.connected(connector->handler.context, dial->connection,
                                      handshake_end(connector, handshake), true);
         dial_end(connector, dial);
     }
@@ -256,10 +273,11 @@ static int advance_as_server(struct lp_connector *connector, struct handshake *h
         return status;
     struct hello received = handshake->received;
     if (received.rank < 0 || received.rank >= peers->size || received.channel < 0 ||
-        received.channel >= LP_CHANNEL_COUNT)
+        received.channel >= (received.rail ? (int)LP_PAYLOAD_CHANNELS : LP_CHANNEL_COUNT) ||
+        received.rail < 0 || received.rail >= LP_MOST_RAILS)
         return EPROTO;
-    connector->handler.connected(connector->handler.context, received.rank,
-                                 (enum lp_channel)received.channel,
+    struct lp_connection connection = {received.rank, received.channel, received.rail};
+    connector->handler.connected(connector->handler.context, connection,
                                  handshake_end(connector, handshake), false);
     return 0;
 }
@@ -321,15 +339,35 @@ int lp_connector_advance(struct lp_connector *connector)
     return LIST_EMPTY(&connector->dials) ? -1 : TICK_MILLISECONDS;
 }
 
-lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel)
+static struct dial *add_dial(struct lp_connector *connector, struct lp_connection connection)
 {
     struct dial *dial = lp_allocate(1, sizeof *dial);
+    if (dial) {
+        dial->connection = connection;
+        LIST_INSERT_HEAD(&connector->dials, dial, link);
+    }
+    return dial;
+}
+
+lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel)
+{
+    struct dial *dial = add_dial(connector, (struct lp_connection){peer, .channel = channel});
     if (!dial)
         return LPCOLL_ERROR_SYSTEM;
-    dial->peer = peer;
-    dial->channel = channel;
     lp_peers_routes(connector->peers, peer, &dial->routes);
-    LIST_INSERT_HEAD(&connector->dials, dial, link);
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_connector_dial_rail(struct lp_connector *connector,
+                                     struct lp_connection connection,
+                                     const struct lp_address *from, const struct lp_address *to)
+{
+    struct dial *dial = add_dial(connector, connection);
+    if (!dial)
+        return LPCOLL_ERROR_SYSTEM;
+    dial->source = *from;
+    dial->source.port = 0;
+    lp_addresses_insert(&dial->routes, 0, to);
     return LPCOLL_SUCCESS;
 }
 

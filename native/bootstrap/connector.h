@@ -19,12 +19,20 @@ enum lp_channel {
 
 enum { LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL };
 
+/* Which of a rank's connections. */
+struct lp_connection {
+    int peer;
+    enum lp_channel channel;
+    int rail; /* 0, but for a pair's further sockets on a payload channel */
+};
+
 struct lp_connector;
 
 struct lp_connector_handler {
-    /* Takes ownership of `fd`. `dialled` says whether this end is the client. */
-    void (*connected)(void *context, int peer, enum lp_channel channel, int fd, bool dialled);
-    /* A dial failed, or a connection could not be accepted: see lp_error_last(). */
+    /* Takes ownership of `fd`, which is -1 if a rail's dial has failed. `dialled` says whether this
+     * end is the client. */
+    void (*connected)(void *context, struct lp_connection connection, int fd, bool dialled);
+    /* Another dial failed, or a connection could not be accepted: see lp_error_last(). */
     void (*failed)(void *context);
     void *context;
 };
@@ -35,6 +43,11 @@ void lp_connector_destroy(struct lp_connector *connector);
 
 /* The dial starts at the next lp_connector_advance. */
 lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel);
+
+/* The same for a rail, from one of this rank's addresses to one of the peer's. */
+lpcoll_result lp_connector_dial_rail(struct lp_connector *connector,
+                                     struct lp_connection connection,
+                                     const struct lp_address *from, const struct lp_address *to);
 
 /* Call advance when this descriptor is readable, and after at most the milliseconds that advance
  * last returned (-1 for no limit). */

@@ -40,6 +40,9 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
     info->rank = peers->rank;
     info->size = peers->size;
     identify_host(info);
+    lp_cpus_find("", &info->cpus);
+    info->threads = options->threads;
+    info->rails = (int32_t)options->rails;
     uint64_t callers_mode = lp_float_mode_enter(); /* the ranks compare its very bits */
     lpcoll_result parsed = lp_network_parse(options->link, &info->network);
     lp_float_mode_leave(callers_mode);
@@ -56,7 +59,10 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
     bool has_network_option = options->network_interface || options->advertise || options->ports;
     if (peers->size == 1 && !has_network_option && peers->fabric != LP_ONLY_INFINIBAND)
         return LPCOLL_SUCCESS;
-    return lp_listeners_open(&peers->listeners, options, peers->fabric, &info->addresses);
+    LP_TRY(lp_listeners_open(&peers->listeners, options, peers->fabric, &info->addresses));
+    bool is_listed = info->addresses.at[info->addresses.count - 1].flags & LP_LISTED;
+    info->stripes_sockets = info->rails == 0 ? is_listed : info->rails > 1;
+    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result check_info(const struct lp_peers *peers, const union lp_peer_info *mine,
@@ -167,4 +173,15 @@ double lp_peers_crowding(const struct lp_peers *peers)
     for (int rank = 0; rank < peers->size; rank++)
         here += peers->info[rank].machine == peers->info[peers->rank].machine;
     return (double)here / (double)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+int lp_peers_own_cpus(const struct lp_peers *peers)
+{
+    const union lp_peer_info *mine = &peers->info[peers->rank];
+    struct lp_cpu_share share = {0};
+    for (int rank = 0; rank < peers->size; rank++) {
+        if (peers->info[rank].machine == mine->machine)
+            lp_cpu_share_count(&share, &mine->cpus, &peers->info[rank].cpus);
+    }
+    return lp_cpu_share_remember(lp_cpu_share_own(&share, &mine->cpus));
 }

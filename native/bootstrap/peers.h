@@ -2,6 +2,7 @@
 #ifndef LP_BOOTSTRAP_PEERS_H
 #define LP_BOOTSTRAP_PEERS_H
 
+#include "base/cpus.h"
 #include "base/network.h"
 #include "base/secret.h"
 #include "bootstrap/listeners.h"
@@ -23,7 +24,10 @@ union lp_peer_info {
         struct lp_secret name, answer, key;
         struct lp_addresses addresses;
         struct lp_network network;
-        char problem[512]; /* why this rank cannot take part, if it cannot */
+        struct lp_cpus cpus;
+        int32_t threads, rails; /* as it asks; 0 for "auto" */
+        bool stripes_sockets;   /* it would use several of its interfaces for one pair */
+        char problem[504]; /* why this rank cannot take part, if it cannot */
     };
     char bytes[LP_PEER_INFO_BYTES];
 };
@@ -48,5 +52,8 @@ void lp_peers_routes(const struct lp_peers *peers, int peer, struct lp_addresses
 
 /* The job's ranks on this machine, for each of its processors. */
 double lp_peers_crowding(const struct lp_peers *peers);
+
+/* How many processors this rank has to itself: at least one. */
+int lp_peers_own_cpus(const struct lp_peers *peers);
 
 #endif

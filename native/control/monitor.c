@@ -102,9 +102,11 @@ static void dial_back(struct lp_monitor *monitor, int peer)
         fail_with(monitor, lp_error_last());
 }
 
-static void on_connected(void *context, int peer, enum lp_channel channel, int fd, bool dialled)
+static void on_connected(void *context, struct lp_connection connection, int fd, bool dialled)
 {
     struct lp_monitor *monitor = context;
+    int peer = connection.peer;
+    enum lp_channel channel = connection.channel;
     if (channel == LP_CONTROL_CHANNEL) {
         lp_gossip_add_neighbour(&monitor->gossip, peer, fd);
         lp_doorbell_ring(monitor->doorbells[LP_DATA_CHANNEL]);
@@ -115,7 +117,7 @@ static void on_connected(void *context, int peer, enum lp_channel channel, int f
         if (!dialled)
             dial_back(monitor, peer);
     } else {
-        lp_sockets_add(&monitor->sockets, peer, channel, fd);
+        lp_sockets_add(&monitor->sockets, connection, fd);
         lp_doorbell_ring(monitor->doorbells[channel]);
     }
 }
@@ -274,6 +276,25 @@ int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel chan
     return fd;
 }
 
+lpcoll_result lp_monitor_dial_rail(struct lp_monitor *monitor, struct lp_connection connection,
+                                   const struct lp_address *from, const struct lp_address *to)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lpcoll_result result = lp_connector_dial_rail(monitor->connector, connection, from, to);
+    lp_doorbell_ring(monitor->thread_doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
+lpcoll_result lp_monitor_rail_socket(struct lp_monitor *monitor, struct lp_connection connection,
+                                     int *fd)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lpcoll_result result = lp_sockets_find_rail(&monitor->sockets, connection, fd);
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
 /* ---- Membership ---- */
 
 lpcoll_result lp_monitor_probe_members(struct lp_monitor *monitor)
@@ -377,6 +398,14 @@ lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double second
         result = raise_known_failure(monitor);
     pthread_mutex_unlock(&monitor->lock);
     return result;
+}
+
+bool lp_monitor_has_failed(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    bool failed = monitor->failure.code != LPCOLL_SUCCESS;
+    pthread_mutex_unlock(&monitor->lock);
+    return failed;
 }
 
 bool lp_monitor_is_alone(struct lp_monitor *monitor)

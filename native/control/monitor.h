@@ -32,6 +32,12 @@ lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_chan
 /* That connection, or -1 while there is none. It stays the monitor's. */
 int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
+/* The same two for a further socket, as in connector.h and sockets.h. The higher rank dials. */
+lpcoll_result lp_monitor_dial_rail(struct lp_monitor *monitor, struct lp_connection connection,
+                                   const struct lp_address *from, const struct lp_address *to);
+lpcoll_result lp_monitor_rail_socket(struct lp_monitor *monitor, struct lp_connection connection,
+                                     int *fd);
+
 /* ---- Membership, as in membership.h ---- */
 
 lpcoll_result lp_monitor_probe_members(struct lp_monitor *monitor);
@@ -59,6 +65,8 @@ lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor);
  * raises that error, but ends nothing. A rank that has left in good order is no failure. Succeeds
  * after `seconds`, which may be 0 or infinite, or once the monitor has stopped. */
 lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double seconds);
+
+bool lp_monitor_has_failed(struct lp_monitor *monitor);
 
 /* Whether it is known that every other rank has left in good order. */
 bool lp_monitor_is_alone(struct lp_monitor *monitor);

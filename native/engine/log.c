@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <netdb.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "base/log.h"
@@ -33,6 +34,11 @@ void lp_log_threads(const struct lp_engine_log *log, int threads)
             log->options->threads, log->peers->rank, threads);
 }
 
+static int without_last_newline(const char *lines)
+{
+    return (int)strlen(lines) - (*lines != '\0');
+}
+
 static void log_link(const struct lp_engine_log *log, const struct lp_links *links, int peer,
                      lpcoll_log_level level)
 {
@@ -44,15 +50,66 @@ static void log_link(const struct lp_engine_log *log, const struct lp_links *lin
         getnameinfo((struct sockaddr *)&remote, length, address, sizeof address, NULL, 0,
                     NI_NUMERICHOST);
 
-    const char *why = link->passed_over ? link->passed_over : "";
+    const char *why = link->notes.passed_over ? link->notes.passed_over : "";
+    char rails[LP_RAILS_TEXT_BYTES];
+    lp_link_describe_rails(link, rails);
     bool named = lp_transport_find(log->options->transport) != LP_ANY_TRANSPORT;
-    lp_log(log->options, level, "rank %d reaches rank %d on %s (%s) over %s, %s%.*s",
+    lp_log(log->options, level, "rank %d reaches rank %d on %s (%s) over %s%s%s%s, %s%.*s",
            log->peers->rank, peer, log->peers->info[peer].host_name, address,
-           lp_transport_names(link->kind),
+           lp_transport_names(link->kind), *rails ? " (" : "", rails, *rails ? ")" : "",
            named  ? "as asked"
            : *why ? "the best that works:\n"
                   : "the first choice",
-           (int)strlen(why) - (*why != '\0'), why);
+           without_last_newline(why), why);
+}
+
+/* A host's ranks all meet the same trouble, in each of their communicators. */
+static bool is_first_to_warn(const struct lp_engine_log *log, const struct lp_links *links,
+                             atomic_flag *has_warned)
+{
+    const int *host_of = links->transports.config.host_of;
+    for (int rank = 0; rank < log->peers->rank; rank++) {
+        if (host_of[rank] == host_of[log->peers->rank])
+            return false;
+    }
+    return !atomic_flag_test_and_set(has_warned);
+}
+
+static void warn_of_fallback(const struct lp_engine_log *log, const struct lp_links *links, int peer)
+{
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    const struct lp_link *link = &links->to[peer];
+    const int *host_of = links->transports.config.host_of;
+    for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++) {
+        const struct lp_transport_ops *ops = lp_transports[kind];
+        if (link->notes.passed_kinds >> kind & 1 && host_of[peer] != host_of[log->peers->rank] &&
+            ops->has_hardware && ops->has_hardware() && is_first_to_warn(log, links, &has_warned))
+            lp_log(log->options, LPCOLL_LOG_WARNING,
+                   "this host has an active port for %s, but rank %d reaches rank %d on %s over %s, "
+                   "which is slower:\n%sTo use %s without this warning, ask for it as the transport.",
+                   ops->name, log->peers->rank, peer, log->peers->info[peer].host_name,
+                   lp_transport_names(link->kind), link->notes.passed_over,
+                   lp_transport_names(link->kind));
+    }
+}
+
+static void warn_of_missing_rails(const struct lp_engine_log *log, const struct lp_links *links,
+                                  int peer)
+{
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    const struct lp_link *link = &links->to[peer];
+    const int *host_of = links->transports.config.host_of;
+    int wanted = LP_MAX((int)log->options->rails, link->notes.planned_rails);
+    if (link->rail_count >= wanted || host_of[peer] == host_of[log->peers->rank] ||
+        !is_first_to_warn(log, links, &has_warned))
+        return;
+    const char *why = link->notes.failed_rails
+                          ? link->notes.failed_rails
+                          : "the two have no more cards or listed interfaces in common, or too "
+                            "little memory may be locked; see python -m lpcoll.info\n";
+    lp_log(log->options, LPCOLL_LOG_WARNING, "rank %d reaches rank %d on %s over %d of %d rails:\n%.*s",
+           log->peers->rank, peer, log->peers->info[peer].host_name, link->rail_count, wanted,
+           without_last_newline(why), why);
 }
 
 static void log_totals(const struct lp_engine_log *log, const struct lp_links *links,
@@ -77,6 +134,8 @@ void lp_log_links(struct lp_engine_log *log, const struct lp_links *links, const
         lpcoll_log_level level = log->link_kinds & kind ? LPCOLL_LOG_DEBUG : LPCOLL_LOG_INFO;
         if (level <= log->options->log_level)
             log_link(log, links, peers[i], level);
+        warn_of_fallback(log, links, peers[i]);
+        warn_of_missing_rails(log, links, peers[i]);
         log->link_kinds |= kind;
         kinds |= kind;
     }

@@ -63,7 +63,7 @@ lpcoll_result lp_wire_send(struct lp_wire *wire, int peer, const void *message)
 static lpcoll_result receive_frame(struct lp_wire *wire, int peer, struct lp_bytes *body)
 {
     struct lp_bytes frame = {NULL, 0};
-    LP_TRY(lp_link_receive(wire->links, peer, &frame.data, &frame.size));
+    LP_TRY(lp_link_receive(wire->links, peer, 0, &frame.data, &frame.size));
     wire->kinds |= wire->links->to[peer].kind;
     struct lp_stamp stamp = own_stamp(wire);
     if (frame.size >= sizeof stamp && memcmp(frame.data, &stamp, sizeof stamp) == 0) {

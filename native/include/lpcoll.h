@@ -137,8 +137,12 @@ typedef struct lpcoll_options {
     void (*log)(void *context, lpcoll_log_level level, const char *message);
     void *context;              /**< for the two callbacks above */
     lpcoll_log_level log_level; /**< the most detailed to log, unless $LPCOLL_LOG asks for more */
-    int threads;                /**< for codec and reduction work; $LPCOLL_THREADS, else 1 */
+    /** For codec and reduction work; $LPCOLL_THREADS, else as many as the link can use. */
+    int threads;
     const char *link; /**< between hosts, such as "200mbit:100ms", for "auto"; $LPCOLL_LINK */
+    /** The cards or interfaces over which a pair of ranks stripes its frames; $LPCOLL_RAILS, else
+     * the rank's share of its host's fastest. */
+    int64_t rails;
 } lpcoll_options;
 
 /* clang-format off */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "link/negotiation.h"
+#include "link/stripe.h"
 
 /* ---- Connecting ---- */
 
@@ -26,8 +26,8 @@ static lpcoll_result begin_negotiation(struct lp_links *links, int peer, int fd)
         .peers = links->peers,
         .monitor = links->monitor,
         .transports = &links->transports,
-        .peer = peer,
-        .passed_over = &link->passed_over,
+        .connection = {peer, links->channel, 0},
+        .notes = &link->notes,
     };
     link->fd = fd;
     link->state = LP_LINK_NEGOTIATING;
@@ -35,22 +35,36 @@ static lpcoll_result begin_negotiation(struct lp_links *links, int peer, int fd)
     return lp_negotiation_begin(link->negotiation, fd);
 }
 
+static lpcoll_result take_rails(struct lp_links *links, struct lp_link *link)
+{
+    const struct lp_negotiation *negotiation = link->negotiation;
+    int count = negotiation->pairing.rails;
+    link->rails = lp_allocate((size_t)count, sizeof *link->rails);
+    if (!link->rails)
+        return LPCOLL_ERROR_SYSTEM;
+    memcpy(link->rails, negotiation->rails, (size_t)count * sizeof *link->rails);
+    link->transport = count > 1 ? lp_stripe_create(link->rails, count) : link->rails[0].transport;
+    if (!link->transport)
+        return LPCOLL_ERROR_SYSTEM;
+    for (int i = 0; i < count; i++)
+        lp_transport_set_use(&links->transports, link->rails[i].transport);
+    link->rail_count = count;
+    link->host_paths = LP_MAX(count, negotiation->pairing.parallel);
+    link->kind = 1U << negotiation->kind;
+    link->state = LP_LINK_READY;
+    return LPCOLL_SUCCESS;
+}
+
 static void end_negotiation(struct lp_links *links, struct lp_link *link)
 {
-    struct lp_negotiation *negotiation = link->negotiation;
-    if (negotiation->state == LP_NEGOTIATION_AGREED) {
-        link->state = LP_LINK_READY;
-        link->transport = negotiation->transport;
-        link->kind = 1U << negotiation->kind;
-        links->kinds_used |= link->kind;
-    } else {
+    if (link->state != LP_LINK_READY) {
         link->state = LP_LINK_GONE;
-        lp_negotiation_withdraw(negotiation);
+        lp_negotiation_withdraw(link->negotiation);
     }
-    free(negotiation);
+    free(link->negotiation);
     link->negotiation = NULL;
     if (--links->negotiations == 0)
-        lp_transport_set_keep(&links->transports, links->kinds_used);
+        lp_transport_set_trim(&links->transports);
 }
 
 lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progressed)
@@ -67,6 +81,8 @@ lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progresse
     }
     if (link->negotiation && link->negotiation->state >= LP_NEGOTIATION_AGREED) {
         *progressed = true;
+        if (link->negotiation->state == LP_NEGOTIATION_AGREED)
+            LP_TRY(take_rails(links, link));
         end_negotiation(links, link);
     }
     return LPCOLL_SUCCESS;
@@ -126,21 +142,14 @@ void lp_links_disarm(struct lp_links *links)
 
 void lp_links_pin(struct lp_links *links, const void *memory, size_t bytes, size_t traffic)
 {
+    struct lp_transport **open = links->transports.open;
+    size_t cards = 0;
+    for (int i = 0; i < links->transports.count; i++)
+        cards += open[i]->ops->pin != NULL;
     for (int i = 0; i < links->transports.count; i++) {
-        struct lp_transport *transport = links->transports.open[i];
-        if (transport->ops->pin)
-            transport->ops->pin(transport, memory, bytes, traffic);
+        if (open[i]->ops->pin)
+            open[i]->ops->pin(open[i], memory, bytes, traffic / LP_MAX(cards, 1));
     }
-}
-
-bool lp_links_are_reading(struct lp_links *links, const void *memory, size_t bytes)
-{
-    for (int i = 0; i < links->transports.count; i++) {
-        struct lp_transport *transport = links->transports.open[i];
-        if (transport->ops->is_reading && transport->ops->is_reading(transport, memory, bytes))
-            return true;
-    }
-    return false;
 }
 
 void lp_links_unpin(struct lp_links *links)
@@ -154,27 +163,42 @@ void lp_links_unpin(struct lp_links *links)
 
 /* ---- The set ---- */
 
+void lp_link_describe_rails(const struct lp_link *link, char text[LP_RAILS_TEXT_BYTES])
+{
+    *text = '\0';
+    if (link->rail_count == 1 && !link->transport->ops->list_paths)
+        return;
+    for (int i = 0; i < link->rail_count; i++)
+        text += sprintf(text, "%s%s to %s", i ? ", " : "", link->rails[i].mine.name,
+                        link->rails[i].theirs.name);
+}
+
 struct lp_capacity lp_links_capacity(const struct lp_links *links)
 {
     const int *host_of = links->transports.config.host_of;
+    int host = host_of[links->peers->rank];
+    int local_ranks = 0;
+    for (int rank = 0; rank < links->size; rank++)
+        local_ranks += host_of[rank] == host;
+
     struct lp_capacity capacity = {.numa_node = LP_NO_NUMA_NODE};
     bool is_first = true;
     for (int peer = 0; peer < links->size; peer++) {
         const struct lp_link *link = &links->to[peer];
-        if (link->state != LP_LINK_READY || host_of[peer] == host_of[links->peers->rank])
+        if (link->state != LP_LINK_READY || host_of[peer] == host)
             continue;
         double rate = 0;
         for (const struct lp_rail *rail = link->rails; rail < link->rails + link->rail_count;
              rail++) {
-            rate += 1e6 * LP_MIN(rail->mine.megabits, rail->theirs.megabits);
+            rate += 1e6 * lp_rail_megabits(rail);
             bool same_node = is_first || rail->mine.numa_node == capacity.numa_node;
             capacity.numa_node = same_node ? rail->mine.numa_node : LP_NO_NUMA_NODE;
             is_first = false;
         }
-        if (rate > capacity.bits_per_second ||
-            (rate == capacity.bits_per_second && link->rail_count > capacity.rails)) {
+        rate /= LP_MAX((double)local_ranks * link->rail_count / link->host_paths, 1);
+        if (rate >= capacity.bits_per_second) {
             capacity.bits_per_second = rate;
-            capacity.rails = link->rail_count;
+            capacity.on_sockets = link->rails[0].transport->ops->sends_on_socket;
         }
     }
     return capacity;
@@ -199,19 +223,25 @@ lpcoll_result lp_links_init(struct lp_links *links, const struct lp_peers *peers
 
     /* A lone rank needs no transport, but a mistaken choice should not wait for the big run. */
     struct lp_transport *transport = NULL;
-    LP_TRY(lp_transport_set_get(&links->transports, peers->transport_kind, &transport));
-    lp_transport_set_keep(&links->transports, 0);
+    LP_TRY(lp_transport_set_get(&links->transports, peers->transport_kind, 0, 1, &transport));
+    lp_transport_set_trim(&links->transports);
     return LPCOLL_SUCCESS;
 }
 
 void lp_links_close(struct lp_links *links)
 {
     for (int peer = 0; peer < links->size; peer++) {
-        if (links->to[peer].negotiation)
-            end_negotiation(links, &links->to[peer]);
-        free(links->to[peer].passed_over);
+        struct lp_link *link = &links->to[peer];
+        if (link->negotiation)
+            end_negotiation(links, link);
+        if (link->rail_count > 1)
+            link->transport->ops->close(link->transport);
+        free(link->rails);
+        free(link->notes.passed_over);
+        free(link->notes.failed_rails);
     }
-    lp_transport_set_keep(&links->transports, 0);
+    if (links->monitor)
+        lp_transport_set_close(&links->transports, lp_monitor_has_failed(links->monitor));
     free(links->to);
     *links = (struct lp_links){0};
 }

@@ -7,8 +7,7 @@
 #ifndef LP_LINK_LINKS_H
 #define LP_LINK_LINKS_H
 
-#include "control/monitor.h"
-#include "link/transports.h"
+#include "link/negotiation.h"
 
 enum lp_link_state {
     LP_LINK_UNUSED,
@@ -18,21 +17,16 @@ enum lp_link_state {
     LP_LINK_GONE, /* the peer has left, and all that it sent has been received */
 };
 
-/* A path at each end. */
-struct lp_rail {
-    struct lp_transport *transport;
-    struct lp_path mine, theirs;
-};
-
 struct lp_link {
-    struct lp_transport *transport; /* NULL until it is ready */
+    struct lp_transport *transport; /* its one rail's, or a stripe; NULL until it is ready */
     unsigned kind;                  /* one bit, for lp_transport_names */
     enum lp_link_state state;
     int fd;                             /* the pair's socket, once it negotiates; the monitor's */
     struct lp_negotiation *negotiation; /* or NULL */
-    char *passed_over; /* why not the better transports, a line for each; or NULL */
+    struct lp_link_notes notes;
     struct lp_rail *rails;
     int rail_count;
+    int host_paths; /* as good as its rails, at this end */
 };
 
 struct lp_links {
@@ -43,7 +37,6 @@ struct lp_links {
     const struct lp_peers *peers;
     struct lp_monitor *monitor;
     enum lp_channel channel;
-    unsigned kinds_used;
     int negotiations;
 };
 
@@ -59,14 +52,23 @@ lpcoll_result lp_links_want(struct lp_links *links, int peer);
 /* Takes a link that is not ready one step on, if it can, and then sets *progressed. */
 lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progressed);
 
-/* Appends what the negotiations wait for, at most two events each. */
+/* Appends what the negotiations wait for, at most two events each. While there is any, sleep for at
+ * most LP_INTERRUPT_SECONDS. */
 lpcoll_result lp_links_arm(struct lp_links *links, struct pollfd *events, size_t *count);
 
-/* What the ready links to other hosts can carry. The ranks of a host may share those paths. */
+enum { LP_RAILS_TEXT_BYTES = LP_MOST_RAILS * (2 * sizeof(struct lp_path){0}.name + 8) };
+
+/* Such as "mlx5_0:1 to mlx5_0:1, mlx5_1:1 to mlx5_2:1". Empty for a pair's one socket, and for
+ * shared memory. */
+void lp_link_describe_rails(const struct lp_link *link, char text[LP_RAILS_TEXT_BYTES]);
+
+/* What the ready links to other hosts can carry. */
 struct lp_capacity {
-    double bits_per_second; /* of the fastest link, over all its rails; 0 if none is known */
-    int rails;              /* of that link; 0 if there is no link to another host */
-    int numa_node;          /* that of all paths in use, if they have one; or LP_NO_NUMA_NODE */
+    /* Of the fastest link, over all its rails; 0 if none is known. Ranks that share a path have a
+     * share of it. */
+    double bits_per_second;
+    bool on_sockets; /* that link is */
+    int numa_node;   /* that of all paths in use, if they have one; or LP_NO_NUMA_NODE */
 };
 
 struct lp_capacity lp_links_capacity(const struct lp_links *links);
@@ -93,11 +95,11 @@ static inline lpcoll_result lp_link_commit(struct lp_links *links, int peer, siz
     return transport->ops->commit(transport, peer, bytes);
 }
 
-static inline lpcoll_result lp_link_receive(struct lp_links *links, int peer, const void **frame,
+static inline lpcoll_result lp_link_receive(struct lp_links *links, int peer, size_t held, const void **frame,
                                             size_t *bytes)
 {
     struct lp_transport *transport = links->to[peer].transport;
-    return transport->ops->receive(transport, peer, frame, bytes);
+    return transport->ops->receive(transport, peer, held, frame, bytes);
 }
 
 static inline lpcoll_result lp_link_release(struct lp_links *links, int peer)
@@ -106,43 +108,39 @@ static inline lpcoll_result lp_link_release(struct lp_links *links, int peer)
     return transport->ops->release(transport, peer);
 }
 
-/* ---- Several frames at once, where the transport can ---- */
-
-static inline bool lp_link_receives_ahead(const struct lp_links *links, int peer)
-{
-    return links->to[peer].transport->ops->receive_ahead != NULL;
-}
-
-static inline lpcoll_result lp_link_receive_ahead(struct lp_links *links, int peer, size_t held,
-                                                  const void **frame, size_t *bytes)
-{
-    struct lp_transport *transport = links->to[peer].transport;
-    return held > 0 ? transport->ops->receive_ahead(transport, peer, held, frame, bytes)
-                    : transport->ops->receive(transport, peer, frame, bytes);
-}
-
-static inline bool lp_link_defers(const struct lp_links *links, int peer)
+static inline bool lp_link_can_defer(const struct lp_links *links, int peer)
 {
     return links->to[peer].transport->ops->defer != NULL;
 }
 
-static inline lpcoll_result lp_link_defer(struct lp_links *links, int peer, size_t bytes)
+static inline void lp_link_defer(struct lp_links *links, int peer, size_t bytes,
+                                 struct lp_iovec *iovec)
 {
     struct lp_transport *transport = links->to[peer].transport;
-    return transport->ops->defer(transport, peer, bytes);
+    transport->ops->defer(transport, peer, bytes, iovec);
 }
 
-static inline lpcoll_result lp_link_commit_deferred(struct lp_links *links, int peer)
+static inline void lp_link_commit_deferred(struct lp_links *links, int peer)
 {
     struct lp_transport *transport = links->to[peer].transport;
-    return transport->ops->commit_deferred(transport, peer);
+    transport->ops->commit_deferred(transport, peer);
 }
 
-/* ---- Sending without a copy, on all links; as in transport.h ---- */
+static inline bool lp_link_can_pin(const struct lp_links *links, int peer)
+{
+    return links->to[peer].transport->ops->is_reading != NULL;
+}
 
+/* These two act on all links. The traffic is that of all of them. */
 void lp_links_pin(struct lp_links *links, const void *memory, size_t bytes, size_t traffic);
-bool lp_links_are_reading(struct lp_links *links, const void *memory, size_t bytes);
 void lp_links_unpin(struct lp_links *links);
+
+static inline bool lp_link_is_reading(struct lp_links *links, int peer, const void *memory,
+                                      size_t bytes)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    return transport->ops->is_reading && transport->ops->is_reading(transport, peer, memory, bytes);
+}
 
 /* Does the background work of all links. Succeeds once all of them are drained. */
 lpcoll_result lp_links_progress(struct lp_links *links);
@@ -158,7 +156,7 @@ static inline bool lp_link_is_drained(const struct lp_links *links, int peer)
 /* The string is static. */
 static inline const char *lp_link_transport_name(const struct lp_links *links, int peer)
 {
-    return links->to[peer].transport->ops->name;
+    return lp_transport_names(links->to[peer].kind);
 }
 
 /* ---- Sleeping: arm, try everything once more, sleep in poll(), and disarm ---- */
@@ -170,7 +168,7 @@ static inline lpcoll_result lp_link_arm(struct lp_links *links, int peer, struct
     return transport->ops->arm_receive(transport, peer, event);
 }
 
-enum { LP_LINKS_MOST_SENDING_EVENTS = LP_TRANSPORT_COUNT * LP_MOST_SEND_EVENTS };
+enum { LP_LINKS_MOST_SENDING_EVENTS = LP_MOST_OPEN_TRANSPORTS * LP_MOST_SEND_EVENTS };
 
 /* Appends the events after which lp_link_acquire() or lp_links_progress() may get further. */
 lpcoll_result lp_links_arm_sending(struct lp_links *links, struct pollfd *events, size_t *count);

@@ -37,7 +37,7 @@ lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct 
         LP_TRY(lp_links_advance(&links->set, peer, progressed));
         return LPCOLL_PENDING;
     }
-    lpcoll_result result = lp_link_receive(&links->set, peer, &frame->data, &frame->size);
+    lpcoll_result result = lp_link_receive(&links->set, peer, 0, &frame->data, &frame->size);
     double *hung_up_at = &links->hung_up_at[peer];
     if (result == LPCOLL_SUCCESS && *hung_up_at > 0)
         *hung_up_at = lp_now();

@@ -86,6 +86,8 @@ static lpcoll_result note_awaited(struct server *server, struct lp_attempt *atte
     server->call = call;
     if (attempt->progressed)
         server->alone_since = 0;
+    if (matching->links.set.negotiations > 0)
+        attempt->poll_seconds = LP_INTERRUPT_SECONDS;
     if (!oldest)
         return LPCOLL_SUCCESS;
 

@@ -3,10 +3,12 @@
  *
  * The kernel's socket buffers are the credits. A frame stays here only while it is part of the way
  * into or out of a socket, so a few packets serve any number of peers. A peer holds at most one in
- * each direction: one that stops reading or writing leaves the rest to the others. */
+ * each direction: one that stops reading or writing leaves the rest to the others. A frame that has
+ * come whole takes its packet along, until it is released. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 #include <sys/socket.h>
 
 #include "base/error.h"
@@ -22,14 +24,18 @@ enum {
 };
 
 struct packet {
-    uint64_t frame_bytes;
+    STAILQ_ENTRY(packet) link;
+    _Alignas(16) uint64_t frame_bytes; /* from here on, it travels */
     _Alignas(16) unsigned char frame[LP_FRAME_MAX_BYTES];
 };
 
-enum { PREFIX_BYTES = offsetof(struct packet, frame) };
+STAILQ_HEAD(packets, packet);
+
+enum { PREFIX_BYTES = offsetof(struct packet, frame) - offsetof(struct packet, frame_bytes) };
 
 struct connection {
     int fd;
+    struct packets lent; /* oldest first */
     size_t ahead_bytes;
     unsigned char ahead[READ_AHEAD_BYTES];
 };
@@ -38,7 +44,7 @@ struct connection {
 struct transfer {
     int peer; /* NO_PEER while the packet is free */
     size_t moved;
-    struct packet *packet;
+    struct packet *packet; /* NULL until it is needed */
 };
 
 struct pool {
@@ -49,8 +55,9 @@ struct pool {
 
 struct tcp {
     struct lp_transport base;
+    int size;
     struct connection *connections; /* by peer */
-    struct packet *packets;
+    struct packets spare;           /* the one that was released last, and is in cache, first */
     struct transfer *acquired;
     struct pool out, in;
 };
@@ -67,7 +74,7 @@ static size_t remaining(const struct transfer *transfer)
 
 static unsigned char *position(struct transfer *transfer)
 {
-    return (unsigned char *)transfer->packet + transfer->moved;
+    return (unsigned char *)&transfer->packet->frame_bytes + transfer->moved;
 }
 
 /* For a send or receive that returned `moved`, zero or less. */
@@ -81,10 +88,10 @@ static lpcoll_result stalled_or_broken(int peer, ssize_t moved)
 
 /* ---- Pools ---- */
 
-static void pool_init(struct pool *pool, struct packet *packets)
+static void pool_init(struct pool *pool)
 {
     for (int i = 0; i < POOL_PACKETS; i++)
-        pool->transfers[i] = (struct transfer){.peer = NO_PEER, .packet = &packets[i]};
+        pool->transfers[i] = (struct transfer){.peer = NO_PEER};
     pool->last_freed = pool->transfers;
 }
 
@@ -114,13 +121,38 @@ static void pool_free(struct pool *pool, struct transfer *transfer)
     pool->busy--;
 }
 
+static lpcoll_result give_packet(struct tcp *tcp, struct transfer *transfer)
+{
+    if (transfer->packet)
+        return LPCOLL_SUCCESS;
+    transfer->packet = STAILQ_FIRST(&tcp->spare);
+    if (transfer->packet) {
+        STAILQ_REMOVE_HEAD(&tcp->spare, link);
+        return LPCOLL_SUCCESS;
+    }
+    /* Unlike lp_allocate, this leaves the pages alone, of which small frames touch only one. */
+    transfer->packet = calloc(1, sizeof *transfer->packet);
+    if (transfer->packet)
+        return LPCOLL_SUCCESS;
+    lp_fail_errno("cannot allocate a buffer for TCP (see ulimit -v and the job's memory limit)");
+    return LPCOLL_ERROR_SYSTEM;
+}
+
 /* ---- Set-up ---- */
 
 static void tcp_close(struct lp_transport *self)
 {
-    free(tcp_of(self)->connections);
-    free(tcp_of(self)->packets);
-    free(self);
+    struct tcp *tcp = tcp_of(self);
+    for (int peer = 0; peer < tcp->size; peer++)
+        STAILQ_CONCAT(&tcp->spare, &tcp->connections[peer].lent);
+    for (struct packet *packet; (packet = STAILQ_FIRST(&tcp->spare)); free(packet))
+        STAILQ_REMOVE_HEAD(&tcp->spare, link);
+    for (int i = 0; i < POOL_PACKETS; i++) {
+        free(tcp->out.transfers[i].packet);
+        free(tcp->in.transfers[i].packet);
+    }
+    free(tcp->connections);
+    free(tcp);
 }
 
 static lpcoll_result tcp_open(const struct lp_transport_config *config, struct lp_transport **self)
@@ -129,16 +161,17 @@ static lpcoll_result tcp_open(const struct lp_transport_config *config, struct l
     if (!tcp)
         return LPCOLL_ERROR_SYSTEM;
     tcp->base.ops = &lp_transport_tcp;
+    STAILQ_INIT(&tcp->spare);
+    pool_init(&tcp->out);
+    pool_init(&tcp->in);
+    /* Most pages of these stay untouched in a large job. */
     tcp->connections = calloc((size_t)config->size, sizeof *tcp->connections);
-    /* Unlike lp_allocate, calloc leaves the pages alone, and most jobs touch only two packets. */
-    tcp->packets = calloc(2, POOL_PACKETS * sizeof *tcp->packets);
-    if (!tcp->connections || !tcp->packets) {
+    if (!tcp->connections) {
         lp_fail_errno("cannot allocate buffers for TCP (see ulimit -v and the job's memory limit)");
         tcp_close(&tcp->base);
         return LPCOLL_ERROR_SYSTEM;
     }
-    pool_init(&tcp->out, tcp->packets);
-    pool_init(&tcp->in, tcp->packets + POOL_PACKETS);
+    tcp->size = config->size;
     *self = &tcp->base;
     return LPCOLL_SUCCESS;
 }
@@ -159,6 +192,7 @@ static lpcoll_result tcp_offer(struct lp_transport *self, int peer,
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
                        "the pair is not connected through an InfiniBand interface");
     tcp_of(self)->connections[peer].fd = socket->fd;
+    STAILQ_INIT(&tcp_of(self)->connections[peer].lent);
     return LPCOLL_SUCCESS;
 }
 
@@ -217,6 +251,7 @@ static lpcoll_result tcp_acquire(struct lp_transport *self, int peer, size_t cap
     tcp->acquired = pool_find(&tcp->out, NO_PEER);
     if (!tcp->acquired || !tcp_is_drained(self, peer))
         return LPCOLL_PENDING;
+    LP_TRY(give_packet(tcp, tcp->acquired));
     *frame = tcp->acquired->packet->frame;
     return LPCOLL_SUCCESS;
 }
@@ -273,12 +308,14 @@ static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in, int peer
             return LPCOLL_PENDING;
     }
 
+    LP_TRY(give_packet(tcp, in));
     memcpy(&in->packet->frame_bytes, connection->ahead, sizeof in->packet->frame_bytes);
     if (in->packet->frame_bytes == 0 || in->packet->frame_bytes > LP_FRAME_MAX_BYTES)
         return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a frame of impossible length", peer);
     pool_take(&tcp->in, in, peer);
-    in->moved = LP_MIN(connection->ahead_bytes, PREFIX_BYTES + in->packet->frame_bytes);
-    memcpy(in->packet, connection->ahead, in->moved);
+    size_t taken = LP_MIN(connection->ahead_bytes, remaining(in));
+    memcpy(position(in), connection->ahead, taken);
+    in->moved = taken;
     connection->ahead_bytes -= in->moved;
     memmove(connection->ahead, connection->ahead + in->moved, connection->ahead_bytes);
     return LPCOLL_SUCCESS;
@@ -301,10 +338,8 @@ static lpcoll_result continue_packet(struct tcp *tcp, struct transfer *in)
     return taken == wanted ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
-static lpcoll_result tcp_receive(struct lp_transport *self, int peer, const void **frame,
-                                 size_t *bytes)
+static lpcoll_result read_packet(struct tcp *tcp, int peer, struct packet **packet)
 {
-    struct tcp *tcp = tcp_of(self);
     struct transfer *in = pool_find(&tcp->in, peer);
     if (!in) {
         in = pool_find(&tcp->in, NO_PEER);
@@ -313,15 +348,33 @@ static lpcoll_result tcp_receive(struct lp_transport *self, int peer, const void
         LP_TRY(begin_packet(tcp, in, peer));
     }
     LP_TRY(continue_packet(tcp, in));
-    *frame = in->packet->frame;
-    *bytes = in->packet->frame_bytes;
+    *packet = in->packet;
+    STAILQ_INSERT_TAIL(&tcp->connections[peer].lent, *packet, link);
+    in->packet = NULL;
+    pool_free(&tcp->in, in);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result tcp_receive(struct lp_transport *self, int peer, size_t held,
+                                 const void **frame, size_t *bytes)
+{
+    struct tcp *tcp = tcp_of(self);
+    struct packet *packet = STAILQ_FIRST(&tcp->connections[peer].lent);
+    for (; held > 0; held--)
+        packet = STAILQ_NEXT(packet, link);
+    if (!packet)
+        LP_TRY(read_packet(tcp, peer, &packet));
+    *frame = packet->frame;
+    *bytes = packet->frame_bytes;
     return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result tcp_release(struct lp_transport *self, int peer)
 {
-    struct pool *pool = &tcp_of(self)->in;
-    pool_free(pool, pool_find(pool, peer));
+    struct tcp *tcp = tcp_of(self);
+    struct packet *oldest = STAILQ_FIRST(&tcp->connections[peer].lent);
+    STAILQ_REMOVE_HEAD(&tcp->connections[peer].lent, link);
+    STAILQ_INSERT_HEAD(&tcp->spare, oldest, link);
     return LPCOLL_SUCCESS;
 }
 
@@ -356,7 +409,7 @@ static void ipoib_describe(FILE *report)
 }
 
 #define TCP_FUNCTIONS                                                                              \
-    .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close, .acquire = tcp_acquire,        \
+    .sends_on_socket = true, .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close, .acquire = tcp_acquire,        \
     .commit = tcp_commit, .commit_iovec = tcp_commit_iovec, .receive = tcp_receive,                \
     .release = tcp_release, .progress = tcp_progress, .is_drained = tcp_is_drained,                \
     .arm_receive = tcp_arm_receive, .arm_send = tcp_arm_send

@@ -4,7 +4,8 @@
  * returns LPCOLL_PENDING. One that fails records an error: LPCOLL_ERROR_PEER with the peer's rank
  * if the link broke. A transport need not notice a dead peer; the control links do.
  *
- * The engine needs at most one acquired and one received frame. All ranks send and receive in one
+ * To go on, the engine needs at most one acquired and one received frame: any others that it holds,
+ * it gives back whatever its peers do. All ranks send and receive in one
  * global order, so a pool that all peers share cannot deadlock as long as the awaited peer, the one
  * last named to receive(), can always deliver one frame.
  *
@@ -27,6 +28,7 @@ enum {
     LP_MOST_SEND_EVENTS = 4,
     LP_TRANSPORT_NAME_BYTES = 16,
     LP_MOST_RAILS = 16,
+    LP_MOST_OPEN_FRAMES = 256, /* that are lent at once, and as many that are deferred */
     LP_NO_NUMA_NODE = -1,
 };
 
@@ -63,7 +65,7 @@ struct lp_offer {
     _Alignas(8) unsigned char bytes[LP_OFFER_BYTES];
 };
 
-/* The TCP connection over which a pair negotiates; each rail has its own. */
+/* The TCP connection over which a pair negotiates, or a further one for a rail that sends on it. */
 struct lp_pair_socket {
     int fd;          /* non-blocking; stays open until after close() */
     bool infiniband; /* this end is on an InfiniBand interface */
@@ -82,6 +84,7 @@ struct lp_transport {
 struct lp_transport_ops {
     char name[LP_TRANSPORT_NAME_BYTES]; /* in lower case */
     bool needs_probe;                   /* both ends can connect and still not reach each other */
+    bool sends_on_socket;               /* so its paths are interfaces, and each rail has a socket */
     enum lp_fabric fabric;
 
     /* Optional. The host's paths, at least one, for a transport that does not send on sockets. It
@@ -119,29 +122,25 @@ struct lp_transport_ops {
     lpcoll_result (*commit_iovec)(struct lp_transport *self, int peer, size_t bytes,
                                   const struct lp_iovec *iovec);
 
-    /* Optional, all three or none. The first names writable memory from which about `traffic` bytes
-     * will be sent. The transport may then read sources in it after their commit, in place of a
-     * copy: leave them unchanged while is_reading(), which ends before the peer is drained.
-     * After unpin() it touches none of that memory. A link that was still reading then is broken. */
+    /* Optional, both or neither. The first is commit_iovec() for a frame whose parts other threads
+     * are still to copy, and removes from `iovec` those that need no copy. The second lets the oldest
+     * such frame for `peer` go. Meanwhile frames to that peer may only be deferred. */
+    void (*defer)(struct lp_transport *self, int peer, size_t bytes, struct lp_iovec *iovec);
+    void (*commit_deferred)(struct lp_transport *self, int peer);
+
+    /* Optional, all three or none. The first names memory from which about `traffic` bytes will be
+     * sent. The transport may then read sources in it after their commit, in place of a copy: leave
+     * them unchanged while is_reading(), which ends before the peer is drained. After unpin() it
+     * touches none of that memory. A link that was still reading then is broken. */
     void (*pin)(struct lp_transport *self, const void *memory, size_t bytes, size_t traffic);
-    bool (*is_reading)(struct lp_transport *self, const void *memory, size_t bytes);
+    bool (*is_reading)(struct lp_transport *self, int peer, const void *memory, size_t bytes);
     void (*unpin)(struct lp_transport *self);
 
-    /* Lends the next frame from `peer`, aligned to 16, until release(). */
-    lpcoll_result (*receive)(struct lp_transport *self, int peer, const void **frame,
+    /* Lends the frame from `peer` that follows the oldest `held` of those that are lent already,
+     * aligned to 16. So other threads can work on several at once. release() takes the oldest. */
+    lpcoll_result (*receive)(struct lp_transport *self, int peer, size_t held, const void **frame,
                              size_t *bytes);
     lpcoll_result (*release)(struct lp_transport *self, int peer);
-
-    /* Optional. Lends the frame that follows the `held` > 0 from `peer` that are lent already, so
-     * that other threads can work on several at once. release() always takes the oldest. With this,
-     * frames of several peers may be lent together; none is held until more has been received. */
-    lpcoll_result (*receive_ahead)(struct lp_transport *self, int peer, size_t held,
-                                   const void **frame, size_t *bytes);
-    /* Optional, both or neither. The first is commit() for a frame that other threads are still to
-     * fill, and the second lets the oldest such frame for `peer` go. Meanwhile more may be acquired
-     * and deferred, but no other frame is committed to that peer. */
-    lpcoll_result (*defer)(struct lp_transport *self, int peer, size_t bytes);
-    lpcoll_result (*commit_deferred)(struct lp_transport *self, int peer);
 
     /* Does background work; called whenever the engine cannot go on, and at the end of a call.
      * Succeeds once every peer is drained. */

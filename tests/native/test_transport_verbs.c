@@ -76,7 +76,7 @@ static void expect_failure(struct rank *self, int peer, const char *words)
     while (result == LPCOLL_PENDING) {
         struct pollfd event;
         CHECK_OK(self->ops->arm_receive(self->rails[0], peer, &event));
-        result = self->ops->receive(self->rails[0], peer, &frame, &bytes);
+        result = self->ops->receive(self->rails[0], peer, 0, &frame, &bytes);
         CHECK(result != LPCOLL_PENDING || poll(&event, 1, TIMEOUT_MS) == 1, "it never failed");
         self->ops->disarm(self->rails[0]);
     }

@@ -35,6 +35,7 @@ static void check_constants(void)
 {
     CONSTANT(IBV_TRANSPORT_IB);
     CONSTANT(IBV_FORK_DISABLED);
+    CONSTANT(IBV_FORK_UNNEEDED);
     CONSTANT(IBV_PORT_INIT);
     CONSTANT(IBV_PORT_ACTIVE);
     CONSTANT(IBV_LINK_LAYER_ETHERNET);
@@ -43,6 +44,7 @@ static void check_constants(void)
     CONSTANT(IBV_MTU_4096);
     CONSTANT(IBV_ACCESS_LOCAL_WRITE);
     CONSTANT(IBV_ACCESS_REMOTE_WRITE);
+    CONSTANT(IBV_ACCESS_RELAXED_ORDERING);
     CONSTANT(IBV_QPT_RC);
     CONSTANT(IBV_QPS_INIT);
     CONSTANT(IBV_QPS_RTR);
@@ -92,8 +94,10 @@ static void check_arguments(void)
     MEMBER(ibv_port_attr, flags);
 
     SIZE(ibv_device_attr);
+    MEMBER(ibv_device_attr, vendor_id);
     MEMBER(ibv_device_attr, max_qp);
     MEMBER(ibv_device_attr, max_qp_wr);
+    MEMBER(ibv_device_attr, max_sge);
     MEMBER(ibv_device_attr, max_cqe);
     MEMBER(ibv_device_attr, phys_port_cnt);
 

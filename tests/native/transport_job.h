@@ -30,6 +30,7 @@ struct rank {
     int rail_count;
     int rank;
     int size;
+    bool in_own_stack; /* it is to behave as if no peer shared its network namespace */
     int host_of[MAX_RANKS];
     int frame_sockets[MAX_RAILS][MAX_RANKS]; /* for the transport */
     int side_sockets[MAX_RANKS];             /* for the test */
@@ -79,9 +80,26 @@ static inline lpcoll_result open_transport(struct rank *self)
 static inline lpcoll_result make_offer(struct rank *self, int rail, int peer,
                                        struct lp_offer *offer)
 {
-    struct lp_pair_socket socket = {self->frame_sockets[rail][peer], .infiniband = true};
+    struct lp_pair_socket socket = {self->frame_sockets[rail][peer], .infiniband = true,
+                                    .same_stack = !self->in_own_stack};
     *offer = (struct lp_offer){0};
     return self->ops->offer(self->rails[rail], peer, &socket, offer);
+}
+
+static inline lpcoll_result take_offer(struct rank *self, int rail, int peer,
+                                       const struct lp_offer *offer)
+{
+    enum { PAUSE_MS = 100 };
+    for (int pauses = 0;;) {
+        lpcoll_result result = self->ops->connect(self->rails[rail], peer, offer);
+        if (result != LPCOLL_PENDING)
+            return result;
+        struct pollfd event = {.fd = -1};
+        if (self->ops->arm_connect)
+            event = self->ops->arm_connect(self->rails[rail], peer);
+        pauses += poll(&event, 1, PAUSE_MS) == 0;
+        CHECK(pauses < TIMEOUT_MS / PAUSE_MS, "%s", lpcoll_last_error());
+    }
 }
 
 static inline void connect_rail(struct rank *self, int rail)
@@ -97,7 +115,7 @@ static inline void connect_rail(struct rank *self, int rail)
         if (peer == self->rank)
             continue;
         side_receive(self, peer, &offer, sizeof offer);
-        CHECK_OK(self->ops->connect(self->rails[rail], peer, &offer));
+        CHECK_OK(take_offer(self, rail, peer, &offer));
     }
 }
 
@@ -176,7 +194,7 @@ static inline bool try_receive(struct rank *self, int peer, size_t expected_byte
     struct lp_transport *rail = rail_of(self, self->received[peer]);
     const void *frame = NULL;
     size_t bytes = 0;
-    if (!succeeded(self->ops->receive(rail, peer, &frame, &bytes)))
+    if (!succeeded(self->ops->receive(rail, peer, 0, &frame, &bytes)))
         return false;
     CHECK((uintptr_t)frame % 16 == 0, "lent %p", frame);
     CHECK(bytes == expected_bytes, "got %zu bytes, not %zu", bytes, expected_bytes);

@@ -15,7 +15,7 @@
 #include "base/util.h"
 #include "transport/pages.h"
 #include "transport/shm/copier.h"
-#include "transport/shm/region.h"
+#include "transport/shm/handshake.h"
 #include "transport/table.h"
 
 enum {
@@ -52,12 +52,13 @@ _Static_assert(sizeof(struct lp_shm_address) <= LP_OFFER_BYTES, "an address fits
 /* Another rank on this host. */
 struct peer {
     int rank;
+    struct lp_shm_handshake handshake; /* from the offer until the pair has connected */
     struct lp_shm_region region;
     struct channel *out; /* in this rank's region */
     struct channel *in;  /* in the peer's; NULL until connected */
-    uint64_t sent;      /* frames that have a cell */
-    uint64_t published; /* all of them but the deferred ones */
-    uint64_t reclaimed; /* sent frames known to be released */
+    uint64_t sent;       /* frames that have a cell */
+    uint64_t published;  /* all of them but the deferred ones */
+    uint64_t reclaimed;  /* sent frames known to be released */
     uint64_t received;
     struct lp_copier copier;
     struct lp_extent extents[CELLS]; /* the pool space behind each cell of `out`; may be empty */
@@ -71,7 +72,6 @@ struct shm {
     struct peer *peers;    /* by place on the host */
     struct peer **peer_of; /* by rank; NULL for other hosts */
     struct lp_shm_region region;
-    struct lp_shm_address address;
     struct lp_pages pages;
     uint32_t acquired_offset;
     bool armed;
@@ -99,8 +99,10 @@ static void shm_close(struct lp_transport *self)
     struct shm *shm = shm_of(self);
     /* A forked child has neither the mappings nor the descriptors. */
     if (shm->fork_generation == lp_fork_generation()) {
-        for (int i = 0; i < shm->local_size; i++)
+        for (int i = 0; i < shm->local_size; i++) {
+            lp_shm_handshake_close(&shm->peers[i].handshake);
             lp_shm_region_close(&shm->peers[i].region);
+        }
         lp_shm_region_close(&shm->region);
     }
     free(shm->peers);
@@ -126,6 +128,7 @@ static lpcoll_result find_peers(struct shm *shm, const struct lp_transport_confi
             shm->local_rank = shm->local_size;
         shm->peer_of[rank] = &shm->peers[shm->local_size++];
         shm->peer_of[rank]->rank = rank;
+        lp_shm_handshake_init(&shm->peer_of[rank]->handshake);
     }
     return LPCOLL_SUCCESS;
 }
@@ -141,7 +144,7 @@ static lpcoll_result shm_open_transport(const struct lp_transport_config *config
     shm->pages.count = LP_POOL_PAGES;
     lpcoll_result result = find_peers(shm, config);
     if (result == LPCOLL_SUCCESS && shm->local_size > 1)
-        result = lp_shm_region_create(region_bytes(shm->local_size), &shm->region, &shm->address);
+        result = lp_shm_region_create(region_bytes(shm->local_size), &shm->region);
     if (result == LPCOLL_SUCCESS)
         *self = &shm->base;
     else
@@ -149,27 +152,49 @@ static lpcoll_result shm_open_transport(const struct lp_transport_config *config
     return result;
 }
 
+/* The lower rank, since it is mostly the second to offer, and so listens only for a moment. */
+static bool listens_for(const struct shm *shm, const struct peer *peer)
+{
+    return shm->local_rank < peer - shm->peers;
+}
+
 static lpcoll_result shm_offer(struct lp_transport *self, int rank,
                                const struct lp_pair_socket *socket, struct lp_offer *mine)
 {
-    (void)socket;
     struct shm *shm = shm_of(self);
-    if (!shm->peer_of[rank])
+    struct peer *peer = shm->peer_of[rank];
+    if (!peer)
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "the ranks are on different hosts");
-    memcpy(mine->bytes, &shm->address, sizeof shm->address);
-    return LPCOLL_SUCCESS;
+    if (!listens_for(shm, peer))
+        return LPCOLL_SUCCESS;
+    lpcoll_result result = lp_shm_handshake_listen(&peer->handshake, socket->same_stack);
+    if (result == LPCOLL_SUCCESS)
+        memcpy(mine->bytes, &peer->handshake.address, sizeof peer->handshake.address);
+    else
+        lp_shm_handshake_close(&peer->handshake);
+    return result;
 }
 
 static lpcoll_result shm_connect(struct lp_transport *self, int rank, const struct lp_offer *theirs)
 {
     struct shm *shm = shm_of(self);
     struct peer *peer = shm->peer_of[rank];
-    struct lp_shm_address address;
-    memcpy(&address, theirs->bytes, sizeof address);
-    LP_TRY(lp_shm_region_attach(shm->region.bytes, &address, &peer->region));
+    struct lp_shm_handshake *handshake = &peer->handshake;
+    if (!listens_for(shm, peer)) {
+        memcpy(&handshake->address, theirs->bytes, sizeof handshake->address);
+        handshake->address.name.text[sizeof handshake->address.name.text - 1] = '\0';
+    }
+    LP_TRY(lp_shm_handshake_advance(handshake, &shm->region.files));
+    LP_TRY(lp_shm_region_attach(shm->region.bytes, &handshake->theirs, &peer->region));
+    lp_shm_handshake_close(handshake);
     peer->out = &layout_of(&shm->region)->channels[peer - shm->peers];
     peer->in = &layout_of(&peer->region)->channels[shm->local_rank];
     return LPCOLL_SUCCESS;
+}
+
+static struct pollfd shm_arm_connect(struct lp_transport *self, int rank)
+{
+    return lp_shm_handshake_event(&shm_of(self)->peer_of[rank]->handshake);
 }
 
 static void reclaim_up_to(struct shm *shm, struct peer *peer, uint64_t frames)
@@ -182,6 +207,7 @@ static void shm_withdraw(struct lp_transport *self, int rank)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
     reclaim_up_to(shm_of(self), peer, peer->sent);
+    lp_shm_handshake_close(&peer->handshake);
     lp_shm_region_close(&peer->region);
     peer->in = NULL;
 }
@@ -191,7 +217,7 @@ static void shm_withdraw(struct lp_transport *self, int rank)
 static void wake(const struct peer *peer, atomic_bool *sleeps)
 {
     if (atomic_load(sleeps) && atomic_exchange(sleeps, false))
-        lp_shm_region_ring(&peer->region);
+        lp_doorbell_ring(peer->region.files.doorbell);
 }
 
 static void reclaim(struct shm *shm, struct peer *peer)
@@ -240,7 +266,7 @@ static lpcoll_result shm_acquire(struct lp_transport *self, int rank, size_t cap
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_defer(struct lp_transport *self, int rank, size_t bytes)
+static void fill_cell(struct lp_transport *self, int rank, size_t bytes)
 {
     struct shm *shm = shm_of(self);
     struct peer *peer = shm->peer_of[rank];
@@ -254,22 +280,27 @@ static lpcoll_result shm_defer(struct lp_transport *self, int rank, size_t bytes
     atomic_store_explicit(&cell->offset, shm->acquired_offset, memory_order_relaxed);
     atomic_store_explicit(&cell->bytes, (uint32_t)bytes, memory_order_relaxed);
     peer->sent++;
-    return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result shm_commit_deferred(struct lp_transport *self, int rank)
+static void shm_defer(struct lp_transport *self, int rank, size_t bytes, struct lp_iovec *iovec)
+{
+    (void)iovec;
+    fill_cell(self, rank, bytes);
+}
+
+static void shm_commit_deferred(struct lp_transport *self, int rank)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
     struct cell *cell = &peer->out->cells[peer->published % CELLS];
     atomic_store(&cell->number, ++peer->published);
     wake(peer, &peer->out->receiver_sleeps);
-    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result shm_commit(struct lp_transport *self, int rank, size_t bytes)
 {
-    LP_TRY(shm_defer(self, rank, bytes));
-    return shm_commit_deferred(self, rank);
+    fill_cell(self, rank, bytes);
+    shm_commit_deferred(self, rank);
+    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result shm_commit_iovec(struct lp_transport *self, int rank, size_t bytes,
@@ -279,7 +310,7 @@ static lpcoll_result shm_commit_iovec(struct lp_transport *self, int rank, size_
     return shm_commit(self, rank, bytes);
 }
 
-static lpcoll_result shm_receive_ahead(struct lp_transport *self, int rank, size_t held,
+static lpcoll_result shm_receive(struct lp_transport *self, int rank, size_t held,
                                        const void **frame, size_t *bytes)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
@@ -298,12 +329,6 @@ static lpcoll_result shm_receive_ahead(struct lp_transport *self, int rank, size
     *frame = offset == IN_CELL ? cell->frame : layout_of(&peer->region)->pool + offset;
     *bytes = length;
     return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result shm_receive(struct lp_transport *self, int rank, const void **frame,
-                                 size_t *bytes)
-{
-    return shm_receive_ahead(self, rank, 0, frame, bytes);
 }
 
 static lpcoll_result shm_release(struct lp_transport *self, int rank)
@@ -347,7 +372,7 @@ static bool await_releases(struct shm *shm)
 static struct pollfd arm_doorbell(struct shm *shm)
 {
     shm->armed = true;
-    return (struct pollfd){.fd = shm->region.doorbell, .events = POLLIN};
+    return (struct pollfd){.fd = shm->region.files.doorbell, .events = POLLIN};
 }
 
 static lpcoll_result shm_arm_receive(struct lp_transport *self, int rank, struct pollfd *event)
@@ -386,14 +411,13 @@ static void shm_disarm(struct lp_transport *self)
             lower(&peer->out->sender_sleeps);
         }
     }
-    lp_shm_region_clear(&shm->region);
+    lp_doorbell_clear(shm->region.files.doorbell);
 }
 
 static void shm_describe(FILE *report)
 {
     struct lp_shm_region region;
-    struct lp_shm_address address;
-    if (lp_shm_region_create(region_bytes(2), &region, &address) != LPCOLL_SUCCESS) {
+    if (lp_shm_region_create(region_bytes(2), &region) != LPCOLL_SUCCESS) {
         fprintf(report, "unavailable: %s\n", lpcoll_last_error());
         return;
     }
@@ -408,6 +432,7 @@ const struct lp_transport_ops lp_transport_shm = {
     .open = shm_open_transport,
     .offer = shm_offer,
     .connect = shm_connect,
+    .arm_connect = shm_arm_connect,
     .withdraw = shm_withdraw,
     .close = shm_close,
     .acquire = shm_acquire,
@@ -415,7 +440,6 @@ const struct lp_transport_ops lp_transport_shm = {
     .commit_iovec = shm_commit_iovec,
     .receive = shm_receive,
     .release = shm_release,
-    .receive_ahead = shm_receive_ahead,
     .defer = shm_defer,
     .commit_deferred = shm_commit_deferred,
     .progress = shm_progress,

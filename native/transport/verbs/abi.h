@@ -12,6 +12,7 @@
 enum {
     LP_IBV_TRANSPORT_IB = 0, /* InfiniBand and RoCE, as against iWARP and others */
     LP_IBV_FORK_DISABLED = 0,
+    LP_IBV_FORK_UNNEEDED = 2,
 
     LP_IBV_PORT_INIT = 2,
     LP_IBV_PORT_ACTIVE = 4,
@@ -22,6 +23,7 @@ enum {
 
     LP_IBV_ACCESS_LOCAL_WRITE = 1,
     LP_IBV_ACCESS_REMOTE_WRITE = 2,
+    LP_IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
 
     LP_IBV_QPT_RC = 2,
     LP_IBV_QPS_INIT = 1,
@@ -76,10 +78,13 @@ struct lp_ibv_gid {
 
 struct lp_ibv_device_attr {
     uint64_t unused_identity[12];
-    uint32_t unused_vendor[3];
+    uint32_t vendor_id;
+    uint32_t unused_model[2];
     int max_qp;
     int max_qp_wr;
-    int unused_limits[4];
+    unsigned unused_capabilities;
+    int max_sge;
+    int unused_limits[2];
     int max_cqe;
     int unused_other_limits[22];
     uint8_t unused_partitions[3];

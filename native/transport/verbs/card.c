@@ -9,12 +9,9 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "transport/verbs/library.h"
+#include "transport/verbs/memlock.h"
 
 enum {
-    /* 4.096 us * 2^18 is about a second. The control links notice a dead peer sooner, so this only
-     * has to outlast congestion. Soft-RoCE would take a count of 7 to mean for ever. */
-    ACK_TIMEOUT = 18,
-    RETRIES = 6,
     /* Credits keep the receive queue from running dry; if it did, wait 0.64 ms, without limit. */
     NOT_READY_DELAY = 12,
     NOT_READY_RETRIES = 7,
@@ -30,19 +27,19 @@ static lpcoll_result fail_to_pin(const struct lp_verbs_card *card, const char *s
     if (!short_of_memory || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
         limit.rlim_cur == RLIM_INFINITY)
         return lp_fail_errno("cannot %s on %s", step, card->choice.device);
-    size_t need =
-        card->outgoing.bytes + card->incoming.bytes + (size_t)card->peers * LP_VERBS_QUEUE_BYTES;
     return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
                    "cannot %s on %s: the limit on locked memory is %llu KiB, and each communicator "
                    "of %d ranks needs %zu KiB of it; raise it with ulimit -l unlimited (Docker: "
-                   "--ulimit memlock=-1; systemd and slurmd: LimitMEMLOCK=infinity)",
+                   "--ulimit memlock=-1; systemd and slurmd: LimitMEMLOCK=infinity; slurm.conf: "
+                   "PropagateResourceLimitsExcept=MEMLOCK)",
                    step, card->choice.device, (unsigned long long)limit.rlim_cur / 1024,
-                   card->peers + 1, (size_t)lp_divide_up(need, 1024));
+                   card->sizes.peers + 1, (size_t)lp_divide_up(card->sizes.locked_bytes, 1024));
 }
 
 static lpcoll_result register_region(struct lp_verbs_card *card, struct lp_verbs_region *region,
-                                     int access)
+size_t bytes, int access)
 {
+    region->bytes = bytes;
     void *memory =
         mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
@@ -51,7 +48,7 @@ static lpcoll_result register_region(struct lp_verbs_card *card, struct lp_verbs
     /* Copy-on-write after a fork would part this process from the pages that the card uses. */
     if (madvise(memory, region->bytes, MADV_DONTFORK) != 0)
         return lp_fail_errno("cannot keep registered memory from forked children");
-    region->keys = lp_ibv.reg_mr(card->domain, memory, region->bytes, access);
+    region->keys = lp_ibv_register(card->domain, memory, region->bytes, access);
     return region->keys ? LPCOLL_SUCCESS : fail_to_pin(card, "register memory");
 }
 
@@ -61,55 +58,73 @@ static void free_region(struct lp_verbs_region *region)
         lp_ibv.dereg_mr(region->keys);
     if (region->memory)
         munmap(region->memory, region->bytes);
+    *region = (struct lp_verbs_region){0};
 }
 
-/* It has room for every work request at once, as an overrun would end all connections. */
-static lpcoll_result create_completion_queue(struct lp_verbs_card *card)
+/* The completion queue has room for every work request, as an overrun would end all connections. */
+static lpcoll_result create_buffers(struct lp_verbs_card *card, struct lp_verbs_sizes sizes)
 {
-    const char *device = card->choice.device;
-    struct lp_ibv_device_attr limits = {0};
-    errno = lp_ibv.query_device(card->context, &limits);
-    if (errno != 0)
-        return lp_fail_errno("cannot query %s", device);
-    int per_peer = LP_VERBS_SEND_DEPTH + LP_VERBS_RECEIVE_DEPTH;
-    int most_peers = LP_MIN(limits.max_qp, limits.max_cqe / per_peer);
-    if (limits.max_qp_wr < LP_VERBS_RECEIVE_DEPTH)
-        most_peers = 0;
-    if (card->peers > most_peers)
-        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "%s has queues for %d ranks, not for %d",
-                       device, most_peers + 1, card->peers + 1);
-
-    card->channel = lp_ibv.create_comp_channel(card->context);
-    if (!card->channel || fcntl(card->channel->fd, F_SETFL, O_NONBLOCK) != 0)
-        return lp_fail_errno("cannot create a completion channel on %s", device);
-    card->completions =
-        lp_ibv.create_cq(card->context, LP_MAX(card->peers, 1) * per_peer, NULL, card->channel, 0);
-    return card->completions ? LPCOLL_SUCCESS : fail_to_pin(card, "create a completion queue");
-}
-
-lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card, int rail, int peers,
-                                 size_t outgoing_bytes, size_t incoming_bytes)
-{
-    card->peers = peers;
-    card->outgoing.bytes = outgoing_bytes;
-    card->incoming.bytes = incoming_bytes;
-    LP_TRY(lp_verbs_choose_here(rail, &card->choice));
-    LP_TRY(lp_verbs_device_open(card->choice.device, &card->context));
-    card->domain = lp_ibv.alloc_pd(card->context);
-    if (!card->domain)
-        return lp_fail_errno("cannot create a protection domain on %s", card->choice.device);
-    LP_TRY(create_completion_queue(card));
-    LP_TRY(register_region(card, &card->outgoing, LP_IBV_ACCESS_LOCAL_WRITE));
-    return register_region(card, &card->incoming,
+    card->sizes = sizes;
+    int entries = LP_MAX(sizes.peers, 1) * (sizes.send_requests + sizes.receive_requests);
+    card->completions = lp_ibv.create_cq(card->context, entries, NULL, card->channel, 0);
+    if (!card->completions)
+        return fail_to_pin(card, "create a completion queue");
+    LP_TRY(register_region(card, &card->outgoing, sizes.pool_bytes, LP_IBV_ACCESS_LOCAL_WRITE));
+    return register_region(card, &card->incoming, sizes.incoming_bytes,
                            LP_IBV_ACCESS_LOCAL_WRITE | LP_IBV_ACCESS_REMOTE_WRITE);
 }
 
-void lp_verbs_card_close(struct lp_verbs_card *card)
+static void free_buffers(struct lp_verbs_card *card)
 {
     free_region(&card->incoming);
     free_region(&card->outgoing);
     if (card->completions)
         lp_ibv.destroy_cq(card->completions);
+    card->completions = NULL;
+}
+
+/* The smallest may still fit where a limit is hidden, as from root in a user namespace. */
+static lpcoll_result create_largest_buffers(struct lp_verbs_card *card,
+                                            const struct lp_transport_config *config,
+                                            const struct lp_ibv_device_attr *limits)
+{
+    struct lp_verbs_sizes sizes =
+        lp_verbs_sizes_for(config, card->choice.gigabits, limits, lp_memlock_available());
+    if (!lp_verbs_sizes_fit(&sizes, limits))
+        return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "%s has too few queues for %d ranks",
+                       card->choice.device, config->size);
+    lpcoll_result result = create_buffers(card, sizes);
+    if (result == LPCOLL_SUCCESS || sizes.slots == LP_VERBS_FEWEST_SLOTS)
+        return result;
+    free_buffers(card);
+    return create_buffers(card, lp_verbs_sizes_with(sizes.peers, LP_VERBS_FEWEST_SLOTS));
+}
+
+lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card,
+                                 const struct lp_transport_config *config)
+{
+    LP_TRY(lp_verbs_choose_here(config->rail, &card->choice));
+    const char *device = card->choice.device;
+    LP_TRY(lp_verbs_device_open(device, &card->context));
+    struct lp_ibv_device_attr limits = {0};
+    errno = lp_ibv.query_device(card->context, &limits);
+    if (errno != 0)
+        return lp_fail_errno("cannot query %s", device);
+    card->most_entries = LP_MIN(limits.max_sge, LP_VERBS_MOST_ENTRIES);
+    LP_TRY(lp_verbs_retry_choose(&limits, &card->retry));
+
+    card->domain = lp_ibv.alloc_pd(card->context);
+    if (!card->domain)
+        return lp_fail_errno("cannot create a protection domain on %s", device);
+    card->channel = lp_ibv.create_comp_channel(card->context);
+    if (!card->channel || fcntl(card->channel->fd, F_SETFL, O_NONBLOCK) != 0)
+        return lp_fail_errno("cannot create a completion channel on %s", device);
+    return create_largest_buffers(card, config, &limits);
+}
+
+void lp_verbs_card_close(struct lp_verbs_card *card)
+{
+    free_buffers(card);
     if (card->channel)
         lp_ibv.destroy_comp_channel(card->channel);
     if (card->domain)
@@ -134,26 +149,29 @@ lpcoll_result lp_verbs_card_notify(struct lp_verbs_card *card)
 static lpcoll_result advance(const struct lp_verbs_card *card, struct lp_verbs_queue_pair *pair,
                              struct lp_ibv_qp_attr *settings, int mask, const char *step)
 {
-    errno = lp_ibv.modify_qp(pair->handle, settings, LP_IBV_QP_STATE | mask);
-    if (errno != 0)
-        return lp_fail_errno("cannot %s from %s port %d, GID index %d", step, card->choice.device,
-                             card->choice.port, card->choice.gid_index);
-    return LPCOLL_SUCCESS;
+    int error = lp_ibv.modify_qp(pair->handle, settings, LP_IBV_QP_STATE | mask);
+    if (error == 0)
+        return LPCOLL_SUCCESS;
+    errno = error;
+    lpcoll_result result = lp_fail_errno("cannot %s from %s port %d, GID index %d", step,
+                                         card->choice.device, card->choice.port,
+                                         card->choice.gid_index);
+    /* On RoCE the kernel resolves the peer's address here, which times out now and then. */
+    return error == ETIMEDOUT && settings->qp_state == LP_IBV_QPS_RTR ? LPCOLL_PENDING : result;
 }
 
-lpcoll_result lp_verbs_queue_pair_create(struct lp_verbs_card *card,
-                                         struct lp_verbs_queue_pair *pair)
+static void create_with_most_inline(struct lp_verbs_card *card, struct lp_verbs_queue_pair *pair,
+                                    int entries)
 {
     /* No query tells how much a card can inline. 220 bytes fill a 256-byte request on mlx5. */
     static const uint32_t inline_sizes[] = {220, 96, 48, 0};
-    *pair = (struct lp_verbs_queue_pair){0};
     for (size_t i = 0; i < LP_LENGTH(inline_sizes) && !pair->handle; i++) {
         struct lp_ibv_qp_init_attr attributes = {
             .send_cq = card->completions,
             .recv_cq = card->completions,
-            .cap.max_send_wr = LP_VERBS_SEND_DEPTH,
-            .cap.max_recv_wr = LP_VERBS_RECEIVE_DEPTH,
-            .cap.max_send_sge = 1,
+            .cap.max_send_wr = (uint32_t)card->sizes.send_requests,
+            .cap.max_recv_wr = (uint32_t)card->sizes.receive_requests,
+            .cap.max_send_sge = (uint32_t)entries,
             .cap.max_recv_sge = 1,
             .cap.max_inline_data = inline_sizes[i],
             .qp_type = LP_IBV_QPT_RC,
@@ -162,6 +180,17 @@ lpcoll_result lp_verbs_queue_pair_create(struct lp_verbs_card *card,
         pair->handle = lp_ibv.create_qp(card->domain, &attributes);
         pair->inline_bytes = attributes.cap.max_inline_data;
     }
+    if (pair->handle)
+        card->most_entries = entries;
+}
+
+lpcoll_result lp_verbs_queue_pair_create(struct lp_verbs_card *card,
+                                         struct lp_verbs_queue_pair *pair)
+{
+    *pair = (struct lp_verbs_queue_pair){0};
+    /* A card may allow a reliable connection fewer entries than it reports. */
+    for (int entries = card->most_entries; entries > 0 && !pair->handle; entries /= 2)
+        create_with_most_inline(card, pair, entries);
     if (!pair->handle)
         return fail_to_pin(card, "create a queue pair");
 
@@ -174,7 +203,7 @@ lpcoll_result lp_verbs_queue_pair_create(struct lp_verbs_card *card,
     };
     struct lp_ibv_qp_attr initial = {
         .qp_state = LP_IBV_QPS_INIT,
-        .pkey_index = 0,
+        .pkey_index = card->choice.pkey_index,
         .port_num = card->choice.port,
         .qp_access_flags = LP_IBV_ACCESS_REMOTE_WRITE,
     };
@@ -220,8 +249,8 @@ lpcoll_result lp_verbs_queue_pair_connect(const struct lp_verbs_card *card,
         .qp_state = LP_IBV_QPS_RTS,
         .sq_psn = pair->endpoint.first_packet,
         .max_rd_atomic = 1,
-        .timeout = ACK_TIMEOUT,
-        .retry_cnt = RETRIES,
+        .timeout = card->retry.timeout,
+        .retry_cnt = card->retry.count,
         .rnr_retry = NOT_READY_RETRIES,
     };
     return advance(card, pair, &sending,

@@ -3,11 +3,18 @@
 #define LP_TRANSPORT_VERBS_CARD_H
 
 #include "transport/verbs/choice.h"
+#include "transport/verbs/retry.h"
+#include "transport/verbs/sizes.h"
 
-enum { LP_VERBS_SEND_DEPTH = 16, LP_VERBS_RECEIVE_DEPTH = 32 };
+/* Each part of an iovec, and the pool's bytes around them. */
+enum { LP_VERBS_MOST_ENTRIES = 2 * LP_IOVEC_MOST_PARTS + 1 };
 
-/* A generous figure for a queue pair and its share of the completion queue, which cards pin too. */
-enum { LP_VERBS_QUEUE_BYTES = 20 * 1024 };
+/* Where the card finds a frame that it is to send. */
+struct lp_verbs_frame {
+    struct lp_extent extent; /* in the pool */
+    int entry_count;         /* 0 if all its bytes are there */
+    struct lp_ibv_sge entries[LP_VERBS_MOST_ENTRIES];
+};
 
 struct lp_verbs_region {
     unsigned char *memory;
@@ -17,7 +24,9 @@ struct lp_verbs_region {
 
 struct lp_verbs_card {
     struct lp_verbs_choice choice;
-    int peers;
+    struct lp_verbs_sizes sizes;
+    struct lp_verbs_retry retry;
+    int most_entries; /* in one write */
     struct lp_ibv_context *context;
     struct lp_ibv_pd *domain;
     struct lp_ibv_comp_channel *channel;
@@ -34,8 +43,8 @@ struct lp_verbs_endpoint {
 };
 
 /* Opens the rail's port in a zeroed `card`. Close it even if this fails. */
-lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card, int rail, int peers,
-                                 size_t outgoing_bytes, size_t incoming_bytes);
+lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card,
+ const struct lp_transport_config *config);
 
 /* The queue pairs must be gone. */
 void lp_verbs_card_close(struct lp_verbs_card *card);
@@ -52,6 +61,7 @@ struct lp_verbs_queue_pair {
 /* A queue pair on which receives may be posted. Every send on it is signalled. */
 lpcoll_result lp_verbs_queue_pair_create(struct lp_verbs_card *card,
                                          struct lp_verbs_queue_pair *pair);
+/* LPCOLL_PENDING, with the error recorded, if another attempt may succeed. */
 lpcoll_result lp_verbs_queue_pair_connect(const struct lp_verbs_card *card,
                                           struct lp_verbs_queue_pair *pair,
                                           const struct lp_verbs_endpoint *theirs);

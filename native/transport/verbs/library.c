@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/symbols.h"
 #include "base/util.h"
+#include "transport/verbs/memlock.h"
 
 struct lp_ibv_library lp_ibv;
 
@@ -39,17 +40,23 @@ static const struct lp_symbol functions[] = {
     FUNCTION(destroy_qp),
 };
 
-_Static_assert(LP_LENGTH(functions) * sizeof(void *) == sizeof lp_ibv, "a function is missing");
+static const struct lp_symbol newer_functions[] = {
+    FUNCTION(is_fork_initialized),
+    FUNCTION(reg_mr_iova2),
+};
+
+_Static_assert((LP_LENGTH(functions) + LP_LENGTH(newer_functions)) * sizeof(void *) == sizeof lp_ibv,
+               "a function is missing");
 
 static struct lp_error outcome;
+static bool fork_copies_pinned_pages;
 
 /* Before Linux 5.12 a fork can move pinned pages from under the card. lpcoll keeps its own buffers
  * out of children; this does the same for the provider's queues. It is refused if the process has
  * registered memory already, and then only RDMAV_FORK_SAFE=1 helps. */
-static void protect_queues_from_fork(void *library)
+static void protect_queues_from_fork(void)
 {
-    int (*is_fork_initialized)(void) = dlsym(library, "ibv_is_fork_initialized");
-    if (!is_fork_initialized || is_fork_initialized() == LP_IBV_FORK_DISABLED)
+    if (!lp_ibv.is_fork_initialized || lp_ibv.is_fork_initialized() == LP_IBV_FORK_DISABLED)
         lp_ibv.fork_init();
 }
 
@@ -65,7 +72,11 @@ static lpcoll_result load(void)
     if (missing)
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
                        "this libibverbs has no %s; install rdma-core's", missing);
-    protect_queues_from_fork(library);
+    for (size_t i = 0; i < LP_LENGTH(newer_functions); i++)
+        lp_symbols_bind(library, &newer_functions[i], 1);
+    protect_queues_from_fork();
+    fork_copies_pinned_pages =
+        lp_ibv.is_fork_initialized && lp_ibv.is_fork_initialized() == LP_IBV_FORK_UNNEEDED;
     return LPCOLL_SUCCESS;
 }
 
@@ -79,7 +90,25 @@ lpcoll_result lp_ibv_load(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_and_remember);
-    return outcome.code == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&outcome);
+    if (outcome.code != LPCOLL_SUCCESS)
+        return lp_error_raise(&outcome);
+    lp_memlock_raise();
+    return LPCOLL_SUCCESS;
+}
+
+/* The order of a frame's bytes does not matter, because only its completion announces it. */
+struct lp_ibv_mr *lp_ibv_register(struct lp_ibv_pd *pd, void *memory, size_t bytes, int access)
+{
+    struct lp_ibv_mr *keys = NULL;
+    if (lp_ibv.reg_mr_iova2)
+        keys = lp_ibv.reg_mr_iova2(pd, memory, bytes, (uintptr_t)memory,
+                                   (unsigned)access | LP_IBV_ACCESS_RELAXED_ORDERING);
+    return keys ? keys : lp_ibv.reg_mr(pd, memory, bytes, access);
+}
+
+bool lp_ibv_fork_copies_pinned_pages(void)
+{
+    return fork_copies_pinned_pages;
 }
 
 const char *lp_ibv_explain(int status)
@@ -87,7 +116,8 @@ const char *lp_ibv_explain(int status)
     switch (status) {
     case LP_IBV_WC_RETRY_EXC_ERR:
         return "its card does not answer; the process has died, the link is down, or the two ports "
-               "cannot reach each other (compare python -m lpcoll.info on both hosts)";
+               "cannot reach each other (compare python -m lpcoll.info on both hosts; "
+               "LPCOLL_VERBS_RETRY_SECONDS sets how long a card tries)";
     case LP_IBV_WC_RNR_RETRY_EXC_ERR:
         return "it had no receive posted";
     case LP_IBV_WC_WR_FLUSH_ERR:

@@ -2,6 +2,8 @@
 #ifndef LP_TRANSPORT_VERBS_LIBRARY_H
 #define LP_TRANSPORT_VERBS_LIBRARY_H
 
+#include <stdbool.h>
+
 #include "lpcoll.h"
 #include "transport/verbs/abi.h"
 
@@ -30,12 +32,24 @@ struct lp_ibv_library {
     struct lp_ibv_qp *(*create_qp)(struct lp_ibv_pd *pd, struct lp_ibv_qp_init_attr *wishes);
     int (*modify_qp)(struct lp_ibv_qp *qp, struct lp_ibv_qp_attr *settings, int mask);
     int (*destroy_qp)(struct lp_ibv_qp *qp);
+
+    /* NULL in older libraries. */
+    int (*is_fork_initialized)(void);
+    struct lp_ibv_mr *(*reg_mr_iova2)(struct lp_ibv_pd *pd, void *memory, size_t bytes,
+                                      uint64_t address, unsigned access);
 };
 
 /* Valid once lp_ibv_load() has succeeded. The library is never unloaded. */
 extern struct lp_ibv_library lp_ibv;
 
+/* Also raises the limit on locked memory, which even opening a device may need. */
 lpcoll_result lp_ibv_load(void);
+
+/* With relaxed ordering on the PCI bus, where that can be had. NULL, with errno set, on failure. */
+struct lp_ibv_mr *lp_ibv_register(struct lp_ibv_pd *pd, void *memory, size_t bytes, int access);
+
+/* So it is since Linux 5.12. Before, a child must do without the pages that are registered. */
+bool lp_ibv_fork_copies_pinned_pages(void);
 
 /* What the status of a failed work completion means, and what to check. */
 const char *lp_ibv_explain(int status);

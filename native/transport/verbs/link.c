@@ -2,19 +2,11 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <stdlib.h>
 
 #include "base/error.h"
 #include "base/util.h"
 #include "transport/verbs/library.h"
-
-enum { CREDIT_BATCH = LP_VERBS_CELLS / 2 }; /* fewer credits wait for a message to ride on */
-
-/* Each message uses up a receive. A peer can be ahead by one for each cell and slot that it may
- * fill, each request and grant that it may make, and each batch of credits. */
-_Static_assert(LP_VERBS_CELLS + LP_VERBS_SLOTS + LP_VERBS_QUEUED_FRAMES + LP_VERBS_SLOTS +
-                       LP_VERBS_CELLS / CREDIT_BATCH <=
-                   LP_VERBS_RECEIVE_DEPTH,
-               "the receive queue never runs dry");
 
 /* ---- The immediate word ---- */
 
@@ -25,29 +17,43 @@ struct message {
     int grant;            /* a slot, or LP_VERBS_NO_SLOT */
 };
 
-enum { LENGTH_BITS = 20, COUNT_BITS = 4, COUNT_MASK = (1 << COUNT_BITS) - 1 };
+enum {
+    LENGTH_BITS = 18,
+    CREDIT_BITS = 4,
+    REQUEST_BITS = 3,
+    GRANT_BITS = 32 - LENGTH_BITS - CREDIT_BITS - REQUEST_BITS,
+    MOST_REQUESTS = (1 << REQUEST_BITS) - 1, /* further ones take further messages */
+};
 
-_Static_assert(LP_FRAME_MAX_BYTES < 1 << LENGTH_BITS && (int)LP_VERBS_CELLS <= COUNT_MASK &&
-                   (int)LP_VERBS_QUEUED_FRAMES <= COUNT_MASK && (int)LP_VERBS_SLOTS <= COUNT_MASK,
+_Static_assert(LP_FRAME_MAX_BYTES < 1 << LENGTH_BITS && LP_VERBS_CELLS < 1 << CREDIT_BITS &&
+                   LP_VERBS_MOST_SLOTS < 1 << GRANT_BITS,
                "a message fits in 32 bits");
+_Static_assert((int)LP_VERBS_MOST_SLOTS <= (int)LP_VERBS_GRANT_RING, "all slots can be granted");
 
 static uint32_t pack(struct message message)
 {
-    uint32_t counts = (uint32_t)(message.grant + 1) << 2 * COUNT_BITS |
-                      message.requests << COUNT_BITS | message.credits;
-    return htonl(counts << LENGTH_BITS | message.frame_bytes);
+    uint32_t word = (uint32_t)(message.grant + 1);
+    word = word << REQUEST_BITS | message.requests;
+    word = word << CREDIT_BITS | message.credits;
+    return htonl(word << LENGTH_BITS | message.frame_bytes);
+}
+
+static uint32_t take_bits(uint32_t *word, int count)
+{
+    uint32_t bits = *word & ((1U << count) - 1);
+    *word >>= count;
+    return bits;
 }
 
 static struct message unpack(uint32_t immediate)
 {
     uint32_t word = ntohl(immediate);
-    uint32_t counts = word >> LENGTH_BITS;
-    return (struct message){
-        .frame_bytes = word & ((1U << LENGTH_BITS) - 1),
-        .credits = counts & COUNT_MASK,
-        .requests = counts >> COUNT_BITS & COUNT_MASK,
-        .grant = (int)(counts >> 2 * COUNT_BITS) - 1,
-    };
+    struct message message;
+    message.frame_bytes = take_bits(&word, LENGTH_BITS);
+    message.credits = take_bits(&word, CREDIT_BITS);
+    message.requests = take_bits(&word, REQUEST_BITS);
+    message.grant = (int)word - 1;
+    return message;
 }
 
 /* ---- Work requests ---- */
@@ -73,27 +79,29 @@ static int post_receive(struct lp_verbs_link *link)
     return link->card->context->post_recv(link->pair.handle, &work, &refused);
 }
 
-static bool is_inline(const struct lp_verbs_link *link, uint32_t frame_bytes)
+static bool is_inline(const struct lp_verbs_link *link, const struct lp_verbs_frame *frame)
 {
-    return frame_bytes > 0 && frame_bytes <= link->pair.inline_bytes;
+    return frame && frame->entry_count == 0 && frame->extent.bytes <= link->pair.inline_bytes;
 }
 
-static int post_write(struct lp_verbs_link *link, struct message message, uint32_t pool_offset,
-                      uint64_t destination)
+/* `frame` may be NULL. */
+static int post_write(struct lp_verbs_link *link, struct message message,
+                      struct lp_verbs_frame *frame, uint64_t destination)
 {
     const struct lp_verbs_region *pool = &link->card->outgoing;
-    bool has_frame = message.frame_bytes > 0;
-    struct lp_ibv_sge source = {
-        .addr = (uintptr_t)(pool->memory + pool_offset),
+    struct lp_ibv_sge whole = {
+        .addr = (uintptr_t)pool->memory + (frame ? frame->extent.offset : 0),
         .length = message.frame_bytes,
         .lkey = pool->keys->lkey,
     };
+    bool has_parts = frame && frame->entry_count > 0;
     struct lp_ibv_send_wr work = {
-        .wr_id = work_id(link, has_frame ? SEND_FRAME : SEND_CONTROL),
-        .sg_list = &source,
-        .num_sge = has_frame, /* some cards take an entry of length 0 to mean 2 GiB */
+        .wr_id = work_id(link, frame ? SEND_FRAME : SEND_CONTROL),
+        .sg_list = has_parts ? frame->entries : &whole,
+        /* Some cards take an entry of length 0 to mean 2 GiB. */
+        .num_sge = has_parts ? frame->entry_count : frame != NULL,
         .opcode = LP_IBV_WR_RDMA_WRITE_WITH_IMM,
-        .send_flags = is_inline(link, message.frame_bytes) ? LP_IBV_SEND_INLINE : 0,
+        .send_flags = is_inline(link, frame) ? LP_IBV_SEND_INLINE : 0,
         .imm_data = pack(message),
         .remote_addr = destination,
         .rkey = link->theirs.key,
@@ -103,10 +111,22 @@ static int post_write(struct lp_verbs_link *link, struct message message, uint32
     return link->card->context->post_send(link->pair.handle, &work, &refused);
 }
 
+/* ---- Opening and closing ---- */
+
+static size_t arrival_count(const struct lp_verbs_link *link)
+{
+    return LP_VERBS_CELLS + (size_t)link->card->sizes.slots;
+}
+
 lpcoll_result lp_verbs_link_open(struct lp_verbs_link *link)
 {
+    const struct lp_verbs_sizes *sizes = &link->card->sizes;
+    link->out.frames = lp_allocate((size_t)sizes->depth, sizeof *link->out.frames);
+    link->in.frames = lp_allocate(arrival_count(link), sizeof *link->in.frames);
+    if (!link->out.frames || !link->in.frames)
+        return LPCOLL_ERROR_SYSTEM;
     LP_TRY(lp_verbs_queue_pair_create(link->card, &link->pair));
-    for (int i = 0; i < LP_VERBS_RECEIVE_DEPTH; i++) {
+    for (int i = 0; i < sizes->receive_requests; i++) {
         errno = post_receive(link);
         if (errno != 0)
             return lp_fail_errno("cannot post a receive on %s", link->card->choice.device);
@@ -114,18 +134,58 @@ lpcoll_result lp_verbs_link_open(struct lp_verbs_link *link)
     return LPCOLL_SUCCESS;
 }
 
-static void free_frame(struct lp_verbs_link *link, uint64_t number)
+static bool is_possible(const struct lp_verbs_offer *offer)
 {
-    struct lp_extent *frame = &link->out.frames[number % LP_VERBS_QUEUED_FRAMES];
-    lp_pages_free(link->pool, *frame);
-    *frame = (struct lp_extent){0};
+    const struct lp_verbs_remote_memory *memory = &offer->memory;
+    int mtu = offer->endpoint.address.mtu;
+    return mtu >= LP_IBV_MTU_256 && mtu <= LP_IBV_MTU_4096 && memory->cell_bytes > 0 &&
+           memory->cell_bytes <= LP_FRAME_MAX_BYTES && memory->depth >= LP_VERBS_LEAST_DEPTH &&
+           memory->slot_count >= LP_VERBS_FEWEST_SLOTS && memory->slot_count <= LP_VERBS_MOST_SLOTS;
+}
+
+lpcoll_result lp_verbs_link_connect(struct lp_verbs_link *link, const struct lp_verbs_offer *offer)
+{
+    if (!is_possible(offer))
+        return lp_fail(LPCOLL_ERROR_PEER, link->peer, "rank %d made an impossible verbs offer",
+                       link->peer);
+    link->theirs = offer->memory;
+    link->depth = (uint64_t)LP_MIN(link->card->sizes.depth, offer->memory.depth);
+    return lp_verbs_queue_pair_connect(link->card, &link->pair, &offer->endpoint);
+}
+
+static struct lp_verbs_frame *frame_at(const struct lp_verbs_link *link, uint64_t number)
+{
+    return &link->out.frames[number % link->depth];
+}
+
+static void free_frame(struct lp_verbs_link *link, struct lp_verbs_frame *frame)
+{
+    lp_pages_free(link->pool, frame->extent);
+    frame->extent = (struct lp_extent){0};
+    link->out.reading -= frame->entry_count > 0;
+    frame->entry_count = 0;
+}
+
+/* Only a queue pair that is gone is sure to read nothing more. */
+static void drop_frames(struct lp_verbs_link *link)
+{
+    lp_verbs_queue_pair_destroy(&link->pair);
+    for (uint64_t number = link->out.completed; number < link->out.deferred; number++)
+        free_frame(link, frame_at(link, number));
+}
+
+void lp_verbs_link_stop_reading(struct lp_verbs_link *link)
+{
+    drop_frames(link);
+    if (!link->failure)
+        link->failure = "a call ended while its array was still being sent";
 }
 
 void lp_verbs_link_close(struct lp_verbs_link *link)
 {
-    lp_verbs_queue_pair_destroy(&link->pair);
-    while (link->out.completed < link->out.committed)
-        free_frame(link, link->out.completed++);
+    drop_frames(link);
+    free(link->out.frames);
+    free(link->in.frames);
     *link = (struct lp_verbs_link){0};
 }
 
@@ -142,15 +202,37 @@ lpcoll_result lp_verbs_link_raise(const struct lp_verbs_link *link)
 
 /* ---- Sending ---- */
 
-void lp_verbs_link_commit(struct lp_verbs_link *link, struct lp_extent frame)
+struct lp_verbs_frame *lp_verbs_link_defer(struct lp_verbs_link *link, struct lp_extent extent)
 {
-    lp_pages_take(link->pool, frame);
-    link->out.frames[link->out.committed++ % LP_VERBS_QUEUED_FRAMES] = frame;
+    lp_pages_take(link->pool, extent);
+    struct lp_verbs_frame *frame = frame_at(link, link->out.deferred++);
+    frame->extent = extent;
+    return frame;
 }
 
-static bool needs_slot(const struct lp_verbs_link *link, uint64_t frame)
+void lp_verbs_link_commit(struct lp_verbs_link *link)
 {
-    return link->out.frames[frame % LP_VERBS_QUEUED_FRAMES].bytes > link->theirs.cell_bytes;
+    link->out.reading += frame_at(link, link->out.committed++)->entry_count > 0;
+}
+
+bool lp_verbs_link_is_reading(const struct lp_verbs_link *link, const void *memory, size_t bytes)
+{
+    const struct lp_verbs_send_state *out = &link->out;
+    uintptr_t start = (uintptr_t)memory;
+    for (uint64_t number = out->completed; out->reading > 0 && number < out->committed; number++) {
+        const struct lp_verbs_frame *frame = frame_at(link, number);
+        for (int i = 0; i < frame->entry_count; i++) {
+            const struct lp_ibv_sge *entry = &frame->entries[i];
+            if (entry->addr < start + bytes && start < entry->addr + entry->length)
+                return true;
+        }
+    }
+    return false;
+}
+
+static bool needs_slot(const struct lp_verbs_link *link, uint64_t number)
+{
+    return frame_at(link, number)->extent.bytes > link->theirs.cell_bytes;
 }
 
 /* Spends a credit or a grant on the next frame; false if there is no frame or nothing to spend. */
@@ -162,7 +244,7 @@ static bool claim_destination(struct lp_verbs_link *link, uint64_t *destination)
     if (needs_slot(link, out->posted)) {
         if (out->grants_used == out->grants_received)
             return false;
-        uint64_t slot = out->grants[out->grants_used++ % LP_VERBS_SLOTS];
+        uint64_t slot = out->grants[out->grants_used++ % LP_VERBS_GRANT_RING];
         *destination = link->theirs.slots + slot * LP_FRAME_MAX_BYTES;
         return true;
     }
@@ -180,7 +262,8 @@ static uint32_t take_requests(struct lp_verbs_link *link)
     struct lp_verbs_send_state *out = &link->out;
     uint64_t first = LP_MAX(out->requested, out->posted);
     out->requested = first;
-    while (out->requested < out->committed && needs_slot(link, out->requested))
+    uint64_t end = LP_MIN(out->committed, first + MOST_REQUESTS);
+    while (out->requested < end && needs_slot(link, out->requested))
         out->requested++;
     return (uint32_t)(out->requested - first);
 }
@@ -188,45 +271,46 @@ static uint32_t take_requests(struct lp_verbs_link *link)
 static bool owes_message(const struct lp_verbs_receive_state *in)
 {
     return in->grants_sent < in->grants_made ||
-           in->cells_released - in->cells_returned >= CREDIT_BATCH;
+           in->cells_released - in->cells_returned >= LP_VERBS_CREDIT_BATCH;
 }
 
 /* False if there was nothing worth a message. */
 static bool send_message(struct lp_verbs_link *link)
 {
     struct lp_verbs_receive_state *in = &link->in;
-    struct lp_extent frame = {0};
+    struct lp_verbs_frame *frame = NULL;
     uint64_t destination = link->theirs.cells;
     if (claim_destination(link, &destination))
-        frame = link->out.frames[link->out.posted++ % LP_VERBS_QUEUED_FRAMES];
+        frame = frame_at(link, link->out.posted++);
     uint32_t requests = take_requests(link);
-    if (frame.bytes == 0 && requests == 0 && !owes_message(in))
+    if (!frame && requests == 0 && !owes_message(in))
         return false;
 
     struct message message = {
-        .frame_bytes = frame.bytes,
+        .frame_bytes = frame ? frame->extent.bytes : 0,
         .credits = (uint32_t)(in->cells_released - in->cells_returned),
         .requests = requests,
         .grant = LP_VERBS_NO_SLOT,
     };
     in->cells_returned = in->cells_released;
     if (in->grants_sent < in->grants_made)
-        message.grant = in->grants[in->grants_sent++ % LP_VERBS_SLOTS];
-    if (post_write(link, message, frame.offset, destination) != 0)
+        message.grant = in->grants[in->grants_sent++ % LP_VERBS_GRANT_RING];
+    if (post_write(link, message, frame, destination) != 0)
         link->failure = "the local card refused a write; see the kernel's log";
-    if (is_inline(link, frame.bytes)) /* it has been copied */
-        free_frame(link, link->out.posted - 1);
+    if (is_inline(link, frame)) /* it has been copied */
+        free_frame(link, frame);
     return true;
 }
 
 bool lp_verbs_link_transmit(struct lp_verbs_link *link)
 {
-    while (!link->failure && link->sends_in_flight < LP_VERBS_SEND_DEPTH && send_message(link))
+    int most_sends = link->card->sizes.send_requests;
+    while (!link->failure && link->sends_in_flight < most_sends && send_message(link))
         continue;
     /* Credits may well fail to reach a peer that has finished and left; only frames matter. */
     if (link->failure)
         return link->out.completed == link->out.committed;
-    return link->out.posted == link->out.committed && !owes_message(&link->in);
+    return link->out.posted == link->out.committed && link->out.reading == 0 && !owes_message(&link->in);
 }
 
 /* ---- Receiving ---- */
@@ -240,20 +324,20 @@ static bool is_allowed(const struct lp_verbs_link *link, struct message message)
             ? message.frame_bytes <= LP_FRAME_MAX_BYTES && in->grants_filled < in->grants_sent
             : message.frame_bytes == 0 || in->cells_filled - in->cells_returned < LP_VERBS_CELLS;
     uint64_t grants_in_hand = out->grants_received - out->grants_used;
-    bool grant_was_requested = message.grant < LP_VERBS_SLOTS && grants_in_hand < LP_VERBS_SLOTS &&
+    bool grant_was_requested = message.grant < link->theirs.slot_count &&
                                out->posted + grants_in_hand < out->requested;
     return frame_has_room && (message.grant == LP_VERBS_NO_SLOT || grant_was_requested) &&
            out->cells_returned + message.credits <= out->cells_written &&
-           in->requests_received + message.requests - in->grants_sent <= LP_VERBS_QUEUED_FRAMES;
+           in->requests_received + message.requests - in->grants_sent <= link->depth;
 }
 
 static void accept_frame(struct lp_verbs_link *link, uint32_t bytes)
 {
     struct lp_verbs_receive_state *in = &link->in;
-    struct lp_verbs_arrival *arrival = &in->frames[in->arrived++ % LP_LENGTH(in->frames)];
+    struct lp_verbs_arrival *arrival = &in->frames[in->arrived++ % arrival_count(link)];
     arrival->bytes = bytes;
     if (bytes > link->cell_bytes) {
-        arrival->slot = in->grants[in->grants_filled++ % LP_VERBS_SLOTS];
+        arrival->slot = in->grants[in->grants_filled++ % LP_VERBS_GRANT_RING];
         arrival->frame = link->card->incoming.memory + (size_t)arrival->slot * LP_FRAME_MAX_BYTES;
     } else {
         arrival->slot = LP_VERBS_NO_SLOT;
@@ -272,7 +356,7 @@ static void accept_message(struct lp_verbs_link *link, struct message message)
     link->in.requests_received += message.requests;
     link->out.cells_returned += message.credits;
     if (message.grant != LP_VERBS_NO_SLOT)
-        link->out.grants[link->out.grants_received++ % LP_VERBS_SLOTS] = (uint8_t)message.grant;
+        link->out.grants[link->out.grants_received++ % LP_VERBS_GRANT_RING] = (uint8_t)message.grant;
     if (post_receive(link) != 0)
         link->failure = "the local card refused a receive; see the kernel's log";
 }
@@ -294,23 +378,24 @@ void lp_verbs_link_complete(struct lp_verbs_link *link, const struct lp_ibv_wc *
     }
     link->sends_in_flight--;
     if (work == SEND_FRAME)
-        free_frame(link, link->out.completed++);
+        free_frame(link, frame_at(link, link->out.completed++));
 }
 
 void lp_verbs_link_grant(struct lp_verbs_link *link, int slot)
 {
-    link->in.grants[link->in.grants_made++ % LP_VERBS_SLOTS] = (uint8_t)slot;
+    link->in.grants[link->in.grants_made++ % LP_VERBS_GRANT_RING] = (uint8_t)slot;
 }
 
-const struct lp_verbs_arrival *lp_verbs_link_peek(const struct lp_verbs_link *link)
+const struct lp_verbs_arrival *lp_verbs_link_peek(const struct lp_verbs_link *link, size_t held)
 {
     const struct lp_verbs_receive_state *in = &link->in;
-    return in->released < in->arrived ? &in->frames[in->released % LP_LENGTH(in->frames)] : NULL;
+    uint64_t number = in->released + held;
+    return number < in->arrived ? &in->frames[number % arrival_count(link)] : NULL;
 }
 
 int lp_verbs_link_release(struct lp_verbs_link *link)
 {
-    int slot = lp_verbs_link_peek(link)->slot;
+    int slot = lp_verbs_link_peek(link, 0)->slot;
     link->in.released++;
     link->in.cells_released += slot == LP_VERBS_NO_SLOT;
     return slot;

@@ -7,18 +7,15 @@
 #include "base/fd.h"
 #include "base/util.h"
 #include "transport/table.h"
+#include "transport/verbs/arrays.h"
 #include "transport/verbs/describe.h"
 #include "transport/verbs/link.h"
+#include "transport/verbs/memlock.h"
 
-enum {
-    SLOTS_BYTES = LP_VERBS_SLOTS * LP_FRAME_MAX_BYTES, /* the incoming region starts with these */
-    PEERS_BUDGET = 1536 * 1024, /* pinned for all peers' cells and queues, while that suffices */
-    CELL_UNIT = 256,
-    COMPLETION_BATCH = 16,
-};
+enum { COMPLETION_BATCH = 16 };
 
-/* Long enough for a lost packet to be sent again. */
-static const double LINGER_SECONDS = 3;
+/* Enough for the acknowledgements that are on their way. */
+static const double brief_linger_seconds = 1;
 
 struct peer {
     struct lp_verbs_link link;
@@ -32,7 +29,7 @@ struct verbs {
     int rank;
     int size;
     struct lp_verbs_card card;
-    uint32_t cell_bytes;
+    struct lp_verbs_arrays arrays;
     struct peer *peers; /* by rank */
     int unsettled_peers;
     bool any_failure;
@@ -40,7 +37,7 @@ struct verbs {
     struct lp_pages pool;
     uint32_t acquired_offset;
 
-    struct peer *slot_holders[LP_VERBS_SLOTS]; /* NULL if free */
+    struct peer *slot_holders[LP_VERBS_MOST_SLOTS]; /* NULL if free */
     int free_slots;
     int peers_waiting;
     uint64_t last_ticket;
@@ -138,11 +135,13 @@ static lpcoll_result poll_card(struct verbs *verbs)
 
 /* ---- Set-up ---- */
 
-/* With few peers the cells take whole frames, and no frame waits for a grant. */
-static uint32_t choose_cell_bytes(int peers)
+/* Half of what may be pinned is left to the rank's other communicators. */
+static int verbs_most_rails(int size)
 {
-    int share = (PEERS_BUDGET / LP_MAX(peers, 1) - LP_VERBS_QUEUE_BYTES) / LP_VERBS_CELLS;
-    return (uint32_t)LP_MIN(LP_MAX(share / CELL_UNIT, 1) * CELL_UNIT, LP_FRAME_MAX_BYTES);
+    lp_memlock_raise();
+    size_t each = lp_verbs_sizes_with(size - 1, LP_VERBS_FEWEST_SLOTS).locked_bytes;
+    size_t rails = lp_memlock_available() / 2 / each;
+    return (int)LP_MIN(LP_MAX(rails, 1), LP_MOST_RAILS);
 }
 
 static void verbs_withdraw(struct lp_transport *self, int rank)
@@ -151,7 +150,7 @@ static void verbs_withdraw(struct lp_transport *self, int rank)
     struct peer *peer = &verbs->peers[rank];
     lp_verbs_link_close(&peer->link);
     update_summary(verbs, peer, false);
-    for (int slot = 0; slot < LP_VERBS_SLOTS; slot++)
+    for (int slot = 0; slot < verbs->card.sizes.slots; slot++)
         if (verbs->slot_holders[slot] == peer)
             free_slot(verbs, slot);
 }
@@ -164,10 +163,12 @@ static bool has_frames_in_flight(const struct verbs *verbs)
     return false;
 }
 
-/* Destroying a queue pair drops what the card has not sent yet. */
+/* Destroying a queue pair drops what the card has not sent yet, or has to send again. */
 static void linger(struct verbs *verbs)
 {
-    double deadline = lp_now() + LINGER_SECONDS;
+    double deadline = lp_now() + brief_linger_seconds;
+    if (!verbs->base.abandoned)
+        deadline += 2 * lp_verbs_attempt_seconds(verbs->card.retry);
     while (has_frames_in_flight(verbs) && lp_now() < deadline) {
         if (lp_verbs_card_notify(&verbs->card) != LPCOLL_SUCCESS ||
             poll_card(verbs) != LPCOLL_SUCCESS)
@@ -185,6 +186,7 @@ static void verbs_close(struct lp_transport *self)
         linger(verbs);
         for (int rank = 0; rank < verbs->size; rank++)
             lp_verbs_link_close(&verbs->peers[rank].link);
+        lp_verbs_arrays_clear(&verbs->arrays);
         lp_verbs_card_close(&verbs->card);
     }
     free(verbs->peers);
@@ -197,20 +199,17 @@ static lpcoll_result verbs_open(const struct lp_transport_config *config,
     struct verbs *verbs = lp_allocate(1, sizeof *verbs);
     if (!verbs)
         return LPCOLL_ERROR_SYSTEM;
-    int peers = config->size - 1;
     *verbs = (struct verbs){
         .base.ops = &lp_transport_verbs,
         .fork_generation = lp_fork_generation(),
         .rank = config->rank,
         .size = config->size,
-        .cell_bytes = choose_cell_bytes(peers),
         .peers = lp_allocate((size_t)config->size, sizeof(struct peer)),
-        .free_slots = LP_VERBS_SLOTS,
     };
-    size_t incoming_bytes = SLOTS_BYTES + (size_t)peers * LP_VERBS_CELLS * verbs->cell_bytes;
-    lpcoll_result result = verbs->peers ? lp_verbs_card_open(&verbs->card, config->rail, peers,
-                                                             LP_POOL_BYTES, incoming_bytes)
-                                        : LPCOLL_ERROR_SYSTEM;
+    lpcoll_result result =
+        verbs->peers ? lp_verbs_card_open(&verbs->card, config) : LPCOLL_ERROR_SYSTEM;
+    verbs->free_slots = verbs->card.sizes.slots;
+    verbs->pool.count = verbs->card.sizes.pool_bytes / LP_PAGE_BYTES;
     if (result == LPCOLL_SUCCESS)
         *self = &verbs->base;
     else
@@ -224,14 +223,16 @@ static lpcoll_result verbs_offer(struct lp_transport *self, int rank,
     (void)socket;
     struct verbs *verbs = verbs_of(self);
     const struct lp_verbs_region *incoming = &verbs->card.incoming;
+    const struct lp_verbs_sizes *sizes = &verbs->card.sizes;
+    unsigned char *all_cells = incoming->memory + (size_t)sizes->slots * LP_FRAME_MAX_BYTES;
     size_t place = (size_t)(rank < verbs->rank ? rank : rank - 1);
     struct lp_verbs_link *link = &verbs->peers[rank].link;
     *link = (struct lp_verbs_link){
         .peer = rank,
         .card = &verbs->card,
         .pool = &verbs->pool,
-        .cells = incoming->memory + SLOTS_BYTES + place * LP_VERBS_CELLS * verbs->cell_bytes,
-        .cell_bytes = verbs->cell_bytes,
+        .cells = all_cells + place * LP_VERBS_CELLS * sizes->cell_bytes,
+        .cell_bytes = sizes->cell_bytes,
     };
     lpcoll_result result = lp_verbs_link_open(link);
     if (result != LPCOLL_SUCCESS) {
@@ -244,6 +245,8 @@ static lpcoll_result verbs_offer(struct lp_transport *self, int rank,
         .memory.cells = (uintptr_t)link->cells,
         .memory.cell_bytes = link->cell_bytes,
         .memory.key = incoming->keys->rkey,
+        .memory.slot_count = sizes->slots,
+        .memory.depth = sizes->depth,
     };
     memcpy(mine->bytes, &offer, sizeof offer);
     return LPCOLL_SUCCESS;
@@ -252,16 +255,9 @@ static lpcoll_result verbs_offer(struct lp_transport *self, int rank,
 static lpcoll_result verbs_connect(struct lp_transport *self, int rank,
                                    const struct lp_offer *theirs)
 {
-    struct verbs *verbs = verbs_of(self);
-    struct lp_verbs_link *link = &verbs->peers[rank].link;
     struct lp_verbs_offer offer;
     memcpy(&offer, theirs->bytes, sizeof offer);
-    int mtu = offer.endpoint.address.mtu;
-    if (offer.memory.cell_bytes != verbs->cell_bytes || mtu < LP_IBV_MTU_256 ||
-        mtu > LP_IBV_MTU_4096)
-        return lp_fail(LPCOLL_ERROR_PEER, rank, "rank %d made an impossible verbs offer", rank);
-    link->theirs = offer.memory;
-    return lp_verbs_queue_pair_connect(&verbs->card, &link->pair, &offer.endpoint);
+    return lp_verbs_link_connect(&verbs_of(self)->peers[rank].link, &offer);
 }
 
 /* ---- Frames ---- */
@@ -275,38 +271,65 @@ static lpcoll_result verbs_acquire(struct lp_transport *self, int rank, size_t c
     if (link->failure)
         return lp_verbs_link_raise(link);
     int offset = lp_pages_find(&verbs->pool, capacity);
-    if (offset == LP_NO_ROOM || link->out.committed - link->out.completed == LP_VERBS_QUEUED_FRAMES)
+    if (offset == LP_NO_ROOM || lp_verbs_link_is_full(link))
         return LPCOLL_PENDING;
     verbs->acquired_offset = (uint32_t)offset;
     *frame = verbs->card.outgoing.memory + offset;
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result verbs_commit(struct lp_transport *self, int rank, size_t bytes)
+static struct lp_verbs_frame *queue_acquired(struct verbs *verbs, int rank, size_t bytes)
+{
+    struct lp_extent extent = {verbs->acquired_offset, (uint32_t)bytes};
+    return lp_verbs_link_defer(&verbs->peers[rank].link, extent);
+}
+
+static void verbs_defer(struct lp_transport *self, int rank, size_t bytes, struct lp_iovec *iovec)
 {
     struct verbs *verbs = verbs_of(self);
-    struct peer *peer = &verbs->peers[rank];
-    lp_verbs_link_commit(&peer->link, (struct lp_extent){verbs->acquired_offset, (uint32_t)bytes});
-    serve(verbs, peer);
+    lp_verbs_arrays_list(&verbs->arrays, &verbs->card, iovec, queue_acquired(verbs, rank, bytes));
+}
+
+static void verbs_commit_deferred(struct lp_transport *self, int rank)
+{
+    struct verbs *verbs = verbs_of(self);
+    lp_verbs_link_commit(&verbs->peers[rank].link);
+    serve(verbs, &verbs->peers[rank]);
+}
+
+static lpcoll_result verbs_commit(struct lp_transport *self, int rank, size_t bytes)
+{
+    queue_acquired(verbs_of(self), rank, bytes);
+    verbs_commit_deferred(self, rank);
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result verbs_receive(struct lp_transport *self, int rank, const void **frame,
-                                   size_t *bytes)
+static lpcoll_result verbs_commit_iovec(struct lp_transport *self, int rank, size_t bytes,
+                                        const struct lp_iovec *iovec)
+{
+    struct lp_iovec copied = *iovec;
+    verbs_defer(self, rank, bytes, &copied);
+    lp_iovec_gather(&copied, NULL);
+    verbs_commit_deferred(self, rank);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result verbs_receive(struct lp_transport *self, int rank, size_t held,
+                                         const void **frame, size_t *bytes)
 {
     struct verbs *verbs = verbs_of(self);
     struct peer *peer = &verbs->peers[rank];
     const struct lp_verbs_link *link = &peer->link;
     verbs->awaited = peer;
     LP_TRY(poll_card(verbs));
-    const struct lp_verbs_arrival *arrival = lp_verbs_link_peek(link);
+    const struct lp_verbs_arrival *arrival = lp_verbs_link_peek(link, held);
     if (arrival) {
         *frame = arrival->frame;
         *bytes = arrival->bytes;
         return LPCOLL_SUCCESS;
     }
     /* Only the awaited frame itself may have the last slot, which it gives back at once. */
-    if (peer->ticket && link->in.grants_filled == link->in.grants_made && verbs->free_slots > 0)
+    if (held == 0 && peer->ticket && link->in.grants_filled == link->in.grants_made && verbs->free_slots > 0)
         grant_slot(verbs, peer);
     return link->failure ? lp_verbs_link_raise(link) : LPCOLL_PENDING;
 }
@@ -323,7 +346,8 @@ static lpcoll_result verbs_release(struct lp_transport *self, int rank)
     return LPCOLL_SUCCESS;
 }
 
-/* A posted frame is the card's business, so this does not wait for its acknowledgement. */
+/* A posted frame is the card's business. This waits for its acknowledgement only if the card reads
+ * it from the caller's array. */
 static lpcoll_result verbs_progress(struct lp_transport *self)
 {
     struct verbs *verbs = verbs_of(self);
@@ -339,6 +363,36 @@ static lpcoll_result verbs_progress(struct lp_transport *self)
 static bool verbs_is_drained(struct lp_transport *self, int rank)
 {
     return !verbs_of(self)->peers[rank].unsettled;
+}
+
+/* ---- Sending from the caller's arrays ---- */
+
+static void verbs_pin(struct lp_transport *self, const void *memory, size_t bytes, size_t traffic)
+{
+    struct verbs *verbs = verbs_of(self);
+    lp_verbs_arrays_add(&verbs->arrays, &verbs->card, memory, bytes, traffic);
+}
+
+/* If the completion queue has failed, progress() says so. */
+static bool verbs_is_reading(struct lp_transport *self, int rank, const void *memory, size_t bytes)
+{
+    struct verbs *verbs = verbs_of(self);
+    const struct lp_verbs_link *link = &verbs->peers[rank].link;
+    if (!lp_verbs_link_is_reading(link, memory, bytes))
+        return false;
+    return poll_card(verbs) != LPCOLL_SUCCESS || lp_verbs_link_is_reading(link, memory, bytes);
+}
+
+static void verbs_unpin(struct lp_transport *self)
+{
+    struct verbs *verbs = verbs_of(self);
+    for (struct peer *peer = verbs->peers; peer < verbs->peers + verbs->size; peer++) {
+        if (peer->link.out.reading > 0) {
+            lp_verbs_link_stop_reading(&peer->link);
+            serve(verbs, peer);
+        }
+    }
+    lp_verbs_arrays_clear(&verbs->arrays);
 }
 
 /* ---- Sleeping ---- */
@@ -374,6 +428,7 @@ const struct lp_transport_ops lp_transport_verbs = {
     .needs_probe = true,
     .list_paths = lp_verbs_list_paths,
     .has_hardware = lp_verbs_has_hardware,
+    .most_rails = verbs_most_rails,
     .open = verbs_open,
     .offer = verbs_offer,
     .connect = verbs_connect,
@@ -381,8 +436,14 @@ const struct lp_transport_ops lp_transport_verbs = {
     .close = verbs_close,
     .acquire = verbs_acquire,
     .commit = verbs_commit,
+    .commit_iovec = verbs_commit_iovec,
+    .pin = verbs_pin,
+    .is_reading = verbs_is_reading,
+    .unpin = verbs_unpin,
     .receive = verbs_receive,
     .release = verbs_release,
+    .defer = verbs_defer,
+    .commit_deferred = verbs_commit_deferred,
     .progress = verbs_progress,
     .is_drained = verbs_is_drained,
     .arm_receive = verbs_arm_receive,
