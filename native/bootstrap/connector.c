@@ -195,8 +195,8 @@ static void dial_explain(const struct lp_connector *connector, const struct dial
 {
     const struct lp_peers *peers = connector->peers;
     int peer = dial->connection.peer;
-    lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d cannot reach rank %d on %s%s", peers->rank,
-            peer, peers->info[peer].host_name,
+    lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d cannot reach rank %d on %s%s", peers->rank, peer,
+            peers->info[peer].host_name,
             dial->routes.count ? " at" : ", which has no address that leads off its host");
     for (uint32_t route = 0; route < dial->routes.count; route++) {
         int cause = dial->outcomes[route];
@@ -207,9 +207,8 @@ static void dial_explain(const struct lp_connector *connector, const struct dial
         }
         char address[LP_ADDRESS_TEXT_BYTES];
         lp_address_format(&dial->routes.at[route], address);
-        lp_fail(LPCOLL_ERROR_PEER, peer, "%s%s %s (%s)", lpcoll_last_error(),
-                route ? "," : "", address,
-                cause == EPROTO ? "something else answered" : strerror(cause));
+        lp_fail(LPCOLL_ERROR_PEER, peer, "%s%s %s (%s)", lpcoll_last_error(), route ? "," : "",
+                address, cause == EPROTO ? "something else answered" : strerror(cause));
     }
     lp_fail(LPCOLL_ERROR_PEER, peer,
             "%s; if it is alive, set LPCOLL_INTERFACE, or LPCOLL_ADVERTISE behind NAT",
@@ -359,8 +358,8 @@ lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum l
 }
 
 lpcoll_result lp_connector_dial_rail(struct lp_connector *connector,
-                                     struct lp_connection connection,
-                                     const struct lp_address *from, const struct lp_address *to)
+                                     struct lp_connection connection, const struct lp_address *from,
+                                     const struct lp_address *to)
 {
     struct dial *dial = add_dial(connector, connection);
     if (!dial)

@@ -46,8 +46,8 @@ lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum l
 
 /* The same for a rail, from one of this rank's addresses to one of the peer's. */
 lpcoll_result lp_connector_dial_rail(struct lp_connector *connector,
-                                     struct lp_connection connection,
-                                     const struct lp_address *from, const struct lp_address *to);
+                                     struct lp_connection connection, const struct lp_address *from,
+                                     const struct lp_address *to);
 
 /* Call advance when this descriptor is readable, and after at most the milliseconds that advance
  * last returned (-1 for no limit). */

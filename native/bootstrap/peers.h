@@ -27,7 +27,7 @@ union lp_peer_info {
         struct lp_cpus cpus;
         int32_t threads, rails; /* as it asks; 0 for "auto" */
         bool stripes_sockets;   /* it would use several of its interfaces for one pair */
-        char problem[504]; /* why this rank cannot take part, if it cannot */
+        char problem[504];      /* why this rank cannot take part, if it cannot */
     };
     char bytes[LP_PEER_INFO_BYTES];
 };

@@ -68,7 +68,8 @@ lpcoll_result lp_sockets_find_rail(const struct lp_sockets *sockets,
                                    struct lp_connection connection, int *fd)
 {
     const struct lp_rail_socket *rail = NULL;
-    SLIST_FOREACH (rail, &sockets->rails, link) {
+    SLIST_FOREACH(rail, &sockets->rails, link)
+    {
         if (memcmp(&rail->connection, &connection, sizeof connection) == 0) {
             *fd = rail->fd;
             return rail->fd >= 0 ? LPCOLL_SUCCESS : LPCOLL_ERROR_PEER;

@@ -177,6 +177,7 @@ lpcoll_result lp_offload_submit(struct lp_offload *offload, struct lp_reducer *r
 {
     struct lp_reduction *reduction = &offload->group.reduction;
     LP_TRY(lp_task_group_open(&offload->group, reducer, piece, NULL));
+    lp_reduction_forward(reduction);
     if (piece->step->source_count > 0)
         LP_TRY(take_message(offload));
     if (piece->step->role == LP_RELAY) /* the next rank need not wait for this one's GPU */

@@ -139,6 +139,7 @@ lpcoll_result lp_staging_submit(struct lp_staging *staging, struct lp_reducer *r
 {
     struct lp_staged_piece *entry = &staging->entries[staging->submitted % LP_STAGING_DEPTH];
     LP_TRY(lp_task_group_open(&entry->group, reducer, piece, staging->cpu->memory->sums));
+    lp_reduction_forward(&entry->group.reduction);
     LP_TRY(find_mirror(staging, entry));
     LP_TRY(lp_task_group_retain(&entry->group));
     staging->submitted++;

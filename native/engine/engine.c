@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/float_mode.h"
 #include "cuda/executor.h"
 #include "engine/connect.h"
@@ -22,7 +23,7 @@ struct lp_waiter lp_engine_waiter(struct lp_engine *engine, const struct lp_sign
 static struct lp_wire wire_for(struct lp_engine *engine, struct lp_waiter *waiter)
 {
     return (struct lp_wire){&engine->links, engine->topology.host_of, waiter,
-                            .assembly = &engine->memory.assembly};
+                            .memory = &engine->memory.wire};
 }
 
 static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_call *call,
@@ -42,11 +43,11 @@ static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_cal
 
 static lpcoll_result run_schedule(struct lp_engine *engine, const struct lp_call *call,
                                   struct lp_executor *executor, struct lp_wire *wire,
-                                  double *relative_error)
+                                  struct lp_pipeline_report *report)
 {
     struct lp_schedule *schedule = NULL;
     LP_TRY(find_schedule(engine, call, wire->waiter, &schedule));
-    return lp_pipeline_run(call, schedule, executor, wire, &engine->memory, relative_error);
+    return lp_pipeline_run(call, schedule, executor, wire, &engine->memory, report);
 }
 
 lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter, double *numbers,
@@ -61,7 +62,8 @@ lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter
     struct lp_segment segment;
     LP_TRY(lp_call_init(&call, &segment, &arguments, &context));
     struct lp_wire wire = wire_for(engine, waiter);
-    LP_TRY(run_schedule(engine, &call, engine->cpu.executor, &wire, &(double){0}));
+    LP_TRY(
+        run_schedule(engine, &call, engine->cpu.executor, &wire, &(struct lp_pipeline_report){0}));
     *bytes_sent += wire.traffic.bytes;
     return LPCOLL_SUCCESS;
 }
@@ -89,13 +91,14 @@ static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_call *c
 {
     double tiles = executor->gathers ? LP_GATHERING_WINDOW_TILES : 0;
     LP_TRY(lp_engine_agree(engine, waiter, &tiles, 1, LPCOLL_MAX, &(uint64_t){0}));
-    call->window_tiles = tiles > 0 ? LP_GATHERING_WINDOW_TILES : 0;
+    if (tiles > 0)
+        call->window_tiles = LP_GATHERING_WINDOW_TILES;
     return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
                                 struct lp_executor *executor, struct lp_wire *wire,
-                                double *relative_error)
+                                struct lp_pipeline_report *report)
 {
     const struct lp_executor_ops *ops = executor->ops;
     if (ops->begin)
@@ -104,25 +107,46 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
         if (call->prepass_ops >> op & 1)
             LP_TRY(run_prepass(engine, call, op, executor, wire));
     }
+    call->window_tiles = call->coded ? engine->pool_window_tiles : 0;
     if (lp_window_may_widen(call, engine->memory.window_bytes))
         LP_TRY(agree_on_window(engine, call, executor, wire->waiter));
-    LP_TRY(run_schedule(engine, call, executor, wire, relative_error));
+    LP_TRY(run_schedule(engine, call, executor, wire, report));
     return ops->finish ? ops->finish(executor) : LPCOLL_SUCCESS;
 }
 
 static lpcoll_result execute(struct lp_engine *engine, struct lp_call *call,
                              struct lp_executor *executor, struct lp_wire *wire,
-                             double *relative_error)
+                             struct lp_pipeline_report *report)
 {
     LP_TRY(lp_monitor_enter(engine->monitor, &call->signature));
     uint64_t callers_mode = lp_float_mode_enter();
-    lpcoll_result result = run_phases(engine, call, executor, wire, relative_error);
+    lpcoll_result result = run_phases(engine, call, executor, wire, report);
     lp_float_mode_leave(callers_mode);
     if (result != LPCOLL_SUCCESS)
         result = lp_waiter_fail(wire->waiter);
     if (executor->ops->end)
         executor->ops->end(executor);
+    lp_wire_end(wire, &engine->cpu.memory->scratch);
     return result;
+}
+
+/* One rank's word will do. In a short call, latency hides the arithmetic. */
+static bool watches_speed(const struct lp_engine *engine, const struct lp_call *call)
+{
+    enum { LEAST_VALUES = 1024 * 1024 };
+    return engine->rank == 0 && engine->usable_rate > 0 && call->lossy && !call->device_op &&
+           call->values >= LEAST_VALUES;
+}
+
+static void note_speed(struct lp_engine *engine, const struct lp_call *call,
+                       const struct lp_traffic *traffic, struct lp_call_times times)
+{
+    bool has_hosts = engine->topology.host_count > 1;
+    uint64_t values = has_hosts ? traffic->between_hosts.values : traffic->within_host.values;
+    times.exact = 8.0 * (double)(values * call->segments[0].value_bytes) / engine->usable_rate;
+    if (values > 0 && lp_slowness_add(&engine->slowness, times))
+        lp_log_slow_codec(&engine->log, &call->signature, &engine->slowness,
+                          lp_thread_pool_threads(engine->cpu.pool), has_hosts);
 }
 
 /* NULL if the GPU's cannot be made. */
@@ -146,14 +170,18 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
         return lp_monitor_fail(engine->monitor);
     struct lp_waiter waiter = lp_engine_waiter(engine, &call->signature, on_callers_thread);
     struct lp_wire wire = wire_for(engine, &waiter);
-    double relative_error = 0;
-    lpcoll_result result = execute(engine, call, executor, &wire, &relative_error);
+    struct lp_pipeline_report report = {.is_timed = watches_speed(engine, call)};
+    double start = report.is_timed ? lp_now() : 0;
+    lpcoll_result result = execute(engine, call, executor, &wire, &report);
     if (result != LPCOLL_SUCCESS) {
         executor->ops->clear_residuals(call);
         return result;
     }
 
     lp_monitor_finish(engine->monitor);
+    if (report.is_timed)
+        note_speed(engine, call, &wire.traffic,
+                   (struct lp_call_times){lp_now() - start, .busy = report.busy_seconds});
     engine->bytes_sent += wire.traffic.bytes;
     *stats = (lpcoll_stats){
         .size = sizeof *stats,
@@ -161,7 +189,7 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
         .transport = lp_transport_names(wire.kinds),
         .bytes_sent = wire.traffic.bytes,
         .bits_per_value = lp_traffic_bits_per_value(&wire.traffic),
-        .relative_error = relative_error,
+        .relative_error = report.relative_error,
         .calls = ++engine->calls,
         .total_bytes_sent = engine->bytes_sent,
     };

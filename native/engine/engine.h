@@ -4,6 +4,7 @@
 
 #include "engine/log.h"
 #include "engine/pipeline.h"
+#include "engine/threads.h"
 #include "reduce/cpu_executor.h"
 
 enum { LP_SCHEDULES_KEPT = 8 };
@@ -23,6 +24,10 @@ struct lp_engine {
     unsigned schedules_built;
     struct lp_pipeline_memory memory;
     struct lp_cpu cpu;
+    size_t pool_window_tiles; /* what the rank with the most threads needs, for a codec */
+    /* In bit/s, for one rank: between hosts or, on one host, within it. 0 if it is unknown. */
+    double usable_rate;
+    struct lp_slowness slowness;
     struct lp_executor *cuda_executor; /* NULL until a call needs it */
     uint64_t calls;
     uint64_t bytes_sent;

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "reduce/thread_pool.h"
 
 void lp_log_addresses(const struct lp_engine_log *log)
 {
@@ -25,13 +24,40 @@ void lp_log_addresses(const struct lp_engine_log *log)
 
 void lp_log_threads(const struct lp_engine_log *log, int threads)
 {
-
-    if (threads < LP_MIN(log->options->threads, LP_MOST_THREADS))
+    if (log->options->threads == 0)
+        lp_log(log->options, LPCOLL_LOG_INFO, "rank %d takes %d of its %d processors for threads",
+               log->peers->rank, threads, lp_peers_own_cpus(log->peers));
+    else if (threads < log->options->threads)
         lp_log(
             log->options, log->peers->rank == 0 ? LPCOLL_LOG_WARNING : LPCOLL_LOG_INFO,
             "threads is %d, but rank %d may run on only %d of the processors; to give it more, use "
             "mpirun --bind-to none or srun --cpus-per-task",
             log->options->threads, log->peers->rank, threads);
+}
+
+void lp_log_slow_codec(const struct lp_engine_log *log, const struct lp_signature *signature,
+                       const struct lp_slowness *slowness, int threads, bool between_hosts)
+{
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    if (atomic_flag_test_and_set(&has_warned))
+        return;
+    char advice[256] = "Within one host a codec saves nothing: use the codec \"exact\"";
+    int needed = lp_slowness_threads_needed(slowness, threads);
+    int own = lp_peers_own_cpus(log->peers);
+    if (between_hosts && needed <= own)
+        snprintf(advice, sizeof advice, "Set threads=%d (LPCOLL_THREADS=%d)", needed, needed);
+    else if (between_hosts)
+        snprintf(advice, sizeof advice,
+                 "It needs threads=%d, and this rank has %d of the processors to itself: give it "
+                 "more (mpirun --bind-to none, srun --cpus-per-task), or use the codec \"exact\"",
+                 needed, own);
+    char call[256];
+    lp_signature_describe(signature, call, sizeof call);
+    lp_log(log->options, LPCOLL_LOG_WARNING,
+           "the codec is slowing this job down. In calls like %s, rank %d computes for %.1f ms on "
+           "%d thread%s, and the link would carry the exact values in about %.1f ms. %s.",
+           call, log->peers->rank, 1e3 * slowness->total.busy / slowness->calls, threads,
+           threads == 1 ? "" : "s", 1e3 * slowness->total.exact / slowness->calls, advice);
 }
 
 static int without_last_newline(const char *lines)
@@ -75,7 +101,8 @@ static bool is_first_to_warn(const struct lp_engine_log *log, const struct lp_li
     return !atomic_flag_test_and_set(has_warned);
 }
 
-static void warn_of_fallback(const struct lp_engine_log *log, const struct lp_links *links, int peer)
+static void warn_of_fallback(const struct lp_engine_log *log, const struct lp_links *links,
+                             int peer)
 {
     static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     const struct lp_link *link = &links->to[peer];
@@ -84,12 +111,13 @@ static void warn_of_fallback(const struct lp_engine_log *log, const struct lp_li
         const struct lp_transport_ops *ops = lp_transports[kind];
         if (link->notes.passed_kinds >> kind & 1 && host_of[peer] != host_of[log->peers->rank] &&
             ops->has_hardware && ops->has_hardware() && is_first_to_warn(log, links, &has_warned))
-            lp_log(log->options, LPCOLL_LOG_WARNING,
-                   "this host has an active port for %s, but rank %d reaches rank %d on %s over %s, "
-                   "which is slower:\n%sTo use %s without this warning, ask for it as the transport.",
-                   ops->name, log->peers->rank, peer, log->peers->info[peer].host_name,
-                   lp_transport_names(link->kind), link->notes.passed_over,
-                   lp_transport_names(link->kind));
+            lp_log(
+                log->options, LPCOLL_LOG_WARNING,
+                "this host has an active port for %s, but rank %d reaches rank %d on %s over %s, "
+                "which is slower:\n%sTo use %s without this warning, ask for it as the transport.",
+                ops->name, log->peers->rank, peer, log->peers->info[peer].host_name,
+                lp_transport_names(link->kind), link->notes.passed_over,
+                lp_transport_names(link->kind));
     }
 }
 
@@ -107,9 +135,10 @@ static void warn_of_missing_rails(const struct lp_engine_log *log, const struct 
                           ? link->notes.failed_rails
                           : "the two have no more cards or listed interfaces in common, or too "
                             "little memory may be locked; see python -m lpcoll.info\n";
-    lp_log(log->options, LPCOLL_LOG_WARNING, "rank %d reaches rank %d on %s over %d of %d rails:\n%.*s",
-           log->peers->rank, peer, log->peers->info[peer].host_name, link->rail_count, wanted,
-           without_last_newline(why), why);
+    lp_log(log->options, LPCOLL_LOG_WARNING,
+           "rank %d reaches rank %d on %s over %d of %d rails:\n%.*s", log->peers->rank, peer,
+           log->peers->info[peer].host_name, link->rail_count, wanted, without_last_newline(why),
+           why);
 }
 
 static void log_totals(const struct lp_engine_log *log, const struct lp_links *links,

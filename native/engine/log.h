@@ -2,6 +2,7 @@
 #ifndef LP_ENGINE_LOG_H
 #define LP_ENGINE_LOG_H
 
+#include "engine/threads.h"
 #include "link/links.h"
 
 enum { LP_CALLS_LOGGED_KEPT = 256 };
@@ -20,6 +21,10 @@ void lp_log_addresses(const struct lp_engine_log *log);
 
 /* `threads` is how many the rank got. */
 void lp_log_threads(const struct lp_engine_log *log, int threads);
+
+/* Once in a process. */
+void lp_log_slow_codec(const struct lp_engine_log *log, const struct lp_signature *signature,
+                       const struct lp_slowness *slowness, int threads, bool between_hosts);
 
 /* For links that have just become ready. */
 void lp_log_links(struct lp_engine_log *log, const struct lp_links *links, const int *peers,

@@ -1,6 +1,8 @@
 #include "engine/pipeline.h"
 
+#include "base/clock.h"
 #include "engine/cursor.h"
+#include "engine/pinning.h"
 
 /* Messages made in one tick are sent while those of the next are made. */
 enum { BANKS = 2 };
@@ -8,6 +10,10 @@ enum { BANKS = 2 };
 struct send_buffer {
     const void *message; /* NULL while the executor is making it */
     char *room;          /* which an executor that has a better place never touches */
+    /* So many pieces include the last that reads it, or that makes its result in the output. */
+    uint64_t pieces;
+    const struct lp_step *sender; /* NULL, or the step whose targets the wire may be reading for */
+    uint64_t wire_mark;
 };
 
 struct pipeline {
@@ -23,8 +29,12 @@ struct pipeline {
     bool awaits_executor; /* a cursor does, in the latest attempt, and the executor is busy */
     uint64_t next_tick;   /* of which an executor that gathers has not been told */
 
+    uint64_t submitted; /* pieces */
+    struct lp_pipeline_report *report;
+    double busy_since;
+
     bool buffers_results;
-    bool inputs_travel_as_they_are;
+    struct lp_message_places places;
     /* First `banked` buffers, by tick, slot and step; then a ring for the leaves. */
     struct send_buffer *buffers;
     size_t banked, per_slot;
@@ -77,17 +87,72 @@ static bool has_room(struct pipeline *pipeline)
     return note_executor(pipeline, lp_executor_has_room(pipeline->executor));
 }
 
+/* Of an executor that has a pool; any other is done with what it was lent. */
+static uint64_t completed_pieces(const struct pipeline *pipeline)
+{
+    return pipeline->submitted - (pipeline->executor->pool ? pipeline->executor->in_flight : 0);
+}
+
+static bool executor_is_done_with(struct pipeline *pipeline, const struct send_buffer *buffer)
+{
+    return note_executor(pipeline, buffer->message && completed_pieces(pipeline) >= buffer->pieces);
+}
+
+/* For one whose message has been sent to all its targets. */
+static bool is_reusable(struct pipeline *pipeline, struct send_buffer *buffer)
+{
+    if (!executor_is_done_with(pipeline, buffer))
+        return false;
+    const struct lp_step *step = buffer->sender;
+    for (int i = 0; step && i < step->target_count; i++) {
+        if (lp_wire_is_reading(pipeline->wire, lp_step_target(pipeline->order.schedule, step, i),
+                               buffer->wire_mark, buffer->message))
+            return false;
+    }
+    buffer->sender = NULL;
+    return true;
+}
+
+static bool lies_in_output(const struct pipeline *pipeline, const struct lp_step *step)
+{
+    return step->role != LP_PARTIAL && pipeline->places.results_in_output;
+}
+
+/* ---- The executor ---- */
+
+static void stop_clock_if_idle(struct pipeline *pipeline)
+{
+    if (pipeline->busy_since > 0 && lp_executor_is_idle(pipeline->executor)) {
+        pipeline->report->busy_seconds += lp_now() - pipeline->busy_since;
+        pipeline->busy_since = 0;
+    }
+}
+
 /* `buffer` is for the piece's message, or NULL. */
 static lpcoll_result submit(struct pipeline *pipeline, struct lp_piece *piece,
                             struct send_buffer *buffer)
 {
     struct lp_executor *executor = pipeline->executor;
-    if (buffer) {
+    pipeline->submitted++;
+    if (buffer && lies_in_output(pipeline, piece->step)) {
+        buffer->pieces = pipeline->submitted;
+    } else if (buffer) {
         buffer->message = NULL;
         piece->produced = buffer->room;
         piece->published = &buffer->message;
     }
-    return executor->ops->submit(executor, &pipeline->reducer, piece);
+    if (pipeline->report->is_timed && lp_executor_is_idle(executor))
+        pipeline->busy_since = lp_now();
+    LP_TRY(executor->ops->submit(executor, &pipeline->reducer, piece));
+    stop_clock_if_idle(pipeline);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result poll_executor(struct pipeline *pipeline)
+{
+    LP_TRY(pipeline->executor->ops->poll(pipeline->executor));
+    stop_clock_if_idle(pipeline);
+    return lp_wire_release_held(pipeline->wire, completed_pieces(pipeline));
 }
 
 /* ---- The cursors; each function returns LPCOLL_PENDING if its cursor cannot go on ---- */
@@ -104,17 +169,19 @@ static lpcoll_result claim_buffer(struct pipeline *pipeline, struct send_buffer 
         return LPCOLL_SUCCESS;
     bool was_sent = lp_cursor_is_past(&pipeline->sending, at->tick - BANKS, at->slot,
                                       pipeline->order.schedule->step_count);
-    return was_sent && is_complete(pipeline, *buffer) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
+    return was_sent && is_reusable(pipeline, *buffer) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
 /* From this rank's own step before. */
-static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_bytes *message)
+static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece)
 {
     const struct lp_cursor *at = &pipeline->receiving;
-    const struct send_buffer *kept = banked_buffer(pipeline, at->tick - 1, at->slot, at->step - 1);
+    struct send_buffer *kept = banked_buffer(pipeline, at->tick - 1, at->slot, at->step - 1);
     if (!is_complete(pipeline, kept))
         return LPCOLL_PENDING;
-    *message = (struct lp_bytes){kept->message, lp_message_bytes(kept->message)};
+    piece->received = (struct lp_bytes){kept->message, lp_message_bytes(kept->message)};
+    piece->is_lent = pipeline->executor->pool != NULL;
+    kept->pieces = pipeline->submitted + 1;
     return LPCOLL_SUCCESS;
 }
 
@@ -125,8 +192,12 @@ static lpcoll_result submit_received(struct pipeline *pipeline, int source, stru
     LP_TRY(
         lp_wire_receive(pipeline->wire, source, pipeline->layout.message_bytes, &piece->received));
     pipeline->source = LP_NO_RANK;
+    piece->is_lent = pipeline->executor->pool && lp_wire_can_hold(pipeline->wire, piece->received);
     LP_TRY(submit(pipeline, piece, buffer));
-    return lp_wire_release(pipeline->wire, source);
+    if (!piece->is_lent)
+        return lp_wire_release(pipeline->wire, source);
+    lp_wire_hold(pipeline->wire, source, pipeline->submitted);
+    return LPCOLL_SUCCESS;
 }
 
 static void announce_tick(struct pipeline *pipeline)
@@ -155,7 +226,7 @@ static lpcoll_result receive_next(struct pipeline *pipeline)
     struct lp_piece piece = {step, at->piece, .source = at->peer};
     int source = step->source_count > 0 ? lp_step_source(schedule, step, at->peer) : LP_NO_RANK;
     if (source == schedule->rank)
-        LP_TRY(take_kept(pipeline, &piece.received));
+        LP_TRY(take_kept(pipeline, &piece));
     if (source == schedule->rank || source == LP_NO_RANK)
         LP_TRY(submit(pipeline, &piece, buffer));
     else
@@ -170,8 +241,12 @@ static lpcoll_result submit_leaf(struct pipeline *pipeline)
     if (at->done || pipeline->leaves_submitted - pipeline->leaves_sent == pipeline->leaf_ring ||
         !has_room(pipeline))
         return LPCOLL_PENDING;
+    struct send_buffer *buffer = leaf_buffer(pipeline, pipeline->leaves_submitted);
+    if (!is_reusable(pipeline, buffer))
+        return LPCOLL_PENDING;
     struct lp_piece piece = {lp_cursor_step(at), .index = at->piece};
-    LP_TRY(submit(pipeline, &piece, leaf_buffer(pipeline, pipeline->leaves_submitted++)));
+    pipeline->leaves_submitted++;
+    LP_TRY(submit(pipeline, &piece, buffer));
     lp_cursor_advance(at, 0);
     return LPCOLL_SUCCESS;
 }
@@ -187,13 +262,15 @@ static lpcoll_result prefetch_input(struct pipeline *pipeline)
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result send_buffered(struct pipeline *pipeline, const struct send_buffer *buffer)
+static lpcoll_result send_buffered(struct pipeline *pipeline, struct send_buffer *buffer)
 {
     if (!is_complete(pipeline, buffer))
         return LPCOLL_PENDING;
     LP_TRY(lp_wire_send(pipeline->wire, pipeline->target, buffer->message));
     struct lp_executor *executor = pipeline->executor;
     const struct lp_cursor *at = &pipeline->sending;
+    buffer->sender = executor->gathers ? NULL : lp_cursor_step(at);
+    buffer->wire_mark = lp_wire_mark(pipeline->wire);
     if (executor->gathers && at->peer + 1 == lp_cursor_step(at)->target_count)
         return executor->ops->release(executor, buffer->message);
     return LPCOLL_SUCCESS;
@@ -209,11 +286,20 @@ static lpcoll_result send_in_place(struct pipeline *pipeline)
                            lp_layout_capacity(&pipeline->layout, step), &piece.produced));
     struct lp_iovec iovec;
     iovec.count = 0;
-    if (lp_step_is_leaf(step) && !pipeline->inputs_travel_as_they_are)
+    if (lp_step_is_leaf(step) && !pipeline->places.leaves_in_input)
         LP_TRY(submit(pipeline, &piece, NULL));
     else
         lp_reducer_gather(&pipeline->reducer, &piece, &iovec);
     return lp_wire_commit(pipeline->wire, pipeline->target, piece.produced, &iovec);
+}
+
+static lpcoll_result send_banked(struct pipeline *pipeline)
+{
+    const struct lp_cursor *at = &pipeline->sending;
+    struct send_buffer *buffer = banked_buffer(pipeline, at->tick, at->slot, at->step);
+    if (!lies_in_output(pipeline, lp_cursor_step(at)))
+        return send_buffered(pipeline, buffer);
+    return executor_is_done_with(pipeline, buffer) ? send_in_place(pipeline) : LPCOLL_PENDING;
 }
 
 static lpcoll_result send_next(struct pipeline *pipeline)
@@ -233,7 +319,7 @@ static lpcoll_result send_next(struct pipeline *pipeline)
     if (is_in_ring)
         LP_TRY(send_buffered(pipeline, leaf_buffer(pipeline, pipeline->leaves_sent)));
     else if (is_banked(pipeline, step))
-        LP_TRY(send_buffered(pipeline, banked_buffer(pipeline, at->tick, at->slot, at->step)));
+        LP_TRY(send_banked(pipeline));
     else
         LP_TRY(send_in_place(pipeline));
     pipeline->leaves_sent += is_in_ring && at->peer + 1 == step->target_count;
@@ -246,19 +332,26 @@ static lpcoll_result send_next(struct pipeline *pipeline)
 static bool should_poll(const struct pipeline *pipeline)
 {
     const struct lp_executor *executor = pipeline->executor;
-    return pipeline->awaits_executor ||
+    return pipeline->awaits_executor || lp_wire_is_copying(pipeline->wire) ||
            (executor->ops->works_when_polled && !lp_executor_is_idle(executor));
+}
+
+static bool has_local_work(const struct pipeline *pipeline)
+{
+    return !lp_executor_is_idle(pipeline->executor) || lp_wire_is_copying(pipeline->wire);
 }
 
 /* Sending comes first: others may be waiting for it, and it keeps the link busy. */
 static lpcoll_result take_step(struct pipeline *pipeline)
 {
-    pipeline->awaits_executor = pipeline->sending.done && pipeline->receiving.done &&
-                                !lp_executor_is_idle(pipeline->executor);
-    lpcoll_result result = send_next(pipeline);
+    pipeline->awaits_executor =
+        pipeline->sending.done && pipeline->receiving.done && has_local_work(pipeline);
+    lpcoll_result result = lp_wire_flush(pipeline->wire);
+    if (result == LPCOLL_PENDING)
+        result = send_next(pipeline);
     /* Such an executor has room for a whole window, which must not keep a message waiting. */
     if (result == LPCOLL_PENDING && pipeline->awaits_executor && pipeline->executor->gathers)
-        result = pipeline->executor->ops->poll(pipeline->executor);
+        result = poll_executor(pipeline);
     if (result == LPCOLL_PENDING)
         result = submit_leaf(pipeline);
     if (result == LPCOLL_PENDING)
@@ -266,7 +359,7 @@ static lpcoll_result take_step(struct pipeline *pipeline)
     if (result == LPCOLL_PENDING)
         result = receive_next(pipeline);
     if (result == LPCOLL_PENDING && should_poll(pipeline))
-        result = pipeline->executor->ops->poll(pipeline->executor);
+        result = poll_executor(pipeline);
     return result;
 }
 
@@ -278,8 +371,7 @@ static lpcoll_result attempt_step(void *context, struct lp_attempt *attempt)
     if (step > LPCOLL_PENDING)
         return step;
     attempt->progressed = step == LPCOLL_SUCCESS;
-    bool done = pipeline->sending.done && pipeline->receiving.done &&
-                lp_executor_is_idle(pipeline->executor);
+    bool done = pipeline->sending.done && pipeline->receiving.done && !has_local_work(pipeline);
     if (attempt->progressed && !done)
         return LPCOLL_PENDING;
 
@@ -327,6 +419,7 @@ static lpcoll_result lay_out_buffers(struct pipeline *pipeline, size_t capacity,
     size_t room_bytes = lp_round_up(capacity, 64);
     LP_TRY(lp_buffer_reserve(memory, list_bytes + count * room_bytes));
     pipeline->buffers = (struct send_buffer *)memory->start;
+    pipeline->places.buffers = (struct lp_bytes){memory->start + list_bytes, count * room_bytes};
     for (size_t i = 0; i < count; i++) {
         char *room = memory->start + list_bytes + i * room_bytes;
         pipeline->buffers[i] = (struct send_buffer){.message = room, .room = room};
@@ -334,19 +427,28 @@ static lpcoll_result lay_out_buffers(struct pipeline *pipeline, size_t capacity,
     return LPCOLL_SUCCESS;
 }
 
-/* An executor that completes a piece at once can write a leaf straight into its frame, and leave
- * an exact result in the output. */
+/* An executor that completes a piece at once can write a leaf straight into its frame. Any on the
+ * host can leave exact values in the arrays. */
+static void choose_places(struct pipeline *pipeline)
+{
+    const struct lp_executor *executor = pipeline->executor;
+    const struct lp_layout *layout = &pipeline->layout;
+    size_t depth = executor->depth;
+    bool on_host = depth == 0 || executor->pool;
+    struct lp_message_places *places = &pipeline->places;
+    places->leaves_in_input = on_host && needs_no_arithmetic_to_send(layout->call);
+    places->results_in_output = on_host && !layout->call->coded;
+    pipeline->buffers_results = layout->call->coded || depth > 0;
+    pipeline->leaf_ring = depth > 0 ? (depth + 1) / 2 : layout->message_bytes > LP_FRAME_BODY_BYTES;
+    if (executor->gathers || places->leaves_in_input)
+        pipeline->leaf_ring = 0;
+    places->leaves_in_buffers = pipeline->leaf_ring > 0;
+}
+
 static lpcoll_result plan_buffers(struct pipeline *pipeline, struct lp_buffer *memory)
 {
     const struct lp_schedule *schedule = pipeline->order.schedule;
     const struct lp_layout *layout = &pipeline->layout;
-    size_t depth = pipeline->executor->depth;
-    pipeline->buffers_results = layout->call->coded || depth > 0;
-    pipeline->inputs_travel_as_they_are = needs_no_arithmetic_to_send(layout->call);
-    pipeline->leaf_ring = depth > 0 ? (depth + 1) / 2 : layout->message_bytes > LP_FRAME_BODY_BYTES;
-    if (pipeline->executor->gathers)
-        pipeline->leaf_ring = 0;
-
     int places = 0;
     size_t capacity = 0;
     for (int i = 0; i < schedule->step_count; i++) {
@@ -354,7 +456,8 @@ static lpcoll_result plan_buffers(struct pipeline *pipeline, struct lp_buffer *m
         bool banked = is_banked(pipeline, step);
         pipeline->place_in_slot[i] = schedule->sequential ? 0 : places;
         places += banked;
-        if (banked || (pipeline->leaf_ring > 0 && lp_step_is_leaf(step)))
+        if ((banked && !lies_in_output(pipeline, step)) ||
+            (pipeline->leaf_ring > 0 && lp_step_is_leaf(step)))
             capacity = LP_MAX(capacity, lp_layout_capacity(layout, step));
     }
     pipeline->per_slot = schedule->sequential ? 1 : (size_t)places;
@@ -375,7 +478,12 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     struct lp_executor *executor = pipeline->executor;
     if (executor->ops->start)
         LP_TRY(executor->ops->start(executor, &pipeline->reducer, pipeline->order.batch));
+    choose_places(pipeline);
     LP_TRY(plan_buffers(pipeline, &memory->send_buffers));
+    struct lp_wire *wire = pipeline->wire;
+    wire->pool = executor->pool;
+    wire->has_pinned =
+        !executor->gathers && lp_pin_messages(wire->links, &pipeline->reducer, &pipeline->places);
 
     lp_cursor_start(&pipeline->receiving, &pipeline->order,
                     executor->gathers ? LP_AT_ALL : LP_AT_ALL_BUT_LEAVES);
@@ -390,15 +498,18 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
 
 lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedule *schedule,
                               struct lp_executor *executor, struct lp_wire *wire,
-                              struct lp_pipeline_memory *memory, double *relative_error)
+                              struct lp_pipeline_memory *memory, struct lp_pipeline_report *report)
 {
     static const struct lp_wait_ops ops = {attempt_step, arm, .disarm = disarm};
-    struct pipeline pipeline = {
-        .executor = executor, .wire = wire, .source = LP_NO_RANK, .target = LP_NO_RANK};
+    struct pipeline pipeline = {.executor = executor,
+                                .wire = wire,
+                                .source = LP_NO_RANK,
+                                .target = LP_NO_RANK,
+                                .report = report};
     LP_TRY(plan(&pipeline, call, schedule, memory));
     struct pollfd events[LP_LINKS_MOST_SENDING_EVENTS + 2];
     LP_TRY(lp_wait(wire->waiter, &ops, &pipeline, events));
-    *relative_error = lp_reducer_relative_error(&pipeline.reducer);
+    report->relative_error = lp_reducer_relative_error(&pipeline.reducer);
     return LPCOLL_SUCCESS;
 }
 
@@ -406,6 +517,6 @@ void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)
 {
     free(memory->tables.start);
     free(memory->send_buffers.start);
-    free(memory->assembly.start);
+    free(memory->wire.assembly.start);
     *memory = (struct lp_pipeline_memory){0};
 }

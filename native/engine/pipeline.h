@@ -16,14 +16,20 @@ struct lp_pipeline_memory {
     size_t window_bytes;     /* see window.h */
     struct lp_buffer tables; /* the shards, and then each step's place among a slot's buffers */
     struct lp_buffer send_buffers; /* messages that wait to be sent */
-    struct lp_buffer assembly;     /* for the wire */
+    struct lp_wire_memory wire;
 };
 
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory);
 
+struct lp_pipeline_report {
+    bool is_timed; /* set by the caller */
+    double relative_error;
+    double busy_seconds; /* in which the executor had a piece, if it is timed */
+};
+
 /* After a failure, pieces may be in flight until the executor's end(). */
 lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedule *schedule,
                               struct lp_executor *executor, struct lp_wire *wire,
-                              struct lp_pipeline_memory *memory, double *relative_error);
+                              struct lp_pipeline_memory *memory, struct lp_pipeline_report *report);
 
 #endif

@@ -7,8 +7,11 @@
 #include "base/log.h"
 #include "engine/connect.h"
 #include "engine/window.h"
+#include "reduce/pool_executor.h"
 
 static const double linger_seconds = 2.5;
+/* Bit/s that a rank sends in an exact call through shared memory, at the least. */
+static const double shared_memory_rate = 30e9;
 
 /* The usual soft limit of 1,024 descriptors exists for select(); the hard one is far higher. */
 static void allow_descriptors(void)
@@ -35,15 +38,57 @@ static lpcoll_result map_hosts(struct lp_engine *engine)
     return result;
 }
 
-static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_waiter *waiter)
+/* What the ranks have found: each is the greatest of any. */
+enum { ROUND_TRIP, FOUND_RATE, USABLE_RATE, AUTO_CPUS, FINDINGS };
+
+/* A rank whose own links are all within its host has none of its own to go by. */
+static void find_own(const struct lp_engine *engine, double findings[FINDINGS])
 {
-    double round_trip = lp_longest_round_trip(engine->monitor, engine->topology.size);
-    LP_TRY(lp_engine_agree(engine, waiter, &round_trip, 1, LPCOLL_MAX, &(uint64_t){0}));
-    engine->memory.window_bytes = lp_window_bytes(&engine->model.network, round_trip);
+    const struct lp_network *network = &engine->model.network;
+    struct lp_capacity capacity = lp_links_capacity(&engine->links);
+    double ranks_per_host = (double)engine->topology.size / engine->topology.host_count;
+    bool goes_by_network = network->declared || capacity.bits_per_second == 0;
+    double rate =
+        goes_by_network ? network->bits_per_second / ranks_per_host : capacity.bits_per_second;
+    findings[ROUND_TRIP] = lp_longest_round_trip(engine->monitor, engine->topology.size);
+    findings[FOUND_RATE] = capacity.bits_per_second;
+    findings[USABLE_RATE] = capacity.has_links ? lp_usable_rate(rate, capacity.on_sockets) : 0;
+    findings[AUTO_CPUS] = engine->options.threads == 0 ? lp_peers_own_cpus(&engine->peers) : 1;
+}
+
+static lpcoll_result agree_on_link(struct lp_engine *engine, struct lp_waiter *waiter,
+                                   double findings[FINDINGS])
+{
+    find_own(engine, findings);
+    LP_TRY(lp_engine_agree(engine, waiter, findings, FINDINGS, LPCOLL_MAX, &(uint64_t){0}));
+    const struct lp_network *network = &engine->model.network;
+    engine->memory.window_bytes =
+        lp_window_bytes(network, findings[ROUND_TRIP], findings[FOUND_RATE]);
     lp_log(&engine->options, LPCOLL_LOG_INFO,
            "rank %d has a window of %zu KiB, for round trips of up to %.3f ms", engine->rank,
-           engine->memory.window_bytes / 1024, 1e3 * round_trip);
+           engine->memory.window_bytes / 1024, 1e3 * findings[ROUND_TRIP]);
+    bool is_known = network->declared || findings[FOUND_RATE] > 0;
+    engine->usable_rate = is_known ? findings[USABLE_RATE] : 0;
     return LPCOLL_SUCCESS;
+}
+
+/* On one host nothing has been found, and "auto" is one thread: no codec pays there. */
+static lpcoll_result take_threads(struct lp_engine *engine, const double findings[FINDINGS])
+{
+    double rate = findings[USABLE_RATE];
+    int most = lp_threads_for(rate, (int)findings[AUTO_CPUS]);
+    for (int rank = 0; rank < engine->peers.size; rank++)
+        most = LP_MAX(most, engine->peers.info[rank].threads);
+    engine->pool_window_tiles =
+        most > 1 ? LP_MIN(LP_POOL_TILES_PER_THREAD * (size_t)most, LP_GATHERING_WINDOW_TILES) : 0;
+
+    int asked = engine->options.threads;
+    int threads = asked > 0 ? asked : lp_threads_for(rate, lp_peers_own_cpus(&engine->peers));
+    LP_TRY(lp_cpu_add_threads(&engine->cpu, threads, lp_links_capacity(&engine->links).numa_node,
+                              asked > 0 || lp_exact_needs_threads(rate)));
+    lp_log_threads(&engine->log, lp_thread_pool_threads(engine->cpu.pool));
+    /* A job that uses no codec, or GPUs, may never need those of "auto". */
+    return asked > 0 ? lp_thread_pool_start(engine->cpu.pool) : LPCOLL_SUCCESS;
 }
 
 /* Where only some pairs connect, an all-reduce keeps every rank here until all of them have, so
@@ -53,11 +98,13 @@ static lpcoll_result connect_ranks(struct lp_engine *engine, struct lp_waiter *w
     LP_TRY(lp_links_init(&engine->links, &engine->peers, engine->topology.host_of, engine->monitor,
                          LP_DATA_CHANNEL));
     LP_TRY(lp_connect_first_pairs(&engine->links, &engine->topology, waiter, &engine->log));
+    double findings[FINDINGS] = {0};
+    engine->usable_rate = shared_memory_rate;
     if (engine->topology.host_count > 1)
-        return agree_on_window(engine, waiter);
-    if (engine->topology.size <= LP_MOST_RANKS_FULLY_CONNECTED)
-        return LPCOLL_SUCCESS;
-    return lp_engine_agree(engine, waiter, &(double){0}, 1, LPCOLL_MAX, &(uint64_t){0});
+        LP_TRY(agree_on_link(engine, waiter, findings));
+    else if (engine->topology.size > LP_MOST_RANKS_FULLY_CONNECTED)
+        LP_TRY(lp_engine_agree(engine, waiter, &(double){0}, 1, LPCOLL_MAX, &(uint64_t){0}));
+    return take_threads(engine, findings);
 }
 
 struct lingering {
@@ -100,8 +147,7 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     LP_TRY(map_hosts(engine));
     LP_TRY(lp_model_init(&engine->model, &engine->topology, engine->options.link));
     engine->memory.window_bytes = LP_NARROWEST_WINDOW;
-    LP_TRY(lp_cpu_open(&engine->cpu, engine->options.threads));
-    lp_log_threads(&engine->log, lp_thread_pool_threads(engine->cpu.pool));
+    LP_TRY(lp_cpu_open(&engine->cpu));
     LP_TRY(lp_monitor_start(&engine->peers, &engine->monitor));
 
     static const struct lp_signature set_up = {.collective = "set-up"};

@@ -26,12 +26,15 @@ double lp_longest_round_trip(struct lp_monitor *monitor, int size)
     return longest;
 }
 
-size_t lp_window_bytes(const struct lp_network *network, double measured_round_trip)
+size_t lp_window_bytes(const struct lp_network *network, double measured_round_trip,
+                       double found_rate)
 {
     /* Connections that share a link take uneven turns, and queue behind each other. The rate that
      * stands in for an undeclared one is generous already. */
-    double slack = network->declared ? 4 : 1;
-    double in_flight =
-        network->bits_per_second / 8 * LP_MAX(network->round_trip, measured_round_trip);
-    return (size_t)LP_MIN(LP_MAX(slack * in_flight, LP_NARROWEST_WINDOW), LP_WIDEST_WINDOW);
+    enum { SLACK = 4 };
+    double rate = network->declared ? SLACK * network->bits_per_second : network->bits_per_second;
+    if (!network->declared && found_rate > network->bits_per_second)
+        rate = SLACK * found_rate;
+    double in_flight = rate / 8 * LP_MAX(network->round_trip, measured_round_trip);
+    return (size_t)LP_MIN(LP_MAX(in_flight, LP_NARROWEST_WINDOW), LP_WIDEST_WINDOW);
 }

@@ -14,7 +14,9 @@
 /* The longest round trip, in seconds, of the connections that this rank has to its peers. */
 double lp_longest_round_trip(struct lp_monitor *monitor, int size);
 
-size_t lp_window_bytes(const struct lp_network *network, double measured_round_trip);
+/* `found_rate` is that of the fastest link in bit/s, or 0. */
+size_t lp_window_bytes(const struct lp_network *network, double measured_round_trip,
+                       double found_rate);
 
 /* Where any rank's executor gathers, the window holds two launches, so that one can run while the
  * other's messages travel. */

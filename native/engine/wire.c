@@ -22,8 +22,25 @@ static void count_sent(struct lp_wire *wire, int peer, const void *message)
                           wire->host_of[peer] != wire->host_of[wire->waiter->rank]);
 }
 
+static bool defers(const struct lp_wire *wire, int peer)
+{
+    return wire->pool && lp_link_can_defer(wire->links, peer);
+}
+
+static lpcoll_result commit_frame(struct lp_wire *wire, int peer, size_t body_bytes,
+                                  const struct lp_iovec *iovec)
+{
+    size_t bytes = sizeof(struct lp_stamp) + body_bytes;
+    if (!defers(wire, peer))
+        return lp_link_commit(wire->links, peer, bytes, iovec);
+    lp_copies_add(&wire->memory->copies, wire->pool, wire->links, peer, bytes, iovec);
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, void **message)
 {
+    if (defers(wire, peer) && !lp_copies_have_room(&wire->memory->copies))
+        return LPCOLL_PENDING;
     struct lp_stamp stamp = own_stamp(wire);
     void *frame = NULL;
     LP_TRY(lp_link_acquire(wire->links, peer, sizeof stamp + capacity, &frame));
@@ -36,8 +53,7 @@ lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message
                              const struct lp_iovec *iovec)
 {
     count_sent(wire, peer, message);
-    return lp_link_commit(wire->links, peer, sizeof(struct lp_stamp) + lp_message_bytes(message),
-                          iovec);
+    return commit_frame(wire, peer, lp_message_bytes(message), iovec);
 }
 
 lpcoll_result lp_wire_send(struct lp_wire *wire, int peer, const void *message)
@@ -50,7 +66,7 @@ lpcoll_result lp_wire_send(struct lp_wire *wire, int peer, const void *message)
         struct lp_iovec iovec;
         iovec.count = 0;
         lp_iovec_add(&iovec, body, (const char *)message + wire->sent, bytes);
-        LP_TRY(lp_link_commit(wire->links, peer, sizeof(struct lp_stamp) + bytes, &iovec));
+        LP_TRY(commit_frame(wire, peer, bytes, &iovec));
         wire->sent += bytes;
     }
     wire->sent = 0;
@@ -63,7 +79,8 @@ lpcoll_result lp_wire_send(struct lp_wire *wire, int peer, const void *message)
 static lpcoll_result receive_frame(struct lp_wire *wire, int peer, struct lp_bytes *body)
 {
     struct lp_bytes frame = {NULL, 0};
-    LP_TRY(lp_link_receive(wire->links, peer, 0, &frame.data, &frame.size));
+    LP_TRY(
+        lp_link_receive(wire->links, peer, wire->links->to[peer].held, &frame.data, &frame.size));
     wire->kinds |= wire->links->to[peer].kind;
     struct lp_stamp stamp = own_stamp(wire);
     if (frame.size >= sizeof stamp && memcmp(frame.data, &stamp, sizeof stamp) == 0) {
@@ -82,14 +99,17 @@ static lpcoll_result receive_frame(struct lp_wire *wire, int peer, struct lp_byt
 static lpcoll_result assemble(struct lp_wire *wire, int peer, size_t most_bytes,
                               struct lp_bytes *body)
 {
-    size_t total = lp_message_bytes(wire->assembled > 0 ? wire->assembly->start : body->data);
+    if (wire->links->to[peer].held > 0) /* frames are released in order */
+        return LPCOLL_PENDING;
+    struct lp_buffer *assembly = &wire->memory->assembly;
+    size_t total = lp_message_bytes(wire->assembled > 0 ? assembly->start : body->data);
     if (total > most_bytes)
         return lp_refuse_frame(peer);
-    LP_TRY(lp_buffer_reserve(wire->assembly, total));
+    LP_TRY(lp_buffer_reserve(assembly, total));
     for (;;) {
         if (body->size != LP_MIN(total - wire->assembled, LP_FRAME_BODY_BYTES))
             return lp_refuse_frame(peer);
-        memcpy(wire->assembly->start + wire->assembled, body->data, body->size);
+        memcpy(assembly->start + wire->assembled, body->data, body->size);
         wire->assembled += body->size;
         if (wire->assembled == total)
             break;
@@ -97,7 +117,7 @@ static lpcoll_result assemble(struct lp_wire *wire, int peer, size_t most_bytes,
         LP_TRY(receive_frame(wire, peer, body));
     }
     wire->assembled = 0;
-    *body = (struct lp_bytes){wire->assembly->start, total};
+    *body = (struct lp_bytes){assembly->start, total};
     return LPCOLL_SUCCESS;
 }
 
@@ -116,4 +136,34 @@ lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, size_t most_bytes,
 lpcoll_result lp_wire_release(struct lp_wire *wire, int peer)
 {
     return lp_link_release(wire->links, peer);
+}
+
+void lp_wire_hold(struct lp_wire *wire, int peer, uint64_t pieces)
+{
+    struct lp_wire_memory *memory = wire->memory;
+    memory->held[memory->held_count++ % LP_MOST_PIECES_LENT] = (struct lp_held_frame){peer, pieces};
+    wire->links->to[peer].held++;
+}
+
+lpcoll_result lp_wire_release_held(struct lp_wire *wire, uint64_t completed_pieces)
+{
+    struct lp_wire_memory *memory = wire->memory;
+    for (; memory->released_count < memory->held_count; memory->released_count++) {
+        struct lp_held_frame frame = memory->held[memory->released_count % LP_MOST_PIECES_LENT];
+        if (frame.pieces > completed_pieces)
+            break;
+        wire->links->to[frame.peer].held--;
+        LP_TRY(lp_link_release(wire->links, frame.peer));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- The end of a call ---- */
+
+void lp_wire_end(struct lp_wire *wire, struct lp_scratch *scratch)
+{
+    if (wire->pool)
+        lp_copies_abandon(&wire->memory->copies, wire->pool, scratch);
+    if (wire->has_pinned)
+        lp_links_unpin(wire->links);
 }

@@ -55,7 +55,7 @@ static void free_workers(struct lp_host_workers *workers)
 
 static lpcoll_result start_workers(struct lp_host_workers *workers, int threads)
 {
-    LP_TRY(lp_thread_pool_create(threads, &workers->pool));
+    LP_TRY(lp_thread_pool_create(threads, -1, &workers->pool));
     workers->group_tiles = GROUP_TILES_PER_THREAD * (size_t)lp_thread_pool_threads(workers->pool);
     return lp_buffer_reserve(&workers->sums, workers->group_tiles * LP_WIDE_TILE_BYTES);
 }

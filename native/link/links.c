@@ -182,7 +182,6 @@ struct lp_capacity lp_links_capacity(const struct lp_links *links)
         local_ranks += host_of[rank] == host;
 
     struct lp_capacity capacity = {.numa_node = LP_NO_NUMA_NODE};
-    bool is_first = true;
     for (int peer = 0; peer < links->size; peer++) {
         const struct lp_link *link = &links->to[peer];
         if (link->state != LP_LINK_READY || host_of[peer] == host)
@@ -191,9 +190,9 @@ struct lp_capacity lp_links_capacity(const struct lp_links *links)
         for (const struct lp_rail *rail = link->rails; rail < link->rails + link->rail_count;
              rail++) {
             rate += 1e6 * lp_rail_megabits(rail);
-            bool same_node = is_first || rail->mine.numa_node == capacity.numa_node;
+            bool same_node = !capacity.has_links || rail->mine.numa_node == capacity.numa_node;
             capacity.numa_node = same_node ? rail->mine.numa_node : LP_NO_NUMA_NODE;
-            is_first = false;
+            capacity.has_links = true;
         }
         rate /= LP_MAX((double)local_ranks * link->rail_count / link->host_paths, 1);
         if (rate >= capacity.bits_per_second) {

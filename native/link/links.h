@@ -27,6 +27,7 @@ struct lp_link {
     struct lp_rail *rails;
     int rail_count;
     int host_paths; /* as good as its rails, at this end */
+    size_t held;    /* for the one who receives: how many frames it has put aside */
 };
 
 struct lp_links {
@@ -64,6 +65,7 @@ void lp_link_describe_rails(const struct lp_link *link, char text[LP_RAILS_TEXT_
 
 /* What the ready links to other hosts can carry. */
 struct lp_capacity {
+    bool has_links;
     /* Of the fastest link, over all its rails; 0 if none is known. Ranks that share a path have a
      * share of it. */
     double bits_per_second;
@@ -95,8 +97,8 @@ static inline lpcoll_result lp_link_commit(struct lp_links *links, int peer, siz
     return transport->ops->commit(transport, peer, bytes);
 }
 
-static inline lpcoll_result lp_link_receive(struct lp_links *links, int peer, size_t held, const void **frame,
-                                            size_t *bytes)
+static inline lpcoll_result lp_link_receive(struct lp_links *links, int peer, size_t held,
+                                            const void **frame, size_t *bytes)
 {
     struct lp_transport *transport = links->to[peer].transport;
     return transport->ops->receive(transport, peer, held, frame, bytes);

@@ -1,8 +1,8 @@
 /* How one pair of ranks agrees on a transport and its rails. Nothing here blocks.
  *
  * The pair tries the transports in order of preference. For each, the ends swap their lists of
- * paths, and try pairs of those until they have enough rails. All that goes in rounds, each of which
- * ends with a report from both ends. So both always reach the same choice. */
+ * paths, and try pairs of those until they have enough rails. All that goes in rounds, each of
+ * which ends with a report from both ends. So both always reach the same choice. */
 #ifndef LP_LINK_NEGOTIATION_H
 #define LP_LINK_NEGOTIATION_H
 

@@ -13,8 +13,18 @@ struct lp_cpu {
     struct lp_executor *executor;
 };
 
-/* `cpu` is all zero. Close it even after a failure. */
-lpcoll_result lp_cpu_open(struct lp_cpu *cpu, int threads);
+/* With one thread. `cpu` is all zero. Close it even after a failure. */
+lpcoll_result lp_cpu_open(struct lp_cpu *cpu);
 void lp_cpu_close(struct lp_cpu *cpu);
+
+/* At most once, before the pool has been borrowed. See lp_thread_pool_create(). */
+lpcoll_result lp_cpu_add_threads(struct lp_cpu *cpu, int threads, int numa_node,
+                                 bool spreads_exact_calls);
+
+/* ---- The ops that both kinds share ---- */
+
+lpcoll_result lp_cpu_scan(struct lp_executor *self, const void *values, size_t bytes,
+                          lp_chunk_fn *consume, void *context);
+void lp_cpu_clear_residuals(const struct lp_call *call);
 
 #endif

@@ -14,6 +14,9 @@
  * for each multiprocessor of a large GPU, and 16 MiB of float32. */
 enum { LP_LAUNCH_TILES = 256 };
 
+/* The greatest depth of an executor that has a pool. */
+enum { LP_MOST_PIECES_LENT = 256 };
+
 typedef void lp_chunk_fn(void *context, const void *chunk, size_t bytes);
 
 /* The first member of each executor's own state. */
@@ -26,6 +29,9 @@ struct lp_executor {
      * earlier messages have been sent. So it gets all pieces, leaves too, in the order of their
      * messages. It is set by begin(), and may be cleared in start(). */
     bool gathers;
+    /* Set in start() if host threads work on the pieces in flight, and else NULL. Those complete in
+     * order, and read lent messages where they lie. The threads may be given copies too. */
+    struct lp_thread_pool *pool;
     size_t in_flight; /* pieces */
 };
 
@@ -54,7 +60,8 @@ struct lp_executor_ops {
     void (*begin_tick)(struct lp_executor *self, uint64_t tiles);
     /* Optional, in place of the limit that `depth` sets. */
     bool (*has_room)(const struct lp_executor *self);
-    /* Is done with piece->received when it returns. The reducer outlives the piece. */
+    /* Is done with piece->received when it returns, unless that is lent. The reducer outlives the
+     * piece. */
     lpcoll_result (*submit)(struct lp_executor *self, struct lp_reducer *reducer,
                             const struct lp_piece *piece);
     /* Optional, if a piece in flight does not mean so: polling will get further, whatever the peers

@@ -100,13 +100,16 @@ static void append_record(void *message, struct lp_message *header, size_t value
 }
 
 /* A relay passes on the very bytes that it got. */
-static lpcoll_result forward(const struct lp_reduction *reduction)
+static bool forwards(const struct lp_piece *piece)
+{
+    return piece->step->role == LP_RELAY && piece->produced;
+}
+
+void lp_reduction_forward(const struct lp_reduction *reduction)
 {
     const struct lp_piece *piece = &reduction->piece;
-    if (piece->received.size > lp_layout_capacity(reduction->reducer->layout, piece->step))
-        return lp_refuse_frame(sender_of(reduction));
-    memcpy(piece->produced, piece->received.data, piece->received.size);
-    return LPCOLL_SUCCESS;
+    if (forwards(piece))
+        memcpy(piece->produced, piece->received.data, piece->received.size);
 }
 
 /* ---- A reduction ---- */
@@ -144,7 +147,9 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
     LP_TRY(read_received(reduction));
     reduction->inherited_error = reducer->carried_error =
         reduction->received.squared_error + (reduction->work.first ? 0 : reducer->carried_error);
-    return step->role == LP_RELAY && piece->produced ? forward(reduction) : LPCOLL_SUCCESS;
+    if (forwards(piece) && piece->received.size > lp_layout_capacity(reducer->layout, step))
+        return lp_refuse_frame(sender_of(reduction));
+    return LPCOLL_SUCCESS;
 }
 
 static bool writes_message(const struct lp_reduction *reduction)
@@ -239,6 +244,7 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *
 {
     struct lp_reduction reduction;
     LP_TRY(lp_reduction_open(&reduction, reducer, piece, memory->sums));
+    lp_reduction_forward(&reduction);
     for (size_t i = 0; i < reduction.task_count; i++) {
         struct lp_task task = lp_reduction_next_task(&reduction);
         lp_task_run(&reduction.work, &task, &memory->scratch);

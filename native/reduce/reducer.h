@@ -22,6 +22,7 @@ struct lp_piece {
     uint64_t index; /* in the step's shard */
     int source;     /* among the step's; a step without sources runs once, with 0 */
     struct lp_bytes received;
+    bool is_lent; /* that stays until the piece is complete */
     /* With the last source, the step's own message goes here; there is room for
      * lp_layout_capacity(). NULL if the step makes none, and may be for a result without a codec.
      */
@@ -63,7 +64,9 @@ lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct 
 /* Completes the message, and publishes it. Only a piece's last source needs this. */
 void lp_reduction_close(struct lp_reduction *reduction);
 
-/* A relay's message is complete as soon as it is opened, so it may be published early. */
+/* Any time before the close, on any thread: copies a relay's message, and does nothing for other
+ * steps. That is then complete, and may be published early. */
+void lp_reduction_forward(const struct lp_reduction *reduction);
 void lp_reduction_publish(struct lp_reduction *reduction);
 
 /* What one thread needs to run pieces. */

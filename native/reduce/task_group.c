@@ -32,12 +32,21 @@ lpcoll_result lp_task_group_retain(struct lp_task_group *group)
         payload->data =
             group->copy.start + ((const char *)payload->data - (const char *)message.data);
     }
+    group->reduction.piece.received.data = group->copy.start;
     return LPCOLL_SUCCESS;
+}
+
+void lp_task_group_complete_message(struct lp_task_group *group)
+{
+    struct lp_reduction *reduction = &group->reduction;
+    lp_reduction_forward(reduction);
+    for (size_t i = 0; i < reduction->task_count && !group->tasks[i].malformed; i++)
+        lp_reduction_collect(reduction, &group->tasks[i]);
 }
 
 lpcoll_result lp_task_group_close(struct lp_task_group *group)
 {
-    for (size_t i = 0; i < group->reduction.task_count; i++)
+    for (size_t i = group->reduction.tasks_collected; i < group->reduction.task_count; i++)
         LP_TRY(lp_reduction_collect(&group->reduction, &group->tasks[i]));
     lp_reduction_close(&group->reduction);
     return LPCOLL_SUCCESS;

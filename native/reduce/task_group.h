@@ -21,6 +21,9 @@ lpcoll_result lp_task_group_open(struct lp_task_group *group, struct lp_reducer 
 /* Copies what the tasks have received, so that they may run after the frame has been released. */
 lpcoll_result lp_task_group_retain(struct lp_task_group *group);
 
+/* Once all tasks have run, on any thread: does the copying that is left, a relay's included. */
+void lp_task_group_complete_message(struct lp_task_group *group);
+
 /* Once all tasks have run. */
 lpcoll_result lp_task_group_close(struct lp_task_group *group);
 

@@ -193,7 +193,7 @@ static lpcoll_result run(struct simulation *simulation, struct lp_arguments argu
     simulation->segments = lp_allocate(size * arguments.array_count, sizeof(struct lp_segment));
     if (!simulation->ranks || !simulation->segments)
         return LPCOLL_ERROR_SYSTEM;
-    LP_TRY(lp_cpu_open(&simulation->cpu, 1));
+    LP_TRY(lp_cpu_open(&simulation->cpu));
     LP_TRY(make_calls(simulation, arguments, call));
     unsigned prepass_ops = simulation->ranks[0].call.prepass_ops;
     for (lpcoll_op op = LPCOLL_SUM; prepass_ops >> op; op++) {

@@ -409,10 +409,10 @@ static void ipoib_describe(FILE *report)
 }
 
 #define TCP_FUNCTIONS                                                                              \
-    .sends_on_socket = true, .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close, .acquire = tcp_acquire,        \
-    .commit = tcp_commit, .commit_iovec = tcp_commit_iovec, .receive = tcp_receive,                \
-    .release = tcp_release, .progress = tcp_progress, .is_drained = tcp_is_drained,                \
-    .arm_receive = tcp_arm_receive, .arm_send = tcp_arm_send
+    .sends_on_socket = true, .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close,       \
+    .acquire = tcp_acquire, .commit = tcp_commit, .commit_iovec = tcp_commit_iovec,                \
+    .receive = tcp_receive, .release = tcp_release, .progress = tcp_progress,                      \
+    .is_drained = tcp_is_drained, .arm_receive = tcp_arm_receive, .arm_send = tcp_arm_send
 
 const struct lp_transport_ops lp_transport_tcp = {
     .name = "tcp",

@@ -84,7 +84,7 @@ struct lp_transport {
 struct lp_transport_ops {
     char name[LP_TRANSPORT_NAME_BYTES]; /* in lower case */
     bool needs_probe;                   /* both ends can connect and still not reach each other */
-    bool sends_on_socket;               /* so its paths are interfaces, and each rail has a socket */
+    bool sends_on_socket; /* so its paths are interfaces, and each rail has a socket */
     enum lp_fabric fabric;
 
     /* Optional. The host's paths, at least one, for a transport that does not send on sockets. It
@@ -123,8 +123,8 @@ struct lp_transport_ops {
                                   const struct lp_iovec *iovec);
 
     /* Optional, both or neither. The first is commit_iovec() for a frame whose parts other threads
-     * are still to copy, and removes from `iovec` those that need no copy. The second lets the oldest
-     * such frame for `peer` go. Meanwhile frames to that peer may only be deferred. */
+     * are still to copy, and removes from `iovec` those that need no copy. The second lets the
+     * oldest such frame for `peer` go. Meanwhile frames to that peer may only be deferred. */
     void (*defer)(struct lp_transport *self, int peer, size_t bytes, struct lp_iovec *iovec);
     void (*commit_deferred)(struct lp_transport *self, int peer);
 

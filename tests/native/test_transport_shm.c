@@ -254,8 +254,9 @@ static void refuses_a_frame_beyond_its_buffer(struct rank *self)
     CHECK_OK(self->ops->commit(self->rails[0], 1 - self->rank,
                                self->rank ? 1000 : LP_FRAME_MAX_BYTES + 1));
     barrier(self);
-    CHECK_ERROR(self->ops->receive(self->rails[0], 1 - self->rank, 0, (const void **)&frame, &bytes),
-                LPCOLL_ERROR_PEER, "impossible frame");
+    CHECK_ERROR(
+        self->ops->receive(self->rails[0], 1 - self->rank, 0, (const void **)&frame, &bytes),
+        LPCOLL_ERROR_PEER, "impossible frame");
     CHECK(lpcoll_last_error_rank() == 1 - self->rank, "it blames %d", lpcoll_last_error_rank());
 }
 

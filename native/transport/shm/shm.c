@@ -311,7 +311,7 @@ static lpcoll_result shm_commit_iovec(struct lp_transport *self, int rank, size_
 }
 
 static lpcoll_result shm_receive(struct lp_transport *self, int rank, size_t held,
-                                       const void **frame, size_t *bytes)
+                                 const void **frame, size_t *bytes)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
     struct cell *cell = &peer->in->cells[(peer->received + held) % CELLS];

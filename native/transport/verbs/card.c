@@ -37,7 +37,7 @@ static lpcoll_result fail_to_pin(const struct lp_verbs_card *card, const char *s
 }
 
 static lpcoll_result register_region(struct lp_verbs_card *card, struct lp_verbs_region *region,
-size_t bytes, int access)
+                                     size_t bytes, int access)
 {
     region->bytes = bytes;
     void *memory =
@@ -153,9 +153,9 @@ static lpcoll_result advance(const struct lp_verbs_card *card, struct lp_verbs_q
     if (error == 0)
         return LPCOLL_SUCCESS;
     errno = error;
-    lpcoll_result result = lp_fail_errno("cannot %s from %s port %d, GID index %d", step,
-                                         card->choice.device, card->choice.port,
-                                         card->choice.gid_index);
+    lpcoll_result result =
+        lp_fail_errno("cannot %s from %s port %d, GID index %d", step, card->choice.device,
+                      card->choice.port, card->choice.gid_index);
     /* On RoCE the kernel resolves the peer's address here, which times out now and then. */
     return error == ETIMEDOUT && settings->qp_state == LP_IBV_QPS_RTR ? LPCOLL_PENDING : result;
 }

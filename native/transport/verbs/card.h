@@ -44,7 +44,7 @@ struct lp_verbs_endpoint {
 
 /* Opens the rail's port in a zeroed `card`. Close it even if this fails. */
 lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card,
- const struct lp_transport_config *config);
+                                 const struct lp_transport_config *config);
 
 /* The queue pairs must be gone. */
 void lp_verbs_card_close(struct lp_verbs_card *card);

@@ -45,7 +45,8 @@ static const struct lp_symbol newer_functions[] = {
     FUNCTION(reg_mr_iova2),
 };
 
-_Static_assert((LP_LENGTH(functions) + LP_LENGTH(newer_functions)) * sizeof(void *) == sizeof lp_ibv,
+_Static_assert((LP_LENGTH(functions) + LP_LENGTH(newer_functions)) * sizeof(void *) ==
+                   sizeof lp_ibv,
                "a function is missing");
 
 static struct lp_error outcome;

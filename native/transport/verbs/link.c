@@ -310,7 +310,8 @@ bool lp_verbs_link_transmit(struct lp_verbs_link *link)
     /* Credits may well fail to reach a peer that has finished and left; only frames matter. */
     if (link->failure)
         return link->out.completed == link->out.committed;
-    return link->out.posted == link->out.committed && link->out.reading == 0 && !owes_message(&link->in);
+    return link->out.posted == link->out.committed && link->out.reading == 0 &&
+           !owes_message(&link->in);
 }
 
 /* ---- Receiving ---- */
@@ -324,8 +325,8 @@ static bool is_allowed(const struct lp_verbs_link *link, struct message message)
             ? message.frame_bytes <= LP_FRAME_MAX_BYTES && in->grants_filled < in->grants_sent
             : message.frame_bytes == 0 || in->cells_filled - in->cells_returned < LP_VERBS_CELLS;
     uint64_t grants_in_hand = out->grants_received - out->grants_used;
-    bool grant_was_requested = message.grant < link->theirs.slot_count &&
-                               out->posted + grants_in_hand < out->requested;
+    bool grant_was_requested =
+        message.grant < link->theirs.slot_count && out->posted + grants_in_hand < out->requested;
     return frame_has_room && (message.grant == LP_VERBS_NO_SLOT || grant_was_requested) &&
            out->cells_returned + message.credits <= out->cells_written &&
            in->requests_received + message.requests - in->grants_sent <= link->depth;
@@ -356,7 +357,8 @@ static void accept_message(struct lp_verbs_link *link, struct message message)
     link->in.requests_received += message.requests;
     link->out.cells_returned += message.credits;
     if (message.grant != LP_VERBS_NO_SLOT)
-        link->out.grants[link->out.grants_received++ % LP_VERBS_GRANT_RING] = (uint8_t)message.grant;
+        link->out.grants[link->out.grants_received++ % LP_VERBS_GRANT_RING] =
+            (uint8_t)message.grant;
     if (post_receive(link) != 0)
         link->failure = "the local card refused a receive; see the kernel's log";
 }

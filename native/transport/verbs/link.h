@@ -36,7 +36,7 @@ _Static_assert(sizeof(struct lp_verbs_offer) <= LP_OFFER_BYTES, "an offer fits")
 struct lp_verbs_send_state {
     struct lp_verbs_frame *frames; /* as many as the link's depth */
     uint64_t deferred, committed, posted, completed;
-    int reading; /* how many of them have parts in the caller's arrays */
+    int reading;        /* how many of them have parts in the caller's arrays */
     uint64_t requested; /* frames from `posted` up to here are large, and their slots requested */
     uint8_t grants[LP_VERBS_GRANT_RING];
     uint64_t grants_received, grants_used;
@@ -112,7 +112,8 @@ int lp_verbs_link_release(struct lp_verbs_link *link);
  * caller's arrays are no longer read. */
 bool lp_verbs_link_transmit(struct lp_verbs_link *link);
 
-/* Of the frames that have arrived and are not released, the one after the oldest `held`; or NULL. */
+/* Of the frames that have arrived and are not released, the one after the oldest `held`; or NULL.
+ */
 const struct lp_verbs_arrival *lp_verbs_link_peek(const struct lp_verbs_link *link, size_t held);
 
 /* Records the link's failure as this thread's error. */

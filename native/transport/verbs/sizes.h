@@ -19,7 +19,7 @@ struct lp_verbs_sizes {
     int slots; /* each takes the largest frame, from any peer */
     int depth; /* the frames that may be under way to one peer */
     uint32_t cell_bytes;
-    size_t pool_bytes, incoming_bytes; /* the two registered regions */
+    size_t pool_bytes, incoming_bytes;   /* the two registered regions */
     int send_requests, receive_requests; /* of a queue pair */
     size_t locked_bytes;                 /* in all, with a generous figure for the queues */
 };

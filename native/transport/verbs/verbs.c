@@ -315,7 +315,7 @@ static lpcoll_result verbs_commit_iovec(struct lp_transport *self, int rank, siz
 }
 
 static lpcoll_result verbs_receive(struct lp_transport *self, int rank, size_t held,
-                                         const void **frame, size_t *bytes)
+                                   const void **frame, size_t *bytes)
 {
     struct verbs *verbs = verbs_of(self);
     struct peer *peer = &verbs->peers[rank];
@@ -329,7 +329,8 @@ static lpcoll_result verbs_receive(struct lp_transport *self, int rank, size_t h
         return LPCOLL_SUCCESS;
     }
     /* Only the awaited frame itself may have the last slot, which it gives back at once. */
-    if (held == 0 && peer->ticket && link->in.grants_filled == link->in.grants_made && verbs->free_slots > 0)
+    if (held == 0 && peer->ticket && link->in.grants_filled == link->in.grants_made &&
+        verbs->free_slots > 0)
         grant_slot(verbs, peer);
     return link->failure ? lp_verbs_link_raise(link) : LPCOLL_PENDING;
 }
