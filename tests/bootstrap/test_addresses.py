@@ -152,8 +152,9 @@ def test_hosts_with_no_path_say_so(pair):
 
 
 def test_the_interface_is_chosen_by_name_range_or_variable(two_cables):
-    for choice in ("eth1", "10.2.0.0/16", "fd00::/8", "ib7,eth1,eth0"):
+    for choice in ("eth1", "10.2.0.0/16", "fd00::/8", "ib7,eth1"):
         assert trips(two_cables, interface=choice) == over("eth1"), choice
+    assert trips(two_cables, interface="ib7,eth1,eth0", rails=1) == over("eth1")
     env = {"LPCOLL_INTERFACE": "eth1"}
     assert trips(two_cables, env) == over("eth1")
     assert trips(two_cables, env, interface="eth0") == over("eth0")

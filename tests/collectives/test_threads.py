@@ -1,11 +1,13 @@
 """`threads=` spreads the work, and changes nothing else."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import run_ranks
+from harness import DEADLINE, run_ranks
 from oracle import ALGORITHMS, BFLOAT16, CODECS, TILE, assert_same_bits, gaussians
 
 import lpcoll
@@ -70,11 +72,60 @@ def count_with_options(store, rank, size, processors, options):
         (1, {"threads": 2}, "", 0),
         (2, {}, "2", 1),
         (2, {"threads": 1}, "2", 0),
+        (2, {"threads": None}, "2", 1),
+        (2, {"threads": " Auto"}, "", 0),
+        (2, {}, "AUTO\r", 0),
     ],
 )
 def test_threads_stay_within_the_mask_and_end_on_close(processors, options, variable, workers):
     env = {"LPCOLL_THREADS": variable}
     assert run_ranks(count_with_options, 1, processors, options, env=env) == [(workers, 0)]
+
+
+@pytest.fixture(scope="module")
+def many_processors(tmp_path_factory):
+    """The environment of processes that take the machine to have 64 processors."""
+    library = tmp_path_factory.mktemp("affinity") / "many.so"
+    source = """#include <string.h>
+        int sched_getaffinity(int pid, size_t bytes, void *mask) {
+            memset(mask, 0, bytes); memset(mask, 0xff, 8); return 0; }"""
+    subprocess.run(
+        ["cc", "-shared", "-o", library, "-xc", "-"], input=source, text=True, check=True
+    )
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
+
+
+AUTO_SCRIPT = """
+import sys, numpy as np, lpcoll, test_threads
+with lpcoll.Communicator(link=sys.argv[1] or None) as comm:
+    for codec in ("exact", "int8"):
+        comm.allreduce(np.ones(300_000, np.float32), codec=codec)
+        print(test_threads.count_workers(), end=" ")
+"""
+
+
+@pytest.mark.parametrize(
+    ("link", "workers"), [("", 1), ("1gbit", 0), ("18gbit", 2), ("400gbit", 4)]
+)
+def test_auto_starts_what_the_link_can_use_once_a_codec_needs_it(
+    lab, many_processors, link, workers
+):
+    """A veth interface reports 10 Gbit/s, and one thread drives sockets at no more than 25."""
+    quota = Path("/sys/fs/cgroup/cpu.max")
+    if quota.exists() and not quota.read_text().startswith("max"):
+        pytest.skip("a quota limits the threads")
+    env = {**os.environ, **many_processors, "WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1"}
+    env |= {"MASTER_PORT": "29500", "PYTHONPATH": os.pathsep.join(sys.path)}
+    ranks = [
+        subprocess.Popen(
+            host.command(sys.executable, "-c", AUTO_SCRIPT, link),
+            env={**env, "RANK": str(rank)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, host in enumerate(lab.lan(2))
+    ]
+    assert [rank.communicate(timeout=DEADLINE)[0] for rank in ranks] == [f"0 {workers} "] * 2
 
 
 def fork_beside_a_pool(store, rank, size):
@@ -124,7 +175,8 @@ def test_a_narrow_mask_is_worth_a_warning(caplog):
 
 
 @pytest.mark.parametrize(
-    ("threads", "error"), [(0, ValueError), (-1, ValueError), (2**40, ValueError), (1.5, TypeError)]
+    ("threads", "error"),
+    [(0, ValueError), (-1, ValueError), (2**40, ValueError), (1.5, TypeError), ("all", ValueError)],
 )
 def test_a_bad_number_of_threads_is_refused(threads, error):
     with pytest.raises(error, match="threads"):

@@ -23,6 +23,7 @@ def parse(parameters):
 
 def released_names(module):
     lines = (RELEASE / "names.txt").read_text()
+    lines = lines.replace("threads=None", "threads='auto'")  # None still means that default
     found = re.findall(rf"^{re.escape(module)} ([\w.]+)(\(.*\))?$", lines, re.MULTILINE)
     return {name: parse(parameters[1:-1]) if parameters else None for name, parameters in found}
 

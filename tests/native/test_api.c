@@ -53,6 +53,7 @@ static const lpcoll_options all_set = {
     .log_level = LPCOLL_LOG_INFO,
     .threads = 2,
     .link = "1gbit",
+    .rails = 2,
 };
 
 static lpcoll_result create(size_t size, lpcoll_comm **comm)
@@ -91,6 +92,7 @@ static void check_options(size_t size)
     CHECK_VALUE(log_level, LPCOLL_LOG_WARNING);
     CHECK_VALUE(threads, 0);
     CHECK_TEXT(link, NULL);
+    CHECK_VALUE(rails, 0);
 
     lpcoll_comm *part = NULL; /* which is made from the options that were kept */
     CHECK_OK(lpcoll_comm_split(comm, 0, 0, &part));

@@ -1,44 +1,15 @@
-/* The engine through the public API, with ranks as threads, so that the sanitizers see all of them.
- */
-#include <pthread.h>
+/* The engine through the public API. */
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/util.h"
-#include "check.h"
 #include "schedule/schedule.h"
+#include "thread_job.h"
 
 /* A slice takes more than one frame, and ends within a block. */
-enum { RANKS = 4, SLICE = 40001, WHOLE = RANKS * SLICE, INFO_ROOM = 4096 };
-
-struct job {
-    const char *transport;
-    void (*scenario)(struct job *job, lpcoll_comm *comm);
-    pthread_barrier_t barrier;
-    char infos[RANKS * INFO_ROOM];
-};
-
-struct member {
-    struct job *job;
-    int rank;
-};
-
-static void barrier(struct job *job)
-{
-    pthread_barrier_wait(&job->barrier);
-}
-
-static int allgather(void *context, const void *mine, void *all, size_t bytes)
-{
-    const struct member *member = context;
-    CHECK(bytes <= INFO_ROOM, "a peer info has %zu bytes", bytes);
-    memcpy(member->job->infos + (size_t)member->rank * bytes, mine, bytes);
-    barrier(member->job);
-    memcpy(all, member->job->infos, RANKS * bytes);
-    return 0;
-}
+enum { SLICE = 40001, WHOLE = RANKS * SLICE };
 
 /* ---- Data: element i of rank r is (r + 1) * pattern(i) ---- */
 
@@ -227,48 +198,6 @@ static void shrink(struct job *job, lpcoll_comm *comm)
     lpcoll_comm_destroy(smaller);
 }
 
-/* ---- Jobs ---- */
-
-static void count_message(void *context, lpcoll_log_level level, const char *message)
-{
-    if (level == LPCOLL_LOG_DEBUG && strstr(message, "reaches rank"))
-        atomic_fetch_add((atomic_int *)context, 1);
-}
-
-static void *be_rank(void *argument)
-{
-    struct member *member = argument;
-    atomic_int links_logged = 0;
-    lpcoll_options options = LPCOLL_OPTIONS_INIT;
-    options.transport = member->job->transport;
-    options.timeout = 120;
-    options.threads = 1 + member->rank % 2;
-    options.log = count_message;
-    options.context = &links_logged;
-    options.log_level = LPCOLL_LOG_DEBUG;
-    lpcoll_comm *comm = NULL;
-    CHECK_OK(lpcoll_comm_create(member->rank, RANKS, allgather, member, &options, &comm));
-    CHECK(links_logged == RANKS - 2, "%d links after the first are logged", links_logged);
-    barrier(member->job);
-    member->job->scenario(member->job, comm);
-    lpcoll_comm_destroy(comm);
-    return NULL;
-}
-
-static void run_job(struct job *job)
-{
-    struct member members[RANKS];
-    pthread_t threads[RANKS];
-    pthread_barrier_init(&job->barrier, NULL, RANKS);
-    for (int rank = 0; rank < RANKS; rank++) {
-        members[rank] = (struct member){job, rank};
-        CHECK(pthread_create(&threads[rank], NULL, be_rank, &members[rank]) == 0, "no thread");
-    }
-    for (int rank = 0; rank < RANKS; rank++)
-        pthread_join(threads[rank], NULL);
-    pthread_barrier_destroy(&job->barrier);
-}
-
 int main(void)
 {
     static const char *const transports[] = {"tcp", "shm"};
@@ -276,7 +205,8 @@ int main(void)
         collectives, requests_and_messages, abort_from_another_thread, mismatch, shrink};
     for (size_t i = 0; i < LP_LENGTH(transports); i++) {
         for (size_t j = 0; j < LP_LENGTH(scenarios); j++)
-            run_job(&(struct job){.transport = transports[i], .scenario = scenarios[j]});
+            run_job(&(struct job){
+                .transport = transports[i], .scenario = scenarios[j], .threads = {1, 2, 1, 2}});
     }
     return 0;
 }

@@ -145,6 +145,99 @@ static void an_iovec_arrives_wherever_a_send_stops(struct rank *self)
     run_transfers(self, NULL, 0);
 }
 
+/* ---- What threads need: frames that stay lent, and frames that are filled later ---- */
+
+enum { STREAM_FRAMES = 600, MOST_OPEN = 40 };
+
+struct open_frames {
+    uint64_t opened, closed;
+    const void *frames[MOST_OPEN];
+    struct lp_iovec iovecs[MOST_OPEN];
+};
+
+/* Checks a frame only as it gives it back, so that one which was written over meanwhile shows. */
+static struct attempt attempt_holding(struct rank *self, void *context)
+{
+    static char expected[LP_FRAME_MAX_BYTES];
+    struct open_frames *open = context;
+    size_t held = open->opened - open->closed;
+    size_t bytes = 0;
+    if (held < MOST_OPEN && open->opened < STREAM_FRAMES &&
+        succeeded(self->ops->receive(self->rails[0], 0, held,
+                                     &open->frames[open->opened % MOST_OPEN], &bytes))) {
+        CHECK(bytes == random_size(open->opened++), "got %zu bytes", bytes);
+        return (struct attempt){.advanced = true};
+    }
+    if (held == 0)
+        return (struct attempt){.finished = try_flush(self) && open->closed == STREAM_FRAMES,
+                                .awaited_count = open->closed < STREAM_FRAMES};
+    bytes = random_size(open->closed);
+    fill_frame(expected, bytes, 0, 1, open->closed);
+    CHECK(memcmp(open->frames[open->closed++ % MOST_OPEN], expected, bytes) == 0,
+          "a lent frame has changed");
+    CHECK_OK(self->ops->release(self->rails[0], 0));
+    return (struct attempt){.advanced = true};
+}
+
+static char (*sources)[LP_FRAME_MAX_BYTES];
+
+/* Defers all that it can, and only then copies the oldest. Without defer(), it commits. */
+static struct attempt attempt_deferring(struct rank *self, void *context)
+{
+    struct open_frames *open = context;
+    struct lp_transport *rail = self->rails[0];
+    size_t place = open->opened % MOST_OPEN;
+    size_t bytes = random_size(open->opened);
+    bool is_read = rail->ops->is_reading && rail->ops->is_reading(rail, 1, sources[place], bytes);
+    void *frame = NULL;
+    if (open->opened - open->closed < MOST_OPEN && open->opened < STREAM_FRAMES && !is_read &&
+        succeeded(rail->ops->acquire(rail, 1, bytes, &frame))) {
+        fill_frame(sources[place], bytes, 0, 1, open->opened++);
+        open->iovecs[place].count = 0;
+        lp_iovec_add(&open->iovecs[place], frame, sources[place], bytes);
+        if (rail->ops->defer) {
+            rail->ops->defer(rail, 1, bytes, &open->iovecs[place]);
+        } else {
+            lp_iovec_gather(&open->iovecs[open->closed++ % MOST_OPEN], NULL);
+            CHECK_OK(rail->ops->commit(rail, 1, bytes));
+        }
+        return (struct attempt){.advanced = true};
+    }
+    if (open->closed == open->opened)
+        return (struct attempt){.finished = try_flush(self) && open->closed == STREAM_FRAMES,
+                                .advanced = is_read &&
+                                            !rail->ops->is_reading(rail, 1, sources[place], bytes)};
+    lp_iovec_gather(&open->iovecs[open->closed++ % MOST_OPEN], NULL);
+    rail->ops->commit_deferred(rail, 1);
+    return (struct attempt){.advanced = true};
+}
+
+static void stream_open_frames(struct rank *self, bool pins)
+{
+    static struct open_frames open;
+    connect_all(self);
+    struct lp_transport *rail = self->rails[0];
+    sources = calloc(MOST_OPEN, sizeof *sources);
+    CHECK(sources, "no memory");
+    if (pins && rail->ops->pin)
+        rail->ops->pin(rail, sources, MOST_OPEN * sizeof *sources, SIZE_MAX / 8);
+    drive(self, self->rank == 0 ? attempt_deferring : attempt_holding, &open);
+    if (pins && rail->ops->pin)
+        rail->ops->unpin(rail);
+    free(sources);
+    barrier(self);
+}
+
+static void many_frames_can_be_lent_and_deferred(struct rank *self)
+{
+    stream_open_frames(self, false);
+}
+
+static void a_pinned_source_is_reused_once_it_is_read(struct rank *self)
+{
+    stream_open_frames(self, true);
+}
+
 static void no_wake_up_is_lost(struct rank *self)
 {
     connect_all(self);
@@ -349,6 +442,8 @@ static const struct {
     CASE(every_size_arrives_whole_and_in_order, 7),
     CASE(a_slow_receiver_holds_the_sender_back, 2),
     CASE(an_iovec_arrives_wherever_a_send_stops, 2),
+    CASE(many_frames_can_be_lent_and_deferred, 2),
+    CASE(a_pinned_source_is_reused_once_it_is_read, 2),
     CASE(no_wake_up_is_lost, 2),
     CASE(an_idle_link_lets_a_rank_sleep, 2),
     CASE(random_traffic_in_one_global_order, 2),

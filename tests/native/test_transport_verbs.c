@@ -1,5 +1,6 @@
 /* What verbs promises beyond the conformance suite. Needs a device: see tools/test-rdma. */
 #include <arpa/inet.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include "transport/verbs/library.h"
@@ -46,23 +47,35 @@ static void pins_at_most_6_mebibytes(struct rank *self)
     }
 }
 
-static void limit_locked_memory(size_t kibibytes)
+static void limit_locked_memory(size_t kibibytes, size_t hard_kibibytes)
 {
-    struct rlimit limit = {.rlim_cur = 1024 * kibibytes, .rlim_max = 4 << 20};
+    struct rlimit limit = {.rlim_cur = 1024 * kibibytes, .rlim_max = 1024 * hard_kibibytes};
     CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0, "cannot set the limit on locked memory");
 }
 
-static void a_low_limit_is_explained_and_the_stated_need_suffices(struct rank *self)
+static size_t *stated_need; /* in KiB; shared with the ranks */
+
+static void a_low_limit_is_explained(struct rank *self)
 {
     struct rank alone = {.ops = self->ops, .size = 64, .rail_count = 1};
     CHECK_OK(lp_ibv_load());
-    limit_locked_memory(64);
+    limit_locked_memory(64, 64);
     become_user(60001);
     CHECK_ERROR(offer_to_all(&alone), LPCOLL_ERROR_SYSTEM, "the limit on locked memory is 64 KiB");
     close_transport(&alone);
     const char *need = strstr(lpcoll_last_error(), "needs ");
-    CHECK(need && strstr(need, "ulimit -l unlimited"), "%s", lpcoll_last_error());
-    limit_locked_memory(strtoul(need + strlen("needs "), NULL, 10));
+    CHECK(need && strstr(need, "ulimit -l unlimited") &&
+              strstr(need, "PropagateResourceLimitsExcept=MEMLOCK"),
+          "%s", lpcoll_last_error());
+    *stated_need = strtoul(need + strlen("needs "), NULL, 10);
+}
+
+static void the_stated_need_suffices_as_the_hard_limit(struct rank *self)
+{
+    struct rank alone = {.ops = self->ops, .size = 64, .rail_count = 1};
+    CHECK_OK(lp_ibv_load());
+    limit_locked_memory(64, *stated_need);
+    become_user(60001);
     CHECK_OK(offer_to_all(&alone));
     close_transport(&alone);
 }
@@ -106,6 +119,7 @@ static void a_vanished_peer_is_reported_in_words(struct rank *self)
 static struct fault {
     uint32_t immediate;
     int64_t offset; /* from the first slot */
+    int writes;
     const char *words;
 } fault;
 
@@ -132,7 +146,8 @@ static void write_faultily(struct rank *self, struct lp_verbs_link *link)
         .remote_addr = theirs.memory.slots + (uint64_t)fault.offset,
         .rkey = theirs.memory.key,
     };
-    CHECK(link->card->context->post_send(link->pair.handle, &work, &refused) == 0, "refused");
+    for (int i = 0; i < fault.writes; i++)
+        CHECK(link->card->context->post_send(link->pair.handle, &work, &refused) == 0, "refused");
     barrier(self);
 }
 
@@ -146,7 +161,8 @@ static void a_faulty_peer_is_refused(struct rank *self)
     }
     struct lp_verbs_card card = {0};
     struct lp_verbs_link link = {.card = &card};
-    CHECK_OK(lp_verbs_card_open(&card, 0, 1, LP_PAGE_BYTES, LP_PAGE_BYTES));
+    CHECK_OK(
+        lp_verbs_card_open(&card, &(struct lp_transport_config){1, 2, self->host_of, .rails = 1}));
     CHECK_OK(lp_verbs_link_open(&link));
     write_faultily(self, &link);
     lp_verbs_link_close(&link);
@@ -156,16 +172,20 @@ static void a_faulty_peer_is_refused(struct rank *self)
 int main(void)
 {
     static const struct fault faults[] = {
-        {LP_FRAME_MAX_BYTES + 1, 0, "does not allow"}, /* too long a frame */
-        {1U << 20, 0, "does not allow"},               /* a credit for no frame */
-        {15U << 24, 0, "does not allow"},              /* too many requests */
-        {1U << 28, 0, "does not allow"},               /* a grant that was not requested */
-        {8, -8, "to rank 1 failed"},                   /* a write just outside the slots */
+        {LP_FRAME_MAX_BYTES + 1, 0, 1, "does not allow"}, /* too long a frame */
+        {1U << 18, 0, 1, "does not allow"},               /* a credit for no frame */
+        {7U << 22, 0, 3, "does not allow"},               /* too many requests */
+        {1U << 25, 0, 1, "does not allow"},               /* a grant that was not requested */
+        {8, -8, 1, "to rank 1 failed"},                   /* a write just outside the slots */
     };
     if (!is_available(&lp_transport_verbs))
         return EXIT_SKIPPED;
     run_job(&lp_transport_verbs, 1, pins_at_most_6_mebibytes);
-    run_job(&lp_transport_verbs, 1, a_low_limit_is_explained_and_the_stated_need_suffices);
+    stated_need =
+        mmap(NULL, sizeof *stated_need, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(stated_need != MAP_FAILED, "no memory");
+    run_job(&lp_transport_verbs, 1, a_low_limit_is_explained);
+    run_job(&lp_transport_verbs, 1, the_stated_need_suffices_as_the_hard_limit);
     for (size_t i = 0; i < LP_LENGTH(faults); i++) {
         fault = faults[i];
         run_job(&lp_transport_verbs, 2, a_faulty_peer_is_refused);

@@ -1,23 +1,124 @@
-"""Two cards with a cable between them."""
+"""Two cards with a cable between them, and what can go wrong with it."""
 
 import os
+import signal
+import time
 
 import numpy as np
-from guest import (
-    cards_on_a_cable,  # noqa: F401
-    counter,
-    only_in_the_guest,
-    run,
-)
+import pytest
+from guest import counter, only_in_the_guest, run, shell
+from harness.logs import collect_logs
+
+import lpcoll
 
 pytestmark = only_in_the_guest
 
 
-def test_frames_cross_the_cable(cards_on_a_cable):  # noqa: F811
+def connect(me, cards, transport="verbs", **options):
+    os.environ["LPCOLL_VERBS_DEVICE"] = cards[me.rank]
+    return me.connect(transport, **options)
+
+
+def sum_ones(comm):
+    assert (comm.allreduce(np.ones(1 << 20, np.float32)) == comm.size).all()
+
+
+def test_frames_cross_the_cable(cards_on_a_cable):
     def body(me):
-        os.environ["LPCOLL_VERBS_DEVICE"] = cards_on_a_cable[me.rank]
-        with me.connect("verbs") as comm:
-            assert (comm.allreduce(np.ones(1 << 18, np.float32)) == 2).all()
+        with connect(me, cards_on_a_cable) as comm:
+            sum_ones(comm)
 
     run(body, "ab")
-    assert all(counter("rcvd_pkts", card) >= 256 for card in cards_on_a_cable)
+    assert all(counter("rcvd_pkts", card) >= 1024 for card in cards_on_a_cable)
+
+
+def drop_packets(larger_than=0):
+    """As a switch would: neither card is told. The control links take another way."""
+    for end in ("veth1", "veth2"):
+        shell(f"tc qdisc replace dev {end} root tbf rate 10gbit limit 1m burst {larger_than or 1}")
+
+
+def mend():
+    shell("tc qdisc delete dev veth1 root; tc qdisc delete dev veth2 root")
+
+
+def test_a_cut_cable_is_reported_by_the_card(cards_on_a_cable):
+    def body(me):
+        os.environ["LPCOLL_VERBS_RETRY_SECONDS"] = "1"
+        comm = connect(me, cards_on_a_cable)
+        sum_ones(comm)
+        me.barrier()
+        if me.rank == 0:
+            drop_packets()
+            me.set("cut", b"")
+        me.get("cut")
+        with pytest.raises(lpcoll.PeerError, match="its card does not answer"):
+            sum_ones(comm)
+
+    run(body, "ab")
+
+
+def test_a_call_outlasts_ten_seconds_without_a_cable(cards_on_a_cable):
+    def body(me):
+        with connect(me, cards_on_a_cable) as comm:
+            me.barrier()
+            if me.rank == 0:
+                drop_packets()
+                me.set("cut", b"")
+            me.get("cut")
+            request = comm.iallreduce(np.ones(1 << 20, np.float32))
+            if me.rank == 0:
+                time.sleep(10)
+                assert not request.test()
+                mend()
+            assert (request.wait() == 2).all()
+
+    run(body, "ab")
+
+
+def test_a_switch_with_a_smaller_mtu_is_found_in_set_up(cards_on_a_cable):
+    def body(me):
+        warnings = collect_logs()
+        with connect(me, cards_on_a_cable, "auto") as comm:
+            sum_ones(comm)
+            return comm.stats().transport, warnings
+
+    drop_packets(larger_than=1600)
+    for transport, (warning,) in run(body, "ab"):
+        assert "verbs" not in transport
+        assert "active port for verbs" in warning
+        assert "MTU" in warning
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_stopped_peer_is_named(threads):
+    def body(me):
+        comm = me.connect("verbs", timeout=15, threads=threads)
+        me.set(f"pid-{me.rank}", str(os.getpid()).encode())
+        me.barrier()
+        if me.rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(lpcoll.TimeoutError, match="does not answer") as caught:
+            sum_ones(comm)
+        me.set(f"failed-{me.rank}", b"")
+        me.get(f"failed-{1 - me.rank}")
+        if me.rank == 0:
+            os.kill(int(me.get("pid-2")), signal.SIGKILL)
+        return caught.value.rank
+
+    assert run(body, "abc") == [2, 2, None]
+
+
+def test_a_peer_that_goes_on_again_loses_nothing():
+    def body(me):
+        with me.connect("verbs") as comm:
+            me.set(f"pid-{me.rank}", str(os.getpid()).encode())
+            me.barrier()
+            request = comm.iallreduce(np.ones(1 << 20, np.float32))
+            if me.rank == 0:
+                os.kill(int(me.get("pid-1")), signal.SIGSTOP)
+                time.sleep(3)
+                os.kill(int(me.get("pid-1")), signal.SIGCONT)
+            assert (request.wait() == 2).all()
+
+    run(body, "ab")

@@ -15,7 +15,6 @@ from guest import (
     DEVICE,
     MTU,
     NEW_MOUNTS,
-    card_on_another_fabric,  # noqa: F401
     counter,
     only_in_the_guest,
     run,
@@ -133,7 +132,7 @@ def test_ranks_agree_when_one_lacks_libibverbs():
     assert run(body, "abc") == ["verbs+ipoib", "verbs+ipoib", "ipoib"]
 
 
-def test_auto_falls_back_only_for_cards_that_cannot_reach_each_other(card_on_another_fabric):  # noqa: F811
+def test_auto_falls_back_only_for_cards_that_cannot_reach_each_other(card_on_another_fabric):
     def body(me):
         os.environ["LPCOLL_VERBS_DEVICE"] = card_on_another_fabric if me.rank == 1 else DEVICE
         with me.connect("auto", algorithm="direct") as comm:
