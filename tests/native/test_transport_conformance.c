@@ -491,6 +491,8 @@ static bool is_chosen(const char *name, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    bool only_rails = argc > 1 && strcmp(argv[argc - 1], "--rails") == 0;
+    argc -= only_rails;
     int largest = largest_job();
     int tested = 0;
     for (int kind = 0; kind < LP_TRANSPORT_COUNT; kind++) {
@@ -499,6 +501,8 @@ int main(int argc, char **argv)
             continue;
         int many = ops == &lp_transport_ipoib ? 4 : largest;
         for (size_t i = 0; i < LP_LENGTH(cases); i++, tested++) {
+            if (only_rails && cases[i].rails == 1)
+                continue;
             int ranks = cases[i].ranks == MANY ? many : cases[i].ranks;
             printf("%-5s %2d ranks, rails: %d  %-55s", ops->name, ranks, cases[i].rails,
                    cases[i].name);

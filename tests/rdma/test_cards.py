@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from guest import DEVICE, MTU, counter, only_in_the_guest, run
+from guest import DEVICE, MTU, counter, only_in_the_guest, run, shell
 
 pytestmark = only_in_the_guest
 
@@ -58,3 +58,8 @@ def test_a_host_with_one_card_is_reached_on_that_card(card_on_another_fabric):
 def test_the_ranks_of_a_host_spread_over_its_cards(card_on_another_fabric):
     _, shares = shares_of((DEVICE, card_on_another_fabric), work, "aabb")
     assert all(share > 0.25 for share in shares), shares
+
+
+def test_the_conformance_suite_passes_on_two_cards(card_on_another_fabric):
+    shell("build/c/test_transport_conformance verbs --rails")
+    assert counter("rcvd_pkts", card_on_another_fabric) > 1000
