@@ -9,7 +9,7 @@ from oracle import gaussians
 import lpcoll
 
 # Without SIMD, rank 0 is so much the slower that it hardly ever waits for its peer.
-ENV = [{"LPCOLL_VECTOR": "portable"}, {}]
+ENV = [{"LPCOLL_VECTOR": "scalar"}, {}]
 
 
 def warnings_of(store, rank, size, codec, count, link, most_calls):
