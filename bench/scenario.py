@@ -21,7 +21,7 @@ OPEN_MPI_ANYWHERE = dict(
 
 GLOO_BF16 = "Gloo, bf16"
 
-_CASE = ("bytes", "codec", "algorithm", "transport", "threads")
+_CASE = ("bytes", "codec", "algorithm", "transport", "threads", "rails")
 
 Row = dict[str, Any]
 Run = dict[str, Any]  # the benchmark's JSON
@@ -32,9 +32,9 @@ def mpirun(ranks: int, *options: str) -> list[str]:
     return ["mpirun", "-n", str(ranks), *options]
 
 
-def netlab(hosts: int, link: str, ranks_each: int = 1) -> list[str]:
+def netlab(hosts: int, link: str, ranks_each: int = 1, rails: int = 1) -> list[str]:
     """Return a launcher for emulated hosts, with a link such as 200mbit:100ms. It needs root."""
-    return ["env", f"SLOTS={ranks_each}", str(ROOT / "tools/netlab"), str(hosts), link]
+    return ["env", f"SLOTS={ranks_each}", f"RAILS={rails}", str(ROOT / "tools/netlab"), str(hosts), link]
 
 
 def sizes(smallest: str, largest: str | None = None, factor: int = 2) -> list[str]:

@@ -37,7 +37,8 @@ class Case:
     codec = "exact"
     algorithm: str | None = None
     transport: str | None = None
-    threads: int | None = None
+    threads: int | str | None = None
+    rails: int | str | None = None
     wide_sums = True  # of 16-bit arrays, which are then rounded once
 
     def bind(self, collective: str, source: Floats, own: slice) -> Call:
@@ -63,7 +64,7 @@ class Case:
 
 
 class Lpcoll(Case):
-    """lpcoll, over a communicator that was made with `transport` and `threads`."""
+    """lpcoll, over a communicator that was made with `transport`, `threads` and `rails`."""
 
     library = "lpcoll"
 
@@ -73,13 +74,15 @@ class Lpcoll(Case):
         codec: str,
         algorithm: str,
         transport: str,
-        threads: int | None,
+        threads: int | str | None,
+        rails: int | str | None,
     ) -> None:
         self._comm = comm
         self.codec = codec
         self.algorithm = algorithm
         self.transport = transport
         self.threads = threads
+        self.rails = rails
 
     def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
         comm, codec = self._comm, self.codec

@@ -114,6 +114,16 @@ def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     return parse
 
 
+def count_or_auto(text: str) -> int | str:
+    """Read a value of `threads=` or `rails=`."""
+    if word(text) == "auto":
+        return "auto"
+    try:
+        return whole_number(1)(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}, or auto") from None
+
+
 def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     """Return a reader of lists with commas, which drops repeats."""
 

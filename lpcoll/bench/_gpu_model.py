@@ -11,7 +11,7 @@ from _lpcoll import ffi, lib
 
 from lpcoll._codec import codec_text
 from lpcoll._errors import check
-from lpcoll.bench._model import Link, Model
+from lpcoll.bench._model import Hardware, Link, Model
 
 _FLOAT32, _BF16 = 4, 2  # bytes
 
@@ -46,7 +46,7 @@ ASSUMED = Assumptions()
 def codec_cost(codec: str) -> Any:
     """Return the core's `struct lp_codec_cost`."""
     cost = ffi.new("struct lp_codec_cost *")
-    check(lib.lp_predictor_codec_cost(codec_text(codec), cost))
+    check(lib.lp_predictor_codec_cost(codec_text(codec), lib.LPCOLL_FLOAT32, cost))
     return cost
 
 
@@ -54,13 +54,15 @@ class GpuModel:
     """Takes the arguments of `Model`. Each method is an `Estimate`, once it is given its codec."""
 
     def __init__(
-        self, ranks: int, ranks_per_host: int, count: int, algorithm: str, over_rdma: bool
+        self, ranks: int, ranks_per_host: int, count: int, algorithm: str, over_rdma: bool, hardware: Hardware
     ) -> None:
         self._hosts = math.ceil(ranks / ranks_per_host)
         self._local = min(ranks, ranks_per_host)
         self._count = count
         self._shard = math.ceil(count / self._local)
-        self._shard_model = Model(self._hosts, 1, self._shard, algorithm, over_rdma)
+        self._rails = hardware.rails
+        own = hardware._replace(memory_bandwidth=hardware.memory_bandwidth / self._local)
+        self._shard_model = Model(self._hosts, 1, self._shard, algorithm, over_rdma, own)
         self._fastest_rank = ASSUMED.pcie if over_rdma else ASSUMED.nccl_socket
 
     def nccl(self, link: Link, value_bytes: int = _FLOAT32) -> tuple[float, None]:
@@ -99,7 +101,7 @@ class GpuModel:
         return 2 * (self._count - self._shard) * value_bytes / ASSUMED.nvlink
 
     def _between_hosts(self, link: Link, value_bytes: float) -> float:
-        own_share = lib.lp_payload_share * link.bits_per_second / 8 / self._local
+        own_share = lib.lp_payload_share * self._rails * link.bits_per_second / 8 / self._local
         return self._sent(value_bytes) / float(min(own_share, self._fastest_rank))
 
     def _sent(self, value_bytes: float) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from _lpcoll import ffi, lib
 
@@ -14,7 +14,7 @@ SLOWEST, FASTEST = 1e3, 1e14  # bits a second
 
 
 class Link(NamedTuple):
-    """One host's link."""
+    """One link of a host."""
 
     bits_per_second: float
     round_trip: float
@@ -44,30 +44,67 @@ def _rounded(number: float) -> str:
     return f"{float(f'{number:.3g}'):f}".rstrip("0").rstrip(".")
 
 
+class Hardware(NamedTuple):
+    """What a host has besides its link."""
+
+    threads: int = 1  # of each rank, with a core for each
+    rails: int = 1  # links
+    memory_bandwidth: float = 200e9  # bytes a second, read and written together
+
+
+_LIMITS = {
+    lib.LP_LIMIT_LINK: "link",
+    lib.LP_LIMIT_LATENCY: "latency",
+    lib.LP_LIMIT_CORES: "cores",
+    lib.LP_LIMIT_NETWORK_THREAD: "network thread",
+    lib.LP_LIMIT_MEMORY: "memory",
+}
+
+
 class Model:
-    """An all-reduce of `count` float32 values, on ranks that fill one host after another."""
+    """An all-reduce of `count` values, on ranks that fill one host after another."""
 
     def __init__(
-        self, ranks: int, ranks_per_host: int, count: int, algorithm: str, over_rdma: bool
+        self,
+        ranks: int,
+        ranks_per_host: int,
+        count: int,
+        algorithm: str,
+        over_rdma: bool,
+        hardware: Hardware | None = None,
+        dtype: str = "float32",
     ) -> None:
         created = ffi.new("struct lp_model **")
         hosts = [rank // ranks_per_host for rank in range(ranks)]
         result = lib.lp_predictor_create(ranks, hosts, created)
         self._model = ffi.gc(created[0], lib.free)
         check(result)
-        self._count = count
         self._algorithm = c_string("algorithm", algorithm)
-        self._over_rdma = over_rdma
+        self._job = (hardware or Hardware())._asdict() | {
+            "count": count,
+            "dtype": getattr(lib, f"LPCOLL_{dtype.upper()}"),
+            "over_rdma": over_rdma,
+        }
 
     def predict(self, link: Link, codec: str, offloaded: bool = False) -> tuple[float, str]:
         """Return the seconds that it takes, and the algorithm that runs.
 
         If `offloaded`, the seconds leave out the arithmetic, which a GPU does.
         """
-        algorithm, seconds = ffi.new("const char **", self._algorithm), ffi.new("double *")
-        arguments = self._over_rdma, offloaded, self._count, codec_text(codec), algorithm, seconds
-        check(lib.lp_predict(self._model, *link, *arguments))
-        return seconds[0], ffi.string(algorithm[0]).decode()
+        prediction = self._predict(link, codec, offloaded)
+        return prediction.seconds, ffi.string(prediction.algorithm).decode()
+
+    def limits(self, link: Link, codec: str) -> dict[str, float]:
+        """Return the seconds that each resource would need, were it the only limit."""
+        prediction = self._predict(link, codec, False)
+        return {name: prediction.limits[index] for index, name in _LIMITS.items()}
+
+    def _predict(self, link: Link, codec: str, offloaded: bool) -> Any:
+        fields = self._job | link._asdict() | {"offloaded": offloaded}
+        job = ffi.new("struct lp_job_description *", fields)
+        prediction = ffi.new("struct lp_prediction *")
+        check(lib.lp_predict(self._model, job, codec_text(codec), self._algorithm, prediction))
+        return prediction
 
 
 def pays_below(round_trip: float, case: Estimate, baseline: Estimate) -> float:

@@ -16,6 +16,7 @@ from _lpcoll import lib
 import lpcoll
 from lpcoll.bench import _gpu_model, _output
 from lpcoll.bench._cases import PROCESS_GROUP
+from lpcoll.bench._dtypes import FLOAT32, add_dtype_flag
 from lpcoll.bench._flags import (
     Parser,
     UsageError,
@@ -25,12 +26,13 @@ from lpcoll.bench._flags import (
     word,
 )
 from lpcoll.bench._job import Job
-from lpcoll.bench._model import FASTEST, Estimate, Link, Model, format_rate, pays_below
+from lpcoll.bench._model import FASTEST, Estimate, Hardware, Link, Model, format_rate, pays_below
 from lpcoll.bench._probe import measure_link
 
 _CODECS = "exact,bf16,int8,adaptive:bits=8,adaptive:bits=4"
 _RANKS = "2,8,64,512,4096"
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_BANDWIDTHS = {"mb": 1e6, "gb": 1e9, "tb": 1e12}
 _TIMES = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6}
 
 
@@ -50,6 +52,7 @@ class Prediction:
     library: str
     transport: str
     speedup_bf16: float | None  # against NCCL's, on GPUs
+    limit: str | None  # the resource that needs the most time, on CPUs
 
 
 class _Case(NamedTuple):
@@ -62,6 +65,8 @@ class _Case(NamedTuple):
 def main(arguments: list[str]) -> int:
     """Run the subcommand, and return the exit status."""
     flags = _parser().parse_args(arguments)
+    if flags.device == "cuda" and flags.dtype != FLOAT32:
+        raise UsageError("the model of GPUs is for float32 gradients: leave out --dtype")
     link = flags.link or _measured_link(flags)
     if launched_rank() != 0:
         return 0  # one process does the rest
@@ -75,6 +80,7 @@ def main(arguments: list[str]) -> int:
     if flags.json:
         keys = ("parameters", "step", "overlap", "transport", "ranks_per_host", "device")
         description = {"predicted": True, "link_measured": not flags.link, **link._asdict()}
+        description |= _hardware(flags)._asdict() | {"dtype": flags.dtype.name}
         if flags.device == "cuda":
             description["assumed"] = _gpu_model.ASSUMED._asdict()
         _output.save_json(flags.json, description | {k: getattr(flags, k) for k in keys}, rows)
@@ -92,14 +98,19 @@ def _measured_link(flags: argparse.Namespace) -> Link:
         return measure_link(job)
 
 
+def _hardware(flags: argparse.Namespace) -> Hardware:
+    return Hardware(flags.threads, flags.rails, flags.memory_bandwidth)
+
+
 def _predict(flags: argparse.Namespace, link: Link, ranks: int) -> list[Prediction]:
     job = ranks, flags.ranks_per_host, flags.parameters, flags.algorithm, flags.transport == "verbs"
     hosts = math.ceil(ranks / flags.ranks_per_host)
+    model = None
     if flags.device == "cuda":
-        cases = _gpu_cases(flags, _gpu_model.GpuModel(*job))
+        cases = _gpu_cases(flags, _gpu_model.GpuModel(*job, _hardware(flags)))
         exact, bf16 = (case.estimate for case in cases[-2:])
     else:
-        model = Model(*job)
+        model = Model(*job, _hardware(flags), flags.dtype.name)
         cases = [
             _Case("lpcoll", codec, flags.transport, partial(model.predict, codec=codec))
             for codec in flags.codec
@@ -115,6 +126,7 @@ def _predict(flags: argparse.Namespace, link: Link, ranks: int) -> list[Predicti
         compresses = case.library == "lpcoll" and lpcoll.Codec(case.codec) != lpcoll.Codec("exact")
         has_limit = hosts > 1 and compresses
         limit = pays_below(link.round_trip, case.estimate, bf16 or exact) if has_limit else None
+        needs = model.limits(link, case.codec) if model else {}
         return Prediction(
             ranks=ranks,
             hosts=hosts,
@@ -128,6 +140,7 @@ def _predict(flags: argparse.Namespace, link: Link, ranks: int) -> list[Predicti
             library=case.library,
             transport=case.transport,
             speedup_bf16=step_with(bf16) / step if bf16 else None,
+            limit=max(needs, key=needs.__getitem__, default=None),
         )
 
     return [*map(row_of, cases)]
@@ -175,6 +188,13 @@ def _parse_share(text: str) -> float:
     return share
 
 
+def _parse_bandwidth(text: str) -> float:
+    bandwidth = _quantity(text.replace(" ", "").lower().removesuffix("/s"), _BANDWIDTHS)
+    if not 0 < bandwidth < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a bandwidth such as 200GB/s")
+    return bandwidth
+
+
 def _parse_link(text: str) -> Link:
     try:
         return Link.parse(text)
@@ -194,8 +214,9 @@ def _parser() -> argparse.ArgumentParser:
         type=_parse_parameters,
         required=True,
         metavar="N",
-        help="the model's size, such as 124M or 7B; gradients are float32",
+        help="the model's size, such as 124M or 7B",
     )
+    add_dtype_flag(parser, "gradients")
     add(
         "--step",
         type=_parse_seconds,
@@ -230,7 +251,28 @@ def _parser() -> argparse.ArgumentParser:
         type=whole_number(1),
         default=1,
         metavar="N",
-        help="ranks that share a link (%(default)s)",
+        help="ranks that share a host's links (%(default)s)",
+    )
+    add(
+        "--threads",
+        type=whole_number(1, 1024),
+        default=1,
+        metavar="N",
+        help="of each rank, with a core for each (%(default)s)",
+    )
+    add(
+        "--rails",
+        type=whole_number(1, 16),
+        default=1,
+        metavar="N",
+        help="links of each host, each as --link says (%(default)s)",
+    )
+    add(
+        "--memory-bandwidth",
+        type=_parse_bandwidth,
+        default=Hardware().memory_bandwidth,
+        metavar="RATE",
+        help=f"of a host ({Hardware().memory_bandwidth / 1e9:g}GB/s)",
     )
     add(
         "--overlap",
@@ -250,7 +292,9 @@ def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) ->
     print(
         f"# lpcoll {lpcoll.__version__}. PREDICTED, not measured: {flags.parameters:,} parameters, "
         f"{flags.step * 1e3:g} ms of work a step, overlap {flags.overlap:g}\n"
-        f"# Link: {link} ({'declared' if flags.link else 'measured'}), over {flags.transport}"
+        f"# Link: {link} ({'declared' if flags.link else 'measured'}), over {flags.transport}\n"
+        f"# Rails for each host: {flags.rails}. Threads for each rank: {flags.threads}. "
+        f"Memory: {flags.memory_bandwidth / 1e9:g} GB/s. Gradients: {flags.dtype.name}"
     )
     if on_gpus:
         print(
@@ -260,7 +304,7 @@ def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) ->
     else:
         print(
             "# The model has been checked only on up to 8 emulated hosts over tcp.\n"
-            "# It gives each rank a core, and knows no congestion or stragglers."
+            "# It gives each thread a core, and knows no congestion or stragglers."
         )
     baselines = ["nccl", "nccl-bf16"] if on_gpus else ["exact"]
     table = _output.Table(
@@ -275,6 +319,7 @@ def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) ->
             ("efficiency", ">0"),
             *((f"vs {baseline}", ">0") for baseline in baselines),
             ("pays below", ">0"),
+            *([] if on_gpus else [("limit", "<0")]),
         ]
     )
     for row in rows:
@@ -282,7 +327,7 @@ def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) ->
         times = f"{row.seconds * 1e3:,.2f}", f"{row.step_seconds * 1e3:,.1f}"
         speedups = (f"{each:.2f}x" for each in (row.speedup, row.speedup_bf16) if each is not None)
         gains = f"{row.efficiency:.1%}", *speedups, _limit(row.pays_below)
-        table.print([row.ranks, row.hosts, *case, *times, *gains])
+        table.print([row.ranks, row.hosts, *case, *times, *gains, *([] if on_gpus else [row.limit])])
 
 
 def _name(row: Prediction) -> str:

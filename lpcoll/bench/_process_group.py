@@ -14,7 +14,7 @@ from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.routes import Route
 
 
-def open_route(job: Job, group: TorchGroup, threads: int | None) -> Route:
+def open_route(job: Job, group: TorchGroup, threads: int | str | None) -> Route:
     """Return a route on which all ranks exchange payloads, even those of one host."""
     options = job.options(transport=PROCESS_GROUP, threads=threads)
     world = group.torch.distributed.group.WORLD
@@ -33,7 +33,7 @@ class OverProcessGroup(Case):
     transport = PROCESS_GROUP
 
     def __init__(
-        self, group: TorchGroup, route: Route, codec: str, algorithm: str, threads: int | None
+        self, group: TorchGroup, route: Route, codec: str, algorithm: str, threads: int | str | None
     ) -> None:
         self._group, self._route = group, route
         self._codecs = [lpcoll.Codec(codec)]

@@ -16,6 +16,7 @@ from lpcoll.bench._flags import (
     Parser,
     UsageError,
     format_size,
+    count_or_auto,
     list_of,
     parse_size,
     whole_number,
@@ -138,10 +139,17 @@ def _parser() -> Parser:
     )
     add(
         "--threads",
-        type=list_of(whole_number(1)),
+        type=list_of(count_or_auto),
         default=[None],
         metavar="LIST",
-        help="numbers of threads for each rank's codec and reduction work",
+        help="numbers of threads for each rank's codec and reduction work, or auto",
+    )
+    add(
+        "--rails",
+        type=list_of(count_or_auto),
+        default=[None],
+        metavar="LIST",
+        help="numbers of cards, or of LPCOLL_INTERFACE's interfaces, for each pair, or auto",
     )
     add("--link", metavar="RATE:RTT", help="the link to declare to lpcoll, such as 200mbit:100ms")
     add(
@@ -222,9 +230,8 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
             print(f"# No {PROCESS_GROUP} row for {codec}: {reason}")
         print("# Time: the median of the slowest rank. IQR: the interquartile range, in % of that.")
         print("# Error: relative, against a float64 sum.")
-        table = _speed_report.SpeedTable(
-            flags.codec, flags.transport, compared, flags.counters, any(flags.threads)
-        )
+        counts = [name for name in _speed_report.COUNTS if any(getattr(flags, name))]
+        table = _speed_report.SpeedTable(flags.codec, flags.transport, compared, flags.counters, counts)
 
     settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters, memory)
     rows: list[Row] = []
@@ -310,16 +317,15 @@ def _check_range(values: Floats, ranks: int) -> None:
 
 def _own_transport_cases(job: Job, flags: argparse.Namespace) -> list[Case]:
     transports = [transport for transport in flags.transport if transport != PROCESS_GROUP]
-    comms = {("auto", None): job.comm}
-    for transport, threads in itertools.product(transports, flags.threads):
-        if (transport, threads) not in comms:
-            with job.preparing():
-                comms[transport, threads] = job.connect(transport=transport, threads=threads)
+    choices = list(itertools.product(transports, flags.threads, flags.rails))
+    comms = {("auto", None, None): job.comm}
+    for transport, threads, rails in (choice for choice in choices if choice not in comms):
+        with job.preparing():
+            comm = job.connect(transport=transport, threads=threads, rails=rails)
+        comms[transport, threads, rails] = comm
     cases: list[Case] = [
-        Lpcoll(comms[transport, threads], codec, algorithm, transport, threads)
-        for codec, algorithm, transport, threads in itertools.product(
-            flags.codec, flags.algorithm, transports, flags.threads
-        )
+        Lpcoll(comms[choice], codec, algorithm, *choice)
+        for codec, algorithm, choice in itertools.product(flags.codec, flags.algorithm, choices)
     ]
     with job.preparing():
         nothing = np.zeros(0, flags.dtype.numpy)

@@ -6,6 +6,8 @@ from lpcoll.bench._flags import format_size
 from lpcoll.bench._output import Table
 from lpcoll.bench._timing import Row
 
+COUNTS = ("threads", "rails")  # each has a column if its flag is given
+
 
 class SpeedTable:
     """One line for each row, with its speed as a multiple of each baseline's."""
@@ -16,9 +18,9 @@ class SpeedTable:
         transports: Sequence[str],
         baselines: Sequence[str],
         counters: str | None,
-        threads: bool,
+        counts: Sequence[str],
     ) -> None:
-        self._threads = threads
+        self._counts = counts
         self._baselines = baselines
         self._counters = counters
         self._table = Table(
@@ -27,7 +29,7 @@ class SpeedTable:
                 ("codec", f"<{max(map(len, [*codecs, *baselines]))}"),
                 ("algorithm", "<12"),
                 ("transport", f"<{max(map(len, transports))}"),
-                *([("threads", ">0")] if threads else []),
+                *((name, ">0") for name in counts),
                 ("time (us)", ">11"),
                 ("IQR", ">4"),
                 ("algbw (GB/s)", ">0"),
@@ -50,7 +52,7 @@ class SpeedTable:
                     _name(row),
                     row.algorithm_used,
                     row.transport_used,
-                    *([row.threads] if self._threads else []),
+                    *(getattr(row, name) for name in self._counts),
                     f"{row.seconds * 1e6:.1f}",
                     _spread(row),
                     f"{row.algbw / 1e9:.3f}",
@@ -66,27 +68,27 @@ class SpeedTable:
 
 def print_transports(rows: Sequence[Row], transports: Sequence[str]) -> None:
     """Print the transports side by side, each with its speed as a multiple of the first's."""
-    cases: dict[tuple[int, str, str | None, int | None], dict[str, float]] = {}
+    counts = [name for name in COUNTS if any(getattr(row, name) for row in rows)]
+    cases: dict[tuple[str | int | None, ...], dict[str, float]] = {}
     for row in rows:
         if row.transport is not None:
-            case = row.bytes, row.codec, row.algorithm, row.threads
+            case = format_size(row.bytes), row.codec, row.algorithm, *(getattr(row, n) for n in counts)
             cases.setdefault(case, {})[row.transport] = row.seconds
     print()
     table = Table(
         [
             ("size", ">8"),
-            ("codec", f"<{max(len(codec) for _, codec, *_ in cases)}"),
+            ("codec", f"<{max(len(row.codec) for row in rows)}"),
             ("algorithm", "<12"),
-            *([("threads", ">0")] if any(row.threads for row in rows) else []),
+            *((name, ">0") for name in counts),
             *((f"{transport} (us)", ">11") for transport in transports),
             *((f"{transport} vs {transports[0]}", ">0") for transport in transports[1:]),
         ]
     )
-    for (size, codec, algorithm, threads), by_transport in cases.items():
+    for case_cells, by_transport in cases.items():
         first, *others = times = [*map(by_transport.get, transports)]  # one may lack a case
         microseconds = [seconds and f"{seconds * 1e6:.1f}" for seconds in times]
         ratios = [first and seconds and f"{first / seconds:.2f}x" for seconds in others]
-        case_cells = [format_size(size), codec, algorithm, *([threads] if threads else [])]
         table.print([*case_cells, *microseconds, *ratios])
 
 
@@ -95,7 +97,7 @@ def plot(path: str, rows: Sequence[Row], title: str) -> None:
     from matplotlib.figure import Figure
 
     ours = [row for row in rows if row.library == "lpcoll"]
-    labels = {"algorithm": "{}", "transport": "{}", "threads": "threads={}"}
+    labels = {"algorithm": "{}", "transport": "{}"} | {name: f"{name}={{}}" for name in COUNTS}
     varied = [field for field in labels if len({getattr(row, field) for row in ours}) > 1]
     lines: dict[str, list[Row]] = {}
     for row in rows:

@@ -46,7 +46,8 @@ class Row:
     codec: str
     algorithm: str | None
     transport: str | None
-    threads: int | None
+    threads: int | str | None
+    rails: int | str | None
     algorithm_used: str | None
     transport_used: str | None
     iterations: int
@@ -172,6 +173,7 @@ class Measurement:
             algorithm=case.algorithm,
             transport=case.transport,
             threads=case.threads,
+            rails=case.rails,
             algorithm_used=outcome.algorithm,
             transport_used=outcome.transport,
             iterations=len(timed),

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/util.h"
 
-/* What one core of a recent server spends at one end of a message, in seconds. */
+/* What a core spends at one end of a message, in seconds. */
 struct overhead {
     double message, byte;
 };
@@ -43,14 +43,14 @@ lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *to
 
 /* What a load costs a core, for `fraction` of the workload in each message. */
 static double core_seconds(const struct lp_load *load, const struct lp_workload *workload,
-                           double fraction, struct overhead remote)
+                           double fraction)
 {
     const double *ops = load->op_counts;
     double messages = (ops[LP_LOCAL_EXACT] + ops[LP_LOCAL_ROUNDED]) * shared_memory.message +
-                      ops[LP_REMOTE] * remote.message;
+                      ops[LP_REMOTE] * tcp.message;
     double per_exact_byte = ops[LP_LOCAL_EXACT] * shared_memory.byte;
     double per_rounded_byte =
-        ops[LP_LOCAL_ROUNDED] * shared_memory.byte + ops[LP_REMOTE] * remote.byte;
+        ops[LP_LOCAL_ROUNDED] * shared_memory.byte + ops[LP_REMOTE] * tcp.byte;
     double moving = per_exact_byte * workload->bytes + per_rounded_byte * workload->rounded_bytes;
     double adding = added_byte * (ops[LP_ADDED] * (workload->bytes - workload->uncoded_bytes) +
                                   ops[LP_COPIED] * workload->uncoded_bytes);
@@ -59,8 +59,14 @@ static double core_seconds(const struct lp_load *load, const struct lp_workload 
     return messages + fraction * (moving + adding + coding);
 }
 
-/* Through a host's port. On a long link, the windows of the host's ranks may not fill it. */
-static double seconds_per_byte(const struct lp_model *model, double bits_per_second)
+struct lp_pieces lp_model_pieces(const struct lp_profile *profile, double rounded_bytes)
+{
+    double shard = 1.0 / profile->shards;
+    double count = LP_MAX(shard * rounded_bytes / frame_bytes, 1);
+    return (struct lp_pieces){count, shard / count};
+}
+
+double lp_model_seconds_per_byte(const struct lp_model *model, double bits_per_second)
 {
     double by_rate = 8 / (lp_payload_share * bits_per_second);
     double by_window =
@@ -74,56 +80,50 @@ static double overlapped(double core, double port, double exposed)
     return LP_MAX(core, port) + exposed * LP_MIN(core, port);
 }
 
-static double profile_seconds(const struct lp_model *model, const struct lp_profile *profile,
-                              const struct lp_workload *workload, double bits_per_second,
-                              struct overhead remote)
+double lp_model_latency(const struct lp_model *model, const struct lp_profile *profile)
 {
-    /* Each shard travels in pieces of a frame's size. Both are fractions of the workload. */
-    double shard = 1.0 / profile->shards;
-    double piece_count = LP_MAX(shard * workload->rounded_bytes / frame_bytes, 1);
-    double piece = shard / piece_count;
-    double piece_on_wire =
-        piece * workload->rounded_bytes * seconds_per_byte(model, bits_per_second);
-
-    /* The first piece of each shard goes through all stages, one after another. The fewer messages
-     * a stage has, the less producing them overlaps their transfer. */
-    double path_core = core_seconds(&profile->path, workload, piece, remote);
-    double path_port = profile->path.port * piece_on_wire;
-    double exposed = profile->remote_hops / LP_MAX(profile->path.port, 1);
-    double first_piece = overlapped(path_core, path_port, LP_MAX(exposed, never_hidden));
-
-    /* The other pieces follow at the pace of the busiest core or port. */
-    double busiest_core = core_seconds(&profile->busiest, workload, piece, remote);
-    double busiest_port = profile->busiest.port * piece_on_wire;
-    double later_piece = overlapped(busiest_core, busiest_port, never_hidden);
-    double pipeline = first_piece + (piece_count - 1) * later_piece;
-
-    /* Nor can a host do its ranks' work faster than its cores. */
-    double mean_rank = piece_count * core_seconds(&profile->mean, workload, piece, remote);
-    double host = mean_rank * model->size / model->host_count / cores_of_a_host;
-
-    double latency =
-        profile->local_hops * local_hop + profile->remote_hops * model->network.round_trip / 2;
-    return latency + LP_MAX(pipeline, host);
+    return profile->local_hops * local_hop + profile->remote_hops * model->network.round_trip / 2;
 }
 
-double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
-                        const struct lp_workload *workload, bool over_rdma)
+double lp_model_seconds(const struct lp_model *model, const struct lp_profile *profile,
+                        struct lp_pieces pieces, const struct lp_parts *parts)
 {
-    int index = 0;
-    while (lp_algorithms[index] != algorithm)
-        index++;
-    return profile_seconds(model, &model->profiles[index], workload, model->network.bits_per_second,
-                           over_rdma ? shared_memory : tcp);
+    /* The first piece of each shard goes through all stages, one after another. The fewer messages
+     * a stage has, the less producing them overlaps their transfer. */
+    double path_port = profile->path.port * parts->on_wire;
+    double exposed = profile->remote_hops / LP_MAX(profile->path.port, 1);
+    double first_piece = overlapped(parts->path, path_port, LP_MAX(exposed, never_hidden));
+
+    /* The other pieces follow at the pace of the busiest rank or port. */
+    double busiest_port = profile->busiest.port * parts->on_wire;
+    double later_piece = overlapped(parts->busiest, busiest_port, never_hidden);
+    double pipeline = first_piece + (pieces.count - 1) * later_piece;
+    return lp_model_latency(model, profile) + LP_MAX(pipeline, parts->host);
+}
+
+/* With one thread a rank, over TCP. */
+static double profile_seconds(const struct lp_model *model, const struct lp_profile *profile,
+                              const struct lp_workload *workload, double bits_per_second)
+{
+    struct lp_pieces pieces = lp_model_pieces(profile, workload->rounded_bytes);
+    double mean_rank = pieces.count * core_seconds(&profile->mean, workload, pieces.fraction);
+    struct lp_parts parts = {
+        .path = core_seconds(&profile->path, workload, pieces.fraction),
+        .busiest = core_seconds(&profile->busiest, workload, pieces.fraction),
+        .on_wire = pieces.fraction * workload->rounded_bytes *
+                   lp_model_seconds_per_byte(model, bits_per_second),
+        .host = mean_rank * model->size / model->host_count / cores_of_a_host,
+    };
+    return lp_model_seconds(model, profile, pieces, &parts);
 }
 
 static double cost_of(const struct lp_model *model, const struct lp_profile *profile,
                       const struct lp_workload *workload)
 {
-    double cost = profile_seconds(model, profile, workload, model->network.bits_per_second, tcp);
+    double cost = profile_seconds(model, profile, workload, model->network.bits_per_second);
     /* A link that was not declared may well be slow, so a choice must do well on both. */
     if (!model->network.declared && model->host_count > 1)
-        cost = sqrt(cost * profile_seconds(model, profile, workload, slow_link, tcp));
+        cost = sqrt(cost * profile_seconds(model, profile, workload, slow_link));
     return workload->lossy ? cost * (1 + price_of_a_rounding * profile->roundings) : cost;
 }
 

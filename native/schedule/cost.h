@@ -1,7 +1,8 @@
 /* The cost model: how long an all-reduce takes, and so which algorithm `auto` is.
  *
- * It knows sizes, the codec, the host layout and the declared link, and nothing that could differ
- * between ranks or between runs: the algorithm decides the bits of the result. */
+ * The algorithm decides the bits of the result. So the choice knows sizes, the codec, the host
+ * layout and the declared link, and nothing that could differ between ranks or between runs, and its
+ * prices are those of the first release. sim/predictor.c puts today's into the same formula. */
 #ifndef LP_SCHEDULE_COST_H
 #define LP_SCHEDULE_COST_H
 
@@ -30,9 +31,27 @@ struct lp_workload {
 lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
                             const char *link);
 
-/* Over RDMA, a message between hosts is taken to cost a core what one in shared memory does. */
-double lp_model_seconds(const struct lp_model *model, const struct lp_algorithm *algorithm,
-                        const struct lp_workload *workload, bool over_rdma);
+/* Each shard travels in pieces of a frame's size. */
+struct lp_pieces {
+    double count;    /* in a shard */
+    double fraction; /* of the workload, in each */
+};
+
+struct lp_pieces lp_model_pieces(const struct lp_profile *profile, double rounded_bytes);
+
+/* Through a host's port. On a long link, the windows of the host's ranks may not fill it. */
+double lp_model_seconds_per_byte(const struct lp_model *model, double bits_per_second);
+
+/* What the parts of a call take, in seconds. */
+struct lp_parts {
+    double path, busiest; /* a rank's work on those loads of the profile, for one piece a shard */
+    double on_wire;       /* one piece through a port */
+    double host;          /* the least that the whole call takes, for what a host's ranks share */
+};
+
+double lp_model_latency(const struct lp_model *model, const struct lp_profile *profile);
+double lp_model_seconds(const struct lp_model *model, const struct lp_profile *profile,
+                        struct lp_pieces pieces, const struct lp_parts *parts);
 
 /* As if over TCP, since a result may not depend on the transport. */
 const struct lp_algorithm *lp_model_choose(const struct lp_model *model,

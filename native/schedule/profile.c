@@ -21,11 +21,12 @@ struct counter {
     struct stage *stages;
     int stage_count;
     int ranks, messages; /* counted so far */
+    double sent[LP_MESSAGE_KINDS], sums_sent[LP_MESSAGE_KINDS];
 };
 
-static void count_message(struct stage *stage, bool remote, bool rounded)
+static enum lp_op_kind message_kind(bool remote, bool rounded)
 {
-    stage->op_counts[remote ? LP_REMOTE : rounded ? LP_LOCAL_ROUNDED : LP_LOCAL_EXACT]++;
+    return remote ? LP_REMOTE : rounded ? LP_LOCAL_ROUNDED : LP_LOCAL_EXACT;
 }
 
 static void count_step(struct counter *counter, const struct lp_schedule *schedule,
@@ -38,15 +39,20 @@ static void count_step(struct counter *counter, const struct lp_schedule *schedu
         bool remote = host_of[source] != host_of[schedule->rank];
         bool rounded = remote || !schedule->mixes_exact || step->role == LP_RELAY;
         if (source != schedule->rank)
-            count_message(stage, remote, rounded);
+            stage->op_counts[message_kind(remote, rounded)]++;
         stage->op_counts[rounded ? LP_DECODED : LP_ADDED]++;
         stage[-1].in += remote;
     }
     for (int i = 0; i < step->target_count; i++) {
         bool remote = host_of[lp_step_target(schedule, step, i)] != host_of[schedule->rank];
-        count_message(stage, remote, !step->exact);
+        enum lp_op_kind kind = message_kind(remote, !step->exact);
+        stage->op_counts[kind]++;
         stage->out += remote;
+        counter->sent[kind]++;
+        counter->sums_sent[kind] += step->role == LP_PARTIAL && step->source_count > 0;
     }
+    stage->op_counts[LP_LOADED] += step->adds_input;
+    stage->op_counts[LP_STORED] += step->role != LP_PARTIAL;
     bool is_held = step->role == LP_PARTIAL && (step->source_count > 0 || step->kept);
     stage->op_counts[LP_COPIED] += step->source_count + is_held;
     if (step->role != LP_RELAY && !step->exact) {
@@ -133,6 +139,8 @@ static void sum_stages(const struct counter *counter)
     }
     for (int kind = 0; kind < LP_OP_KINDS; kind++)
         profile->mean.op_counts[kind] /= LP_MAX(counter->ranks, 1);
+    for (int kind = 0; kind < LP_MESSAGE_KINDS; kind++)
+        profile->sum_share[kind] = counter->sums_sent[kind] / LP_MAX(counter->sent[kind], 1);
 }
 
 lpcoll_result lp_profile_count(struct lp_profile *profile, const struct lp_algorithm *algorithm,

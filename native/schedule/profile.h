@@ -14,8 +14,12 @@ enum lp_op_kind {
     LP_DECODED,
     LP_ADDED,  /* where they came exact */
     LP_COPIED, /* or added, in place of those three, if there is no codec */
+    LP_LOADED, /* from the input array */
+    LP_STORED, /* in the output array */
     LP_OP_KINDS,
 };
+
+enum { LP_MESSAGE_KINDS = LP_REMOTE + 1 };
 
 struct lp_load {
     double op_counts[LP_OP_KINDS]; /* of one rank */
@@ -28,6 +32,8 @@ struct lp_profile {
     struct lp_load busiest;      /* the most of each that any rank has in a call */
     struct lp_load path;         /* the same for each stage, summed over the stages */
     struct lp_load mean;         /* over the ranks; without the port */
+    /* Of the messages of each kind, the share that hold partial sums of several ranks. */
+    double sum_share[LP_MESSAGE_KINDS];
 };
 
 lpcoll_result lp_profile_count(struct lp_profile *profile, const struct lp_algorithm *algorithm,

@@ -10,20 +10,46 @@ lpcoll_result lp_read_link(const char *text, double *bits_per_second, double *ro
 /* For `size` ranks on the hosts of lp_topology_init. Release it with free(). */
 lpcoll_result lp_predictor_create(int size, const uint64_t *host_ids, struct lp_model **model);
 
-/* An all-reduce of `count` float32 values over such a link. *algorithm is the name of one, and
- * "auto" becomes what a job that declares that link would run. If `offloaded`, a GPU encodes, adds
- * and decodes, and the time leaves that out. */
-lpcoll_result lp_predict(struct lp_model *model, double bits_per_second, double round_trip,
-                         bool over_rdma, bool offloaded, uint64_t count, const char *codec,
-                         const char **algorithm, double *seconds);
+/* An all-reduce, and the hardware under it. */
+struct lp_job_description {
+    uint64_t count;
+    lpcoll_dtype dtype;
+    double bits_per_second, round_trip; /* of one rail, as the job declares them */
+    int rails;                          /* of a host */
+    int threads;                        /* of a rank, each with a core of its own */
+    double memory_bandwidth;            /* bytes a second that a host reads and writes together */
+    bool over_rdma;
+    bool offloaded; /* a GPU encodes, adds and decodes, and the time leaves that out */
+};
 
-/* What a prediction for GPUs needs to know of a codec, on float32. */
+enum lp_limit {
+    LP_LIMIT_LINK,
+    LP_LIMIT_LATENCY,
+    LP_LIMIT_CORES,
+    LP_LIMIT_NETWORK_THREAD,
+    LP_LIMIT_MEMORY,
+    LP_LIMITS
+};
+
+struct lp_prediction {
+    const char *algorithm;
+    double seconds;
+    double limits[LP_LIMITS]; /* the seconds that each would need, were it the only one */
+};
+
+/* The algorithm "auto" becomes what a job that declares that link would run, whatever its threads,
+ * rails and transport. */
+lpcoll_result lp_predict(struct lp_model *model, const struct lp_job_description *job,
+                         const char *codec, const char *algorithm,
+                         struct lp_prediction *prediction);
+
+/* What a prediction for GPUs needs to know of a codec. */
 struct lp_codec_cost {
     double expected_bytes, most_bytes; /* for each value */
     bool has_kernel;
     bool plans_widths; /* for each tile, which makes its kernel slower */
 };
 
-lpcoll_result lp_predictor_codec_cost(const char *codec, struct lp_codec_cost *cost);
+lpcoll_result lp_predictor_codec_cost(const char *codec, lpcoll_dtype dtype, struct lp_codec_cost *cost);
 
 #endif
