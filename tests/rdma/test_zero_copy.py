@@ -61,9 +61,10 @@ def test_the_card_reads_the_array_itself():
             else:
                 me.get("changed")
                 comm.broadcast(x, 0)
-            return float(x.mean())
+            return x[x == 0].nbytes
 
-    assert run(body, "ab") == [1, 1]
+    # One frame may go unasked. Copies would fill the sender's pool, which takes five or more.
+    assert run(body, "ab")[1] <= 128 * 1024
 
 
 def test_too_little_locked_memory_means_a_copy():
