@@ -2,8 +2,6 @@
 # Builds and runs codec_speed.c, with the library's own flags: codec_speed.sh [MIB [CODEC...]]
 set -eu
 cd "$(dirname "$0")/.."
-mkdir -p build
-"${CC:-cc}" -std=gnu11 -O3 -ffp-contract=off -fno-math-errno -D_GNU_SOURCE -Inative \
-    -Inative/include -pthread -o build/codec_speed bench/codec_speed.c native/base/*.c \
-    native/codec/*.c native/codec/kernels/*.c -lm
-exec build/codec_speed "$@"
+cmake -S . -B build/c -DLPCOLL_TESTS=ON >/dev/null
+cmake --build build/c --parallel 2 --target codec_speed >/dev/null
+exec build/c/codec_speed "$@"

@@ -12,7 +12,9 @@ def main() -> None:
     """Run the scenario and print its table."""
     _, others = argparse.ArgumentParser(description=__doc__).parse_known_args()
     flags = [*scenario.sizes("32M"), "-n", "9", "--codec", "exact,int8,adaptive:bits=4"]
-    run = scenario.benchmark(scenario.netlab(2, "1gbit", rails=2), [*flags, "--rails", "1,2", *others])
+    run = scenario.benchmark(
+        scenario.netlab(2, "1gbit", rails=2), [*flags, "--rails", "1,2", *others]
+    )
     lines = [
         [
             f"`{one['codec']}`",

@@ -34,7 +34,14 @@ def mpirun(ranks: int, *options: str) -> list[str]:
 
 def netlab(hosts: int, link: str, ranks_each: int = 1, rails: int = 1) -> list[str]:
     """Return a launcher for emulated hosts, with a link such as 200mbit:100ms. It needs root."""
-    return ["env", f"SLOTS={ranks_each}", f"RAILS={rails}", str(ROOT / "tools/netlab"), str(hosts), link]
+    return [
+        "env",
+        f"SLOTS={ranks_each}",
+        f"RAILS={rails}",
+        str(ROOT / "tools/netlab"),
+        str(hosts),
+        link,
+    ]
 
 
 def sizes(smallest: str, largest: str | None = None, factor: int = 2) -> list[str]:

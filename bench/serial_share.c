@@ -4,8 +4,8 @@
  *     bench/serial_share.sh
  *
  * The linker routes the library's calls of lp_wait() and lp_thread_pool_add() through here. A step
- * of the pipeline that got somewhere is serial work, less the pool's parts that it ran. So is all of
- * the call outside its wait. A step that found nothing to do is waiting, and does not count. The
+ * of the pipeline that got somewhere is serial work, less the pool's parts that it ran. So is all
+ * of the call outside its wait. A step that found nothing to do is waiting, and does not count. The
  * readings of the clock count as serial. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -147,7 +147,8 @@ int main(void)
     float *arrays = lp_allocate(2 * (size_t)VALUES, sizeof *arrays);
     require(arrays);
     for (size_t i = 0; i < VALUES; i++)
-        arrays[i] = (float)(int16_t)lp_hash((uint64_t)rank, i) * (float)(1 << lp_hash(2, i / 64) % 6);
+        arrays[i] =
+            (float)(int16_t)lp_hash((uint64_t)rank, i) * (float)(1 << lp_hash(2, i / 64) % 6);
 
     if (rank == 0)
         puts("| Transport | Codec | Any thread (ms) | One thread (ms) | Serial share | For each "

@@ -54,7 +54,13 @@ class GpuModel:
     """Takes the arguments of `Model`. Each method is an `Estimate`, once it is given its codec."""
 
     def __init__(
-        self, ranks: int, ranks_per_host: int, count: int, algorithm: str, over_rdma: bool, hardware: Hardware
+        self,
+        ranks: int,
+        ranks_per_host: int,
+        count: int,
+        algorithm: str,
+        over_rdma: bool,
+        hardware: Hardware,
     ) -> None:
         self._hosts = math.ceil(ranks / ranks_per_host)
         self._local = min(ranks, ranks_per_host)

@@ -327,7 +327,9 @@ def _print(flags: argparse.Namespace, link: Link, rows: Sequence[Prediction]) ->
         times = f"{row.seconds * 1e3:,.2f}", f"{row.step_seconds * 1e3:,.1f}"
         speedups = (f"{each:.2f}x" for each in (row.speedup, row.speedup_bf16) if each is not None)
         gains = f"{row.efficiency:.1%}", *speedups, _limit(row.pays_below)
-        table.print([row.ranks, row.hosts, *case, *times, *gains, *([] if on_gpus else [row.limit])])
+        table.print(
+            [row.ranks, row.hosts, *case, *times, *gains, *([] if on_gpus else [row.limit])]
+        )
 
 
 def _name(row: Prediction) -> str:

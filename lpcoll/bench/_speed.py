@@ -15,8 +15,8 @@ from lpcoll.bench._dtypes import FLOAT16, Dtype, add_dtype_flag
 from lpcoll.bench._flags import (
     Parser,
     UsageError,
-    format_size,
     count_or_auto,
+    format_size,
     list_of,
     parse_size,
     whole_number,
@@ -231,7 +231,9 @@ def _run(job: Job, flags: argparse.Namespace) -> list[Row]:
         print("# Time: the median of the slowest rank. IQR: the interquartile range, in % of that.")
         print("# Error: relative, against a float64 sum.")
         counts = [name for name in _speed_report.COUNTS if any(getattr(flags, name))]
-        table = _speed_report.SpeedTable(flags.codec, flags.transport, compared, flags.counters, counts)
+        table = _speed_report.SpeedTable(
+            flags.codec, flags.transport, compared, flags.counters, counts
+        )
 
     settings = Settings(flags.collective, flags.iters, flags.warmup_iters, flags.counters, memory)
     rows: list[Row] = []

@@ -72,7 +72,12 @@ def print_transports(rows: Sequence[Row], transports: Sequence[str]) -> None:
     cases: dict[tuple[str | int | None, ...], dict[str, float]] = {}
     for row in rows:
         if row.transport is not None:
-            case = format_size(row.bytes), row.codec, row.algorithm, *(getattr(row, n) for n in counts)
+            case = (
+                format_size(row.bytes),
+                row.codec,
+                row.algorithm,
+                *(getattr(row, n) for n in counts),
+            )
             cases.setdefault(case, {})[row.transport] = row.seconds
     print()
     table = Table(

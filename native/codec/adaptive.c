@@ -8,15 +8,20 @@
 #include "base/util.h"
 #include "codec/adaptive_plan.h"
 
-enum { SCALES = 1 << (LP_MAX_SYMBOL_WIDTH - 1) };
+enum {
+    SCALES = 1 << (LP_MAX_SYMBOL_WIDTH - 1),
+    MAX_SYMBOL_BYTES = LP_ADAPTIVE_BLOCKS * LP_MAX_SYMBOL_WIDTH / 8,
+};
 
 struct staging {
     float padded[LP_TILE_VALUES];
     float rotated[LP_TILE_VALUES];
-    int32_t symbols[LP_ADAPTIVE_BLOCKS];
+    int32_t symbols[LP_ADAPTIVE_BLOCKS], priorities[LP_ADAPTIVE_BLOCKS];
     struct lp_adaptive_plan plan;
-    uint8_t payload[sizeof(struct lp_adaptive_header) + 2 * LP_ADAPTIVE_BLOCKS +
-                    2 * LP_TILE_VALUES + 4 * LP_CODE_SLACK];
+    /* Kernels run past the last symbol, so they get a copy. */
+    uint8_t packed_symbols[MAX_SYMBOL_BYTES + LP_CODE_SLACK];
+    uint8_t attempt[sizeof(struct lp_adaptive_header) + MAX_SYMBOL_BYTES +
+                    LP_TILE_VALUES * LP_ADAPTIVE_MAX_WIDTH / 8];
 };
 static_assert(sizeof(struct staging) <= LP_PASS_SCRATCH_BYTES, "staging must fit the scratch");
 
@@ -31,12 +36,6 @@ static size_t bound(const struct lp_codec *codec, size_t count)
     return lp_adaptive_bound(codec->bits, count);
 }
 
-static size_t size_of(const struct lp_codec *codec, const struct staging *staging)
-{
-    return lp_adaptive_codes_offset(&staging->plan) +
-           codec->kernels->adaptive_code_bytes(&staging->plan, staging->symbols);
-}
-
 /* Starts the plan. Returns the values, padded to whole groups of blocks. */
 static const float *survey(const struct lp_codec *codec, const struct lp_pass *pass,
                            const float *values)
@@ -49,23 +48,28 @@ static const float *survey(const struct lp_codec *codec, const struct lp_pass *p
         values = staging->padded;
     }
     staging->plan.count = lp_divide_up(pass->count, LP_ADAPTIVE_BLOCK);
-    codec->kernels->adaptive_survey(values, staging->rotated, &staging->plan, staging->symbols);
+    codec->kernels->adaptive_survey(values, staging->rotated, &staging->plan, staging->symbols,
+                                    staging->priorities);
     return values;
 }
 
-/* Carries out the plan, into the staging's payload. Returns the squared error. */
-static double write_pass(const struct lp_codec *codec, const struct lp_pass *pass,
-                         const float *values)
+/* Carries out the plan. Returns the payload's size. */
+static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pass,
+                         const float *values, uint8_t *payload, double *squared_error)
 {
     struct staging *staging = pass->scratch;
     const struct lp_adaptive_plan *plan = &staging->plan;
     struct lp_adaptive_header header = lp_adaptive_header_of(plan, codec->rounding);
-    memcpy(staging->payload, &header, sizeof header);
+    size_t offset = lp_adaptive_codes_offset(plan);
+    size_t code_bytes = codec->kernels->adaptive_code_bytes(plan, staging->priorities);
     codec->kernels->pack(staging->symbols, plan->count, plan->symbol_width,
-                         staging->payload + sizeof header);
-    return codec->kernels->adaptive_encode(plan, staging->symbols, codec->rounding, pass->noise,
-                                           values, staging->rotated,
-                                           staging->payload + lp_adaptive_codes_offset(plan));
+                         staging->packed_symbols);
+    memcpy(payload, &header, sizeof header);
+    memcpy(payload + sizeof header, staging->packed_symbols, offset - sizeof header);
+    *squared_error +=
+        codec->kernels->adaptive_encode(plan, staging->symbols, codec->rounding, pass->noise,
+                                        values, staging->rotated, payload + offset, code_bytes);
+    return offset + code_bytes;
 }
 
 static size_t encode(const struct lp_codec *codec, const struct lp_pass *pass, const float *values,
@@ -73,12 +77,9 @@ static size_t encode(const struct lp_codec *codec, const struct lp_pass *pass, c
 {
     struct staging *staging = pass->scratch;
     values = survey(codec, pass, values);
-    lp_adaptive_fit_size(&staging->plan, staging->symbols, codec->bits, pass->count,
+    lp_adaptive_fit_size(&staging->plan, staging->priorities, codec->bits, pass->count,
                          codec->kernels->adaptive_code_bytes);
-    *squared_error += write_pass(codec, pass, values);
-    size_t size = size_of(codec, staging);
-    memcpy(payload, staging->payload, size);
-    return size;
+    return write_pass(codec, pass, values, payload, squared_error);
 }
 
 /* For each depth below the top scale, the sum of the squared scales of the blocks there. */
@@ -131,10 +132,10 @@ struct lp_adaptive_attempt lp_adaptive_attempt(const struct lp_codec *codec,
     values = survey(codec, pass, values);
     staging->plan.least_width = least_width;
     fit_error(&staging->plan, staging->symbols, goal);
-    write_pass(codec, pass, values);
+    double estimate = 0; /* the caller measures the error itself */
     return (struct lp_adaptive_attempt){
-        .payload = staging->payload,
-        .bytes = size_of(codec, staging),
+        .payload = staging->attempt,
+        .bytes = write_pass(codec, pass, values, staging->attempt, &estimate),
         .is_capped = staging->plan.level / LP_LEVELS_PER_BIT > LP_ADAPTIVE_MAX_WIDTH,
     };
 }
@@ -152,10 +153,10 @@ static bool read_plan(const struct lp_codec *codec, const struct lp_pass *pass,
     if (!lp_adaptive_read_header(header, pass->count, bytes, plan))
         return false;
 
-    /* The kernels read past the last code, so they get a copy. */
-    memcpy(staging->payload, payload + sizeof header,
+    memcpy(staging->packed_symbols, payload + sizeof header,
            lp_adaptive_codes_offset(plan) - sizeof header);
-    codec->kernels->unpack(staging->payload, plan->count, plan->symbol_width, staging->symbols);
+    codec->kernels->unpack(staging->packed_symbols, plan->count, plan->symbol_width,
+                           staging->symbols);
     memset(staging->symbols + plan->count, 0,
            (lp_round_up(plan->count, LP_GROUP) - plan->count) * sizeof *staging->symbols);
     return true;
@@ -168,15 +169,14 @@ static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
     const struct lp_adaptive_plan *plan = &staging->plan;
     if (!read_plan(codec, pass, payload, bytes))
         return 0;
-    size_t size = size_of(codec, staging);
+    size_t offset = lp_adaptive_codes_offset(plan);
+    bool is_ragged = pass->count % LP_ADAPTIVE_BLOCK != 0;
+    size_t size =
+        offset + codec->kernels->adaptive_decode(
+                     plan, staging->symbols, codec->rounding, pass->noise, payload + offset,
+                     bytes - offset, is_ragged ? NULL : addend, is_ragged ? staging->padded : out);
     if (size > bytes)
         return 0;
-    memcpy(staging->payload, payload + lp_adaptive_codes_offset(plan),
-           size - lp_adaptive_codes_offset(plan));
-    bool is_ragged = pass->count % LP_ADAPTIVE_BLOCK != 0;
-    codec->kernels->adaptive_decode(plan, staging->symbols, codec->rounding, pass->noise,
-                                    staging->payload, is_ragged ? NULL : addend,
-                                    is_ragged ? staging->padded : out);
     if (is_ragged)
         lp_deliver(LPCOLL_FLOAT32, staging->padded, addend, out, pass->count);
     return size;

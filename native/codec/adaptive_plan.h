@@ -76,24 +76,25 @@ LP_INLINE bool lp_adaptive_read_header(struct lp_adaptive_header header, size_t 
            plan->symbol_width <= LP_MAX_SYMBOL_WIDTH && bytes >= lp_adaptive_codes_offset(plan);
 }
 
-/* Returns the bytes that the codes take under a plan. */
-typedef size_t lp_adaptive_sizer(const struct lp_adaptive_plan *plan, const int32_t *symbols);
+/* Returns the bytes that the codes take under a plan. `blocks` has a number for each block, such
+ * as its symbol, which only the sizer reads. */
+typedef size_t lp_adaptive_sizer(const struct lp_adaptive_plan *plan, const int32_t *blocks);
 
 struct lp_adaptive_probe {
     int64_t level, size;
 };
 
 LP_INLINE struct lp_adaptive_probe lp_adaptive_probe_at(struct lp_adaptive_plan *plan,
-                                                        const int32_t *symbols, int64_t level,
+                                                        const int32_t *blocks, int64_t level,
                                                         lp_adaptive_sizer *code_bytes)
 {
     plan->level = (int32_t)level;
-    return (struct lp_adaptive_probe){level, (int64_t)code_bytes(plan, symbols)};
+    return (struct lp_adaptive_probe){level, (int64_t)code_bytes(plan, blocks)};
 }
 
 /* Sets the least width, and a level at which a pass of `count` values comes as close to its bound
  * as it can, and no further. */
-LP_INLINE void lp_adaptive_fit_size(struct lp_adaptive_plan *plan, const int32_t *symbols,
+LP_INLINE void lp_adaptive_fit_size(struct lp_adaptive_plan *plan, const int32_t *blocks,
                                     double bits, size_t count, lp_adaptive_sizer *code_bytes)
 {
     enum { MAX_SECANTS = 10 };
@@ -104,9 +105,9 @@ LP_INLINE void lp_adaptive_fit_size(struct lp_adaptive_plan *plan, const int32_t
     plan->least_width = (int32_t)(bits / 2 + 0.5);
     int64_t last_rank = LP_LEVELS_PER_SCALE / 2 << plan->symbol_width;
     struct lp_adaptive_probe low =
-        lp_adaptive_probe_at(plan, symbols, plan->least_width * LP_LEVELS_PER_BIT, code_bytes);
+        lp_adaptive_probe_at(plan, blocks, plan->least_width * LP_LEVELS_PER_BIT, code_bytes);
     struct lp_adaptive_probe high = lp_adaptive_probe_at(
-        plan, symbols, LP_ADAPTIVE_MAX_WIDTH * LP_LEVELS_PER_BIT + last_rank, code_bytes);
+        plan, blocks, LP_ADAPTIVE_MAX_WIDTH * LP_LEVELS_PER_BIT + last_rank, code_bytes);
     if (high.size <= budget)
         return;
     /* The size is nearly linear in the level, so secants find it sooner than halving does. */
@@ -118,7 +119,7 @@ LP_INLINE void lp_adaptive_fit_size(struct lp_adaptive_plan *plan, const int32_t
         if (level <= low.level || level >= high.level)
             level = (low.level + high.level) / 2;
         older = newer;
-        newer = lp_adaptive_probe_at(plan, symbols, level, code_bytes);
+        newer = lp_adaptive_probe_at(plan, blocks, level, code_bytes);
         if (newer.size <= budget)
             low = newer;
         else

@@ -1,8 +1,8 @@
 /* The cost model: how long an all-reduce takes, and so which algorithm `auto` is.
  *
  * The algorithm decides the bits of the result. So the choice knows sizes, the codec, the host
- * layout and the declared link, and nothing that could differ between ranks or between runs, and its
- * prices are those of the first release. sim/predictor.c puts today's into the same formula. */
+ * layout and the declared link, and nothing that could differ between ranks or between runs, and
+ * its prices are those of the first release. sim/predictor.c puts today's into the same formula. */
 #ifndef LP_SCHEDULE_COST_H
 #define LP_SCHEDULE_COST_H
 

@@ -98,7 +98,8 @@ lpcoll_result lp_predictor_codec_cost(const char *codec, lpcoll_dtype dtype,
     const struct lp_dtype_info *type = lp_dtype_info(dtype);
     struct lp_workload tile = {0};
     lp_workload_add(&tile, &parsed, LP_TILE_VALUES, type->size);
-    double most = parsed.coded ? (double)lp_codec_bound(&parsed, type->wide, LP_TILE_VALUES) : tile.bytes;
+    double most =
+        parsed.coded ? (double)lp_codec_bound(&parsed, type->wide, LP_TILE_VALUES) : tile.bytes;
     *cost = (struct lp_codec_cost){
         .expected_bytes = tile.rounded_bytes / LP_TILE_VALUES,
         .most_bytes = most / LP_TILE_VALUES,

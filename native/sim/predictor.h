@@ -50,6 +50,7 @@ struct lp_codec_cost {
     bool plans_widths; /* for each tile, which makes its kernel slower */
 };
 
-lpcoll_result lp_predictor_codec_cost(const char *codec, lpcoll_dtype dtype, struct lp_codec_cost *cost);
+lpcoll_result lp_predictor_codec_cost(const char *codec, lpcoll_dtype dtype,
+                                      struct lp_codec_cost *cost);
 
 #endif

@@ -128,7 +128,8 @@ def test_a_cut_rail_ends_the_call(pair):
 
 
 @pytest.mark.parametrize(
-    ("rails", "error"), [(0, ValueError), (2**40, ValueError), (1.5, TypeError), ("all", ValueError)]
+    ("rails", "error"),
+    [(0, ValueError), (2**40, ValueError), (1.5, TypeError), ("all", ValueError)],
 )
 def test_a_bad_number_of_rails_is_refused(rails, error):
     with pytest.raises(error, match="rails"):

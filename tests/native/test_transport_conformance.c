@@ -1,7 +1,8 @@
 /* What transport.h promises, checked on every transport with real processes.
  *
  * Arguments name the transports to test; the default is all. Without a device verbs is skipped,
- * unless LPCOLL_TEST_REQUIRE_VERBS=1. A last argument --rails leaves out the cases with one rail. */
+ * unless LPCOLL_TEST_REQUIRE_VERBS=1. A last argument --rails leaves out the cases with one rail.
+ */
 #include <dirent.h>
 #include <sys/resource.h>
 

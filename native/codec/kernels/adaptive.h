@@ -4,9 +4,15 @@
 
 #include "codec/kernels/adaptive_block.h"
 
+/* Kernels take blocks in runs, and make several short loops over each: a processor looks too few
+ * instructions ahead to overlap the turns of one long loop. */
 enum {
-    BATCH_VALUES = LANES * LP_ADAPTIVE_BLOCK,
-    RUN_BLOCKS = 64, /* decoded at a time, within the first-level cache */
+    RUN_BLOCKS = 64, /* as many as a set of them has bits */
+    RUN_VALUES = RUN_BLOCKS * LP_ADAPTIVE_BLOCK,
+    INTERLEAVED = LANES >= 4 ? LANES / 4 : 1,
+    PACKED_TOGETHER = LANES >= 4 ? 4 : 1,
+    PREFETCH_CODE_BYTES = 1024,
+    MAX_RUN_BYTES = RUN_VALUES * LP_ADAPTIVE_MAX_WIDTH / 8,
 };
 
 LP_INLINE int32_t largest_lane(vint v)
@@ -18,21 +24,83 @@ LP_INLINE int32_t largest_lane(vint v)
     return largest;
 }
 
+LP_INLINE size_t sum_of_lanes(vint v)
+{
+    int32_t lanes[LANES], sum = 0;
+    store_ints(lanes, v);
+    for (size_t i = 0; i < LANES; i++)
+        sum += lanes[i];
+    return (size_t)sum;
+}
+
+/* The survey fetches the first half of the next tile, and the encoding the second, so that memory
+ * is busy all the time. */
+LP_INLINE void prefetch_next_tile(const float *values, size_t half, size_t block)
+{
+    prefetch(values, LP_TILE_VALUES + (half * LP_TILE_VALUES + block * LP_ADAPTIVE_BLOCK) / 2);
+}
+
+/* ---- Planning ---- */
+
+LP_INLINE vfloat lane_peaks(const vfloat *block)
+{
+    vint peaks = magnitude_bits(block[0]);
+    UNROLLED for (size_t i = 1; i < BLOCK_VECTORS; i++)
+    {
+        peaks = max_int(peaks, magnitude_bits(block[i]));
+    }
+    return from_bits(peaks);
+}
+
+/* Rotates INTERLEAVED blocks, and gives the peaks in each lane before and after. */
+LP_INLINE void survey_blocks(const float *values, float *rotated, vfloat *plain, vfloat *turned)
+{
+    /* One transform is a long chain of dependent steps, so several go side by side. */
+    vfloat vectors[INTERLEAVED * BLOCK_VECTORS];
+    UNROLLED for (size_t i = 0; i < LP_LENGTH(vectors); i++)
+    {
+        vectors[i] = load(values + i * LANES);
+    }
+    UNROLLED for (size_t i = 0; i < INTERLEAVED; i++)
+    {
+        plain[i] = lane_peaks(vectors + i * BLOCK_VECTORS);
+    }
+    apply_rotation_factors(vectors, INTERLEAVED);
+    hadamard(vectors, INTERLEAVED);
+    UNROLLED for (size_t i = 0; i < LP_LENGTH(vectors); i++)
+    {
+        store(rotated + i * LANES, vectors[i]);
+    }
+    UNROLLED for (size_t i = 0; i < INTERLEAVED; i++)
+    {
+        turned[i] = lane_peaks(vectors + i * BLOCK_VECTORS);
+    }
+}
+
 static void adaptive_survey(const float *values, float *rotated, struct lp_adaptive_plan *plan,
-                            int32_t *symbols)
+                            int32_t *symbols, int32_t *priorities)
 {
     size_t padded = lp_round_up(plan->count, LP_GROUP);
     vint top = all_ints(0), limit = all_ints(0), widest = all_ints(0);
-    for (size_t first = 0; first < padded; first += LANES) {
-        size_t start = first * LP_ADAPTIVE_BLOCK, end = start + BATCH_VALUES;
-        for (size_t at = start; at < end; at += INTERLEAVED * LP_ADAPTIVE_BLOCK)
-            adaptive_rotate(values + at, rotated + at);
-        vint plain = batch_peaks(values + start, 0, LP_ADAPTIVE_BLOCK, BATCH_VALUES);
-        vint turned = batch_peaks(rotated + start, 0, LP_ADAPTIVE_BLOCK, BATCH_VALUES);
-        struct adaptive_choice choice = adaptive_choose(plain, turned);
-        top = max_int(top, choice.scale);
-        limit = max_int(limit, choice.peak);
-        store_ints(symbols + first, choice.symbol);
+    for (size_t start = 0; start < padded; start += RUN_BLOCKS) {
+        size_t count = LP_MIN(padded - start, (size_t)RUN_BLOCKS);
+        vfloat plain[RUN_BLOCKS], turned[RUN_BLOCKS];
+        for (size_t i = 0; i < count; i += INTERLEAVED) {
+            size_t at = (start + i) * LP_ADAPTIVE_BLOCK;
+            UNROLLED for (size_t j = 0; j < INTERLEAVED; j++)
+            {
+                prefetch_next_tile(values, 0, start + i + j);
+            }
+            survey_blocks(values + at, rotated + at, plain + i, turned + i);
+        }
+        for (size_t i = 0; i < count; i += LANES) {
+            struct adaptive_choice choice =
+                adaptive_choose(bits_of(fold_each(plain + i, FOLD_PEAK)),
+                                bits_of(fold_each(turned + i, FOLD_PEAK)));
+            top = max_int(top, choice.scale);
+            limit = max_int(limit, choice.peak);
+            store_ints(symbols + start + i, choice.symbol);
+        }
     }
     plan->top_scale = largest_lane(top);
     plan->limit = lp_float_from((uint32_t)largest_lane(limit));
@@ -41,136 +109,228 @@ static void adaptive_survey(const float *values, float *rotated, struct lp_adapt
     for (size_t first = 0; first < padded; first += LANES) {
         vint symbol = adaptive_final_symbol(load_ints(symbols + first), top_scale);
         store_ints(symbols + first, symbol);
+        store_ints(priorities + first, adaptive_priorities(symbol, first));
         widest = max_int(widest, symbol);
     }
     plan->symbol_width = adaptive_symbol_width(largest_lane(widest));
 }
 
-static size_t adaptive_code_bytes(const struct lp_adaptive_plan *plan, const int32_t *symbols)
+static size_t adaptive_code_bytes(const struct lp_adaptive_plan *plan, const int32_t *priorities)
 {
     vint sums = all_ints(0);
-    for (size_t first = 0; first < plan->count; first += LANES)
-        sums += adaptive_widths(plan, load_ints(symbols + first), first);
-    int32_t lanes[LANES], total = 0;
-    store_ints(lanes, sums);
-    for (size_t i = 0; i < LANES; i++)
-        total += lanes[i];
-    return (size_t)total * LP_ADAPTIVE_BLOCK / 8;
+    for (size_t first = 0; first < plan->count; first += LP_GROUP)
+        for (size_t i = 0; i < LP_GROUP; i += LANES)
+            sums += adaptive_widths_by(plan, load_ints(priorities + first + i));
+    return sum_of_lanes(sums) * LP_ADAPTIVE_BLOCK / 8;
+}
+
+struct run {
+    struct adaptive_grids grids[RUN_BLOCKS / LANES];
+    size_t start, count;     /* in blocks */
+    size_t bytes;            /* of its codes */
+    uint64_t coded, rotated; /* the sets of blocks that have codes, and of those that are odd */
+};
+
+LP_INLINE void plan_run(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                        enum lp_rounding rounding, size_t start, struct run *run)
+{
+    size_t count = LP_MIN(plan->count - start, (size_t)RUN_BLOCKS);
+    uint64_t coded = 0, odd = 0;
+    vint widths = all_ints(0);
+    for (size_t i = 0; i < count; i += LANES) {
+        vint symbol = load_ints(symbols + start + i);
+        struct adaptive_grids grids = adaptive_grids_at(plan, symbol, start + i, rounding);
+        run->grids[i / LANES] = grids;
+        widths += load_ints(grids.width);
+        coded |= (uint64_t)lane_bits(mask_of(load_ints(grids.width) > 0)) << i;
+        odd |= (uint64_t)lane_bits(mask_of((symbol & 1) == 1)) << i;
+    }
+    run->start = start;
+    run->count = count;
+    run->bytes = sum_of_lanes(widths) * LP_ADAPTIVE_BLOCK / 8;
+    run->coded = coded;
+    run->rotated = coded & odd;
+}
+
+/* ---- Encoding ---- */
+
+/* Of the blocks of a run from `first` on, which lie in one batch. A block without codes is rounded
+ * too, which costs less than a branch: its width is 0, and its error is 0 or is left out. */
+LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const float *inverses,
+                                 enum lp_rounding rounding, uint64_t noise,
+                                 const float *const *sources, uint8_t *codes, vfloat *squares)
+{
+    const struct adaptive_grids *grids = &run->grids[first / LANES];
+    size_t lane = first % LANES;
+    vint rounded[PACKED_TOGETHER][BLOCK_VECTORS];
+    uint64_t rotated = run->rotated >> first;
+    UNROLLED for (size_t i = 0; i < PACKED_TOGETHER; i++)
+    {
+        size_t at = (run->start + first + i) * LP_ADAPTIVE_BLOCK;
+        prefetch_next_tile(sources[0], 1, run->start + first + i);
+        squares[first + i] = adaptive_round_block(grids, lane + i, inverses[first + i], rounding,
+                                                  noise, sources[rotated >> i & 1], at, rounded[i]);
+    }
+    prefetch_bytes(codes, PREFETCH_CODE_BYTES);
+    prefetch_bytes(codes, PREFETCH_CODE_BYTES + 64);
+    UNROLLED for (size_t i = 0; i < PACKED_TOGETHER; i++)
+    {
+        int width = grids->width[lane + i];
+        pack_groups(rounded[i], LP_ADAPTIVE_BLOCK / LP_GROUP, width, codes);
+        codes += width * (LP_ADAPTIVE_BLOCK / 8);
+    }
+    return codes;
 }
 
 LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                                     enum lp_rounding rounding, uint64_t noise, const float *values,
-                                    const float *rotated, uint8_t *codes)
+                                    const float *rotated, uint8_t *codes, size_t bytes)
 {
     const float *sources[] = {values, rotated};
     struct errors errors = {0};
-    for (size_t first = 0; first < plan->count; first += LANES) {
-        struct adaptive_grids grids =
-            adaptive_grids_at(plan, load_ints(symbols + first), first, rounding);
-        float inverses[LANES];
-        store(inverses, 1 / load(grids.step));
-        vfloat squares[LANES];
-        vint rounded[LANES][BLOCK_VECTORS];
-        for (size_t lane = 0; lane < LANES; lane++) {
-            size_t start = (first + lane) * LP_ADAPTIVE_BLOCK;
-            const float *source = sources[symbols[first + lane] & 1];
-            prefetch(values, start + LP_TILE_VALUES);
-            squares[lane] = all_floats(0);
-            if (grids.width[lane] > 0)
-                squares[lane] = adaptive_round_block(&grids, lane, inverses[lane], rounding, noise,
-                                                     source, start, rounded[lane]);
+    size_t used = 0;
+    for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
+        struct run run;
+        plan_run(plan, symbols, rounding, start, &run);
+        float inverses[RUN_BLOCKS];
+        for (size_t i = 0; i < run.count; i += LANES)
+            store(inverses + i, 1 / load(run.grids[i / LANES].step));
+
+        uint8_t padded[MAX_RUN_BYTES + LP_CODE_SLACK];
+        bool has_slack = used + run.bytes + LP_CODE_SLACK <= bytes;
+        uint8_t *next = has_slack ? codes + used : padded;
+        vfloat squares[RUN_BLOCKS];
+        NOT_UNROLLED for (size_t i = 0; i < lp_round_up(run.count, LANES); i += PACKED_TOGETHER)
+        {
+            next = encode_blocks(&run, i, inverses, rounding, noise, sources, next, squares);
         }
-        /* Two loops with short chains of dependent steps are faster than one with a long one. */
-        for (size_t lane = 0; lane < LANES; lane++) {
-            int width = grids.width[lane];
-            prefetch(values, (first + lane) * LP_ADAPTIVE_BLOCK + LP_TILE_VALUES + LP_GROUP);
-            if (width > 0)
-                pack_groups(rounded[lane], LP_ADAPTIVE_BLOCK / LP_GROUP, width, codes);
-            codes += width * LP_ADAPTIVE_BLOCK / 8;
-        }
-        add_batch_errors(&errors, squares, load(grids.step));
+        if (!has_slack)
+            memcpy(codes + used, padded, run.bytes);
+        used += run.bytes;
+        for (size_t i = 0; i < run.count; i += LANES)
+            add_batch_errors(&errors, squares + i, load(run.grids[i / LANES].step));
     }
     return total_error(&errors);
 }
 
-/* Decodes blocks `start` to `end` into `run`, which is padded to whole batches. Returns the codes
- * that follow. The rotated blocks are listed and turned back afterwards, since a branch on each
- * could not be predicted. Meanwhile the next run of `cold` is fetched. */
-LP_INLINE const uint8_t *adaptive_decode_run(const struct lp_adaptive_plan *plan,
-                                             const int32_t *symbols, size_t start, size_t end,
-                                             enum lp_rounding rounding, uint64_t noise,
-                                             const uint8_t *codes, float *run, const float *cold)
-{
-    float *rotated[RUN_BLOCKS];
-    size_t rotated_count = 0;
-    for (size_t first = start; first < end; first += LANES) {
-        struct adaptive_grids grids =
-            adaptive_grids_at(plan, load_ints(symbols + first), first, rounding);
-        for (size_t lane = 0; lane < LANES; lane++, run += LP_ADAPTIVE_BLOCK) {
-            prefetch(cold, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK);
-            prefetch(cold, (first + lane + RUN_BLOCKS) * LP_ADAPTIVE_BLOCK + LP_GROUP);
-            if (grids.width[lane] == 0) {
-                deliver_constant(0, NULL, run, 0, LP_ADAPTIVE_BLOCK);
-                continue;
-            }
-            adaptive_decode_block(&grids, lane, rounding, noise, codes,
-                                  (first + lane) * LP_ADAPTIVE_BLOCK, run);
-            codes += grids.width[lane] * LP_ADAPTIVE_BLOCK / 8;
-            rotated[rotated_count] = run;
-            rotated_count += symbols[first + lane] & 1;
-        }
-    }
-    for (size_t i = 0; i < rotated_count; i++)
-        adaptive_rotate_back(rotated[i]);
-    return codes;
-}
-
-LP_INLINE void adaptive_decode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                                  enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                                  const float *addend, float *out)
-{
-    _Alignas(64) float run[RUN_BLOCKS * LP_ADAPTIVE_BLOCK];
-    float limit = plan->limit;
-    for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
-        size_t end = LP_MIN(start + RUN_BLOCKS, plan->count);
-        codes = adaptive_decode_run(plan, symbols, start, end, rounding, noise, codes, run,
-                                    addend ? addend : out);
-        for (size_t block = start; block < end; block++) {
-            size_t at = block * LP_ADAPTIVE_BLOCK;
-            const float *values = run + (block - start) * LP_ADAPTIVE_BLOCK;
-            if (symbols[block] == LP_SYMBOL_NAN)
-                deliver_constant(lp_float_from(LP_FLOAT_NAN), addend, out, at,
-                                 at + LP_ADAPTIVE_BLOCK);
-            else
-                adaptive_deliver(values, limit, addend, out, at);
-        }
-    }
-}
-
 static double adaptive_encode(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const float *values,
-                              const float *rotated, uint8_t *codes)
+                              const float *rotated, uint8_t *codes, size_t bytes)
 {
     if (rounding == LP_NEAREST)
-        return adaptive_encode_as(plan, symbols, LP_NEAREST, noise, values, rotated, codes);
-    return adaptive_encode_as(plan, symbols, rounding, noise, values, rotated, codes);
+        return adaptive_encode_as(plan, symbols, LP_NEAREST, noise, values, rotated, codes, bytes);
+    return adaptive_encode_as(plan, symbols, rounding, noise, values, rotated, codes, bytes);
 }
 
-static void adaptive_decode(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                            enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                            const float *addend, float *out)
+/* ---- Decoding ---- */
+
+LP_INLINE size_t take_lowest(uint64_t *set)
 {
-    if (rounding == LP_NEAREST)
-        adaptive_decode_as(plan, symbols, LP_NEAREST, noise, codes, addend, out);
-    else
-        adaptive_decode_as(plan, symbols, rounding, noise, codes, addend, out);
+    size_t lowest = (size_t)__builtin_ctzll(*set);
+    *set &= *set - 1;
+    return lowest;
+}
+
+/* Where each block of a run has its codes. */
+LP_INLINE void find_codes(const struct run *run, const uint8_t *codes, const uint8_t **starts)
+{
+    for (size_t first = 0; first < run->count; first += LANES) {
+        UNROLLED for (size_t lane = 0; lane < LANES; lane++)
+        {
+            starts[first + lane] = codes;
+            codes += run->grids[first / LANES].width[lane] * (LP_ADAPTIVE_BLOCK / 8);
+        }
+    }
+}
+
+LP_INLINE void decode_block_of(const struct run *run, size_t block, enum lp_rounding rounding,
+                               uint64_t noise, const uint8_t *const *starts, float *values)
+{
+    adaptive_decode_block(&run->grids[block / LANES], block % LANES, rounding, noise, starts[block],
+                          (run->start + block) * LP_ADAPTIVE_BLOCK, values);
+}
+
+LP_INLINE const float *prefetch_blocks(const float *values, size_t blocks)
+{
+    UNROLLED for (size_t at = 0; at < blocks * LP_ADAPTIVE_BLOCK; at += LP_GROUP)
+    {
+        prefetch(values, RUN_VALUES + at);
+    }
+    return values + blocks * LP_ADAPTIVE_BLOCK;
+}
+
+/* Takes the blocks by kind, since a branch on each could not be predicted. Meanwhile the next run
+ * of the array is fetched. */
+LP_INLINE void decode_run(const struct run *run, const int32_t *symbols, float limit,
+                          enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
+                          const float *addend, float *out)
+{
+    const float *cold = addend ? addend : out;
+    const uint8_t *starts[RUN_BLOCKS];
+    find_codes(run, codes, starts);
+    for (uint64_t set = ~run->coded & UINT64_MAX >> (RUN_BLOCKS - run->count); set;) {
+        size_t block = take_lowest(&set), at = block * LP_ADAPTIVE_BLOCK;
+        deliver_constant(lp_float_from(symbols[block] == LP_SYMBOL_NAN ? LP_FLOAT_NAN : 0), addend,
+                         out, at, at + LP_ADAPTIVE_BLOCK);
+    }
+    for (uint64_t set = run->coded & ~run->rotated; set; cold = prefetch_blocks(cold, 1)) {
+        size_t block = take_lowest(&set);
+        float values[LP_ADAPTIVE_BLOCK];
+        decode_block_of(run, block, rounding, noise, starts, values);
+        adaptive_deliver(values, limit, addend, out, block * LP_ADAPTIVE_BLOCK);
+    }
+    for (uint64_t set = run->rotated; set; cold = prefetch_blocks(cold, set ? 2 : 1)) {
+        size_t first = take_lowest(&set), second = set ? take_lowest(&set) : first;
+        float values[2 * LP_ADAPTIVE_BLOCK];
+        decode_block_of(run, first, rounding, noise, starts, values);
+        decode_block_of(run, second, rounding, noise, starts, values + LP_ADAPTIVE_BLOCK);
+        adaptive_rotate_back(values, 2);
+        adaptive_deliver(values, limit, addend, out, first * LP_ADAPTIVE_BLOCK);
+        if (second != first)
+            adaptive_deliver(values + LP_ADAPTIVE_BLOCK, limit, addend, out,
+                             second * LP_ADAPTIVE_BLOCK);
+    }
+}
+
+LP_INLINE size_t adaptive_decode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                                    enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
+                                    size_t bytes, const float *addend, float *out)
+{
+    size_t used = 0;
+    for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
+        struct run run;
+        plan_run(plan, symbols, rounding, start, &run);
+        const uint8_t *next = codes + used;
+        used += run.bytes;
+        if (used > bytes)
+            break;
+        uint8_t padded[MAX_RUN_BYTES + LP_CODE_SLACK];
+        if (used + LP_CODE_SLACK > bytes)
+            next = memcpy(padded, next, run.bytes);
+        size_t at = start * LP_ADAPTIVE_BLOCK;
+        decode_run(&run, symbols + start, plan->limit, rounding, noise, next,
+                   addend ? addend + at : NULL, out + at);
+    }
+    return used;
+}
+
+static size_t adaptive_decode(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                              enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
+                              size_t bytes, const float *addend, float *out)
+{
+    if (rounding == LP_DITHER)
+        return adaptive_decode_as(plan, symbols, LP_DITHER, noise, codes, bytes, addend, out);
+    if (addend)
+        return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, addend, out);
+    return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, NULL, out);
 }
 
 static void pack(const int32_t *codes, size_t count, int width, uint8_t *bytes)
 {
     for (size_t first = 0; first < count; first += LP_GROUP) {
         vint group[GROUP_VECTORS];
-        memcpy(group, codes + first, sizeof group);
+        for (size_t i = 0; i < GROUP_VECTORS; i++)
+            group[i] = load_ints(codes + first + i * LANES);
         pack_groups(group, 1, width, bytes + first / 8 * (size_t)width);
     }
 }
@@ -180,7 +340,8 @@ static void unpack(const uint8_t *bytes, size_t count, int width, int32_t *codes
     for (size_t first = 0; first < count; first += LP_GROUP) {
         vint group[GROUP_VECTORS];
         unpack_group(bytes + first / 8 * (size_t)width, width, group);
-        memcpy(codes + first, group, sizeof group);
+        for (size_t i = 0; i < GROUP_VECTORS; i++)
+            store_ints(codes + first + i * LANES, group[i]);
     }
 }
 

@@ -7,7 +7,6 @@
 
 enum {
     BLOCK_VECTORS = LP_ADAPTIVE_BLOCK / LANES,
-    INTERLEAVED = LANES >= 4 ? LANES / 4 : 1,
     LARGEST_SCALE = LP_FLOAT_MAX >> LP_SCALE_SHIFT,
     ROTATION_LIMIT = (127 + 118) << 23, /* from this peak up, rotating back could overflow */
     LEAST_WIDTH_WITH_ZERO = 4,
@@ -21,16 +20,26 @@ LP_INLINE vfloat rotation_factors(size_t at)
     return flip_signs(all_floats(0x1.6a09e6p-3F), signs);
 }
 
+LP_INLINE void apply_rotation_factors(vfloat *vectors, int blocks)
+{
+    UNROLLED for (int i = 0; i < blocks * BLOCK_VECTORS; i++)
+    {
+        vectors[i] *= rotation_factors((size_t)(i % BLOCK_VECTORS) * LANES);
+    }
+}
+
 /* The Walsh-Hadamard transform of each of `blocks` blocks. It is its own inverse, times 32. */
 LP_INLINE void hadamard(vfloat *vectors, int blocks)
 {
     int count = blocks * BLOCK_VECTORS, pairs = count / 2;
     UNROLLED for (int stride = 1; stride < LANES; stride *= 2)
     {
-        vint upper = mask_of((lane_numbers() & stride) != 0);
+        /* Without a comparison, compilers see that this is a constant. */
+        vint upper = (vint)((vuint)lane_numbers() * (0x80000000U / (uint32_t)stride));
+        vfloat signs = flip_signs(all_floats(1), upper);
         UNROLLED for (int i = 0; i < count; i++)
         {
-            vectors[i] = swap_lanes(vectors[i], stride) + flip_signs(vectors[i], upper);
+            vectors[i] = multiply_add(vectors[i], signs, swap_lanes(vectors[i], stride));
         }
     }
     UNROLLED for (int stride = 1; stride < BLOCK_VECTORS; stride *= 2)
@@ -45,15 +54,15 @@ LP_INLINE void hadamard(vfloat *vectors, int blocks)
     }
 }
 
-/* One transform is a long chain of dependent steps, so INTERLEAVED blocks go side by side. */
 LP_INLINE void adaptive_rotate(const float *values, float *rotated)
 {
-    vfloat vectors[INTERLEAVED * BLOCK_VECTORS];
-    for (size_t i = 0; i < LP_LENGTH(vectors); i++)
-        vectors[i] = load(values + i * LANES) * rotation_factors(i % BLOCK_VECTORS * LANES);
-    hadamard(vectors, INTERLEAVED);
-    for (size_t i = 0; i < LP_LENGTH(vectors); i++)
-        store(rotated + i * LANES, vectors[i]);
+    vfloat block[BLOCK_VECTORS];
+    for (size_t i = 0; i < BLOCK_VECTORS; i++)
+        block[i] = load(values + i * LANES);
+    apply_rotation_factors(block, 1);
+    hadamard(block, 1);
+    for (size_t i = 0; i < BLOCK_VECTORS; i++)
+        store(rotated + i * LANES, block[i]);
 }
 
 struct adaptive_choice {
@@ -86,14 +95,26 @@ LP_INLINE int32_t adaptive_symbol_width(int32_t largest_symbol)
     return width;
 }
 
-/* The widths of the batch of blocks at `first`. Each octave of scale is worth a bit, so that all
- * blocks have about the same step. */
+/* Where the batch of blocks at `first` stands in the order in which blocks are widened. It is 0 for
+ * a block that has no codes, and at least LP_LEVELS_PER_SCALE for any other. */
+LP_INLINE vint adaptive_priorities(vint symbol, size_t first)
+{
+    vint priority = (symbol & ~1) * (LP_LEVELS_PER_SCALE / 2) + (lane_numbers() + (int32_t)first);
+    return priority & mask_of(symbol > LP_SYMBOL_NAN);
+}
+
+/* Each octave of scale is worth a bit, so that all blocks have about the same step. */
+LP_INLINE vint adaptive_widths_by(const struct lp_adaptive_plan *plan, vint priority)
+{
+    vint width = (plan->level + LP_LEVELS_PER_SCALE - priority) >> LP_LEVEL_SHIFT;
+    vint most = min_int(priority, all_ints(LP_ADAPTIVE_MAX_WIDTH));
+    return min_int(max_int(width, all_ints(plan->least_width)), most);
+}
+
+/* The widths of the batch of blocks at `first`. */
 LP_INLINE vint adaptive_widths(const struct lp_adaptive_plan *plan, vint symbol, size_t first)
 {
-    vint rank = (symbol & ~1) * (LP_LEVELS_PER_SCALE / 2) + (lane_numbers() + (int32_t)first);
-    vint width = (plan->level + LP_LEVELS_PER_SCALE - rank) >> LP_LEVEL_SHIFT;
-    width = min_int(max_int(width, all_ints(plan->least_width)), all_ints(LP_ADAPTIVE_MAX_WIDTH));
-    return width & mask_of(symbol > LP_SYMBOL_NAN);
+    return adaptive_widths_by(plan, adaptive_priorities(symbol, first));
 }
 
 /* The grids of a batch of blocks: a code stands for (code - middle) * step. */
@@ -145,12 +166,12 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
     for (size_t i = 0; i < BLOCK_VECTORS; i++) {
         size_t at = start + i * LANES;
         vfloat steps = load(values + at) * inverse + middle, random = uniform(noise, at);
-        vfloat within = min_float(max_float(steps, all_floats(0)), all_floats(last));
+        vfloat within = clamp_positive(steps, last);
         codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
-        vfloat error = to_float(codes[i]) - steps;
+        vfloat error = multiply_add(steps, all_floats(-1), to_float(codes[i]));
         if (rounding == LP_DITHER)
             error += dither_offset(random);
-        squares[i] = i ? squares[i - 1] + error * error : error * error;
+        squares[i] = i ? multiply_add(error, error, squares[i - 1]) : error * error;
     }
     return squares[BLOCK_VECTORS - 1];
 }
@@ -174,14 +195,20 @@ LP_INLINE void adaptive_decode_block(const struct adaptive_grids *grids, size_t 
     }
 }
 
-LP_INLINE void adaptive_rotate_back(float *values)
+/* Of one block, or of two side by side. */
+LP_INLINE void adaptive_rotate_back(float *values, int blocks)
 {
-    vfloat block[BLOCK_VECTORS];
-    for (size_t i = 0; i < BLOCK_VECTORS; i++)
-        block[i] = load(values + i * LANES);
-    hadamard(block, 1);
-    for (size_t i = 0; i < BLOCK_VECTORS; i++)
-        store(values + i * LANES, block[i] * rotation_factors(i * LANES));
+    vfloat vectors[2 * BLOCK_VECTORS];
+    UNROLLED for (int i = 0; i < blocks * BLOCK_VECTORS; i++)
+    {
+        vectors[i] = load(values + i * LANES);
+    }
+    hadamard(vectors, blocks);
+    apply_rotation_factors(vectors, blocks);
+    UNROLLED for (int i = 0; i < blocks * BLOCK_VECTORS; i++)
+    {
+        store(values + i * LANES, vectors[i]);
+    }
 }
 
 /* Delivers a finite block that has been decoded and rotated back, to position `at`. */

@@ -1,4 +1,4 @@
-/* The operations of lanes.h for AVX2 with F16C. */
+/* The operations of lanes.h for AVX2 with F16C and FMA. */
 #include "codec/kernels/kernels.h"
 
 #ifdef __x86_64__
@@ -8,9 +8,9 @@
 #include <string.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,f16c,fma"))), apply_to = function)
 #else
-#pragma GCC target("avx2,f16c")
+#pragma GCC target("avx2,f16c,fma")
 #endif
 
 enum { LANES = 8 };
@@ -24,6 +24,11 @@ LP_INLINE vint to_nearest(vfloat v)
 LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
 {
     return (vint)_mm256_blendv_ps((vfloat)otherwise, (vfloat)chosen, (vfloat)mask);
+}
+
+LP_INLINE uint32_t lane_bits(vint mask)
+{
+    return (uint32_t)_mm256_movemask_ps((vfloat)mask);
 }
 
 LP_INLINE vint min_int(vint a, vint b)
@@ -44,6 +49,11 @@ LP_INLINE vfloat min_float(vfloat a, vfloat b)
 LP_INLINE vfloat max_float(vfloat a, vfloat b)
 {
     return _mm256_max_ps(a, b);
+}
+
+LP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c)
+{
+    return _mm256_fmadd_ps(a, b, c);
 }
 
 LP_INLINE vfloat load_float16(const uint16_t *halves)
@@ -71,20 +81,44 @@ LP_INLINE __m256i to_shorts(const vint *group)
                                     0xd8);
 }
 
+LP_INLINE void transpose_pair(vfloat *a, vfloat *b, int stride)
+{
+    vfloat x = *a, y = *b;
+    if (stride == 1) {
+        *a = _mm256_blend_ps(x, y, 0xaa);
+        *b = _mm256_permute_ps(_mm256_blend_ps(y, x, 0xaa), 0xb1);
+    } else if (stride == 2) {
+        *a = _mm256_blend_ps(x, y, 0xcc);
+        *b = _mm256_shuffle_ps(x, y, 0x4e);
+    } else {
+        *a = _mm256_blend_ps(x, y, 0xf0);
+        *b = _mm256_permute2f128_ps(x, y, 0x21);
+    }
+}
+
+/* A group's codes in fours, at the bottom of 64-bit lanes: the first, third, second and fourth. */
+LP_INLINE __m256i to_quads(const vint *group, const struct packing *packing)
+{
+    __m256i gap = _mm256_set1_epi64x(packing->quad_gap);
+    __m256i v = _mm256_packus_epi32((__m256i)group[0], (__m256i)group[1]);
+    v = _mm256_mullo_epi16(v, _mm256_set1_epi32(packing->raise));
+    v = _mm256_srlv_epi32(v, _mm256_set1_epi32(packing->pair_gap));
+    return _mm256_srlv_epi64(_mm256_sllv_epi32(v, gap), gap);
+}
+
 LP_INLINE void pack_groups(const vint *codes, int groups, int width, uint8_t *bytes)
 {
     const struct packing *packing = &packings[width];
-    __m256i gap = _mm256_set1_epi64x(packing->quad_gap);
-    __m256i quad_bits = _mm256_set1_epi64x(packing->quad_bits);
-    __m256i carry = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)packing->carry));
-    for (int i = 0; i < groups; i++, codes += 2, bytes += 2 * width) {
-        __m256i v = _mm256_mullo_epi16(to_shorts(codes), _mm256_set1_epi32(packing->raise));
-        v = _mm256_srlv_epi32(v, _mm256_set1_epi32(packing->pair_gap));
-        v = _mm256_srlv_epi64(_mm256_sllv_epi32(v, gap), gap);
-        v = _mm256_srlv_epi64(v, carry) | _mm256_sllv_epi64(_mm256_srli_si256(v, 8), quad_bits);
-        _mm_storeu_si128((__m128i *)bytes, _mm256_castsi256_si128(v));
-        _mm_storeu_si128((__m128i *)(bytes + width), _mm256_extracti128_si256(v, 1));
-    }
+    __m256i first = to_quads(codes, packing), last = to_quads(codes + 2 * (groups - 1), packing);
+    __m256i even = _mm256_inserti128_si256(first, _mm256_castsi256_si128(last), 1);
+    __m256i odd = _mm256_permute2x128_si256(first, last, 0x31);
+    __m256i low = even | _mm256_sllv_epi64(odd, _mm256_set1_epi64x(packing->quad_bits));
+    __m256i high = _mm256_srlv_epi64(odd, _mm256_set1_epi64x(packing->carry[1]));
+    __m256i eights[] = {_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high)};
+    for (int i = 0; i < 2; i++, bytes += width)
+        _mm_storeu_si128((__m128i *)bytes, _mm256_castsi256_si128(eights[i]));
+    for (int i = 0; groups == 2 && i < 2; i++, bytes += width)
+        _mm_storeu_si128((__m128i *)bytes, _mm256_extracti128_si256(eights[i], 1));
 }
 
 LP_INLINE void pack_whole(const vint *group, int width, uint8_t *bytes)

@@ -29,6 +29,11 @@ LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
                                            FIRST_SELECTS);
 }
 
+LP_INLINE uint32_t lane_bits(vint mask)
+{
+    return _mm512_movepi32_mask((__m512i)mask);
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return (vint)_mm512_min_epi32((__m512i)a, (__m512i)b);
@@ -47,6 +52,11 @@ LP_INLINE vfloat min_float(vfloat a, vfloat b)
 LP_INLINE vfloat max_float(vfloat a, vfloat b)
 {
     return _mm512_max_ps(a, b);
+}
+
+LP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c)
+{
+    return _mm512_fmadd_ps(a, b, c);
 }
 
 LP_INLINE vfloat load_float16(const uint16_t *halves)
@@ -68,6 +78,14 @@ LP_INLINE vfloat swap_lanes(vfloat v, int stride)
     if (stride == 4)
         return _mm512_shuffle_f32x4(v, v, 0xb1);
     return _mm512_shuffle_f32x4(v, v, 0x4e);
+}
+
+LP_INLINE void transpose_pair(vfloat *a, vfloat *b, int stride)
+{
+    __mmask16 upper = stride == 1 ? 0xaaaa : stride == 2 ? 0xcccc : stride == 4 ? 0xf0f0 : 0xff00;
+    vfloat x = *a, y = *b;
+    *a = _mm512_mask_blend_ps(upper, swap_lanes(x, stride), y);
+    *b = _mm512_mask_blend_ps(upper, x, swap_lanes(y, stride));
 }
 
 LP_INLINE void pack_groups(const vint *codes, int groups, int width, uint8_t *bytes)

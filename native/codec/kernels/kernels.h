@@ -55,17 +55,19 @@ struct lp_kernels {
     lp_decode_kernel *integer_decode, *minifloat_decode;
 
     /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets their
-     * symbols and the plan's top scale and symbol width. Its limit becomes the largest magnitude in
-     * the finite blocks. */
+     * symbols and priorities, and the plan's top scale and symbol width. Its limit becomes the
+     * largest magnitude in the finite blocks. */
     void (*adaptive_survey)(const float *values, float *rotated, struct lp_adaptive_plan *plan,
-                            int32_t *symbols);
-    size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *symbols);
+                            int32_t *symbols, int32_t *priorities);
+    size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *priorities);
+    /* These two touch no more than `bytes` of codes. Encoding needs just as many as
+     * adaptive_code_bytes says. Decoding returns how many it needs, and stops if that is more. */
     double (*adaptive_encode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const float *values,
-                              const float *rotated, uint8_t *codes);
-    void (*adaptive_decode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                            enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                            const float *addend, float *out);
+                              const float *rotated, uint8_t *codes, size_t bytes);
+    size_t (*adaptive_decode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                              enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
+                              size_t bytes, const float *addend, float *out);
     /* `count` codes of one width below 16, rounded up to whole groups. */
     void (*pack)(const int32_t *codes, size_t count, int width, uint8_t *bytes);
     void (*unpack)(const uint8_t *bytes, size_t count, int width, int32_t *codes);

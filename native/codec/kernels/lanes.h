@@ -5,10 +5,13 @@
  *   vfloat, vint, vuint                     that many float, int32_t and uint32_t
  *   all_floats(value)                       the same bits in each lane
  *   mask_of(comparison), select_int         a mask is all ones where the comparison holds
+ *   lane_bits(mask)                         a bit for each lane; a GPU needs none
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
  *   load_float16, store_float16             conversions from and to memory
  *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0
+ *   multiply_add(a, b, c)                   fused or not: for exact products, and error estimates
  *   swap_lanes(v, stride)                   lane i takes lane i ^ stride
+ *   transpose_pair(a, b, stride)            see fold_each()
  *   pack_groups, unpack_group               codes of up to 16 bits, laid out as in bit_stream.h
  *   pack_whole, unpack_whole                a group of 8- or 16-bit codes, without LP_CODE_SLACK */
 #ifndef LP_CODEC_KERNELS_LANES_H
@@ -101,23 +104,35 @@ LP_INLINE vfloat clamp(vfloat v, float limit)
     return max_float(min_float(v, all_floats(limit)), all_floats(-limit));
 }
 
-/* Kernels take blocks in batches of LANES, so that what is computed per block fills a vector too.
- * This reduces each of LANES vectors to the lane of its own number, and overwrites them. */
-enum fold { FOLD_SUM, FOLD_PEAK };
-LP_INLINE vfloat fold_each(vfloat *vectors, enum fold fold)
+/* To 0 and `limit`, even for a NaN. */
+LP_INLINE vfloat clamp_positive(vfloat v, float limit)
 {
+    return from_bits(min_int(max_int(bits_of(v), all_ints(0)), bits_of(all_floats(limit))));
+}
+
+/* Kernels take blocks in batches of LANES, so that what is computed per block fills a vector too.
+ * This reduces each of LANES vectors to the lane of its own number.
+ *
+ * After transpose_pair(), lane i of the two holds, in either order, lanes i and i ^ stride of the
+ * first if i & stride is 0, and else those of the second. */
+enum fold { FOLD_SUM, FOLD_PEAK };
+LP_INLINE vfloat fold_each(const vfloat *vectors, enum fold fold)
+{
+    vfloat folded[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++)
+    {
+        folded[i] = vectors[i];
+    }
     UNROLLED for (int stride = LANES / 2; stride > 0; stride /= 2)
     {
-        vint upper = mask_of((lane_numbers() & stride) != 0);
         UNROLLED for (int i = 0; i < stride; i++)
         {
-            vfloat own = select_float(upper, vectors[i + stride], vectors[i]);
-            vfloat other = swap_lanes(select_float(upper, vectors[i], vectors[i + stride]), stride);
-            vectors[i] =
-                fold == FOLD_SUM ? own + other : from_bits(max_int(bits_of(own), bits_of(other)));
+            vfloat a = folded[i], b = folded[i + stride];
+            transpose_pair(&a, &b, stride);
+            folded[i] = fold == FOLD_SUM ? a + b : from_bits(max_int(bits_of(a), bits_of(b)));
         }
     }
-    return vectors[0];
+    return folded[0];
 }
 
 /* The bits of the largest magnitude in each block of the batch at `start`: LP_FLOAT_INF or more
@@ -177,12 +192,17 @@ LP_INLINE double total_error(const struct errors *errors)
 
 /* Kernels go through memory in bursts, and compute in between. Meanwhile this fetches values for
  * the next burst, which need not exist. */
-LP_INLINE void prefetch(const float *values, size_t at)
+LP_INLINE void prefetch_bytes(const void *start, size_t offset)
 {
 #ifndef __CUDACC__
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer beyond its array would be undefined
-    __builtin_prefetch((const void *)((uintptr_t)values + at * sizeof *values), 0, 2);
+    __builtin_prefetch((const void *)((uintptr_t)start + offset), 0, 2);
 #endif
+}
+
+LP_INLINE void prefetch(const float *values, size_t at)
+{
+    prefetch_bytes(values, at * sizeof *values);
 }
 
 /* Processors disagree on which NaN an operation gives, so results get the same one. */

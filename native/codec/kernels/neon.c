@@ -18,6 +18,11 @@ LP_INLINE vint select_int(vint mask, vint chosen, vint otherwise)
     return vbslq_s32((vuint)mask, chosen, otherwise);
 }
 
+LP_INLINE uint32_t lane_bits(vint mask)
+{
+    return vaddvq_u32((vuint)mask & (vuint){1, 2, 4, 8});
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return vminq_s32(a, b);
@@ -38,6 +43,11 @@ LP_INLINE vfloat max_float(vfloat a, vfloat b)
     return vmaxq_f32(a, b);
 }
 
+LP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c)
+{
+    return vfmaq_f32(c, a, b);
+}
+
 LP_INLINE vfloat load_float16(const uint16_t *halves)
 {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)));
@@ -51,6 +61,13 @@ LP_INLINE void store_float16(uint16_t *halves, vfloat v)
 LP_INLINE vfloat swap_lanes(vfloat v, int stride)
 {
     return stride == 1 ? vrev64q_f32(v) : vextq_f32(v, v, 2);
+}
+
+LP_INLINE void transpose_pair(vfloat *a, vfloat *b, int stride)
+{
+    vfloat x = *a, y = *b;
+    *a = stride == 1 ? vtrn1q_f32(x, y) : vcombine_f32(vget_low_f32(x), vget_low_f32(y));
+    *b = stride == 1 ? vtrn2q_f32(x, y) : vcombine_f32(vget_high_f32(x), vget_high_f32(y));
 }
 
 LP_INLINE uint16x8_t to_shorts(const vint *codes)

@@ -41,6 +41,19 @@ LP_INLINE vint max_int(vint a, vint b)
     return LP_MAX(a, b);
 }
 
+/* Never reached: there is no second lane. */
+LP_INLINE void transpose_pair(const vfloat *a, const vfloat *b, int stride)
+{
+    (void)a;
+    (void)b;
+    (void)stride;
+}
+
+LP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c)
+{
+    return a * b + c;
+}
+
 LP_INLINE vfloat swap_lanes(vfloat v, int stride)
 {
     (void)stride;

@@ -18,6 +18,11 @@ LP_INLINE vint to_truncated(vfloat v)
     return (int32_t)v;
 }
 
+LP_INLINE uint32_t lane_bits(vint mask)
+{
+    return (uint32_t)mask & 1;
+}
+
 LP_INLINE vfloat min_float(vfloat a, vfloat b)
 {
     return LP_MIN(a, b);

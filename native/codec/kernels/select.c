@@ -33,7 +33,7 @@ static void choose(void)
 {
     offer("scalar", &lp_scalar_kernels);
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && has_f16c())
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c())
         offer("avx2", &lp_avx2_kernels);
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))

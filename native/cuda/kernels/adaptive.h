@@ -163,7 +163,7 @@ LP_INLINE void decode_own_block(const struct lp_adaptive_plan *plan, int32_t sym
     float block[LP_ADAPTIVE_BLOCK];
     adaptive_decode_block(&grids, 0, rounding, run_noise(key, own_start()), codes, 0, block);
     if (symbol & 1)
-        adaptive_rotate_back(block);
+        adaptive_rotate_back(block, 1);
     adaptive_deliver(block, plan->limit, NULL, block, 0);
     land_run(own_start(), LP_ADAPTIVE_BLOCK, block, landing);
 }
