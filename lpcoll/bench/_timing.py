@@ -47,7 +47,6 @@ class Row:
     algorithm: str | None
     transport: str | None
     threads: int | str | None
-    rails: int | str | None
     algorithm_used: str | None
     transport_used: str | None
     iterations: int
@@ -61,6 +60,7 @@ class Row:
     fault: str | None
     seconds_q1: float  # the quartiles on either side of `seconds`, which is the median
     seconds_q3: float
+    rails: int | str | None
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def test_a_stored_run_keeps_its_keys_and_values(tmp_path):
     assert new.pop("dtype") == "float32"
     assert new | {key: stored[key] for key in ("lpcoll", "peers", "rows")} == stored
     for new_row, stored_row in zip(new["rows"], stored["rows"], strict=True):
-        assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3"]
+        assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3", "rails"]
         untimed = stored_row.keys() - {"seconds", "algbw", "busbw"}
         assert {k: new_row[k] for k in untimed} == pytest.approx(
             {k: stored_row[k] for k in untimed}

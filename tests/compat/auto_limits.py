@@ -24,7 +24,7 @@ def _changes(ranks, per_host, codec, link):
     model, link = Model(ranks, per_host, 1, "auto", False), Link.parse(link)
 
     def choice(length):
-        model._count = length
+        model._job["count"] = length
         return model.predict(link, codec)[1]
 
     words = [choice(1)]

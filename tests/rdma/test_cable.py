@@ -32,14 +32,16 @@ def test_frames_cross_the_cable(cards_on_a_cable):
     assert all(counter("rcvd_pkts", card) >= 1024 for card in cards_on_a_cable)
 
 
-def drop_packets(larger_than=0):
-    """As a switch would: neither card is told. The control links take another way."""
-    for end in ("veth1", "veth2"):
-        shell(f"tc qdisc replace dev {end} root tbf rate 10gbit limit 1m burst {larger_than or 1}")
+def cut():
+    """Frames go to an address that nobody has, so neither card is told. The control links take
+    another way."""
+    for end in (1, 2):
+        shell(f"ip neigh replace 203.0.113.{3 - end} lladdr 02:00:00:00:00:01 dev veth{end}")
 
 
 def mend():
-    shell("tc qdisc delete dev veth1 root; tc qdisc delete dev veth2 root")
+    for end in (1, 2):
+        shell(f"ip neigh delete 203.0.113.{3 - end} dev veth{end}")
 
 
 def test_a_cut_cable_is_reported_by_the_card(cards_on_a_cable):
@@ -49,7 +51,7 @@ def test_a_cut_cable_is_reported_by_the_card(cards_on_a_cable):
         sum_ones(comm)
         me.barrier()
         if me.rank == 0:
-            drop_packets()
+            cut()
             me.set("cut", b"")
         me.get("cut")
         with pytest.raises(lpcoll.PeerError, match="its card does not answer"):
@@ -63,7 +65,7 @@ def test_a_call_outlasts_ten_seconds_without_a_cable(cards_on_a_cable):
         with connect(me, cards_on_a_cable) as comm:
             me.barrier()
             if me.rank == 0:
-                drop_packets()
+                cut()
                 me.set("cut", b"")
             me.get("cut")
             request = comm.iallreduce(np.ones(1 << 20, np.float32))
@@ -83,7 +85,8 @@ def test_a_switch_with_a_smaller_mtu_is_found_in_set_up(cards_on_a_cable):
             sum_ones(comm)
             return comm.stats().transport, warnings
 
-    drop_packets(larger_than=1600)
+    for end in ("veth1", "veth2"):  # tbf drops what is larger than its burst
+        shell(f"tc qdisc add dev {end} root tbf rate 10gbit limit 1m burst 1600")
     for transport, (warning,) in run(body, "ab"):
         assert "verbs" not in transport
         assert "active port for verbs" in warning

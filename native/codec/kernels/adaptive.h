@@ -155,7 +155,7 @@ LP_INLINE void plan_run(const struct lp_adaptive_plan *plan, const int32_t *symb
 /* ---- Encoding ---- */
 
 /* Of the blocks of a run from `first` on, which lie in one batch. A block without codes is rounded
- * too, which costs less than a branch: its width is 0, and its error is 0 or is left out. */
+ * too, which costs less than a branch: its width is 0, and its error is left out. */
 LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const float *inverses,
                                  enum lp_rounding rounding, uint64_t noise,
                                  const float *const *sources, uint8_t *codes, vfloat *squares)
@@ -207,8 +207,12 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const i
         if (!has_slack)
             memcpy(codes + used, padded, run.bytes);
         used += run.bytes;
-        for (size_t i = 0; i < run.count; i += LANES)
-            add_batch_errors(&errors, squares + i, load(run.grids[i / LANES].step));
+        for (size_t i = 0; i < run.count; i += LANES) {
+            const struct adaptive_grids *grids = &run.grids[i / LANES];
+            vint has_codes = mask_of(load_ints(grids->width) > 0);
+            add_batch_errors(&errors, squares + i,
+                             from_bits(bits_of(load(grids->step)) & has_codes));
+        }
     }
     return total_error(&errors);
 }

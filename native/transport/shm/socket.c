@@ -33,7 +33,7 @@ static bool is_file(const char *name)
 static struct address address_of(const char *name)
 {
     struct address address = {.un.sun_family = AF_UNIX};
-    size_t length = strnlen(name, sizeof address.un.sun_path - 1);
+    size_t length = LP_MIN(strlen(name), sizeof address.un.sun_path - 1);
     memcpy(address.un.sun_path + !is_file(name), name, length);
     address.length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length + 1);
     return address;
