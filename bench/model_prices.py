@@ -21,7 +21,7 @@ def seconds(ranks: int, size: int, *flags: str) -> list[float]:
 
 def measure() -> dict[str, tuple[float, str]]:
     """Return each price, and the call that it is from."""
-    exact = ["--algorithm", "direct", "--transport", "shm,tcp"]
+    exact = ["--codec", "exact", "--algorithm", "direct", "--transport", "shm,tcp"]
     shm, tcp = seconds(2, BYTES, *exact)
     moved_byte = shm / BYTES / 2  # a rank adds or stores the array once, and sends it once
     tiny_shm, tiny_tcp = seconds(2, 8, *exact)  # two frames out, and two in

@@ -9,6 +9,7 @@ import os
 import scenario
 from scenario import Row
 
+CODECS = "exact,int8,adaptive:bits=4,adaptive:tol=0.01"
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -19,7 +20,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=sorted({*powers[:5], 4}))
     parser.add_argument("--threads", type=int, nargs="+", default=powers[:4])
     flags, others = parser.parse_known_args()
-    common = [*scenario.sizes("32M"), "-n", "9", "--codec", "exact,int8,adaptive:bits=4"]
+    common = [*scenario.sizes("32M"), "-n", "21", "--codec", CODECS]
     common += ["--threads", ",".join(map(str, flags.threads)), *others]
 
     lines = []

@@ -5,14 +5,19 @@
 /* Below this, an exact call is over before a worker has woken. */
 enum { LEAST_EXACT_VALUES = 256 * 1024 };
 
-_Static_assert(LP_POOL_QUEUE_PARTS >= 2 * LP_MOST_TILES_PER_PIECE, "two pieces can be in flight");
+/* With so many, the caller does more good by staying with the network than by helping. */
+enum { THREADS_THAT_NEED_NO_HELP = 8 };
+
+enum { MOST_PARTS = LP_MOST_TILES_PER_PIECE / LP_POOL_TILES_PER_PART };
+
+_Static_assert(LP_POOL_QUEUE_PARTS >= 2 * MOST_PARTS, "two pieces can be in flight");
 
 /* A piece in flight, at one source. */
 struct entry {
-    struct lp_pool_job job; /* a part for each tile, and one for whoever finishes the last */
-    /* Each source adds to the sums of the one before. For each tile: NULL, or the entry of the next
-     * source if that came first, or this entry once the tile is done. */
-    _Atomic(struct entry *) next[LP_MOST_TILES_PER_PIECE];
+    struct lp_pool_job job; /* its parts, and one more for whoever finishes the last */
+    /* Each source adds to the sums of the one before. For each part: NULL, or the entry of the next
+     * source if that came first, or this entry once the part is done. */
+    _Atomic(struct entry *) next[MOST_PARTS];
     struct lp_task_group group;
 };
 
@@ -46,12 +51,16 @@ static void finish_part(struct entry *entry)
     entry->job.unfinished = 0;
 }
 
-/* Goes on with the tile's later sources, while its sums are in this core's cache. */
-static void run_tile(struct lp_pool_job *job, size_t tile, struct lp_scratch *scratch)
+/* Goes on with the part's later sources, while its sums are in this core's cache. */
+static void run_part(struct lp_pool_job *job, size_t part, struct lp_scratch *scratch)
 {
     for (struct entry *entry = (struct entry *)job; entry;) {
-        lp_task_run(&entry->group.reduction.work, &entry->group.tasks[tile], scratch);
-        struct entry *next = atomic_exchange(&entry->next[tile], entry);
+        struct lp_task_group *group = &entry->group;
+        size_t first = part * LP_POOL_TILES_PER_PART;
+        size_t end = LP_MIN(first + LP_POOL_TILES_PER_PART, group->reduction.task_count);
+        for (size_t i = first; i < end; i++)
+            lp_task_run(&group->reduction.work, &group->tasks[i], scratch);
+        struct entry *next = atomic_exchange(&entry->next[part], entry);
         finish_part(entry);
         entry = next;
     }
@@ -86,9 +95,10 @@ static lpcoll_result start(struct lp_executor *self, const struct lp_reducer *re
         fewest_summed = sources > 1 ? LP_MIN(fewest_summed, sources) : fewest_summed;
     }
     size_t threads = (size_t)lp_thread_pool_threads(executor->pool);
-    size_t pieces = lp_divide_up(LP_POOL_TILES_PER_THREAD * threads, layout->tiles_per_piece);
+    size_t parts = lp_divide_up(layout->tiles_per_piece, LP_POOL_TILES_PER_PART);
+    size_t pieces = lp_divide_up(LP_POOL_PARTS_PER_THREAD * threads, parts);
     self->depth = LP_MIN(LP_MAX(pieces, 4) * most_sources, LP_MOST_PIECES_LENT);
-    self->depth = LP_MIN(self->depth, LP_POOL_QUEUE_PARTS / layout->tiles_per_piece);
+    self->depth = LP_MIN(self->depth, LP_POOL_QUEUE_PARTS / parts);
     self->pool = executor->pool;
     executor->sums_bytes = most_sources > 1 ? layout->tiles_per_piece * layout->tile_sum_bytes : 0;
     executor->sums_count = self->depth / fewest_summed + 2; /* the two at the ends may be cut */
@@ -117,18 +127,18 @@ static lpcoll_result run_at_once(struct pool_executor *executor, struct lp_task_
 }
 
 /* `earlier` has the source before, or is NULL. */
-static void start_tiles(struct lp_thread_pool *pool, struct entry *entry, struct entry *earlier)
+static void start_parts(struct lp_thread_pool *pool, struct entry *entry, struct entry *earlier)
 {
-    size_t tiles = entry->group.reduction.task_count;
-    entry->job.run = run_tile;
-    entry->job.unfinished = tiles + 1;
-    for (size_t i = 0; i < tiles; i++)
+    size_t parts = lp_divide_up(entry->group.reduction.task_count, LP_POOL_TILES_PER_PART);
+    entry->job.run = run_part;
+    entry->job.unfinished = parts + 1;
+    for (size_t i = 0; i < parts; i++)
         atomic_store_explicit(&entry->next[i], NULL, memory_order_relaxed);
-    for (size_t i = 0; i < tiles; i++) {
+    for (size_t i = 0; i < parts; i++) {
         if (!earlier || atomic_exchange(&earlier->next[i], entry) != NULL)
             lp_thread_pool_add(pool, LP_POOL_NORMAL, &entry->job, i);
     }
-    if (tiles == 0)
+    if (parts == 0)
         finish_part(entry);
     lp_thread_pool_flush(pool);
 }
@@ -151,7 +161,7 @@ static lpcoll_result submit(struct lp_executor *self, struct lp_reducer *reducer
     if (!piece->is_lent)
         LP_TRY(lp_task_group_retain(group));
     bool follows = piece->source > 0 && executor->summing >= executor->completed;
-    start_tiles(executor->pool, *entry, follows ? *entry_at(executor, executor->summing) : NULL);
+    start_parts(executor->pool, *entry, follows ? *entry_at(executor, executor->summing) : NULL);
     if (piece->step->source_count > 0)
         executor->summing = number;
     self->in_flight++;
@@ -164,15 +174,14 @@ static struct entry *retire_oldest(struct pool_executor *executor)
     return *entry_at(executor, executor->completed++);
 }
 
-/* With nothing to complete, the caller runs a part itself. */
 static lpcoll_result poll_pool(struct lp_executor *self)
 {
     struct pool_executor *executor = (struct pool_executor *)self;
     if (self->in_flight > 0 &&
         lp_pool_job_is_done(&(*entry_at(executor, executor->completed))->job))
         return lp_task_group_close(&retire_oldest(executor)->group);
-    return lp_thread_pool_help(executor->pool, &executor->memory->scratch) ? LPCOLL_SUCCESS
-                                                                           : LPCOLL_PENDING;
+    bool helps = lp_thread_pool_running(executor->pool) < THREADS_THAT_NEED_NO_HELP;
+    return helps && lp_thread_pool_help(executor->pool, &executor->memory->scratch) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
 static void end(struct lp_executor *self)

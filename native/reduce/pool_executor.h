@@ -5,8 +5,13 @@
 
 #include "reduce/cpu_executor.h"
 
-/* So many tiles that can run at once keep a thread busy while others finish theirs unevenly. */
-enum { LP_POOL_TILES_PER_THREAD = 4 };
+enum {
+    /* A thread takes so many neighbours at once, since kernels fetch the next tile ahead. */
+    LP_POOL_TILES_PER_PART = 4,
+    /* So many that can run at once keep a thread busy while others finish theirs unevenly. */
+    LP_POOL_PARTS_PER_THREAD = 3,
+    LP_POOL_TILES_PER_THREAD = LP_POOL_TILES_PER_PART * LP_POOL_PARTS_PER_THREAD,
+};
 
 /* Returns NULL for lack of memory. */
 struct lp_executor *lp_pool_executor_create(const struct lp_cpu *cpu, bool spreads_exact_calls);

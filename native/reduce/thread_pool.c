@@ -33,6 +33,7 @@ struct lp_thread_pool {
     cpu_set_t cpus;       /* the workers'; empty for any */
     int worker_count, started;
     bool has_tried_to_start;
+    atomic_int callers_cpu; /* at its latest flush */
 
     _Alignas(64) atomic_int spinners;
     atomic_int sleepers;
@@ -127,6 +128,9 @@ void lp_thread_pool_add(struct lp_thread_pool *pool, enum lp_pool_priority prior
 
 void lp_thread_pool_flush(struct lp_thread_pool *pool)
 {
+    int cpu = sched_getcpu();
+    if (pool->callers_cpu != cpu)
+        pool->callers_cpu = cpu;
     for (struct queue *queue = pool->queues; queue < pool->queues + LP_POOL_PRIORITIES; queue++) {
         if (queue->flushed != queue->added)
             queue->flushed = queue->added;
@@ -188,6 +192,18 @@ void lp_thread_pool_run(struct lp_thread_pool *pool, struct lp_task_group *group
 
 /* ---- The threads ---- */
 
+/* Linux often wakes a thread on its waker's processor, and leaves the two to take turns there for
+ * longer than a call lasts. */
+static void leave_callers_cpu(const struct lp_thread_pool *pool)
+{
+    int cpu = pool->callers_cpu;
+    if (cpu < 0 || sched_getcpu() != cpu)
+        return;
+    cpu_set_t others = pool->cpus;
+    CPU_CLR(cpu, &others);
+    sched_setaffinity(0, sizeof others, &others);
+}
+
 static void *work(void *argument)
 {
     struct lp_thread_pool *pool = argument;
@@ -197,6 +213,7 @@ static void *work(void *argument)
     struct lp_scratch *scratch = lp_allocate(1, sizeof *scratch);
     lp_float_mode_enter();
     while (scratch && !pool->stopping) {
+        leave_callers_cpu(pool);
         struct claim claim;
         if (claim_next(pool, &claim)) {
             wake_one(pool);
@@ -227,6 +244,7 @@ lpcoll_result lp_thread_pool_create(int threads, int numa_node, struct lp_thread
     if (workers == 0)
         return LPCOLL_SUCCESS;
     made->cpus = cpus;
+    made->callers_cpu = -1;
     made->queues = lp_allocate(LP_POOL_PRIORITIES, sizeof *made->queues);
     made->worker_count = made->queues ? workers : 0;
     return made->queues ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
@@ -243,6 +261,11 @@ lpcoll_result lp_thread_pool_start(struct lp_thread_pool *pool)
 int lp_thread_pool_threads(const struct lp_thread_pool *pool)
 {
     return pool->worker_count + 1;
+}
+
+int lp_thread_pool_running(const struct lp_thread_pool *pool)
+{
+    return pool->started + 1;
 }
 
 void lp_thread_pool_destroy(struct lp_thread_pool *pool)

@@ -19,7 +19,9 @@ lpcoll_result lp_thread_pool_create(int threads, int numa_node, struct lp_thread
 lpcoll_result lp_thread_pool_start(struct lp_thread_pool *pool);
 void lp_thread_pool_destroy(struct lp_thread_pool *pool);
 
+/* How many it may have, and how many of those have started. Both count the caller. */
 int lp_thread_pool_threads(const struct lp_thread_pool *pool);
+int lp_thread_pool_running(const struct lp_thread_pool *pool);
 
 /* Work in parts that may run at once. */
 struct lp_pool_job {
