@@ -68,6 +68,7 @@ FIGURES = (
     Figure("many_ranks", "python bench/many_ranks.py", 40),
     Figure("auto_choice", "python bench/auto_choice.py", 130),
     Figure("thread_scaling", "python bench/thread_scaling.py", 20),
+    Figure("pool_efficiency", "python bench/pool_efficiency.py", 10),
     Figure("serial_share", "bench/serial_share.sh", 20),
     Figure("rails", "python bench/rails.py", 20),
     Figure("bfloat16", "python bench/bfloat16.py", 30),

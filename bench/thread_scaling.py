@@ -9,7 +9,7 @@ import os
 import scenario
 from scenario import Row
 
-CODECS = "exact,int8,adaptive:bits=4,adaptive:tol=0.01"
+CODECS = "exact,int8,adaptive:bits=4"
 CORES = len(os.sched_getaffinity(0))
 
 

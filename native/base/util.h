@@ -2,6 +2,7 @@
 #ifndef LP_BASE_UTIL_H
 #define LP_BASE_UTIL_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 #define LP_LENGTH(array) (sizeof(array) / sizeof((array)[0]))
@@ -39,6 +40,12 @@ static inline LP_PORTABLE uint64_t lp_hash_text(uint64_t hash, const char *text)
     for (; *text; text++)
         hash = lp_hash(hash, (unsigned char)*text);
     return hash;
+}
+
+/* For prefetching, where a pointer beyond its array would be undefined. */
+static inline const void *lp_address_after(const void *start, size_t bytes)
+{
+    return (const void *)((uintptr_t)start + bytes); // NOLINT(performance-no-int-to-ptr)
 }
 
 #endif

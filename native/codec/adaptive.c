@@ -36,6 +36,12 @@ static size_t bound(const struct lp_codec *codec, size_t count)
     return lp_adaptive_bound(codec->bits, count);
 }
 
+static const void *upcoming(const struct lp_pass *pass, const float *values, size_t half)
+{
+    return pass->upcoming[half] ? pass->upcoming[half]
+                                : lp_address_after(values, (2 + half) * LP_UPCOMING_BYTES);
+}
+
 /* Starts the plan. Returns the values, padded to whole groups of blocks. */
 static const float *survey(const struct lp_codec *codec, const struct lp_pass *pass,
                            const float *values)
@@ -48,8 +54,8 @@ static const float *survey(const struct lp_codec *codec, const struct lp_pass *p
         values = staging->padded;
     }
     staging->plan.count = lp_divide_up(pass->count, LP_ADAPTIVE_BLOCK);
-    codec->kernels->adaptive_survey(values, staging->rotated, &staging->plan, staging->symbols,
-                                    staging->priorities);
+    codec->kernels->adaptive_survey(values, upcoming(pass, values, 0), staging->rotated,
+                                    &staging->plan, staging->symbols, staging->priorities);
     return values;
 }
 
@@ -66,9 +72,9 @@ static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pas
                          staging->packed_symbols);
     memcpy(payload, &header, sizeof header);
     memcpy(payload + sizeof header, staging->packed_symbols, offset - sizeof header);
-    *squared_error +=
-        codec->kernels->adaptive_encode(plan, staging->symbols, codec->rounding, pass->noise,
-                                        values, staging->rotated, payload + offset, code_bytes);
+    *squared_error += codec->kernels->adaptive_encode(
+        plan, staging->symbols, codec->rounding, pass->noise, values, upcoming(pass, values, 1),
+        staging->rotated, payload + offset, code_bytes);
     return offset + code_bytes;
 }
 

@@ -79,7 +79,12 @@ struct lp_tile {
     int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
     double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
     void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
+    /* A hint, when encoding: two stretches of LP_UPCOMING_BYTES that the caller will soon touch,
+     * and that need not exist. If NULL, they are the ones that follow the values. */
+    const void *upcoming[2];
 };
+
+enum { LP_UPCOMING_BYTES = LP_TILE_VALUES * sizeof(float) / 2 };
 
 /* Also fails if LPCOLL_VECTOR names no path that this processor can run. */
 lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec);

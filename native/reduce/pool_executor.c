@@ -181,7 +181,9 @@ static lpcoll_result poll_pool(struct lp_executor *self)
         lp_pool_job_is_done(&(*entry_at(executor, executor->completed))->job))
         return lp_task_group_close(&retire_oldest(executor)->group);
     bool helps = lp_thread_pool_running(executor->pool) < THREADS_THAT_NEED_NO_HELP;
-    return helps && lp_thread_pool_help(executor->pool, &executor->memory->scratch) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
+    return helps && lp_thread_pool_help(executor->pool, &executor->memory->scratch)
+               ? LPCOLL_SUCCESS
+               : LPCOLL_PENDING;
 }
 
 static void end(struct lp_executor *self)

@@ -232,6 +232,15 @@ static void encode(const struct tile *tile, const void *values)
 {
     struct lp_task *task = tile->task;
     struct lp_tile coding = codec_tile(tile, tile->work->stream);
+    /* The codec cannot tell where the next tile lies, once this one has been converted or summed.
+     */
+    if (tile->work->step->adds_input && task->input) {
+        size_t bytes = tile->count * tile->segment->value_bytes;
+        bool stores_halves = tile->work->step->role == LP_RESULT && bytes <= LP_UPCOMING_BYTES;
+        coding.upcoming[0] = lp_address_after(task->input, bytes);
+        coding.upcoming[1] =
+            stores_halves ? task->output : lp_address_after(task->input, bytes + LP_UPCOMING_BYTES);
+    }
     task->produced_format = LP_TILE_CODED;
     task->produced_bytes = lp_codec_encode(&tile->segment->codec, &coding, values, task->produced,
                                            &task->squared_error);

@@ -33,11 +33,10 @@ LP_INLINE size_t sum_of_lanes(vint v)
     return (size_t)sum;
 }
 
-/* The survey fetches the first half of the next tile, and the encoding the second, so that memory
- * is busy all the time. */
-LP_INLINE void prefetch_next_tile(const float *values, size_t half, size_t block)
+/* A cache line for each block, so that memory is busy all the time. */
+LP_INLINE void prefetch_upcoming(const void *upcoming, size_t block)
 {
-    prefetch(values, LP_TILE_VALUES + (half * LP_TILE_VALUES + block * LP_ADAPTIVE_BLOCK) / 2);
+    prefetch_bytes(upcoming, block * (LP_UPCOMING_BYTES / LP_ADAPTIVE_BLOCKS));
 }
 
 /* ---- Planning ---- */
@@ -77,8 +76,8 @@ LP_INLINE void survey_blocks(const float *values, float *rotated, vfloat *plain,
     }
 }
 
-static void adaptive_survey(const float *values, float *rotated, struct lp_adaptive_plan *plan,
-                            int32_t *symbols, int32_t *priorities)
+static void adaptive_survey(const float *values, const void *upcoming, float *rotated,
+                            struct lp_adaptive_plan *plan, int32_t *symbols, int32_t *priorities)
 {
     size_t padded = lp_round_up(plan->count, LP_GROUP);
     vint top = all_ints(0), limit = all_ints(0), widest = all_ints(0);
@@ -89,7 +88,7 @@ static void adaptive_survey(const float *values, float *rotated, struct lp_adapt
             size_t at = (start + i) * LP_ADAPTIVE_BLOCK;
             UNROLLED for (size_t j = 0; j < INTERLEAVED; j++)
             {
-                prefetch_next_tile(values, 0, start + i + j);
+                prefetch_upcoming(upcoming, start + i + j);
             }
             survey_blocks(values + at, rotated + at, plain + i, turned + i);
         }
@@ -158,7 +157,8 @@ LP_INLINE void plan_run(const struct lp_adaptive_plan *plan, const int32_t *symb
  * too, which costs less than a branch: its width is 0, and its error is left out. */
 LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const float *inverses,
                                  enum lp_rounding rounding, uint64_t noise,
-                                 const float *const *sources, uint8_t *codes, vfloat *squares)
+                                 const float *const *sources, const void *upcoming, uint8_t *codes,
+                                 vfloat *squares)
 {
     const struct adaptive_grids *grids = &run->grids[first / LANES];
     size_t lane = first % LANES;
@@ -167,7 +167,7 @@ LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const floa
     UNROLLED for (size_t i = 0; i < PACKED_TOGETHER; i++)
     {
         size_t at = (run->start + first + i) * LP_ADAPTIVE_BLOCK;
-        prefetch_next_tile(sources[0], 1, run->start + first + i);
+        prefetch_upcoming(upcoming, run->start + first + i);
         squares[first + i] = adaptive_round_block(grids, lane + i, inverses[first + i], rounding,
                                                   noise, sources[rotated >> i & 1], at, rounded[i]);
     }
@@ -184,7 +184,8 @@ LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const floa
 
 LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                                     enum lp_rounding rounding, uint64_t noise, const float *values,
-                                    const float *rotated, uint8_t *codes, size_t bytes)
+                                    const void *upcoming, const float *rotated, uint8_t *codes,
+                                    size_t bytes)
 {
     const float *sources[] = {values, rotated};
     struct errors errors = {0};
@@ -202,7 +203,8 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const i
         vfloat squares[RUN_BLOCKS];
         NOT_UNROLLED for (size_t i = 0; i < lp_round_up(run.count, LANES); i += PACKED_TOGETHER)
         {
-            next = encode_blocks(&run, i, inverses, rounding, noise, sources, next, squares);
+            next =
+                encode_blocks(&run, i, inverses, rounding, noise, sources, upcoming, next, squares);
         }
         if (!has_slack)
             memcpy(codes + used, padded, run.bytes);
@@ -219,11 +221,14 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const i
 
 static double adaptive_encode(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const float *values,
-                              const float *rotated, uint8_t *codes, size_t bytes)
+                              const void *upcoming, const float *rotated, uint8_t *codes,
+                              size_t bytes)
 {
     if (rounding == LP_NEAREST)
-        return adaptive_encode_as(plan, symbols, LP_NEAREST, noise, values, rotated, codes, bytes);
-    return adaptive_encode_as(plan, symbols, rounding, noise, values, rotated, codes, bytes);
+        return adaptive_encode_as(plan, symbols, LP_NEAREST, noise, values, upcoming, rotated,
+                                  codes, bytes);
+    return adaptive_encode_as(plan, symbols, rounding, noise, values, upcoming, rotated, codes,
+                              bytes);
 }
 
 /* ---- Decoding ---- */

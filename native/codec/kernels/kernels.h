@@ -56,15 +56,16 @@ struct lp_kernels {
 
     /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets their
      * symbols and priorities, and the plan's top scale and symbol width. Its limit becomes the
-     * largest magnitude in the finite blocks. */
-    void (*adaptive_survey)(const float *values, float *rotated, struct lp_adaptive_plan *plan,
-                            int32_t *symbols, int32_t *priorities);
+     * largest magnitude in the finite blocks. It and the encoding each fetch `upcoming`. */
+    void (*adaptive_survey)(const float *values, const void *upcoming, float *rotated,
+                            struct lp_adaptive_plan *plan, int32_t *symbols, int32_t *priorities);
     size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *priorities);
     /* These two touch no more than `bytes` of codes. Encoding needs just as many as
      * adaptive_code_bytes says. Decoding returns how many it needs, and stops if that is more. */
     double (*adaptive_encode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const float *values,
-                              const float *rotated, uint8_t *codes, size_t bytes);
+                              const void *upcoming, const float *rotated, uint8_t *codes,
+                              size_t bytes);
     size_t (*adaptive_decode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
                               size_t bytes, const float *addend, float *out);

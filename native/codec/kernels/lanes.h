@@ -195,8 +195,7 @@ LP_INLINE double total_error(const struct errors *errors)
 LP_INLINE void prefetch_bytes(const void *start, size_t offset)
 {
 #ifndef __CUDACC__
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer beyond its array would be undefined
-    __builtin_prefetch((const void *)((uintptr_t)start + offset), 0, 2);
+    __builtin_prefetch(lp_address_after(start, offset), 0, 2);
 #endif
 }
 
