@@ -5,8 +5,8 @@
  *
  * The linker routes the library's calls of lp_wait() and lp_thread_pool_add() through here. A step
  * of the pipeline that got somewhere is serial work, less the pool's parts that it ran. So is all
- * of the call outside its wait. A step that found nothing to do is waiting, and does not count. The
- * readings of the clock count as serial. */
+ * of the call outside its wait. A step that found nothing to do is waiting, and does not count. */
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,11 +24,30 @@ enum { VALUES = 8 << 20, CALLS = 20, FRAME_BYTES = 128 * 1024 };
 static atomic_llong parallel;
 static _Thread_local long long own_parallel, serial, in_waits;
 
+static long long reading_cost;
+
+/* This thread's, less what it has spent on reading them: each is a system call. */
 static long long cpu_nanoseconds(void)
 {
+    static _Thread_local long long readings;
     struct timespec now;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
+    return now.tv_sec * 1000000000LL + now.tv_nsec - reading_cost * readings++;
+}
+
+/* The least of many tries, so that what is left over counts as serial. */
+static void measure_reading_cost(void)
+{
+    enum { TRIES = 100, READINGS = 100 };
+    long long least = LLONG_MAX;
+    for (int try = 0; try < TRIES; try++) {
+        long long start = cpu_nanoseconds();
+        for (int i = 1; i < READINGS; i++)
+            cpu_nanoseconds();
+        long long cost = (cpu_nanoseconds() - start) / READINGS;
+        least = LP_MIN(least, cost);
+    }
+    reading_cost = least;
 }
 
 /* ---- The pool's parts ---- */
@@ -140,6 +159,7 @@ int main(void)
 {
     static const char *const transports[] = {"shm", "tcp"};
     static const char *const codecs[] = {"exact", "int8", "adaptive:bits=8", "adaptive:bits=4"};
+    measure_reading_cost();
     int ends[2];
     require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
     rank = fork() == 0;
