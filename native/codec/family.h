@@ -33,7 +33,7 @@ struct lp_hint {
     const char *pattern, *advice;
 };
 
-/* Bytes of float32 a second on one AVX2 core, from bench/codec_speed.sh. */
+/* Bytes of float32 a second on one core, from bench/codec_speed.sh. */
 struct lp_speed {
     double encode, decode;
 };

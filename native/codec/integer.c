@@ -45,4 +45,5 @@ const struct lp_family lp_integer_family = {
     .pass = &pass_coder,
     .gpu_family = LP_GPU_INTEGER,
     .speed = {13e9, 15e9},
+    .measured = {24e9, 22e9},
 };

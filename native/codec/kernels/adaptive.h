@@ -108,10 +108,17 @@ static void adaptive_survey(const float *values, const void *upcoming, float *ro
     for (size_t first = 0; first < padded; first += LANES) {
         vint symbol = adaptive_final_symbol(load_ints(symbols + first), top_scale);
         store_ints(symbols + first, symbol);
-        store_ints(priorities + first, adaptive_priorities(symbol, first));
+        store_ints(priorities + first,
+                   adaptive_ranks(symbol, first) & mask_of(symbol > LP_SYMBOL_NAN));
         widest = max_int(widest, symbol);
     }
     plan->symbol_width = adaptive_symbol_width(largest_lane(widest));
+}
+
+/* A priority is the block's rank, which exceeds any width, or 0 if it has no codes. */
+LP_INLINE vint widths_by(const struct lp_adaptive_plan *plan, vint priority)
+{
+    return adaptive_widths_at(plan, priority, min_int(priority, all_ints(LP_ADAPTIVE_MAX_WIDTH)));
 }
 
 static size_t adaptive_code_bytes(const struct lp_adaptive_plan *plan, const int32_t *priorities)
@@ -119,7 +126,7 @@ static size_t adaptive_code_bytes(const struct lp_adaptive_plan *plan, const int
     vint sums = all_ints(0);
     for (size_t first = 0; first < plan->count; first += LP_GROUP)
         for (size_t i = 0; i < LP_GROUP; i += LANES)
-            sums += adaptive_widths_by(plan, load_ints(priorities + first + i));
+            sums += widths_by(plan, load_ints(priorities + first + i));
     return sum_of_lanes(sums) * LP_ADAPTIVE_BLOCK / 8;
 }
 

@@ -95,26 +95,25 @@ LP_INLINE int32_t adaptive_symbol_width(int32_t largest_symbol)
     return width;
 }
 
-/* Where the batch of blocks at `first` stands in the order in which blocks are widened. It is 0 for
- * a block that has no codes, and at least LP_LEVELS_PER_SCALE for any other. */
-LP_INLINE vint adaptive_priorities(vint symbol, size_t first)
+/* Where the batch of blocks at `first` stands in the order in which blocks are widened. */
+LP_INLINE vint adaptive_ranks(vint symbol, size_t first)
 {
-    vint priority = (symbol & ~1) * (LP_LEVELS_PER_SCALE / 2) + (lane_numbers() + (int32_t)first);
-    return priority & mask_of(symbol > LP_SYMBOL_NAN);
+    return (symbol & ~1) * (LP_LEVELS_PER_SCALE / 2) + (lane_numbers() + (int32_t)first);
 }
 
 /* Each octave of scale is worth a bit, so that all blocks have about the same step. */
-LP_INLINE vint adaptive_widths_by(const struct lp_adaptive_plan *plan, vint priority)
+LP_INLINE vint adaptive_widths_at(const struct lp_adaptive_plan *plan, vint rank, vint most)
 {
-    vint width = (plan->level + LP_LEVELS_PER_SCALE - priority) >> LP_LEVEL_SHIFT;
-    vint most = min_int(priority, all_ints(LP_ADAPTIVE_MAX_WIDTH));
+    vint width = (plan->level + LP_LEVELS_PER_SCALE - rank) >> LP_LEVEL_SHIFT;
     return min_int(max_int(width, all_ints(plan->least_width)), most);
 }
 
 /* The widths of the batch of blocks at `first`. */
 LP_INLINE vint adaptive_widths(const struct lp_adaptive_plan *plan, vint symbol, size_t first)
 {
-    return adaptive_widths_by(plan, adaptive_priorities(symbol, first));
+    return adaptive_widths_at(plan, adaptive_ranks(symbol, first),
+                              all_ints(LP_ADAPTIVE_MAX_WIDTH)) &
+           mask_of(symbol > LP_SYMBOL_NAN);
 }
 
 /* The grids of a batch of blocks: a code stands for (code - middle) * step. */
