@@ -166,8 +166,7 @@ const struct lp_family lp_bf16_family = {
     .pass = &pass_coder,
     .gpu_family = LP_GPU_MINIFLOAT,
     .speed = {8e9, 13e9},
-    .measured = {18e9, 20e9},
-    .measured = {10.5e9, 14e9},
+    .measured = {21e9, 23e9},
 };
 
 const struct lp_family lp_minifloat_family = {
@@ -182,8 +181,7 @@ const struct lp_family lp_minifloat_family = {
     .pass = &pass_coder,
     .gpu_family = LP_GPU_MINIFLOAT,
     .speed = {8e9, 13e9},
-    .measured = {18e9, 20e9},
-    .measured = {8e9, 13.5e9},
+    .measured = {17e9, 21e9},
 };
 
 const struct lp_family lp_microscaling_family = {
@@ -194,6 +192,5 @@ const struct lp_family lp_microscaling_family = {
     .pass = &pass_coder,
     .gpu_family = LP_GPU_MINIFLOAT,
     .speed = {8e9, 13e9},
-    .measured = {18e9, 20e9},
-    .measured = {6.5e9, 11e9},
+    .measured = {13e9, 19e9},
 };

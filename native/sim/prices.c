@@ -5,13 +5,13 @@
 #include "codec/family.h"
 
 const struct lp_prices lp_prices = {
-    .moved_byte = 1 / 15e9,
-    .socket_byte = 1 / 5e9,
-    .converted_value = 0.1e-9,
-    .frame = 0.25e-6,
-    .socket_frame = 5e-6,
-    .pool_frame = 1e-6,
-    .pool_slowdown = 1.29,
+    .moved_byte = 0.04e-9,
+    .socket_byte = 0.2e-9,
+    .converted_value = 0.07e-9,
+    .frame = 0.3e-6,
+    .socket_frame = 2.4e-6,
+    .pool_frame = 2e-6,
+    .pool_slowdown = 1.3,
 };
 
 static double array_bytes(const struct lp_priced_call *call)
@@ -50,12 +50,6 @@ static double arithmetic_seconds(const struct lp_priced_call *call, const double
            passes * (ops[LP_ENCODED] / speed.encode + ops[LP_DECODED] / speed.decode);
 }
 
-/* Of what a rank sends between hosts over verbs, the share that the card reads from the array. */
-static double zero_copy_share(const struct lp_priced_call *call)
-{
-    return call->codec->coded || call->offloaded ? 0 : 1 - call->profile->sum_share[LP_REMOTE];
-}
-
 struct lp_rank_work lp_price_load(const struct lp_priced_call *call, const struct lp_load *load,
                                   double fraction)
 {
@@ -65,7 +59,8 @@ struct lp_rank_work lp_price_load(const struct lp_priced_call *call, const struc
     double local = ops[LP_LOCAL_EXACT] * lp_message_bytes_of(call, LP_LOCAL_EXACT) +
                    ops[LP_LOCAL_ROUNDED] * lp_message_bytes_of(call, LP_LOCAL_ROUNDED);
     double remote = ops[LP_REMOTE] * lp_message_bytes_of(call, LP_REMOTE);
-    double not_copied = call->over_rdma ? remote / 2 * zero_copy_share(call) : 0;
+    /* The card reads a large call's messages where they lie, unless a GPU has made them. */
+    double not_copied = call->over_rdma && !call->offloaded ? remote / 2 : 0;
 
     double frames = local_frames * lp_prices.frame +
                     ops[LP_REMOTE] * (call->over_rdma ? lp_prices.frame : lp_prices.socket_frame);

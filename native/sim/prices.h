@@ -5,7 +5,8 @@
 #include "codec/codec.h"
 #include "schedule/profile.h"
 
-/* Measured by bench/model_prices.py, in seconds of one core. The codecs' are in their rows. */
+/* In seconds of one core. Measured by bench/model_prices.py, and pool_frame by serial_share.sh. The
+ * codecs' are in their rows. */
 struct lp_prices {
     double moved_byte;      /* copied or added, into or out of a frame */
     double socket_byte;     /* at one end of a TCP connection */
