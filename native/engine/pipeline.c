@@ -419,7 +419,8 @@ static lpcoll_result lay_out_buffers(struct pipeline *pipeline, size_t capacity,
     size_t room_bytes = lp_round_up(capacity, 64);
     LP_TRY(lp_buffer_reserve(memory, list_bytes + count * room_bytes));
     pipeline->buffers = (struct send_buffer *)memory->start;
-    pipeline->places.buffers = (struct lp_bytes){memory->start + list_bytes, count * room_bytes};
+    if (count > 0)
+        pipeline->places.buffers = (struct lp_bytes){memory->start + list_bytes, count * room_bytes};
     for (size_t i = 0; i < count; i++) {
         char *room = memory->start + list_bytes + i * room_bytes;
         pipeline->buffers[i] = (struct send_buffer){.message = room, .room = room};

@@ -44,7 +44,7 @@ def test_results_are_right_and_nothing_stays_pinned(threads):
 
 
 def test_the_card_reads_the_array_itself():
-    """The receiver is late, so the first frames wait for slots. Only a copy would be out of date."""
+    """The receiver is late, so the first frames wait for slots. A copy would be out of date."""
 
     def body(me):
         with me.connect("verbs") as comm:
