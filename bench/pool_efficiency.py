@@ -45,7 +45,7 @@ def measure(codec: str, threads: int) -> list[float]:
         reduce(singles[index], slice(index * VALUES // threads, (index + 1) * VALUES // threads))
 
     with ThreadPoolExecutor(threads) as helpers:
-        cases = [
+        cases: list[Callable[[], object]] = [
             partial(reduce, singles[0]),
             partial(reduce, pooled),
             lambda: list(helpers.map(reduce_share, range(threads))),

@@ -420,7 +420,8 @@ static lpcoll_result lay_out_buffers(struct pipeline *pipeline, size_t capacity,
     LP_TRY(lp_buffer_reserve(memory, list_bytes + count * room_bytes));
     pipeline->buffers = (struct send_buffer *)memory->start;
     if (count > 0)
-        pipeline->places.buffers = (struct lp_bytes){memory->start + list_bytes, count * room_bytes};
+        pipeline->places.buffers =
+            (struct lp_bytes){memory->start + list_bytes, count * room_bytes};
     for (size_t i = 0; i < count; i++) {
         char *room = memory->start + list_bytes + i * room_bytes;
         pipeline->buffers[i] = (struct send_buffer){.message = room, .room = room};

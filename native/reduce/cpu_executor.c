@@ -1,26 +1,9 @@
 #include "reduce/cpu_executor.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "reduce/host_arrays.h"
 #include "reduce/pool_executor.h"
-
-lpcoll_result lp_cpu_scan(struct lp_executor *self, const void *values, size_t bytes,
-                          lp_chunk_fn *consume, void *context)
-{
-    (void)self;
-    consume(context, values, bytes);
-    return LPCOLL_SUCCESS;
-}
-
-void lp_cpu_clear_residuals(const struct lp_call *call)
-{
-    for (size_t i = 0; i < call->segment_count; i++) {
-        const struct lp_segment *segment = &call->segments[i];
-        if (segment->residual)
-            memset(segment->residual, 0, segment->count * sizeof(float));
-    }
-}
 
 /* ---- One thread ---- */
 
@@ -41,9 +24,9 @@ static void destroy_serial(struct lp_executor *self)
 }
 
 static const struct lp_executor_ops serial_ops = {
-    .scan = lp_cpu_scan,
+    .scan = lp_host_scan,
     .submit = run_at_once,
-    .clear_residuals = lp_cpu_clear_residuals,
+    .clear_residuals = lp_host_clear_residuals,
     .destroy = destroy_serial,
 };
 
@@ -75,7 +58,7 @@ lpcoll_result lp_cpu_add_threads(struct lp_cpu *cpu, int threads, int numa_node,
     if (lp_thread_pool_threads(cpu->pool) == 1)
         return LPCOLL_SUCCESS;
     cpu->executor->ops->destroy(cpu->executor);
-    cpu->executor = lp_pool_executor_create(cpu, spreads_exact_calls);
+    cpu->executor = lp_pool_executor_create(cpu->memory, cpu->pool, spreads_exact_calls);
     return cpu->executor ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
 }
 

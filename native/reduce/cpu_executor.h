@@ -21,10 +21,4 @@ void lp_cpu_close(struct lp_cpu *cpu);
 lpcoll_result lp_cpu_add_threads(struct lp_cpu *cpu, int threads, int numa_node,
                                  bool spreads_exact_calls);
 
-/* ---- The ops that both kinds share ---- */
-
-lpcoll_result lp_cpu_scan(struct lp_executor *self, const void *values, size_t bytes,
-                          lp_chunk_fn *consume, void *context);
-void lp_cpu_clear_residuals(const struct lp_call *call);
-
 #endif

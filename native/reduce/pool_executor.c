@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "reduce/host_arrays.h"
+
 /* Below this, an exact call is over before a worker has woken. */
 enum { LEAST_EXACT_VALUES = 256 * 1024 };
 
@@ -209,20 +211,21 @@ static void destroy(struct lp_executor *self)
 static const struct lp_executor_ops ops = {
     .work = "its own threads",
     .works_when_polled = true,
-    .scan = lp_cpu_scan,
+    .scan = lp_host_scan,
     .start = start,
     .submit = submit,
     .poll = poll_pool,
     .end = end,
-    .clear_residuals = lp_cpu_clear_residuals,
+    .clear_residuals = lp_host_clear_residuals,
     .destroy = destroy,
 };
 
-struct lp_executor *lp_pool_executor_create(const struct lp_cpu *cpu, bool spreads_exact_calls)
+struct lp_executor *lp_pool_executor_create(struct lp_reducer_memory *memory,
+                                            struct lp_thread_pool *pool, bool spreads_exact_calls)
 {
     struct pool_executor *executor = lp_allocate(1, sizeof *executor);
     if (executor)
         *executor = (struct pool_executor){
-            {.ops = &ops}, cpu->memory, cpu->pool, .spreads_exact_calls = spreads_exact_calls};
+            {.ops = &ops}, memory, pool, .spreads_exact_calls = spreads_exact_calls};
     return (struct lp_executor *)executor;
 }

@@ -3,7 +3,8 @@
 #ifndef LP_REDUCE_POOL_EXECUTOR_H
 #define LP_REDUCE_POOL_EXECUTOR_H
 
-#include "reduce/cpu_executor.h"
+#include "reduce/executor.h"
+#include "reduce/thread_pool.h"
 
 enum {
     /* A thread takes so many neighbours at once, since kernels fetch the next tile ahead. */
@@ -14,6 +15,7 @@ enum {
 };
 
 /* Returns NULL for lack of memory. */
-struct lp_executor *lp_pool_executor_create(const struct lp_cpu *cpu, bool spreads_exact_calls);
+struct lp_executor *lp_pool_executor_create(struct lp_reducer_memory *memory,
+                                            struct lp_thread_pool *pool, bool spreads_exact_calls);
 
 #endif

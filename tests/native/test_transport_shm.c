@@ -174,12 +174,14 @@ static void waits_while_too_many_descriptors_are_in_transit(struct rank *self)
         CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}) == 0, "cannot set a limit");
         int ends[2];
         join_sockets(&ends[0], &ends[1], 0);
-        struct {
+        int fds[LIMIT + 2];
+        for (size_t i = 0; i < LP_LENGTH(fds); i++)
+            fds[i] = STDERR_FILENO;
+        union {
             struct cmsghdr header;
-            int fds[LIMIT + 2];
-        } control = {{sizeof control, SOL_SOCKET, SCM_RIGHTS}, {0}};
-        for (size_t i = 0; i < LP_LENGTH(control.fds); i++)
-            control.fds[i] = STDERR_FILENO;
+            char bytes[CMSG_SPACE(sizeof fds)];
+        } control = {{CMSG_LEN(sizeof fds), SOL_SOCKET, SCM_RIGHTS}};
+        memcpy(CMSG_DATA(&control.header), fds, sizeof fds);
         struct msghdr message = {.msg_iov = &(struct iovec){"x", 1},
                                  .msg_iovlen = 1,
                                  .msg_control = &control,
