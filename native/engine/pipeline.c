@@ -1,20 +1,7 @@
 #include "engine/pipeline.h"
 
 #include "base/clock.h"
-#include "engine/cursor.h"
-#include "engine/pinning.h"
-
-/* Messages made in one tick are sent while those of the next are made. */
-enum { BANKS = 2 };
-
-struct send_buffer {
-    const void *message; /* NULL while the executor is making it */
-    char *room;          /* which an executor that has a better place never touches */
-    /* So many pieces include the last that reads it, or that makes its result in the output. */
-    uint64_t pieces;
-    const struct lp_step *sender; /* NULL, or the step whose targets the wire may be reading for */
-    uint64_t wire_mark;
-};
+#include "engine/send_buffers.h"
 
 struct pipeline {
     struct lp_layout layout;
@@ -33,42 +20,11 @@ struct pipeline {
     struct lp_pipeline_report *report;
     double busy_since;
 
-    bool buffers_results;
-    struct lp_message_places places;
-    /* First `banked` buffers, by tick, slot and step; then a ring for the leaves. */
-    struct send_buffer *buffers;
-    size_t banked, per_slot;
-    int *place_in_slot; /* by step */
-    size_t leaf_ring;   /* 0 if leaves are banked, or made in their frames */
+    struct lp_send_buffers buffers;
     uint64_t leaves_submitted, leaves_sent;
 };
 
 /* ---- Send buffers ---- */
-
-/* Its pieces do not keep their places among those that the receiving cursor submits. */
-static bool runs_ahead(const struct pipeline *pipeline, const struct lp_step *step)
-{
-    return lp_step_is_leaf(step) && !pipeline->executor->gathers;
-}
-
-static bool is_banked(const struct pipeline *pipeline, const struct lp_step *step)
-{
-    if (step->role == LP_PARTIAL)
-        return !runs_ahead(pipeline, step);
-    return pipeline->buffers_results && lp_step_makes_message(step);
-}
-
-static struct send_buffer *banked_buffer(const struct pipeline *pipeline, uint64_t tick,
-                                         uint64_t slot, int step)
-{
-    size_t first = (tick % BANKS * pipeline->order.batch + slot) * pipeline->per_slot;
-    return &pipeline->buffers[first + (size_t)pipeline->place_in_slot[step]];
-}
-
-static struct send_buffer *leaf_buffer(const struct pipeline *pipeline, uint64_t leaf)
-{
-    return &pipeline->buffers[pipeline->banked + leaf % pipeline->leaf_ring];
-}
 
 /* Returns `ready`. An executor that holds a piece back is not busy: a peer is awaited then. */
 static bool note_executor(struct pipeline *pipeline, bool ready)
@@ -77,7 +33,7 @@ static bool note_executor(struct pipeline *pipeline, bool ready)
     return ready;
 }
 
-static bool is_complete(struct pipeline *pipeline, const struct send_buffer *buffer)
+static bool is_complete(struct pipeline *pipeline, const struct lp_send_buffer *buffer)
 {
     return note_executor(pipeline, buffer->message != NULL);
 }
@@ -93,13 +49,13 @@ static uint64_t completed_pieces(const struct pipeline *pipeline)
     return pipeline->submitted - (pipeline->executor->pool ? pipeline->executor->in_flight : 0);
 }
 
-static bool executor_is_done_with(struct pipeline *pipeline, const struct send_buffer *buffer)
+static bool executor_is_done_with(struct pipeline *pipeline, const struct lp_send_buffer *buffer)
 {
     return note_executor(pipeline, buffer->message && completed_pieces(pipeline) >= buffer->pieces);
 }
 
 /* For one whose message has been sent to all its targets. */
-static bool is_reusable(struct pipeline *pipeline, struct send_buffer *buffer)
+static bool is_reusable(struct pipeline *pipeline, struct lp_send_buffer *buffer)
 {
     if (!executor_is_done_with(pipeline, buffer))
         return false;
@@ -111,11 +67,6 @@ static bool is_reusable(struct pipeline *pipeline, struct send_buffer *buffer)
     }
     buffer->sender = NULL;
     return true;
-}
-
-static bool lies_in_output(const struct pipeline *pipeline, const struct lp_step *step)
-{
-    return step->role != LP_PARTIAL && pipeline->places.results_in_output;
 }
 
 /* ---- The executor ---- */
@@ -130,11 +81,11 @@ static void stop_clock_if_idle(struct pipeline *pipeline)
 
 /* `buffer` is for the piece's message, or NULL. */
 static lpcoll_result submit(struct pipeline *pipeline, struct lp_piece *piece,
-                            struct send_buffer *buffer)
+                            struct lp_send_buffer *buffer)
 {
     struct lp_executor *executor = pipeline->executor;
     pipeline->submitted++;
-    if (buffer && lies_in_output(pipeline, piece->step)) {
+    if (buffer && lp_step_lies_in_output(&pipeline->buffers, piece->step)) {
         buffer->pieces = pipeline->submitted;
     } else if (buffer) {
         buffer->message = NULL;
@@ -158,16 +109,16 @@ static lpcoll_result poll_executor(struct pipeline *pipeline)
 /* ---- The cursors; each function returns LPCOLL_PENDING if its cursor cannot go on ---- */
 
 /* Where the receiving cursor's message is to go; NULL if there will be none yet. */
-static lpcoll_result claim_buffer(struct pipeline *pipeline, struct send_buffer **buffer)
+static lpcoll_result claim_buffer(struct pipeline *pipeline, struct lp_send_buffer **buffer)
 {
     const struct lp_cursor *at = &pipeline->receiving;
     const struct lp_step *step = lp_cursor_step(at);
-    if (!is_banked(pipeline, step) || at->peer + 1 < step->source_count)
+    if (!lp_step_is_banked(&pipeline->buffers, step) || at->peer + 1 < step->source_count)
         return LPCOLL_SUCCESS;
-    *buffer = banked_buffer(pipeline, at->tick, at->slot, at->step);
-    if (at->tick < BANKS)
+    *buffer = lp_banked_buffer(&pipeline->buffers, at->tick, at->slot, at->step);
+    if (at->tick < LP_BANKS)
         return LPCOLL_SUCCESS;
-    bool was_sent = lp_cursor_is_past(&pipeline->sending, at->tick - BANKS, at->slot,
+    bool was_sent = lp_cursor_is_past(&pipeline->sending, at->tick - LP_BANKS, at->slot,
                                       pipeline->order.schedule->step_count);
     return was_sent && is_reusable(pipeline, *buffer) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
@@ -176,7 +127,8 @@ static lpcoll_result claim_buffer(struct pipeline *pipeline, struct send_buffer 
 static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece)
 {
     const struct lp_cursor *at = &pipeline->receiving;
-    struct send_buffer *kept = banked_buffer(pipeline, at->tick - 1, at->slot, at->step - 1);
+    struct lp_send_buffer *kept =
+        lp_banked_buffer(&pipeline->buffers, at->tick - 1, at->slot, at->step - 1);
     if (!is_complete(pipeline, kept))
         return LPCOLL_PENDING;
     piece->received = (struct lp_bytes){kept->message, lp_message_bytes(kept->message)};
@@ -186,7 +138,7 @@ static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece
 }
 
 static lpcoll_result submit_received(struct pipeline *pipeline, int source, struct lp_piece *piece,
-                                     struct send_buffer *buffer)
+                                     struct lp_send_buffer *buffer)
 {
     pipeline->source = source;
     LP_TRY(
@@ -218,7 +170,7 @@ static lpcoll_result receive_next(struct pipeline *pipeline)
     announce_tick(pipeline);
     if (!has_room(pipeline))
         return LPCOLL_PENDING;
-    struct send_buffer *buffer = NULL;
+    struct lp_send_buffer *buffer = NULL;
     LP_TRY(claim_buffer(pipeline, &buffer));
 
     const struct lp_schedule *schedule = pipeline->order.schedule;
@@ -238,10 +190,11 @@ static lpcoll_result receive_next(struct pipeline *pipeline)
 static lpcoll_result submit_leaf(struct pipeline *pipeline)
 {
     struct lp_cursor *at = &pipeline->encoding;
-    if (at->done || pipeline->leaves_submitted - pipeline->leaves_sent == pipeline->leaf_ring ||
+    if (at->done ||
+        pipeline->leaves_submitted - pipeline->leaves_sent == pipeline->buffers.leaf_ring ||
         !has_room(pipeline))
         return LPCOLL_PENDING;
-    struct send_buffer *buffer = leaf_buffer(pipeline, pipeline->leaves_submitted);
+    struct lp_send_buffer *buffer = lp_leaf_buffer(&pipeline->buffers, pipeline->leaves_submitted);
     if (!is_reusable(pipeline, buffer))
         return LPCOLL_PENDING;
     struct lp_piece piece = {lp_cursor_step(at), .index = at->piece};
@@ -262,7 +215,7 @@ static lpcoll_result prefetch_input(struct pipeline *pipeline)
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result send_buffered(struct pipeline *pipeline, struct send_buffer *buffer)
+static lpcoll_result send_buffered(struct pipeline *pipeline, struct lp_send_buffer *buffer)
 {
     if (!is_complete(pipeline, buffer))
         return LPCOLL_PENDING;
@@ -286,7 +239,7 @@ static lpcoll_result send_in_place(struct pipeline *pipeline)
                            lp_layout_capacity(&pipeline->layout, step), &piece.produced));
     struct lp_iovec iovec;
     iovec.count = 0;
-    if (lp_step_is_leaf(step) && !pipeline->places.leaves_in_input)
+    if (lp_step_is_leaf(step) && !pipeline->buffers.places.leaves_in_input)
         LP_TRY(submit(pipeline, &piece, NULL));
     else
         lp_reducer_gather(&pipeline->reducer, &piece, &iovec);
@@ -296,8 +249,9 @@ static lpcoll_result send_in_place(struct pipeline *pipeline)
 static lpcoll_result send_banked(struct pipeline *pipeline)
 {
     const struct lp_cursor *at = &pipeline->sending;
-    struct send_buffer *buffer = banked_buffer(pipeline, at->tick, at->slot, at->step);
-    if (!lies_in_output(pipeline, lp_cursor_step(at)))
+    struct lp_send_buffer *buffer =
+        lp_banked_buffer(&pipeline->buffers, at->tick, at->slot, at->step);
+    if (!lp_step_lies_in_output(&pipeline->buffers, lp_cursor_step(at)))
         return send_buffered(pipeline, buffer);
     return executor_is_done_with(pipeline, buffer) ? send_in_place(pipeline) : LPCOLL_PENDING;
 }
@@ -308,8 +262,8 @@ static lpcoll_result send_next(struct pipeline *pipeline)
     if (at->done)
         return LPCOLL_PENDING;
     const struct lp_step *step = lp_cursor_step(at);
-    bool is_ahead = runs_ahead(pipeline, step);
-    bool is_in_ring = is_ahead && pipeline->leaf_ring > 0;
+    bool is_ahead = lp_step_runs_ahead(&pipeline->buffers, step);
+    bool is_in_ring = is_ahead && pipeline->buffers.leaf_ring > 0;
     if (!is_ahead && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
         return LPCOLL_PENDING;
     if (is_in_ring && pipeline->leaves_sent == pipeline->leaves_submitted)
@@ -317,8 +271,8 @@ static lpcoll_result send_next(struct pipeline *pipeline)
 
     pipeline->target = lp_step_target(pipeline->order.schedule, step, at->peer);
     if (is_in_ring)
-        LP_TRY(send_buffered(pipeline, leaf_buffer(pipeline, pipeline->leaves_sent)));
-    else if (is_banked(pipeline, step))
+        LP_TRY(send_buffered(pipeline, lp_leaf_buffer(&pipeline->buffers, pipeline->leaves_sent)));
+    else if (lp_step_is_banked(&pipeline->buffers, step))
         LP_TRY(send_banked(pipeline));
     else
         LP_TRY(send_in_place(pipeline));
@@ -402,90 +356,25 @@ static void disarm(void *context, const struct lp_events *events)
 
 /* ---- The run ---- */
 
-static bool needs_no_arithmetic_to_send(const struct lp_call *call)
-{
-    for (size_t i = 0; i < call->segment_count; i++) {
-        if (call->segments[i].residual || call->segments[i].headroom != 1)
-            return false;
-    }
-    return !call->coded;
-}
-
-static lpcoll_result lay_out_buffers(struct pipeline *pipeline, size_t capacity,
-                                     struct lp_buffer *memory)
-{
-    size_t count = pipeline->banked + pipeline->leaf_ring;
-    size_t list_bytes = lp_round_up(count * sizeof(struct send_buffer), 64);
-    size_t room_bytes = lp_round_up(capacity, 64);
-    LP_TRY(lp_buffer_reserve(memory, list_bytes + count * room_bytes));
-    pipeline->buffers = (struct send_buffer *)memory->start;
-    if (count > 0)
-        pipeline->places.buffers =
-            (struct lp_bytes){memory->start + list_bytes, count * room_bytes};
-    for (size_t i = 0; i < count; i++) {
-        char *room = memory->start + list_bytes + i * room_bytes;
-        pipeline->buffers[i] = (struct send_buffer){.message = room, .room = room};
-    }
-    return LPCOLL_SUCCESS;
-}
-
-/* An executor that completes a piece at once can write a leaf straight into its frame. Any on the
- * host can leave exact values in the arrays. */
-static void choose_places(struct pipeline *pipeline)
-{
-    const struct lp_executor *executor = pipeline->executor;
-    const struct lp_layout *layout = &pipeline->layout;
-    size_t depth = executor->depth;
-    bool on_host = depth == 0 || executor->pool;
-    struct lp_message_places *places = &pipeline->places;
-    places->leaves_in_input = on_host && needs_no_arithmetic_to_send(layout->call);
-    places->results_in_output = on_host && !layout->call->coded;
-    pipeline->buffers_results = layout->call->coded || depth > 0;
-    pipeline->leaf_ring = depth > 0 ? (depth + 1) / 2 : layout->message_bytes > LP_FRAME_BODY_BYTES;
-    if (executor->gathers || places->leaves_in_input)
-        pipeline->leaf_ring = 0;
-    places->leaves_in_buffers = pipeline->leaf_ring > 0;
-}
-
-static lpcoll_result plan_buffers(struct pipeline *pipeline, struct lp_buffer *memory)
-{
-    const struct lp_schedule *schedule = pipeline->order.schedule;
-    const struct lp_layout *layout = &pipeline->layout;
-    int places = 0;
-    size_t capacity = 0;
-    for (int i = 0; i < schedule->step_count; i++) {
-        const struct lp_step *step = &schedule->steps[i];
-        bool banked = is_banked(pipeline, step);
-        pipeline->place_in_slot[i] = schedule->sequential ? 0 : places;
-        places += banked;
-        if ((banked && !lies_in_output(pipeline, step)) ||
-            (pipeline->leaf_ring > 0 && lp_step_is_leaf(step)))
-            capacity = LP_MAX(capacity, lp_layout_capacity(layout, step));
-    }
-    pipeline->per_slot = schedule->sequential ? 1 : (size_t)places;
-    pipeline->banked = BANKS * pipeline->order.batch * pipeline->per_slot;
-    return lay_out_buffers(pipeline, capacity, memory);
-}
-
 static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
                           const struct lp_schedule *schedule, struct lp_pipeline_memory *memory)
 {
     size_t shard_bytes = (size_t)schedule->shard_count * sizeof(struct lp_shard);
     LP_TRY(lp_buffer_reserve(&memory->tables,
                              shard_bytes + (size_t)schedule->step_count * sizeof(int)));
-    pipeline->place_in_slot = (int *)(memory->tables.start + shard_bytes);
     lp_layout_init(&pipeline->layout, (struct lp_shard *)memory->tables.start, call, schedule);
     pipeline->order = lp_order_for(schedule, &pipeline->layout, memory->window_bytes);
     pipeline->reducer = (struct lp_reducer){&pipeline->layout, .schedule = schedule};
     struct lp_executor *executor = pipeline->executor;
     if (executor->ops->start)
         LP_TRY(executor->ops->start(executor, &pipeline->reducer, pipeline->order.batch));
-    choose_places(pipeline);
-    LP_TRY(plan_buffers(pipeline, &memory->send_buffers));
+    pipeline->buffers = (struct lp_send_buffers){
+        &pipeline->order, executor, .place_in_slot = (int *)(memory->tables.start + shard_bytes)};
+    LP_TRY(lp_send_buffers_plan(&pipeline->buffers, &memory->send_buffers));
     struct lp_wire *wire = pipeline->wire;
     wire->pool = executor->pool;
-    wire->has_pinned =
-        !executor->gathers && lp_pin_messages(wire->links, &pipeline->reducer, &pipeline->places);
+    wire->has_pinned = !executor->gathers &&
+                       lp_pin_messages(wire->links, &pipeline->reducer, &pipeline->buffers.places);
 
     lp_cursor_start(&pipeline->receiving, &pipeline->order,
                     executor->gathers ? LP_AT_ALL : LP_AT_ALL_BUT_LEAVES);
@@ -493,7 +382,7 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     pipeline->encoding.done = pipeline->prefetching.done = true;
     if (executor->ops->prefetch)
         lp_cursor_start(&pipeline->prefetching, &pipeline->order, LP_AT_OTHER_INPUTS);
-    if (pipeline->leaf_ring > 0)
+    if (pipeline->buffers.leaf_ring > 0)
         lp_cursor_start(&pipeline->encoding, &pipeline->order, LP_AT_LEAVES);
     return LPCOLL_SUCCESS;
 }

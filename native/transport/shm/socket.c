@@ -42,7 +42,10 @@ static struct address address_of(const char *name)
 static lpcoll_result open_socket(int *fd)
 {
     *fd = lp_fd_adopt(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    return *fd < 0 ? lp_fail_errno("cannot create a Unix socket") : LPCOLL_SUCCESS;
+    if (*fd >= 0)
+        return LPCOLL_SUCCESS;
+    lp_fail_errno("cannot create a Unix socket");
+    return LPCOLL_ERROR_SYSTEM;
 }
 
 /* The kernel translates the other end's user into this user namespace. */

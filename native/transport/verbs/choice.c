@@ -250,7 +250,7 @@ static lpcoll_result list_choices(struct lp_verbs_choices *choices)
 
 lpcoll_result lp_verbs_list_paths(struct lp_paths *paths)
 {
-    struct lp_verbs_choices choices;
+    struct lp_verbs_choices choices = {0};
     LP_TRY(list_choices(&choices));
     *paths = (struct lp_paths){.count = choices.count};
     for (int i = 0; i < choices.count; i++)
@@ -260,9 +260,9 @@ lpcoll_result lp_verbs_list_paths(struct lp_paths *paths)
 
 lpcoll_result lp_verbs_choose_here(int rail, struct lp_verbs_choice *choice)
 {
-    struct lp_verbs_choices choices;
+    struct lp_verbs_choices choices = {0};
     LP_TRY(list_choices(&choices));
-    *choice = choices.items[rail % choices.count];
+    *choice = choices.items[rail % LP_MAX(choices.count, 1)];
     return LPCOLL_SUCCESS;
 }
 

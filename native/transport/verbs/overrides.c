@@ -58,9 +58,11 @@ static lpcoll_result read_devices(struct lp_verbs_overrides *overrides)
     bool valid = lp_text_normalize(text, list, sizeof list);
     char *rest = NULL;
     for (char *item = strtok_r(list, ", ", &rest); item && valid;
-         item = strtok_r(NULL, ", ", &rest))
+         item = strtok_r(NULL, ", ", &rest)) {
         valid = overrides->listed_count < LP_MOST_RAILS &&
-                parse_item(item, overrides->port, &overrides->listed[overrides->listed_count++]);
+                parse_item(item, overrides->port, &overrides->listed[overrides->listed_count]);
+        overrides->listed_count += valid;
+    }
     if (!valid || overrides->listed_count == 0)
         return lp_fail_argument("LPCOLL_VERBS_DEVICE must list up to %d devices, each perhaps with "
                                 "a port, such as mlx5_0,mlx5_3:1, not \"%s\"",
