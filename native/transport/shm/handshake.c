@@ -17,7 +17,8 @@ union control {
 
 static lpcoll_result await_peer(void)
 {
-    return lp_fail(LPCOLL_PENDING, LP_NO_RANK, "the peer has not passed its shared memory");
+    lp_fail(LPCOLL_PENDING, LP_NO_RANK, "the peer has not passed its shared memory");
+    return LPCOLL_PENDING;
 }
 
 /* The other end is an outsider, has taken this one for one, or has failed and will say why. */
