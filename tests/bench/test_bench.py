@@ -123,6 +123,21 @@ def test_threads_and_link_reach_the_communicators(tmp_path, monkeypatch, capsys)
     assert [line[4] for line in lines[:4]] + [line[3] for line in lines[4:]] == ["1", "2"] * 3
 
 
+def test_rails_and_auto_reach_the_communicators(tmp_path, monkeypatch):
+    made, results = [], tmp_path / "results.json"
+    create = lpcoll.Communicator.__init__
+
+    def record(comm, **options):
+        made.append((options.get("threads"), options.get("rails")))
+        create(comm, **options)
+
+    monkeypatch.setattr(lpcoll.Communicator, "__init__", record)
+    flags = ["-e", "1K", "-n", "1", "--codec", "int8", "--threads", "Auto", "--rails", "2, auto"]
+    assert main([*flags, "--json", str(results)]) == 0
+    assert made[1:] == [("auto", 2), ("auto", "auto")]
+    assert [(row["threads"], row["rails"]) for row in rows_of(results)] == made[1:]
+
+
 @needs_torch
 def test_gloo_under_torchrun_needs_no_mpi(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError")

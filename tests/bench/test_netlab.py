@@ -73,3 +73,13 @@ def test_a_bad_argument_is_explained(hosts, link, advice):
     done = run(NETLAB, hosts, link, "true")
     assert done.returncode == 2
     assert advice in done.stderr
+
+
+@pytest.mark.usefixtures("lab")  # skips where network namespaces cannot be made
+@pytest.mark.skipif(not all(map(shutil.which, ["cc", "tc"])), reason="needs cc and tc")
+def test_each_of_a_hosts_links_can_be_a_rail():
+    info = "env", "LPCOLL_INTERFACE=eth0,eth1", sys.executable, "-m", "lpcoll.info"
+    done = run(NETLAB, 2, "1gbit", *info, env={"RAILS": "2"})
+    assert done.returncode == 0, done.stderr
+    assert "eth1 10.77.1.2/24, 10 Gbit/s" in done.stdout
+    assert "eth0 to eth0, eth1 to eth1" in done.stdout

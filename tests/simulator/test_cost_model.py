@@ -198,6 +198,44 @@ def test_a_codec_stops_paying_where_predict_says(tmp_path):
     assert below["speedup"] > 1 > above["speedup"]
 
 
+OVER_VERBS = (
+    "--parameters 1B --step 500ms --ranks 8 --transport verbs --codec exact,adaptive:bits=8"
+)
+
+
+def test_threads_make_a_codec_pay_over_verbs(tmp_path):
+    _, alone = predict(tmp_path, f"{OVER_VERBS} --link 100gbit")
+    exact, pooled = predict(tmp_path, f"{OVER_VERBS} --link 100gbit --threads 16")
+    assert (alone["limit"], pooled["limit"]) == ("cores", "link")
+    assert alone["speedup"] < 1 < 1.3 < pooled["speedup"]
+    on_wire = 2 * 7 / 8 * 32 / 100 / PAYLOAD_SHARE
+    assert (
+        on_wire < exact["seconds"] < 1.05 * on_wire
+    )  # the link never hides all of the cores' time
+    assert pooled["seconds"] > exact["seconds"] / 4
+    assert pooled["algorithm"] == alone["algorithm"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_rails_add_up(tmp_path, device):
+    striped = predict(tmp_path, f"{OVER_VERBS} --device {device} --link 1gbit --rails 4")
+    whole = predict(tmp_path, f"{OVER_VERBS} --device {device} --link 4gbit")
+    assert [r["seconds"] for r in striped] == pytest.approx([r["seconds"] for r in whole], rel=0.01)
+
+
+def test_memory_and_sockets_limit_any_number_of_threads(tmp_path):
+    many = f"{OVER_VERBS} --link 400gbit --threads 128"
+    assert predict(tmp_path, f"{many} --memory-bandwidth 50GB/s")[1]["limit"] == "memory"
+    assert predict(tmp_path, f"{many} --transport tcp")[1]["limit"] == "network thread"
+
+
+def test_bfloat16_halves_only_the_exact_bytes(tmp_path):
+    wide = predict(tmp_path, f"{OVER_VERBS} --link 1gbit")
+    narrow = predict(tmp_path, f"{OVER_VERBS} --link 1gbit --dtype bf16")
+    ratios = [a["seconds"] / b["seconds"] for a, b in zip(wide, narrow, strict=True)]
+    assert ratios == pytest.approx([2, 1], rel=0.02)
+
+
 def predict_on_gpus(tmp_path, flags):
     """Return the rows by their library or codec, and their transport."""
     rows = predict(tmp_path, f"--device cuda --parameters 1B --step 1 {flags}")
