@@ -190,8 +190,8 @@ def _parse_share(text: str) -> float:
 
 def _parse_bandwidth(text: str) -> float:
     bandwidth = _quantity(text.replace(" ", "").lower().removesuffix("/s"), _BANDWIDTHS)
-    if not 0 < bandwidth < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a bandwidth such as 200GB/s")
+    if not 0 < bandwidth < math.inf or re.search("[MGT]b", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a bandwidth in bytes, such as 200GB/s")
     return bandwidth
 
 

@@ -127,14 +127,18 @@ static void warn_of_missing_rails(const struct lp_engine_log *log, const struct 
     static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     const struct lp_link *link = &links->to[peer];
     const int *host_of = links->transports.config.host_of;
-    int wanted = LP_MAX((int)log->options->rails, link->notes.planned_rails);
+    int theirs = log->peers->info[peer].rails;
+    int asked = theirs > 0 ? LP_MIN((int)log->options->rails, theirs) : (int)log->options->rails;
+    int wanted = LP_MAX(asked, link->notes.planned_rails);
     if (link->rail_count >= wanted || host_of[peer] == host_of[log->peers->rank] ||
         !is_first_to_warn(log, links, &has_warned))
         return;
-    const char *why = link->notes.failed_rails
-                          ? link->notes.failed_rails
-                          : "the two have no more cards or listed interfaces in common, or too "
-                            "little memory may be locked; see python -m lpcoll.info\n";
+    const char *why =
+        link->notes.failed_rails
+            ? link->notes.failed_rails
+            : "the two have no more cards or interfaces in common, too little memory may be "
+              "locked, or over TCP the peer sets neither rails nor a list of interfaces; see "
+              "python -m lpcoll.info\n";
     lp_log(log->options, LPCOLL_LOG_WARNING,
            "rank %d reaches rank %d on %s over %d of %d rails:\n%.*s", log->peers->rank, peer,
            log->peers->info[peer].host_name, link->rail_count, wanted, without_last_newline(why),

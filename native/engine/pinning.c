@@ -16,16 +16,16 @@ static struct range joined(struct range a, struct range b)
     return (struct range){LP_MIN(a.begin, b.begin), LP_MAX(a.end, b.end), a.sent + b.sent};
 }
 
-static void pin_part(struct lp_links *links, const struct lp_segment *segment, const char *array,
-                     struct range range)
+static void pin_part(const struct lp_pinners *pinners, const struct lp_segment *segment,
+                     const char *array, struct range range)
 {
     uint64_t begin = LP_MAX(range.begin, segment->first_value);
     uint64_t end = LP_MIN(range.end, segment->first_value + segment->count);
     size_t bytes = begin < end ? (end - begin) * segment->value_bytes : 0;
     if (array && bytes >= LEAST_ARRAY_BYTES) {
         double times_sent = (double)range.sent / (double)(range.end - range.begin);
-        lp_links_pin(links, array + (begin - segment->first_value) * segment->value_bytes, bytes,
-                     (size_t)(times_sent * (double)bytes));
+        lp_pinners_pin(pinners, array + (begin - segment->first_value) * segment->value_bytes,
+                       bytes, (size_t)(times_sent * (double)bytes));
     }
 }
 
@@ -45,6 +45,7 @@ bool lp_pin_messages(struct lp_links *links, const struct lp_reducer *reducer,
     if (call_bytes(layout->call) < LEAST_CALL_BYTES)
         return false;
 
+    struct lp_pinners pinners = {0};
     struct range input = {0};
     struct range output = {0};
     size_t buffered_bytes = 0;
@@ -52,7 +53,7 @@ bool lp_pin_messages(struct lp_links *links, const struct lp_reducer *reducer,
          step < schedule->steps + schedule->step_count; step++) {
         uint64_t targets = 0;
         for (int i = 0; i < step->target_count; i++)
-            targets += lp_link_can_pin(links, lp_step_target(schedule, step, i));
+            targets += lp_link_add_pinners(links, lp_step_target(schedule, step, i), &pinners);
         const struct lp_shard *shard = &layout->shards[step->shard];
         struct range sent = {shard->begin, shard->end, targets * (shard->end - shard->begin)};
         if (lp_step_is_leaf(step) && places->leaves_in_input)
@@ -66,15 +67,15 @@ bool lp_pin_messages(struct lp_links *links, const struct lp_reducer *reducer,
         return false;
 
     if (buffered_bytes > 0)
-        lp_links_pin(links, places->buffers.data, places->buffers.size, buffered_bytes);
+        lp_pinners_pin(&pinners, places->buffers.data, places->buffers.size, buffered_bytes);
     for (size_t i = 0; i < layout->call->segment_count; i++) {
         const struct lp_segment *segment = &layout->call->segments[i];
         bool in_place = segment->input == segment->output;
         if (!in_place && input.sent > 0)
-            pin_part(links, segment, segment->input, input);
+            pin_part(&pinners, segment, segment->input, input);
         struct range range = in_place ? joined(input, output) : output;
         if (range.sent > 0)
-            pin_part(links, segment, segment->output, range);
+            pin_part(&pinners, segment, segment->output, range);
     }
     return true;
 }

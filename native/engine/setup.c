@@ -99,7 +99,9 @@ static lpcoll_result connect_ranks(struct lp_engine *engine, struct lp_waiter *w
                          LP_DATA_CHANNEL));
     LP_TRY(lp_connect_first_pairs(&engine->links, &engine->topology, waiter, &engine->log));
     double findings[FINDINGS] = {0};
-    engine->usable_rate = shared_memory_rate;
+    const struct lp_network *network = &engine->model.network;
+    engine->usable_rate = network->declared ? LP_MIN(network->bits_per_second, shared_memory_rate)
+                                            : shared_memory_rate;
     if (engine->topology.host_count > 1)
         LP_TRY(agree_on_link(engine, waiter, findings));
     else if (engine->topology.size > LP_MOST_RANKS_FULLY_CONNECTED)

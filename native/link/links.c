@@ -140,16 +140,26 @@ void lp_links_disarm(struct lp_links *links)
 
 /* ---- Sending without a copy ---- */
 
-void lp_links_pin(struct lp_links *links, const void *memory, size_t bytes, size_t traffic)
+bool lp_link_add_pinners(const struct lp_links *links, int peer, struct lp_pinners *pinners)
 {
-    struct lp_transport **open = links->transports.open;
-    size_t cards = 0;
-    for (int i = 0; i < links->transports.count; i++)
-        cards += open[i]->ops->pin != NULL;
-    for (int i = 0; i < links->transports.count; i++) {
-        if (open[i]->ops->pin)
-            open[i]->ops->pin(open[i], memory, bytes, traffic / LP_MAX(cards, 1));
+    const struct lp_link *link = &links->to[peer];
+    if (!link->transport->ops->is_reading)
+        return false;
+    for (const struct lp_rail *rail = link->rails; rail < link->rails + link->rail_count; rail++) {
+        int place = 0;
+        while (place < pinners->count && pinners->at[place] != rail->transport)
+            place++;
+        pinners->at[place] = rail->transport;
+        pinners->count += place == pinners->count;
     }
+    return true;
+}
+
+void lp_pinners_pin(const struct lp_pinners *pinners, const void *memory, size_t bytes,
+                    size_t traffic)
+{
+    for (int i = 0; i < pinners->count; i++)
+        pinners->at[i]->ops->pin(pinners->at[i], memory, bytes, traffic / (size_t)pinners->count);
 }
 
 void lp_links_unpin(struct lp_links *links)

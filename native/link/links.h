@@ -128,13 +128,18 @@ static inline void lp_link_commit_deferred(struct lp_links *links, int peer)
     transport->ops->commit_deferred(transport, peer);
 }
 
-static inline bool lp_link_can_pin(const struct lp_links *links, int peer)
-{
-    return links->to[peer].transport->ops->is_reading != NULL;
-}
+/* Transports that can send from pinned memory. All zero at first. */
+struct lp_pinners {
+    int count;
+    struct lp_transport *at[LP_MOST_OPEN_TRANSPORTS];
+};
 
-/* These two act on all links. The traffic is that of all of them. */
-void lp_links_pin(struct lp_links *links, const void *memory, size_t bytes, size_t traffic);
+/* Adds those of the peer's rails. False if it has none. */
+bool lp_link_add_pinners(const struct lp_links *links, int peer, struct lp_pinners *pinners);
+
+/* The traffic is that of all of them. */
+void lp_pinners_pin(const struct lp_pinners *pinners, const void *memory, size_t bytes,
+                    size_t traffic);
 void lp_links_unpin(struct lp_links *links);
 
 static inline bool lp_link_is_reading(struct lp_links *links, int peer, const void *memory,

@@ -92,14 +92,19 @@ static lpcoll_result begin_trial(struct lp_negotiation *negotiation)
         .socket = negotiation->socket,
         .rail.mine = pairing->ends[end].paths.at[pair->at[end]],
         .rail.theirs = pairing->ends[!end].paths.at[pair->at[!end]],
+        .is_matched = pairing->tried < pairing->parallel,
         .is_last_chance = lp_pairing_is_last_chance(pairing),
     };
     trial->connection.rail = ops_of(negotiation)->sends_on_socket ? pairing->tried : 0;
     lp_trial_begin(trial);
 
     begin_round(negotiation, LP_NEGOTIATION_TRIAL);
-    LP_TRY(lp_transport_set_get(negotiation->transports, negotiation->kind, pair->at[end],
-                                pairing->wanted, &trial->rail.transport));
+    /* Peers that share a host each choose other paths, so this rank may come to open all. */
+    const struct lp_path_list *mine = &pairing->ends[end];
+    int paths = pairing->ends[LP_LOWER_RANK].sharers > 1 ? LP_MIN(mine->paths.count, mine->most)
+                                                         : pairing->wanted;
+    LP_TRY(lp_transport_set_get(negotiation->transports, negotiation->kind, pair->at[end], paths,
+                                &trial->rail.transport));
     if (!trial->rail.transport)
         refuse(negotiation);
     work_on_trial(negotiation);
@@ -131,10 +136,14 @@ static lpcoll_result list_cards(struct lp_negotiation *negotiation, struct lp_pa
     find_share(negotiation, list);
     if (!ops_of(negotiation)->most_rails)
         return LPCOLL_SUCCESS;
-    int open = 0; /* these have taken their part of the limit already */
+    uint32_t open = 0; /* these have taken their part of the limit already */
     for (int path = 0; path < paths->count; path++)
-        open += negotiation->transports->slots[negotiation->kind][path].transport != NULL;
-    list->most = LP_MAX(ops_of(negotiation)->most_rails(negotiation->peers->size), open);
+        open |=
+            (uint32_t)(negotiation->transports->slots[negotiation->kind][path].transport != NULL)
+            << path;
+    list->most =
+        LP_MAX(ops_of(negotiation)->most_rails(negotiation->peers->size), __builtin_popcount(open));
+    lp_path_list_limit(list, open);
     return LPCOLL_SUCCESS;
 }
 
@@ -246,10 +255,13 @@ static lpcoll_result take_paths(struct lp_negotiation *negotiation)
 static lpcoll_result end_trial(struct lp_negotiation *negotiation, bool worked)
 {
     struct lp_pairing *pairing = &negotiation->pairing;
-    if (worked)
+    if (worked) {
         negotiation->rails[pairing->rails] = negotiation->trial.rail;
-    else
+    } else {
         lp_trial_withdraw(&negotiation->trial);
+        lp_transport_set_put(negotiation->transports, negotiation->trial.rail.transport);
+        negotiation->trial.rail.transport = NULL;
+    }
     negotiation->trial.offered = false;
     lp_pairing_record(pairing, worked);
     /* Further sockets are of no use to a transport that refuses the first. */

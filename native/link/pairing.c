@@ -10,13 +10,17 @@ enum { MOST_UNMATCHED_TRIES = 8 };
 /* A pair's merit is a sum of these. Each outweighs all that come before it. */
 enum { SAME_PLACE = 1, SAME_SLOT = 2, SAME_SUBNET = 4, NOT_SPARE = 8, HIGHEST_MERIT = 23 };
 
-/* -1 if the two cannot reach each other. */
+/* -1 if the two cannot be a rail. */
 static int merit_of(const struct lp_pairing *pairing, struct lp_path_pair pair)
 {
     const struct lp_path *lower = &pairing->ends[LP_LOWER_RANK].paths.at[pair.at[LP_LOWER_RANK]];
     const struct lp_path *higher = &pairing->ends[LP_HIGHER_RANK].paths.at[pair.at[LP_HIGHER_RANK]];
     if (lower->fabric != higher->fabric)
         return -1;
+    for (enum lp_end end = LP_LOWER_RANK; end < LP_ENDS; end++) {
+        if (pairing->ends[end].excluded >> pair.at[end] & 1)
+            return -1;
+    }
     return SAME_PLACE * (pair.at[LP_LOWER_RANK] == pair.at[LP_HIGHER_RANK]) +
            SAME_SLOT * (lower->slot == higher->slot) +
            SAME_SUBNET * (lower->subnet == higher->subnet) +
@@ -75,12 +79,34 @@ static void start_at_share(struct lp_path_pair *matches, int count, const struct
         move_back(matches, i, i - first);
 }
 
+static uint8_t first_path(const struct lp_path_list *list)
+{
+    uint8_t path = 0;
+    while (path + 1 < list->paths.count && list->excluded >> path & 1)
+        path++;
+    return path;
+}
+
+void lp_path_list_limit(struct lp_path_list *list, uint32_t open)
+{
+    int best = 1;
+    while (best < list->paths.count && !list->paths.at[best].spare)
+        best++;
+    if (list->sharers == 1 || list->most >= best)
+        return;
+    uint32_t kept = open;
+    for (int i = list->place * best / list->sharers; __builtin_popcount(kept) < list->most; i++)
+        kept |= 1U << i % best;
+    list->excluded = ~kept;
+}
+
 void lp_pairing_plan(struct lp_pairing *pairing)
 {
     const struct lp_path_list *lower = &pairing->ends[LP_LOWER_RANK];
     const struct lp_path_list *higher = &pairing->ends[LP_HIGHER_RANK];
     struct lp_path_pair *pairs = pairing->candidates;
-    pairs[0] = (struct lp_path_pair){{0, 0}}; /* if none can work, trying this one tells why */
+    /* If none can work, trying this one tells why. */
+    pairs[0] = (struct lp_path_pair){{first_path(lower), first_path(higher)}};
     int count = LP_MAX(list_by_merit(pairing, pairs), 1);
     int matches = match(pairs, count);
     int best = 1;

@@ -11,10 +11,11 @@ enum lp_end { LP_LOWER_RANK, LP_HIGHER_RANK, LP_ENDS };
 /* What one end brings to the pairing. Plain data that ranks exchange. */
 struct lp_path_list {
     struct lp_paths paths;
-    int32_t asked;   /* rails; 0 for "auto" */
-    int32_t most;    /* rails that its limits allow */
-    int32_t sharers; /* ranks among which its host's paths are to be spread */
-    int32_t place;   /* its own among those */
+    int32_t asked;     /* rails; 0 for "auto" */
+    int32_t most;      /* rails that its limits allow */
+    uint32_t excluded; /* a bit for each path that it leaves to the host's other ranks */
+    int32_t sharers;   /* ranks among which its host's paths are to be spread */
+    int32_t place;     /* its own among those */
 };
 
 /* Places in the two lists. */
@@ -33,6 +34,10 @@ struct lp_pairing {
     struct lp_path_pair candidates[LP_MOST_RAILS * LP_MOST_RAILS];
     int parallel, count;
 };
+
+/* For a rank that shares its host, and cannot open every path that its peers may choose: keeps it
+ * to `most` of them. Those are the ones in `open`, and then its own share of the best. */
+void lp_path_list_limit(struct lp_path_list *list, uint32_t open);
 
 /* Leaves at least one candidate. */
 void lp_pairing_plan(struct lp_pairing *pairing);

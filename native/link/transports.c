@@ -47,6 +47,7 @@ lpcoll_result lp_transport_set_get(struct lp_transport_set *set, int kind, int p
 {
     struct lp_transport_slot *slot = &set->slots[kind][path];
     *transport = slot->transport;
+    slot->trials += slot->transport != NULL;
     if (slot->transport || recall(slot->unavailable))
         return LPCOLL_SUCCESS;
     struct lp_transport_config config = set->config;
@@ -55,12 +56,29 @@ lpcoll_result lp_transport_set_get(struct lp_transport_set *set, int kind, int p
     if (lp_transports[kind]->open(&config, transport) != LPCOLL_SUCCESS)
         return remember(set, kind, &slot->unavailable);
     set->open[set->count++] = slot->transport = *transport;
+    slot->trials = 1;
     return LPCOLL_SUCCESS;
 }
 
 static struct lp_transport_slot *slot_at(struct lp_transport_set *set, int number)
 {
     return &set->slots[number / LP_MOST_RAILS][number % LP_MOST_RAILS];
+}
+
+void lp_transport_set_put(struct lp_transport_set *set, const struct lp_transport *transport)
+{
+    if (!transport || !transport->ops->most_rails)
+        return;
+    set->count = 0;
+    for (int i = 0; i < LP_MOST_OPEN_TRANSPORTS; i++) {
+        struct lp_transport_slot *slot = slot_at(set, i);
+        if (slot->transport == transport && --slot->trials == 0 && !slot->in_use) {
+            slot->transport->ops->close(slot->transport);
+            slot->transport = NULL;
+        }
+        if (slot->transport)
+            set->open[set->count++] = slot->transport;
+    }
 }
 
 void lp_transport_set_use(struct lp_transport_set *set, const struct lp_transport *transport)

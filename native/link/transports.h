@@ -10,6 +10,7 @@ enum { LP_MOST_OPEN_TRANSPORTS = LP_TRANSPORT_COUNT * LP_MOST_RAILS };
 struct lp_transport_slot {
     struct lp_transport *transport; /* or NULL */
     bool in_use;
+    int trials;        /* that have got it, and have not put it back */
     char *unavailable; /* why it did not open; or NULL */
 };
 
@@ -33,6 +34,10 @@ lpcoll_result lp_transport_set_paths(struct lp_transport_set *set, int kind,
 /* Opens it if need be, as one of `rails`. */
 lpcoll_result lp_transport_set_get(struct lp_transport_set *set, int kind, int path, int rails,
                                    struct lp_transport **transport);
+
+/* After a trial that has failed. A transport that counts against a limit is closed if nobody else
+ * has it, so that another path can be tried. It may be NULL. */
+void lp_transport_set_put(struct lp_transport_set *set, const struct lp_transport *transport);
 
 void lp_transport_set_use(struct lp_transport_set *set, const struct lp_transport *transport);
 

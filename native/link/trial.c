@@ -14,9 +14,10 @@ static const double connect_seconds = 35.0; /* a card's address may not resolve 
 
 static double allowed_seconds(const struct lp_trial *trial)
 {
-    if (!trial->is_last_chance)
-        return brief_seconds;
-    return trial->stage == LP_TRIAL_CONNECT ? connect_seconds : probe_seconds;
+    bool connects = trial->stage == LP_TRIAL_CONNECT;
+    if (trial->is_last_chance)
+        return connects ? connect_seconds : probe_seconds;
+    return connects && trial->is_matched ? probe_seconds : brief_seconds;
 }
 
 static void enter(struct lp_trial *trial, enum lp_trial_stage stage)
@@ -35,7 +36,9 @@ void lp_trial_next_stage(struct lp_trial *trial, const struct lp_offer *theirs)
 {
     if (trial->stage == LP_TRIAL_OFFER)
         trial->theirs = *theirs;
-    bool skips_probe = trial->stage == LP_TRIAL_CONNECT && !trial->rail.transport->ops->needs_probe;
+    /* A further socket may connect, and then lose all but small packets. */
+    bool skips_probe = trial->stage == LP_TRIAL_CONNECT && trial->connection.rail == 0 &&
+                       !trial->rail.transport->ops->needs_probe;
     enter(trial, skips_probe ? LP_TRIAL_PASSED : trial->stage + 1);
 }
 

@@ -21,7 +21,7 @@ struct lp_trial {
     struct lp_connection connection; /* rail 0 is the pair's own socket, which `socket` then is */
     struct lp_pair_socket socket;
     struct lp_rail rail;
-    bool is_last_chance; /* so it is given longer */
+    bool is_matched, is_last_chance; /* each gives it longer */
 
     /* Zero at first. */
     enum lp_trial_stage stage;

@@ -83,6 +83,7 @@ lpcoll_result lp_predict(struct lp_model *model, const struct lp_job_description
         .values = (double)job->count,
         .rounded_bytes = workload.rounded_bytes,
         .threads = job->threads,
+        .rails = (double)job->rails * model->host_count / model->size,
         .over_rdma = job->over_rdma,
         .offloaded = job->offloaded,
     };

@@ -45,7 +45,7 @@ static double arithmetic_seconds(const struct lp_priced_call *call, const double
         return converting + ops[LP_COPIED] * adding;
 
     struct lp_speed speed = lp_family_speed(call->codec->family);
-    double passes = call->values * sizeof(float) * (call->codec->refine + 1);
+    double passes = wide_bytes(call) * (call->codec->refine + 1);
     return converting + ops[LP_ADDED] * adding +
            passes * (ops[LP_ENCODED] / speed.encode + ops[LP_DECODED] / speed.decode);
 }
@@ -59,8 +59,12 @@ struct lp_rank_work lp_price_load(const struct lp_priced_call *call, const struc
     double local = ops[LP_LOCAL_EXACT] * lp_message_bytes_of(call, LP_LOCAL_EXACT) +
                    ops[LP_LOCAL_ROUNDED] * lp_message_bytes_of(call, LP_LOCAL_ROUNDED);
     double remote = ops[LP_REMOTE] * lp_message_bytes_of(call, LP_REMOTE);
-    /* The card reads a large call's messages where they lie, unless a GPU has made them. */
-    double not_copied = call->over_rdma && !call->offloaded ? remote / 2 : 0;
+    /* The card reads a large call's messages where they lie, unless a GPU has made them, or too
+     * many cards would each have to register the whole array. */
+    enum { MOST_RAILS_THAT_PIN = 4 };
+    bool pins = call->over_rdma && !call->offloaded &&
+                (call->codec->coded || call->rails <= MOST_RAILS_THAT_PIN);
+    double not_copied = pins ? remote / 2 : 0;
 
     double frames = local_frames * lp_prices.frame +
                     ops[LP_REMOTE] * (call->over_rdma ? lp_prices.frame : lp_prices.socket_frame);

@@ -27,6 +27,7 @@ struct lp_priced_call {
     double values;
     double rounded_bytes; /* as in lp_workload */
     int threads;
+    double rails; /* of a rank */
     bool over_rdma;
     bool offloaded; /* a GPU holds the array, and encodes, adds and decodes */
 };

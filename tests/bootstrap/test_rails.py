@@ -93,14 +93,15 @@ def test_the_variable_sets_the_rails(check):
 
 def test_hosts_use_what_they_have_in_common(check):
     assert check("eth0,eth2", each=[{"interface": ALL}, {"interface": "eth0,eth2"}]) == []
-    assert check("eth0,eth1", each=[{"rails": 3}, {"rails": 2}], interface=ALL) != []
+    assert check("eth0,eth1", each=[{"rails": 3}, {"rails": 2}], interface=ALL) == []
 
 
-def test_a_rail_that_does_not_carry_is_left_out_with_a_warning(pair, check):
+@pytest.mark.parametrize("packets", ["", "meta length gt 1000"], ids=["all", "large"])
+def test_a_rail_that_loses_packets_is_left_out_with_a_warning(pair, check, packets):
     pair[0].run(
         "nft add table inet wall",
         "nft add chain inet wall in '{ type filter hook input priority 0; }'",
-        "nft add rule inet wall in iifname eth1 drop",
+        f"nft add rule inet wall in iifname eth1 {packets} drop",
     )
     warnings = check("eth0,eth2", interface=ALL)
     assert len(warnings) == 2  # one on each host

@@ -109,6 +109,13 @@ static struct lp_path_list as_rank(struct lp_path_list list, int place, int shar
     return list;
 }
 
+static struct lp_path_list limited(struct lp_path_list list, int most, uint32_t open)
+{
+    list.most = most;
+    lp_path_list_limit(&list, open);
+    return list;
+}
+
 static void check_fabric(enum fabric fabric)
 {
     struct lp_path_list a = make_host(1, fabric, ALL_CARDS);
@@ -130,6 +137,14 @@ static void check_fabric(enum fabric fabric)
     expect_rails(as_rank(a, 6, 8), as_rank(b, 1, 8), isolated, "10");
     expect_rails(as_rank(a, 2, 8), as_rank(b, 2, 8), one_cable_out, "x 5");
     expect_rails(as_rank(a, 1, 2), as_rank(b, 1, 2), isolated, "6 9 10 11");
+
+    /* One that can open few cards keeps to its own, whichever its peer would choose. */
+    expect_rails(as_rank(a, 0, 8), limited(as_rank(b, 5, 8), 1, 0), isolated, "9");
+    expect_rails(limited(as_rank(a, 2, 8), 1, 0), limited(as_rank(b, 2, 8), 1, 0), isolated, "4");
+    expect_rails(limited(as_rank(a, 2, 8), 1, 0), limited(as_rank(b, 5, 8), 1, 0), switched, "4");
+    expect_rails(limited(as_rank(a, 7, 8), 2, 0), limited(as_rank(b, 0, 8), 1, 0), isolated, "0");
+    expect_rails(as_rank(a, 0, 8), limited(as_rank(b, 5, 8), 1, 1U << 3), isolated, "5");
+    expect_rails(limited(a, 1, 0), make_host(4, fabric, 0x40), isolated, "10");
 
     /* Hosts with fewer cards, which are not the first ones. */
     struct lp_path_list half = make_host(3, fabric, 0xaa);

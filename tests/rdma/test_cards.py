@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import resource
 
 import numpy as np
 import pytest
@@ -63,3 +64,17 @@ def test_the_ranks_of_a_host_spread_over_its_cards(card_on_another_fabric):
 def test_the_conformance_suite_passes_on_two_cards(card_on_another_fabric):
     shell("build/c/test_transport_conformance verbs --rails")
     assert counter("rcvd_pkts", card_on_another_fabric) > 1000
+
+
+def lock_memory_for_one_card(me):
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (4 << 20, 4 << 20))
+    os.setuid(60001 + me.rank)
+
+
+def test_ranks_with_memory_for_one_card_each_keep_to_their_own(cards_on_a_cable):
+    def body(me):
+        lock_memory_for_one_card(me)
+        return work(me)
+
+    _, shares = shares_of(cards_on_a_cable, body, "aabb")
+    assert all(share > 0.25 for share in shares), shares

@@ -229,6 +229,19 @@ def test_memory_and_sockets_limit_any_number_of_threads(tmp_path):
     assert predict(tmp_path, f"{many} --transport tcp")[1]["limit"] == "network thread"
 
 
+def test_a_memory_bandwidth_in_bits_is_refused(capsys):
+    assert main(["predict", *OVER_VERBS.split(), "--memory-bandwidth", "1600Gb/s"]) != 0
+    assert "in bytes" in capsys.readouterr().err
+
+
+def test_float64_takes_the_cores_twice_as_long(tmp_path):
+    seconds = [
+        predict(tmp_path, f"{OVER_VERBS} --link 1tbit --dtype {dtype}")[1]["seconds"]
+        for dtype in ("float32", "float64")
+    ]
+    assert seconds[1] == pytest.approx(2 * seconds[0], rel=0.05)
+
+
 def test_bfloat16_halves_only_the_exact_bytes(tmp_path):
     wide = predict(tmp_path, f"{OVER_VERBS} --link 1gbit")
     narrow = predict(tmp_path, f"{OVER_VERBS} --link 1gbit --dtype bf16")
