@@ -140,6 +140,19 @@ static lpcoll_result give_packet(struct tcp *tcp, struct transfer *transfer)
 
 /* ---- Set-up ---- */
 
+/* A test frame may have got only half-way. */
+static void tcp_withdraw(struct lp_transport *self, int peer)
+{
+    struct tcp *tcp = tcp_of(self);
+    struct pool *pools[] = {&tcp->out, &tcp->in};
+    for (size_t i = 0; i < LP_LENGTH(pools); i++) {
+        for (struct transfer *transfer; (transfer = pool_find(pools[i], peer));)
+            pool_free(pools[i], transfer);
+    }
+    STAILQ_CONCAT(&tcp->spare, &tcp->connections[peer].lent);
+    tcp->connections[peer].ahead_bytes = 0;
+}
+
 static void tcp_close(struct lp_transport *self)
 {
     struct tcp *tcp = tcp_of(self);
@@ -409,10 +422,11 @@ static void ipoib_describe(FILE *report)
 }
 
 #define TCP_FUNCTIONS                                                                              \
-    .sends_on_socket = true, .offer = tcp_offer, .connect = tcp_connect, .close = tcp_close,       \
-    .acquire = tcp_acquire, .commit = tcp_commit, .commit_iovec = tcp_commit_iovec,                \
-    .receive = tcp_receive, .release = tcp_release, .progress = tcp_progress,                      \
-    .is_drained = tcp_is_drained, .arm_receive = tcp_arm_receive, .arm_send = tcp_arm_send
+    .sends_on_socket = true, .offer = tcp_offer, .connect = tcp_connect, .withdraw = tcp_withdraw, \
+    .close = tcp_close, .acquire = tcp_acquire, .commit = tcp_commit,                              \
+    .commit_iovec = tcp_commit_iovec, .receive = tcp_receive, .release = tcp_release,              \
+    .progress = tcp_progress, .is_drained = tcp_is_drained, .arm_receive = tcp_arm_receive,        \
+    .arm_send = tcp_arm_send
 
 const struct lp_transport_ops lp_transport_tcp = {
     .name = "tcp",
