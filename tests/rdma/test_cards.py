@@ -7,6 +7,7 @@ import resource
 import numpy as np
 import pytest
 from guest import DEVICE, MTU, counter, only_in_the_guest, run, shell
+from numpy.random import default_rng  # now, since a rank may give up the right to read it
 
 pytestmark = only_in_the_guest
 
@@ -14,7 +15,7 @@ COUNT = 1 << 19
 
 
 def work(me, **options):
-    x = np.random.default_rng(me.rank).standard_normal(COUNT, dtype=np.float32)
+    x = default_rng(me.rank).standard_normal(COUNT, dtype=np.float32)
     digest = hashlib.sha256()
     with me.connect("verbs", **options) as comm:
         for codec in ("exact", "int8"):
