@@ -111,16 +111,20 @@ static lpcoll_result begin_trial(struct lp_negotiation *negotiation)
     return LPCOLL_SUCCESS;
 }
 
-/* A host's ranks divide its cards among them for their links to other hosts. */
+/* A host's ranks divide its cards among them, if there are other hosts to reach. */
 static void find_share(const struct lp_negotiation *negotiation, struct lp_path_list *list)
 {
     const struct lp_transport_config *config = &negotiation->transports->config;
     int host = config->host_of[config->rank];
-    if (host == config->host_of[negotiation->connection.peer])
-        return;
+    int neighbours = 0;
+    int place = 0;
     for (int rank = 0; rank < config->size; rank++) {
-        list->sharers += rank != config->rank && config->host_of[rank] == host;
-        list->place += rank < config->rank && config->host_of[rank] == host;
+        neighbours += config->host_of[rank] == host;
+        place += rank < config->rank && config->host_of[rank] == host;
+    }
+    if (neighbours < config->size) {
+        list->sharers = neighbours;
+        list->place = place;
     }
 }
 
