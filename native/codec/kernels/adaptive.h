@@ -262,6 +262,8 @@ LP_INLINE void find_codes(const struct run *run, const uint8_t *codes, const uin
 LP_INLINE void decode_block_of(const struct run *run, size_t block, enum lp_rounding rounding,
                                uint64_t noise, const uint8_t *const *starts, float *values)
 {
+    /* The next run's codes may lie in the cache of the core that wrote them. */
+    prefetch_bytes(starts[block], run->bytes);
     adaptive_decode_block(&run->grids[block / LANES], block % LANES, rounding, noise, starts[block],
                           (run->start + block) * LP_ADAPTIVE_BLOCK, values);
 }
