@@ -25,6 +25,11 @@ target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-math-errno -fno-semantic-interposition
   -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
   $<$<BOOL:${LPCOLL_WERROR}>:-Werror>)
+# GCC would clear and copy structs with `rep`, which is slow to start. Small calls show it.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(settings INTERFACE
+    $<$<COMPILE_LANG_AND_ID:C,GNU>:-mstringop-strategy=libcall>)
+endif()
 target_link_libraries(settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} m)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.c)
