@@ -74,7 +74,7 @@ lint: build $(VENV)/.extra-dev ## Check style, types, layers and compiler warnin
 	shellcheck $(SHELL_SCRIPTS)
 	@clang-format --dry-run --Werror $(C_FILES)
 	$(call cmake_build,build/lint,-DLPCOLL_TESTS=ON -DLPCOLL_WERROR=ON,all)
-	sed -i 's/-fschedule-insns -fsched-pressure//' build/lint/compile_commands.json  # only GCC's
+	sed -i -E 's/-fsched[a-z-]+|-mstringop[a-z=-]+//g' build/lint/compile_commands.json  # only GCC's
 	find native -name '*.c' | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
 
 format: $(VENV)/.extra-dev ## Format the C and Python sources
