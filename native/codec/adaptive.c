@@ -200,5 +200,5 @@ const struct lp_family lp_adaptive_family = {
     .pass = &lp_adaptive_pass,
     .gpu_family = LP_GPU_ADAPTIVE,
     .speed = {5e9, 10e9},
-    .measured = {13e9, 17e9},
+    .measured = {13e9, 19e9},
 };

@@ -218,5 +218,5 @@ const struct lp_family lp_tolerance_family = {
     .tile = &tile_coder,
     .pass = &lp_adaptive_pass,
     .speed = {2.6e9, 9.4e9},
-    .measured = {5.7e9, 17e9},
+    .measured = {5.7e9, 19e9},
 };
