@@ -99,7 +99,7 @@ static void fuzz_framing(struct input *input)
         written += chunk;
         const void *frame = NULL;
         size_t bytes = 0;
-        while ((result = tcp->ops->receive(tcp, PEER, &frame, &bytes)) == LPCOLL_SUCCESS) {
+        while ((result = tcp->ops->receive(tcp, PEER, 0, &frame, &bytes)) == LPCOLL_SUCCESS) {
             received += bytes;
             CHECK(bytes > 0 && received < written, "%zu bytes of %zu", received, written);
             CHECK(memmem(stream, written, frame, bytes), "a frame that was never sent");
