@@ -123,12 +123,27 @@ static lpcoll_result claim_buffer(struct pipeline *pipeline, struct lp_send_buff
     return was_sent && is_reusable(pipeline, *buffer) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
-/* From this rank's own step before. */
-static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece)
+/* The message of this rank's own step before the receiving cursor's. */
+static struct lp_send_buffer *kept_buffer(const struct pipeline *pipeline)
 {
     const struct lp_cursor *at = &pipeline->receiving;
-    struct lp_send_buffer *kept =
-        lp_banked_buffer(&pipeline->buffers, at->tick - 1, at->slot, at->step - 1);
+    return lp_banked_buffer(&pipeline->buffers, at->tick - 1, at->slot, at->step - 1);
+}
+
+/* A result is summed in the output, which may be the input that a pool is still reading for the
+ * kept message. Any other result adds the input first, or comes from ranks that have got it. */
+static bool may_write_output(struct pipeline *pipeline)
+{
+    const struct lp_cursor *at = &pipeline->receiving;
+    const struct lp_step *step = lp_cursor_step(at);
+    bool follows_kept = step->role == LP_RESULT && at->step > 0 && step[-1].kept;
+    return !pipeline->executor->pool || !follows_kept ||
+           is_complete(pipeline, kept_buffer(pipeline));
+}
+
+static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece)
+{
+    struct lp_send_buffer *kept = kept_buffer(pipeline);
     if (!is_complete(pipeline, kept))
         return LPCOLL_PENDING;
     piece->received = (struct lp_bytes){kept->message, lp_message_bytes(kept->message)};
@@ -168,7 +183,7 @@ static lpcoll_result receive_next(struct pipeline *pipeline)
     if (at->done)
         return LPCOLL_PENDING;
     announce_tick(pipeline);
-    if (!has_room(pipeline))
+    if (!has_room(pipeline) || !may_write_output(pipeline))
         return LPCOLL_PENDING;
     struct lp_send_buffer *buffer = NULL;
     LP_TRY(claim_buffer(pipeline, &buffer));

@@ -71,7 +71,7 @@ static void run_cases(lpcoll_comm *comm, struct outcomes *outcomes)
         lpcoll_array sliced = {x, y, SLICE, LPCOLL_FLOAT32, *codec, NULL};
         CHECK_OK(lpcoll_reduce(comm, &whole, LPCOLL_AVG, 1, NULL));
         note(comm, outcomes, y);
-        CHECK_OK(lpcoll_broadcast(comm, &whole, 2, NULL));
+        CHECK_OK(lpcoll_broadcast(comm, &whole, lpcoll_comm_size(comm) / 2, NULL));
         note(comm, outcomes, y);
         CHECK_OK(lpcoll_reduce_scatter(comm, &sliced, LPCOLL_SUM, NULL));
         note(comm, outcomes, y);
@@ -87,6 +87,7 @@ static void run_cases(lpcoll_comm *comm, struct outcomes *outcomes)
 static void record(struct job *job, lpcoll_comm *comm)
 {
     (void)job;
+    with_one_thread[lpcoll_comm_rank(comm)].count = 0;
     run_cases(comm, &with_one_thread[lpcoll_comm_rank(comm)]);
 }
 
@@ -112,7 +113,7 @@ static int count_workers(char state)
 static void expect_all_workers_asleep(const struct job *job)
 {
     int workers = 0;
-    for (int rank = 0; rank < RANKS; rank++)
+    for (int rank = 0; rank < job->size; rank++)
         workers += job->threads[rank] - 1;
     for (double start = lp_now(); count_workers('S') < workers; usleep(1000))
         CHECK(lp_now() - start < 60, "%d of %d workers sleep", count_workers('S'), workers);
@@ -163,6 +164,11 @@ static void abort_midway(struct job *job, lpcoll_comm *comm)
 
 int main(void)
 {
+    /* With fewer ranks, a result can begin to arrive before the rank has read its own input. */
+    for (int size = 2; size < RANKS; size++) {
+        run_job(&(struct job){"shm", record, {1, 1, 1}, .size = size});
+        run_job(&(struct job){"shm", compare, {3, PROCESSORS, 2}, .size = size});
+    }
     run_job(&(struct job){"shm", record, .threads = {1, 1, 1, 1}});
     static const char *const transports[] = {"tcp", "shm"};
     for (size_t i = 0; i < LP_LENGTH(transports); i++) {

@@ -15,6 +15,7 @@ struct job {
     const char *transport;
     void (*scenario)(struct job *job, lpcoll_comm *comm);
     int threads[RANKS];
+    int size; /* at most RANKS, which is the default */
     pthread_barrier_t barrier;
     char infos[RANKS * INFO_ROOM];
 };
@@ -35,7 +36,7 @@ static inline int allgather(void *context, const void *mine, void *all, size_t b
     CHECK(bytes <= INFO_ROOM, "a peer info has %zu bytes", bytes);
     memcpy(member->job->infos + (size_t)member->rank * bytes, mine, bytes);
     barrier(member->job);
-    memcpy(all, member->job->infos, RANKS * bytes);
+    memcpy(all, member->job->infos, (size_t)member->job->size * bytes);
     return 0;
 }
 
@@ -57,8 +58,9 @@ static inline void *be_rank(void *argument)
     options.context = &links_logged;
     options.log_level = LPCOLL_LOG_DEBUG;
     lpcoll_comm *comm = NULL;
-    CHECK_OK(lpcoll_comm_create(member->rank, RANKS, allgather, member, &options, &comm));
-    CHECK(links_logged == RANKS - 2, "%d links after the first are logged", links_logged);
+    int size = member->job->size;
+    CHECK_OK(lpcoll_comm_create(member->rank, size, allgather, member, &options, &comm));
+    CHECK(links_logged == size - 2, "%d links after the first are logged", links_logged);
     barrier(member->job);
     member->job->scenario(member->job, comm);
     lpcoll_comm_destroy(comm);
@@ -69,12 +71,13 @@ static inline void run_job(struct job *job)
 {
     struct member members[RANKS];
     pthread_t threads[RANKS];
-    pthread_barrier_init(&job->barrier, NULL, RANKS);
-    for (int rank = 0; rank < RANKS; rank++) {
+    job->size = job->size ? job->size : RANKS;
+    pthread_barrier_init(&job->barrier, NULL, (unsigned)job->size);
+    for (int rank = 0; rank < job->size; rank++) {
         members[rank] = (struct member){job, rank};
         CHECK(pthread_create(&threads[rank], NULL, be_rank, &members[rank]) == 0, "no thread");
     }
-    for (int rank = 0; rank < RANKS; rank++)
+    for (int rank = 0; rank < job->size; rank++)
         pthread_join(threads[rank], NULL);
     pthread_barrier_destroy(&job->barrier);
 }
