@@ -95,6 +95,52 @@ def many_processors(tmp_path_factory):
     return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
 
 
+def random_call(random, rank, size):
+    """Return `call(comm, x, feedback)`, which works in place, and its array."""
+    count = int(random.integers(4 * TILE, 24 * TILE))
+    x = np.random.default_rng([count, rank]).standard_normal(size * count, np.float32)
+    x = x.astype([np.float32, np.float32, BFLOAT16, float][random.integers(4)])
+    own, root = slice(rank * count, (rank + 1) * count), int(random.integers(size))
+    codec = {"codec": str(random.choice(["exact", "exact", "int8", "adaptive:bits=5"]))}
+    algorithm, op = str(random.choice(ALGORITHMS)), str(random.choice(["sum", "avg"]))
+    calls = [
+        *4 * [lambda c, x, f: c.allreduce(x, op=op, algorithm=algorithm, feedback=f, **codec)],
+        lambda c, x, f: c.reduce(x, root, op=op, feedback=f, **codec),
+        lambda c, x, f: c.reduce_scatter(x, x[own], op=op, feedback=f, **codec),
+        lambda c, x, f: c.broadcast(x, root, **codec),
+        lambda c, x, f: c.allgather(x[own], x, **codec),
+    ]
+    return calls[random.integers(len(calls))], x
+
+
+def random_calls(store, rank, size, rounds):
+    alone, pooled = (
+        lpcoll.Communicator.from_store(store, rank, size, threads=threads, generation=i)
+        for i, threads in enumerate([1, [9, 2, 32][rank % 3]])
+    )
+    random = np.random.default_rng(size)
+    with alone, pooled:
+        for _ in range(rounds):
+            call, x = random_call(random, rank, size)
+            with_feedback, results = random.integers(2), []
+            for comm in (alone, pooled):
+                feedback = lpcoll.ErrorFeedback() if with_feedback else None
+                results.append(x.copy())
+                for _ in range(2):
+                    call(comm, results[-1], feedback)
+            assert_same_bits(*results)
+        return count_workers()
+
+
+@pytest.mark.parametrize("hosts", [[0, 0], [0, 1], [0, 0, 0], [0, 0, 1, 1, 2]], ids=str)
+def test_random_calls_in_place_give_the_bits_of_one_thread(many_processors, hosts):
+    """In a new interpreter, since ranks are forked and would not load the library."""
+    env = {**os.environ, **many_processors, "PYTHONPATH": os.pathsep.join(sys.path)}
+    script = f"""from test_threads import random_calls, run_ranks
+print(run_ranks(random_calls, {len(hosts)}, 20, hosts={hosts})[:2])"""
+    assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"[8, 1]\n"
+
+
 AUTO_SCRIPT = """
 import sys, numpy as np, lpcoll, test_threads
 with lpcoll.Communicator(link=sys.argv[1] or None) as comm:
