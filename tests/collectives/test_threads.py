@@ -92,7 +92,8 @@ def many_processors(tmp_path_factory):
     subprocess.run(
         ["cc", "-shared", "-o", library, "-xc", "-"], input=source, text=True, check=True
     )
-    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {library}"
+    return {**os.environ, "LD_PRELOAD": preload, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def random_call(random, rank, size):
@@ -135,10 +136,10 @@ def random_calls(store, rank, size, rounds):
 @pytest.mark.parametrize("hosts", [[0, 0], [0, 1], [0, 0, 0], [0, 0, 1, 1, 2]], ids=str)
 def test_random_calls_in_place_give_the_bits_of_one_thread(many_processors, hosts):
     """In a new interpreter, since ranks are forked and would not load the library."""
-    env = {**os.environ, **many_processors, "PYTHONPATH": os.pathsep.join(sys.path)}
     script = f"""from test_threads import random_calls, run_ranks
 print(run_ranks(random_calls, {len(hosts)}, 20, hosts={hosts})[:2])"""
-    assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"[8, 1]\n"
+    workers = subprocess.check_output([sys.executable, "-c", script], env=many_processors)
+    assert workers == b"[8, 1]\n"
 
 
 AUTO_SCRIPT = """
@@ -160,8 +161,7 @@ def test_auto_starts_what_the_link_can_use_once_a_codec_needs_it(
     quota = Path("/sys/fs/cgroup/cpu.max")
     if quota.exists() and not quota.read_text().startswith("max"):
         pytest.skip("a quota limits the threads")
-    env = {**os.environ, **many_processors, "WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1"}
-    env |= {"MASTER_PORT": "29500", "PYTHONPATH": os.pathsep.join(sys.path)}
+    env = {**many_processors, "WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}
     ranks = [
         subprocess.Popen(
             host.command(sys.executable, "-c", AUTO_SCRIPT, link),
