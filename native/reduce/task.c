@@ -39,7 +39,8 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
         .encodes = encodes(work, segment),
         .sum = scratch->values,
     };
-    /* Summing in the output is safe in place too, because the input is the first operand. */
+    /* Summing in the output is safe in place too: the input is the first operand, or an earlier
+     * step has read it, which the pipeline's may_write_output() waits for. */
     if (work->step->role == LP_RESULT && !tile.encodes && segment->wide == segment->value)
         tile.sum = task->output;
     else if (work->step->source_count > 1)
