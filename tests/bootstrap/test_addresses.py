@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import select
-import shutil
 import socket
 import struct
 import subprocess
@@ -72,21 +71,6 @@ def two_cables(lab, pair):
     return pair
 
 
-def nft(host, *rules):
-    if not shutil.which("nft"):
-        pytest.skip("needs nftables")
-    host.run(f"nft '{'; '.join(rules)}'")
-
-
-def drop_all_from(host, interface):
-    nft(
-        host,
-        "add table inet wall",
-        "add chain inet wall in { type filter hook input priority 0; }",
-        f"add rule inet wall in iifname {interface} meta l4proto tcp drop",
-    )
-
-
 def test_a_host_name_that_resolves_to_loopback_does_no_harm(lab, tmp_path):
     (tmp_path / "hosts").write_text("127.0.1.1 host1 host2\n")
     (tmp_path / "store").mkdir()
@@ -118,7 +102,7 @@ def test_a_docker0_with_the_same_address_on_both_hosts_is_passed_over(lab, pair)
 def test_an_address_that_drops_packets_is_passed_over(two_cables):
     assert trips(two_cables) == over("eth0")
     for host in two_cables:
-        drop_all_from(host, "eth0")
+        host.drop_from("eth0", "meta l4proto tcp")
     assert trips(two_cables) == over("eth1")
 
 
@@ -231,8 +215,7 @@ def behind_nat(lab, pair):
         lab.cable("eth0", host, ["192.168.0.2/24"], router, ["192.168.0.1/24"])
         host.run("ip route add default via 192.168.0.1")
         router.run("echo 1 >/proc/sys/net/ipv4/ip_forward")
-        nft(
-            router,
+        router.nft(
             "add table ip nat",
             "add chain ip nat in { type nat hook prerouting priority -100; }",
             "add chain ip nat out { type nat hook postrouting priority 100; }",
@@ -300,7 +283,7 @@ def test_ipoib_is_found_by_its_link_type(with_infiniband):
 
 def test_only_auto_falls_back_from_a_broken_fabric(with_infiniband):
     for host in with_infiniband:
-        drop_all_from(host, "fabric0")
+        host.drop_from("fabric0", "meta l4proto tcp")
     assert trips(with_infiniband, transport="auto") == over("eth0")
     for error in trips(with_infiniband, transport="ipoib", timeout=1):
         assert isinstance(error, lpcoll.Error)

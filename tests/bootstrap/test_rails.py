@@ -98,11 +98,7 @@ def test_hosts_use_what_they_have_in_common(check):
 
 @pytest.mark.parametrize("packets", ["", "meta length gt 1000"], ids=["all", "large"])
 def test_a_rail_that_loses_packets_is_left_out_with_a_warning(pair, check, packets):
-    pair[0].run(
-        "nft add table inet wall",
-        "nft add chain inet wall in '{ type filter hook input priority 0; }'",
-        f"nft add rule inet wall in iifname eth1 {packets} drop",
-    )
+    pair[0].drop_from("eth1", packets)
     warnings = check("eth0,eth2", interface=ALL)
     assert len(warnings) == 2  # one on each host
     assert all("over 2 of 3 rails" in warning and "eth1" in warning for warning in warnings)

@@ -143,8 +143,9 @@ print(run_ranks(random_calls, {len(hosts)}, 20, hosts={hosts})[:2])"""
 
 
 AUTO_SCRIPT = """
-import sys, numpy as np, lpcoll, test_threads
-with lpcoll.Communicator(link=sys.argv[1] or None) as comm:
+import sys, numpy as np, harness, lpcoll, test_threads
+store, rank, link = harness.DirectoryStore(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+with lpcoll.Communicator.from_store(store, rank, 2, link=link or None) as comm:
     for codec in ("exact", "int8"):
         comm.allreduce(np.ones(300_000, np.float32), codec=codec)
         print(test_threads.count_workers(), end=" ")
@@ -155,17 +156,16 @@ with lpcoll.Communicator(link=sys.argv[1] or None) as comm:
     ("link", "workers"), [("", 1), ("1gbit", 0), ("18gbit", 2), ("400gbit", 4)]
 )
 def test_auto_starts_what_the_link_can_use_once_a_codec_needs_it(
-    lab, many_processors, link, workers
+    lab, many_processors, tmp_path, link, workers
 ):
     """A veth interface reports 10 Gbit/s, and one thread drives sockets at no more than 25."""
     quota = Path("/sys/fs/cgroup/cpu.max")
     if quota.exists() and not quota.read_text().startswith("max"):
         pytest.skip("a quota limits the threads")
-    env = {**many_processors, "WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}
     ranks = [
         subprocess.Popen(
-            host.command(sys.executable, "-c", AUTO_SCRIPT, link),
-            env={**env, "RANK": str(rank)},
+            host.command(sys.executable, "-c", AUTO_SCRIPT, tmp_path, str(rank), link),
+            env=many_processors,
             stdout=subprocess.PIPE,
             text=True,
         )

@@ -57,6 +57,20 @@ class Host:
         assert done.returncode == 0, f"{lines} failed on {self.name}: {done.stderr}"
         return done.stdout
 
+    def nft(self, *rules):
+        """Give this host's firewall rules. Skips the test without nftables."""
+        if not shutil.which("nft"):
+            pytest.skip("needs nftables")
+        self.run(f"nft '{'; '.join(rules)}'")
+
+    def drop_from(self, interface, packets):
+        """Drop the arriving packets that match an expression of nftables."""
+        self.nft(
+            "add table inet wall",
+            "add chain inet wall in { type filter hook input priority 0; }",
+            f"add rule inet wall in iifname {interface} {packets} drop",
+        )
+
     def address(self, interface, *addresses):
         """Bring an interface up with the given addresses, each with its prefix length."""
         self.run(
