@@ -1,6 +1,7 @@
 """Run these as `mpirun -n 3 python -m pytest --with-mpi tests/mpi`."""
 
 import sys
+import time
 
 import pytest
 from harness import DEADLINE
@@ -38,4 +39,5 @@ def pytest_runtest_logreport(report):
     if report.failed and MPI.COMM_WORLD.size > 1:
         heading = f"{report.nodeid} failed on rank {MPI.COMM_WORLD.rank}"
         print(f"\n{heading}\n{report.longreprtext}", file=sys.stderr, flush=True)
+        time.sleep(1)  # MPICH's launcher drops the output that it has not passed on by the abort
         MPI.COMM_WORLD.Abort(1)
