@@ -54,13 +54,18 @@ def c_string(what: str, value: str | None) -> Any:
     return ffi.new("char[]", value.replace("\0", "\\0").encode(errors="backslashreplace"))
 
 
-def checked_timeout(timeout: float) -> float:
+def checked_timeout(timeout: float, what: str = "timeout") -> float:
     """Return the timeout as a float. The core would take zero for its default."""
     if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+        raise TypeError(f"{what} must be a number of seconds, not {type(timeout).__name__}")
     if not timeout > 0:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        raise ValueError(f"{what} must be a positive number of seconds, not {timeout}")
     return float(timeout)
+
+
+def seconds_or_default(what: str, seconds: float | None) -> float:
+    """Return an optional time as the core takes it."""
+    return 0.0 if seconds is None else checked_timeout(seconds, what)
 
 
 def is_list(x: object) -> bool:

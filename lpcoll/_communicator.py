@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from _lpcoll import ffi, lib
 
-from lpcoll._arguments import c_string, checked_timeout, count_or_auto, int64
+from lpcoll._arguments import c_string, checked_timeout, count_or_auto, int64, seconds_or_default
 from lpcoll._bootstrap import launcher
 from lpcoll._bootstrap.rendezvous import Rendezvous, Store, over_store
 from lpcoll._calls import (
@@ -59,6 +59,10 @@ class Communicator:
         rails: over how many cards, or interfaces that `interface` lists, a pair of ranks stripes
             its frames. "auto" takes the rank's share of its host's fastest. The bits do not depend
             on it.
+        keepalive: seconds between probes on an idle connection, so that a NAT does not forget it.
+            By default 60, or the system's setting if that is less.
+        peer_timeout: after so many seconds without a packet from a rank's host, calls raise
+            `lpcoll.PeerError`. By default that is only worth a warning, as it may be an outage.
     """
 
     def __init__(
@@ -75,6 +79,8 @@ class Communicator:
         link: str | None = None,
         threads: int | str | None = "auto",
         rails: int | str | None = "auto",
+        keepalive: float | None = None,
+        peer_timeout: float | None = None,
     ) -> None:
         timeout = checked_timeout(timeout)
         options = {
@@ -87,6 +93,8 @@ class Communicator:
             "link": c_string("link", link),
             "threads": count_or_auto("threads", threads),
             "rails": count_or_auto("rails", rails),
+            "keepalive": seconds_or_default("keepalive", keepalive),
+            "peer_timeout": seconds_or_default("peer_timeout", peer_timeout),
         }
         if isinstance(mpi_comm, Rendezvous):
             rendezvous = mpi_comm
@@ -165,15 +173,15 @@ class Communicator:
     def shrink(self, *, timeout: float | None = None) -> "Communicator":
         """After a failure, give the survivors a communicator with this one's options and order.
 
-        Every survivor calls it, and they must be a majority, or half with rank 0. This
-        communicator is closed, whether or not it succeeds.
+        Every survivor calls it, and they must be a majority, or half with rank 0. Of two that
+        cannot reach each other, one is left out. This communicator is closed, whether or not it
+        succeeds.
 
         Args:
             timeout: the seconds to wait for ranks that are alive but have not called; by default,
                 the communicator's timeout. Dead ranks are not waited for.
         """
-        seconds = 0 if timeout is None else checked_timeout(timeout)
-        return self._around(self._handle.shrink(seconds))
+        return self._around(self._handle.shrink(seconds_or_default("timeout", timeout)))
 
     @classmethod
     def _around(cls, handle: Handle) -> "Communicator":

@@ -31,8 +31,10 @@
     X(lpcoll_options, context, 80)                                                                 \
     X(lpcoll_options, log_level, 88)                                                               \
     X(lpcoll_options, threads, 92)                                                                 \
-    X(lpcoll_options, link, 96) \
-    X(lpcoll_options, rails, 104)
+    X(lpcoll_options, link, 96)                                                                    \
+    X(lpcoll_options, rails, 104)                                                                  \
+    X(lpcoll_options, keepalive, 112)                                                              \
+    X(lpcoll_options, peer_timeout, 120)
 
 #define STATS_FIELDS(X)                                                                            \
     X(lpcoll_stats, size, 0)                                                                       \

@@ -15,7 +15,7 @@ const char *lpcoll_version(void)
 }
 
 static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_allgather_fn allgather,
-                               void *context, const lpcoll_options *given)
+                               void *context, const lpcoll_options *given, double outage_seconds)
 {
     lpcoll_options *options = &comm->engine.options;
     LP_TRY(lp_options_resolve(given, options, &comm->strings));
@@ -23,7 +23,7 @@ static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_all
     comm->context = (struct lp_context){rank, &comm->engine.topology, &comm->engine.model,
                                         .codec = &comm->codec};
     LP_TRY(lp_algorithm_find(options->algorithm, &comm->context.algorithm));
-    LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context));
+    LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context, outage_seconds));
     return lp_p2p_start(&comm->p2p, &comm->engine,
                         (struct lp_p2p_listener){lp_queue_finish_p2p, &comm->queue});
 }
@@ -31,6 +31,13 @@ static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_all
 lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
                                  void *allgather_context, const lpcoll_options *options,
                                  lpcoll_comm **comm)
+{
+    return lp_comm_create(rank, size, allgather, allgather_context, options, 0, comm);
+}
+
+lpcoll_result lp_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
+                             void *allgather_context, const lpcoll_options *options,
+                             double outage_seconds, lpcoll_comm **comm)
 {
     if (!comm || (!allgather && size > 1))
         return lp_fail_argument("comm may not be NULL, nor allgather with more than one rank");
@@ -46,7 +53,8 @@ lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgath
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     lp_queue_init(&made->queue, &made->engine, &made->p2p);
-    if (open_comm(made, rank, size, allgather, allgather_context, options) != LPCOLL_SUCCESS) {
+    if (open_comm(made, rank, size, allgather, allgather_context, options, outage_seconds) !=
+        LPCOLL_SUCCESS) {
         struct lp_error error = *lp_error_last();
         lpcoll_comm_destroy(made);
         return lp_error_raise(&error);

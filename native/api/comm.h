@@ -22,6 +22,11 @@ struct lpcoll_comm {
     struct lp_lineage lineage;
 };
 
+/* lpcoll_comm_create, with lp_engine_open's limit. */
+lpcoll_result lp_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
+                             void *allgather_context, const lpcoll_options *options,
+                             double outage_seconds, lpcoll_comm **comm);
+
 /* The first half of lpcoll_comm_destroy, safe while other threads still use the handle. */
 void lp_comm_close(lpcoll_comm *comm);
 

@@ -1,6 +1,7 @@
 #include "api/options.h"
 
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/network.h"
+#include "base/socket.h"
 #include "base/util.h"
 #include "transport/table.h"
 
@@ -38,6 +40,19 @@ static lpcoll_result read_count(const char *name, const char *variable, long giv
             return lp_fail_argument("%s is \"%.40s\"; give 1 or more, or auto", variable, text);
     }
     *count = (int)LP_MIN(given, most);
+    return LPCOLL_SUCCESS;
+}
+
+/* 0 stands for the default. */
+static lpcoll_result read_seconds(const char *name, const char *variable, double *seconds)
+{
+    if (!(*seconds >= 0))
+        return lp_fail_argument("%s is %g; give a positive number of seconds", name, *seconds);
+    const char *text = *seconds == 0 ? lp_option_or_environment(NULL, variable) : NULL;
+    if (text && !(lp_duration_parse(text, seconds) && *seconds > 0))
+        return lp_fail_argument("%s is \"%.40s\"; give a positive time, such as 30, 30s or 2min, "
+                                "or unset it",
+                                variable, text);
     return LPCOLL_SUCCESS;
 }
 
@@ -77,6 +92,9 @@ lpcoll_result lp_options_resolve(const lpcoll_options *given, lpcoll_options *op
     int rails = 0;
     LP_TRY(read_count("rails", "LPCOLL_RAILS", options->rails, LP_MOST_RAILS, &rails));
     options->rails = rails;
+    LP_TRY(read_seconds("keepalive", "LPCOLL_KEEPALIVE", &options->keepalive));
+    options->keepalive = LP_MIN(ceil(options->keepalive), LP_LONGEST_KEEPALIVE);
+    LP_TRY(read_seconds("peer_timeout", "LPCOLL_PEER_TIMEOUT", &options->peer_timeout));
     LP_TRY(lp_transport_check_name(options->transport));
     return copy_strings(options, storage);
 }

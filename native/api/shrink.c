@@ -39,7 +39,8 @@ static lpcoll_result create_smaller(struct shrink *shrink, lpcoll_comm **smaller
            election->rank, election->size, rank, size);
 
     lpcoll_result result =
-        lpcoll_comm_create(rank, size, allgather_survivors, shrink, election->options, smaller);
+        lp_comm_create(rank, size, allgather_survivors, shrink, election->options,
+                       lp_election_step_seconds(election), smaller);
     if (result == LPCOLL_SUCCESS) {
         (*smaller)->lineage = lineage;
         return result;

@@ -22,6 +22,10 @@ static const struct unit cased_rates[] = {{"Kbps", 1e3},  {"Mbps", 1e6},  {"Gbps
                                           {"Tbps", 1e12}, {"Kb/s", 1e3},  {"Mb/s", 1e6},
                                           {"Gb/s", 1e9},  {"Tb/s", 1e12}, {0}};
 static const struct unit nanoseconds[] = {{"us", 1e3}, {"ms", 1e6}, {"s", 1e9}, {0}};
+/* Each before those that it starts with. */
+static const struct unit durations[] = {{"ms", 1e-3}, {"seconds", 1},  {"sec", 1},
+                                        {"s", 1},     {"minutes", 60}, {"min", 60},
+                                        {"m", 60},    {"h", 3600},     {0}};
 
 /* The functions below move *text past what they read, and past the white space before it. */
 
@@ -90,6 +94,16 @@ static bool read_time(const char **text, double *seconds)
     double unit = read_unit(text, nanoseconds, false);
     *seconds = number.digits * unit / number.divisor / 1e9;
     return unit > 0;
+}
+
+bool lp_duration_parse(const char *text, double *seconds)
+{
+    struct decimal number;
+    if (!read_decimal(&text, &number))
+        return false;
+    double unit = read_unit(&text, durations, false);
+    *seconds = number.digits * (unit > 0 ? unit : 1) / number.divisor;
+    return !*lp_text_skip_space(text);
 }
 
 lpcoll_result lp_network_parse(const char *text, struct lp_network *network)

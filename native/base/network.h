@@ -1,4 +1,4 @@
-/* The link between two hosts, as the user declares it. */
+/* Rates and times as the user gives them, such as those of the link between two hosts. */
 #ifndef LP_BASE_NETWORK_H
 #define LP_BASE_NETWORK_H
 
@@ -18,6 +18,9 @@ struct lp_network {
 /* Reads "RATE" or "RATE:ROUND_TRIP", such as "200mbit:100ms" or "1 Gbit/s". What is left out, or
  * all if `text` is NULL, is that of a data centre's Ethernet. */
 lpcoll_result lp_network_parse(const char *text, struct lp_network *network);
+
+/* Reads a time such as "30", "2.5s" or "2 min". A plain number is seconds. */
+bool lp_duration_parse(const char *text, double *seconds);
 
 /* As it would be declared, or "none". */
 void lp_network_format(const struct lp_network *network, char *text, size_t bytes);

@@ -1,23 +1,26 @@
 /* Makes authenticated TCP connections between ranks, without ever blocking.
  *
- * A dial tries the peer's addresses in order, starting on the next when one is slow or fails. The
- * handshake proves to each end that the other holds this job's peer info, so a wrong host at a
- * right address, or an outsider at a listener, neither joins nor delays the job. */
+ * A dial tries the peer's addresses in order, starting on the next when one is slow or fails, and
+ * tries each again until it is cancelled. The handshake proves to each end that the other holds
+ * this job's peer info, so a wrong host at a right address, or an outsider at a listener, neither
+ * joins nor delays the job.
+ *
+ * Either end of a pair may dial, or both. A connection counts once the higher rank has taken it,
+ * which it does just once for each channel but the control channel. */
 #ifndef LP_BOOTSTRAP_CONNECTOR_H
 #define LP_BOOTSTRAP_CONNECTOR_H
 
 #include "bootstrap/peers.h"
 
 enum lp_channel {
-    LP_DATA_CHANNEL, /* for collectives */
-    LP_P2P_CHANNEL,  /* for sends and receives */
-    LP_CONTROL_CHANNEL,
-    LP_DIAL_BACK_CHANNEL,  /* asks the peer to dial the p2p channel */
+    LP_DATA_CHANNEL,       /* for collectives */
+    LP_P2P_CHANNEL,        /* for sends and receives */
     LP_MEMBERSHIP_CHANNEL, /* for the survivors of a failure */
+    LP_CONTROL_CHANNEL,
     LP_CHANNEL_COUNT,
 };
 
-enum { LP_PAYLOAD_CHANNELS = LP_CONTROL_CHANNEL };
+enum { LP_PAYLOAD_CHANNELS = LP_MEMBERSHIP_CHANNEL, LP_PAIR_CHANNELS = LP_CONTROL_CHANNEL };
 
 /* Which of a rank's connections. */
 struct lp_connection {
@@ -26,32 +29,66 @@ struct lp_connection {
     int rail; /* 0, but for a pair's further sockets on a payload channel */
 };
 
+struct lp_connected {
+    struct lp_connection connection;
+    int fd;
+    bool is_client;
+    uint32_t serial; /* the same at both ends, and greater for a later one */
+};
+
 struct lp_connector;
 
 struct lp_connector_handler {
-    /* Takes ownership of `fd`, which is -1 if a rail's dial has failed. `dialled` says whether this
-     * end is the client. */
-    void (*connected)(void *context, struct lp_connection connection, int fd, bool dialled);
-    /* Another dial failed, or a connection could not be accepted: see lp_error_last(). */
+    /* Takes ownership of the socket. A dial that it has come from still needs cancelling. */
+    void (*connected)(void *context, const struct lp_connected *connected);
+    /* This rank has run out of descriptors or memory: see lp_error_last(). */
     void (*failed)(void *context);
     void *context;
 };
 
-lpcoll_result lp_connector_create(const struct lp_peers *peers, struct lp_connector_handler handler,
+/* `keepalive` is as for lp_socket_keep_alive. */
+lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
+                                  struct lp_connector_handler handler,
                                   struct lp_connector **connector);
+
+/* Its dials end with it. */
 void lp_connector_destroy(struct lp_connector *connector);
 
-/* The dial starts at the next lp_connector_advance. */
-lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel);
+/* Call advance when this descriptor is readable. */
+int lp_connector_fd(const struct lp_connector *connector);
+void lp_connector_advance(struct lp_connector *connector);
 
-/* The same for a rail, from one of this rank's addresses to one of the peer's. */
+/* Call this after a new dial, and often while there are any. */
+void lp_connector_start_attempts(struct lp_connector *connector);
+bool lp_connector_has_dials(const struct lp_connector *connector);
+
+/* ---- Dials ---- */
+
+struct lp_dial;
+
+/* Unless *dial exists already. */
+lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel,
+                                struct lp_dial **dial);
+
+/* The same for a rail, from one of this rank's addresses to one of the peer's. Only one end may. */
 lpcoll_result lp_connector_dial_rail(struct lp_connector *connector,
                                      struct lp_connection connection, const struct lp_address *from,
-                                     const struct lp_address *to);
+                                     const struct lp_address *to, struct lp_dial **dial);
 
-/* Call advance when this descriptor is readable, and after at most the milliseconds that advance
- * last returned (-1 for no limit). */
-int lp_connector_fd(const struct lp_connector *connector);
-int lp_connector_advance(struct lp_connector *connector);
+/* Sets *dial to NULL, which it may be. A connection that the peer may have taken still comes. */
+void lp_dial_cancel(struct lp_dial **dial);
+
+/* How the latest attempt at each address has gone. */
+struct lp_dial_status {
+    double seconds; /* of running time */
+    bool accepted;  /* by a host, whose process has yet to answer; the rest are then false */
+    bool refused;   /* at some address, the peer does not listen */
+    bool failed;    /* at all addresses: at once, or by silence for two minutes */
+};
+
+struct lp_dial_status lp_dial_status(const struct lp_dial *dial);
+
+/* Records why it has not connected, as LPCOLL_ERROR_PEER. */
+void lp_dial_explain(const struct lp_dial *dial);
 
 #endif

@@ -8,7 +8,9 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/log.h"
+#include "base/socket.h"
 #include "base/util.h"
+#include "control/membership.h"
 
 /* A background thread accepts the probe, so a rank that takes this long is stopped or cut off,
  * and not merely busy. */
@@ -31,10 +33,16 @@ static lpcoll_result keep_waiting(const struct lp_election *election, struct lp_
     return LPCOLL_PENDING;
 }
 
-/* Ranks start a timeout apart at most, so each step that waits for another adds one. */
+/* Ranks start a timeout apart at most. */
+double lp_election_step_seconds(const struct lp_election *election)
+{
+    return election->timeout + slack_seconds;
+}
+
+/* For a rank that may itself have to wait in so many steps first. */
 static double deadline_after(const struct lp_election *election, int steps)
 {
-    return lp_now() + steps * (election->timeout + slack_seconds);
+    return lp_running_time() + steps * lp_election_step_seconds(election) + slack_seconds;
 }
 
 struct transfer {
@@ -58,16 +66,18 @@ static lpcoll_result attempt_transfer(void *context, struct lp_attempt *attempt)
             break;
         if (moved <= 0)
             return lp_fail(LPCOLL_ERROR_PEER, transfer->peer,
-                           "cannot shrink: rank %d died, gave up, or went on without rank %d",
-                           transfer->peer, transfer->election->rank);
+                           "cannot shrink: rank %d has lost its connection to rank %d, which may "
+                           "have gone on without it",
+                           transfer->election->rank, transfer->peer);
         transfer->rest += moved;
         transfer->bytes_left -= (size_t)moved;
     }
     if (transfer->bytes_left == 0)
         return LPCOLL_SUCCESS;
-    if (lp_now() > transfer->deadline)
+    if (lp_running_time() > transfer->deadline)
         return lp_fail(LPCOLL_ERROR_TIMEOUT, transfer->peer,
                        "cannot shrink: rank %d has fallen silent", transfer->peer);
+    attempt->poll_seconds = LP_INTERRUPT_SECONDS;
     return keep_waiting(transfer->election, attempt);
 }
 
@@ -87,71 +97,11 @@ static lpcoll_result move(struct lp_election *election, int peer, short directio
     return lp_wait(&election->waiter, &ops, &transfer, events);
 }
 
-/* ---- The probe ---- */
-
-struct probe {
-    const struct lp_election *election;
-    struct lp_monitor *monitor;
-    double start;
-    int peer; /* the ranks below it are settled */
-    bool warned;
-};
-
-/* Whether the rank has taken part or gone, or has had its time to. */
-static bool is_settled(const struct probe *probe, int peer, double waited)
-{
-    if (peer == probe->election->rank || waited > probe->election->timeout)
-        return true;
-    enum lp_presence presence = lp_monitor_presence(probe->monitor, peer);
-    return presence == LP_SILENT ? waited > answer_seconds : presence != LP_ALIVE;
-}
-
-static lpcoll_result attempt_probe(void *context, struct lp_attempt *attempt)
-{
-    struct probe *probe = context;
-    const struct lp_election *election = probe->election;
-    double waited = lp_now() - probe->start;
-    while (probe->peer < election->size && is_settled(probe, probe->peer, waited))
-        probe->peer++;
-    if (probe->peer == election->size)
-        return LPCOLL_SUCCESS;
-    if (!probe->warned && waited > lp_warning_seconds(election->timeout)) {
-        probe->warned = true;
-        lp_log(election->options, LPCOLL_LOG_WARNING,
-               "rank %d waits in shrink for rank %d to call it too; the timeout is %g s",
-               election->rank, probe->peer, election->timeout);
-    }
-    attempt->poll_seconds = probe_poll_seconds;
-    return keep_waiting(election, attempt);
-}
-
-static lpcoll_result probe_members(struct lp_election *election, struct lp_monitor *monitor)
-{
-    static const struct lp_wait_ops ops = {.attempt = attempt_probe};
-    LP_TRY(lp_monitor_probe_members(monitor));
-    LP_TRY(lp_wait(&election->waiter, &ops, &(struct probe){election, monitor, .start = lp_now()},
-                   NULL));
-
-    /* From the lowest rank up, so that the leader is known before the ranks that vote for it. */
-    election->leader = election->rank;
-    for (int peer = 0; peer < election->size; peer++) {
-        election->is_member[peer] =
-            peer == election->rank || lp_monitor_presence(monitor, peer) == LP_PRESENT;
-        if (peer == election->rank || !election->is_member[peer] ||
-            election->leader != election->rank)
-            continue;
-        election->leader = LP_MIN(peer, election->rank);
-        election->sockets[peer] = lp_monitor_take_member_socket(monitor, peer);
-    }
-    return LPCOLL_SUCCESS;
-}
-
-/* ---- The vote ---- */
-
-/* Sends to every voter. One that cannot be told will be missed in the next step. */
+/* Sends to every rank that it has a socket to. One that cannot be told is missed in the next step.
+ */
 static lpcoll_result announce(struct lp_election *election, void *data, size_t bytes)
 {
-    double deadline = deadline_after(election, 1);
+    double deadline = deadline_after(election, 0);
     for (int peer = 0; peer < election->size; peer++) {
         if (election->sockets[peer] >= 0 &&
             move(election, peer, POLLOUT, data, bytes, deadline) == LPCOLL_ERROR_ABORTED)
@@ -160,37 +110,202 @@ static lpcoll_result announce(struct lp_election *election, void *data, size_t b
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result count_votes(struct lp_election *election)
+/* Closes the socket of a rank that does not send it in time. Only an interrupt is an error. */
+static lpcoll_result receive_or_drop(struct lp_election *election, int peer, void *data,
+                                     size_t bytes, double deadline)
 {
-    double deadline = deadline_after(election, 1);
-    for (int peer = election->rank + 1; peer < election->size; peer++) {
-        if (!election->is_member[peer])
+    if (election->sockets[peer] < 0)
+        return LPCOLL_SUCCESS;
+    lpcoll_result result = move(election, peer, POLLIN, data, bytes, deadline);
+    if (result != LPCOLL_SUCCESS)
+        lp_fd_close(&election->sockets[peer]);
+    return result == LPCOLL_ERROR_ABORTED ? result : LPCOLL_SUCCESS;
+}
+
+/* ---- The probe ---- */
+
+enum presence {
+    SILENT,  /* there is no connection */
+    ALIVE,   /* its background thread has made one */
+    PRESENT, /* it has sent the byte that says that it takes part */
+    GONE,
+};
+
+struct probe {
+    struct lp_election *election;
+    struct lp_monitor *monitor;
+    double start;
+    bool warned;
+};
+
+static enum presence look_for(const struct probe *probe, int peer)
+{
+    struct lp_election *election = probe->election;
+    int *fd = &election->sockets[peer];
+    if (*fd < 0) {
+        *fd = lp_monitor_take_socket(probe->monitor, peer, LP_MEMBERSHIP_CHANNEL);
+        if (*fd < 0)
+            return lp_monitor_is_unreachable(probe->monitor, peer, LP_MEMBERSHIP_CHANNEL) ? GONE
+                                                                                          : SILENT;
+        send(*fd, &(char){0}, 1, MSG_NOSIGNAL);
+    }
+    if (recv(*fd, &(char){0}, 1, 0) == 1)
+        lp_rank_set_add(&election->found, peer);
+    else if (lp_socket_is_exhausted(*fd))
+        return GONE;
+    return lp_rank_set_has(&election->found, peer) ? PRESENT : ALIVE;
+}
+
+/* Ends once every rank has taken part or gone, or has had its time to. */
+static lpcoll_result attempt_probe(void *context, struct lp_attempt *attempt)
+{
+    struct probe *probe = context;
+    const struct lp_election *election = probe->election;
+    double waited = lp_running_time() - probe->start;
+    int awaited = LP_NO_RANK;
+    for (int peer = election->size - 1; peer >= 0; peer--) {
+        if (peer == election->rank || lp_rank_set_has(&election->found, peer))
             continue;
-        uint64_t finished = 0;
-        lpcoll_result result = move(election, peer, POLLIN, &finished, sizeof finished, deadline);
-        if (result == LPCOLL_ERROR_ABORTED)
-            return result;
-        election->is_member[peer] = result == LPCOLL_SUCCESS;
-        if (result == LPCOLL_SUCCESS)
-            election->completed = LP_MIN(election->completed, finished);
-        else
+        enum presence presence = look_for(probe, peer);
+        if (presence == ALIVE || (presence == SILENT && waited <= answer_seconds))
+            awaited = peer;
+    }
+    if (awaited == LP_NO_RANK || waited > election->timeout)
+        return LPCOLL_SUCCESS;
+    if (!probe->warned && waited > lp_warning_seconds(election->timeout)) {
+        probe->warned = true;
+        lp_log(election->options, LPCOLL_LOG_WARNING,
+               "rank %d waits in shrink for rank %d, which %s; the timeout is %g s", election->rank,
+               awaited, election->sockets[awaited] < 0 ? "it cannot reach" : "has not called it",
+               election->timeout);
+    }
+    attempt->poll_seconds = probe_poll_seconds;
+    return keep_waiting(election, attempt);
+}
+
+/* Leaves sockets only to the ranks that take part. */
+static lpcoll_result probe_members(struct lp_election *election, struct lp_monitor *monitor)
+{
+    static const struct lp_wait_ops ops = {.attempt = attempt_probe};
+    for (int peer = 0; peer < election->size; peer++) {
+        if (peer != election->rank)
+            LP_TRY(lp_monitor_dial(monitor, peer, LP_MEMBERSHIP_CHANNEL));
+    }
+    struct probe probe = {election, monitor, .start = lp_running_time()};
+    LP_TRY(lp_wait(&election->waiter, &ops, &probe, NULL));
+    for (int peer = 0; peer < election->size; peer++) {
+        if (!lp_rank_set_has(&election->found, peer) ||
+            poll(&(struct pollfd){election->sockets[peer], POLLRDHUP, 0}, 1, 0) > 0)
             lp_fd_close(&election->sockets[peer]);
     }
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- The vote ---- */
+
+/* Returns how many they are. */
+static int32_t note_found(struct lp_election *election)
+{
+    int32_t count = 0;
+    election->found = (struct lp_rank_set){0};
+    for (int peer = 0; peer < election->size; peer++) {
+        if (election->sockets[peer] >= 0) {
+            lp_rank_set_add(&election->found, peer);
+            count++;
+        }
+    }
+    return count;
+}
+
+/* Of those that have found most, the lowest. */
+static lpcoll_result choose_leader(struct lp_election *election)
+{
+    int32_t own_count = note_found(election);
+    LP_TRY(announce(election, &own_count, sizeof own_count));
+    double deadline = deadline_after(election, 1);
+    int32_t most = -1;
+    for (int rank = 0; rank < election->size; rank++) {
+        int32_t count = own_count;
+        LP_TRY(receive_or_drop(election, rank, &count, sizeof count, deadline));
+        if ((rank == election->rank || election->sockets[rank] >= 0) && count > most) {
+            most = count;
+            election->leader = rank;
+        }
+    }
+    note_found(election);
+    return LPCOLL_SUCCESS;
+}
+
+struct ballot {
+    uint64_t calls_finished;
+    struct lp_rank_set found;
+};
+
+static lpcoll_result collect_votes(struct lp_election *election, struct lp_rank_set *views,
+                                   uint64_t *calls_finished)
+{
+    double deadline = deadline_after(election, 1);
+    for (int rank = 0; rank < election->size; rank++) {
+        struct ballot ballot = {election->completed, election->found};
+        LP_TRY(receive_or_drop(election, rank, &ballot, sizeof ballot, deadline));
+        election->is_member[rank] = rank == election->rank || election->sockets[rank] >= 0;
+        views[rank] = ballot.found;
+        calls_finished[rank] = ballot.calls_finished;
+    }
+    return lp_membership_choose(views, election->size, election->is_member);
+}
+
+static lpcoll_result lead(struct lp_election *election)
+{
+    size_t size = (size_t)election->size;
+    struct lp_rank_set *views = lp_allocate(size, sizeof *views);
+    uint64_t *calls_finished = lp_allocate(size, sizeof *calls_finished);
+    lpcoll_result result = views && calls_finished ? collect_votes(election, views, calls_finished)
+                                                   : LPCOLL_ERROR_SYSTEM;
+    for (size_t rank = 0; result == LPCOLL_SUCCESS && rank < size; rank++) {
+        if (election->is_member[rank])
+            election->completed = LP_MIN(election->completed, calls_finished[rank]);
+    }
+    free(views);
+    free(calls_finished);
+    LP_TRY(result);
+
     LP_TRY(announce(election, &election->completed, sizeof election->completed));
-    return announce(election, election->is_member, (size_t)election->size);
+    LP_TRY(announce(election, election->is_member, size));
+    for (size_t rank = 0; rank < size; rank++) {
+        if (!election->is_member[rank])
+            lp_socket_close(&election->sockets[rank]);
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result explain_exclusion(const struct lp_election *election)
+{
+    for (int rank = 0; rank < election->size; rank++) {
+        if (election->is_member[rank] && !lp_rank_set_has(&election->found, rank))
+            return lp_fail(LPCOLL_ERROR_PEER, rank,
+                           "cannot shrink: rank %d is left out, since it cannot reach rank %d",
+                           election->rank, rank);
+    }
+    return lp_fail(LPCOLL_ERROR_PEER, election->leader,
+                   "cannot shrink: rank %d is left out, since not all others can reach it",
+                   election->rank);
 }
 
 static lpcoll_result vote(struct lp_election *election)
 {
     int leader = election->leader;
+    for (int peer = 0; peer < election->size; peer++) {
+        if (peer != leader) /* so one that takes itself for the leader does not wait */
+            lp_socket_close(&election->sockets[peer]);
+    }
     double deadline = deadline_after(election, 2);
     uint64_t *completed = &election->completed;
-    LP_TRY(move(election, leader, POLLOUT, completed, sizeof *completed, deadline));
+    struct ballot ballot = {*completed, election->found};
+    LP_TRY(move(election, leader, POLLOUT, &ballot, sizeof ballot, deadline));
     LP_TRY(move(election, leader, POLLIN, completed, sizeof *completed, deadline));
     LP_TRY(move(election, leader, POLLIN, election->is_member, (size_t)election->size, deadline));
-    if (!election->is_member[election->rank])
-        return lp_fail(LPCOLL_ERROR_PEER, leader, "rank %d sent a malformed message", leader);
-    return LPCOLL_SUCCESS;
+    return election->is_member[election->rank] ? LPCOLL_SUCCESS : explain_exclusion(election);
 }
 
 static int count_members(const struct lp_election *election)
@@ -210,8 +325,8 @@ static lpcoll_result check_quorum(const struct lp_election *election)
     while (election->is_member[missing])
         missing++;
     return lp_fail(LPCOLL_ERROR_PEER, missing,
-                   "cannot shrink: only %d of %d ranks took part, and rank %d is the first that "
-                   "did not; it takes a majority, or half with rank 0",
+                   "cannot shrink: only %d of %d ranks took part and reach each other, and rank %d "
+                   "is the first of the rest; it takes a majority, or half with rank 0",
                    members, election->size, missing);
 }
 
@@ -229,22 +344,27 @@ lpcoll_result lp_election_hold(struct lp_election *election, struct lp_monitor *
         election->sockets[rank] = -1;
 
     LP_TRY(probe_members(election, monitor));
-    LP_TRY(election->leader == election->rank ? count_votes(election) : vote(election));
+    LP_TRY(choose_leader(election));
+    LP_TRY(election->leader == election->rank ? lead(election) : vote(election));
     return check_quorum(election);
 }
 
 /* ---- Afterwards ---- */
 
 /* The leader's reply starts with the member that failed it, or LP_NO_RANK. */
-static lpcoll_result gather_as_leader(struct lp_election *election, char *all, size_t bytes)
+static lpcoll_result gather_as_leader(struct lp_election *election, const void *mine, char *all,
+                                      size_t bytes)
 {
     double deadline = deadline_after(election, 1);
     int32_t missed = LP_NO_RANK;
-    size_t gathered = bytes;
-    for (int peer = election->rank + 1; peer < election->size; peer++) {
+    size_t gathered = 0;
+    for (int peer = 0; peer < election->size; peer++) {
         if (!election->is_member[peer])
             continue;
-        if (move(election, peer, POLLIN, all + gathered, bytes, deadline) != LPCOLL_SUCCESS) {
+        if (peer == election->rank) {
+            memcpy(all + gathered, mine, bytes);
+        } else if (move(election, peer, POLLIN, all + gathered, bytes, deadline) !=
+                   LPCOLL_SUCCESS) {
             struct lp_error error = *lp_error_last();
             missed = error.rank;
             announce(election, &missed, sizeof missed);
@@ -260,13 +380,12 @@ lpcoll_result lp_election_allgather(struct lp_election *election, const void *mi
                                     size_t bytes)
 {
     int leader = election->leader;
-    memcpy(all, mine, bytes); /* the leader's place, as it is the lowest member */
     if (leader == election->rank)
-        return gather_as_leader(election, all, bytes);
+        return gather_as_leader(election, mine, all, bytes);
 
     double deadline = deadline_after(election, 2);
     int32_t missed = LP_NO_RANK;
-    LP_TRY(move(election, leader, POLLOUT, all, bytes, deadline));
+    LP_TRY(move(election, leader, POLLOUT, (void *)mine, bytes, deadline));
     LP_TRY(move(election, leader, POLLIN, &missed, sizeof missed, deadline));
     if (missed >= 0 && missed < election->size)
         return lp_fail(LPCOLL_ERROR_PEER, missed, "cannot shrink: rank %d was lost as well",
@@ -277,7 +396,7 @@ lpcoll_result lp_election_allgather(struct lp_election *election, const void *mi
 void lp_election_free(struct lp_election *election)
 {
     for (int rank = 0; election->sockets && rank < election->size; rank++)
-        lp_fd_close(&election->sockets[rank]);
+        lp_socket_close(&election->sockets[rank]);
     free(election->sockets);
     free(election->is_member);
 }

@@ -1,9 +1,10 @@
 /* How the survivors of a failure agree on who they are.
  *
- * Each probes all others, to learn which are taking part (membership.h). Each then gives its one
- * vote to the lowest rank that takes part, and a rank with a quorum of votes announces its voters
- * as the members. Any two quorums share a rank, so there are never two announcements, whatever each
- * rank has seen of the others. */
+ * Each connects to all others, and tells them that it takes part. They then tell each other how
+ * many they have found, and each gives its one vote, with the list of those, to the one that has
+ * found most. A rank announces as the members those of its voters that all reach each other
+ * (membership.h), and they go on if they are a quorum. Any two quorums share a rank, so two groups
+ * never go on, whatever each rank has seen of the others. */
 #ifndef LP_CONTROL_ELECTION_H
 #define LP_CONTROL_ELECTION_H
 
@@ -20,13 +21,17 @@ struct lp_election {
 
     /* Zero at first. */
     int leader;
-    int *sockets; /* by rank: the leader's to its voters, a voter's to its leader; else -1 */
+    int *sockets; /* by rank, or -1; in the end the leader's to the members, and theirs to it */
+    struct lp_rank_set found;
     struct lp_waiter waiter;
 
     /* The outcome. */
     uint8_t *is_member; /* by rank */
     uint64_t completed; /* the fewest calls that any member has finished */
 };
+
+/* For how many seconds a member may keep the others waiting in any later step. */
+double lp_election_step_seconds(const struct lp_election *election);
 
 /* At most once for a monitor, which is not needed afterwards. Free it even after a failure. */
 lpcoll_result lp_election_hold(struct lp_election *election, struct lp_monitor *monitor,

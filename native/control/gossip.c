@@ -1,149 +1,171 @@
 #include "control/gossip.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 
-#include "base/fd.h"
+#include "base/util.h"
 
-enum kind { PING = 1, ACK, FAILURE, DEPARTURE, LOSS, LEAVE };
+enum { SILENT_AFTER_ROUNDS = 2, MAX_HOPS = 12 };
 
-enum { SILENT_AFTER_ROUNDS = 2, MAX_HOPS = LP_MAX_NEIGHBOURS / 2 };
-
-_Static_assert(1 << LP_MAX_NEIGHBOURS / 2 >= LPCOLL_MAX_RANKS, "two links per power of two");
+_Static_assert(1 << MAX_HOPS >= LPCOLL_MAX_RANKS, "a hop for each power of two");
 
 static const struct lp_suspect nobody = {.rank = LP_NO_RANK};
 
-int lp_gossip_degree(int size)
+void lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
+                    struct lp_gossip_listener listener)
 {
-    int degree = 0;
-    while (1 << degree < size)
-        degree++;
-    return degree;
-}
-
-void lp_gossip_init(struct lp_gossip *gossip, int rank, int size)
-{
-    *gossip = (struct lp_gossip){.rank = rank, .size = size, .suspect = nobody};
+    *gossip = (struct lp_gossip){rank, size, listener, .suspect = nobody};
+    TAILQ_INIT(&gossip->neighbours);
     strcpy(gossip->history[0].collective, "set-up");
 }
 
 /* ---- Sending ---- */
 
-/* A link has one open ping and a few notices at most, so the socket always has room. If it is
- * broken, reading will find out. */
-static void send_message(const struct lp_neighbour *neighbour, enum kind kind, const void *body,
-                         size_t bytes)
+static struct lp_notice *known_notice(struct lp_gossip *gossip, enum lp_control_kind kind)
 {
-    struct lp_gossip_message message;
-    memset(&message, 0, sizeof message);
-    message.kind = kind;
-    if (body)
-        memcpy(&message.notice, body, bytes);
-    if (neighbour->fd >= 0)
-        send(neighbour->fd, &message, sizeof message, MSG_NOSIGNAL);
-}
-
-static void send_status(const struct lp_gossip *gossip, const struct lp_neighbour *neighbour,
-                        enum kind kind)
-{
-    struct lp_status status = {gossip->history[gossip->call % LP_CALLS_REMEMBERED],
-                               gossip->suspect};
-    send_message(neighbour, kind, &status, sizeof status);
-}
-
-static struct lp_notice *known_notice(struct lp_gossip *gossip, enum kind kind)
-{
-    if (kind == FAILURE)
+    if (kind == LP_FAILURE)
         return &gossip->failure;
-    return kind == DEPARTURE ? &gossip->departure : &gossip->loss;
+    return kind == LP_DEPARTURE ? &gossip->departure : &gossip->loss;
 }
 
-static void spread(struct lp_gossip *gossip, enum kind kind, const struct lp_notice *notice)
+/* A message is made only when the socket has room, so a neighbour that is stopped costs nothing. */
+static void send_due(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
+{
+    unsigned *due = &neighbour->gossip.due;
+    while (lp_neighbour_flush(neighbour) && *due) {
+        enum lp_control_kind kind = __builtin_ctz(*due);
+        *due &= *due - 1;
+        struct lp_status status = {gossip->history[gossip->call % LP_CALLS_REMEMBERED],
+                                   gossip->suspect};
+        if (kind == LP_PING || kind == LP_ACK)
+            lp_neighbour_send(neighbour, kind, &status, sizeof status);
+        else if (kind == LP_ABSENCES)
+            lp_neighbour_send(neighbour, kind, &gossip->absences, sizeof gossip->absences);
+        else
+            lp_neighbour_send(neighbour, kind, known_notice(gossip, kind),
+                              sizeof(struct lp_notice));
+    }
+}
+
+static void tell(struct lp_gossip *gossip, struct lp_neighbour *neighbour,
+                 enum lp_control_kind kind)
+{
+    neighbour->gossip.due |= 1U << kind;
+    send_due(gossip, neighbour);
+}
+
+static void tell_all(struct lp_gossip *gossip, enum lp_control_kind kind)
+{
+    struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link)
+        tell(gossip, neighbour, kind);
+}
+
+void lp_gossip_greet(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
+{
+    neighbour->gossip = (struct lp_link_gossip){.status.suspect = nobody};
+    for (enum lp_control_kind kind = LP_FAILURE; kind <= LP_DEPARTURE; kind++)
+        neighbour->gossip.due |= (unsigned)lp_notice_is_set(known_notice(gossip, kind)) << kind;
+    tell(gossip, neighbour, LP_ABSENCES);
+}
+
+/* ---- Notices ---- */
+
+static void spread(struct lp_gossip *gossip, enum lp_control_kind kind,
+                   const struct lp_notice *notice)
 {
     struct lp_notice *known = known_notice(gossip, kind);
     if (lp_notice_ends_call(known, notice->from_call))
         return;
     *known = *notice;
-    for (int i = 0; i < gossip->neighbour_count; i++)
-        send_message(&gossip->neighbours[i], kind, notice, sizeof *notice);
+    tell_all(gossip, kind);
 }
 
 void lp_gossip_report_failure(struct lp_gossip *gossip, const struct lp_notice *failure)
 {
-    spread(gossip, FAILURE, failure);
+    spread(gossip, LP_FAILURE, failure);
 }
 
 void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *error)
 {
-    spread(gossip, LOSS, &(struct lp_notice){.error = *error});
+    spread(gossip, LP_LOSS, &(struct lp_notice){.error = *error, .other_rank = gossip->rank});
 }
 
-void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd)
+/* ---- Absences ---- */
+
+void lp_gossip_note_gone(struct lp_gossip *gossip, int rank)
 {
-    if (gossip->neighbour_count == LP_MAX_NEIGHBOURS) {
-        lp_fd_close(&fd);
-        return;
-    }
-    struct lp_neighbour *neighbour = &gossip->neighbours[gossip->neighbour_count++];
-    *neighbour = (struct lp_neighbour){.fd = fd, .rank = rank, .status.suspect = nobody};
-    for (enum kind kind = FAILURE; kind <= LOSS; kind++) {
-        const struct lp_notice *known = known_notice(gossip, kind);
-        if (lp_notice_is_set(known))
-            send_message(neighbour, kind, known, sizeof *known);
-    }
+    gossip->has_new_absences |= !lp_gossip_is_gone(gossip, rank);
+    lp_rank_set_add(&gossip->absences.gone, rank);
 }
 
-int lp_gossip_missing_neighbour(const struct lp_gossip *gossip, int excused)
+void lp_gossip_spread_absences(struct lp_gossip *gossip)
 {
-    int size = gossip->size;
-    int missing = LP_NO_RANK;
-    bool counted[LP_MAX_NEIGHBOURS] = {false}; /* two ranks may be linked both ways */
-    for (int link = 0; link < 2 * lp_gossip_degree(size); link++) {
-        int distance = 1 << link / 2;
-        int peer = (gossip->rank + (link % 2 ? size - distance : distance)) % size;
-        int i = 0;
-        while (i < gossip->neighbour_count && (counted[i] || gossip->neighbours[i].rank != peer))
-            i++;
-        if (i < gossip->neighbour_count)
-            counted[i] = true;
-        else if (peer != excused)
-            missing = peer;
+    gossip->has_new_absences = false;
+    tell_all(gossip, LP_ABSENCES);
+}
+
+static void merge_ranks(struct lp_gossip *gossip, struct lp_rank_set *known,
+                        const struct lp_rank_set *heard)
+{
+    for (int i = 0; i < (gossip->size + 7) / 8; i++) {
+        gossip->has_new_absences |= (heard->bits[i] & ~known->bits[i]) != 0;
+        known->bits[i] |= heard->bits[i];
     }
-    return missing;
 }
 
 void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call)
 {
-    struct lp_notice departure = {{LPCOLL_ERROR_PEER, gossip->rank, ""}, .from_call = next_call};
+    struct lp_notice departure = {
+        {LPCOLL_ERROR_PEER, gossip->rank, ""}, .from_call = next_call, .other_rank = gossip->rank};
     snprintf(departure.error.message, sizeof departure.error.message,
              "rank %d closed its communicator, or exited, before call %" PRIu64, gossip->rank,
              next_call);
-    spread(gossip, DEPARTURE, &departure);
-    for (int i = 0; i < gossip->neighbour_count; i++) {
-        send_message(&gossip->neighbours[i], LEAVE, NULL, 0);
-        lp_fd_close(&gossip->neighbours[i].fd);
-    }
+    spread(gossip, LP_DEPARTURE, &departure);
+    lp_rank_set_add(&gossip->absences.gone, gossip->rank);
+    lp_rank_set_add(&gossip->absences.closed, gossip->rank);
+    lp_gossip_spread_absences(gossip);
 }
 
-static bool has_left(const struct lp_gossip *gossip, int rank)
+/* ---- Requests to dial ---- */
+
+static int distance(const struct lp_gossip *gossip, int rank, int other)
 {
-    for (int i = 0; i < gossip->neighbour_count; i++) {
-        if (gossip->neighbours[i].rank == rank && gossip->neighbours[i].left)
-            return true;
-    }
-    return false;
+    int ahead = (other - rank + gossip->size) % gossip->size;
+    return LP_MIN(ahead, gossip->size - ahead);
 }
 
-bool lp_gossip_is_alone(const struct lp_gossip *gossip)
+/* To the neighbour that is nearest to its goal, other than `sender`. */
+static void forward(struct lp_gossip *gossip, struct lp_dial_request request, int sender)
 {
-    for (int rank = 0; rank < gossip->size; rank++) {
-        if (rank != gossip->rank && !has_left(gossip, rank))
-            return false;
+    struct lp_neighbour *nearest = NULL;
+    struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link) {
+        int rank = neighbour->rank;
+        if (rank != sender && rank != request.from && lp_neighbour_flush(neighbour) &&
+            (!nearest ||
+             distance(gossip, rank, request.to) < distance(gossip, nearest->rank, request.to)))
+            nearest = neighbour;
     }
-    return true;
+    if (nearest && request.hops++ < 2 * MAX_HOPS)
+        lp_neighbour_send(nearest, LP_DIAL_REQUEST, &request, sizeof request);
+}
+
+void lp_gossip_request_dial(struct lp_gossip *gossip, int peer, int channel)
+{
+    struct lp_dial_request request = {gossip->rank, peer, channel, 0};
+    struct lp_neighbour *first_hop = NULL;
+    struct lp_neighbour *neighbour = NULL;
+    uint64_t choices = 0;
+    gossip->requests_sent++;
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link) {
+        if (lp_neighbour_flush(neighbour) &&
+            lp_hash(gossip->requests_sent, (uint64_t)neighbour->rank) % ++choices == 0)
+            first_hop = neighbour;
+    }
+    if (first_hop)
+        lp_neighbour_send(first_hop, LP_DIAL_REQUEST, &request, sizeof request);
 }
 
 /* ---- Comparing calls ---- */
@@ -180,8 +202,9 @@ struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_
 {
     struct lp_error error = notice->error;
     const struct lp_signature *mine = find_signature(gossip, notice->from_call);
-    bool is_blamed = error.rank == gossip->rank || (mine && mine->hash == notice->blamed_hash);
-    if (error.code == LPCOLL_ERROR_MISMATCH && is_blamed)
+    bool sides_with_blamed =
+        error.code == LPCOLL_ERROR_MISMATCH && mine && mine->hash == notice->blamed_hash;
+    if (sides_with_blamed || (error.rank == gossip->rank && error.code != LPCOLL_ERROR_TIMEOUT))
         error.rank = notice->other_rank;
     return error;
 }
@@ -191,18 +214,21 @@ struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_
 static struct lp_suspect suspect_through(const struct lp_gossip *gossip,
                                          const struct lp_neighbour *neighbour)
 {
-    if (neighbour->fd >= 0 && neighbour->unanswered >= SILENT_AFTER_ROUNDS)
+    const struct lp_link_gossip *link = &neighbour->gossip;
+    if (lp_gossip_has_closed(gossip, neighbour->rank))
+        return nobody;
+    if (link->unanswered >= SILENT_AFTER_ROUNDS)
         return (struct lp_suspect){.rank = neighbour->rank, .silent = true};
-    if (neighbour->fd < 0 || neighbour->pinged_in != gossip->call)
+    if (neighbour->fd < 0 || link->pinged_in != gossip->call)
         return nobody;
 
     /* A neighbour that is itself waiting for someone is not to blame. */
-    struct lp_suspect theirs = neighbour->status.suspect;
+    struct lp_suspect theirs = link->status.suspect;
     if (theirs.rank != LP_NO_RANK && theirs.rank != gossip->rank && theirs.hops < MAX_HOPS) {
         theirs.hops++;
         return theirs;
     }
-    if (neighbour->unanswered == 0 && neighbour->status.signature.call < gossip->call)
+    if (link->unanswered == 0 && link->status.signature.call < gossip->call)
         return (struct lp_suspect){.rank = neighbour->rank};
     return nobody;
 }
@@ -210,45 +236,46 @@ static struct lp_suspect suspect_through(const struct lp_gossip *gossip,
 void lp_gossip_ping(struct lp_gossip *gossip)
 {
     gossip->suspect = nobody;
-    for (int i = 0; i < gossip->neighbour_count; i++) {
-        struct lp_suspect suspect = suspect_through(gossip, &gossip->neighbours[i]);
+    struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link) {
+        struct lp_suspect suspect = suspect_through(gossip, neighbour);
         if (suspect.rank != LP_NO_RANK &&
             (gossip->suspect.rank == LP_NO_RANK || suspect.hops < gossip->suspect.hops))
             gossip->suspect = suspect;
     }
-    for (int i = 0; i < gossip->neighbour_count; i++) {
-        struct lp_neighbour *neighbour = &gossip->neighbours[i];
-        if (neighbour->unanswered++ == 0) {
-            neighbour->pinged_in = gossip->call;
-            send_status(gossip, neighbour, PING);
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link) {
+        if (neighbour->gossip.unanswered++ == 0) {
+            neighbour->gossip.pinged_in = gossip->call;
+            tell(gossip, neighbour, LP_PING);
         }
     }
 }
 
-/* ---- Receiving ---- */
+/* ---- Receiving; each handler returns false if the message is malformed ---- */
 
 static bool is_rank(const struct lp_gossip *gossip, int rank)
 {
     return rank >= LP_NO_RANK && rank < gossip->size;
 }
 
-static bool handle_status(struct lp_gossip *gossip, struct lp_neighbour *neighbour, enum kind kind,
-                          struct lp_status *status)
+static bool handle_status(struct lp_gossip *gossip, struct lp_neighbour *neighbour,
+                          enum lp_control_kind kind, struct lp_status *status)
 {
     if (!is_rank(gossip, status->suspect.rank))
         return false;
     lp_signature_terminate(&status->signature);
     compare(gossip, neighbour->rank, &status->signature);
-    if (kind == PING) {
-        send_status(gossip, neighbour, ACK);
+    if (kind == LP_PING) {
+        tell(gossip, neighbour, LP_ACK);
     } else {
-        neighbour->status = *status;
-        neighbour->unanswered = 0;
+        neighbour->gossip.status = *status;
+        neighbour->gossip.unanswered = 0;
     }
     return true;
 }
 
-static bool handle_notice(struct lp_gossip *gossip, enum kind kind, struct lp_notice *notice)
+static bool handle_notice(struct lp_gossip *gossip, enum lp_control_kind kind,
+                          struct lp_notice *notice)
 {
     struct lp_error *error = &notice->error;
     if (error->code < LPCOLL_ERROR_MISMATCH || error->code > LPCOLL_ERROR_TIMEOUT ||
@@ -259,54 +286,50 @@ static bool handle_notice(struct lp_gossip *gossip, enum kind kind, struct lp_no
     return true;
 }
 
-/* False if the message is malformed. */
-static bool handle_message(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
+static bool handle_dial_request(struct lp_gossip *gossip, int sender,
+                                struct lp_dial_request request)
 {
-    struct lp_gossip_message *message = &neighbour->incoming;
+    if (request.from < 0 || request.from >= gossip->size || request.to < 0 ||
+        request.to >= gossip->size || request.from == request.to || request.hops < 0 ||
+        request.hops > 2 * MAX_HOPS)
+        return false;
+    if (request.to == gossip->rank)
+        gossip->listener.dial_requested(gossip->listener.context, request.from, request.channel);
+    else
+        forward(gossip, request, sender);
+    return true;
+}
+
+static bool handle_message(struct lp_gossip *gossip, struct lp_neighbour *neighbour,
+                           struct lp_control_message *message)
+{
     switch (message->kind) {
-    case PING:
-    case ACK:
+    case LP_PING:
+    case LP_ACK:
         return handle_status(gossip, neighbour, message->kind, &message->status);
-    case FAILURE:
-    case DEPARTURE:
-    case LOSS:
+    case LP_FAILURE:
+    case LP_DEPARTURE:
+    case LP_LOSS:
         return handle_notice(gossip, message->kind, &message->notice);
-    case LEAVE:
-        neighbour->left = true;
+    case LP_ABSENCES:
+        merge_ranks(gossip, &gossip->absences.gone, &message->absences.gone);
+        merge_ranks(gossip, &gossip->absences.closed, &message->absences.closed);
         return true;
+    case LP_DIAL_REQUEST:
+        return handle_dial_request(gossip, neighbour->rank, message->dial_request);
     default:
         return false;
     }
 }
 
-static void drop_neighbour(struct lp_gossip *gossip, struct lp_neighbour *neighbour,
-                           const char *how)
+void lp_gossip_serve(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
 {
-    lp_fd_close(&neighbour->fd);
-    if (neighbour->left)
-        return;
-    lp_fail(LPCOLL_ERROR_PEER, neighbour->rank,
-            "lost rank %d: it died, or exited without closing its communicator (%s)",
-            neighbour->rank, how);
-    lp_gossip_report_loss(gossip, lp_error_last());
-}
-
-void lp_gossip_read(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
-{
-    while (neighbour->fd >= 0) {
-        ssize_t got = recv(neighbour->fd, (char *)&neighbour->incoming + neighbour->incoming_bytes,
-                           sizeof neighbour->incoming - neighbour->incoming_bytes, 0);
-        if (got < 0 && errno == EAGAIN)
-            return;
-        if (got <= 0) {
-            drop_neighbour(gossip, neighbour, got ? strerror(errno) : "its connection closed");
-            return;
-        }
-        neighbour->incoming_bytes += (size_t)got;
-        if (neighbour->incoming_bytes == sizeof neighbour->incoming) {
-            neighbour->incoming_bytes = 0;
-            if (!handle_message(gossip, neighbour))
-                drop_neighbour(gossip, neighbour, "it sent a malformed message");
+    for (struct lp_control_message *message; (message = lp_neighbour_receive(neighbour));) {
+        if (!handle_message(gossip, neighbour, message)) {
+            lp_fail(LPCOLL_ERROR_PEER, neighbour->rank, "rank %d sent a malformed message",
+                    neighbour->rank);
+            lp_gossip_report_loss(gossip, lp_error_last());
         }
     }
+    send_due(gossip, neighbour);
 }

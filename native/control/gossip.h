@@ -1,75 +1,29 @@
 /* The protocol on the control links.
  *
  * Rank r is linked to r +- 1, 2, 4, ..., so a notice reaches everyone within a few hops, and still
- * does with several ranks gone. Links are silent while all is well. A rank that has waited pings
- * its neighbours, to learn which call they are in: if any two ranks differ, some two neighbours do.
+ * does with several ranks gone. Links carry no message while all is well. A rank that has waited
+ * pings its neighbours, to learn which call they are in: if any two ranks differ, some two
+ * neighbours do. What a rank knows only grows, and a new connection starts with all of it, so
+ * nothing is lost with an old one.
  *
  * Nothing here blocks or locks; the monitor serializes access. */
 #ifndef LP_CONTROL_GOSSIP_H
 #define LP_CONTROL_GOSSIP_H
 
-#include <stdbool.h>
+#include "control/neighbour.h"
 
-#include "base/error.h"
-#include "control/signature.h"
+enum { LP_CALLS_REMEMBERED = 64 };
 
-enum { LP_MAX_NEIGHBOURS = 24, LP_CALLS_REMEMBERED = 64 };
-
-/* Why the communicator has ended, or is about to. */
-struct lp_notice {
-    struct lp_error error; /* LPCOLL_SUCCESS while there is none */
-    uint64_t from_call;    /* earlier calls may still finish */
-    /* In a mismatch, ranks that side with error.rank blame `other_rank` instead. */
-    uint64_t blamed_hash;
-    int32_t other_rank;
-};
-
-static inline bool lp_notice_is_set(const struct lp_notice *notice)
-{
-    return notice->error.code != LPCOLL_SUCCESS;
-}
-
-static inline bool lp_notice_ends_call(const struct lp_notice *notice, uint64_t call)
-{
-    return lp_notice_is_set(notice) && notice->from_call <= call;
-}
-
-/* The rank that seems to hold everyone up. */
-struct lp_suspect {
-    int32_t rank;   /* or LP_NO_RANK */
-    uint8_t silent; /* it does not answer; otherwise it has not made the call */
-    uint8_t hops;   /* how far the suspicion has come; the limit on it ends a stale one */
-};
-
-struct lp_status {
-    struct lp_signature signature; /* of the latest call that the rank has entered */
-    struct lp_suspect suspect;
-};
-
-struct lp_gossip_message {
-    uint32_t kind;
-    union {
-        struct lp_status status;
-        struct lp_notice notice;
-    };
-};
-
-struct lp_neighbour {
-    int fd; /* -1 once closed */
-    int rank;
-    bool left;               /* in good order, so the end of the link is no loss */
-    int unanswered;          /* rounds since the open ping was sent */
-    uint64_t pinged_in;      /* the call in which that was */
-    struct lp_status status; /* from its latest ack */
-    struct lp_gossip_message incoming;
-    size_t incoming_bytes;
+struct lp_gossip_listener {
+    void (*dial_requested)(void *context, int peer, int channel);
+    void *context;
 };
 
 struct lp_gossip {
     int rank;
     int size;
-    struct lp_neighbour neighbours[LP_MAX_NEIGHBOURS];
-    int neighbour_count;
+    struct lp_gossip_listener listener;
+    struct lp_neighbours neighbours;
 
     uint64_t call; /* the latest that this rank has entered */
     struct lp_signature history[LP_CALLS_REMEMBERED];
@@ -81,17 +35,20 @@ struct lp_gossip {
     /* A rank that vanished. That is no failure yet: it may have finished its last call and exited
      * without closing, with its frames still on their way. */
     struct lp_notice loss;
+
+    struct lp_absences absences;
+    bool has_new_absences;
+    unsigned requests_sent;
 };
 
-/* How many ranks each rank dials, and is dialled by: those at distances 1, 2, 4, ... */
-int lp_gossip_degree(int size);
+void lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
+                    struct lp_gossip_listener listener);
 
-void lp_gossip_init(struct lp_gossip *gossip, int rank, int size);
-void lp_gossip_add_neighbour(struct lp_gossip *gossip, int rank, int fd);
-void lp_gossip_read(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
+/* For a link that has a new connection. */
+void lp_gossip_greet(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
 
-/* A rank other than `excused` whose control link is not up yet, or LP_NO_RANK. */
-int lp_gossip_missing_neighbour(const struct lp_gossip *gossip, int excused);
+/* Handles what has come, and sends what is due. */
+void lp_gossip_serve(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
 
 void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature);
 
@@ -105,10 +62,24 @@ void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *erro
 /* The notice's error as this rank should raise it. */
 struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_notice *notice);
 
-/* Whether every other rank is known to have left; in a large job, only neighbours are. */
-bool lp_gossip_is_alone(const struct lp_gossip *gossip);
+/* New absences spread only on demand, so that many of them share a message. */
+void lp_gossip_note_gone(struct lp_gossip *gossip, int rank);
+void lp_gossip_spread_absences(struct lp_gossip *gossip);
 
-/* Announces that this rank will not make `next_call`, and closes the links. */
+static inline bool lp_gossip_is_gone(const struct lp_gossip *gossip, int rank)
+{
+    return lp_rank_set_has(&gossip->absences.gone, rank);
+}
+
+static inline bool lp_gossip_has_closed(const struct lp_gossip *gossip, int rank)
+{
+    return lp_rank_set_has(&gossip->absences.closed, rank);
+}
+
+/* The request may get lost, so repeat it. Each time it takes another way. */
+void lp_gossip_request_dial(struct lp_gossip *gossip, int peer, int channel);
+
+/* Announces that this rank will not make `next_call`. */
 void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call);
 
 #endif

@@ -1,22 +1,31 @@
 #include "control/monitor.h"
 
+#include <math.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/log.h"
 #include "base/thread.h"
+#include "base/util.h"
 #include "control/sockets.h"
 
 /* How long a call may stand still after a rank has vanished, in case that rank's frames are still
  * arriving. */
 static const double loss_grace = 1.0;
+/* At the end of a job, every rank has news of every other. */
+static const double absences_period = 0.1;
 
 struct lp_monitor {
     const struct lp_peers *peers;
+    const lpcoll_options *options;
+    struct pollfd *events; /* the thread's */
     pthread_t thread;
     bool has_thread;
+    bool thread_frees;
     int thread_doorbell;
     int doorbells[LP_PAYLOAD_CHANNELS];
     atomic_bool has_notice;      /* so checks must take the lock */
@@ -27,8 +36,9 @@ struct lp_monitor {
     bool stopping;
     struct lp_connector *connector;
     struct lp_gossip gossip;
+    double next_absences;
+    struct lp_liveness liveness;
     struct lp_sockets sockets;
-    struct lp_membership membership;
     struct lp_error failure;
 };
 
@@ -63,6 +73,7 @@ static void fail_with(struct lp_monitor *monitor, const struct lp_error *error)
     struct lp_notice notice = notice_of(monitor, error);
     lp_gossip_report_failure(&monitor->gossip, &notice);
     wake_waiters(monitor);
+    lp_doorbell_ring(monitor->thread_doorbell); /* for what a full socket has not taken */
 }
 
 /* The notice that ends the current call, or a send or receive; NULL if it may go on. */
@@ -94,91 +105,148 @@ static lpcoll_result check_notices(struct lp_monitor *monitor, double stalled_fo
 
 /* ---- The thread ---- */
 
-static void dial_back(struct lp_monitor *monitor, int peer)
+static void fail_unless(struct lp_monitor *monitor, lpcoll_result result)
 {
-    lpcoll_result result =
-        lp_sockets_dial(&monitor->sockets, monitor->connector, peer, LP_P2P_CHANNEL);
     if (result != LPCOLL_SUCCESS)
         fail_with(monitor, lp_error_last());
 }
 
-static void on_connected(void *context, struct lp_connection connection, int fd, bool dialled)
+static void on_connected(void *context, const struct lp_connected *connected)
 {
     struct lp_monitor *monitor = context;
-    int peer = connection.peer;
-    enum lp_channel channel = connection.channel;
-    if (channel == LP_CONTROL_CHANNEL) {
-        lp_gossip_add_neighbour(&monitor->gossip, peer, fd);
-        lp_doorbell_ring(monitor->doorbells[LP_DATA_CHANNEL]);
-    } else if (channel == LP_MEMBERSHIP_CHANNEL) {
-        lp_membership_add_socket(&monitor->membership, peer, fd, dialled);
-    } else if (channel == LP_DIAL_BACK_CHANNEL) {
-        lp_fd_close(&fd);
-        if (!dialled)
-            dial_back(monitor, peer);
-    } else {
-        lp_sockets_add(&monitor->sockets, connection, fd);
-        lp_doorbell_ring(monitor->doorbells[channel]);
-    }
+    enum lp_channel channel = connected->connection.channel;
+    if (channel == LP_CONTROL_CHANNEL)
+        fail_unless(monitor, lp_liveness_add(&monitor->liveness, connected));
+    else
+        lp_sockets_add(&monitor->sockets, connected);
+    lp_doorbell_ring(monitor->doorbells[channel == LP_P2P_CHANNEL ? channel : LP_DATA_CHANNEL]);
 }
 
-static void on_connection_failed(void *context)
+static void on_limit_hit(void *context)
+{
+    fail_with(context, lp_error_last());
+}
+
+static void on_dial_requested(void *context, int peer, int channel)
 {
     struct lp_monitor *monitor = context;
-    const struct lp_error *error = lp_error_last();
-    if (error->code != LPCOLL_ERROR_PEER) {
-        fail_with(monitor, error);
+    if (channel == LP_CONTROL_CHANNEL)
+        fail_unless(monitor, lp_liveness_reconnect(&monitor->liveness, peer));
+    else if (channel >= 0 && channel < LP_PAIR_CHANNELS)
+        fail_unless(monitor, lp_sockets_dial_back(&monitor->sockets, peer, channel));
+}
+
+static void spread_absences(struct lp_monitor *monitor, double *seconds)
+{
+    if (!monitor->gossip.has_new_absences)
+        return;
+    if (lp_now() < monitor->next_absences) {
+        *seconds = LP_MIN(*seconds, monitor->next_absences - lp_now());
         return;
     }
-    monitor->membership.members[error->rank].unreachable = true;
-    if (lp_sockets_need_peer(&monitor->sockets, error->rank))
-        lp_gossip_report_loss(&monitor->gossip, error);
+    monitor->next_absences = lp_now() + absences_period;
+    lp_gossip_spread_absences(&monitor->gossip);
+}
+
+/* Returns the seconds until there is more to do, unless an event comes first. */
+static double advance(struct lp_monitor *monitor)
+{
+    struct lp_gossip *gossip = &monitor->gossip;
+    struct lp_neighbour *neighbour = NULL;
+    double seconds = INFINITY;
+    lp_connector_advance(monitor->connector);
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link)
+        lp_gossip_serve(gossip, neighbour);
+    fail_unless(monitor, lp_liveness_advance(&monitor->liveness, &seconds));
+    lp_sockets_advance(&monitor->sockets);
+    lp_connector_start_attempts(monitor->connector);
+    spread_absences(monitor, &seconds);
+    if (lp_notice_is_set(&gossip->failure) || lp_notice_is_set(&gossip->loss) ||
+        lp_notice_is_set(&gossip->departure))
+        wake_waiters(monitor);
+    return lp_connector_has_dials(monitor->connector) ? LP_MIN(seconds, LP_DIAL_TICK_SECONDS)
+                                                      : seconds;
+}
+
+static nfds_t list_events(const struct lp_monitor *monitor)
+{
+    struct pollfd *event = monitor->events;
+    *event++ = (struct pollfd){monitor->thread_doorbell, POLLIN, 0};
+    *event++ = (struct pollfd){lp_connector_fd(monitor->connector), POLLIN, 0};
+    const struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &monitor->gossip.neighbours, link)
+        *event++ =
+            (struct pollfd){neighbour->fd, POLLIN | (neighbour->unsent_bytes ? POLLOUT : 0), 0};
+    return (nfds_t)(event - monitor->events);
+}
+
+/* Without the lock, since the callback may call lpcoll. */
+static void log_warning(struct lp_monitor *monitor)
+{
+    char warning[sizeof monitor->liveness.warning];
+    memcpy(warning, monitor->liveness.warning, sizeof warning);
+    monitor->liveness.warning[0] = '\0';
+    pthread_mutex_unlock(&monitor->lock);
+    lp_log(monitor->options, LPCOLL_LOG_WARNING, "%s", warning);
+    pthread_mutex_lock(&monitor->lock);
+}
+
+static void sleep_for(struct lp_monitor *monitor, double seconds)
+{
+    nfds_t count = list_events(monitor);
+    pthread_mutex_unlock(&monitor->lock);
+    poll(monitor->events, count, isinf(seconds) ? -1 : (int)ceil(1e3 * LP_MAX(seconds, 0)));
+    if (monitor->events[0].revents)
+        lp_doorbell_clear(monitor->thread_doorbell);
+    pthread_mutex_lock(&monitor->lock);
+}
+
+static void free_monitor(struct lp_monitor *monitor)
+{
+    pthread_cond_destroy(&monitor->news);
+    pthread_mutex_destroy(&monitor->lock);
+    free(monitor->sockets.to);
+    free(monitor->events);
+    free(monitor);
 }
 
 static void *serve(void *argument)
 {
-    enum { DOORBELL, CONNECTOR, NEIGHBOURS };
     struct lp_monitor *monitor = argument;
-    struct lp_gossip *gossip = &monitor->gossip;
-    struct pollfd events[NEIGHBOURS + LP_MAX_NEIGHBOURS] = {
-        [DOORBELL] = {monitor->thread_doorbell, POLLIN, 0},
-        [CONNECTOR] = {lp_connector_fd(monitor->connector), POLLIN, 0},
-    };
-
     pthread_mutex_lock(&monitor->lock);
     while (!monitor->stopping) {
-        int milliseconds = lp_connector_advance(monitor->connector);
-        if (lp_notice_is_set(&gossip->failure) || lp_notice_is_set(&gossip->loss) ||
-            lp_notice_is_set(&gossip->departure))
-            wake_waiters(monitor);
-        int neighbours = gossip->neighbour_count;
-        for (int i = 0; i < neighbours; i++)
-            events[NEIGHBOURS + i] = (struct pollfd){gossip->neighbours[i].fd, POLLIN, 0};
-
-        pthread_mutex_unlock(&monitor->lock);
-        poll(events, NEIGHBOURS + (nfds_t)neighbours, milliseconds);
-        if (events[DOORBELL].revents)
-            lp_doorbell_clear(monitor->thread_doorbell);
-        pthread_mutex_lock(&monitor->lock);
-
-        for (int i = 0; i < neighbours; i++) {
-            if (events[NEIGHBOURS + i].revents)
-                lp_gossip_read(gossip, &gossip->neighbours[i]);
-        }
+        double seconds = advance(monitor);
+        if (monitor->liveness.warning[0])
+            log_warning(monitor);
+        else
+            sleep_for(monitor, seconds);
     }
     pthread_mutex_unlock(&monitor->lock);
+    if (monitor->thread_frees)
+        free_monitor(monitor);
     return NULL;
+}
+
+/* False within the log's callback, where a garbage collector may end the communicator. */
+static bool join_thread(struct lp_monitor *monitor)
+{
+    if (monitor->has_thread && !pthread_equal(monitor->thread, pthread_self())) {
+        pthread_join(monitor->thread, NULL);
+        monitor->has_thread = false;
+    }
+    return !monitor->has_thread;
 }
 
 static lpcoll_result start_thread(struct lp_monitor *monitor)
 {
-    const struct lp_peers *peers = monitor->peers;
-    struct lp_connector_handler handler = {on_connected, on_connection_failed, monitor};
-    LP_TRY(lp_connector_create(peers, handler, &monitor->connector));
-    /* Dialling round the circle means that someone notices any rank that died before it dialled. */
-    for (int level = 0; level < lp_gossip_degree(peers->size); level++)
-        LP_TRY(lp_connector_dial(monitor->connector, (peers->rank + (1 << level)) % peers->size,
-                                 LP_CONTROL_CHANNEL));
+    struct lp_connector_handler handler = {on_connected, on_limit_hit, monitor};
+    LP_TRY(lp_connector_create(monitor->peers, (int)monitor->options->keepalive, handler,
+                               &monitor->connector));
+    monitor->sockets.connector = monitor->liveness.connector = monitor->connector;
+    LP_TRY(lp_liveness_start(&monitor->liveness));
+    monitor->events = lp_allocate((size_t)monitor->peers->size + 1, sizeof *monitor->events);
+    if (!monitor->events)
+        return LPCOLL_ERROR_SYSTEM;
     LP_TRY(lp_thread_start(&monitor->thread, "lpcoll-control", serve, monitor));
     monitor->has_thread = true;
     return LPCOLL_SUCCESS;
@@ -195,18 +263,21 @@ static lpcoll_result open_doorbells(struct lp_monitor *monitor)
     return all_open ? LPCOLL_SUCCESS : lp_fail_errno("cannot make an eventfd");
 }
 
-lpcoll_result lp_monitor_start(const struct lp_peers *peers, struct lp_monitor **monitor)
+lpcoll_result lp_monitor_start(const struct lp_peers *peers, const lpcoll_options *options,
+                               struct lp_monitor **monitor)
 {
     struct lp_monitor *created = *monitor = lp_allocate(1, sizeof *created);
     if (!created)
         return LPCOLL_ERROR_SYSTEM;
     created->peers = peers;
+    created->options = options;
     pthread_mutex_init(&created->lock, NULL);
     lp_cond_init(&created->news);
-    lp_gossip_init(&created->gossip, peers->rank, peers->size);
+    lp_gossip_init(&created->gossip, peers->rank, peers->size,
+                   (struct lp_gossip_listener){on_dial_requested, created});
+    created->liveness = (struct lp_liveness){peers, options, .gossip = &created->gossip};
     LP_TRY(open_doorbells(created));
-    LP_TRY(lp_sockets_init(&created->sockets, peers->rank, peers->size));
-    LP_TRY(lp_membership_init(&created->membership, peers->rank, peers->size));
+    LP_TRY(lp_sockets_init(&created->sockets, &created->gossip));
     return peers->size > 1 ? start_thread(created) : LPCOLL_SUCCESS;
 }
 
@@ -217,14 +288,12 @@ void lp_monitor_stop(struct lp_monitor *monitor)
     pthread_cond_broadcast(&monitor->news);
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
-    if (monitor->has_thread)
-        pthread_join(monitor->thread, NULL);
-    monitor->has_thread = false;
+    join_thread(monitor);
 
     pthread_mutex_lock(&monitor->lock);
     lp_gossip_leave(&monitor->gossip, atomic_load(&monitor->unfinished));
+    lp_liveness_close(&monitor->liveness);
     lp_sockets_close(&monitor->sockets);
-    lp_membership_close(&monitor->membership);
     for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++)
         lp_fd_close(&monitor->doorbells[channel]);
     lp_connector_destroy(monitor->connector);
@@ -237,11 +306,12 @@ void lp_monitor_destroy(struct lp_monitor *monitor)
 {
     if (!monitor)
         return;
-    pthread_cond_destroy(&monitor->news);
-    pthread_mutex_destroy(&monitor->lock);
-    free(monitor->sockets.to);
-    free(monitor->membership.members);
-    free(monitor);
+    if (join_thread(monitor)) {
+        free_monitor(monitor);
+    } else {
+        monitor->thread_frees = true;
+        pthread_detach(monitor->thread);
+    }
 }
 
 int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channel)
@@ -254,7 +324,7 @@ int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channe
 int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused)
 {
     pthread_mutex_lock(&monitor->lock);
-    int missing = lp_gossip_missing_neighbour(&monitor->gossip, excused);
+    int missing = lp_liveness_missing_neighbour(&monitor->liveness, excused);
     pthread_mutex_unlock(&monitor->lock);
     return missing;
 }
@@ -262,7 +332,7 @@ int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused)
 lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_channel channel)
 {
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = lp_sockets_dial(&monitor->sockets, monitor->connector, peer, channel);
+    lpcoll_result result = lp_sockets_dial(&monitor->sockets, peer, channel);
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
     return result;
@@ -280,7 +350,7 @@ lpcoll_result lp_monitor_dial_rail(struct lp_monitor *monitor, struct lp_connect
                                    const struct lp_address *from, const struct lp_address *to)
 {
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = lp_connector_dial_rail(monitor->connector, connection, from, to);
+    lpcoll_result result = lp_sockets_dial_rail(&monitor->sockets, connection, from, to);
     lp_doorbell_ring(monitor->thread_doorbell);
     pthread_mutex_unlock(&monitor->lock);
     return result;
@@ -295,29 +365,19 @@ lpcoll_result lp_monitor_rail_socket(struct lp_monitor *monitor, struct lp_conne
     return result;
 }
 
-/* ---- Membership ---- */
-
-lpcoll_result lp_monitor_probe_members(struct lp_monitor *monitor)
+bool lp_monitor_is_unreachable(struct lp_monitor *monitor, int peer, enum lp_channel channel)
 {
     pthread_mutex_lock(&monitor->lock);
-    lpcoll_result result = lp_membership_probe(&monitor->membership, monitor->connector);
-    lp_doorbell_ring(monitor->thread_doorbell);
+    bool unreachable = monitor->sockets.to[peer][channel].is_unreachable;
     pthread_mutex_unlock(&monitor->lock);
-    return result;
+    return unreachable;
 }
 
-enum lp_presence lp_monitor_presence(struct lp_monitor *monitor, int peer)
+int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel)
 {
     pthread_mutex_lock(&monitor->lock);
-    enum lp_presence presence = lp_membership_presence(&monitor->membership, peer);
-    pthread_mutex_unlock(&monitor->lock);
-    return presence;
-}
-
-int lp_monitor_take_member_socket(struct lp_monitor *monitor, int peer)
-{
-    pthread_mutex_lock(&monitor->lock);
-    int fd = lp_membership_take_socket(&monitor->membership, peer);
+    int fd = monitor->sockets.to[peer][channel].fd;
+    monitor->sockets.to[peer][channel].fd = -1;
     pthread_mutex_unlock(&monitor->lock);
     return fd;
 }
@@ -357,6 +417,21 @@ static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool 
 lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for)
 {
     return check(monitor, stalled_for, false);
+}
+
+lpcoll_result lp_monitor_check_awaited(struct lp_monitor *monitor, int peer, double stalled_for)
+{
+    if (peer == LP_NO_RANK || stalled_for < loss_grace)
+        return LPCOLL_SUCCESS;
+    pthread_mutex_lock(&monitor->lock);
+    bool in_vain = lp_gossip_is_gone(&monitor->gossip, peer) &&
+                   !lp_gossip_has_closed(&monitor->gossip, peer) &&
+                   lp_sockets_are_exhausted(&monitor->sockets, peer);
+    pthread_mutex_unlock(&monitor->lock);
+    if (!in_vain)
+        return LPCOLL_SUCCESS;
+    return lp_fail(LPCOLL_ERROR_PEER, peer,
+                   "lost rank %d: its connections have ended, and it takes no new ones", peer);
 }
 
 lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_for)
@@ -408,10 +483,18 @@ bool lp_monitor_has_failed(struct lp_monitor *monitor)
     return failed;
 }
 
+bool lp_monitor_is_gone(struct lp_monitor *monitor, int peer)
+{
+    pthread_mutex_lock(&monitor->lock);
+    bool gone = lp_gossip_is_gone(&monitor->gossip, peer);
+    pthread_mutex_unlock(&monitor->lock);
+    return gone;
+}
+
 bool lp_monitor_is_alone(struct lp_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);
-    bool alone = lp_gossip_is_alone(&monitor->gossip);
+    bool alone = monitor->liveness.is_alone;
     pthread_mutex_unlock(&monitor->lock);
     return alone;
 }

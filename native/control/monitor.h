@@ -5,13 +5,13 @@
 
 #include "bootstrap/connector.h"
 #include "control/gossip.h"
-#include "control/membership.h"
 
 struct lp_monitor;
 
-/* Starts connecting the control links. The peers must outlive lp_monitor_stop. Unless *monitor is
- * NULL, stop and destroy it even after a failure. */
-lpcoll_result lp_monitor_start(const struct lp_peers *peers, struct lp_monitor **monitor);
+/* Starts connecting the control links. The peers and options must outlive lp_monitor_stop. Unless
+ * *monitor is NULL, stop and destroy it even after a failure. */
+lpcoll_result lp_monitor_start(const struct lp_peers *peers, const lpcoll_options *options,
+                               struct lp_monitor **monitor);
 
 /* Tells the other ranks that this one has left, and closes every socket. */
 void lp_monitor_stop(struct lp_monitor *monitor);
@@ -22,27 +22,26 @@ int lp_monitor_doorbell(const struct lp_monitor *monitor, enum lp_channel channe
 
 /* ---- Connections ---- */
 
-/* A rank other than `excused` whose control link is not up yet, or LP_NO_RANK. */
+/* A rank other than `excused` whose control link has never been up, or LP_NO_RANK. */
 int lp_monitor_missing_neighbour(struct lp_monitor *monitor, int excused);
 
-/* Has the pair connect on a payload channel, unless it is doing so already. The higher rank of a
- * pair asks for its data channel; either may ask for its p2p channel. */
+/* Has the pair connect, unless it is doing so already. It is enough that one end asks. */
 lpcoll_result lp_monitor_dial(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
 /* That connection, or -1 while there is none. It stays the monitor's. */
 int lp_monitor_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
-/* The same two for a further socket, as in connector.h and sockets.h. The higher rank dials. */
+/* The same two for a further socket, as in sockets.h. */
 lpcoll_result lp_monitor_dial_rail(struct lp_monitor *monitor, struct lp_connection connection,
                                    const struct lp_address *from, const struct lp_address *to);
 lpcoll_result lp_monitor_rail_socket(struct lp_monitor *monitor, struct lp_connection connection,
                                      int *fd);
 
-/* ---- Membership, as in membership.h ---- */
+/* Whether dialling has been given up. On a payload channel, that is reported as a loss too. */
+bool lp_monitor_is_unreachable(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
-lpcoll_result lp_monitor_probe_members(struct lp_monitor *monitor);
-enum lp_presence lp_monitor_presence(struct lp_monitor *monitor, int peer);
-int lp_monitor_take_member_socket(struct lp_monitor *monitor, int peer);
+/* As lp_monitor_socket, but the connection becomes the caller's. */
+int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
 /* ---- Calls ---- */
 
@@ -55,7 +54,12 @@ uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor);
  */
 lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 
-/* The same for sends and receives, which go on after a third rank has left in good order. */
+/* Fails if a collective waits in vain for a rank that is gone with no notice to say so. That does
+ * not end the communicator. `peer` may be LP_NO_RANK. */
+lpcoll_result lp_monitor_check_awaited(struct lp_monitor *monitor, int peer, double stalled_for);
+
+/* As lp_monitor_check for sends and receives, which go on after a third rank has left in good
+ * order. */
 lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_for);
 
 /* Fails if the communicator has, or if a rank is known to have vanished. */
@@ -68,7 +72,8 @@ lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double second
 
 bool lp_monitor_has_failed(struct lp_monitor *monitor);
 
-/* Whether it is known that every other rank has left in good order. */
+/* Whether it is known that the rank, or every other rank, has closed or ended. */
+bool lp_monitor_is_gone(struct lp_monitor *monitor, int peer);
 bool lp_monitor_is_alone(struct lp_monitor *monitor);
 
 /* Pings the neighbours to compare calls; returns who, by their earlier acks, is holding up. */

@@ -3,84 +3,248 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
+#include "base/clock.h"
 #include "base/fd.h"
+#include "base/socket.h"
+
+/* For so long both ends must have dialled in vain. After an outage, a dial connects sooner. */
+static const double both_failing_seconds = 1.5;
+static const double longest_rail_dial = 10;
+
+/* A pair's socket that is being dialled. Times are running time, and 0 before their event. */
+struct lp_pending {
+    LIST_ENTRY(lp_pending) link;
+    struct lp_connection connection;
+    struct lp_dial *dial;
+    bool is_wanted; /* by this rank */
+    double next_request;
+    double first_heard, last_heard; /* the peer's requests */
+    double refused_since;
+};
 
 struct lp_rail_socket {
     SLIST_ENTRY(lp_rail_socket) link;
     struct lp_connection connection;
+    struct lp_dial *dial; /* or NULL */
     int fd;
 };
 
-lpcoll_result lp_sockets_init(struct lp_sockets *sockets, int rank, int size)
+lpcoll_result lp_sockets_init(struct lp_sockets *sockets, struct lp_gossip *gossip)
 {
-    sockets->to = lp_allocate((size_t)size, sizeof *sockets->to);
+    sockets->to = lp_allocate((size_t)gossip->size, sizeof *sockets->to);
     if (!sockets->to)
         return LPCOLL_ERROR_SYSTEM;
-    sockets->rank = rank;
-    sockets->size = size;
-    for (int peer = 0; peer < size; peer++) {
-        for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++)
+    sockets->gossip = gossip;
+    for (int peer = 0; peer < gossip->size; peer++) {
+        for (int channel = 0; channel < LP_PAIR_CHANNELS; channel++)
             sockets->to[peer][channel].fd = -1;
     }
     return LPCOLL_SUCCESS;
 }
 
+static void stop_dialling(struct lp_socket *socket)
+{
+    if (!socket->pending)
+        return;
+    lp_dial_cancel(&socket->pending->dial);
+    LIST_REMOVE(socket->pending, link);
+    free(socket->pending);
+    socket->pending = NULL;
+}
+
 void lp_sockets_close(struct lp_sockets *sockets)
 {
-    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
-        for (int peer = 0; peer < sockets->size; peer++)
-            lp_fd_close(&sockets->to[peer][channel].fd);
+    for (int peer = 0; sockets->to && peer < sockets->gossip->size; peer++) {
+        for (int channel = 0; channel < LP_PAIR_CHANNELS; channel++) {
+            stop_dialling(&sockets->to[peer][channel]);
+            lp_socket_close(&sockets->to[peer][channel].fd);
+        }
     }
     for (struct lp_rail_socket *rail; (rail = SLIST_FIRST(&sockets->rails)); free(rail)) {
         SLIST_REMOVE_HEAD(&sockets->rails, link);
-        lp_fd_close(&rail->fd);
+        lp_dial_cancel(&rail->dial);
+        lp_socket_close(&rail->fd);
     }
 }
 
-/* Only the higher rank dials a payload channel, so that a pair never has two connections. */
-lpcoll_result lp_sockets_dial(struct lp_sockets *sockets, struct lp_connector *connector, int peer,
-                              enum lp_channel channel)
+/* ---- Rails ---- */
+
+static struct lp_rail_socket *find_rail(const struct lp_sockets *sockets,
+                                        struct lp_connection connection)
 {
-    struct lp_socket *socket = &sockets->to[peer][channel];
-    if (socket->dialled || socket->fd >= 0)
-        return LPCOLL_SUCCESS;
-    socket->dialled = true;
-    return lp_connector_dial(connector, peer,
-                             peer < sockets->rank ? channel : LP_DIAL_BACK_CHANNEL);
+    struct lp_rail_socket *rail = SLIST_FIRST(&sockets->rails);
+    while (rail && memcmp(&rail->connection, &connection, sizeof connection) != 0)
+        rail = SLIST_NEXT(rail, link);
+    return rail;
 }
 
-void lp_sockets_add(struct lp_sockets *sockets, struct lp_connection connection, int fd)
+static struct lp_rail_socket *add_rail(struct lp_sockets *sockets, struct lp_connection connection)
 {
-    struct lp_socket *socket = &sockets->to[connection.peer][connection.channel];
-    struct lp_rail_socket *rail = connection.rail > 0 ? lp_allocate(1, sizeof *rail) : NULL;
+    struct lp_rail_socket *rail = lp_allocate(1, sizeof *rail);
     if (rail) {
-        *rail = (struct lp_rail_socket){.connection = connection, .fd = fd};
+        *rail = (struct lp_rail_socket){.connection = connection, .fd = -1};
         SLIST_INSERT_HEAD(&sockets->rails, rail, link);
-    } else if (connection.rail == 0 && socket->fd < 0) {
-        socket->fd = fd;
-    } else {
-        lp_fd_close(&fd);
     }
+    return rail;
+}
+
+lpcoll_result lp_sockets_dial_rail(struct lp_sockets *sockets, struct lp_connection connection,
+                                   const struct lp_address *from, const struct lp_address *to)
+{
+    if (!sockets->to[connection.peer][connection.channel].is_client)
+        return LPCOLL_SUCCESS;
+    struct lp_rail_socket *rail = add_rail(sockets, connection);
+    return rail ? lp_connector_dial_rail(sockets->connector, connection, from, to, &rail->dial)
+                : LPCOLL_ERROR_SYSTEM;
 }
 
 lpcoll_result lp_sockets_find_rail(const struct lp_sockets *sockets,
                                    struct lp_connection connection, int *fd)
 {
+    const struct lp_rail_socket *rail = find_rail(sockets, connection);
+    if (!rail || rail->dial)
+        return LPCOLL_PENDING;
+    *fd = rail->fd;
+    return rail->fd >= 0 ? LPCOLL_SUCCESS : LPCOLL_ERROR_PEER;
+}
+
+static void advance_rail(struct lp_rail_socket *rail)
+{
+    struct lp_dial_status status = lp_dial_status(rail->dial);
+    if (status.failed || status.seconds > longest_rail_dial)
+        lp_dial_cancel(&rail->dial);
+}
+
+/* ---- A pair's socket ---- */
+
+static lpcoll_result start_dialling(struct lp_sockets *sockets, int peer, enum lp_channel channel)
+{
+    struct lp_socket *socket = &sockets->to[peer][channel];
+    if (!socket->pending) {
+        socket->pending = lp_allocate(1, sizeof *socket->pending);
+        if (!socket->pending)
+            return LPCOLL_ERROR_SYSTEM;
+        socket->pending->connection = (struct lp_connection){peer, .channel = channel};
+        LIST_INSERT_HEAD(&sockets->pending, socket->pending, link);
+    }
+    lpcoll_result result =
+        lp_connector_dial(sockets->connector, peer, channel, &socket->pending->dial);
+    if (result != LPCOLL_SUCCESS)
+        stop_dialling(socket);
+    return result;
+}
+
+lpcoll_result lp_sockets_dial(struct lp_sockets *sockets, int peer, enum lp_channel channel)
+{
+    struct lp_socket *socket = &sockets->to[peer][channel];
+    if (socket->has_connected)
+        return LPCOLL_SUCCESS;
+    LP_TRY(start_dialling(sockets, peer, channel));
+    socket->pending->is_wanted = true;
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_sockets_dial_back(struct lp_sockets *sockets, int peer, enum lp_channel channel)
+{
+    struct lp_socket *socket = &sockets->to[peer][channel];
+    if (socket->has_connected)
+        return LPCOLL_SUCCESS;
+    LP_TRY(start_dialling(sockets, peer, channel));
+    socket->pending->last_heard = lp_running_time();
+    if (socket->pending->first_heard == 0)
+        socket->pending->first_heard = socket->pending->last_heard;
+    return LPCOLL_SUCCESS;
+}
+
+void lp_sockets_add(struct lp_sockets *sockets, const struct lp_connected *connected)
+{
+    struct lp_connection connection = connected->connection;
+    int fd = connected->fd;
+    if (connection.rail > 0) {
+        struct lp_rail_socket *rail =
+            connected->is_client ? find_rail(sockets, connection) : add_rail(sockets, connection);
+        if (rail) {
+            lp_dial_cancel(&rail->dial);
+            rail->fd = fd;
+        } else {
+            lp_fd_close(&fd);
+        }
+        return;
+    }
+    struct lp_socket *socket = &sockets->to[connection.peer][connection.channel];
+    stop_dialling(socket);
+    if (socket->has_connected)
+        lp_fd_close(&fd);
+    else
+        *socket = (struct lp_socket){fd, connected->is_client, .has_connected = true};
+}
+
+/* Silence and errors on the way may be an outage, unless the peer is heard through other ranks. */
+static bool is_hopeless(const struct lp_sockets *sockets, struct lp_pending *pending,
+                        struct lp_dial_status status)
+{
+    double now = lp_running_time();
+    if (!status.refused || pending->refused_since == 0)
+        pending->refused_since = status.refused ? now : 0;
+    if (status.refused && (lp_gossip_is_gone(sockets->gossip, pending->connection.peer) ||
+                           now - pending->refused_since > LP_DIAL_BACK_SECONDS))
+        return true;
+    return status.failed && pending->last_heard - pending->first_heard >= both_failing_seconds;
+}
+
+static void give_up(struct lp_sockets *sockets, const struct lp_pending *pending)
+{
+    int peer = pending->connection.peer;
+    if (!pending->is_wanted && lp_gossip_is_gone(sockets->gossip, peer))
+        return;
+    if (lp_gossip_has_closed(sockets->gossip, peer)) {
+        lp_fail(LPCOLL_ERROR_PEER, peer,
+                "rank %d closed its communicator, or exited, before rank %d connected to it", peer,
+                sockets->gossip->rank);
+        lp_gossip_report_loss(sockets->gossip, lp_error_last());
+    } else {
+        lp_report_unreachable(sockets->gossip, pending->dial);
+    }
+}
+
+static void advance_pending(struct lp_sockets *sockets, struct lp_pending *pending)
+{
+    struct lp_connection connection = pending->connection;
+    struct lp_socket *socket = &sockets->to[connection.peer][connection.channel];
+    struct lp_dial_status status = lp_dial_status(pending->dial);
+    if (!is_hopeless(sockets, pending, status)) {
+        lp_request_dial_if_due(sockets->gossip, connection, status, &pending->next_request);
+        return;
+    }
+    if (connection.channel != LP_MEMBERSHIP_CHANNEL)
+        give_up(sockets, pending);
+    socket->is_unreachable = true;
+    stop_dialling(socket);
+}
+
+void lp_sockets_advance(struct lp_sockets *sockets)
+{
+    struct lp_pending *next = NULL;
+    for (struct lp_pending *pending = LIST_FIRST(&sockets->pending); pending; pending = next) {
+        next = LIST_NEXT(pending, link);
+        advance_pending(sockets, pending);
+    }
+    struct lp_rail_socket *rail = NULL;
+    SLIST_FOREACH(rail, &sockets->rails, link)
+    {
+        if (rail->dial)
+            advance_rail(rail);
+    }
+}
+
+bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer)
+{
     const struct lp_rail_socket *rail = NULL;
     SLIST_FOREACH(rail, &sockets->rails, link)
     {
-        if (memcmp(&rail->connection, &connection, sizeof connection) == 0) {
-            *fd = rail->fd;
-            return rail->fd >= 0 ? LPCOLL_SUCCESS : LPCOLL_ERROR_PEER;
-        }
+        if (rail->connection.peer == peer && rail->connection.channel == LP_DATA_CHANNEL &&
+            !lp_socket_is_exhausted(rail->fd))
+            return false;
     }
-    return LPCOLL_PENDING;
-}
-
-/* A peer may connect, send and leave while it is still being asked to dial back. */
-bool lp_sockets_need_peer(const struct lp_sockets *sockets, int peer)
-{
-    const struct lp_socket *data = &sockets->to[peer][LP_DATA_CHANNEL];
-    return sockets->to[peer][LP_P2P_CHANNEL].fd < 0 || (data->dialled && data->fd < 0);
+    return lp_socket_is_exhausted(sockets->to[peer][LP_DATA_CHANNEL].fd);
 }

@@ -1,40 +1,53 @@
-/* Each pair's socket on each payload channel, and any further ones for its rails.
+/* Each pair's socket on each channel but the control channel, and any further ones for its rails.
+ *
+ * A rank that wants one dials. If that is in vain, it asks the peer to dial, over the control
+ * links.
  *
  * Nothing here blocks or locks; the monitor serializes access. */
 #ifndef LP_CONTROL_SOCKETS_H
 #define LP_CONTROL_SOCKETS_H
 
-#include <sys/queue.h>
-
-#include "bootstrap/connector.h"
+#include "control/liveness.h"
 
 struct lp_socket {
     int fd; /* -1 while there is none */
-    bool dialled;
+    bool is_client;
+    bool has_connected;         /* it may have been handed over since */
+    bool is_unreachable;        /* its dial was given up */
+    struct lp_pending *pending; /* or NULL */
 };
 
 struct lp_sockets {
-    int rank;
-    int size;
-    struct lp_socket (*to)[LP_PAYLOAD_CHANNELS]; /* by peer; for free() */
+    struct lp_connector *connector;
+    struct lp_gossip *gossip;
+    struct lp_socket (*to)[LP_PAIR_CHANNELS]; /* by peer; for free() */
+    LIST_HEAD(, lp_pending) pending;
     SLIST_HEAD(, lp_rail_socket) rails;
 };
 
-lpcoll_result lp_sockets_init(struct lp_sockets *sockets, int rank, int size);
+/* The connector may be set later. */
+lpcoll_result lp_sockets_init(struct lp_sockets *sockets, struct lp_gossip *gossip);
 void lp_sockets_close(struct lp_sockets *sockets);
 
-/* Starts connecting, unless the pair has. */
-lpcoll_result lp_sockets_dial(struct lp_sockets *sockets, struct lp_connector *connector, int peer,
-                              enum lp_channel channel);
+/* These start connecting, unless the pair has: for this rank, and for a peer that asks for it. */
+lpcoll_result lp_sockets_dial(struct lp_sockets *sockets, int peer, enum lp_channel channel);
+lpcoll_result lp_sockets_dial_back(struct lp_sockets *sockets, int peer, enum lp_channel channel);
 
-/* Takes ownership of `fd`. */
-void lp_sockets_add(struct lp_sockets *sockets, struct lp_connection connection, int fd);
+/* Only the end that dialled the pair's socket does so; the other need only wait. */
+lpcoll_result lp_sockets_dial_rail(struct lp_sockets *sockets, struct lp_connection connection,
+                                   const struct lp_address *from, const struct lp_address *to);
+
+/* Takes ownership of the socket. */
+void lp_sockets_add(struct lp_sockets *sockets, const struct lp_connected *connected);
+
+/* Looks after the dials. A payload channel that cannot connect is reported as a loss. */
+void lp_sockets_advance(struct lp_sockets *sockets);
 
 /* LPCOLL_PENDING while there is none, and LPCOLL_ERROR_PEER, unrecorded, if its dial has failed. */
 lpcoll_result lp_sockets_find_rail(const struct lp_sockets *sockets,
                                    struct lp_connection connection, int *fd);
 
-/* Whether a failed dial to `peer` means that it is lost. */
-bool lp_sockets_need_peer(const struct lp_sockets *sockets, int peer);
+/* Whether nothing more can come on any of the pair's sockets for collectives. */
+bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer);
 
 #endif

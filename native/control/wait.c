@@ -24,8 +24,9 @@ enum { ATTEMPTS_BETWEEN_CHECKS = 32 };
 
 /* The time since the latest progress. */
 struct stall {
-    unsigned attempts; /* if 0, the rest is not set */
-    double since, seconds;
+    unsigned attempts;     /* if 0, the rest is not set */
+    double since, lasted;  /* by lp_now(), for the pauses */
+    double began, seconds; /* in running time, from the first sleep on, for the deadlines */
     double next_question;
     bool warned;
     struct lp_suspect suspect;
@@ -69,7 +70,10 @@ static lpcoll_result check_news(const struct wait *wait, double stalled_for)
     if (!waiter->signature)
         return lp_monitor_check_p2p(waiter->monitor, stalled_for);
     /* A rank that has gone may have finished the call, while this one's own work is slow. */
-    return lp_monitor_check(waiter->monitor, wait->attempt.local_work ? 0 : stalled_for);
+    if (wait->attempt.local_work)
+        return lp_monitor_check(waiter->monitor, 0);
+    LP_TRY(lp_monitor_check(waiter->monitor, stalled_for));
+    return lp_monitor_check_awaited(waiter->monitor, wait->attempt.peer, stalled_for);
 }
 
 static void describe_activity(const struct wait *wait, char *text, size_t bytes)
@@ -145,7 +149,11 @@ static lpcoll_result check_deadline(struct wait *wait)
         lp_log(options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message,
                options->timeout);
     }
-    if (wait->stall.seconds < options->timeout)
+    double timeout = options->timeout;
+    if (wait->waiter->outage_seconds > 0 &&
+        (wait->stall.suspect.silent || wait->attempt.is_unreachable))
+        timeout = LP_MIN(timeout, wait->waiter->outage_seconds);
+    if (wait->stall.seconds < timeout)
         return LPCOLL_SUCCESS;
     explain_stall(wait, &error);
     return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s", error.message);
@@ -160,7 +168,7 @@ static double sleep_seconds(const struct wait *wait)
         seconds = LP_MIN(LP_INTERRUPT_SECONDS, wait->waiter->options->timeout / 20);
     if (wait->attempt.poll_seconds == 0)
         return seconds;
-    double pause = wait->stall.seconds < poll_spin_seconds ? 0 : pause_share * wait->stall.seconds;
+    double pause = wait->stall.lasted < poll_spin_seconds ? 0 : pause_share * wait->stall.lasted;
     return LP_MIN(seconds, LP_MIN(pause, wait->attempt.poll_seconds));
 }
 
@@ -197,6 +205,10 @@ static lpcoll_result arm_and_sleep(struct wait *wait, struct lp_events *events)
         if (result != LPCOLL_PENDING || wait->attempt.progressed)
             return result;
     }
+    double now = lp_running_time();
+    if (wait->stall.began == 0)
+        wait->stall.began = now;
+    wait->stall.seconds = now - wait->stall.began;
     /* The checks come first, so that whatever arrives in the sleep counts before they do again. */
     LP_TRY(check_news(wait, wait->stall.seconds));
     LP_TRY(lp_waiter_check_interrupt(wait->waiter));
@@ -211,11 +223,11 @@ static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
     double now = lp_now();
     if (stall->attempts == 0)
         *stall = (struct stall){.since = now, .suspect = {.rank = LP_NO_RANK}};
-    stall->seconds = now - stall->since;
+    stall->lasted = now - stall->since;
     unsigned earlier_attempts = stall->attempts;
     stall->attempts += stall->attempts < UINT_MAX;
     struct lp_backoff *backoff = wait->waiter->backoff;
-    if (backoff && lp_backoff_wait(backoff, stall->seconds, earlier_attempts))
+    if (backoff && lp_backoff_wait(backoff, stall->lasted, earlier_attempts))
         return LPCOLL_PENDING;
 
     struct pollfd only_doorbell;
@@ -259,7 +271,7 @@ static lpcoll_result hear_of_failure(void *context, struct lp_attempt *attempt)
     LP_TRY(lp_monitor_check(inquiry->monitor, INFINITY));
     attempt->untimed = true;
     attempt->poll_seconds = LP_INTERRUPT_SECONDS;
-    return lp_now() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+    return lp_running_time() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
 }
 
 lpcoll_result lp_waiter_fail(struct lp_waiter *waiter)
@@ -271,7 +283,8 @@ lpcoll_result lp_waiter_fail(struct lp_waiter *waiter)
     if (foreign_frame || error.code == LPCOLL_ERROR_PEER) {
         static const struct lp_wait_ops ops = {.attempt = hear_of_failure};
         double seconds = foreign_frame ? foreign_frame_seconds : broken_link_seconds;
-        lp_wait(waiter, &ops, &(struct inquiry){waiter->monitor, lp_now() + seconds}, NULL);
+        lp_wait(waiter, &ops, &(struct inquiry){waiter->monitor, lp_running_time() + seconds},
+                NULL);
     }
     /* If the monitor has failed meanwhile, its error stands. */
     lp_error_raise(&error);
@@ -284,7 +297,7 @@ static lpcoll_result await_loss(void *context, struct lp_attempt *attempt)
     LP_TRY(lp_monitor_check_loss(inquiry->monitor));
     attempt->untimed = true;
     attempt->poll_seconds = LP_INTERRUPT_SECONDS;
-    return lp_now() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+    return lp_running_time() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
 }
 
 lpcoll_result lp_rule_out_loss(struct lp_monitor *monitor)
@@ -292,5 +305,6 @@ lpcoll_result lp_rule_out_loss(struct lp_monitor *monitor)
     static const struct lp_wait_ops ops = {.attempt = await_loss};
     static const lpcoll_options defaults = LPCOLL_OPTIONS_INIT;
     struct lp_waiter waiter = {&defaults, .rank = LP_NO_RANK};
-    return lp_wait(&waiter, &ops, &(struct inquiry){monitor, lp_now() + loss_notice_seconds}, NULL);
+    return lp_wait(&waiter, &ops,
+                   &(struct inquiry){monitor, lp_running_time() + loss_notice_seconds}, NULL);
 }

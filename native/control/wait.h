@@ -25,6 +25,8 @@ struct lp_waiter {
     struct lp_monitor *monitor;           /* or NULL */
     const struct lp_signature *signature; /* of a collective; with a monitor, NULL means p2p */
     struct lp_backoff *backoff;           /* or NULL, to sleep at once */
+    /* A shorter timeout, for a wait that a rank holds up by not answering; or 0. */
+    double outage_seconds;
 
     double next_interrupt_check; /* 0 at first */
 };
@@ -34,6 +36,7 @@ struct lp_attempt {
     bool progressed;        /* which restarts the timeout */
     int peer;               /* LP_NO_RANK before it; left so, it means any rank */
     const char *local_work; /* in place of a peer: completes "has waited for" */
+    bool is_unreachable;    /* that peer, so far */
     bool untimed;           /* neither the timeout nor bad news is to end the wait */
     /* If no descriptor will tell when to try again, the longest pause between attempts. Pauses
      * start short, and grow with the wait. */

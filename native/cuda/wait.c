@@ -55,12 +55,12 @@ static lpcoll_result query_quietly(void *context, struct lp_attempt *attempt)
     attempt->poll_seconds = LP_LOCAL_POLL_SECONDS;
     if (lp_cu.stream_query(drain->stream) != LP_CUDA_ERROR_NOT_READY)
         return LPCOLL_SUCCESS;
-    return lp_now() < drain->deadline ? LPCOLL_PENDING : LPCOLL_ERROR_TIMEOUT;
+    return lp_running_time() < drain->deadline ? LPCOLL_PENDING : LPCOLL_ERROR_TIMEOUT;
 }
 
 bool lp_cuda_drain_stream(lp_cu_stream stream)
 {
     static const struct lp_wait_ops ops = {.attempt = query_quietly};
-    struct drain drain = {stream, lp_now() + drain_seconds};
+    struct drain drain = {stream, lp_running_time() + drain_seconds};
     return lp_wait(&(struct lp_waiter){.rank = LP_NO_RANK}, &ops, &drain, NULL) == LPCOLL_SUCCESS;
 }

@@ -12,7 +12,8 @@ struct pairs {
     struct lp_waiter *waiter;
     int *peers;
     int count;
-    int sockets; /* how many of the first are known to have theirs */
+    bool are_first; /* so no peer is still busy with others */
+    int sockets;    /* how many of the first are known to have theirs */
 };
 
 static lpcoll_result add_pair(struct pairs *pairs, int peer)
@@ -29,6 +30,7 @@ static lpcoll_result find_sockets(void *context, struct lp_attempt *attempt)
 {
     struct pairs *pairs = context;
     struct lp_monitor *monitor = pairs->waiter->monitor;
+    attempt->is_unreachable = pairs->are_first;
     for (; pairs->sockets < pairs->count; pairs->sockets++) {
         attempt->peer = pairs->peers[pairs->sockets];
         if (lp_monitor_socket(monitor, attempt->peer, LP_DATA_CHANNEL) < 0)
@@ -46,7 +48,10 @@ static lpcoll_result negotiate(void *context, struct lp_attempt *attempt)
         int peer = pairs->peers[i];
         LP_TRY(lp_links_advance(pairs->links, peer, &attempt->progressed));
         if (pairs->links->to[peer].state == LP_LINK_GONE)
-            return lp_fail(LPCOLL_ERROR_PEER, peer, "lost rank %d while connecting to it", peer);
+            return lp_fail(LPCOLL_ERROR_PEER, peer,
+                           "the connection between ranks %d and %d was closed or reset as they "
+                           "chose a transport",
+                           pairs->waiter->rank, peer);
         if (pairs->links->to[peer].state != LP_LINK_READY)
             attempt->peer = peer;
     }
@@ -76,11 +81,12 @@ static lpcoll_result await_links(struct pairs *pairs, struct pollfd *events)
     return lp_wait(&waiter, &negotiations, pairs, events);
 }
 
-static lpcoll_result connect_to(struct lp_links *links, const int *peers, int count,
+static lpcoll_result connect_to(struct lp_links *links, const int *peers, int count, bool are_first,
                                 struct lp_waiter *waiter, struct lp_engine_log *log)
 {
     size_t size = (size_t)links->size;
-    struct pairs pairs = {links, waiter, .peers = lp_allocate(size, sizeof *pairs.peers)};
+    struct pairs pairs = {links, waiter, lp_allocate(size, sizeof *pairs.peers),
+                          .are_first = are_first};
     struct pollfd *events = lp_allocate(2 * size, sizeof *events);
     lpcoll_result result = pairs.peers && events ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
     for (int i = 0; i < count && result == LPCOLL_SUCCESS; i++)
@@ -115,7 +121,7 @@ lpcoll_result lp_connect_first_pairs(struct lp_links *links, const struct lp_top
             comes_after(topology, waiter->rank, peer) || comes_after(topology, peer, waiter->rank))
             peers[count++] = peer;
     }
-    lpcoll_result result = connect_to(links, peers, count, waiter, log);
+    lpcoll_result result = connect_to(links, peers, count, true, waiter, log);
     free(peers);
     return result;
 }
@@ -127,7 +133,7 @@ lpcoll_result lp_connect_peers(struct lp_links *links, const struct lp_schedule 
     for (int i = 0; i < schedule->peer_count; i++) {
         int peer = schedule->peers[i];
         if (peer != waiter->rank && links->to[peer].state != LP_LINK_READY)
-            return connect_to(links, schedule->peers, schedule->peer_count, waiter, log);
+            return connect_to(links, schedule->peers, schedule->peer_count, false, waiter, log);
     }
     return LPCOLL_SUCCESS;
 }

@@ -121,8 +121,8 @@ static lpcoll_result await_neighbours(void *context, struct lp_attempt *attempt)
     attempt->untimed = true;
     attempt->poll_seconds = LP_INTERRUPT_SECONDS;
     int missing = lp_monitor_missing_neighbour(lingering->monitor, lingering->failed_rank);
-    return missing != LP_NO_RANK && lp_now() < lingering->deadline ? LPCOLL_PENDING
-                                                                   : LPCOLL_SUCCESS;
+    return missing != LP_NO_RANK && lp_running_time() < lingering->deadline ? LPCOLL_PENDING
+                                                                            : LPCOLL_SUCCESS;
 }
 
 /* A rank that fails in set-up stays for its slower neighbours, so that they learn why. */
@@ -131,14 +131,14 @@ static lpcoll_result fail_and_linger(struct lp_waiter *waiter)
     static const struct lp_wait_ops ops = {.attempt = await_neighbours};
     lp_waiter_fail(waiter);
     struct lp_error error = *lp_error_last();
-    struct lingering lingering = {waiter->monitor, error.rank, lp_now() + linger_seconds};
+    struct lingering lingering = {waiter->monitor, error.rank, lp_running_time() + linger_seconds};
     if (error.code != LPCOLL_ERROR_ABORTED)
         lp_wait(waiter, &ops, &lingering, NULL);
     return lp_error_raise(&error);
 }
 
 lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
-                             lpcoll_allgather_fn allgather, void *context)
+                             lpcoll_allgather_fn allgather, void *context, double outage_seconds)
 {
     engine->rank = rank;
     allow_descriptors();
@@ -150,10 +150,11 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     LP_TRY(lp_model_init(&engine->model, &engine->topology, engine->options.link));
     engine->memory.window_bytes = LP_NARROWEST_WINDOW;
     LP_TRY(lp_cpu_open(&engine->cpu));
-    LP_TRY(lp_monitor_start(&engine->peers, &engine->monitor));
+    LP_TRY(lp_monitor_start(&engine->peers, &engine->options, &engine->monitor));
 
     static const struct lp_signature set_up = {.collective = "set-up"};
     struct lp_waiter waiter = lp_engine_waiter(engine, &set_up, true);
+    waiter.outage_seconds = outage_seconds;
     if (connect_ranks(engine, &waiter) != LPCOLL_SUCCESS)
         return fail_and_linger(&waiter);
     lp_monitor_finish(engine->monitor);

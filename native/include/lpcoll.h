@@ -143,6 +143,12 @@ typedef struct lpcoll_options {
     /** The cards or interfaces over which a pair of ranks stripes its frames; $LPCOLL_RAILS, else
      * the rank's share of its host's fastest. */
     int64_t rails;
+    /** Seconds between probes on an idle connection; $LPCOLL_KEEPALIVE, else 60, or the system's
+     * setting if that is less. */
+    double keepalive;
+    /** A rank whose host has sent no packet for so many seconds is lost; $LPCOLL_PEER_TIMEOUT, else
+     * never. */
+    double peer_timeout;
 } lpcoll_options;
 
 /* clang-format off */

@@ -24,7 +24,7 @@ static void enter(struct lp_trial *trial, enum lp_trial_stage stage)
 {
     trial->stage = stage;
     trial->started = false;
-    trial->deadline = lp_now() + allowed_seconds(trial);
+    trial->deadline = lp_running_time() + allowed_seconds(trial);
 }
 
 void lp_trial_begin(struct lp_trial *trial)
@@ -52,10 +52,9 @@ static const struct lp_address *address_of(const struct lp_trial *trial, int ran
 
 static lpcoll_result dial(struct lp_trial *trial)
 {
-    int rank = trial->peers->rank;
     int peer = trial->connection.peer;
-    const struct lp_address *mine = address_of(trial, rank, &trial->rail.mine);
-    if (!trial->started && rank > peer)
+    const struct lp_address *mine = address_of(trial, trial->peers->rank, &trial->rail.mine);
+    if (!trial->started)
         LP_TRY(lp_monitor_dial_rail(trial->monitor, trial->connection, mine,
                                     address_of(trial, peer, &trial->rail.theirs)));
     trial->started = true;
@@ -127,7 +126,7 @@ static lpcoll_result do_stage(struct lp_trial *trial)
 lpcoll_result lp_trial_advance(struct lp_trial *trial)
 {
     lpcoll_result result = do_stage(trial);
-    if (result != LPCOLL_PENDING || lp_now() < trial->deadline)
+    if (result != LPCOLL_PENDING || lp_running_time() < trial->deadline)
         return result;
     return lp_fail(LPCOLL_ERROR_PEER, trial->connection.peer, "after %g s, %s",
                    allowed_seconds(trial), lpcoll_last_error());

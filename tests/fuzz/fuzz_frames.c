@@ -196,27 +196,37 @@ static void fuzz_message(struct input *input)
 
 /* ---- Gossip ---- */
 
+static void check_dial_request(void *context, int peer, int channel)
+{
+    (void)context, (void)channel;
+    CHECK(peer > 0 && peer < RANKS, "rank %d asks for a dial", peer);
+}
+
 static void fuzz_gossip(struct input *input)
 {
     static struct lp_gossip gossip;
+    struct lp_neighbour neighbour = {.rank = PEER, .fd = -1};
     int ends[2];
     open_pair(ends);
-    lp_gossip_init(&gossip, 0, RANKS);
-    lp_gossip_add_neighbour(&gossip, PEER, ends[0]);
+    lp_gossip_init(&gossip, 0, RANKS, (struct lp_gossip_listener){check_dial_request, NULL});
+    TAILQ_INSERT_TAIL(&gossip.neighbours, &neighbour, link);
+    lp_neighbour_attach(&neighbour, ends[0], 1);
+    lp_gossip_greet(&gossip, &neighbour);
     lp_gossip_enter(&gossip, &(struct lp_signature){.call = 1, .hash = 1});
-    while (input->size > 0 && gossip.neighbours[0].fd >= 0) {
-        struct lp_gossip_message message;
+    while (input->size > 0) {
+        struct lp_control_message message;
         memset(&message, take(input) % 2 ? 0xff : 0, sizeof message);
         message.kind = (uint32_t)take(input);
         damage(input, &message, sizeof message, take(input) % 16);
         CHECK(write(ends[1], &message, sizeof message) == sizeof message, "the socket is full");
-        lp_gossip_read(&gossip, &gossip.neighbours[0]);
+        lp_gossip_serve(&gossip, &neighbour);
         lp_gossip_ping(&gossip);
         struct lp_error error = lp_gossip_error(&gossip, &gossip.failure);
         CHECK(error.rank >= LP_NO_RANK && error.rank < RANKS, "rank %d", error.rank);
         CHECK(memchr(error.message, '\0', sizeof error.message), "the message has no end");
     }
     lp_gossip_leave(&gossip, 2);
+    close(ends[0]);
     close(ends[1]);
 }
 

@@ -1,0 +1,78 @@
+#include "base/socket.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include "base/fd.h"
+#include "base/util.h"
+
+enum {
+    USUAL_KEEPALIVE = 60, /* clouds forget an idle connection after 240 to 350 s */
+    MOST_PROBES = 127,
+    OUTAGE_SECONDS = 16 * 60, /* for about as long, Linux sends data again */
+};
+
+static void set_tcp(int fd, int option, int value)
+{
+    setsockopt(fd, IPPROTO_TCP, option, &value, sizeof value);
+}
+
+int lp_socket_keep_alive(int fd, int seconds)
+{
+    if (seconds == 0) {
+        getsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, &(socklen_t){sizeof seconds});
+        seconds = seconds > 0 ? LP_MIN(seconds, USUAL_KEEPALIVE) : USUAL_KEEPALIVE;
+    }
+    set_tcp(fd, TCP_KEEPIDLE, seconds);
+    set_tcp(fd, TCP_KEEPINTVL, seconds);
+    set_tcp(fd, TCP_KEEPCNT, MOST_PROBES);
+    /* A limit in time replaces the count of probes. It must be endless, because it also ends a
+     * connection whose reader is stopped. */
+    set_tcp(fd, TCP_USER_TIMEOUT, seconds * MOST_PROBES < OUTAGE_SECONDS ? INT_MAX : 0);
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    return seconds;
+}
+
+void lp_socket_limit_silence(int fd, int seconds)
+{
+    set_tcp(fd, TCP_USER_TIMEOUT, 1000 * seconds);
+}
+
+uint32_t lp_socket_packets_received(int fd)
+{
+    struct tcp_info info = {0};
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return info.tcpi_segs_in;
+}
+
+bool lp_socket_has_unacknowledged(int fd)
+{
+    int bytes = 0;
+    return ioctl(fd, SIOCOUTQ, &bytes) == 0 && bytes > 0;
+}
+
+bool lp_socket_is_exhausted(int fd)
+{
+    ssize_t got = recv(fd, &(char){0}, 1, MSG_PEEK);
+    return got == 0 || (got < 0 && errno != EAGAIN);
+}
+
+bool lp_socket_was_reset(int cause)
+{
+    return cause == ECONNRESET || cause == ECONNABORTED;
+}
+
+void lp_socket_close(int *fd)
+{
+    if (*fd < 0)
+        return;
+    /* With bytes left unread, the kernel would reset the connection and drop those unsent. */
+    recv(*fd, NULL, INT_MAX, MSG_TRUNC);
+    lp_socket_limit_silence(*fd, OUTAGE_SECONDS); /* in place of 100 s, for a closed socket */
+    lp_fd_close(fd);
+}

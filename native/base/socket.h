@@ -1,0 +1,33 @@
+/* What lpcoll asks of the kernel about a TCP connection. */
+#ifndef LP_BASE_SOCKET_H
+#define LP_BASE_SOCKET_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { LP_LONGEST_KEEPALIVE = 32767 }; /* seconds; Linux takes no more */
+
+/* Probes the connection whenever it has been idle for so many seconds, and returns that number. For
+ * 0, it is a minute, or the system's own setting if that is less. Probes that get no answer end the
+ * connection no sooner than data would: after 15 minutes. */
+int lp_socket_keep_alive(int fd, int seconds);
+
+/* Ends the connection with ETIMEDOUT once the other host has owed an answer for so long. */
+void lp_socket_limit_silence(int fd, int seconds);
+
+/* Changes whenever a packet arrives, be it only the answer to a probe. */
+uint32_t lp_socket_packets_received(int fd);
+
+/* Whether it has sent bytes that were not acknowledged. A reset leaves that as it was. */
+bool lp_socket_has_unacknowledged(int fd);
+
+/* Whether the connection has ended, and all that it brought has been read. */
+bool lp_socket_is_exhausted(int fd);
+
+/* Whether an errno means a reset: by the other host, by a box on the way, or by this host. */
+bool lp_socket_was_reset(int cause);
+
+/* As lp_fd_close. The kernel goes on to deliver what was written, also after an outage. */
+void lp_socket_close(int *fd);
+
+#endif
