@@ -4,6 +4,7 @@ FUZZ_SECONDS ?= 10
 SOAK_CALLS ?= 100000
 SOAK_CYCLES ?= 1000
 SOAK_KILLS ?= 100
+SOAK_FAULT_MINUTES ?= 20
 
 FUZZ_TARGETS := fuzz-codec_string fuzz-payload fuzz-frames
 FUZZ_codec_string := -max_len=160 -dict=tests/fuzz/codec_string.dict
@@ -46,8 +47,9 @@ $(FUZZ_TARGETS): fuzz-%: fuzzers
 	build/fuzz/fuzz_$* -seed=1 -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 \
 	    -artifact_prefix=build/fuzz/ build/fuzz/corpus/$* $(FUZZ_$*)
 
-soak: build $(VENV)/.extra-test ## Run mixed calls, open-and-close cycles and kills [ARGS="--seed 7"]
-	PYTHONPATH=tests/support python tests/faults/soak.py --calls $(SOAK_CALLS) --cycles $(SOAK_CYCLES) --kills $(SOAK_KILLS) $(ARGS)
+soak: build $(VENV)/.extra-test ## Run mixed calls, open-and-close cycles, kills and network faults [ARGS="--seed 7"]
+	PYTHONPATH=tests/support python tests/faults/soak.py --calls $(SOAK_CALLS) --cycles $(SOAK_CYCLES) \
+	    --kills $(SOAK_KILLS) --fault-minutes $(SOAK_FAULT_MINUTES) $(ARGS)
 
 test-soak: ## Run a short soak with a fixed seed
-	$(MAKE) soak SOAK_CALLS=4000 SOAK_CYCLES=100 SOAK_KILLS=6 ARGS="--seed 1"
+	$(MAKE) soak SOAK_CALLS=4000 SOAK_CYCLES=100 SOAK_KILLS=6 SOAK_FAULT_MINUTES=0.5 ARGS="--seed 1"

@@ -1,4 +1,4 @@
-"""Mixed collectives, open-and-close cycles and kills, each result checked. See `make soak`."""
+"""Mixed collectives, open-and-close cycles, kills and network faults, each result checked. See `make soak`."""
 
 import argparse
 import ctypes
@@ -12,80 +12,18 @@ from pathlib import Path
 
 import numpy as np
 from harness import run_ranks
-from oracle import ALGORITHMS
+from soak_faults import run_with_faults
+from soak_workload import Workload
 
 import lpcoll
 
 RANKS = 3
 TRANSPORTS = ["tcp", "shm"]
-OTHERS = ["reduce", "broadcast", "reduce_scatter", "allgather", "alltoall", "gather", "scatter"]
-LARGEST = 200_000
 NO_DEADLINE = 10**6  # lpcoll's own timeout ends a run that hangs
 TIMEOUT = 120
 
-# The most that one rounding may be off, as a share of the largest value.
-CODECS = {
-    "exact": 0,
-    "bf16": 2**-8,
-    "fp16": 2**-10,
-    "int8": 2**-7,
-    "int6:rounding=stochastic": 2**-4,
-    "e4m3": 2**-4,
-    "e5m10:scale=aps": 2**-10,
-    "adaptive:bits=8": 2**-4,
-}
-
 # For buffers that are first touched late. A full run exceeds it if 21 bytes leak per call.
 SLACK_BYTES = 2**20
-
-
-class Workload:
-    """Random calls, the same on every rank, on whole numbers whose sums are exact."""
-
-    def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.pool = np.random.default_rng(seed).integers(-100, 101, 8 * LARGEST).astype(np.float32)
-
-    def call(self, comm):
-        choose, rank, size = self.random.choice, comm.rank, comm.size
-        count = int(LARGEST ** (self.random.random() ** 2)) - 1  # mostly small, and some zero
-        codec, root = choose(list(CODECS)), self.random.randrange(size)
-        name = choose(["allreduce"] * len(OTHERS) + OTHERS)
-        length = count * (size if name in ("reduce_scatter", "alltoall", "scatter") else 1)
-        starts = [self.random.randrange(len(self.pool) - length) for _ in range(size)]
-        inputs = [self.pool[start : start + length] for start in starts]
-        x, own = inputs[rank].copy(), slice(rank * count, (rank + 1) * count)
-        one, every = np.empty(count, np.float32), np.empty(count * size, np.float32)
-
-        options = {"codec": codec}
-        if name == "allreduce":
-            args, result, expected = [x], x, sum(inputs)
-            options["algorithm"] = choose(["auto", *ALGORITHMS])
-        elif name == "reduce":
-            args, result, expected = [x, root], x, sum(inputs) if rank == root else inputs[rank]
-        elif name == "broadcast":
-            args, result, expected = [x, root], x, inputs[root]
-        elif name == "reduce_scatter":
-            args, result, expected = [x, one], one, sum(inputs)[own]
-        elif name == "allgather":
-            args, result, expected = [x, every], every, np.concatenate(inputs)
-        elif name == "alltoall":
-            args, result, expected = [x, every], every, np.concatenate([i[own] for i in inputs])
-        elif name == "scatter":
-            args, result, expected, options = [x, one, root], one, inputs[root][own], {}
-        else:
-            args, options = [x, every, root], {}
-            result, expected = (
-                (every, np.concatenate(inputs)) if rank == root else (x, inputs[rank])
-            )
-
-        if choose([True, False, False]):
-            getattr(comm, f"i{name}")(*args, **options).wait()
-        else:
-            getattr(comm, name)(*args, **options)
-        error = np.abs(result - expected).max(initial=0)
-        allowed = 100 * size * size * CODECS[options.get("codec", "exact")]
-        assert error <= allowed, f"{name} of {count}, {options}, is off by {error}"
 
 
 def usage():
@@ -182,6 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--calls", "--cycles", "--kills"):
         parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--fault-minutes", type=float, required=True)
     parser.add_argument("--seed", type=int, default=random.randrange(2**31))
     flags = parser.parse_args()
     print(f"seed {flags.seed}", flush=True)
@@ -199,6 +138,8 @@ def main():
         beliefs = run_ranks(shrink_through_a_kill, RANKS + 1, seed, victim, killed=[victim])
         assert set(beliefs) - {None} in (set(), {()}, {(victim,)}), f"seed {seed}: {beliefs}"
     print(f"{flags.kills} kills among calls, and as many within a shrink: the survivors agreed")
+    if flags.fault_minutes:
+        run_with_faults(flags.seed, flags.fault_minutes)
 
 
 if __name__ == "__main__":

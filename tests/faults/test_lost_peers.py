@@ -10,6 +10,7 @@ from fault_tools import (
     die,
     failure_of,
     join,
+    note_time,
     noted_time,
     ones,
     record_log,
@@ -73,6 +74,30 @@ def listen_to_nobody(store, rank, size):
 
 def test_a_receive_from_any_rank_ends_when_all_have_left():
     assert isinstance(run_ranks(listen_to_nobody, 3)[0], lpcoll.PeerError)
+
+
+def outlast_the_neighbours(store, rank, size, last):
+    """Rank 0 has no link to the last sender, and nobody is left to pass on its goodbye."""
+    with join(store, rank, size, "auto") as comm:
+        if rank == last:
+            time.sleep(5)
+            if size % 2:
+                comm.send(ones(10), 0)
+            note_time(store, "closing")
+        if rank == 0:
+            assert size % 2 == 0 or comm.recv(ones(10)) == last
+            return failure_of(comm.recv, ones(10)), noted_time(store, "closing")
+    return None
+
+
+def test_it_does_so_in_a_job_of_any_size_and_no_sooner():
+    def check(case):
+        failure, closed = run_ranks(outlast_the_neighbours, *case)[0]
+        assert isinstance(failure.error, lpcoll.PeerError)
+        assert "all others have closed" in str(failure.error)
+        assert 0 < failure.ended - closed < ERROR_WITHIN
+
+    side_by_side(check, [(6, 3), (11, 5), (20, 7)])
 
 
 def test_a_rank_that_is_stopped_or_never_calls_is_named():
