@@ -219,7 +219,8 @@ lpcoll_result lp_links_init(struct lp_links *links, const struct lp_peers *peers
     *links = (struct lp_links){
         .to = lp_allocate((size_t)peers->size, sizeof *links->to),
         .transports.config = {peers->rank, peers->size, host_of,
-                              .round_trip = peers->info[peers->rank].network.round_trip},
+                              .round_trip = peers->info[peers->rank].network.round_trip,
+                              .independent_peers = channel == LP_P2P_CHANNEL},
         .peers = peers,
         .monitor = monitor,
         .channel = channel,

@@ -10,7 +10,7 @@ static const double hang_up_grace = 1.0;
 lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine)
 {
     size_t size = (size_t)engine->topology.size;
-    size_t most_events = 2 * size + LP_LINKS_MOST_SENDING_EVENTS + 1;
+    size_t most_events = (2 + LP_MOST_RAILS) * size + LP_LINKS_MOST_SENDING_EVENTS + 1;
     *links = (struct lp_p2p_links){.hung_up_at = lp_allocate(size, sizeof *links->hung_up_at),
                                    .events = lp_allocate(most_events, sizeof *links->events),
                                    .event_peers = lp_allocate(most_events, sizeof(int))};

@@ -8,8 +8,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "transport/transport.h"
+
 enum {
     LP_PAGE_BYTES = 4096,
+    LP_FRAME_PAGES = (LP_FRAME_MAX_BYTES + LP_PAGE_BYTES - 1) / LP_PAGE_BYTES,
     LP_POOL_PAGES = 176, /* five of the largest frames; a pool for a fast card has more */
     LP_MOST_POOL_PAGES = 4096,
     LP_POOL_BYTES = LP_POOL_PAGES * LP_PAGE_BYTES,

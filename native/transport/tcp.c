@@ -3,8 +3,8 @@
  *
  * The kernel's socket buffers are the credits. A frame stays here only while it is part of the way
  * into or out of a socket, so a few packets serve any number of peers. A peer holds at most one in
- * each direction: one that stops reading or writing leaves the rest to the others. A frame that has
- * come whole takes its packet along, until it is released. */
+ * each direction, and with independent peers every one of them may. A frame that has come whole
+ * takes its packet along, until it is released. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,8 +16,7 @@
 #include "transport/table.h"
 
 enum {
-    NO_PEER = -1,
-    POOL_PACKETS = LP_MOST_SEND_EVENTS,
+    POOL_PACKETS = LP_MOST_SEND_EVENTS, /* in each direction */
     /* A read takes this much past the frame's end, which saves a system call for the next frame's
      * length, and brings small frames in whole. */
     READ_AHEAD_BYTES = 1024,
@@ -33,33 +32,37 @@ STAILQ_HEAD(packets, packet);
 
 enum { PREFIX_BYTES = offsetof(struct packet, frame) - offsetof(struct packet, frame_bytes) };
 
+/* A packet on its way into or out of a socket. */
+struct transfer {
+    LIST_ENTRY(transfer) link;
+    int peer;
+    size_t moved;
+    struct packet *packet; /* NULL between frames */
+};
+
+/* Those that are under way in one direction. */
+struct transfers {
+    LIST_HEAD(, transfer) list;
+    int count;
+};
+
 struct connection {
     int fd;
+    struct transfer out, in;
     struct packets lent; /* oldest first */
     size_t ahead_bytes;
     unsigned char ahead[READ_AHEAD_BYTES];
 };
 
-/* A packet on its way into or out of a socket. */
-struct transfer {
-    int peer; /* NO_PEER while the packet is free */
-    size_t moved;
-    struct packet *packet; /* NULL until it is needed */
-};
-
-struct pool {
-    int busy;
-    struct transfer *last_freed; /* used first, since its packet is in cache */
-    struct transfer transfers[POOL_PACKETS];
-};
-
 struct tcp {
     struct lp_transport base;
     int size;
+    bool independent_peers;
     struct connection *connections; /* by peer */
-    struct packets spare;           /* the one that was released last, and is in cache, first */
-    struct transfer *acquired;
-    struct pool out, in;
+    struct transfers out, in;
+    struct packet *next_out; /* what acquire() lends: the last one sent, in cache; or NULL */
+    struct packets spare;    /* the one that was released last, and is in cache, first */
+    int spare_count;
 };
 
 static struct tcp *tcp_of(struct lp_transport *self)
@@ -86,56 +89,64 @@ static lpcoll_result stalled_or_broken(int peer, ssize_t moved)
                    moved ? strerror(errno) : "it was closed");
 }
 
-/* ---- Pools ---- */
+/* ---- Packets ---- */
 
-static void pool_init(struct pool *pool)
+static lpcoll_result take_packet(struct tcp *tcp, struct packet **packet)
 {
-    for (int i = 0; i < POOL_PACKETS; i++)
-        pool->transfers[i] = (struct transfer){.peer = NO_PEER};
-    pool->last_freed = pool->transfers;
-}
-
-/* The transfer that `peer` holds or, for NO_PEER, a free one; NULL if there is none. */
-static struct transfer *pool_find(struct pool *pool, int peer)
-{
-    if (pool->last_freed->peer == peer)
-        return pool->last_freed;
-    for (int i = 0; i < POOL_PACKETS; i++) {
-        if (pool->transfers[i].peer == peer)
-            return &pool->transfers[i];
-    }
-    return NULL;
-}
-
-static void pool_take(struct pool *pool, struct transfer *transfer, int peer)
-{
-    transfer->peer = peer;
-    transfer->moved = 0;
-    pool->busy++;
-}
-
-static void pool_free(struct pool *pool, struct transfer *transfer)
-{
-    transfer->peer = NO_PEER;
-    pool->last_freed = transfer;
-    pool->busy--;
-}
-
-static lpcoll_result give_packet(struct tcp *tcp, struct transfer *transfer)
-{
-    if (transfer->packet)
-        return LPCOLL_SUCCESS;
-    transfer->packet = STAILQ_FIRST(&tcp->spare);
-    if (transfer->packet) {
+    *packet = STAILQ_FIRST(&tcp->spare);
+    if (*packet) {
         STAILQ_REMOVE_HEAD(&tcp->spare, link);
+        tcp->spare_count--;
         return LPCOLL_SUCCESS;
     }
     /* Unlike lp_allocate, this leaves the pages alone, of which small frames touch only one. */
-    transfer->packet = calloc(1, sizeof *transfer->packet);
-    if (transfer->packet)
+    *packet = calloc(1, sizeof **packet);
+    if (*packet)
         return LPCOLL_SUCCESS;
     lp_fail_errno("cannot allocate a buffer for TCP (see ulimit -v and the job's memory limit)");
     return LPCOLL_ERROR_SYSTEM;
+}
+
+static void return_packet(struct tcp *tcp, struct packet *packet)
+{
+    if (tcp->independent_peers && tcp->spare_count >= 2 * POOL_PACKETS) {
+        free(packet);
+        return;
+    }
+    STAILQ_INSERT_HEAD(&tcp->spare, packet, link);
+    tcp->spare_count++;
+}
+
+static bool has_room(const struct tcp *tcp, const struct transfers *transfers)
+{
+    return transfers->count < POOL_PACKETS || tcp->independent_peers;
+}
+
+static void begin_transfer(struct transfers *transfers, struct transfer *transfer,
+                           struct packet *packet)
+{
+    transfer->packet = packet;
+    transfer->moved = 0;
+    LIST_INSERT_HEAD(&transfers->list, transfer, link);
+    transfers->count++;
+}
+
+static struct packet *end_transfer(struct transfers *transfers, struct transfer *transfer)
+{
+    struct packet *packet = transfer->packet;
+    transfer->packet = NULL;
+    LIST_REMOVE(transfer, link);
+    transfers->count--;
+    return packet;
+}
+
+static lpcoll_result tcp_release(struct lp_transport *self, int peer)
+{
+    struct tcp *tcp = tcp_of(self);
+    struct packet *oldest = STAILQ_FIRST(&tcp->connections[peer].lent);
+    STAILQ_REMOVE_HEAD(&tcp->connections[peer].lent, link);
+    return_packet(tcp, oldest);
+    return LPCOLL_SUCCESS;
 }
 
 /* ---- Set-up ---- */
@@ -144,26 +155,23 @@ static lpcoll_result give_packet(struct tcp *tcp, struct transfer *transfer)
 static void tcp_withdraw(struct lp_transport *self, int peer)
 {
     struct tcp *tcp = tcp_of(self);
-    struct pool *pools[] = {&tcp->out, &tcp->in};
-    for (size_t i = 0; i < LP_LENGTH(pools); i++) {
-        for (struct transfer *transfer; (transfer = pool_find(pools[i], peer));)
-            pool_free(pools[i], transfer);
-    }
-    STAILQ_CONCAT(&tcp->spare, &tcp->connections[peer].lent);
-    tcp->connections[peer].ahead_bytes = 0;
+    struct connection *connection = &tcp->connections[peer];
+    if (connection->out.packet)
+        return_packet(tcp, end_transfer(&tcp->out, &connection->out));
+    if (connection->in.packet)
+        return_packet(tcp, end_transfer(&tcp->in, &connection->in));
+    while (!STAILQ_EMPTY(&connection->lent))
+        tcp_release(self, peer);
 }
 
 static void tcp_close(struct lp_transport *self)
 {
     struct tcp *tcp = tcp_of(self);
     for (int peer = 0; peer < tcp->size; peer++)
-        STAILQ_CONCAT(&tcp->spare, &tcp->connections[peer].lent);
+        tcp_withdraw(self, peer);
     for (struct packet *packet; (packet = STAILQ_FIRST(&tcp->spare)); free(packet))
         STAILQ_REMOVE_HEAD(&tcp->spare, link);
-    for (int i = 0; i < POOL_PACKETS; i++) {
-        free(tcp->out.transfers[i].packet);
-        free(tcp->in.transfers[i].packet);
-    }
+    free(tcp->next_out);
     free(tcp->connections);
     free(tcp);
 }
@@ -175,8 +183,7 @@ static lpcoll_result tcp_open(const struct lp_transport_config *config, struct l
         return LPCOLL_ERROR_SYSTEM;
     tcp->base.ops = &lp_transport_tcp;
     STAILQ_INIT(&tcp->spare);
-    pool_init(&tcp->out);
-    pool_init(&tcp->in);
+    tcp->independent_peers = config->independent_peers;
     /* Most pages of these stay untouched in a large job. */
     tcp->connections = calloc((size_t)config->size, sizeof *tcp->connections);
     if (!tcp->connections) {
@@ -204,8 +211,9 @@ static lpcoll_result tcp_offer(struct lp_transport *self, int peer,
     if (self->ops == &lp_transport_ipoib && !socket->infiniband)
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
                        "the pair is not connected through an InfiniBand interface");
-    tcp_of(self)->connections[peer].fd = socket->fd;
-    STAILQ_INIT(&tcp_of(self)->connections[peer].lent);
+    struct connection *connection = &tcp_of(self)->connections[peer];
+    *connection = (struct connection){socket->fd, .out.peer = peer, .in.peer = peer};
+    STAILQ_INIT(&connection->lent);
     return LPCOLL_SUCCESS;
 }
 
@@ -225,8 +233,12 @@ static lpcoll_result count_sent(struct tcp *tcp, struct transfer *out, ssize_t s
         return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
     }
     out->moved += (size_t)sent;
-    if (remaining(out) == 0)
-        pool_free(&tcp->out, out);
+    if (remaining(out) > 0)
+        return LPCOLL_SUCCESS;
+    if (tcp->next_out)
+        return_packet(tcp, end_transfer(&tcp->out, out));
+    else
+        tcp->next_out = end_transfer(&tcp->out, out);
     return LPCOLL_SUCCESS;
 }
 
@@ -238,9 +250,10 @@ static lpcoll_result send_rest(struct tcp *tcp, struct transfer *out)
 
 static lpcoll_result send_backlog(struct tcp *tcp)
 {
-    for (int i = 0; tcp->out.busy > 0 && i < POOL_PACKETS; i++) {
-        if (tcp->out.transfers[i].peer != NO_PEER)
-            LP_TRY(send_rest(tcp, &tcp->out.transfers[i]));
+    struct transfer *next = NULL;
+    for (struct transfer *out = LIST_FIRST(&tcp->out.list); out; out = next) {
+        next = LIST_NEXT(out, link);
+        LP_TRY(send_rest(tcp, out));
     }
     return LPCOLL_SUCCESS;
 }
@@ -248,32 +261,38 @@ static lpcoll_result send_backlog(struct tcp *tcp)
 static lpcoll_result tcp_progress(struct lp_transport *self)
 {
     LP_TRY(send_backlog(tcp_of(self)));
-    return tcp_of(self)->out.busy > 0 ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+    return tcp_of(self)->out.count > 0 ? LPCOLL_PENDING : LPCOLL_SUCCESS;
 }
 
 static bool tcp_is_drained(struct lp_transport *self, int peer)
 {
-    return !pool_find(&tcp_of(self)->out, peer);
+    return !tcp_of(self)->connections[peer].out.packet;
 }
 
 static lpcoll_result tcp_acquire(struct lp_transport *self, int peer, size_t capacity, void **frame)
 {
     (void)capacity;
     struct tcp *tcp = tcp_of(self);
-    LP_TRY(send_backlog(tcp));
-    tcp->acquired = pool_find(&tcp->out, NO_PEER);
-    if (!tcp->acquired || !tcp_is_drained(self, peer))
+    struct transfer *out = &tcp->connections[peer].out;
+    if (!tcp->independent_peers)
+        LP_TRY(send_backlog(tcp));
+    else if (out->packet) /* others that have stopped would cost a system call each */
+        LP_TRY(send_rest(tcp, out));
+    if (out->packet || !has_room(tcp, &tcp->out))
         return LPCOLL_PENDING;
-    LP_TRY(give_packet(tcp, tcp->acquired));
-    *frame = tcp->acquired->packet->frame;
+    if (!tcp->next_out)
+        LP_TRY(take_packet(tcp, &tcp->next_out));
+    *frame = tcp->next_out->frame;
     return LPCOLL_SUCCESS;
 }
 
 static struct transfer *begin_sending(struct tcp *tcp, int peer, size_t bytes)
 {
-    pool_take(&tcp->out, tcp->acquired, peer);
-    tcp->acquired->packet->frame_bytes = bytes;
-    return tcp->acquired;
+    struct transfer *out = &tcp->connections[peer].out;
+    begin_transfer(&tcp->out, out, tcp->next_out);
+    tcp->next_out = NULL;
+    out->packet->frame_bytes = bytes;
+    return out;
 }
 
 static lpcoll_result tcp_commit(struct lp_transport *self, int peer, size_t bytes)
@@ -301,15 +320,17 @@ static lpcoll_result tcp_commit_iovec(struct lp_transport *self, int peer, size_
 
     ssize_t sent = sendmsg(tcp->connections[peer].fd, &message, MSG_NOSIGNAL);
     lpcoll_result result = count_sent(tcp, out, sent);
-    lp_iovec_gather(iovec, position(out));
+    if (out->packet)
+        lp_iovec_gather(iovec, position(out));
     return result;
 }
 
 /* ---- Receiving ---- */
 
 /* Starts the incoming packet from what has been read ahead, once that includes its length. */
-static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in, int peer)
+static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in)
 {
+    int peer = in->peer;
     struct connection *connection = &tcp->connections[peer];
     if (connection->ahead_bytes < PREFIX_BYTES) {
         ssize_t got = recv(connection->fd, connection->ahead + connection->ahead_bytes,
@@ -321,11 +342,14 @@ static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in, int peer
             return LPCOLL_PENDING;
     }
 
-    LP_TRY(give_packet(tcp, in));
-    memcpy(&in->packet->frame_bytes, connection->ahead, sizeof in->packet->frame_bytes);
-    if (in->packet->frame_bytes == 0 || in->packet->frame_bytes > LP_FRAME_MAX_BYTES)
+    uint64_t frame_bytes = 0;
+    memcpy(&frame_bytes, connection->ahead, sizeof frame_bytes);
+    if (frame_bytes == 0 || frame_bytes > LP_FRAME_MAX_BYTES)
         return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a frame of impossible length", peer);
-    pool_take(&tcp->in, in, peer);
+    struct packet *packet = NULL;
+    LP_TRY(take_packet(tcp, &packet));
+    packet->frame_bytes = frame_bytes;
+    begin_transfer(&tcp->in, in, packet);
     size_t taken = LP_MIN(connection->ahead_bytes, remaining(in));
     memcpy(position(in), connection->ahead, taken);
     in->moved = taken;
@@ -353,18 +377,14 @@ static lpcoll_result continue_packet(struct tcp *tcp, struct transfer *in)
 
 static lpcoll_result read_packet(struct tcp *tcp, int peer, struct packet **packet)
 {
-    struct transfer *in = pool_find(&tcp->in, peer);
-    if (!in) {
-        in = pool_find(&tcp->in, NO_PEER);
-        if (!in)
-            return LPCOLL_PENDING;
-        LP_TRY(begin_packet(tcp, in, peer));
-    }
+    struct transfer *in = &tcp->connections[peer].in;
+    if (!in->packet && !has_room(tcp, &tcp->in))
+        return LPCOLL_PENDING;
+    if (!in->packet)
+        LP_TRY(begin_packet(tcp, in));
     LP_TRY(continue_packet(tcp, in));
-    *packet = in->packet;
+    *packet = end_transfer(&tcp->in, in);
     STAILQ_INSERT_TAIL(&tcp->connections[peer].lent, *packet, link);
-    in->packet = NULL;
-    pool_free(&tcp->in, in);
     return LPCOLL_SUCCESS;
 }
 
@@ -382,23 +402,14 @@ static lpcoll_result tcp_receive(struct lp_transport *self, int peer, size_t hel
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result tcp_release(struct lp_transport *self, int peer)
-{
-    struct tcp *tcp = tcp_of(self);
-    struct packet *oldest = STAILQ_FIRST(&tcp->connections[peer].lent);
-    STAILQ_REMOVE_HEAD(&tcp->connections[peer].lent, link);
-    STAILQ_INSERT_HEAD(&tcp->spare, oldest, link);
-    return LPCOLL_SUCCESS;
-}
-
 /* ---- Sleeping ---- */
 
 /* While other peers hold every packet, only the rest of their frames can help. */
 static lpcoll_result tcp_arm_receive(struct lp_transport *self, int peer, struct pollfd *event)
 {
     struct tcp *tcp = tcp_of(self);
-    if (tcp->in.busy == POOL_PACKETS && !pool_find(&tcp->in, peer))
-        peer = tcp->in.transfers[0].peer;
+    if (!tcp->connections[peer].in.packet && !has_room(tcp, &tcp->in))
+        peer = LIST_FIRST(&tcp->in.list)->peer;
     *event = (struct pollfd){tcp->connections[peer].fd, POLLIN, 0};
     return LPCOLL_SUCCESS;
 }
@@ -406,11 +417,9 @@ static lpcoll_result tcp_arm_receive(struct lp_transport *self, int peer, struct
 static lpcoll_result tcp_arm_send(struct lp_transport *self, struct pollfd *events, size_t *count)
 {
     struct tcp *tcp = tcp_of(self);
-    for (int i = 0; i < POOL_PACKETS; i++) {
-        int peer = tcp->out.transfers[i].peer;
-        if (peer != NO_PEER)
-            events[(*count)++] = (struct pollfd){tcp->connections[peer].fd, POLLOUT, 0};
-    }
+    const struct transfer *out = NULL;
+    LIST_FOREACH (out, &tcp->out.list, link)
+        events[(*count)++] = (struct pollfd){tcp->connections[out->peer].fd, POLLOUT, 0};
     return LPCOLL_SUCCESS;
 }
 

@@ -9,6 +9,10 @@
  * global order, so a pool that all peers share cannot deadlock as long as the awaited peer, the one
  * last named to receive(), can always deliver one frame.
  *
+ * Sends and receives have no such order, and ask for independent peers. A peer that finds the
+ * shared buffers taken, and holds none of them, then gets an overflow buffer for one frame. So
+ * however many peers have stopped, frames move to and from the others, as long as there is memory.
+ *
  * A path is a way out of a host: a card's port, or an interface. A rail joins a path at each end of
  * a pair. An open transport serves one path, and shares nothing with another, so a pair with
  * several rails uses one for each. */
@@ -58,6 +62,7 @@ struct lp_transport_config {
     int rail;           /* the path's place in list_paths(), modulo their number */
     int rails;          /* how many may be open at once and share the rank's limits; 0 means 1 */
     double round_trip;  /* between hosts, in seconds, as declared or assumed */
+    bool independent_peers; /* the same at both ends of a pair */
 };
 
 /* What one end of a pair tells the other, over a link that only the job can read. */
@@ -151,7 +156,8 @@ struct lp_transport_ops {
     /* What to sleep on. The engine arms, tries everything once more, sleeps in poll() and disarms.
      * This fills one event, after which receive(peer) may succeed. */
     lpcoll_result (*arm_receive)(struct lp_transport *self, int peer, struct pollfd *event);
-    /* Appends up to LP_MOST_SEND_EVENTS, after which acquire() or progress() may get further. */
+    /* Appends up to LP_MOST_SEND_EVENTS, after which acquire() or progress() may get further. With
+     * independent peers, there may be one more for each of them. */
     lpcoll_result (*arm_send)(struct lp_transport *self, struct pollfd *events, size_t *count);
     void (*disarm)(struct lp_transport *self); /* optional */
 

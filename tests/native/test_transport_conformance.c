@@ -339,6 +339,71 @@ static void several_peers_can_be_awaited_at_once(struct rank *self)
     drive(self, attempt_any_peer, NULL);
 }
 
+/* ---- Independent peers. Ranks 0 and 1 talk, and the others have stopped. ---- */
+
+static void connect_independent_peers(struct rank *self)
+{
+    self->independent_peers = true;
+    connect_all(self);
+}
+
+static void talk_in_all_sizes(struct rank *self)
+{
+    static const size_t sizes[] = {8, 3000, LP_FRAME_MAX_BYTES};
+    for (size_t i = 0; i < LP_LENGTH(sizes); i++) {
+        run_message(self, 0, 1, sizes[i]);
+        run_message(self, 1, 0, sizes[i]);
+    }
+}
+
+/* With frames of one page, the stopped peers leave nothing of a shared pool. */
+static void frames_pass_any_number_of_stopped_receivers(struct rank *self)
+{
+    static const size_t stuck_bytes[] = {LP_FRAME_MAX_BYTES, 4096};
+    connect_independent_peers(self);
+    for (int peer = 2; self->rank == 0 && peer < self->size; peer++)
+        fill_link(self, peer, stuck_bytes[peer % 2]);
+    talk_in_all_sizes(self);
+    drain_links(self, stuck_bytes[self->rank % 2]);
+}
+
+/* They stop within a frame, or once they have asked for room, which rank 0 then gives them. */
+static void frames_pass_any_number_of_stopped_senders(struct rank *self)
+{
+    connect_independent_peers(self);
+    for (int rail = 0; self->rank >= 2 && rail < self->rail_count; rail++) {
+        int room = 4096;
+        CHECK(setsockopt(self->frame_sockets[rail][0], SOL_SOCKET, SO_SNDBUF, &room, sizeof room) ==
+                  0,
+              "cannot size the socket's buffer");
+    }
+    if (self->rank >= 2)
+        fill_link(self, 0, LP_FRAME_MAX_BYTES);
+    barrier(self);
+    for (int round = 0; self->rank == 0 && round < 10; round++, usleep(10000))
+        for (int peer = 2; peer < self->size; peer++)
+            try_receive(self, peer, LP_FRAME_MAX_BYTES);
+    talk_in_all_sizes(self);
+    barrier(self);
+
+    if (self->rank >= 2) {
+        side_send(self, 0, &self->sent[0], sizeof self->sent[0]);
+        run_transfers(self, NULL, 0);
+    }
+    for (int peer = 2; self->rank == 0 && peer < self->size; peer++) {
+        uint64_t sent = 0;
+        side_receive(self, peer, &sent, sizeof sent);
+        while (self->received[peer] < sent)
+            run_transfer(self, peer, 0, LP_FRAME_MAX_BYTES);
+    }
+}
+
+static void independent_peers_all_talk_at_once(struct rank *self)
+{
+    connect_independent_peers(self);
+    drive(self, attempt_any_peer, NULL);
+}
+
 static void frames_outlive_their_sender(struct rank *self)
 {
     enum { FRAMES = 6 };
@@ -460,6 +525,11 @@ static const struct {
     CASE(closing_returns_every_descriptor, 2),
     CASE(a_peer_that_does_not_receive_blocks_no_other, 3),
     CASE(more_slow_receivers_than_buffers_all_get_their_frames, 8),
+    CASE(frames_pass_any_number_of_stopped_receivers, 12),
+    CASE(frames_pass_any_number_of_stopped_senders, 12),
+    CASE(independent_peers_all_talk_at_once, 9),
+    ON_RAILS(frames_pass_any_number_of_stopped_receivers, 12, 2),
+    ON_RAILS(frames_pass_any_number_of_stopped_senders, 12, 2),
     ON_RAILS(every_size_arrives_whole_and_in_order, 2, 2),
     ON_RAILS(a_slow_receiver_holds_the_sender_back, 2, 2),
     ON_RAILS(an_idle_link_lets_a_rank_sleep, 2, 2),

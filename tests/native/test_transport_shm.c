@@ -126,7 +126,7 @@ static void an_outsider_that_listens_gets_nothing(struct rank *self)
         barrier(self);
         return;
     }
-    CHECK_OK(lp_shm_region_create(mapped_bytes(REGION_NAME), &bait));
+    CHECK_OK(lp_shm_region_create(mapped_bytes(REGION_NAME), mapped_bytes(REGION_NAME), &bait));
     CHECK_OK(lp_shm_handshake_listen(&outsider, true));
     side_send(self, 1, &outsider.address, sizeof outsider.address);
     while (lp_shm_handshake_advance(&outsider, &bait.files) == LPCOLL_PENDING && !outsider.sent) {

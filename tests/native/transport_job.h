@@ -31,6 +31,7 @@ struct rank {
     int rank;
     int size;
     bool in_own_stack; /* it is to behave as if no peer shared its network namespace */
+    bool independent_peers;
     int host_of[MAX_RANKS];
     int frame_sockets[MAX_RAILS][MAX_RANKS]; /* for the transport */
     int side_sockets[MAX_RANKS];             /* for the test */
@@ -70,8 +71,12 @@ static inline void barrier(struct rank *self)
 static inline lpcoll_result open_transport(struct rank *self)
 {
     for (int rail = 0; rail < self->rail_count; rail++) {
-        struct lp_transport_config config = {self->rank, self->size, self->host_of, .rail = rail,
-                                             .rails = self->rail_count};
+        struct lp_transport_config config = {self->rank,
+                                             self->size,
+                                             self->host_of,
+                                             .rail = rail,
+                                             .rails = self->rail_count,
+                                             .independent_peers = self->independent_peers};
         LP_TRY(self->ops->open(&config, &self->rails[rail]));
     }
     return LPCOLL_SUCCESS;
@@ -225,7 +230,7 @@ struct attempt {
 
 typedef struct attempt attempt_fn(struct rank *self, void *context);
 
-enum { MAX_EVENTS = MAX_RANKS + MAX_RAILS * LP_MOST_SEND_EVENTS };
+enum { MAX_EVENTS = MAX_RANKS + MAX_RAILS * (LP_MOST_SEND_EVENTS + MAX_RANKS) };
 
 static inline size_t arm(struct rank *self, const struct attempt *attempt, struct pollfd *events)
 {
@@ -238,7 +243,8 @@ static inline size_t arm(struct rank *self, const struct attempt *attempt, struc
     for (int rail = 0; rail < self->rail_count; rail++) {
         size_t before = count;
         CHECK_OK(self->ops->arm_send(self->rails[rail], events, &count));
-        CHECK(count - before <= LP_MOST_SEND_EVENTS, "%zu events", count - before);
+        size_t most = LP_MOST_SEND_EVENTS + (self->independent_peers ? (size_t)self->size - 1 : 0);
+        CHECK(count - before <= most, "%zu events", count - before);
     }
     return count;
 }
@@ -355,13 +361,24 @@ static inline struct attempt attempt_message(struct rank *self, void *context)
     return (struct attempt){.finished = drained};
 }
 
+static inline struct attempt attempt_message_receipt(struct rank *self, void *context)
+{
+    const struct message *message = context;
+    int peer = message->peer;
+    bool advanced = try_receive(self, peer, message->frame_bytes);
+    try_flush(self);
+    return (struct attempt){advanced, .finished = self->received[peer] == message->last_frame,
+                            .awaited = {peer}, .awaited_count = 1};
+}
+
 static inline void run_message(struct rank *self, int from, int to, size_t frame_bytes)
 {
     enum { FRAMES = 100 };
     if (self->rank == from)
         drive(self, attempt_message, &(struct message){to, frame_bytes, self->sent[to] + FRAMES});
-    for (int i = 0; self->rank == to && i < FRAMES; i++)
-        run_transfer(self, from, to, frame_bytes);
+    if (self->rank == to)
+        drive(self, attempt_message_receipt,
+              &(struct message){from, frame_bytes, self->received[from] + FRAMES});
 }
 
 /* ---- Processes ---- */

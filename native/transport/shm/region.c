@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/fd.h"
@@ -26,20 +27,30 @@ static lpcoll_result map_memory(struct lp_shm_region *region)
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result create(struct lp_shm_region *region)
+static lpcoll_result fail_to_allocate(size_t bytes)
+{
+    return lp_fail_errno("cannot allocate %zu bytes of shared memory (see the job's memory limit "
+                         "and ulimit -f)",
+                         bytes);
+}
+
+lpcoll_result lp_shm_region_allocate(struct lp_shm_region *region, size_t offset, size_t bytes)
+{
+    do
+        errno = posix_fallocate(region->files.memory, (off_t)offset, (off_t)bytes);
+    while (errno == EINTR);
+    return errno == 0 ? LPCOLL_SUCCESS : fail_to_allocate(bytes);
+}
+
+static lpcoll_result create(struct lp_shm_region *region, size_t allocated)
 {
     int fd = lp_fd_adopt(memfd_create("lpcoll", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0)
         return lp_fail_errno("cannot create shared memory");
     region->files.memory = fd;
-    /* Allocated now and sealed, the memory cannot raise SIGBUS later. */
-    do
-        errno = posix_fallocate(fd, 0, (off_t)region->bytes);
-    while (errno == EINTR);
-    if (errno != 0)
-        return lp_fail_errno("cannot allocate %zu bytes of shared memory (see the job's memory "
-                             "limit and ulimit -f)",
-                             region->bytes);
+    if (ftruncate(fd, (off_t)region->bytes) != 0)
+        return fail_to_allocate(region->bytes);
+    LP_TRY(lp_shm_region_allocate(region, 0, allocated));
     if (fchmod(fd, S_IRUSR | S_IWUSR) != 0 ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
         return lp_fail_errno("cannot protect shared memory");
@@ -68,10 +79,10 @@ static void dispose(struct lp_shm_region *region)
     *region = (struct lp_shm_region){0};
 }
 
-lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *region)
+lpcoll_result lp_shm_region_create(size_t bytes, size_t allocated, struct lp_shm_region *region)
 {
     *region = (struct lp_shm_region){.bytes = bytes, .files = LP_SHM_NO_FILES};
-    lpcoll_result result = create(region);
+    lpcoll_result result = create(region, allocated);
     if (result != LPCOLL_SUCCESS)
         dispose(region);
     return result;

@@ -24,7 +24,12 @@ struct lp_shm_region {
     struct lp_shm_files files; /* only the owner keeps the memory's open */
 };
 
-lpcoll_result lp_shm_region_create(size_t bytes, struct lp_shm_region *region);
+/* Only the first `allocated` bytes have memory behind them. */
+lpcoll_result lp_shm_region_create(size_t bytes, size_t allocated, struct lp_shm_region *region);
+
+/* For the owner, before anyone touches a further part. Memory that is allocated and sealed cannot
+ * raise SIGBUS later. */
+lpcoll_result lp_shm_region_allocate(struct lp_shm_region *region, size_t offset, size_t bytes);
 
 /* Takes the files over, even if it fails. */
 lpcoll_result lp_shm_region_attach(size_t bytes, struct lp_shm_files *files,

@@ -2,7 +2,8 @@
  *
  * A rank writes frames into its own region and peers read them there. The region holds a pool
  * that serves all peers, then one channel for each. A channel is a queue of cells; a small frame
- * sits in its cell, and the cell of a larger one points into the pool.
+ * sits in its cell, and the cell of a larger one points into the pool. With independent peers, an
+ * overflow buffer for each follows the channels. It takes memory only as far as it has been used.
  *
  * A rank about to sleep raises a flag and looks once more; its peer publishes and then looks at the
  * flag. All four accesses are sequentially consistent, so one of the two sees the other. */
@@ -21,9 +22,12 @@
 enum {
     CELLS = 15,
     CELL_FRAME_BYTES = 240,
-    IN_CELL = LP_POOL_BYTES, /* in place of an offset in the pool */
-    LINE_PAIR = 128,         /* processors fetch cache lines in pairs */
+    OVERFLOW_BYTES = LP_FRAME_PAGES * LP_PAGE_BYTES,
+    LINE_PAIR = 128, /* processors fetch cache lines in pairs */
 };
+
+/* In place of an offset in the pool. */
+enum { IN_CELL = LP_POOL_BYTES, IN_OVERFLOW };
 
 struct cell {
     _Atomic uint64_t number; /* of the frame, from 1; written last */
@@ -60,6 +64,7 @@ struct peer {
     uint64_t published;  /* all of them but the deferred ones */
     uint64_t reclaimed;  /* sent frames known to be released */
     uint64_t received;
+    size_t overflow_bytes; /* allocated so far */
     struct lp_copier copier;
     struct lp_extent extents[CELLS]; /* the pool space behind each cell of `out`; may be empty */
 };
@@ -69,6 +74,7 @@ struct shm {
     unsigned fork_generation;
     int local_rank;
     int local_size;
+    bool independent_peers;
     struct peer *peers;    /* by place on the host */
     struct peer **peer_of; /* by rank; NULL for other hosts */
     struct lp_shm_region region;
@@ -87,9 +93,20 @@ static struct layout *layout_of(const struct lp_shm_region *region)
     return region->memory;
 }
 
-static size_t region_bytes(int local_size)
+static size_t layout_bytes(int local_size)
 {
     return sizeof(struct layout) + (size_t)local_size * sizeof(struct channel);
+}
+
+/* In a sender's region, by the receiver's place on the host. */
+static size_t overflow_offset(const struct shm *shm, ptrdiff_t place)
+{
+    return layout_bytes(shm->local_size) + (size_t)place * OVERFLOW_BYTES;
+}
+
+static size_t region_bytes(const struct shm *shm)
+{
+    return overflow_offset(shm, shm->independent_peers ? shm->local_size : 0);
 }
 
 /* ---- Set-up ---- */
@@ -141,10 +158,12 @@ static lpcoll_result shm_open_transport(const struct lp_transport_config *config
         return LPCOLL_ERROR_SYSTEM;
     shm->base.ops = &lp_transport_shm;
     shm->fork_generation = lp_fork_generation();
+    shm->independent_peers = config->independent_peers;
     shm->pages.count = LP_POOL_PAGES;
     lpcoll_result result = find_peers(shm, config);
     if (result == LPCOLL_SUCCESS && shm->local_size > 1)
-        result = lp_shm_region_create(region_bytes(shm->local_size), &shm->region);
+        result =
+            lp_shm_region_create(region_bytes(shm), layout_bytes(shm->local_size), &shm->region);
     if (result == LPCOLL_SUCCESS)
         *self = &shm->base;
     else
@@ -244,6 +263,21 @@ static int find_pool_space(struct shm *shm, struct peer *receiver, size_t bytes)
     return lp_pages_find(&shm->pages, bytes);
 }
 
+static lpcoll_result acquire_overflow(struct shm *shm, struct peer *peer, size_t capacity,
+                                      void **frame)
+{
+    if (!shm->independent_peers || peer->reclaimed < peer->sent)
+        return LPCOLL_PENDING;
+    size_t offset = overflow_offset(shm, peer - shm->peers);
+    if (capacity > peer->overflow_bytes) {
+        LP_TRY(lp_shm_region_allocate(&shm->region, offset, capacity));
+        peer->overflow_bytes = capacity;
+    }
+    shm->acquired_offset = IN_OVERFLOW;
+    *frame = (char *)shm->region.memory + offset;
+    return LPCOLL_SUCCESS;
+}
+
 static lpcoll_result shm_acquire(struct lp_transport *self, int rank, size_t capacity, void **frame)
 {
     struct shm *shm = shm_of(self);
@@ -260,7 +294,7 @@ static lpcoll_result shm_acquire(struct lp_transport *self, int rank, size_t cap
     }
     int offset = find_pool_space(shm, peer, capacity);
     if (offset == LP_NO_ROOM)
-        return LPCOLL_PENDING;
+        return acquire_overflow(shm, peer, capacity, frame);
     shm->acquired_offset = (uint32_t)offset;
     *frame = layout_of(&shm->region)->pool + offset;
     return LPCOLL_SUCCESS;
@@ -273,7 +307,7 @@ static void fill_cell(struct lp_transport *self, int rank, size_t bytes)
     struct cell *cell = &peer->out->cells[peer->sent % CELLS];
     struct lp_extent *extent = &peer->extents[peer->sent % CELLS];
     *extent = (struct lp_extent){0};
-    if (shm->acquired_offset != IN_CELL) {
+    if (shm->acquired_offset < LP_POOL_BYTES) {
         *extent = (struct lp_extent){shm->acquired_offset, (uint32_t)bytes};
         lp_pages_take(&shm->pages, *extent);
     }
@@ -310,6 +344,20 @@ static lpcoll_result shm_commit_iovec(struct lp_transport *self, int rank, size_
     return shm_commit(self, rank, bytes);
 }
 
+/* NULL if no frame can be there. */
+static const void *locate(const struct shm *shm, const struct peer *sender, const struct cell *cell,
+                          size_t offset, size_t bytes)
+{
+    if (bytes == 0 || bytes > LP_FRAME_MAX_BYTES)
+        return NULL;
+    if (offset == IN_CELL)
+        return bytes <= CELL_FRAME_BYTES ? cell->frame : NULL;
+    if (offset == IN_OVERFLOW && shm->independent_peers)
+        return (char *)sender->region.memory + overflow_offset(shm, shm->local_rank);
+    bool in_pool = offset % LP_PAGE_BYTES == 0 && offset + bytes <= LP_POOL_BYTES;
+    return in_pool ? layout_of(&sender->region)->pool + offset : NULL;
+}
+
 static lpcoll_result shm_receive(struct lp_transport *self, int rank, size_t held,
                                  const void **frame, size_t *bytes)
 {
@@ -320,13 +368,11 @@ static lpcoll_result shm_receive(struct lp_transport *self, int rank, size_t hel
 
     size_t offset = atomic_load_explicit(&cell->offset, memory_order_relaxed);
     size_t length = atomic_load_explicit(&cell->bytes, memory_order_relaxed);
-    bool fits = offset == IN_CELL ? length <= CELL_FRAME_BYTES
-                                  : offset % LP_PAGE_BYTES == 0 && offset + length <= LP_POOL_BYTES;
-    if (!fits || length == 0 || length > LP_FRAME_MAX_BYTES)
+    *frame = locate(shm_of(self), peer, cell, offset, length);
+    if (!*frame)
         return lp_fail(LPCOLL_ERROR_PEER, rank,
                        "rank %d put an impossible frame in shared memory: %zu bytes at %zu", rank,
                        length, offset);
-    *frame = offset == IN_CELL ? cell->frame : layout_of(&peer->region)->pool + offset;
     *bytes = length;
     return LPCOLL_SUCCESS;
 }
@@ -417,7 +463,7 @@ static void shm_disarm(struct lp_transport *self)
 static void shm_describe(FILE *report)
 {
     struct lp_shm_region region;
-    if (lp_shm_region_create(region_bytes(2), &region) != LPCOLL_SUCCESS) {
+    if (lp_shm_region_create(layout_bytes(2), layout_bytes(2), &region) != LPCOLL_SUCCESS) {
         fprintf(report, "unavailable: %s\n", lpcoll_last_error());
         return;
     }

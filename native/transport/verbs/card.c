@@ -36,8 +36,8 @@ static lpcoll_result fail_to_pin(const struct lp_verbs_card *card, const char *s
                    card->sizes.peers + 1, (size_t)lp_divide_up(card->sizes.locked_bytes, 1024));
 }
 
-static lpcoll_result register_region(struct lp_verbs_card *card, struct lp_verbs_region *region,
-                                     size_t bytes, int access)
+lpcoll_result lp_verbs_region_register(struct lp_verbs_card *card, struct lp_verbs_region *region,
+                                       size_t bytes, int access)
 {
     region->bytes = bytes;
     void *memory =
@@ -52,7 +52,7 @@ static lpcoll_result register_region(struct lp_verbs_card *card, struct lp_verbs
     return region->keys ? LPCOLL_SUCCESS : fail_to_pin(card, "register memory");
 }
 
-static void free_region(struct lp_verbs_region *region)
+void lp_verbs_region_free(struct lp_verbs_region *region)
 {
     if (region->keys)
         lp_ibv.dereg_mr(region->keys);
@@ -69,15 +69,16 @@ static lpcoll_result create_buffers(struct lp_verbs_card *card, struct lp_verbs_
     card->completions = lp_ibv.create_cq(card->context, entries, NULL, card->channel, 0);
     if (!card->completions)
         return fail_to_pin(card, "create a completion queue");
-    LP_TRY(register_region(card, &card->outgoing, sizes.pool_bytes, LP_IBV_ACCESS_LOCAL_WRITE));
-    return register_region(card, &card->incoming, sizes.incoming_bytes,
-                           LP_IBV_ACCESS_LOCAL_WRITE | LP_IBV_ACCESS_REMOTE_WRITE);
+    LP_TRY(lp_verbs_region_register(card, &card->outgoing, sizes.pool_bytes,
+                                    LP_IBV_ACCESS_LOCAL_WRITE));
+    return lp_verbs_region_register(card, &card->incoming, sizes.incoming_bytes,
+                                    LP_IBV_ACCESS_LOCAL_WRITE | LP_IBV_ACCESS_REMOTE_WRITE);
 }
 
 static void free_buffers(struct lp_verbs_card *card)
 {
-    free_region(&card->incoming);
-    free_region(&card->outgoing);
+    lp_verbs_region_free(&card->incoming);
+    lp_verbs_region_free(&card->outgoing);
     if (card->completions)
         lp_ibv.destroy_cq(card->completions);
     card->completions = NULL;

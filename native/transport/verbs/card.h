@@ -9,10 +9,13 @@
 /* Each part of an iovec, and the pool's bytes around them. */
 enum { LP_VERBS_MOST_ENTRIES = 2 * LP_IOVEC_MOST_PARTS + 1 };
 
+struct lp_verbs_overflow;
+
 /* Where the card finds a frame that it is to send. */
 struct lp_verbs_frame {
-    struct lp_extent extent; /* in the pool */
-    int entry_count;         /* 0 if all its bytes are there */
+    struct lp_extent extent;            /* in the pool, unless it has an overflow buffer */
+    struct lp_verbs_overflow *overflow; /* or NULL */
+    int entry_count;                    /* 0 if all its bytes are there */
     struct lp_ibv_sge entries[LP_VERBS_MOST_ENTRIES];
 };
 
@@ -48,6 +51,11 @@ lpcoll_result lp_verbs_card_open(struct lp_verbs_card *card,
 
 /* The queue pairs must be gone. */
 void lp_verbs_card_close(struct lp_verbs_card *card);
+
+/* Free the region even if this fails. */
+lpcoll_result lp_verbs_region_register(struct lp_verbs_card *card, struct lp_verbs_region *region,
+                                       size_t bytes, int access);
+void lp_verbs_region_free(struct lp_verbs_region *region);
 
 /* Makes the channel's descriptor readable at the next completion. */
 lpcoll_result lp_verbs_card_notify(struct lp_verbs_card *card);

@@ -26,7 +26,7 @@ enum {
 };
 
 _Static_assert(LP_FRAME_MAX_BYTES < 1 << LENGTH_BITS && LP_VERBS_CELLS < 1 << CREDIT_BITS &&
-                   LP_VERBS_MOST_SLOTS < 1 << GRANT_BITS,
+                   LP_VERBS_OVERFLOW_SLOT + 1 < 1 << GRANT_BITS,
                "a message fits in 32 bits");
 _Static_assert((int)LP_VERBS_MOST_SLOTS <= (int)LP_VERBS_GRANT_RING, "all slots can be granted");
 
@@ -84,27 +84,41 @@ static bool is_inline(const struct lp_verbs_link *link, const struct lp_verbs_fr
     return frame && frame->entry_count == 0 && frame->extent.bytes <= link->pair.inline_bytes;
 }
 
+static struct lp_ibv_sge entry_in(const struct lp_verbs_region *region, struct lp_extent extent)
+{
+    return (struct lp_ibv_sge){(uintptr_t)region->memory + extent.offset, extent.bytes,
+                               region->keys->lkey};
+}
+
+/* What a message carries, which may be nothing. */
+static struct lp_ibv_sge payload_of(const struct lp_verbs_link *link, struct message message,
+                                    const struct lp_verbs_frame *frame)
+{
+    if (frame)
+        return entry_in(frame->overflow ? &frame->overflow->region : &link->card->outgoing,
+                        frame->extent);
+    if (message.grant == LP_VERBS_OVERFLOW_SLOT)
+        return entry_in(&link->in.overflow->region,
+                        (struct lp_extent){LP_FRAME_MAX_BYTES, LP_VERBS_ADDRESS_BYTES});
+    return (struct lp_ibv_sge){0};
+}
+
 /* `frame` may be NULL. */
 static int post_write(struct lp_verbs_link *link, struct message message,
-                      struct lp_verbs_frame *frame, uint64_t destination)
+                      struct lp_verbs_frame *frame, struct lp_verbs_address_and_key destination)
 {
-    const struct lp_verbs_region *pool = &link->card->outgoing;
-    struct lp_ibv_sge whole = {
-        .addr = (uintptr_t)pool->memory + (frame ? frame->extent.offset : 0),
-        .length = message.frame_bytes,
-        .lkey = pool->keys->lkey,
-    };
+    struct lp_ibv_sge whole = payload_of(link, message, frame);
     bool has_parts = frame && frame->entry_count > 0;
     struct lp_ibv_send_wr work = {
         .wr_id = work_id(link, frame ? SEND_FRAME : SEND_CONTROL),
         .sg_list = has_parts ? frame->entries : &whole,
         /* Some cards take an entry of length 0 to mean 2 GiB. */
-        .num_sge = has_parts ? frame->entry_count : frame != NULL,
+        .num_sge = has_parts ? frame->entry_count : whole.length > 0,
         .opcode = LP_IBV_WR_RDMA_WRITE_WITH_IMM,
         .send_flags = is_inline(link, frame) ? LP_IBV_SEND_INLINE : 0,
         .imm_data = pack(message),
-        .remote_addr = destination,
-        .rkey = link->theirs.key,
+        .remote_addr = destination.address,
+        .rkey = (uint32_t)destination.key,
     };
     struct lp_ibv_send_wr *refused = NULL;
     link->sends_in_flight++;
@@ -160,7 +174,10 @@ static struct lp_verbs_frame *frame_at(const struct lp_verbs_link *link, uint64_
 
 static void free_frame(struct lp_verbs_link *link, struct lp_verbs_frame *frame)
 {
-    lp_pages_free(link->pool, frame->extent);
+    if (frame->overflow)
+        lp_verbs_overflow_return(&frame->overflow);
+    else
+        lp_pages_free(link->pool, frame->extent);
     frame->extent = (struct lp_extent){0};
     link->out.reading -= frame->entry_count > 0;
     frame->entry_count = 0;
@@ -184,6 +201,7 @@ void lp_verbs_link_stop_reading(struct lp_verbs_link *link)
 void lp_verbs_link_close(struct lp_verbs_link *link)
 {
     drop_frames(link);
+    lp_verbs_overflow_return(&link->in.overflow);
     free(link->out.frames);
     free(link->in.frames);
     *link = (struct lp_verbs_link){0};
@@ -202,11 +220,14 @@ lpcoll_result lp_verbs_link_raise(const struct lp_verbs_link *link)
 
 /* ---- Sending ---- */
 
-struct lp_verbs_frame *lp_verbs_link_defer(struct lp_verbs_link *link, struct lp_extent extent)
+struct lp_verbs_frame *lp_verbs_link_defer(struct lp_verbs_link *link, struct lp_extent extent,
+                                           struct lp_verbs_overflow *overflow)
 {
-    lp_pages_take(link->pool, extent);
+    if (!overflow)
+        lp_pages_take(link->pool, extent);
     struct lp_verbs_frame *frame = frame_at(link, link->out.deferred++);
     frame->extent = extent;
+    frame->overflow = overflow;
     return frame;
 }
 
@@ -236,7 +257,8 @@ static bool needs_slot(const struct lp_verbs_link *link, uint64_t number)
 }
 
 /* Spends a credit or a grant on the next frame; false if there is no frame or nothing to spend. */
-static bool claim_destination(struct lp_verbs_link *link, uint64_t *destination)
+static bool claim_destination(struct lp_verbs_link *link,
+                              struct lp_verbs_address_and_key *destination)
 {
     struct lp_verbs_send_state *out = &link->out;
     if (out->posted == out->committed)
@@ -245,13 +267,17 @@ static bool claim_destination(struct lp_verbs_link *link, uint64_t *destination)
         if (out->grants_used == out->grants_received)
             return false;
         uint64_t slot = out->grants[out->grants_used++ % LP_VERBS_GRANT_RING];
-        *destination = link->theirs.slots + slot * LP_FRAME_MAX_BYTES;
+        if (slot == LP_VERBS_OVERFLOW_SLOT)
+            memcpy(destination, link->cells + (size_t)LP_VERBS_CELLS * link->cell_bytes,
+                   sizeof *destination);
+        else
+            destination->address = link->theirs.slots + slot * LP_FRAME_MAX_BYTES;
         return true;
     }
     if (out->cells_written - out->cells_returned == LP_VERBS_CELLS)
         return false;
     uint64_t cell = out->cells_written++ % LP_VERBS_CELLS;
-    *destination = link->theirs.cells + cell * link->theirs.cell_bytes;
+    destination->address = link->theirs.cells + cell * link->theirs.cell_bytes;
     return true;
 }
 
@@ -279,8 +305,13 @@ static bool send_message(struct lp_verbs_link *link)
 {
     struct lp_verbs_receive_state *in = &link->in;
     struct lp_verbs_frame *frame = NULL;
-    uint64_t destination = link->theirs.cells;
-    if (claim_destination(link, &destination))
+    int grant = in->grants_sent < in->grants_made
+                    ? in->grants[in->grants_sent % LP_VERBS_GRANT_RING]
+                    : LP_VERBS_NO_SLOT;
+    struct lp_verbs_address_and_key destination = {link->theirs.cells, link->theirs.key};
+    if (grant == LP_VERBS_OVERFLOW_SLOT)
+        destination.address += (uint64_t)LP_VERBS_CELLS * link->theirs.cell_bytes;
+    else if (claim_destination(link, &destination))
         frame = frame_at(link, link->out.posted++);
     uint32_t requests = take_requests(link);
     if (!frame && requests == 0 && !owes_message(in))
@@ -290,11 +321,10 @@ static bool send_message(struct lp_verbs_link *link)
         .frame_bytes = frame ? frame->extent.bytes : 0,
         .credits = (uint32_t)(in->cells_released - in->cells_returned),
         .requests = requests,
-        .grant = LP_VERBS_NO_SLOT,
+        .grant = grant,
     };
     in->cells_returned = in->cells_released;
-    if (in->grants_sent < in->grants_made)
-        message.grant = in->grants[in->grants_sent++ % LP_VERBS_GRANT_RING];
+    in->grants_sent += grant != LP_VERBS_NO_SLOT;
     if (post_write(link, message, frame, destination) != 0)
         link->failure = "the local card refused a write; see the kernel's log";
     if (is_inline(link, frame)) /* it has been copied */
@@ -325,8 +355,9 @@ static bool is_allowed(const struct lp_verbs_link *link, struct message message)
             ? message.frame_bytes <= LP_FRAME_MAX_BYTES && in->grants_filled < in->grants_sent
             : message.frame_bytes == 0 || in->cells_filled - in->cells_returned < LP_VERBS_CELLS;
     uint64_t grants_in_hand = out->grants_received - out->grants_used;
-    bool grant_was_requested =
-        message.grant < link->theirs.slot_count && out->posted + grants_in_hand < out->requested;
+    bool slot_exists =
+        message.grant < link->theirs.slot_count || message.grant == LP_VERBS_OVERFLOW_SLOT;
+    bool grant_was_requested = slot_exists && out->posted + grants_in_hand < out->requested;
     return frame_has_room && (message.grant == LP_VERBS_NO_SLOT || grant_was_requested) &&
            out->cells_returned + message.credits <= out->cells_written &&
            in->requests_received + message.requests - in->grants_sent <= link->depth;
@@ -339,7 +370,10 @@ static void accept_frame(struct lp_verbs_link *link, uint32_t bytes)
     arrival->bytes = bytes;
     if (bytes > link->cell_bytes) {
         arrival->slot = in->grants[in->grants_filled++ % LP_VERBS_GRANT_RING];
-        arrival->frame = link->card->incoming.memory + (size_t)arrival->slot * LP_FRAME_MAX_BYTES;
+        arrival->frame =
+            arrival->slot == LP_VERBS_OVERFLOW_SLOT
+                ? in->overflow->region.memory
+                : link->card->incoming.memory + (size_t)arrival->slot * LP_FRAME_MAX_BYTES;
     } else {
         arrival->slot = LP_VERBS_NO_SLOT;
         arrival->frame = link->cells + in->cells_filled++ % LP_VERBS_CELLS * link->cell_bytes;
@@ -388,6 +422,12 @@ void lp_verbs_link_grant(struct lp_verbs_link *link, int slot)
     link->in.grants[link->in.grants_made++ % LP_VERBS_GRANT_RING] = (uint8_t)slot;
 }
 
+void lp_verbs_link_grant_overflow(struct lp_verbs_link *link, struct lp_verbs_overflow *overflow)
+{
+    link->in.overflow = overflow;
+    lp_verbs_link_grant(link, LP_VERBS_OVERFLOW_SLOT);
+}
+
 const struct lp_verbs_arrival *lp_verbs_link_peek(const struct lp_verbs_link *link, size_t held)
 {
     const struct lp_verbs_receive_state *in = &link->in;
@@ -400,5 +440,8 @@ int lp_verbs_link_release(struct lp_verbs_link *link)
     int slot = lp_verbs_link_peek(link, 0)->slot;
     link->in.released++;
     link->in.cells_released += slot == LP_VERBS_NO_SLOT;
-    return slot;
+    if (slot != LP_VERBS_OVERFLOW_SLOT)
+        return slot;
+    lp_verbs_overflow_return(&link->in.overflow);
+    return LP_VERBS_NO_SLOT;
 }

@@ -7,13 +7,20 @@
  * Each takes a credit, which comes back when the frame is released. For a larger frame the sender
  * requests one of the slots that all of the receiver's links share, and writes once it is granted.
  * Until the card has sent it, a frame stays in the sender's pool, where it was filled, and its
- * parts in the caller's arrays stay there. */
+ * parts in the caller's arrays stay there.
+ *
+ * An overflow buffer may stand in for the pool or for a slot. The message that grants one carries
+ * its address in place of a frame, to the place that follows the link's cells. */
 #ifndef LP_TRANSPORT_VERBS_LINK_H
 #define LP_TRANSPORT_VERBS_LINK_H
 
-#include "transport/verbs/card.h"
+#include "transport/verbs/overflow.h"
 
-enum { LP_VERBS_NO_SLOT = -1, LP_VERBS_GRANT_RING = 128 };
+enum {
+    LP_VERBS_NO_SLOT = -1,
+    LP_VERBS_OVERFLOW_SLOT = LP_VERBS_MOST_SLOTS,
+    LP_VERBS_GRANT_RING = 128,
+};
 
 /* Where a rank takes one peer's frames: addresses in its own process, and the key to them. */
 struct lp_verbs_remote_memory {
@@ -56,6 +63,7 @@ struct lp_verbs_receive_state {
     uint8_t grants[LP_VERBS_GRANT_RING];
     uint64_t grants_made, grants_sent, grants_filled;
     uint64_t cells_filled, cells_released, cells_returned;
+    struct lp_verbs_overflow *overflow; /* from its grant to its frame's release; or NULL */
 };
 
 /* All zero until it is opened, and again once it is closed. */
@@ -64,7 +72,7 @@ struct lp_verbs_link {
     struct lp_verbs_card *card;
     struct lp_pages *pool; /* the use of card->outgoing */
     struct lp_verbs_queue_pair pair;
-    unsigned char *cells;
+    unsigned char *cells; /* and behind them, the address of the peer's overflow buffer */
     uint32_t cell_bytes;
     struct lp_verbs_remote_memory theirs;
     uint64_t depth; /* the most frames that either end has under way */
@@ -98,14 +106,18 @@ static inline bool lp_verbs_link_is_full(const struct lp_verbs_link *link)
     return link->out.deferred - link->out.completed == link->depth;
 }
 
-/* Queues a frame, which is not sent before it is committed. Its entries may be set until then. */
-struct lp_verbs_frame *lp_verbs_link_defer(struct lp_verbs_link *link, struct lp_extent extent);
+/* Queues a frame, which is not sent before it is committed. Its entries may be set until then. It
+ * takes over `overflow`, which may be NULL. */
+struct lp_verbs_frame *lp_verbs_link_defer(struct lp_verbs_link *link, struct lp_extent extent,
+                                           struct lp_verbs_overflow *overflow);
 
-/* These four only change the link's state; lp_verbs_link_transmit() acts on it. */
+/* These five only change the link's state; lp_verbs_link_transmit() acts on it. */
 void lp_verbs_link_complete(struct lp_verbs_link *link, const struct lp_ibv_wc *completion);
 void lp_verbs_link_commit(struct lp_verbs_link *link);
 void lp_verbs_link_grant(struct lp_verbs_link *link, int slot);
-/* Returns the slot that the oldest frame held, or LP_VERBS_NO_SLOT. */
+/* Only for a link that holds no slot. It takes over `overflow`. */
+void lp_verbs_link_grant_overflow(struct lp_verbs_link *link, struct lp_verbs_overflow *overflow);
+/* Returns the shared slot that the oldest frame held, or LP_VERBS_NO_SLOT. */
 int lp_verbs_link_release(struct lp_verbs_link *link);
 
 /* Posts all that can be posted. True if nothing is left for later calls, no frame was lost, and the

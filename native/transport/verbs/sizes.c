@@ -3,7 +3,6 @@
 #include "base/util.h"
 
 enum {
-    FRAME_PAGES = (LP_FRAME_MAX_BYTES + LP_PAGE_BYTES - 1) / LP_PAGE_BYTES,
     /* Cards pin a queue pair and its share of the completion queue too. */
     QUEUE_BYTES_PER_FRAME = 2560,
     PEERS_BUDGET = 1536 * 1024, /* for all peers' cells and shortest queues, while that suffices */
@@ -12,7 +11,7 @@ enum {
     LIMIT_SHARES = 4, /* a process has several communicators, and links for sends besides */
 };
 
-_Static_assert(LP_POOL_PAGES + (LP_VERBS_MOST_SLOTS - LP_VERBS_FEWEST_SLOTS) * FRAME_PAGES <=
+_Static_assert(LP_POOL_PAGES + (LP_VERBS_MOST_SLOTS - LP_VERBS_FEWEST_SLOTS) * LP_FRAME_PAGES <=
                    LP_MOST_POOL_PAGES,
                "the largest pool can be tracked");
 
@@ -31,7 +30,7 @@ static uint32_t choose_cell_bytes(int peers, int slots)
 
 struct lp_verbs_sizes lp_verbs_sizes_with(int peers, int slots)
 {
-    size_t pool_pages = LP_POOL_PAGES + (size_t)(slots - LP_VERBS_FEWEST_SLOTS) * FRAME_PAGES;
+    size_t pool_pages = LP_POOL_PAGES + (size_t)(slots - LP_VERBS_FEWEST_SLOTS) * LP_FRAME_PAGES;
     struct lp_verbs_sizes sizes = {
         .peers = peers,
         .slots = slots,
@@ -40,7 +39,8 @@ struct lp_verbs_sizes lp_verbs_sizes_with(int peers, int slots)
         .pool_bytes = pool_pages * LP_PAGE_BYTES,
     };
     sizes.incoming_bytes =
-        (size_t)slots * LP_FRAME_MAX_BYTES + (size_t)peers * LP_VERBS_CELLS * sizes.cell_bytes;
+        (size_t)slots * LP_FRAME_MAX_BYTES +
+        (size_t)peers * (LP_VERBS_CELLS * (size_t)sizes.cell_bytes + LP_VERBS_ADDRESS_BYTES);
     sizes.send_requests = 2 * sizes.depth;
     /* Each message uses up a receive. A peer can be ahead by one for each cell and slot that it may
      * fill, each request and grant that it may make, and each batch of credits. */

@@ -12,6 +12,7 @@ enum {
     LP_VERBS_FEWEST_SLOTS = 6,
     LP_VERBS_MOST_SLOTS = 120, /* about the widest window */
     LP_VERBS_LEAST_DEPTH = 8,
+    LP_VERBS_ADDRESS_BYTES = 16, /* for each peer, where it names its overflow buffer */
 };
 
 struct lp_verbs_sizes {

@@ -36,12 +36,16 @@ struct verbs {
 
     struct lp_pages pool;
     uint32_t acquired_offset;
+    struct lp_verbs_overflow *acquired_overflow; /* or NULL */
 
     struct peer *slot_holders[LP_VERBS_MOST_SLOTS]; /* NULL if free */
     int free_slots;
     int peers_waiting;
     uint64_t last_ticket;
     struct peer *awaited;
+
+    bool independent_peers;
+    struct lp_verbs_overflows overflows_out, overflows_in;
 
     bool armed;
 };
@@ -82,6 +86,15 @@ static void grant_slot(struct verbs *verbs, struct peer *peer)
     verbs->free_slots--;
     lp_verbs_link_grant(&peer->link, slot);
     peer->ticket = ++verbs->last_ticket;
+    serve(verbs, peer);
+}
+
+static void grant_overflow(struct verbs *verbs, struct peer *peer)
+{
+    struct lp_verbs_overflow *overflow = lp_verbs_overflow_take(&verbs->overflows_in);
+    if (!overflow)
+        return;
+    lp_verbs_link_grant_overflow(&peer->link, overflow);
     serve(verbs, peer);
 }
 
@@ -186,6 +199,9 @@ static void verbs_close(struct lp_transport *self)
         linger(verbs);
         for (int rank = 0; rank < verbs->size; rank++)
             lp_verbs_link_close(&verbs->peers[rank].link);
+        lp_verbs_overflow_return(&verbs->acquired_overflow);
+        lp_verbs_overflows_trim(&verbs->overflows_out, 0);
+        lp_verbs_overflows_trim(&verbs->overflows_in, 0);
         lp_verbs_arrays_clear(&verbs->arrays);
         lp_verbs_card_close(&verbs->card);
     }
@@ -205,6 +221,9 @@ static lpcoll_result verbs_open(const struct lp_transport_config *config,
         .rank = config->rank,
         .size = config->size,
         .peers = lp_allocate((size_t)config->size, sizeof(struct peer)),
+        .independent_peers = config->independent_peers,
+        .overflows_out = {&verbs->card, LP_IBV_ACCESS_LOCAL_WRITE},
+        .overflows_in = {&verbs->card, LP_IBV_ACCESS_LOCAL_WRITE | LP_IBV_ACCESS_REMOTE_WRITE},
     };
     lpcoll_result result =
         verbs->peers ? lp_verbs_card_open(&verbs->card, config) : LPCOLL_ERROR_SYSTEM;
@@ -231,7 +250,8 @@ static lpcoll_result verbs_offer(struct lp_transport *self, int rank,
         .peer = rank,
         .card = &verbs->card,
         .pool = &verbs->pool,
-        .cells = all_cells + place * LP_VERBS_CELLS * sizes->cell_bytes,
+        .cells = all_cells +
+                 place * (LP_VERBS_CELLS * (size_t)sizes->cell_bytes + LP_VERBS_ADDRESS_BYTES),
         .cell_bytes = sizes->cell_bytes,
     };
     lpcoll_result result = lp_verbs_link_open(link);
@@ -262,17 +282,32 @@ static lpcoll_result verbs_connect(struct lp_transport *self, int rank,
 
 /* ---- Frames ---- */
 
+static lpcoll_result acquire_overflow(struct verbs *verbs, const struct lp_verbs_link *link,
+                                      void **frame)
+{
+    if (verbs->independent_peers && link->out.completed == link->out.deferred)
+        verbs->acquired_overflow = lp_verbs_overflow_take(&verbs->overflows_out);
+    if (!verbs->acquired_overflow)
+        return LPCOLL_PENDING;
+    verbs->acquired_offset = 0;
+    *frame = verbs->acquired_overflow->region.memory;
+    return LPCOLL_SUCCESS;
+}
+
 static lpcoll_result verbs_acquire(struct lp_transport *self, int rank, size_t capacity,
                                    void **frame)
 {
     struct verbs *verbs = verbs_of(self);
     const struct lp_verbs_link *link = &verbs->peers[rank].link;
+    lp_verbs_overflow_return(&verbs->acquired_overflow); /* if it was never committed */
     LP_TRY(poll_card(verbs));
     if (link->failure)
         return lp_verbs_link_raise(link);
-    int offset = lp_pages_find(&verbs->pool, capacity);
-    if (offset == LP_NO_ROOM || lp_verbs_link_is_full(link))
+    if (lp_verbs_link_is_full(link))
         return LPCOLL_PENDING;
+    int offset = lp_pages_find(&verbs->pool, capacity);
+    if (offset == LP_NO_ROOM)
+        return acquire_overflow(verbs, link, frame);
     verbs->acquired_offset = (uint32_t)offset;
     *frame = verbs->card.outgoing.memory + offset;
     return LPCOLL_SUCCESS;
@@ -281,13 +316,17 @@ static lpcoll_result verbs_acquire(struct lp_transport *self, int rank, size_t c
 static struct lp_verbs_frame *queue_acquired(struct verbs *verbs, int rank, size_t bytes)
 {
     struct lp_extent extent = {verbs->acquired_offset, (uint32_t)bytes};
-    return lp_verbs_link_defer(&verbs->peers[rank].link, extent);
+    struct lp_verbs_overflow *overflow = verbs->acquired_overflow;
+    verbs->acquired_overflow = NULL;
+    return lp_verbs_link_defer(&verbs->peers[rank].link, extent, overflow);
 }
 
 static void verbs_defer(struct lp_transport *self, int rank, size_t bytes, struct lp_iovec *iovec)
 {
     struct verbs *verbs = verbs_of(self);
-    lp_verbs_arrays_list(&verbs->arrays, &verbs->card, iovec, queue_acquired(verbs, rank, bytes));
+    struct lp_verbs_frame *frame = queue_acquired(verbs, rank, bytes);
+    if (!frame->overflow)
+        lp_verbs_arrays_list(&verbs->arrays, &verbs->card, iovec, frame);
 }
 
 static void verbs_commit_deferred(struct lp_transport *self, int rank)
@@ -329,9 +368,12 @@ static lpcoll_result verbs_receive(struct lp_transport *self, int rank, size_t h
         return LPCOLL_SUCCESS;
     }
     /* Only the awaited frame itself may have the last slot, which it gives back at once. */
-    if (held == 0 && peer->ticket && link->in.grants_filled == link->in.grants_made &&
-        verbs->free_slots > 0)
-        grant_slot(verbs, peer);
+    if (held == 0 && peer->ticket && link->in.grants_filled == link->in.grants_made) {
+        if (verbs->free_slots > 0)
+            grant_slot(verbs, peer);
+        else if (verbs->independent_peers)
+            grant_overflow(verbs, peer);
+    }
     return link->failure ? lp_verbs_link_raise(link) : LPCOLL_PENDING;
 }
 
@@ -414,8 +456,16 @@ static lpcoll_result verbs_arm_receive(struct lp_transport *self, int rank, stru
     return arm_card(verbs_of(self), event);
 }
 
+/* Registering is slow, so while some are in use, as many free ones stay. */
+static void trim(struct lp_verbs_overflows *overflows)
+{
+    lp_verbs_overflows_trim(overflows, overflows->in_use + 1);
+}
+
 static lpcoll_result verbs_arm_send(struct lp_transport *self, struct pollfd *events, size_t *count)
 {
+    trim(&verbs_of(self)->overflows_out);
+    trim(&verbs_of(self)->overflows_in);
     return arm_card(verbs_of(self), &events[(*count)++]);
 }
 
