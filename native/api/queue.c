@@ -63,6 +63,7 @@ static void publish_failures(struct lp_queue *queue)
  * too, and is told only when they have. So whoever sees an error has all their memory back. */
 static void finish(struct lp_queue *queue, lpcoll_request *request, lpcoll_result result)
 {
+    bool is_awaited = request->is_awaited; /* once it has its result, it may be freed */
     if (request->is_p2p)
         queue->p2p_count--;
     else
@@ -77,7 +78,8 @@ static void finish(struct lp_queue *queue, lpcoll_request *request, lpcoll_resul
     }
     if (is_drained(queue))
         publish_failures(queue);
-    pthread_cond_broadcast(&queue->finished);
+    if (is_awaited || is_drained(queue))
+        pthread_cond_broadcast(&queue->finished);
 }
 
 /* False if this thread is itself inside the call that it would wait for. */
@@ -151,6 +153,7 @@ static lpcoll_result start(struct lp_queue *queue, lpcoll_request *request, bool
 {
     LP_TRY(check_usable(queue));
     request->queue = queue;
+    request->is_awaited = false;
     atomic_init(&request->result, LPCOLL_PENDING);
     if (request->is_p2p)
         queue->p2p_count++;
@@ -199,7 +202,7 @@ static void abort_for(struct lp_queue *queue, const char *why)
 }
 
 /* LPCOLL_PENDING if the time for an interrupt check comes before the request's end. */
-static lpcoll_result await(struct lp_queue *queue, const lpcoll_request *request)
+static lpcoll_result await(struct lp_queue *queue, lpcoll_request *request)
 {
     double until = lp_now() + LP_INTERRUPT_SECONDS;
     if (is_inside_call(queue)) { /* which cannot end before this wait does */
@@ -208,6 +211,7 @@ static lpcoll_result await(struct lp_queue *queue, const lpcoll_request *request
             return lp_fail_argument("a call cannot be awaited inside an earlier one, as from a "
                                     "signal handler; set a flag there and wait afterwards");
     }
+    request->is_awaited = true;
     while (request->result == LPCOLL_PENDING) {
         if (!lp_cond_wait_until(&queue->finished, &queue->lock, until))
             return LPCOLL_PENDING;
@@ -215,7 +219,7 @@ static lpcoll_result await(struct lp_queue *queue, const lpcoll_request *request
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result wait_until_finished(struct lp_queue *queue, const lpcoll_request *request)
+static lpcoll_result wait_until_finished(struct lp_queue *queue, lpcoll_request *request)
 {
     if (lp_queue_is_inherited(queue))
         return refuse_child();

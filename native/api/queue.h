@@ -17,6 +17,7 @@ struct lpcoll_request {
     TAILQ_ENTRY(lpcoll_request) link;
     struct lp_queue *queue; /* not to be touched once the call has finished: it may be gone */
     bool is_p2p;
+    bool is_awaited; /* a thread has slept for it */
     union {
         struct lp_call call;
         struct lp_p2p_request p2p;

@@ -2,289 +2,186 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "base/dtype.h"
+#include "base/clock.h"
 
-enum { FIRST_FRAME_BYTES = 64 * 1024, LATER_FRAME_BYTES = 128 * 1024 };
-
-enum kind { FIRST = 1, MATCHED, LATER };
-
-struct envelope {
-    uint32_t kind;
-    int32_t dtype;
-    uint64_t count;
-    int64_t tag;
-    uint64_t number;
-};
-
-/* A first frame whose receive has not been posted. */
-struct lp_early_frame {
-    TAILQ_ENTRY(lp_early_frame) link;
-    int sender;
-    struct envelope envelope;
-    size_t bytes;
-    char data[];
+enum {
+    /* Of one kind, for a peer in a pass, so that a busy link leaves time for the others. */
+    MOST_FRAMES = 16,
+    MOST_BUSY_STREAMS = 64, /* that a pass tests; the next pass goes on with the others */
 };
 
 lpcoll_result lp_matching_init(struct lp_matching *matching, const struct lp_engine *engine,
                                struct lp_p2p_listener listener)
 {
+    struct lp_p2p_wire *wire = &matching->wire;
     matching->engine = engine;
-    matching->listener = listener;
     matching->waiter =
         (struct lp_waiter){&engine->options, engine->rank, .monitor = engine->monitor};
-    matching->staging.waiter = &matching->waiter;
-    TAILQ_INIT(&matching->requests);
-    TAILQ_INIT(&matching->early);
-    matching->blocked = lp_allocate((size_t)engine->topology.size, sizeof(bool));
-    return matching->blocked ? lp_p2p_links_init(&matching->links, engine) : LPCOLL_ERROR_SYSTEM;
+    LP_TRY(lp_p2p_wire_init(wire, engine));
+    LP_TRY(lp_p2p_pending_init(&matching->pending, &wire->links.set, &matching->waiter, listener));
+    LP_TRY(lp_sends_init(&matching->sends, wire, &matching->pending));
+    LP_TRY(lp_receives_init(&matching->receives, wire, &matching->pending, engine->rank));
+    matching->stalled_since = lp_allocate((size_t)engine->topology.size, sizeof(double));
+    return matching->stalled_since ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
 }
 
 void lp_matching_close(struct lp_matching *matching)
 {
-    struct lp_early_frame *next = NULL;
-    for (struct lp_early_frame *early = TAILQ_FIRST(&matching->early); early; early = next) {
-        next = TAILQ_NEXT(early, link);
-        free(early);
-    }
-    lp_p2p_staging_close(&matching->staging);
-    lp_p2p_links_close(&matching->links);
-    free(matching->blocked);
+    free(matching->stalled_since);
+    lp_receives_close(&matching->receives);
+    lp_sends_close(&matching->sends);
+    lp_p2p_pending_close(&matching->pending);
+    lp_p2p_wire_close(&matching->wire);
 }
 
-static uint64_t bytes_left(const struct lp_p2p_request *request)
+static lpcoll_result unless_pending(lpcoll_result result)
 {
-    return request->count * lp_dtype_info(request->dtype)->size - request->moved;
+    return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
 }
 
-static lpcoll_result malformed(int peer)
+/* ---- Requests ---- */
+
+lpcoll_result lp_matching_post(struct lp_matching *matching, struct lp_p2p_request *request,
+                               bool *progressed)
 {
-    return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a malformed message", peer);
-}
-
-/* ---- Frames that arrive ---- */
-
-static lpcoll_result take_bytes(struct lp_p2p_request *request, struct lp_bytes body)
-{
-    if (body.size > bytes_left(request))
-        return malformed(request->peer);
-    if (body.size > 0 && request->array.device_op)
-        LP_TRY(lp_p2p_array_write(&request->array, request->data, request->moved, body));
-    else if (body.size > 0)
-        memcpy(request->data + request->moved, body.data, body.size);
-    request->moved += body.size;
-    return LPCOLL_SUCCESS;
-}
-
-static bool matches(const struct lp_p2p_request *request, int sender,
-                    const struct envelope *envelope)
-{
-    return !request->sends && request->phase == LP_P2P_NEW && request->tag == envelope->tag &&
-           (request->peer == sender || request->peer == LPCOLL_ANY_RANK);
-}
-
-static lpcoll_result match(const struct lp_matching *matching, struct lp_p2p_request *request,
-                           int sender, const struct envelope *envelope, struct lp_bytes body)
-{
-    const struct lp_dtype_info *sent = lp_dtype_info((lpcoll_dtype)envelope->dtype);
-    if (!sent)
-        return malformed(sender);
-    if ((lpcoll_dtype)envelope->dtype != request->dtype || envelope->count != request->count)
-        return lp_fail(LPCOLL_ERROR_MISMATCH, sender,
-                       "ranks disagree on a message with tag %" PRId64 ": rank %d sends %" PRIu64
-                       " %s, rank %d expects %" PRIu64 " %s",
-                       request->tag, sender, envelope->count, sent->name, matching->engine->rank,
-                       request->count, lp_dtype_info(request->dtype)->name);
-    request->peer = sender;
-    request->number = envelope->number;
-    LP_TRY(take_bytes(request, body));
-    request->phase = bytes_left(request) > 0 ? LP_P2P_MATCHING : LP_P2P_MOVING;
-    return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result keep_early(struct lp_matching *matching, int sender,
-                                const struct envelope *envelope, struct lp_bytes body)
-{
-    struct lp_early_frame *early = malloc(sizeof *early + body.size);
-    if (!early)
-        return lp_fail_errno("cannot keep a message that came before its receive");
-    *early = (struct lp_early_frame){.sender = sender, .envelope = *envelope, .bytes = body.size};
-    memcpy(early->data, body.data, body.size);
-    TAILQ_INSERT_TAIL(&matching->early, early, link);
-    return LPCOLL_SUCCESS;
-}
-
-static lpcoll_result deliver(struct lp_matching *matching, int sender, struct lp_bytes frame)
-{
-    struct envelope envelope;
-    if (frame.size < sizeof envelope)
-        return malformed(sender);
-    memcpy(&envelope, frame.data, sizeof envelope);
-    struct lp_bytes body = {(const char *)frame.data + sizeof envelope,
-                            frame.size - sizeof envelope};
-
-    struct lp_p2p_request *request = NULL;
-    TAILQ_FOREACH (request, &matching->requests, link) {
-        bool same = request->peer == sender && request->number == envelope.number;
-        if (envelope.kind == FIRST && matches(request, sender, &envelope))
-            return match(matching, request, sender, &envelope, body);
-        if (envelope.kind == LATER && same && !request->sends && request->phase == LP_P2P_MOVING)
-            return take_bytes(request, body);
-        if (envelope.kind == MATCHED && same && request->sends &&
-            request->phase == LP_P2P_MATCHING) {
-            request->phase = LP_P2P_MOVING;
-            return LPCOLL_SUCCESS;
-        }
-    }
-    return envelope.kind == FIRST ? keep_early(matching, sender, &envelope, body)
-                                  : malformed(sender);
-}
-
-static lpcoll_result drain_link(struct lp_matching *matching, int peer, bool *progressed)
-{
-    struct lp_bytes frame = {NULL, 0};
-    lpcoll_result result = lp_p2p_links_receive(&matching->links, peer, &frame, progressed);
-    if (result != LPCOLL_SUCCESS)
-        return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
-    LP_TRY(deliver(matching, peer, frame));
-    return lp_link_release(&matching->links.set, peer);
-}
-
-/* ---- Requests; each of these returns LPCOLL_PENDING if it could do nothing ---- */
-
-static lpcoll_result post_frame(struct lp_matching *matching, struct lp_p2p_request *request,
-                                enum kind kind, size_t most_bytes)
-{
-    struct lp_links *links = &matching->links.set;
-    if (links->to[request->peer].state != LP_LINK_READY)
-        return LPCOLL_PENDING;
-    struct envelope envelope = {kind, (int32_t)request->dtype, request->count, request->tag,
-                                request->number};
-    size_t bytes = LP_MIN(bytes_left(request), most_bytes);
-    void *frame = NULL;
-    LP_TRY(lp_link_acquire(links, request->peer, sizeof envelope + bytes, &frame));
-    memcpy(frame, &envelope, sizeof envelope);
-    if (bytes > 0 && request->array.device_op)
-        LP_TRY(lp_p2p_array_read(&matching->staging, &request->array, request->data,
-                                 request->moved + bytes_left(request), request->moved,
-                                 (char *)frame + sizeof envelope, bytes));
-    else if (bytes > 0)
-        memcpy((char *)frame + sizeof envelope, request->data + request->moved, bytes);
-    request->moved += bytes;
-    return lp_link_commit(links, request->peer, sizeof envelope + bytes, NULL);
-}
-
-static lpcoll_result advance_send(struct lp_matching *matching, struct lp_p2p_request *request)
-{
-    if (request->phase == LP_P2P_MOVING && bytes_left(request) > 0)
-        return post_frame(matching, request, LATER, LATER_FRAME_BYTES);
-    matching->blocked[request->peer] |= lp_p2p_request_awaits_stream(request);
-    if (request->phase != LP_P2P_NEW || matching->blocked[request->peer])
-        return LPCOLL_PENDING;
-    request->number = matching->messages_sent + 1;
-    lpcoll_result result = post_frame(matching, request, FIRST, FIRST_FRAME_BYTES);
-    matching->blocked[request->peer] = result != LPCOLL_SUCCESS;
-    if (result == LPCOLL_SUCCESS) {
-        matching->messages_sent++;
-        request->phase = bytes_left(request) > 0 ? LP_P2P_MATCHING : LP_P2P_MOVING;
-    }
-    return result;
-}
-
-static lpcoll_result advance_receive(struct lp_matching *matching, struct lp_p2p_request *request)
-{
-    if (request->phase == LP_P2P_MATCHING && !lp_p2p_request_awaits_stream(request)) {
-        LP_TRY(post_frame(matching, request, MATCHED, 0));
-        request->phase = LP_P2P_MOVING;
-        return LPCOLL_SUCCESS;
-    }
-    struct lp_early_frame *early = NULL;
-    TAILQ_FOREACH (early, &matching->early, link) {
-        if (matches(request, early->sender, &early->envelope)) {
-            TAILQ_REMOVE(&matching->early, early, link);
-            lpcoll_result result = match(matching, request, early->sender, &early->envelope,
-                                         (struct lp_bytes){early->data, early->bytes});
-            free(early);
-            return result;
-        }
-    }
-    return LPCOLL_PENDING;
-}
-
-static bool has_moved_all(const struct lp_p2p_request *request)
-{
-    return request->phase == LP_P2P_MOVING && bytes_left(request) == 0;
-}
-
-static lpcoll_result advance_request(struct lp_matching *matching, struct lp_p2p_request *request)
-{
-    if (lp_p2p_request_awaits_stream(request)) {
-        lpcoll_result opened =
-            lp_p2p_array_open(&matching->staging, &request->array, request->data);
-        if (opened > LPCOLL_PENDING)
-            return opened;
-    }
-    lpcoll_result result = (request->sends ? advance_send : advance_receive)(matching, request);
-    if (result != LPCOLL_PENDING || has_moved_all(request) || request->peer == LPCOLL_ANY_RANK)
-        return result;
+    lp_p2p_pending_add(&matching->pending, request);
+    if (lp_p2p_request_awaits_stream(request))
+        LP_TRY(unless_pending(lp_p2p_pending_test_stream(&matching->pending, request)));
     /* A receive connects too, to learn if its sender has left. */
-    LP_TRY(lp_links_want(&matching->links.set, request->peer));
-    if (matching->links.set.to[request->peer].state != LP_LINK_GONE)
-        return LPCOLL_PENDING;
+    if (request->peer != LPCOLL_ANY_RANK)
+        LP_TRY(lp_links_want(&matching->wire.links.set, request->peer));
+    if (!request->sends)
+        return lp_receives_post(&matching->receives, request, progressed);
+    lp_sends_post(&matching->sends, request);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result test_streams(struct lp_matching *matching)
+{
+    struct lp_p2p_pending *pending = &matching->pending;
+    for (size_t busy = 0; busy < LP_MIN(pending->awaiting_stream_count, MOST_BUSY_STREAMS);) {
+        struct lp_p2p_request *request = TAILQ_FIRST(&pending->awaiting_stream);
+        lpcoll_result result = lp_p2p_pending_test_stream(pending, request);
+        LP_TRY(unless_pending(result));
+        if (result == LPCOLL_PENDING)
+            busy++;
+        else if (request->sends)
+            lp_sends_on_stream_ready(&matching->sends, request);
+        else
+            LP_TRY(lp_receives_on_stream_ready(&matching->receives, request));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+/* ---- One peer ---- */
+
+static lpcoll_result deliver(struct lp_matching *matching, const struct lp_p2p_message *frame)
+{
+    switch (frame->header.kind) {
+    case LP_P2P_EAGER:
+    case LP_P2P_ENVELOPE:
+    case LP_P2P_PROBE:
+        return lp_receives_on_message(&matching->receives, frame);
+    case LP_P2P_DATA:
+        return lp_receives_on_data(&matching->receives, frame);
+    default:
+        return lp_sends_on_frame(&matching->sends, frame->sender, &frame->header);
+    }
+}
+
+static lpcoll_result read_frames(struct lp_matching *matching, int peer, bool *progressed)
+{
+    for (int i = 0; i < MOST_FRAMES; i++) {
+        struct lp_p2p_message frame = {.sender = peer};
+        LP_TRY(lp_p2p_wire_receive(&matching->wire, peer, &frame.header, &frame.body, progressed));
+        LP_TRY(deliver(matching, &frame));
+        LP_TRY(lp_link_release(&matching->wire.links.set, peer));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result write_replies(struct lp_matching *matching, int peer, bool *progressed)
+{
+    for (int i = 0; i < 2 * MOST_FRAMES; i++) { /* a probe may get two */
+        LP_TRY(lp_receives_write_reply(&matching->receives, peer));
+        *progressed = true;
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result write_messages(struct lp_matching *matching, int peer, bool *progressed)
+{
+    /* A link that is kept full never drains, and the sends that await that would not finish. */
+    LP_TRY(lp_sends_finish(&matching->sends, peer, progressed));
+    for (int i = 0; i < MOST_FRAMES; i++) {
+        lpcoll_result started = lp_sends_start_next(&matching->sends, peer);
+        LP_TRY(unless_pending(started));
+        lpcoll_result continued = lp_sends_write_data(&matching->sends, peer);
+        LP_TRY(unless_pending(continued));
+        if (started == LPCOLL_PENDING && continued == LPCOLL_PENDING)
+            break;
+        *progressed = true;
+    }
+    return lp_sends_finish(&matching->sends, peer, progressed);
+}
+
+static lpcoll_result fail_for_gone_link(const struct lp_matching *matching,
+                                        const struct lp_p2p_request *request)
+{
     return lp_fail(LPCOLL_ERROR_PEER, request->peer,
                    "rank %d died or closed its communicator before rank %d's %s with tag %" PRId64,
                    request->peer, matching->engine->rank, request->sends ? "send" : "recv",
                    request->tag);
 }
 
-/* ---- A pass ---- */
-
-static void finish(struct lp_matching *matching, struct lp_p2p_request *request)
+static lpcoll_result serve_peer(struct lp_matching *matching, int peer, bool *progressed)
 {
-    if (request->sender)
-        *request->sender = request->peer;
-    request->transport = lp_link_transport_name(&matching->links.set, request->peer);
-    TAILQ_REMOVE(&matching->requests, request, link);
-    matching->listener.finished(matching->listener.context, request, LPCOLL_SUCCESS);
-}
-
-/* A send is done only once its frames will arrive even if this rank exits. */
-static lpcoll_result finish_requests(struct lp_matching *matching)
-{
-    lpcoll_result result = lp_links_progress(&matching->links.set);
-    if (result > LPCOLL_PENDING)
-        return result;
-
-    struct lp_p2p_request *next = NULL;
-    for (struct lp_p2p_request *request = TAILQ_FIRST(&matching->requests); request;
-         request = next) {
-        next = TAILQ_NEXT(request, link);
-        if (!has_moved_all(request) || lp_p2p_request_awaits_stream(request) ||
-            (request->sends && !lp_link_is_drained(&matching->links.set, request->peer)))
-            continue;
-        if (request->array.device_op)
-            LP_TRY(lp_p2p_array_close(&request->array));
-        finish(matching, request);
+    LP_TRY(unless_pending(read_frames(matching, peer, progressed)));
+    enum lp_link_state state = matching->wire.links.set.to[peer].state;
+    if (state == LP_LINK_READY) {
+        LP_TRY(unless_pending(write_replies(matching, peer, progressed)));
+        return unless_pending(write_messages(matching, peer, progressed));
     }
-    return LPCOLL_SUCCESS;
+    if (state != LP_LINK_GONE)
+        return LPCOLL_SUCCESS;
+    lp_sends_on_peer_gone(&matching->sends, peer);
+    LP_TRY(unless_pending(lp_sends_finish(&matching->sends, peer, progressed)));
+    const struct lp_p2p_request *request = lp_p2p_pending_needing(&matching->pending, peer);
+    return request ? fail_for_gone_link(matching, request) : LPCOLL_SUCCESS;
 }
+
+static void note_stall(struct lp_matching *matching, int peer, bool progressed)
+{
+    const struct lp_p2p_request *request = lp_sends_awaiting_link(&matching->sends, peer);
+    if (!request)
+        request = lp_receives_awaiting_link(&matching->receives, peer);
+    double *since = &matching->stalled_since[peer];
+    if (progressed || !request) {
+        *since = 0;
+        return;
+    }
+    if (*since == 0)
+        *since = lp_now();
+    if (!matching->longest_stall.request || *since < matching->longest_stall.since)
+        matching->longest_stall = (struct lp_p2p_stall){request, *since};
+}
+
+/* ---- A pass ---- */
 
 lpcoll_result lp_matching_advance(struct lp_matching *matching, bool *progressed)
 {
     const struct lp_engine *engine = matching->engine;
-    memset(matching->blocked, 0, (size_t)engine->topology.size * sizeof(bool));
-    /* Requests first, so that a new receive takes an early frame before any that arrives now. */
-    struct lp_p2p_request *request = NULL;
-    TAILQ_FOREACH (request, &matching->requests, link) {
-        lpcoll_result result = advance_request(matching, request);
-        if (result > LPCOLL_PENDING)
-            return result;
-        *progressed |= result == LPCOLL_SUCCESS;
-    }
+    matching->longest_stall = (struct lp_p2p_stall){NULL, 0};
+    LP_TRY(test_streams(matching));
+    LP_TRY(unless_pending(lp_links_progress(&matching->wire.links.set)));
     for (int peer = 0; peer < engine->topology.size; peer++) {
-        if (peer != engine->rank)
-            LP_TRY(drain_link(matching, peer, progressed));
+        if (peer == engine->rank)
+            continue;
+        bool peer_progressed = false;
+        LP_TRY(serve_peer(matching, peer, &peer_progressed));
+        note_stall(matching, peer, peer_progressed);
+        *progressed |= peer_progressed;
     }
-    return finish_requests(matching);
+    return LPCOLL_SUCCESS;
 }

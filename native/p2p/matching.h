@@ -1,33 +1,38 @@
-/* Matches sends with receives, and moves their bytes.
- *
- * A message's first frame goes at once, and waits at the receiver if it has to. The rest follows
- * when the receiver has matched it. So every frame can be taken off its link on arrival, and no
- * message holds up another. */
+/* Matches sends with receives and moves their bytes, in passes over the links. A pass takes time
+ * for each peer and for each frame that moves, but none for a request that only waits. */
 #ifndef LP_P2P_MATCHING_H
 #define LP_P2P_MATCHING_H
 
-#include "p2p/links.h"
-#include "p2p/request.h"
+#include "p2p/receives.h"
+#include "p2p/sends.h"
 
-struct lp_early_frame;
+/* A link on which nothing moves, though a request awaits no call by the peer. */
+struct lp_p2p_stall {
+    const struct lp_p2p_request *request; /* NULL if there is none */
+    double since;
+};
 
 struct lp_matching {
     const struct lp_engine *engine;
-    struct lp_p2p_listener listener;
     struct lp_waiter waiter;
-    struct lp_p2p_links links;
-    struct lp_p2p_requests requests; /* oldest first */
-    TAILQ_HEAD(, lp_early_frame) early;
-    struct lp_p2p_staging staging;
-    uint64_t messages_sent;
-    bool *blocked; /* by peer, within a pass: an older message has yet to start */
+    struct lp_p2p_wire wire;
+    struct lp_p2p_pending pending;
+    struct lp_sends sends;
+    struct lp_receives receives;
+    double *stalled_since;             /* by peer; 0 if its link is not stalled */
+    struct lp_p2p_stall longest_stall; /* after a pass */
 };
 
+/* All zero at first. Close it even after a failure. */
 lpcoll_result lp_matching_init(struct lp_matching *matching, const struct lp_engine *engine,
                                struct lp_p2p_listener listener);
 void lp_matching_close(struct lp_matching *matching);
 
-/* One pass over all links and requests, which finishes the requests that are done. */
+/* The request is among the pending even if this fails. Sets *progressed if it gets a message. */
+lpcoll_result lp_matching_post(struct lp_matching *matching, struct lp_p2p_request *request,
+                               bool *progressed);
+
+/* One pass, which finishes the requests that are done. */
 lpcoll_result lp_matching_advance(struct lp_matching *matching, bool *progressed);
 
 #endif

@@ -5,7 +5,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
-
+#include "base/log.h"
 #include "base/thread.h"
 
 /* A message may arrive after its sender's goodbye. */
@@ -19,8 +19,9 @@ static int doorbell_of(const struct lp_p2p *p2p)
 void lp_p2p_post(struct lp_p2p *p2p, struct lp_p2p_request *request)
 {
     pthread_mutex_lock(&p2p->lock);
+    if (TAILQ_EMPTY(&p2p->posted))
+        lp_doorbell_ring(doorbell_of(p2p));
     TAILQ_INSERT_TAIL(&p2p->posted, request, link);
-    lp_doorbell_ring(doorbell_of(p2p));
     pthread_mutex_unlock(&p2p->lock);
 }
 
@@ -28,10 +29,18 @@ void lp_p2p_post(struct lp_p2p *p2p, struct lp_p2p_request *request)
 static bool collect(struct lp_p2p *p2p)
 {
     pthread_mutex_lock(&p2p->lock);
-    TAILQ_CONCAT(&p2p->matching.requests, &p2p->posted, link);
+    TAILQ_CONCAT(&p2p->collected, &p2p->posted, link);
     bool stopping = p2p->stopping;
     pthread_mutex_unlock(&p2p->lock);
     return !stopping;
+}
+
+static struct lp_p2p_request *next_collected(struct lp_p2p *p2p)
+{
+    struct lp_p2p_request *request = TAILQ_FIRST(&p2p->collected);
+    if (request)
+        TAILQ_REMOVE(&p2p->collected, request, link);
+    return request;
 }
 
 /* ---- Serving ---- */
@@ -39,8 +48,9 @@ static bool collect(struct lp_p2p *p2p)
 struct server {
     struct lp_p2p *p2p;
     bool was_idle;
-    uint64_t call;      /* the first unfinished collective, at the latest attempt */
-    double alone_since; /* 0 while another rank may be left */
+    uint64_t call;       /* the first unfinished collective, at the latest attempt */
+    double alone_since;  /* 0 while another rank may be left */
+    double warned_stall; /* the start of the latest that got a warning */
 };
 
 /* A receive from one rank learns from its link that the rank has left. One from any rank has none.
@@ -58,57 +68,90 @@ static lpcoll_result check_senders_remain(struct server *server)
                    engine->rank);
 }
 
-static bool is_unsent(const struct lp_p2p_request *request)
+/* The one to name in a warning or a timeout; NULL if none is pending. */
+static const struct lp_p2p_request *awaited(const struct lp_matching *matching)
 {
-    return request->sends && request->phase == LP_P2P_NEW;
+    const struct lp_p2p_request *stalled = matching->longest_stall.request;
+    return stalled ? stalled : lp_p2p_pending_first(&matching->pending);
 }
 
-static bool any_request(const struct lp_matching *matching,
-                        bool (*test)(const struct lp_p2p_request *))
+static void describe(void *context, char *text, size_t bytes)
 {
-    const struct lp_p2p_request *request = NULL;
-    TAILQ_FOREACH (request, &matching->requests, link) {
-        if (test(request))
-            return true;
-    }
-    return false;
+    const struct lp_p2p_request *request = awaited(&((struct server *)context)->p2p->matching);
+    snprintf(text, bytes, "a %s with tag %" PRId64, request->sends ? "send" : "recv", request->tag);
+}
+
+/* lp_wait times out only if nothing moves at all. But traffic with the others must not hide a peer
+ * that has stopped in the middle of a message. */
+static lpcoll_result check_stall(struct server *server, bool others_progressed)
+{
+    const struct lp_engine *engine = server->p2p->matching.engine;
+    struct lp_p2p_stall stall = server->p2p->matching.longest_stall;
+    double seconds = stall.request ? lp_now() - stall.since : 0;
+    double timeout = engine->options.timeout;
+    bool warns = others_progressed && seconds >= lp_warning_seconds(timeout) &&
+                 stall.since != server->warned_stall;
+    if (!stall.request || (!warns && seconds < timeout))
+        return LPCOLL_SUCCESS;
+
+    char activity[64];
+    char text[192];
+    describe(server, activity, sizeof activity);
+    snprintf(text, sizeof text, "rank %d has waited %.1f s in %s for rank %d", engine->rank,
+             seconds, activity, stall.request->peer);
+    if (seconds >= timeout)
+        return lp_fail(LPCOLL_ERROR_TIMEOUT, stall.request->peer, "timed out: %s", text);
+    server->warned_stall = stall.since;
+    lp_log(&engine->options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", text, timeout);
+    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result note_awaited(struct server *server, struct lp_attempt *attempt)
 {
     const struct lp_matching *matching = &server->p2p->matching;
-    const struct lp_p2p_request *oldest = TAILQ_FIRST(&matching->requests);
+    const struct lp_p2p_request *request = awaited(matching);
     /* Collectives count as progress: a receive may wait for a whole job, as long as that goes on.
      */
     uint64_t call = lp_monitor_first_unfinished(matching->engine->monitor);
-    attempt->progressed |= oldest && (server->was_idle || call != server->call);
-    attempt->untimed = server->was_idle = !oldest;
+    attempt->progressed |= request && (server->was_idle || call != server->call);
+    attempt->untimed = server->was_idle = !request;
     server->call = call;
     if (attempt->progressed)
         server->alone_since = 0;
-    if (matching->links.set.negotiations > 0)
+    if (matching->wire.links.set.negotiations > 0)
         attempt->poll_seconds = LP_INTERRUPT_SECONDS;
-    if (!oldest)
+    if (!request)
         return LPCOLL_SUCCESS;
 
-    attempt->peer = oldest->peer == LPCOLL_ANY_RANK ? LP_NO_RANK : oldest->peer;
-    if (lp_p2p_request_awaits_stream(oldest))
+    attempt->peer = request->peer == LPCOLL_ANY_RANK ? LP_NO_RANK : request->peer;
+    if (!matching->longest_stall.request && lp_p2p_request_awaits_stream(request))
         attempt->local_work = "the work on its CUDA stream";
-    if (any_request(matching, lp_p2p_request_awaits_stream))
+    if (matching->pending.awaiting_stream_count > 0)
         attempt->poll_seconds = LP_LOCAL_POLL_SECONDS;
-    return oldest->peer == LPCOLL_ANY_RANK ? check_senders_remain(server) : LPCOLL_SUCCESS;
+    LP_TRY(check_stall(server, attempt->progressed));
+    return TAILQ_EMPTY(&matching->pending.from_any) ? LPCOLL_SUCCESS : check_senders_remain(server);
+}
+
+/* After bad news, what is on its way may still arrive, but nothing new may leave. */
+static lpcoll_result check_news(const struct lp_matching *matching)
+{
+    return lp_monitor_check_p2p(matching->engine->monitor,
+                                matching->sends.unsent > 0 ? INFINITY : 0);
 }
 
 static lpcoll_result serve_requests(void *context, struct lp_attempt *attempt)
 {
     struct server *server = context;
-    struct lp_matching *matching = &server->p2p->matching;
-    if (!collect(server->p2p))
+    struct lp_p2p *p2p = server->p2p;
+    struct lp_matching *matching = &p2p->matching;
+    if (!collect(p2p))
         return LPCOLL_SUCCESS;
-    /* After bad news, what is on its way may still arrive, but nothing new may leave. */
-    if (!TAILQ_EMPTY(&matching->requests))
-        LP_TRY(lp_monitor_check_p2p(matching->engine->monitor,
-                                    any_request(matching, is_unsent) ? INFINITY : 0));
+    while (!TAILQ_EMPTY(&p2p->collected)) {
+        LP_TRY(check_news(matching)); /* a receive may finish as it is posted */
+        LP_TRY(lp_matching_post(matching, next_collected(p2p), &attempt->progressed));
+    }
+    if (lp_p2p_pending_first(&matching->pending))
+        LP_TRY(check_news(matching));
     LP_TRY(lp_matching_advance(matching, &attempt->progressed));
     LP_TRY(note_awaited(server, attempt));
     return LPCOLL_PENDING;
@@ -116,19 +159,12 @@ static lpcoll_result serve_requests(void *context, struct lp_attempt *attempt)
 
 static lpcoll_result arm(void *context, struct lp_events *events)
 {
-    return lp_p2p_links_arm(&((struct server *)context)->p2p->matching.links, events);
+    return lp_p2p_links_arm(&((struct server *)context)->p2p->matching.wire.links, events);
 }
 
 static void disarm(void *context, const struct lp_events *events)
 {
-    lp_p2p_links_disarm(&((struct server *)context)->p2p->matching.links, events);
-}
-
-static void describe(void *context, char *text, size_t bytes)
-{
-    const struct lp_p2p_request *oldest =
-        TAILQ_FIRST(&((struct server *)context)->p2p->matching.requests);
-    snprintf(text, bytes, "a %s with tag %" PRId64, oldest->sends ? "send" : "recv", oldest->tag);
+    lp_p2p_links_disarm(&((struct server *)context)->p2p->matching.wire.links, events);
 }
 
 /* ---- After a failure ---- */
@@ -142,7 +178,6 @@ static void fail(struct lp_matching *matching)
         lp_rule_out_loss(monitor);
     lp_monitor_check_p2p(monitor, INFINITY);
     lp_monitor_fail(monitor);
-    lp_p2p_staging_close(&matching->staging);
 }
 
 static lpcoll_result refuse_requests(void *context, struct lp_attempt *attempt)
@@ -151,11 +186,9 @@ static lpcoll_result refuse_requests(void *context, struct lp_attempt *attempt)
     struct lp_matching *matching = &p2p->matching;
     if (!collect(p2p))
         return LPCOLL_SUCCESS;
-    for (struct lp_p2p_request *request; (request = TAILQ_FIRST(&matching->requests));) {
-        TAILQ_REMOVE(&matching->requests, request, link);
-        lp_p2p_array_drop(&request->array);
-        matching->listener.finished(matching->listener.context, request, lp_error_last()->code);
-    }
+    for (struct lp_p2p_request *request; (request = next_collected(p2p));)
+        lp_p2p_pending_add(&matching->pending, request);
+    lp_p2p_pending_fail(&matching->pending);
     attempt->untimed = true;
     return LPCOLL_PENDING;
 }
@@ -169,7 +202,8 @@ static void *serve(void *argument)
     struct lp_p2p *p2p = argument;
     struct lp_matching *matching = &p2p->matching;
     struct server server = {p2p, .was_idle = true};
-    if (lp_wait(&matching->waiter, &serving, &server, matching->links.events) != LPCOLL_SUCCESS) {
+    if (lp_wait(&matching->waiter, &serving, &server, matching->wire.links.events) !=
+        LPCOLL_SUCCESS) {
         fail(matching);
         lp_wait(&matching->waiter, &refusing, p2p, NULL);
     }
@@ -183,6 +217,7 @@ lpcoll_result lp_p2p_start(struct lp_p2p *p2p, const struct lp_engine *engine,
         return LPCOLL_SUCCESS;
     pthread_mutex_init(&p2p->lock, NULL);
     TAILQ_INIT(&p2p->posted);
+    TAILQ_INIT(&p2p->collected);
     LP_TRY(lp_matching_init(&p2p->matching, engine, listener));
     LP_TRY(lp_thread_start(&p2p->thread, "lpcoll-p2p", serve, p2p));
     p2p->has_thread = true;

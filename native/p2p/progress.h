@@ -6,7 +6,10 @@
 #include "p2p/matching.h"
 
 struct lp_p2p {
-    struct lp_matching matching; /* the thread's alone */
+    /* These two are the thread's alone. */
+    struct lp_matching matching;
+    struct lp_p2p_requests collected; /* from `posted`, and not yet passed on */
+
     pthread_t thread;
     bool has_thread;
 

@@ -5,7 +5,19 @@
 #include <stdbool.h>
 #include <sys/queue.h>
 
+#include "base/dtype.h"
 #include "cuda/p2p_staging.h"
+#include "p2p/table.h"
+
+enum lp_p2p_phase {
+    LP_P2P_QUEUED,     /* a send awaits its turn on the link, and a receive its message */
+    LP_P2P_BLOCKED,    /* a send awaits its stream, or an older send with its tag */
+    LP_P2P_UNANSWERED, /* a send awaits ACCEPTED or REFUSED */
+    LP_P2P_WAITING,    /* a send was refused, and awaits credit or a query */
+    LP_P2P_MATCHING,   /* a send awaits MATCHED, and a receive its stream, before it says so */
+    LP_P2P_MOVING,
+    LP_P2P_MOVED, /* it needs nothing more of its peer */
+};
 
 struct lp_p2p_request {
     bool sends;
@@ -18,11 +30,16 @@ struct lp_p2p_request {
     struct lp_p2p_array array; /* it has a device op if the data is on a GPU */
 
     /* Zero at first. */
-    enum { LP_P2P_NEW, LP_P2P_MATCHING, LP_P2P_MOVING } phase;
-    uint64_t number;       /* among its sender's */
-    uint64_t moved;        /* bytes */
-    const char *transport; /* that carried it, once it has succeeded */
-    TAILQ_ENTRY(lp_p2p_request) link;
+    enum lp_p2p_phase phase;
+    bool was_refused;
+    uint64_t sequence;                       /* of a receive: the order of posting */
+    int64_t number;                          /* of the message; 0 until it has one */
+    uint64_t moved;                          /* bytes */
+    const char *transport;                   /* that carried it, once it has succeeded */
+    TAILQ_ENTRY(lp_p2p_request) link;        /* among all that are pending */
+    TAILQ_ENTRY(lp_p2p_request) phase_link;  /* among its peer's in the same phase */
+    TAILQ_ENTRY(lp_p2p_request) stream_link; /* among those that await their streams */
+    struct lp_table_entry entry;             /* by tag at first, and then by number */
 };
 
 TAILQ_HEAD(lp_p2p_requests, lp_p2p_request);
@@ -37,6 +54,18 @@ struct lp_p2p_listener {
 static inline bool lp_p2p_request_awaits_stream(const struct lp_p2p_request *request)
 {
     return request->array.device_op && !request->array.stream;
+}
+
+static inline uint64_t lp_p2p_request_bytes_left(const struct lp_p2p_request *request)
+{
+    return request->count * lp_dtype_info(request->dtype)->size - request->moved;
+}
+
+/* The oldest with that rank and key, or NULL. */
+static inline struct lp_p2p_request *lp_p2p_request_find(const struct lp_table *table, int rank,
+                                                         int64_t key)
+{
+    return LP_TABLE_OWNER(lp_table_oldest(table, rank, key), struct lp_p2p_request, entry);
 }
 
 #endif

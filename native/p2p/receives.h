@@ -1,0 +1,47 @@
+/* The receiver's side of protocol.h. A message goes to the oldest receive that matches it, and a
+ * receive takes the oldest early message. */
+#ifndef LP_P2P_RECEIVES_H
+#define LP_P2P_RECEIVES_H
+
+#include "p2p/early.h"
+#include "p2p/pending.h"
+#include "p2p/wire.h"
+
+struct lp_source;
+
+struct lp_receives {
+    struct lp_p2p_wire *wire;
+    struct lp_p2p_pending *pending;
+    int rank;
+    struct lp_source *from;         /* by peer */
+    LIST_HEAD(, lp_source) refused; /* the peers that have a refused message */
+    struct lp_table by_tag;         /* those that await a message, under their source */
+    struct lp_table by_number;      /* those that await DATA */
+    struct lp_early_messages early;
+    uint64_t last_sequence;
+};
+
+/* The pointers must outlive them. Close them even after a failure. */
+lpcoll_result lp_receives_init(struct lp_receives *receives, struct lp_p2p_wire *wire,
+                               struct lp_p2p_pending *pending, int rank);
+void lp_receives_close(struct lp_receives *receives);
+
+/* The request is among the pending. Like the frames below, these two may finish it. */
+lpcoll_result lp_receives_post(struct lp_receives *receives, struct lp_p2p_request *request,
+                               bool *matched);
+lpcoll_result lp_receives_on_stream_ready(struct lp_receives *receives,
+                                          struct lp_p2p_request *request);
+
+/* For EAGER, ENVELOPE and PROBE; and for DATA. */
+lpcoll_result lp_receives_on_message(struct lp_receives *receives,
+                                     const struct lp_p2p_message *message);
+lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data);
+
+/* Writes one frame to a link that is ready, or returns LPCOLL_PENDING. */
+lpcoll_result lp_receives_write_reply(struct lp_receives *receives, int peer);
+
+/* A receive that awaits only the link or the peer's thread, and no call by the peer; or NULL. */
+const struct lp_p2p_request *lp_receives_awaiting_link(const struct lp_receives *receives,
+                                                       int peer);
+
+#endif
