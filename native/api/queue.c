@@ -219,10 +219,24 @@ static lpcoll_result await(struct lp_queue *queue, lpcoll_request *request)
     return LPCOLL_SUCCESS;
 }
 
+/* The p2p thread finishes many a request in less time than it would take to wake this one. */
+static void back_off(const struct lp_queue *queue, const lpcoll_request *request)
+{
+    static _Thread_local struct lp_backoff backoff;
+    backoff.crowding = lp_p2p_crowding(queue->engine);
+    double since = lp_now();
+    for (unsigned attempt = 0; request->result == LPCOLL_PENDING; attempt++) {
+        if (!lp_backoff_wait(&backoff, lp_now() - since, attempt))
+            return;
+    }
+}
+
 static lpcoll_result wait_until_finished(struct lp_queue *queue, lpcoll_request *request)
 {
     if (lp_queue_is_inherited(queue))
         return refuse_child();
+    if (request->is_p2p)
+        back_off(queue, request);
     struct lp_waiter waiter = {&queue->engine->options, queue->engine->rank, .interruptible = true};
     lpcoll_result result = LPCOLL_PENDING;
     while (result == LPCOLL_PENDING) {

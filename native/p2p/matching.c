@@ -16,8 +16,9 @@ lpcoll_result lp_matching_init(struct lp_matching *matching, const struct lp_eng
 {
     struct lp_p2p_wire *wire = &matching->wire;
     matching->engine = engine;
-    matching->waiter =
-        (struct lp_waiter){&engine->options, engine->rank, .monitor = engine->monitor};
+    matching->waiter = (struct lp_waiter){
+        &engine->options, engine->rank, .monitor = engine->monitor, .backoff = &matching->backoff};
+    matching->backoff.crowding = lp_p2p_crowding(engine);
     LP_TRY(lp_p2p_wire_init(wire, engine));
     LP_TRY(lp_p2p_pending_init(&matching->pending, &wire->links.set, &matching->waiter, listener));
     LP_TRY(lp_sends_init(&matching->sends, wire, &matching->pending));

@@ -14,6 +14,7 @@ struct lp_p2p_stall {
 
 struct lp_matching {
     const struct lp_engine *engine;
+    struct lp_backoff backoff;
     struct lp_waiter waiter;
     struct lp_p2p_wire wire;
     struct lp_p2p_pending pending;
@@ -22,6 +23,13 @@ struct lp_matching {
     double *stalled_since;             /* by peer; 0 if its link is not stalled */
     struct lp_p2p_stall longest_stall; /* after a pass */
 };
+
+/* As in lp_backoff. A message keeps two threads of each rank busy: the caller's and the p2p thread.
+ */
+static inline double lp_p2p_crowding(const struct lp_engine *engine)
+{
+    return 2 * engine->backoff.crowding;
+}
 
 /* All zero at first. Close it even after a failure. */
 lpcoll_result lp_matching_init(struct lp_matching *matching, const struct lp_engine *engine,
