@@ -86,6 +86,8 @@ static lpcoll_result deliver(struct lp_matching *matching, const struct lp_p2p_m
         return lp_receives_on_message(&matching->receives, frame);
     case LP_P2P_DATA:
         return lp_receives_on_data(&matching->receives, frame);
+    case LP_P2P_CREDIT_REQUEST:
+        return lp_receives_on_credit_request(&matching->receives, frame->sender);
     default:
         return lp_sends_on_frame(&matching->sends, frame->sender, &frame->header);
     }

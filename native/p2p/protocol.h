@@ -8,8 +8,9 @@
  *                                            <- MATCHED
  *                                DATA ... ->
  *
- * Without credit it sends a probe, an envelope of which the receiver keeps nothing. So however many
- * messages wait, a receive can still get any of them:
+ * Out of credit, it sends CREDIT_REQUEST, and starts nothing until CREDIT has brought all that is
+ * free. If that is too little, it sends a probe, an envelope of which the receiver keeps nothing.
+ * So however many messages wait, a receive can still get any of them:
  *
  *     PROBE ->                   PROBE ->
  *              <- ACCEPTED                <- REFUSED
@@ -20,8 +21,8 @@
  *
  * A socket that gets a frame after it was closed drops what it has yet to send, and with that,
  * sends that had completed. So a receiver writes only to a sender that cannot have finished: credit
- * goes back on frames that travel anyway, QUERY and CREDIT go only to a sender with a refused
- * message, and such a message completes only once it is ACCEPTED, even if it is eager. */
+ * goes back on frames that travel anyway, QUERY and CREDIT go unasked only to a sender with a
+ * refused message, and such a message completes only once it is ACCEPTED, even if it is eager. */
 #ifndef LP_P2P_PROTOCOL_H
 #define LP_P2P_PROTOCOL_H
 
@@ -42,6 +43,7 @@ enum lp_p2p_kind {
     LP_P2P_ENVELOPE,
     LP_P2P_PROBE,
     LP_P2P_DATA,
+    LP_P2P_CREDIT_REQUEST,
     /* From the receiver. The first two answer the oldest frame that awaits an answer. */
     LP_P2P_ACCEPTED,
     LP_P2P_REFUSED,

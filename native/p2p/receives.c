@@ -96,28 +96,28 @@ static lpcoll_result answer(struct lp_receives *receives, const struct lp_p2p_me
                                                     .number = message->header.number});
 }
 
-static lpcoll_result write_header(struct lp_receives *receives, int peer,
-                                  struct lp_p2p_header header)
+lpcoll_result lp_receives_on_credit_request(struct lp_receives *receives, int peer)
 {
-    LP_TRY(lp_p2p_wire_acquire(receives->wire, peer, header, 0, &(void *){NULL}));
-    return lp_p2p_wire_commit(receives->wire, peer, 0);
+    return queue_reply(&receives->from[peer], (struct lp_p2p_header){.kind = LP_P2P_CREDIT});
 }
 
 lpcoll_result lp_receives_write_reply(struct lp_receives *receives, int peer)
 {
     struct lp_source *from = &receives->from[peer];
     if (from->reply_count > 0) {
-        LP_TRY(write_header(receives, peer, STAILQ_FIRST(&from->replies)->header));
+        LP_TRY(lp_p2p_wire_write(receives->wire, peer, STAILQ_FIRST(&from->replies)->header));
         drop_oldest_reply(from);
         return LPCOLL_SUCCESS;
     }
     if (from->needs_query_all) {
-        LP_TRY(write_header(receives, peer, (struct lp_p2p_header){.kind = LP_P2P_QUERY_ALL}));
+        LP_TRY(lp_p2p_wire_write(receives->wire, peer,
+                                 (struct lp_p2p_header){.kind = LP_P2P_QUERY_ALL}));
         from->needs_query_all = false;
         return LPCOLL_SUCCESS;
     }
     if (from->refused_count > 0 && receives->wire->credit[peer].owed > 0)
-        return write_header(receives, peer, (struct lp_p2p_header){.kind = LP_P2P_CREDIT});
+        return lp_p2p_wire_write(receives->wire, peer,
+                                 (struct lp_p2p_header){.kind = LP_P2P_CREDIT});
     return LPCOLL_PENDING;
 }
 

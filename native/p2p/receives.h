@@ -32,10 +32,11 @@ lpcoll_result lp_receives_post(struct lp_receives *receives, struct lp_p2p_reque
 lpcoll_result lp_receives_on_stream_ready(struct lp_receives *receives,
                                           struct lp_p2p_request *request);
 
-/* For EAGER, ENVELOPE and PROBE; and for DATA. */
+/* For the frames from a sender. The first is for EAGER, ENVELOPE and PROBE. */
 lpcoll_result lp_receives_on_message(struct lp_receives *receives,
                                      const struct lp_p2p_message *message);
 lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data);
+lpcoll_result lp_receives_on_credit_request(struct lp_receives *receives, int peer);
 
 /* Writes one frame to a link that is ready, or returns LPCOLL_PENDING. */
 lpcoll_result lp_receives_write_reply(struct lp_receives *receives, int peer);

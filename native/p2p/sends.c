@@ -9,6 +9,7 @@ enum { MOST_UNANSWERED = 256 };
 struct lp_destination {
     struct lp_p2p_requests queued, unanswered, waiting, moving, moved;
     int unanswered_count;
+    enum { NOT_REQUESTED, REQUESTED, ANSWERED } more_credit; /* since any was last spent */
 };
 
 lpcoll_result lp_sends_init(struct lp_sends *sends, struct lp_p2p_wire *wire,
@@ -178,6 +179,7 @@ lpcoll_result lp_sends_on_frame(struct lp_sends *sends, int peer,
         on_query_all(sends, peer);
         return LPCOLL_SUCCESS;
     case LP_P2P_CREDIT:
+        sends->to[peer].more_credit = ANSWERED;
         return LPCOLL_SUCCESS;
     default:
         return lp_p2p_malformed(peer);
@@ -224,12 +226,9 @@ static struct lp_p2p_request *next_to_start(struct lp_sends *sends, struct lp_de
     return request;
 }
 
-lpcoll_result lp_sends_start_next(struct lp_sends *sends, int peer)
+static lpcoll_result start(struct lp_sends *sends, struct lp_p2p_request *request)
 {
-    struct lp_destination *to = &sends->to[peer];
-    struct lp_p2p_request *request = next_to_start(sends, to);
-    if (!request)
-        return LPCOLL_PENDING;
+    struct lp_destination *to = &sends->to[request->peer];
     uint64_t bytes = lp_p2p_request_bytes_left(request);
     struct lp_p2p_header header = {
         .kind = bytes <= LP_P2P_EAGER_BYTES ? LP_P2P_EAGER : LP_P2P_ENVELOPE,
@@ -250,13 +249,39 @@ lpcoll_result lp_sends_start_next(struct lp_sends *sends, int peer)
     if (header.kind == LP_P2P_PROBE) {
         block_tag(sends, request);
     } else {
-        sends->wire->credit[peer].own -= lp_p2p_cost(bytes);
+        sends->wire->credit[request->peer].own -= lp_p2p_cost(bytes);
+        to->more_credit = NOT_REQUESTED;
         unblock_tag(sends, request);
     }
     if (lp_p2p_awaits_answer(&header))
         enter(sends, request, LP_P2P_UNANSWERED);
     else
         hand_over(sends, request);
+    return LPCOLL_SUCCESS;
+}
+
+/* Probes would get credit too, but later sends could overtake them. Within the bound none may,
+ * since a program may wait only for its last small send, and then close. */
+static bool should_request_credit(const struct lp_sends *sends,
+                                  const struct lp_p2p_request *request)
+{
+    const struct lp_destination *to = &sends->to[request->peer];
+    bool is_beyond_bound = to->more_credit == ANSWERED || to->unanswered_count > 0 ||
+                           !TAILQ_EMPTY(&to->waiting) || request->was_refused;
+    return !has_credit(sends, request) && !is_beyond_bound;
+}
+
+lpcoll_result lp_sends_start_next(struct lp_sends *sends, int peer)
+{
+    struct lp_destination *to = &sends->to[peer];
+    struct lp_p2p_request *request = next_to_start(sends, to);
+    if (!request || to->more_credit == REQUESTED)
+        return LPCOLL_PENDING;
+    if (!should_request_credit(sends, request))
+        return start(sends, request);
+    LP_TRY(lp_p2p_wire_write(sends->wire, peer,
+                             (struct lp_p2p_header){.kind = LP_P2P_CREDIT_REQUEST}));
+    to->more_credit = REQUESTED;
     return LPCOLL_SUCCESS;
 }
 

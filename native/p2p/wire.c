@@ -58,6 +58,12 @@ lpcoll_result lp_p2p_wire_commit(struct lp_p2p_wire *wire, int peer, size_t body
     return lp_link_commit(&wire->links.set, peer, sizeof(struct lp_p2p_header) + body_bytes, NULL);
 }
 
+lpcoll_result lp_p2p_wire_write(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header header)
+{
+    LP_TRY(lp_p2p_wire_acquire(wire, peer, header, 0, &(void *){NULL}));
+    return lp_p2p_wire_commit(wire, peer, 0);
+}
+
 lpcoll_result lp_p2p_wire_receive(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header *header,
                                   struct lp_bytes *body, bool *progressed)
 {

@@ -27,6 +27,9 @@ lpcoll_result lp_p2p_wire_acquire(struct lp_p2p_wire *wire, int peer, struct lp_
                                   size_t body_bytes, void **body);
 lpcoll_result lp_p2p_wire_commit(struct lp_p2p_wire *wire, int peer, size_t body_bytes);
 
+/* Both of those, for a frame with no body. */
+lpcoll_result lp_p2p_wire_write(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header header);
+
 /* As lp_p2p_links_receive(). The body lasts until lp_link_release(). */
 lpcoll_result lp_p2p_wire_receive(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header *header,
                                   struct lp_bytes *body, bool *progressed);
