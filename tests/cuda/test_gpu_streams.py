@@ -79,6 +79,36 @@ def test_messages_wait_for_the_stream_and_keep_their_order(gpu):
     run_ranks(sends_behind_a_stalled_stream, 2, gpu)
 
 
+def sends_past_a_stalled_stream(store, rank, size, gpu):
+    comm, tags = connect(store, rank, size), range(100)
+    warm_up(gpu, comm, "exact")
+    counts = [COUNT if tag % 10 == 0 else 10_000 for tag in tags]
+    start = (lambda x, tag: comm.irecv(x, 0, tag)) if rank else lambda x, tag: comm.isend(x, 1, tag)
+    arrays = [gpu.array(values_for(tag + rank, counts[tag])) for tag in tags]
+    gpu.numpy(arrays[-1])
+    with gpu.stalled():
+        requests = [start(arrays[tag], tag) for tag in tags]
+        for count in (1, COUNT):
+            x = values_for(rank, count)
+            start(x, -1).wait()
+            assert_same_bits(x, values_for(0, count))
+        assert not any(request.test() for request in requests)
+        store.barrier("passed", rank, size)
+        if rank == 1:  # small sends do not wait for the receiver's stream, even beyond the bound
+            store.get("small ones sent")
+    for tag in tags:
+        if counts[tag] < COUNT:
+            requests[tag].wait()
+    store.set("small ones sent", b"")
+    for tag in tags:
+        requests[tag].wait()
+        assert_same_bits(gpu.numpy(arrays[tag]), values_for(tag, counts[tag]))
+
+
+def test_a_message_that_awaits_its_stream_holds_up_no_other_tag(gpu):
+    run_ranks(sends_past_a_stalled_stream, 2, gpu, env={"LPCOLL_EARLY_MIB": "0"})
+
+
 def never_finishing(store, rank, size, gpu, ending):
     timeout = 1 if "timeout" in ending and rank == 0 else 120
     warm = connect(store, rank, size, generation=1)
