@@ -66,6 +66,7 @@ FIGURES = (
     ),
     Figure("size_scaling", "python bench/size_scaling.py", 90),
     Figure("many_ranks", "python bench/many_ranks.py", 40),
+    Figure("many_messages", "python bench/many_messages.py", 100),
     Figure("auto_choice", "python bench/auto_choice.py", 130),
     Figure("thread_scaling", "python bench/thread_scaling.py", 20),
     Figure("pool_efficiency", "python bench/pool_efficiency.py", 10),

@@ -393,6 +393,9 @@ class Communicator:
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Send `x` exactly, apart from all collectives. Over 64 KiB, it waits for the `recv`.
 
+        A smaller send may wait too, once this rank's share of `dst`'s memory for early messages
+        is full.
+
         Args:
             x: an array.
             dst: another rank.

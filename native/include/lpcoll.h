@@ -248,7 +248,7 @@ lpcoll_result lpcoll_scatter(lpcoll_comm *comm, const lpcoll_array *array, int r
 /** @defgroup p2p Point to point
  * Always exact, and independent of the collectives. Messages from one rank with one tag arrive in
  * the order they were sent; the receive must have their count and dtype. A send of more than
- * 64 KiB waits for its receive.
+ * 64 KiB waits for its receive, and so may one beyond the receiver's bound on early messages.
  * @{ */
 
 /** As a `source`, it matches every sender. */

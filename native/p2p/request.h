@@ -17,6 +17,7 @@ enum lp_p2p_phase {
     LP_P2P_MATCHING,   /* a send awaits MATCHED, and a receive its stream, before it says so */
     LP_P2P_MOVING,
     LP_P2P_MOVED, /* it needs nothing more of its peer */
+    LP_P2P_PHASES,
 };
 
 struct lp_p2p_request {

@@ -5,9 +5,9 @@
 /* This bounds the answers that a receiver keeps for a sender that has stopped. */
 enum { MOST_UNANSWERED = 256 };
 
-/* The sends to one peer, by phase. */
+/* The sends to one peer. */
 struct lp_destination {
-    struct lp_p2p_requests queued, unanswered, waiting, moving, moved;
+    struct lp_p2p_requests by_phase[LP_P2P_PHASES];
     int unanswered_count;
     enum { NOT_REQUESTED, REQUESTED, ANSWERED } more_credit; /* since any was last spent */
 };
@@ -20,10 +20,8 @@ lpcoll_result lp_sends_init(struct lp_sends *sends, struct lp_p2p_wire *wire,
     if (!sends->to)
         return LPCOLL_ERROR_SYSTEM;
     for (struct lp_destination *to = sends->to; to < sends->to + size; to++) {
-        struct lp_p2p_requests *lists[] = {&to->queued, &to->unanswered, &to->waiting, &to->moving,
-                                           &to->moved};
-        for (size_t i = 0; i < LP_LENGTH(lists); i++)
-            TAILQ_INIT(lists[i]);
+        for (int phase = 0; phase < LP_P2P_PHASES; phase++)
+            TAILQ_INIT(&to->by_phase[phase]);
     }
     LP_TRY(lp_table_init(&sends->by_tag));
     return lp_table_init(&sends->by_number);
@@ -38,39 +36,22 @@ void lp_sends_close(struct lp_sends *sends)
 
 /* ---- From phase to phase ---- */
 
-/* NULL for a phase in which only a table has the send. */
-static struct lp_p2p_requests *list_of(struct lp_destination *to, enum lp_p2p_phase phase)
+static struct lp_p2p_request *first_in(const struct lp_destination *to, enum lp_p2p_phase phase)
 {
-    switch (phase) {
-    case LP_P2P_QUEUED:
-        return &to->queued;
-    case LP_P2P_UNANSWERED:
-        return &to->unanswered;
-    case LP_P2P_WAITING:
-        return &to->waiting;
-    case LP_P2P_MOVING:
-        return &to->moving;
-    case LP_P2P_MOVED:
-        return &to->moved;
-    default:
-        return NULL;
-    }
+    return TAILQ_FIRST(&to->by_phase[phase]);
 }
 
 /* A send that is queued again has had its turn, and goes first. In other phases it goes last. */
 static void enter(struct lp_sends *sends, struct lp_p2p_request *request, enum lp_p2p_phase phase)
 {
     struct lp_destination *to = &sends->to[request->peer];
-    struct lp_p2p_requests *list = list_of(to, request->phase);
-    if (list)
-        TAILQ_REMOVE(list, request, phase_link);
+    TAILQ_REMOVE(&to->by_phase[request->phase], request, phase_link);
     to->unanswered_count += (phase == LP_P2P_UNANSWERED) - (request->phase == LP_P2P_UNANSWERED);
     request->phase = phase;
-    list = list_of(to, phase);
     if (phase == LP_P2P_QUEUED)
-        TAILQ_INSERT_HEAD(list, request, phase_link);
-    else if (list)
-        TAILQ_INSERT_TAIL(list, request, phase_link);
+        TAILQ_INSERT_HEAD(&to->by_phase[phase], request, phase_link);
+    else
+        TAILQ_INSERT_TAIL(&to->by_phase[phase], request, phase_link);
     if (phase == LP_P2P_MOVED)
         lp_p2p_pending_set_moved(sends->pending, request);
 }
@@ -112,7 +93,7 @@ static void hand_over(struct lp_sends *sends, struct lp_p2p_request *request)
 
 void lp_sends_post(struct lp_sends *sends, struct lp_p2p_request *request)
 {
-    TAILQ_INSERT_TAIL(&sends->to[request->peer].queued, request, phase_link);
+    TAILQ_INSERT_TAIL(&sends->to[request->peer].by_phase[LP_P2P_QUEUED], request, phase_link);
     sends->unsent++;
 }
 
@@ -124,7 +105,7 @@ void lp_sends_on_stream_ready(struct lp_sends *sends, struct lp_p2p_request *req
 
 static lpcoll_result on_answer(struct lp_sends *sends, int peer, const struct lp_p2p_header *header)
 {
-    struct lp_p2p_request *request = TAILQ_FIRST(&sends->to[peer].unanswered);
+    struct lp_p2p_request *request = first_in(&sends->to[peer], LP_P2P_UNANSWERED);
     if (!request || request->number != header->number)
         return lp_p2p_malformed(peer);
     if (header->kind == LP_P2P_ACCEPTED) {
@@ -158,7 +139,7 @@ static void on_query(struct lp_sends *sends, int peer, int64_t tag)
 
 static void on_query_all(struct lp_sends *sends, int peer)
 {
-    struct lp_p2p_requests *waiting = &sends->to[peer].waiting;
+    struct lp_p2p_requests *waiting = &sends->to[peer].by_phase[LP_P2P_WAITING];
     while (!TAILQ_EMPTY(waiting))
         enter(sends, TAILQ_LAST(waiting, lp_p2p_requests), LP_P2P_QUEUED);
 }
@@ -189,7 +170,7 @@ lpcoll_result lp_sends_on_frame(struct lp_sends *sends, int peer,
 void lp_sends_on_peer_gone(struct lp_sends *sends, int peer)
 {
     struct lp_p2p_request *request = NULL;
-    while ((request = TAILQ_FIRST(&sends->to[peer].unanswered)) &&
+    while ((request = first_in(&sends->to[peer], LP_P2P_UNANSWERED)) &&
            lp_p2p_request_bytes_left(request) == 0)
         hand_over(sends, request);
 }
@@ -213,10 +194,10 @@ static bool has_credit(const struct lp_sends *sends, const struct lp_p2p_request
 
 static struct lp_p2p_request *next_to_start(struct lp_sends *sends, struct lp_destination *to)
 {
-    struct lp_p2p_request *request = TAILQ_FIRST(&to->waiting);
+    struct lp_p2p_request *request = first_in(to, LP_P2P_WAITING);
     if (request && has_credit(sends, request))
         return request;
-    while ((request = TAILQ_FIRST(&to->queued))) {
+    while ((request = first_in(to, LP_P2P_QUEUED))) {
         const struct lp_p2p_request *first = first_with_tag(sends, request);
         if ((!first || first == request) && !lp_p2p_request_awaits_stream(request))
             break;
@@ -267,7 +248,7 @@ static bool should_request_credit(const struct lp_sends *sends,
 {
     const struct lp_destination *to = &sends->to[request->peer];
     bool is_beyond_bound = to->more_credit == ANSWERED || to->unanswered_count > 0 ||
-                           !TAILQ_EMPTY(&to->waiting) || request->was_refused;
+                           first_in(to, LP_P2P_WAITING) || request->was_refused;
     return !has_credit(sends, request) && !is_beyond_bound;
 }
 
@@ -288,7 +269,7 @@ lpcoll_result lp_sends_start_next(struct lp_sends *sends, int peer)
 /* Messages take turns, so that a long one holds up no other. */
 lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
 {
-    struct lp_p2p_request *request = TAILQ_FIRST(&sends->to[peer].moving);
+    struct lp_p2p_request *request = first_in(&sends->to[peer], LP_P2P_MOVING);
     if (!request)
         return LPCOLL_PENDING;
     struct lp_p2p_header header = {LP_P2P_DATA, .number = request->number};
@@ -300,7 +281,7 @@ lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
 
 lpcoll_result lp_sends_finish(struct lp_sends *sends, int peer, bool *progressed)
 {
-    struct lp_p2p_requests *moved = &sends->to[peer].moved;
+    struct lp_p2p_requests *moved = &sends->to[peer].by_phase[LP_P2P_MOVED];
     if (!TAILQ_EMPTY(moved) && !lp_link_is_drained(&sends->wire->links.set, peer))
         return LPCOLL_PENDING;
     for (struct lp_p2p_request *request; (request = TAILQ_FIRST(moved));) {
@@ -314,10 +295,11 @@ lpcoll_result lp_sends_finish(struct lp_sends *sends, int peer, bool *progressed
 const struct lp_p2p_request *lp_sends_awaiting_link(const struct lp_sends *sends, int peer)
 {
     const struct lp_destination *to = &sends->to[peer];
-    const struct lp_p2p_requests *lists[] = {&to->moved, &to->moving, &to->unanswered, &to->queued};
-    for (size_t i = 0; i < LP_LENGTH(lists); i++) {
-        if (!TAILQ_EMPTY(lists[i]))
-            return TAILQ_FIRST(lists[i]);
+    static const enum lp_p2p_phase phases[] = {LP_P2P_MOVED, LP_P2P_MOVING, LP_P2P_UNANSWERED,
+                                               LP_P2P_QUEUED};
+    for (size_t i = 0; i < LP_LENGTH(phases); i++) {
+        if (first_in(to, phases[i]))
+            return first_in(to, phases[i]);
     }
     return NULL;
 }

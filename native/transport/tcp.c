@@ -188,7 +188,7 @@ static lpcoll_result tcp_open(const struct lp_transport_config *config, struct l
     tcp->connections = calloc((size_t)config->size, sizeof *tcp->connections);
     if (!tcp->connections) {
         lp_fail_errno("cannot allocate buffers for TCP (see ulimit -v and the job's memory limit)");
-        tcp_close(&tcp->base);
+        free(tcp);
         return LPCOLL_ERROR_SYSTEM;
     }
     tcp->size = config->size;
@@ -327,11 +327,9 @@ static lpcoll_result tcp_commit_iovec(struct lp_transport *self, int peer, size_
 
 /* ---- Receiving ---- */
 
-/* Starts the incoming packet from what has been read ahead, once that includes its length. */
-static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in)
+/* Reads ahead until it has the next frame's length. */
+static lpcoll_result read_length(struct connection *connection, int peer, uint64_t *frame_bytes)
 {
-    int peer = in->peer;
-    struct connection *connection = &tcp->connections[peer];
     if (connection->ahead_bytes < PREFIX_BYTES) {
         ssize_t got = recv(connection->fd, connection->ahead + connection->ahead_bytes,
                            READ_AHEAD_BYTES - connection->ahead_bytes, 0);
@@ -341,11 +339,18 @@ static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in)
         if (connection->ahead_bytes < PREFIX_BYTES)
             return LPCOLL_PENDING;
     }
-
-    uint64_t frame_bytes = 0;
-    memcpy(&frame_bytes, connection->ahead, sizeof frame_bytes);
-    if (frame_bytes == 0 || frame_bytes > LP_FRAME_MAX_BYTES)
+    memcpy(frame_bytes, connection->ahead, sizeof *frame_bytes);
+    if (*frame_bytes == 0 || *frame_bytes > LP_FRAME_MAX_BYTES)
         return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a frame of impossible length", peer);
+    return LPCOLL_SUCCESS;
+}
+
+/* Starts the incoming packet from what has been read ahead. */
+static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in)
+{
+    struct connection *connection = &tcp->connections[in->peer];
+    uint64_t frame_bytes = 0;
+    LP_TRY(read_length(connection, in->peer, &frame_bytes));
     struct packet *packet = NULL;
     LP_TRY(take_packet(tcp, &packet));
     packet->frame_bytes = frame_bytes;

@@ -114,6 +114,60 @@ static void a_vanished_peer_is_reported_in_words(struct rank *self)
         run_transfer(self, 0, 1, LP_FRAME_MAX_BYTES);
 }
 
+enum { OVERFLOW_BYTES = LP_FRAME_PAGES * LP_PAGE_BYTES, OVERFLOWING_RANKS = 12 };
+
+static size_t overflow_buffers(size_t pinned_at_first)
+{
+    return (pinned_bytes() - pinned_at_first) / OVERFLOW_BYTES;
+}
+
+static struct attempt attempt_one_from_each(struct rank *self, void *context)
+{
+    (void)context;
+    struct attempt attempt = {0};
+    for (int peer = 1; peer < self->size; peer++) {
+        if (self->received[peer] == 0) {
+            attempt.advanced |= try_receive(self, peer, LP_FRAME_MAX_BYTES);
+            attempt.awaited[attempt.awaited_count++] = peer;
+        }
+    }
+    attempt.finished = attempt.awaited_count == 0;
+    return attempt;
+}
+
+/* All but rank 0 stop once they have asked for a slot. Each costs it at most a buffer each way. */
+static void overflow_buffers_are_pinned_only_while_they_are_needed(struct rank *self)
+{
+    size_t peers = OVERFLOWING_RANKS - 1;
+    self->independent_peers = true;
+    connect_all(self);
+    size_t at_first = pinned_bytes();
+    CHECK(self->rank == 0 || try_send(self, 0, LP_FRAME_MAX_BYTES), "an idle link takes no frame");
+    barrier(self);
+    if (self->rank == 0) {
+        for (int round = 0; round < 10; round++, usleep(20000))
+            CHECK(!attempt_one_from_each(self, NULL).advanced, "a frame came without a grant");
+        size_t incoming = overflow_buffers(at_first);
+        CHECK(incoming == peers - LP_VERBS_FEWEST_SLOTS, "%zu for receiving", incoming);
+        for (int peer = 1; peer < self->size; peer++)
+            fill_link(self, peer, LP_FRAME_MAX_BYTES);
+        size_t outgoing = overflow_buffers(at_first) - incoming;
+        CHECK(outgoing == peers - 1, "%zu for sending", outgoing);
+    }
+    drain_links(self, LP_FRAME_MAX_BYTES);
+    if (self->rank == 0)
+        drive(self, attempt_one_from_each, NULL);
+    barrier(self);
+    for (int round = 0; self->rank == 0 && overflow_buffers(at_first) > 2; round++, usleep(1000)) {
+        CHECK(round < TIMEOUT_MS, "%zu stay pinned", overflow_buffers(at_first));
+        try_flush(self);
+        arm(self, &(struct attempt){0}, (struct pollfd[MAX_EVENTS]){0});
+        disarm(self);
+    }
+    close_transport(self);
+    CHECK(pinned_bytes() == 0, "%zu bytes stay pinned", pinned_bytes());
+}
+
 /* ---- A faulty rank 1, built from the transport's own parts ---- */
 
 static struct fault {
@@ -191,5 +245,7 @@ int main(void)
         run_job(&lp_transport_verbs, 2, a_faulty_peer_is_refused);
     }
     run_job(&lp_transport_verbs, 3, a_vanished_peer_is_reported_in_words);
+    run_job(&lp_transport_verbs, OVERFLOWING_RANKS,
+            overflow_buffers_are_pinned_only_while_they_are_needed);
     return EXIT_SUCCESS;
 }
