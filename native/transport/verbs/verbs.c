@@ -222,8 +222,9 @@ static lpcoll_result verbs_open(const struct lp_transport_config *config,
         .size = config->size,
         .peers = lp_allocate((size_t)config->size, sizeof(struct peer)),
         .independent_peers = config->independent_peers,
-        .overflows_out = {&verbs->card, LP_IBV_ACCESS_LOCAL_WRITE},
-        .overflows_in = {&verbs->card, LP_IBV_ACCESS_LOCAL_WRITE | LP_IBV_ACCESS_REMOTE_WRITE},
+        .overflows_out = {&verbs->card, .access = LP_IBV_ACCESS_LOCAL_WRITE},
+        .overflows_in = {&verbs->card,
+                         .access = LP_IBV_ACCESS_LOCAL_WRITE | LP_IBV_ACCESS_REMOTE_WRITE},
     };
     lpcoll_result result =
         verbs->peers ? lp_verbs_card_open(&verbs->card, config) : LPCOLL_ERROR_SYSTEM;
