@@ -286,5 +286,10 @@ def run_with_faults(seed, minutes):
 
     counts = sum(side_by_side(run_jobs, range(JOBS_AT_ONCE)).values(), collections.Counter())
     print(f"{minutes:g} minutes of faults: no wrong result, late error, or living rank called dead")
-    for name in (*BRIEF, "suspension", *HARMFUL, *sorted(set(counts) - {*BRIEF, "suspension", *HARMFUL})):
+    for name in (
+        *BRIEF,
+        "suspension",
+        *HARMFUL,
+        *sorted(set(counts) - {*BRIEF, "suspension", *HARMFUL}),
+    ):
         print(f"  {name}: {counts[name]}")

@@ -13,7 +13,10 @@ import lpcoll
 
 def broadcast(comm):
     x = np.full(100, comm.rank + 1.0)
-    if comm.size > 2 and comm.rank in (1, 2):  # those that wait for these go on waiting after the outage
+    if comm.size > 2 and comm.rank in (
+        1,
+        2,
+    ):  # those that wait for these go on waiting after the outage
         time.sleep(12)
     comm.broadcast(x)
     assert (x == 1).all()

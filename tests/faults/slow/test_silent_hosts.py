@@ -80,7 +80,9 @@ def lose_power(store, rank, size, call):
         subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
         die(store)
     died = noted_time(store, "died")
-    error, _, ended = failure_of(comm.barrier) if call == "barrier" else failure_of(comm.recv, ones())
+    error, _, ended = (
+        failure_of(comm.barrier) if call == "barrier" else failure_of(comm.recv, ones())
+    )
     assert isinstance(error, lpcoll.PeerError)
     assert error.rank == 3
     assert "lost rank 3 on host4" in str(error)
@@ -119,4 +121,6 @@ def stay_within_it(store, rank, size, how):
 
 def test_a_stopped_rank_or_a_shorter_outage_is_still_none(lab):
     require_nftables()
-    side_by_side(lambda how: run_ranks(stay_within_it, 2, how, hosts=lab.lan(2)), ["stopped", "cut off"])
+    side_by_side(
+        lambda how: run_ranks(stay_within_it, 2, how, hosts=lab.lan(2)), ["stopped", "cut off"]
+    )
