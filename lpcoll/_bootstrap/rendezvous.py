@@ -1,10 +1,10 @@
 """The one all-gather in which ranks first find each other, over MPI or a key-value store."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from lpcoll._deadline import Deadline
 from lpcoll._errors import TimeoutError
 
 
@@ -37,34 +37,23 @@ _abandoned_by_mpi: list[object] = []
 _counts: dict[tuple[int, str], tuple[Store, int]] = {}
 
 
-def until(deadline: float, longest_pause: float) -> Iterator[None]:
-    """Yield once, then after ever longer pauses. Polling keeps Ctrl-C and the deadline working."""
-    pause = 1e-4
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(2 * pause, longest_pause)
-        yield
-
-
-class _Deadline:
+class _Wait:
     """The deadline of one rendezvous, and the one warning before it."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._start = time.monotonic()
+        self._deadline = Deadline(timeout)
         self._warned = False
 
     def attempts(self, awaited: str, longest_pause: float) -> Iterator[None]:
         """Yield whenever it is time to look again for `awaited`."""
-        for _ in until(self._start + self._timeout, longest_pause):
+        deadline = self._deadline
+        for _ in deadline.attempts(longest_pause):
             yield
-            waited = time.monotonic() - self._start
-            if not self._warned and waited >= min(_WARNING_SECONDS, self._timeout / 2):
+            if not self._warned and deadline.waited >= min(_WARNING_SECONDS, deadline.seconds / 2):
                 self._warned = True
                 logging.getLogger("lpcoll").warning(
                     "lpcoll: waited %.1f s for %s to create the communicator; the timeout is %g s",
-                    *(waited, awaited, self._timeout),
+                    *(deadline.waited, awaited, deadline.seconds),
                 )
 
 
@@ -85,7 +74,7 @@ def over_mpi(mpi_comm: Any) -> Rendezvous:
         everyone = bytearray(size * len(mine))
         request = mpi_comm.Iallgather(mine, everyone)
         _abandoned_by_mpi.append(in_use := (request, mine, everyone))
-        for _ in _Deadline(timeout).attempts(f"all {size} ranks", longest_pause=0.002):
+        for _ in _Wait(timeout).attempts(f"all {size} ranks", longest_pause=0.002):
             if request.Test():
                 _abandoned_by_mpi.remove(in_use)
                 return bytes(everyone)
@@ -103,7 +92,7 @@ def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Re
         )
 
     def allgather(mine: bytes, timeout: float) -> bytes:
-        deadline = _Deadline(timeout)
+        deadline = _Wait(timeout)
         number = _next_number(store, f"{prefix}/meetings/{rank}")
         store.set(f"{prefix}/{number}/{rank}", mine)
         infos = []

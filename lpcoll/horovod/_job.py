@@ -2,15 +2,15 @@
 
 import itertools
 import os
-import time
 from collections import defaultdict
 from typing import Any, NoReturn
 
 import horovod.torch as hvd
 import torch
 
-from lpcoll._bootstrap.rendezvous import Rendezvous, until
+from lpcoll._bootstrap.rendezvous import Rendezvous
 from lpcoll._communicator import Communicator
+from lpcoll._deadline import until
 from lpcoll._errors import TimeoutError
 
 _OPS = {hvd.Average: "avg", hvd.Sum: "sum", hvd.Min: "min", hvd.Max: "max", hvd.Product: "prod"}
@@ -51,7 +51,7 @@ def connect(process_set: hvd.ProcessSet, **options: Any) -> Communicator:
     def allgather(mine: bytes, timeout: float) -> bytes:
         peer_info = torch.tensor(list(mine), dtype=torch.uint8)
         handle = hvd.allgather_async(peer_info, unique_name(process_set), process_set)
-        for _ in until(time.monotonic() + timeout, longest_pause=0.01):
+        for _ in until(timeout, longest_pause=0.01):
             if hvd.poll(handle):
                 return bytes(hvd.synchronize(handle).tolist())
         raise TimeoutError(f"not all ranks of {process_set} came within {timeout:g} s")

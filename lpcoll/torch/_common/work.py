@@ -1,14 +1,13 @@
 """torch's `Work` and futures, over lpcoll's requests."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from lpcoll._bootstrap.rendezvous import until
+from lpcoll._deadline import until
 from lpcoll._errors import TimeoutError
 from lpcoll._request import Request
 from lpcoll.torch._common.cuda import gpus_of
@@ -39,7 +38,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else 0
         if seconds > 0 and not any(
-            self.is_completed() for _ in until(time.monotonic() + seconds, longest_pause=0.002)
+            self.is_completed() for _ in until(seconds, longest_pause=0.002)
         ):
             raise TimeoutError(f"the operation has not finished within {seconds:g} s")
         for request in self._requests:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import socket
-import time
 import uuid
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lpcoll._bootstrap.rendezvous import until
+from lpcoll._deadline import until
 from lpcoll.torch import _groups
 from lpcoll.torch._common import cuda
 from lpcoll.torch._hooks import backends
@@ -93,12 +92,13 @@ class LocalGroup:
         The backend's own shutdown would wait for ever for ranks that are stuck.
         """
         with contextlib.suppress(RuntimeError):  # a GPU that has failed has nothing to finish
-            for _ in until(time.monotonic() + _LINGER_SECONDS, longest_pause=0.01):
+            for _ in until(_LINGER_SECONDS, longest_pause=0.01):
                 if self._is_idle():
                     break
         if len(self.backends) > 1:
             # Between hosts, NCCL's kernel may end while its proxy thread still has bytes to send.
-            time.sleep(_DRAIN_SECONDS)
+            for _ in until(_DRAIN_SECONDS, longest_pause=0.05):
+                pass
         backends.abort(self.backends)
 
 

@@ -8,7 +8,6 @@ import functools
 import logging
 import math
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lpcoll._bootstrap.rendezvous import until
 from lpcoll._communicator import Communicator
+from lpcoll._deadline import until
 from lpcoll._errors import Error, PeerError
 from lpcoll.torch._common import cuda
 from lpcoll.torch._hooks import backends
@@ -151,7 +150,7 @@ class _Watcher(threading.Thread):
 
     def settle(self, seconds: float) -> bool:
         """Wait until the GPU has done its collectives or NCCL is aborted, and tell if so."""
-        attempts = until(time.monotonic() + seconds, longest_pause=0.002)
+        attempts = until(seconds, longest_pause=0.002)
         with contextlib.suppress(RuntimeError):  # a GPU that has failed has nothing to finish
             return any(self.cause or self._has_passed_marks() for _ in attempts)
         return False
@@ -219,4 +218,4 @@ class _BeforeSaving:
 
 
 def _comes_true(condition: Callable[[], bool]) -> bool:
-    return any(condition() for _ in until(time.monotonic() + _GRACE_SECONDS, _POLL_SECONDS))
+    return any(condition() for _ in until(_GRACE_SECONDS, _POLL_SECONDS))
