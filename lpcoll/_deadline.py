@@ -21,21 +21,26 @@ class Deadline:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.waited = 0.0
+        self._pause = _FIRST_PAUSE
         self._counted_at = time.monotonic()
 
     def attempts(self, longest_pause: float) -> Iterator[None]:
         """Yield once, then after ever longer pauses. Polling keeps Ctrl-C working."""
-        pause = _FIRST_PAUSE
+        self.hurry()
         yield
         while self.waited < self.seconds:
-            time.sleep(pause)
-            self._count(pause)
-            pause = min(2 * pause, longest_pause)
+            time.sleep(min(self._pause, self.seconds - self.waited))
+            self._count()
+            self._pause = min(2 * self._pause, longest_pause)
             yield
 
-    def _count(self, pause: float) -> None:
-        now = time.monotonic()
-        self.waited += min(now - self._counted_at, pause + min(_MOST_LATENESS, self.seconds / 10))
+    def hurry(self) -> None:
+        """Go back to the shortest pause."""
+        self._pause = _FIRST_PAUSE
+
+    def _count(self) -> None:
+        now, lateness = time.monotonic(), min(_MOST_LATENESS, self.seconds / 10)
+        self.waited += min(now - self._counted_at, self._pause + lateness)
         self._counted_at = now
 
 

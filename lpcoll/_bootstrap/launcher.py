@@ -118,9 +118,8 @@ def for_job(timeout: float) -> Rendezvous:
     if "TORCHELASTIC_RUN_ID" in os.environ or torch_ranks > mpi_ranks:
         if torch_ranks == 1:
             return ALONE
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives restarts
         store, rank, size = torch_world or _join_torch_store(timeout)
-        return over_store(store, rank, size, prefix=f"lpcoll/job{attempt}")
+        return over_store(store, rank, size, prefix="lpcoll/job")
     # torch's group may be larger, as from spawn. Under srun, it may be there when MPI is not.
     under_srun = evidence is not None and evidence.variable.startswith("SLURM")
     if torch_world and (torch_world[2] > mpi_ranks or (torch_world[2] == mpi_ranks and under_srun)):

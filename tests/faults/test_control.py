@@ -57,13 +57,11 @@ def interrupt_set_up(store, rank, size):
     create = lambda: lpcoll.Communicator.from_store(store, rank, size)  # noqa: E731
     if rank == 1:  # gives its address to the second rendezvous, and then stands still
         store.get("alone")
-        store.add("lpcoll/generation0/meetings/1", 1)
-        store.check = lambda keys: threading.Event().wait()
+        store.after_rendezvous(lambda: (store.set("gathered", b""), threading.Event().wait()))
         create()
     alone = time_to_end(create, ctrl_c, KeyboardInterrupt)
     store.set("alone", b"")
-    store.get("lpcoll/generation0/2/1")
-    return alone, time_to_end(create, ctrl_c, KeyboardInterrupt)
+    return alone, time_to_end(create, lambda: (store.get("gathered"), ctrl_c()), KeyboardInterrupt)
 
 
 def test_ctrl_c_ends_set_up_before_and_after_the_rendezvous():

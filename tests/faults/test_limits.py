@@ -32,15 +32,7 @@ def use_up_descriptors(spare):
 
 def join_with_few_descriptors(store, rank, size, transport, spare):
     if rank == 1:  # the store needs descriptors too, so they run out once it has served
-        get = store.get
-
-        def get_and_limit(key):
-            info = get(key)
-            if key.endswith(f"/{size - 1}"):
-                use_up_descriptors(spare)
-            return info
-
-        store.get = get_and_limit
+        store.after_rendezvous(lambda: use_up_descriptors(spare))
     try:
         # Listeners on other interfaces would be closed, and so give descriptors back.
         options = {"transport": transport, "interface": "lo"}

@@ -46,7 +46,7 @@ def assert_hung_up_on(outsiders):
 
 def join_among_outsiders(store, rank, size, transport):
     if rank == 1:  # the outsiders are in the queue before the first real peer
-        store.get("lpcoll/generation0/1/0")
+        store.get("lpcoll/generation0/round")
         silent, noisy = connect_as_outsiders()
     began = time.monotonic()
     comm = lpcoll.Communicator.from_store(store, rank, size, transport=transport, ports=PORT + rank)
@@ -71,12 +71,14 @@ def share_a_port_with_a_stale_job(store, process, _):
     stale = DirectoryStore(store.path / "stale")
     stale.path.mkdir(exist_ok=True)
     if process == 0:
-        store.get("the other job is up")
+        get = stale.get
+        stale.get = lambda key: (store.get("the other job is up"), get(key))[1]
         error = failure_of(lpcoll.Communicator.from_store, stale, 0, 2).error
         store.set("turned away", b"")
         return error
     rank = process - 1
     if rank == 1:
+        stale.get("lpcoll/generation0/round")
         failure_of(lpcoll.Communicator.from_store, stale, 1, 2, ports=PORT, timeout=0.01)
     comm = join(store, rank, 2, "tcp", ports=PORT + 1 - rank)
     store.set("the other job is up", b"")

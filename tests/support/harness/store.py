@@ -30,14 +30,20 @@ class DirectoryStore:
             time.sleep(0.002)
         return self._file(key).read_bytes()
 
-    def add(self, key, amount):
-        # The count is the length of a file, to which appends are atomic.
-        with self._file(key).open("ab", buffering=0) as counter:
-            counter.write(b"+" * amount)
-            return counter.tell()
-
     def check(self, keys):
         return all(self._file(key).exists() for key in keys)
+
+    def after_rendezvous(self, action):
+        """Call `action` once this rank, which is not rank 0, has read all ranks' addresses."""
+        get = self.get
+
+        def get_and_act(key):
+            value = get(key)
+            if key.endswith("/all") and value != b"none yet":
+                action()
+            return value
+
+        self.get = get_and_act
 
     def barrier(self, name, rank, size):
         """Wait for all ranks without lpcoll's help. Each name serves once."""
