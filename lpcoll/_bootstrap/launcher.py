@@ -57,6 +57,15 @@ def _mpi_evidence() -> _Evidence | None:
     return None
 
 
+def _is_from_srun(evidence: _Evidence) -> bool:
+    """Under pmi2 and on Cray, srun sets PMI_SIZE too, to its own count of tasks."""
+    if evidence.variable != "PMI_SIZE":
+        return evidence.variable.startswith("SLURM")
+    # MPICH's mpirun sets both as well, since it starts its daemons with srun.
+    is_from_mpirun = "MPI_LOCALNRANKS" in os.environ
+    return evidence.ranks == _number("SLURM_STEP_NUM_TASKS") and not is_from_mpirun
+
+
 def for_mpi(mpi_comm: Any) -> Rendezvous:
     """Return a rendezvous over `mpi_comm`, unless it is a world that lacks launched ranks."""
     rendezvous = over_mpi(mpi_comm)
@@ -121,7 +130,7 @@ def for_job(timeout: float) -> Rendezvous:
         store, rank, size = torch_world or _join_torch_store(timeout)
         return over_store(store, rank, size, prefix="lpcoll/job")
     # torch's group may be larger, as from spawn. Under srun, it may be there when MPI is not.
-    under_srun = evidence is not None and evidence.variable.startswith("SLURM")
+    under_srun = evidence is not None and _is_from_srun(evidence)
     if torch_world and (torch_world[2] > mpi_ranks or (torch_world[2] == mpi_ranks and under_srun)):
         return over_store(*torch_world, prefix="lpcoll/job")
     size_is_unknown = evidence is not None and evidence.variable in _RANK_VARIABLES

@@ -11,6 +11,7 @@ import pytest
 from harness import DEADLINE, OPEN_MPI_ANYWHERE, mpirun, run, run_ranks
 
 import lpcoll
+from lpcoll._bootstrap import launcher
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
@@ -127,13 +128,41 @@ def rendezvous_in_torchs_ways(store, rank, size):
     comms.append(lpcoll.Communicator())  # as under torch.multiprocessing.spawn
     os.environ.update(SRUN, SLURM_STEP_NUM_TASKS=str(size))
     comms.append(lpcoll.Communicator())
+    os.environ.update(PMI_SIZE=str(size), PMI_RANK=str(rank))  # as with --mpi=pmi2
+    comms.append(lpcoll.Communicator())
     return [comm.allreduce(rank + 1) for comm in comms], "mpi4py" in sys.modules
 
 
 @needs_torch
 def test_torchs_stores_and_its_default_group():
     results = run_ranks(rendezvous_in_torchs_ways, 2, env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert results == [([3] * 5, False)] * 2
+    assert results == [([3] * 6, False)] * 2
+
+
+def choices_beside_torchs_group(store, rank, size, launchers):
+    sys.modules["mpi4py"] = None
+    choices = []
+    for variables in launchers:
+        with (
+            mock.patch.dict(os.environ, variables),
+            mock.patch.object(launcher, "_torch_world", return_value=(store, rank, size)),
+        ):
+            try:
+                choices.append(lpcoll.Communicator().allreduce(1))
+            except lpcoll.Error as error:
+                choices.append("MPI" if "mpi4py cannot load" in str(error) else error)
+    return choices
+
+
+def test_srun_under_pmi2_is_told_from_an_mpirun_that_has_used_srun():
+    step = {**SRUN, "SLURM_STEP_NUM_TASKS": "2"}
+    launchers = [
+        {**step, "PMI_SIZE": "2"},
+        {**step, "PMI_SIZE": "2", "SLURM_STEP_NUM_TASKS": "1"},
+        {**step, "PMI_SIZE": "2", "MPI_LOCALNRANKS": "1"},
+        {**step, "OMPI_COMM_WORLD_SIZE": "2"},
+    ]
+    assert run_ranks(choices_beside_torchs_group, 2, launchers) == [[2, "MPI", "MPI", "MPI"]] * 2
 
 
 class MinimalStore(dict):
