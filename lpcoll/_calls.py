@@ -31,6 +31,11 @@ class Kind(NamedTuple):
     in_place: bool = False
     """Whether the result goes to `x` if there is no `out`."""
 
+    @property
+    def name(self) -> str:
+        """That of its method, for messages."""
+        return self.describe.__name__.lstrip("_")
+
 
 class Call(NamedTuple):
     """A call's arguments as they were given. binding/module.c reads them by position."""

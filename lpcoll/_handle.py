@@ -84,6 +84,10 @@ class Handle:
         """Have later calls round at random by this number, and not by their own; 0 undoes it."""
         lib.lp_comm_set_nonce(self.comm, nonce)
 
+    def limit_timeout(self, seconds: float) -> None:
+        """Lower the timeout, also for the calls in progress."""
+        lib.lp_comm_limit_timeout(self.comm, seconds)
+
     def wait_for_failure(self, seconds: float = math.inf) -> Exception | None:
         """Return the error once any rank has failed or vanished, without ending anything.
 

@@ -11,6 +11,7 @@ from typing import Any
 from _lpcoll import ffi, lib
 
 from lpcoll._atomic import Step, run_all, run_until_error
+from lpcoll._calls import Kind
 from lpcoll._errors import check
 from lpcoll._handle import Handle
 from lpcoll._stats import Stats, read_stats
@@ -30,8 +31,8 @@ class Request:
     _result: Callable[[], Any]
     _deliveries: Iterator[Step] | None = None
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, kind: Kind) -> None:
+        self._handle, self._kind = handle, kind
         self._slot = ffi.gc(ffi.new("lpcoll_request **"), lib.lp_free_request_slot)
 
     def _start(self, steps: Iterable[Step], memory: object, result: Callable[[], Any]) -> int:
@@ -75,6 +76,16 @@ class Request:
         """Wait for the call, and return its statistics."""
         self.wait()
         return read_stats(partial(lib.lpcoll_request_stats, self._slot[0]))
+
+
+def pending_requests(handle: Handle) -> list[Request]:
+    """Return a communicator's requests that have not ended."""
+    return [
+        request
+        for request in tuple(chain(unfinished))  # as in release_finished()
+        if request._handle is handle
+        and lib.lpcoll_request_test(request._slot[0]) == lib.LPCOLL_PENDING
+    ]
 
 
 def release_finished() -> None:

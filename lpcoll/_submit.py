@@ -65,7 +65,7 @@ def _run(handle: Handle, call: Call) -> Any:
 
 def _start(handle: Handle, call: Call) -> Request:
     release_finished()
-    request, returns = Request(handle), call.result()
+    request, returns = Request(handle, call.kind), call.result()
     result = _DECLINED
     if type(call.x) is ndarray or call.x is None:  # or else it is not worth trying
         slot = int(ffi.cast("uintptr_t", request._slot))

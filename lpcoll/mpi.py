@@ -4,7 +4,7 @@ import ctypes
 import operator
 import time
 import warnings
-from concurrent.futures import Future, ThreadPoolExecutor
+import weakref
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
 from lpcoll._stats import Stats
+from lpcoll._waiter import Waiter
 
 __all__ = ["wrap"]
 
@@ -46,7 +47,8 @@ def wrap(comm: MPI.Intracomm, codec: str | Codec = "exact", **options: Any) -> "
     communicator = Communicator(comm, codec=codec, **options)
     wrapped = _Wrapped(comm)
     wrapped._mpi, wrapped._lpcoll = comm, communicator
-    wrapped._waiter = ThreadPoolExecutor(1, "lpcoll-mpi")
+    wrapped._waiter = Waiter(communicator._handle)
+    weakref.finalize(wrapped, wrapped._waiter.close).atexit = False
     return wrapped
 
 
@@ -55,7 +57,7 @@ class _Wrapped(MPI.Intracomm):
 
     _mpi: MPI.Intracomm
     _lpcoll: Communicator
-    _waiter: ThreadPoolExecutor
+    _waiter: Waiter
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_") or name in vars(_Wrapped):
@@ -94,7 +96,7 @@ class _Wrapped(MPI.Intracomm):
         return self._as_mpi_request(self._lpcoll.iallreduce(operands[0], out=operands[1]))
 
     def _as_mpi_request(self, request: Request) -> MPI.Request:
-        outcome: Future[Any] = self._waiter.submit(request.wait)
+        outcome = self._waiter.submit(request)
 
         def report(status: MPI.Status) -> None:
             # Open MPI reads the failure from the status, and MPICH from what is raised.
@@ -110,7 +112,7 @@ class _Wrapped(MPI.Intracomm):
         return self._lpcoll.stats()
 
     def Free(self) -> None:
-        """Free the wrapped communicator, and close lpcoll's once its requests have ended."""
+        """Free the wrapped communicator. As in MPI, pending requests still complete."""
         self._mpi.Free()
         self._follow_free()
 
@@ -120,8 +122,7 @@ class _Wrapped(MPI.Intracomm):
         self._follow_free()
 
     def _follow_free(self) -> None:
-        self._waiter.shutdown()
-        self._lpcoll.close()
+        self._waiter.close()
         ctypes.memmove(MPI._addressof(self), MPI._addressof(MPI.COMM_NULL), MPI._sizeof(MPI.Comm))
 
 

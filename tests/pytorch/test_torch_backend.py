@@ -4,14 +4,17 @@ import functools
 import os
 import signal
 import sys
+import time
 from datetime import timedelta
 
 import pytest
 from harness import run
+from harness.logs import collect_logs
 from torch_models import backward, loss, mlp, reference_gradients, train
 from torch_ranks import dist, flat, identical_on_all_ranks, on_ranks, relative_error, torch
 
 import lpcoll
+from lpcoll import _drain
 
 DDP = torch.nn.parallel.DistributedDataParallel
 Op = dist.ReduceOp
@@ -204,6 +207,38 @@ def test_results_arrive_even_if_nobody_waits():
     dist.all_reduce(total, async_op=True)
     dist.destroy_process_group()
     assert total.eq(2).all()
+
+
+@on_lpcoll(2)
+def test_destroying_a_group_abandons_what_a_stuck_peer_holds_up():
+    _drain._STALL_SECONDS = 0.2
+    group, warnings = dist.new_group(), collect_logs()
+    if dist.get_rank() == 0:
+        works = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for _ in range(2)]
+        works.append(dist.isend(torch.ones(100_000), 1, group))
+        dist.destroy_process_group(group)
+        assert not any(work.is_success() for work in works)
+        assert "destroy_process_group" in warnings[-1]
+        assert "abandoned pending calls (2 allreduce, 1 send)" in warnings[-1]
+        assert "for rank 1" in warnings[-1]
+    dist.barrier()
+
+
+@on_lpcoll(2)
+def test_destroying_a_group_delivers_what_a_late_peer_joins():
+    x, parts, warnings = torch.ones(100_000), [torch.zeros(3), torch.zeros(3)], collect_logs()
+    if dist.get_rank() == 0:
+        dist.all_gather(parts, values(0, 3), async_op=True)
+        dist.isend(2 * x, 1)
+    else:
+        time.sleep(0.1)
+        dist.all_gather(parts, values(1, 3), async_op=True)
+        time.sleep(0.1)
+        dist.irecv(x, 0)
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    torch.testing.assert_close(parts, [values(0, 3), values(1, 3)])
+    assert (x.eq(rank + 1).all(), warnings) == (True, [])
 
 
 @on_lpcoll(2)

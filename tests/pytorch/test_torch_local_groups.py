@@ -8,6 +8,7 @@ import socket
 from unittest import mock
 
 import pytest
+from harness.logs import collect_logs
 from torch_models import (
     WIDTH,
     Branches,
@@ -317,12 +318,13 @@ def test_a_local_group_ends_only_after_its_last_call_unless_that_is_stuck(lag):
 
     cuda.mark_stream = lambda device: has_passed
     local_groups._LINGER_SECONDS = 1 if lag == math.inf else 1000
-    calls, group = treat_gloo_as_nccl(), dist.new_group()
+    calls, group, warnings = treat_gloo_as_nccl(), dist.new_group(), collect_logs()
     local_groups.local_group_of(group, torch.device("cpu"))
     dist.destroy_process_group(group)
     del group
     gc.collect()
     assert calls[-3:] == [("query", 0), ("query", 0), ("abort", 0)]
+    assert any("abandoned the local group's" in each for each in warnings) == (lag == math.inf)
 
 
 @slow

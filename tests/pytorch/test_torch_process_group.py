@@ -9,6 +9,7 @@ import signal
 import threading
 
 import pytest
+from harness.logs import collect_logs
 from torch_models import (
     WIDTH,
     Branches,
@@ -419,6 +420,7 @@ def test_a_rank_leaves_only_after_its_last_collective_or_else_says_so(lag):
     queries = []
     watch._LINGER_SECONDS = 0.1 if lag == math.inf else 1000
     treat_gloo_as_nccl()
+    warnings = collect_logs()
     comm = _groups.connect(dist.group.WORLD, torch.device("cpu"))
     if dist.get_rank() == 0:
         watch.cuda.mark_stream = lambda device: lambda: queries.append(None) or len(queries) > lag
@@ -430,6 +432,7 @@ def test_a_rank_leaves_only_after_its_last_collective_or_else_says_so(lag):
             pass
         del leaving
         assert len(queries) > 3
+        assert any("abandoned the reductions" in each for each in warnings) == (lag == math.inf)
     dist.barrier()
     if dist.get_rank() == 1:
         failure = comm._handle.wait_for_failure(30 if lag == math.inf else 0)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll._communicator import Communicator
-from lpcoll._errors import Error
+from lpcoll._drain import drain_and_close
 from lpcoll.torch._backend.operation import (
     Operation,
     Tensors,
@@ -272,10 +272,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.comm.abort()
 
     def shutdown(self) -> None:
-        for work in list(self._unfinished):  # as Gloo does, since peers may be waiting for them
-            with contextlib.suppress(Error):
-                work.wait()
-        self.comm.close()
+        # As Gloo does, since peers may be waiting for the pending calls.
+        drain_and_close(self.comm._handle, f"destroy_process_group of group {self._name}")
+        self._deliver_finished()
 
     @property
     def _device_types(self) -> list[torch.device]:

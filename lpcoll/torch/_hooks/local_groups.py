@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import socket
 import uuid
@@ -92,9 +93,12 @@ class LocalGroup:
         The backend's own shutdown would wait for ever for ranks that are stuck.
         """
         with contextlib.suppress(RuntimeError):  # a GPU that has failed has nothing to finish
-            for _ in until(_LINGER_SECONDS, longest_pause=0.01):
-                if self._is_idle():
-                    break
+            if not any(self._is_idle() for _ in until(_LINGER_SECONDS, longest_pause=0.01)):
+                logging.getLogger("lpcoll").warning(
+                    "lpcoll: abandoned the local group's collectives that the GPU had not finished "
+                    "within %g s; the last gradients are undefined",
+                    _LINGER_SECONDS,
+                )
         if len(self.backends) > 1:
             # Between hosts, NCCL's kernel may end while its proxy thread still has bytes to send.
             for _ in until(_DRAIN_SECONDS, longest_pause=0.05):

@@ -168,6 +168,11 @@ class _Watcher(threading.Thread):
     def stop(self) -> None:
         """Slower ranks need what this one's GPU has yet to do, and must not wait in vain."""
         if not self.settle(_LINGER_SECONDS):
+            logging.getLogger("lpcoll").warning(
+                "lpcoll: rank %d abandoned the reductions that its GPU had not finished within "
+                "%g s; the last gradients are undefined",
+                *(self._comm.rank, _LINGER_SECONDS),
+            )
             self._comm.abort()
         self._stopping.set()
         self._comm.close()

@@ -154,6 +154,18 @@ def test_all_else_is_the_communicators():
     assert not grid
 
 
+def test_free_waits_for_no_peer_and_pending_requests_complete():
+    comm, x = lpcoll.mpi.wrap(WORLD.Dup()), np.ones(COUNT, np.float32)
+    if WORLD.rank:
+        WORLD.Barrier()
+    request = comm.Iallreduce(MPI.IN_PLACE, x)
+    comm.Free()
+    if not WORLD.rank:
+        WORLD.Barrier()
+    request.Wait()
+    assert np.all(x == WORLD.size)
+
+
 def test_only_intracommunicators_are_wrapped():
     with pytest.raises(TypeError, match="COMM_WORLD"):
         lpcoll.mpi.wrap("world")
