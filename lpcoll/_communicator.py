@@ -106,8 +106,8 @@ class Communicator:
             store: anything with `set(key, value)` and `get(key)`, such as torch's stores.
             rank: this process's rank, from 0.
             size: the number of ranks.
-            generation: to form a group of other members on the same store, as after a failure,
-                all of them give one that has not been used there.
+            generation: keeps apart sets of ranks that may use the store at the same time, such as
+                a failed group and its successor. All members give the same.
             **options: the constructor's keywords.
         """
         if int64("generation", generation) < 0:
