@@ -45,13 +45,6 @@ void lp_free_exchange_slot(struct lp_exchange **slot)
     lp_exchange_free(*slot);
 }
 
-void lp_comm_limit_timeout(lpcoll_comm *comm, double seconds)
-{
-    double *timeout = &comm->engine.options.timeout; /* a wait reads it anew after each sleep */
-    if (seconds < *timeout)
-        __atomic_store(timeout, &seconds, __ATOMIC_RELAXED);
-}
-
 /* ---- Arguments. Each reader returns false to decline, perhaps with an exception set. ---- */
 
 static bool read_text(PyObject *object, const char **text)

@@ -11,6 +11,3 @@ void lp_free_request_slot(lpcoll_request **slot);
 void lp_free_exchanger_slot(struct lp_exchanger **slot);
 void lp_free_plan_slot(struct lp_plan **slot);
 void lp_free_exchange_slot(struct lp_exchange **slot);
-
-/* Lowers the timeout, also for the calls in progress. Their time without progress so far counts. */
-void lp_comm_limit_timeout(lpcoll_comm *comm, double seconds);

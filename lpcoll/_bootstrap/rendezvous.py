@@ -24,7 +24,7 @@ class Store(Protocol):
     """What `from_store` needs. With torch's `check` too, it uses that."""
 
     def set(self, key: str, value: Any, /) -> object:
-        """Publish bytes to all ranks, in place of any that the key had."""
+        """Publish bytes to all ranks, if possible in place of any that the key had."""
 
     def get(self, key: str, /) -> bytes | None:
         """Return a key's bytes. For a missing key, wait, return None or raise KeyError."""
@@ -42,6 +42,9 @@ _abandoned_by_mpi: list[object] = []
 
 # Who is in a rendezvous, by the store's id, the prefix and the rank.
 _turns: dict[tuple[int, str, int], object] = {}
+
+# How many each has made on a write-once store. Holding the store keeps its id from being reused.
+_counts: dict[tuple[int, str, int], tuple[Store, int]] = {}
 
 
 class _Wait:
@@ -99,9 +102,23 @@ def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Re
         )
 
     def allgather(mine: bytes, timeout: float) -> bytes:
-        return _StoreAllgather(store, prefix, rank, size, timeout).run(mine)
+        kind = _StoreAllgather if _replaces_values(store, prefix) else _WriteOnceAllgather
+        return kind(store, prefix, rank, size, timeout).run(mine)
 
     return Rendezvous(rank, size, allgather)
+
+
+def _replaces_values(store: Store, prefix: str) -> bool:
+    """Some stores, such as JAX's, refuse or ignore a second value for a key. torch's do not."""
+    if hasattr(store, "check"):
+        return True
+    key = f"{prefix}/probe/{os.urandom(_NONCE_BYTES).hex()}"
+    store.set(key, b"1")
+    with contextlib.suppress(Exception):
+        store.get(key)  # for a cache to keep
+        store.set(key, b"2")
+        return bytes(store.get(key) or b"") == b"2"
+    return False
 
 
 class _Round(NamedTuple):
@@ -266,3 +283,21 @@ class _StoreAllgather:
         except KeyError:
             return b""
         return b"" if value is None else bytes(value)
+
+
+class _WriteOnceAllgather(_StoreAllgather):
+    """Each rank numbers its rendezvous itself, so a restarted job needs a new prefix."""
+
+    def run(self, mine: bytes) -> bytes:
+        """Return all ranks' bytes."""
+        role = id(self._store), self._prefix, self._rank
+        _, number = _counts.get(role, (self._store, 0))
+        _counts[role] = self._store, number + 1
+        self._set(f"{number}/{self._rank}", mine)
+        return b"".join(self._await_value(number, peer) for peer in range(self._size))
+
+    def _await_value(self, number: int, peer: int) -> bytes:
+        for _ in self._wait.attempts(lambda: f"rank {peer}", _LONGEST_PAUSE):
+            if value := self._get(f"{number}/{peer}"):
+                return value
+        raise self._timed_out(peer)

@@ -89,6 +89,11 @@ lpcoll_result lp_comm_await_failure(lpcoll_comm *comm, double seconds)
     return lp_monitor_await_failure(comm->engine.monitor, seconds);
 }
 
+void lp_comm_limit_timeout(lpcoll_comm *comm, double seconds)
+{
+    lp_monitor_limit_timeout(comm->engine.monitor, seconds);
+}
+
 lpcoll_result lp_comm_exchanger(lpcoll_comm *comm, int rank, int size,
                                 struct lp_exchanger **exchanger)
 {

@@ -36,6 +36,9 @@ void lp_comm_set_nonce(lpcoll_comm *comm, uint64_t nonce);
 /* As lp_monitor_await_failure. It also returns once the communicator is closed. */
 lpcoll_result lp_comm_await_failure(lpcoll_comm *comm, double seconds);
 
+/* As lp_monitor_limit_timeout. */
+void lp_comm_limit_timeout(lpcoll_comm *comm, double seconds);
+
 /* As lp_exchanger_create, for a group that this communicator watches over. */
 lpcoll_result lp_comm_exchanger(lpcoll_comm *comm, int rank, int size,
                                 struct lp_exchanger **exchanger);

@@ -5,6 +5,7 @@
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
@@ -60,6 +61,12 @@ bool lp_socket_is_exhausted(int fd)
 {
     ssize_t got = recv(fd, &(char){0}, 1, MSG_PEEK);
     return got == 0 || (got < 0 && errno != EAGAIN);
+}
+
+bool lp_socket_was_closed(int fd)
+{
+    struct pollfd event = {fd, POLLRDHUP, 0};
+    return poll(&event, 1, 0) > 0 && event.revents == POLLRDHUP;
 }
 
 bool lp_socket_was_reset(int cause)

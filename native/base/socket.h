@@ -24,6 +24,9 @@ bool lp_socket_has_unacknowledged(int fd);
 /* Whether the connection has ended, and all that it brought has been read. */
 bool lp_socket_is_exhausted(int fd);
 
+/* Whether the other end has closed it, and it has not been reset since. */
+bool lp_socket_was_closed(int fd);
+
 /* Whether an errno means a reset: by the other host, by a box on the way, or by this host. */
 bool lp_socket_was_reset(int cause);
 

@@ -15,6 +15,9 @@
 _Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "its size may never change");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
+/* Raise it with any change to what travels between ranks. */
+enum { PROTOCOL = 2 };
+
 static void identify_host(union lp_peer_info *info)
 {
     gethostname(info->host_name, sizeof info->host_name - 1);
@@ -35,7 +38,7 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
                                 union lp_peer_info *info)
 {
     memset(info, 0, sizeof *info);
-    snprintf(info->version, sizeof info->version, "lpcoll %s", lpcoll_version());
+    snprintf(info->version, sizeof info->version, "lpcoll %s, protocol %d", lpcoll_version(), PROTOCOL);
     lp_text_normalize(options->transport, info->transport, sizeof info->transport);
     info->rank = peers->rank;
     info->size = peers->size;

@@ -30,6 +30,8 @@ struct lp_monitor {
     int doorbells[LP_PAYLOAD_CHANNELS];
     atomic_bool has_notice;      /* so checks must take the lock */
     _Atomic uint64_t unfinished; /* the first call that this rank has not finished */
+    _Atomic uint64_t moves;
+    _Atomic double timeout;
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t news;  /* of a notice, or of the stop */
@@ -271,6 +273,7 @@ lpcoll_result lp_monitor_start(const struct lp_peers *peers, const lpcoll_option
         return LPCOLL_ERROR_SYSTEM;
     created->peers = peers;
     created->options = options;
+    atomic_init(&created->timeout, options->timeout);
     pthread_mutex_init(&created->lock, NULL);
     lp_cond_init(&created->news);
     lp_gossip_init(&created->gossip, peers->rank, peers->size,
@@ -399,9 +402,25 @@ void lp_monitor_finish(struct lp_monitor *monitor)
     atomic_fetch_add(&monitor->unfinished, 1);
 }
 
-uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor)
+void lp_monitor_note_progress(struct lp_monitor *monitor)
 {
-    return atomic_load(&monitor->unfinished);
+    atomic_fetch_add_explicit(&monitor->moves, 1, memory_order_relaxed);
+}
+
+uint64_t lp_monitor_progress(const struct lp_monitor *monitor)
+{
+    return atomic_load(&monitor->unfinished) + atomic_load(&monitor->moves);
+}
+
+double lp_monitor_timeout(const struct lp_monitor *monitor)
+{
+    return atomic_load(&monitor->timeout);
+}
+
+void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds)
+{
+    if (seconds < lp_monitor_timeout(monitor))
+        atomic_store(&monitor->timeout, seconds);
 }
 
 static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool for_p2p)

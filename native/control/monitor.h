@@ -48,9 +48,16 @@ int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel
 /* Fails if the communicator has, or if it is known that this call cannot succeed. */
 lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature);
 void lp_monitor_finish(struct lp_monitor *monitor);
-uint64_t lp_monitor_first_unfinished(const struct lp_monitor *monitor);
 
-/* The same, within a call that has made no progress for so many seconds. Cheap while all is well.
+/* A count that rises while collectives move, and with each that finishes. */
+void lp_monitor_note_progress(struct lp_monitor *monitor);
+uint64_t lp_monitor_progress(const struct lp_monitor *monitor);
+
+/* The options' timeout, which may be lowered. That holds for the calls in progress too. */
+double lp_monitor_timeout(const struct lp_monitor *monitor);
+void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds);
+
+/* As lp_monitor_enter, within a call that has made no progress for so many seconds. Cheap while all is well.
  */
 lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 

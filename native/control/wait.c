@@ -45,6 +45,11 @@ double lp_warning_seconds(double timeout)
     return LP_MIN(warning_seconds, timeout / 2);
 }
 
+static double timeout_of(const struct lp_waiter *waiter)
+{
+    return waiter->monitor ? lp_monitor_timeout(waiter->monitor) : waiter->options->timeout;
+}
+
 /* ---- What ends a wait ---- */
 
 lpcoll_result lp_waiter_check_interrupt(struct lp_waiter *waiter)
@@ -127,7 +132,7 @@ static void explain_stall(const struct wait *wait, struct lp_error *error)
 static void ask_who_is_late(struct wait *wait)
 {
     struct stall *stall = &wait->stall;
-    double period = LP_MIN(question_seconds, wait->waiter->options->timeout / 10);
+    double period = LP_MIN(question_seconds, timeout_of(wait->waiter) / 10);
     if (stall->seconds >= LP_MAX(period, stall->next_question)) {
         stall->suspect = lp_monitor_ask(wait->waiter->monitor);
         stall->next_question = stall->seconds + period;
@@ -138,18 +143,16 @@ static lpcoll_result check_deadline(struct wait *wait)
 {
     if (wait->attempt.untimed)
         return LPCOLL_SUCCESS;
-    const lpcoll_options *options = wait->waiter->options;
+    double timeout = timeout_of(wait->waiter);
     if (wait->waiter->signature && !wait->attempt.local_work)
         ask_who_is_late(wait);
 
     struct lp_error error;
-    if (!wait->stall.warned && wait->stall.seconds >= lp_warning_seconds(options->timeout)) {
+    if (!wait->stall.warned && wait->stall.seconds >= lp_warning_seconds(timeout)) {
         wait->stall.warned = true;
         explain_stall(wait, &error);
-        lp_log(options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message,
-               options->timeout);
+        lp_log(wait->waiter->options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message, timeout);
     }
-    double timeout = options->timeout;
     if (wait->waiter->outage_seconds > 0 &&
         (wait->stall.suspect.silent || wait->attempt.is_unreachable))
         timeout = LP_MIN(timeout, wait->waiter->outage_seconds);
@@ -165,7 +168,7 @@ static double sleep_seconds(const struct wait *wait)
 {
     double seconds = wait->waiter->interruptible ? LP_INTERRUPT_SECONDS : INFINITY;
     if (!wait->attempt.untimed)
-        seconds = LP_MIN(LP_INTERRUPT_SECONDS, wait->waiter->options->timeout / 20);
+        seconds = LP_MIN(LP_INTERRUPT_SECONDS, timeout_of(wait->waiter) / 20);
     if (wait->attempt.poll_seconds == 0)
         return seconds;
     double pause = wait->stall.lasted < poll_spin_seconds ? 0 : pause_share * wait->stall.lasted;
@@ -250,8 +253,12 @@ lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, v
             return result;
         if (!wait.attempt.progressed)
             continue;
+        bool is_check_due = ++steps % ATTEMPTS_BETWEEN_CHECKS == 0;
+        if (waiter->signature && (is_check_due || wait.stall.began > 0))
+            lp_monitor_note_progress(waiter->monitor);
         wait.stall.attempts = 0;
-        if (++steps % ATTEMPTS_BETWEEN_CHECKS == 0) {
+        wait.stall.began = 0;
+        if (is_check_due) {
             LP_TRY(check_news(&wait, 0));
             LP_TRY(lp_waiter_check_interrupt(waiter));
         }

@@ -48,10 +48,7 @@ static lpcoll_result negotiate(void *context, struct lp_attempt *attempt)
         int peer = pairs->peers[i];
         LP_TRY(lp_links_advance(pairs->links, peer, &attempt->progressed));
         if (pairs->links->to[peer].state == LP_LINK_GONE)
-            return lp_fail(LPCOLL_ERROR_PEER, peer,
-                           "the connection between ranks %d and %d was closed or reset as they "
-                           "chose a transport",
-                           pairs->waiter->rank, peer);
+            return lp_links_fail_negotiation(pairs->links, peer);
         if (pairs->links->to[peer].state != LP_LINK_READY)
             attempt->peer = peer;
     }

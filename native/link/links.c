@@ -88,6 +88,15 @@ lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progresse
     return LPCOLL_SUCCESS;
 }
 
+lpcoll_result lp_links_fail_negotiation(const struct lp_links *links, int peer)
+{
+    int rank = links->peers->rank;
+    return lp_fail(LPCOLL_ERROR_PEER, peer,
+                   "the connection between ranks %d and %d was closed or reset as they chose a "
+                   "transport",
+                   LP_MIN(rank, peer), LP_MAX(rank, peer));
+}
+
 /* ---- Background work and sleep ---- */
 
 /* The failure of a link that is only being tried is left to its negotiation. */

@@ -14,7 +14,7 @@ enum lp_link_state {
     LP_LINK_WANTED, /* it waits for its socket */
     LP_LINK_NEGOTIATING,
     LP_LINK_READY,
-    LP_LINK_GONE, /* the peer has left, and all that it sent has been received */
+    LP_LINK_GONE, /* the peer has left or the link has broken, and no more frames come */
 };
 
 struct lp_link {
@@ -52,6 +52,9 @@ lpcoll_result lp_links_want(struct lp_links *links, int peer);
 
 /* Takes a link that is not ready one step on, if it can, and then sets *progressed. */
 lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progressed);
+
+/* The error for a link that was gone before it was ready. */
+lpcoll_result lp_links_fail_negotiation(const struct lp_links *links, int peer);
 
 /* Appends what the negotiations wait for, at most two events each. While there is any, sleep for at
  * most LP_INTERRUPT_SECONDS. */

@@ -1,20 +1,24 @@
 #include "p2p/links.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
+#include "base/socket.h"
 
 /* Frames that travel outside the socket may arrive a little after it has closed. */
 static const double hang_up_grace = 1.0;
+/* For how long after a link's end the news may come that its peer has left. */
+static const double goodbye_seconds = 2.5;
 
 lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine)
 {
     size_t size = (size_t)engine->topology.size;
     size_t most_events = (2 + LP_MOST_RAILS) * size + LP_LINKS_MOST_SENDING_EVENTS + 1;
-    *links = (struct lp_p2p_links){.hung_up_at = lp_allocate(size, sizeof *links->hung_up_at),
+    *links = (struct lp_p2p_links){.ends = lp_allocate(size, sizeof *links->ends),
                                    .events = lp_allocate(most_events, sizeof *links->events),
                                    .event_peers = lp_allocate(most_events, sizeof(int))};
-    if (!links->hung_up_at || !links->events || !links->event_peers)
+    if (!links->ends || !links->events || !links->event_peers)
         return LPCOLL_ERROR_SYSTEM;
     return lp_links_init(&links->set, &engine->peers, engine->topology.host_of, engine->monitor,
                          LP_P2P_CHANNEL);
@@ -22,35 +26,82 @@ lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engi
 
 void lp_p2p_links_close(struct lp_p2p_links *links)
 {
+    for (int peer = 0; peer < links->set.size; peer++)
+        free(links->ends[peer].why);
     lp_links_close(&links->set);
-    free(links->hung_up_at);
+    free(links->ends);
     free(links->events);
     free(links->event_peers);
     *links = (struct lp_p2p_links){0};
+}
+
+/* A socket that was reset shows nothing of the peer. */
+static bool has_left(const struct lp_p2p_links *links, int peer)
+{
+    return lp_monitor_is_gone(links->set.monitor, peer) ||
+           lp_socket_was_closed(links->set.to[peer].fd);
+}
+
+static bool is_drained(struct lp_p2p_links *links, int peer, lpcoll_result received)
+{
+    struct lp_p2p_link_end *end = &links->ends[peer];
+    if (!end->has_hung_up || (end->quiet_since == 0 && !has_left(links, peer)))
+        return false;
+    if (end->quiet_since == 0 || received != LPCOLL_PENDING)
+        end->quiet_since = lp_running_time();
+    return lp_running_time() - end->quiet_since > hang_up_grace;
 }
 
 lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
                                    bool *progressed)
 {
     struct lp_link *link = &links->set.to[peer];
-    if (link->state != LP_LINK_READY) {
+    struct lp_p2p_link_end *end = &links->ends[peer];
+    if (link->state == LP_LINK_READY) {
+        lpcoll_result result = lp_link_receive(&links->set, peer, 0, &frame->data, &frame->size);
+        /* A peer may leave when it is done. That is an error only for a message that needs it. */
+        if (result == LPCOLL_ERROR_PEER && lpcoll_last_error_rank() == peer) {
+            end->why = strdup(lpcoll_last_error());
+        } else if (!is_drained(links, peer, result)) {
+            *progressed |= result == LPCOLL_SUCCESS;
+            return result;
+        }
+        *progressed = true;
+        link->state = LP_LINK_GONE;
+    } else {
         LP_TRY(lp_links_advance(&links->set, peer, progressed));
-        return LPCOLL_PENDING;
     }
-    lpcoll_result result = lp_link_receive(&links->set, peer, 0, &frame->data, &frame->size);
-    double *hung_up_at = &links->hung_up_at[peer];
-    if (result == LPCOLL_SUCCESS && *hung_up_at > 0)
-        *hung_up_at = lp_now();
-
-    /* A peer may leave when it is done. That is an error only for a message that needs it. */
-    bool broken = result == LPCOLL_ERROR_PEER && lpcoll_last_error_rank() == peer;
-    bool drained =
-        result == LPCOLL_PENDING && *hung_up_at > 0 && lp_now() - *hung_up_at > hang_up_grace;
-    *progressed |= result == LPCOLL_SUCCESS || broken || drained;
-    if (!broken && !drained)
-        return result;
-    link->state = LP_LINK_GONE;
+    if (link->state == LP_LINK_GONE && end->gone_since == 0)
+        end->gone_since = lp_running_time();
     return LPCOLL_PENDING;
+}
+
+lpcoll_result lp_p2p_links_explain(const struct lp_p2p_links *links, int peer)
+{
+    if (has_left(links, peer))
+        return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d closed its communicator, or exited", peer);
+    if (links->ends[peer].why)
+        return lp_fail(LPCOLL_ERROR_PEER, peer, "%s", links->ends[peer].why);
+    return lp_links_fail_negotiation(&links->set, peer);
+}
+
+int lp_p2p_links_find_broken(const struct lp_p2p_links *links)
+{
+    for (int peer = 0; peer < links->set.size; peer++) {
+        double since = links->ends[peer].gone_since;
+        if (since > 0 && lp_running_time() - since > goodbye_seconds && !has_left(links, peer))
+            return peer;
+    }
+    return LP_NO_RANK;
+}
+
+bool lp_p2p_links_are_open(const struct lp_p2p_links *links)
+{
+    for (int peer = 0; peer < links->set.size; peer++) {
+        if (links->set.to[peer].state == LP_LINK_READY)
+            return true;
+    }
+    return false;
 }
 
 /* ---- Sleeping ---- */
@@ -63,7 +114,8 @@ lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links, struct lp_events *eve
         if (link->state != LP_LINK_READY)
             continue;
         LP_TRY(lp_link_arm(set, peer, &events->at[events->count++]));
-        if (links->hung_up_at[peer] == 0) {
+        /* A transport that sends on sockets finds their end itself, behind the last frame. */
+        if (!links->ends[peer].has_hung_up && !link->rails[0].transport->ops->sends_on_socket) {
             links->event_peers[events->count] = peer;
             events->at[events->count++] = (struct pollfd){link->fd, POLLRDHUP, 0};
         }
@@ -76,7 +128,7 @@ void lp_p2p_links_disarm(struct lp_p2p_links *links, const struct lp_events *eve
 {
     for (size_t i = 0; i < events->count; i++) {
         if (events->at[i].revents && events->at[i].events == POLLRDHUP)
-            links->hung_up_at[links->event_peers[i]] = lp_now();
+            links->ends[links->event_peers[i]].has_hung_up = true;
     }
     lp_links_disarm(&links->set);
 }

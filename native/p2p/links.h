@@ -6,9 +6,17 @@
 
 #include "engine/engine.h"
 
+/* How a link ends. Times are running time, and 0 before their event. */
+struct lp_p2p_link_end {
+    bool has_hung_up;   /* its socket, beside which the frames travel */
+    double quiet_since; /* no frame has come since then, and the peer has left */
+    double gone_since;
+    char *why; /* for free(); NULL unless the transport has failed */
+};
+
 struct lp_p2p_links {
     struct lp_links set;
-    double *hung_up_at;    /* by peer; 0 while its socket is open */
+    struct lp_p2p_link_end *ends; /* by peer */
     struct pollfd *events; /* for lp_wait */
     int *event_peers;      /* of the events that wait for a hang-up */
 };
@@ -20,6 +28,15 @@ void lp_p2p_links_close(struct lp_p2p_links *links);
  * just turned out to be gone. Sets *progressed if anything happened. */
 lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
                                    bool *progressed);
+
+/* Records why the link is gone, as LPCOLL_ERROR_PEER. */
+lpcoll_result lp_p2p_links_explain(const struct lp_p2p_links *links, int peer);
+
+/* A peer whose link is gone though it has not left, so messages may be lost; or LP_NO_RANK. */
+int lp_p2p_links_find_broken(const struct lp_p2p_links *links);
+
+/* Whether any link may still bring a frame. */
+bool lp_p2p_links_are_open(const struct lp_p2p_links *links);
 
 /* As in lp_wait_ops. Disarming notes which peers have hung up. */
 lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links, struct lp_events *events);

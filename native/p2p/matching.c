@@ -132,9 +132,9 @@ static lpcoll_result write_messages(struct lp_matching *matching, int peer, bool
 static lpcoll_result fail_for_gone_link(const struct lp_matching *matching,
                                         const struct lp_p2p_request *request)
 {
-    return lp_fail(LPCOLL_ERROR_PEER, request->peer,
-                   "rank %d died or closed its communicator before rank %d's %s with tag %" PRId64,
-                   request->peer, matching->engine->rank, request->sends ? "send" : "recv",
+    lp_p2p_links_explain(&matching->wire.links, request->peer);
+    return lp_fail(LPCOLL_ERROR_PEER, request->peer, "%s, before rank %d's %s with tag %" PRId64,
+                   lpcoll_last_error(), matching->engine->rank, request->sends ? "send" : "recv",
                    request->tag);
 }
 
@@ -165,7 +165,7 @@ static void note_stall(struct lp_matching *matching, int peer, bool progressed)
         return;
     }
     if (*since == 0)
-        *since = lp_now();
+        *since = lp_running_time();
     if (!matching->longest_stall.request || *since < matching->longest_stall.since)
         matching->longest_stall = (struct lp_p2p_stall){request, *since};
 }

@@ -8,9 +8,6 @@
 #include "base/log.h"
 #include "base/thread.h"
 
-/* A message may arrive after its sender's goodbye. */
-static const double late_message_seconds = 1.0;
-
 static int doorbell_of(const struct lp_p2p *p2p)
 {
     return lp_monitor_doorbell(p2p->matching.engine->monitor, LP_P2P_CHANNEL);
@@ -48,19 +45,20 @@ static struct lp_p2p_request *next_collected(struct lp_p2p *p2p)
 struct server {
     struct lp_p2p *p2p;
     bool was_idle;
-    uint64_t call;       /* the first unfinished collective, at the latest attempt */
-    double alone_since;  /* 0 while another rank may be left */
+    uint64_t collectives; /* their progress, at the latest attempt */
     double warned_stall; /* the start of the latest that got a warning */
 };
 
 /* A receive from one rank learns from its link that the rank has left. One from any rank has none.
  */
-static lpcoll_result check_senders_remain(struct server *server)
+static lpcoll_result check_senders_remain(const struct lp_matching *matching)
 {
-    const struct lp_engine *engine = server->p2p->matching.engine;
-    if (server->alone_since == 0 && lp_monitor_is_alone(engine->monitor))
-        server->alone_since = lp_now();
-    if (server->alone_since == 0 || lp_now() - server->alone_since < late_message_seconds)
+    const struct lp_engine *engine = matching->engine;
+    int broken = lp_p2p_links_find_broken(&matching->wire.links);
+    if (broken != LP_NO_RANK)
+        return lp_p2p_links_explain(&matching->wire.links, broken);
+    /* A message may arrive long after its sender's goodbye. */
+    if (!lp_monitor_is_alone(engine->monitor) || lp_p2p_links_are_open(&matching->wire.links))
         return LPCOLL_SUCCESS;
     int one_of_them = engine->rank == 0;
     return lp_fail(LPCOLL_ERROR_PEER, one_of_them,
@@ -87,8 +85,8 @@ static lpcoll_result check_stall(struct server *server, bool others_progressed)
 {
     const struct lp_engine *engine = server->p2p->matching.engine;
     struct lp_p2p_stall stall = server->p2p->matching.longest_stall;
-    double seconds = stall.request ? lp_now() - stall.since : 0;
-    double timeout = engine->options.timeout;
+    double seconds = stall.request ? lp_running_time() - stall.since : 0;
+    double timeout = lp_monitor_timeout(engine->monitor);
     bool warns = others_progressed && seconds >= lp_warning_seconds(timeout) &&
                  stall.since != server->warned_stall;
     if (!stall.request || (!warns && seconds < timeout))
@@ -112,12 +110,10 @@ static lpcoll_result note_awaited(struct server *server, struct lp_attempt *atte
     const struct lp_p2p_request *request = awaited(matching);
     /* Collectives count as progress: a receive may wait for a whole job, as long as that goes on.
      */
-    uint64_t call = lp_monitor_first_unfinished(matching->engine->monitor);
-    attempt->progressed |= request && (server->was_idle || call != server->call);
+    uint64_t collectives = lp_monitor_progress(matching->engine->monitor);
+    attempt->progressed |= request && (server->was_idle || collectives != server->collectives);
     attempt->untimed = server->was_idle = !request;
-    server->call = call;
-    if (attempt->progressed)
-        server->alone_since = 0;
+    server->collectives = collectives;
     if (matching->wire.links.set.negotiations > 0)
         attempt->poll_seconds = LP_INTERRUPT_SECONDS;
     if (!request)
@@ -129,7 +125,9 @@ static lpcoll_result note_awaited(struct server *server, struct lp_attempt *atte
     if (matching->pending.awaiting_stream_count > 0)
         attempt->poll_seconds = LP_LOCAL_POLL_SECONDS;
     LP_TRY(check_stall(server, attempt->progressed));
-    return TAILQ_EMPTY(&matching->pending.from_any) ? LPCOLL_SUCCESS : check_senders_remain(server);
+    if (attempt->progressed || TAILQ_EMPTY(&matching->pending.from_any))
+        return LPCOLL_SUCCESS;
+    return check_senders_remain(matching);
 }
 
 /* After bad news, what is on its way may still arrive, but nothing new may leave. */

@@ -12,6 +12,7 @@
 #include <sys/socket.h>
 
 #include "base/error.h"
+#include "base/socket.h"
 #include "base/util.h"
 #include "transport/table.h"
 
@@ -56,6 +57,7 @@ struct connection {
 
 struct tcp {
     struct lp_transport base;
+    int rank;
     int size;
     bool independent_peers;
     struct connection *connections; /* by peer */
@@ -81,12 +83,20 @@ static unsigned char *position(struct transfer *transfer)
 }
 
 /* For a send or receive that returned `moved`, zero or less. */
-static lpcoll_result stalled_or_broken(int peer, ssize_t moved)
+static lpcoll_result stalled_or_broken(const struct tcp *tcp, int peer, ssize_t moved)
 {
     if (moved < 0 && (errno == EAGAIN || errno == EINTR))
         return LPCOLL_PENDING;
-    return lp_fail(LPCOLL_ERROR_PEER, peer, "lost the connection to rank %d: %s", peer,
-                   moved ? strerror(errno) : "it was closed");
+    const char *how = "was closed";
+    const char *cause = "";
+    if (moved < 0 && lp_socket_was_reset(errno)) {
+        how = "was reset";
+    } else if (moved < 0 && errno != EPIPE) {
+        how = "failed: ";
+        cause = strerror(errno);
+    }
+    return lp_fail(LPCOLL_ERROR_PEER, peer, "the connection between ranks %d and %d %s%s",
+                   LP_MIN(tcp->rank, peer), LP_MAX(tcp->rank, peer), how, cause);
 }
 
 /* ---- Packets ---- */
@@ -191,6 +201,7 @@ static lpcoll_result tcp_open(const struct lp_transport_config *config, struct l
         free(tcp);
         return LPCOLL_ERROR_SYSTEM;
     }
+    tcp->rank = config->rank;
     tcp->size = config->size;
     *self = &tcp->base;
     return LPCOLL_SUCCESS;
@@ -229,7 +240,7 @@ static lpcoll_result tcp_connect(struct lp_transport *self, int peer, const stru
 static lpcoll_result count_sent(struct tcp *tcp, struct transfer *out, ssize_t sent)
 {
     if (sent <= 0) {
-        lpcoll_result result = stalled_or_broken(out->peer, sent);
+        lpcoll_result result = stalled_or_broken(tcp, out->peer, sent);
         return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
     }
     out->moved += (size_t)sent;
@@ -328,13 +339,14 @@ static lpcoll_result tcp_commit_iovec(struct lp_transport *self, int peer, size_
 /* ---- Receiving ---- */
 
 /* Reads ahead until it has the next frame's length. */
-static lpcoll_result read_length(struct connection *connection, int peer, uint64_t *frame_bytes)
+static lpcoll_result read_length(struct tcp *tcp, int peer, uint64_t *frame_bytes)
 {
+    struct connection *connection = &tcp->connections[peer];
     if (connection->ahead_bytes < PREFIX_BYTES) {
         ssize_t got = recv(connection->fd, connection->ahead + connection->ahead_bytes,
                            READ_AHEAD_BYTES - connection->ahead_bytes, 0);
         if (got <= 0)
-            return stalled_or_broken(peer, got);
+            return stalled_or_broken(tcp, peer, got);
         connection->ahead_bytes += (size_t)got;
         if (connection->ahead_bytes < PREFIX_BYTES)
             return LPCOLL_PENDING;
@@ -350,7 +362,7 @@ static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in)
 {
     struct connection *connection = &tcp->connections[in->peer];
     uint64_t frame_bytes = 0;
-    LP_TRY(read_length(connection, in->peer, &frame_bytes));
+    LP_TRY(read_length(tcp, in->peer, &frame_bytes));
     struct packet *packet = NULL;
     LP_TRY(take_packet(tcp, &packet));
     packet->frame_bytes = frame_bytes;
@@ -373,7 +385,7 @@ static lpcoll_result continue_packet(struct tcp *tcp, struct transfer *in)
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = LP_LENGTH(parts)};
     ssize_t got = recvmsg(connection->fd, &message, 0);
     if (got <= 0)
-        return stalled_or_broken(in->peer, got);
+        return stalled_or_broken(tcp, in->peer, got);
     size_t taken = LP_MIN((size_t)got, wanted);
     in->moved += taken;
     connection->ahead_bytes = (size_t)got - taken;

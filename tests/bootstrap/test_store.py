@@ -14,7 +14,7 @@ from lpcoll._bootstrap.rendezvous import over_store
 
 
 class PlainStore:
-    """Its `get` returns None for a missing key. It notes all traffic."""
+    """Its `get` returns None for a missing key. It notes the traffic of the rounds."""
 
     def __init__(self, entries=()):
         self.entries = dict(entries)
@@ -24,12 +24,12 @@ class PlainStore:
     def set(self, key, value):
         with self.changed:
             self.entries[key] = value
-            self.writes.append((key, value))
+            self.writes += [(key, value)] * ("/probe/" not in key)
             self.changed.notify_all()
 
     def get(self, key):
         with self.changed:
-            self.reads.append(key)
+            self.reads += [key] * ("/probe/" not in key)
             self.changed.notify_all()
             return self._look_up(key)
 
@@ -132,6 +132,8 @@ def test_a_slow_rank_gets_its_result_though_the_next_round_has_begun(pool):
 
     def answer_and_pause(key, value):
         store.set(key, value)
+        if "/probe/" in key:
+            return
         store.wait_until(lambda: sum(key.endswith("/all") for key, _ in store.writes) >= 3)
         store.wait_until(lambda: store.entries["lpcoll/round"].split()[2] == b"1")
 
@@ -185,3 +187,28 @@ def test_processes_start_again_after_crashes_and_with_another_size(tmp_path):
         with pytest.raises(AssertionError, match=f"rank {victim} died"):
             run_ranks(crash_at_a_write, size, tmp_path, victim, writes, killed=others)
         assert run_ranks(crash_at_a_write, 3, tmp_path, None, 0) == [3] * 3
+
+
+class RefusingStore(BlockingStore):
+    def set(self, key, value):
+        if key in self.entries:
+            raise RuntimeError("ALREADY_EXISTS")
+        super().set(key, value)
+
+
+class IgnoringStore(PlainStore):
+    def set(self, key, value):
+        super().set(key, self.entries.get(key, value))
+
+
+@pytest.mark.parametrize("kind", [RefusingStore, IgnoringStore])
+def test_a_store_that_takes_one_value_for_a_key(pool, kind):
+    store = kind()
+    for label in (b"one", b"two"):
+        ranks = [pool.submit(gather, store, rank, 3, label) for rank in range(3)]
+        assert [rank.result() for rank in ranks] == [gathered(3, label)] * 3
+
+
+def test_such_a_store_names_the_missing_rank():
+    with pytest.raises(lpcoll.TimeoutError, match="rank 1 of 2"):
+        gather(IgnoringStore(), 0, 2, timeout=0.01)

@@ -1,4 +1,4 @@
-"""Mixed collectives, open-and-close cycles, kills and network faults, each result checked. See `make soak`."""
+"""Mixed collectives, open-and-close cycles, kills and network faults. See `make soak`."""
 
 import argparse
 import ctypes

@@ -66,9 +66,11 @@ def use_everything(store, rank, size, hidden, how):
         senders = [comm.recv(ones()) for _ in range(size - 1)]
         assert sorted([hidden, *senders]) == list(range(size))
         reset(None, control=True)
-        time.sleep(4)  # the others wait for it in the shrink
     else:
         comm.send(ones(), hidden)
+    store.barrier("received", rank, size)
+    if rank == hidden:
+        time.sleep(4)  # longer than it takes to give up a rank that refuses
     return shrink(comm)
 
 
@@ -110,7 +112,7 @@ def join_in_vain(store, rank, size):
     refuse_connections(REFUSALS[0])
     store.barrier("hidden", rank, size)
     began = time.monotonic()
-    with pytest.raises(lpcoll.PeerError, match="cannot reach .* LPCOLL_ADVERTISE") as caught:
+    with pytest.raises(lpcoll.PeerError, match=r"cannot reach .* LPCOLL_ADVERTISE") as caught:
         lpcoll.Communicator.from_store(store, rank, size)
     assert time.monotonic() - began < ERROR_WITHIN
     return caught.value.rank

@@ -176,13 +176,14 @@ static bool has_frames_in_flight(const struct verbs *verbs)
     return false;
 }
 
-/* Destroying a queue pair drops what the card has not sent yet, or has to send again. */
+/* Destroying a queue pair drops what the card has not sent yet, or has to send again after an
+ * outage. */
 static void linger(struct verbs *verbs)
 {
-    double deadline = lp_now() + brief_linger_seconds;
+    double deadline = lp_running_time() + brief_linger_seconds;
     if (!verbs->base.abandoned)
-        deadline += 2 * lp_verbs_attempt_seconds(verbs->card.retry);
-    while (has_frames_in_flight(verbs) && lp_now() < deadline) {
+        deadline += (verbs->card.retry.count + 1) * lp_verbs_attempt_seconds(verbs->card.retry);
+    while (has_frames_in_flight(verbs) && lp_running_time() < deadline) {
         if (lp_verbs_card_notify(&verbs->card) != LPCOLL_SUCCESS ||
             poll_card(verbs) != LPCOLL_SUCCESS)
             return;

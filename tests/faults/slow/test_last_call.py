@@ -16,7 +16,7 @@ def broadcast(comm):
     if comm.size > 2 and comm.rank in (
         1,
         2,
-    ):  # those that wait for these go on waiting after the outage
+    ):  # so others still wait after the outage
         time.sleep(12)
     comm.broadcast(x)
     assert (x == 1).all()
@@ -55,7 +55,7 @@ def end_in_an_outage(store, rank, size, call, seconds):
     CALLS[call](comm)
     if rank == 0:
         comm.close()
-        assert time.monotonic() - began < 1, "close() waits for nobody"
+        assert time.monotonic() - began < 1, (call, seconds, time.monotonic() - began)
         return mending.join()
     failure = failure_of(comm.barrier)
     assert isinstance(failure.error, lpcoll.PeerError)
