@@ -39,7 +39,8 @@ CALLS = {
 
 
 def begin_an_outage(store, rank, size, seconds):
-    cut()
+    """Only what rank 0 sends is lost. So it can finish, and pings reach its closed sockets."""
+    cut(0)
     store.barrier("cut", rank, size)
     mending = threading.Timer(seconds, mend)
     mending.start()
@@ -55,7 +56,7 @@ def end_in_an_outage(store, rank, size, call, seconds):
     CALLS[call](comm)
     if rank == 0:
         comm.close()
-        assert time.monotonic() - began < 1, (call, seconds, time.monotonic() - began)
+        assert time.monotonic() - began < 1, "it has waited for the outage to end"
         return mending.join()
     failure = failure_of(comm.barrier)
     assert isinstance(failure.error, lpcoll.PeerError)
