@@ -34,6 +34,16 @@ BRIEF = ("stop", "outage", "partial outage", "control reset")
 HARMFUL = ("kill", "data reset", "lasting stop", "partition", "cut pair", "power loss")
 
 
+class Board(DirectoryStore):
+    """Where a job's ranks and its faults hear of each other."""
+
+    def add(self, key, amount):
+        # The count is the length of a file, to which appends are atomic.
+        with self._file(key).open("ab", buffering=0) as counter:
+            counter.write(b"+" * amount)
+            return counter.tell()
+
+
 # ---- The ranks ----
 
 
@@ -86,7 +96,7 @@ def work(comm, seed, board, report):
 
 
 def take_part(store, rank, size, seed, path):
-    board, report = DirectoryStore(path), Report()
+    board, report = Board(path), Report()
     signal.signal(signal.SIGUSR1, lambda *_: reset_one(control=True))
     signal.signal(signal.SIGUSR2, lambda *_: reset_one(control=False))
     board.set(f"pid {rank}", str(os.getpid()))
@@ -116,7 +126,7 @@ class Job:
 
     def __init__(self, seed, lab, path):
         self.seed, self.draw = seed, random.Random(seed)
-        self.board = DirectoryStore(path)
+        self.board = Board(path)
         self.size = self.draw.randint(3, 7)
         self.harm = self.draw.choice([None, *HARMFUL])
         share = self.size > 3 and self.draw.random() < 0.3
@@ -265,8 +275,8 @@ def run_job(seed):
                 job.over.set()
             directing.result()
             job.check(reports)
-        except BaseException as error:
-            error.add_note(f"in the job with seed {seed}: {job.harm} of {job.victim}, {job.counts}")
+        except BaseException:
+            print(f"in the job with seed {seed}: {job.harm} of {job.victim}, {job.counts}")
             raise
     return job.counts
 
@@ -286,10 +296,6 @@ def run_with_faults(seed, minutes):
 
     counts = sum(side_by_side(run_jobs, range(JOBS_AT_ONCE)).values(), collections.Counter())
     print(f"{minutes:g} minutes of faults: no wrong result, late error, or living rank called dead")
-    for name in (
-        *BRIEF,
-        "suspension",
-        *HARMFUL,
-        *sorted(set(counts) - {*BRIEF, "suspension", *HARMFUL}),
-    ):
+    faults = [*BRIEF, "suspension", *HARMFUL]
+    for name in faults + sorted(set(counts) - set(faults)):
         print(f"  {name}: {counts[name]}")
