@@ -38,7 +38,8 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
                                 union lp_peer_info *info)
 {
     memset(info, 0, sizeof *info);
-    snprintf(info->version, sizeof info->version, "lpcoll %s, protocol %d", lpcoll_version(), PROTOCOL);
+    snprintf(info->version, sizeof info->version, "lpcoll %s, protocol %d", lpcoll_version(),
+             PROTOCOL);
     lp_text_normalize(options->transport, info->transport, sizeof info->transport);
     info->rank = peers->rank;
     info->size = peers->size;

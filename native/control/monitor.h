@@ -57,7 +57,8 @@ uint64_t lp_monitor_progress(const struct lp_monitor *monitor);
 double lp_monitor_timeout(const struct lp_monitor *monitor);
 void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds);
 
-/* As lp_monitor_enter, within a call that has made no progress for so many seconds. Cheap while all is well.
+/* As lp_monitor_enter, within a call that has made no progress for so many seconds. Cheap while all
+ * is well.
  */
 lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 

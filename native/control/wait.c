@@ -151,7 +151,8 @@ static lpcoll_result check_deadline(struct wait *wait)
     if (!wait->stall.warned && wait->stall.seconds >= lp_warning_seconds(timeout)) {
         wait->stall.warned = true;
         explain_stall(wait, &error);
-        lp_log(wait->waiter->options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message, timeout);
+        lp_log(wait->waiter->options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", error.message,
+               timeout);
     }
     if (wait->waiter->outage_seconds > 0 &&
         (wait->stall.suspect.silent || wait->attempt.is_unreachable))

@@ -17,8 +17,8 @@ struct lp_p2p_link_end {
 struct lp_p2p_links {
     struct lp_links set;
     struct lp_p2p_link_end *ends; /* by peer */
-    struct pollfd *events; /* for lp_wait */
-    int *event_peers;      /* of the events that wait for a hang-up */
+    struct pollfd *events;        /* for lp_wait */
+    int *event_peers;             /* of the events that wait for a hang-up */
 };
 
 lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine);

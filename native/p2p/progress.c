@@ -46,7 +46,7 @@ struct server {
     struct lp_p2p *p2p;
     bool was_idle;
     uint64_t collectives; /* their progress, at the latest attempt */
-    double warned_stall; /* the start of the latest that got a warning */
+    double warned_stall;  /* the start of the latest that got a warning */
 };
 
 /* A receive from one rank learns from its link that the rank has left. One from any rank has none.

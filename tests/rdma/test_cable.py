@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -123,5 +124,56 @@ def test_a_peer_that_goes_on_again_loses_nothing():
                 time.sleep(3)
                 os.kill(int(me.get("pid-1")), signal.SIGCONT)
             assert (request.wait() == 2).all()
+
+    run(body, "ab")
+
+
+def test_a_sender_that_closes_in_an_outage_loses_no_message(cards_on_a_cable):
+    def body(me):
+        with connect(me, cards_on_a_cable) as comm:
+            x = np.full(100, me.rank)
+            for turn in range(2):
+                if me.rank == 1:
+                    comm.recv(x, None)
+                    assert (x == turn).all()
+                    me.set(f"received {turn}", b"")
+                    continue
+                if turn == 1:
+                    me.get("received 0")
+                    cut()
+                    threading.Timer(14, mend).start()
+                comm.send(x + turn, 1)
+
+    run(body, "ab")
+
+
+def test_a_suspension_is_no_timeout():
+    def body(me):
+        with me.connect("verbs", timeout=10) as comm:
+            me.set(f"pid-{me.rank}", str(os.getpid()).encode())
+            me.barrier()
+            if me.rank == 0:
+                time.sleep(1)
+                pids = f"{os.getpid()} {int(me.get('pid-1'))}"
+                shell(f"kill -{signal.SIGSTOP:d} {pids}; sleep 11; kill -{signal.SIGCONT:d} {pids}")
+                time.sleep(1)
+            sum_ones(comm)
+
+    run(body, "ab")
+
+
+def test_resets_of_all_sockets_do_no_harm():
+    def body(me):
+        with me.connect("verbs", ports=50000 + me.rank) as comm:
+            for turn in range(2):
+                if me.rank == 1:
+                    comm.recv(np.ones(1 << 18), 0)
+                else:
+                    time.sleep(4 * turn)
+                    comm.send(np.ones(1 << 18), 1)
+                sum_ones(comm)
+                if me.rank == turn == 0:
+                    ends = "state established '( sport = :50000 or sport = :50001 )'"
+                    assert len(shell(f"ss -HtK {ends}").splitlines()) == 3
 
     run(body, "ab")
