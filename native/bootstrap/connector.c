@@ -15,13 +15,6 @@
 #include "base/util.h"
 #include "bootstrap/hello.h"
 
-/* How long an address has to itself before the next is tried as well. A peer that accepted the
- * connection is most likely the right one and merely busy, so it gets longer. */
-static const double connect_delay = 0.3;
-static const double answer_delay = 3.0;
-static const double retry_delay = 0.25;
-static const double longest_silence = 120; /* as for a blocking connect() */
-
 enum {
     SPARE_CLIENTS = 64, /* beyond the job's own; past that, the oldest silent one is dropped */
     EVENTS_AT_ONCE = 64,
@@ -31,31 +24,13 @@ enum {
 
 enum phase { CONNECTING, AWAITING_ANSWER, AWAITING_CHOICE, AWAITING_NAME, AWAITING_KEY };
 
-struct route {
-    struct handshake *handshake; /* or NULL */
-    int outcome;                 /* the errno of the latest attempt to fail; or 0 */
-    double next_attempt;
-};
-
-struct lp_dial {
-    LIST_ENTRY(lp_dial) link;
-    struct lp_connector *connector;
-    struct lp_connection connection;
-    struct lp_address source; /* of a rail */
-    struct lp_addresses addresses;
-    struct route routes[LP_MAX_ADDRESSES];
-    uint32_t started; /* routes */
-    double began, next_start;
-    bool sent_key; /* so no other route may */
-};
-
-struct handshake {
-    TAILQ_ENTRY(handshake) link;
+struct lp_handshake {
+    TAILQ_ENTRY(lp_handshake) link;
     int fd; /* -1 once it has ended */
     enum phase phase;
     struct lp_connection connection; /* of a client */
     struct lp_dial *dial;            /* NULL if it is cancelled, or the other end dialled */
-    struct route *route;
+    struct lp_route *route;
     struct lp_hello_reader reader;
 };
 
@@ -65,7 +40,7 @@ struct lp_connector {
     struct lp_connector_handler handler;
     int epoll; /* an event's data is a handshake, or NULL for the listeners */
     LIST_HEAD(, lp_dial) dials;
-    TAILQ_HEAD(, handshake) handshakes; /* oldest first */
+    TAILQ_HEAD(, lp_handshake) handshakes; /* oldest first */
     uint32_t serial;
     uint8_t taken[]; /* by peer: a bit for each channel */
 };
@@ -78,9 +53,10 @@ static bool is_own_limit(int cause)
 /* ---- Handshakes ---- */
 
 /* NULL, with errno set and the socket closed, if it cannot. */
-static struct handshake *handshake_begin(struct lp_connector *connector, int fd, enum phase phase)
+static struct lp_handshake *handshake_begin(struct lp_connector *connector, int fd,
+                                            enum phase phase)
 {
-    struct handshake *handshake = lp_allocate(1, sizeof *handshake);
+    struct lp_handshake *handshake = lp_allocate(1, sizeof *handshake);
     struct epoll_event event = {phase == CONNECTING ? EPOLLOUT : EPOLLIN, {.ptr = handshake}};
     if (!handshake || epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
         free(handshake);
@@ -94,15 +70,17 @@ static struct handshake *handshake_begin(struct lp_connector *connector, int fd,
     return handshake;
 }
 
-static void handshake_leave_dial(struct handshake *handshake)
+static void handshake_leave_dial(struct lp_handshake *handshake)
 {
-    if (handshake->dial)
-        handshake->route->handshake = NULL;
+    if (handshake->dial) {
+        handshake->route->attempt = NULL;
+        handshake->route->accepted_at = 0;
+    }
     handshake->dial = NULL;
 }
 
 /* Hands over the socket. The struct is freed later, since an event may still point to it. */
-static int handshake_end(struct lp_connector *connector, struct handshake *handshake)
+static int handshake_end(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     int fd = handshake->fd;
     epoll_ctl(connector->epoll, EPOLL_CTL_DEL, fd, NULL);
@@ -111,7 +89,7 @@ static int handshake_end(struct lp_connector *connector, struct handshake *hands
     return fd;
 }
 
-static void handshake_drop(struct lp_connector *connector, struct handshake *handshake)
+static void handshake_drop(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     int fd = handshake_end(connector, handshake);
     lp_fd_close(&fd);
@@ -119,8 +97,8 @@ static void handshake_drop(struct lp_connector *connector, struct handshake *han
 
 static void handshakes_sweep(struct lp_connector *connector)
 {
-    struct handshake *next = NULL;
-    for (struct handshake *handshake = TAILQ_FIRST(&connector->handshakes); handshake;
+    struct lp_handshake *next = NULL;
+    for (struct lp_handshake *handshake = TAILQ_FIRST(&connector->handshakes); handshake;
          handshake = next) {
         next = TAILQ_NEXT(handshake, link);
         if (handshake->fd < 0) {
@@ -130,7 +108,7 @@ static void handshakes_sweep(struct lp_connector *connector)
     }
 }
 
-static int send_hello(const struct lp_connector *connector, const struct handshake *handshake,
+static int send_hello(const struct lp_connector *connector, const struct lp_handshake *handshake,
                       const struct lp_secret *secret)
 {
     struct lp_connection connection = handshake->connection;
@@ -151,7 +129,7 @@ static bool is_taken(const struct lp_connector *connector, struct lp_connection 
            (connector->taken[connection.peer] >> connection.channel & 1);
 }
 
-static void handshake_succeed(struct lp_connector *connector, struct handshake *handshake)
+static void handshake_succeed(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     struct lp_connection connection = handshake->connection;
     struct lp_connected connected = {
@@ -167,12 +145,9 @@ static void handshake_succeed(struct lp_connector *connector, struct handshake *
 
 /* ---- Connections from this rank ---- */
 
-static void route_failed(struct lp_dial *dial, struct route *route, int cause)
+static void route_failed(struct lp_dial *dial, struct lp_route *route, int cause)
 {
-    route->outcome = cause;
-    route->next_attempt = lp_running_time() + retry_delay;
-    if (route == &dial->routes[dial->started - 1])
-        dial->next_start = 0;
+    lp_dial_note_failure(dial, route, cause);
     if (is_own_limit(cause)) {
         errno = cause;
         lp_fail_errno("cannot connect to rank %d", dial->connection.peer);
@@ -195,49 +170,35 @@ static bool start_connecting(int fd, const struct lp_dial *dial, const struct lp
 static void attempt_route(struct lp_dial *dial, uint32_t number)
 {
     const struct lp_address *to = &dial->addresses.at[number];
-    struct route *route = &dial->routes[number];
+    struct lp_route *route = &dial->routes[number];
     int fd = lp_fd_adopt(socket(to->family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0 || !start_connecting(fd, dial, to)) {
         route_failed(dial, route, errno);
         lp_fd_close(&fd);
         return;
     }
-    route->handshake = handshake_begin(dial->connector, fd, CONNECTING);
-    if (!route->handshake) {
+    route->attempt = handshake_begin(dial->connector, fd, CONNECTING);
+    if (!route->attempt) {
         route_failed(dial, route, errno);
         return;
     }
-    route->handshake->connection = dial->connection;
-    route->handshake->dial = dial;
-    route->handshake->route = route;
-}
-
-static void dial_advance(struct lp_dial *dial, double now)
-{
-    for (uint32_t number = 0; number < dial->addresses.count && !dial->sent_key; number++) {
-        if (number == dial->started) {
-            if (now < dial->next_start)
-                return;
-            dial->started++;
-            dial->next_start = now + connect_delay;
-        }
-        if (!dial->routes[number].handshake && now >= dial->routes[number].next_attempt)
-            attempt_route(dial, number);
-    }
+    route->attempt->connection = dial->connection;
+    route->attempt->dial = dial;
+    route->attempt->route = route;
 }
 
 /* The peer may take a connection as soon as it has the key, so one that far is left to finish. */
 static void drop_attempts(struct lp_dial *dial)
 {
     for (uint32_t number = 0; number < dial->started; number++) {
-        struct handshake *handshake = dial->routes[number].handshake;
+        struct lp_handshake *handshake = dial->routes[number].attempt;
         if (handshake && handshake->phase != AWAITING_CHOICE)
             handshake_drop(dial->connector, handshake);
     }
 }
 
 /* This and the next two return 0, EAGAIN, or why the handshake has failed. */
-static int send_key(struct lp_connector *connector, struct handshake *handshake)
+static int send_key(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     struct lp_connection connection = handshake->connection;
     lp_socket_keep_alive(handshake->fd, connector->keepalive); /* which lifts the attempt's limit */
@@ -252,7 +213,7 @@ static int send_key(struct lp_connector *connector, struct handshake *handshake)
     return 0;
 }
 
-static int advance_as_client(struct lp_connector *connector, struct handshake *handshake)
+static int advance_as_client(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     const union lp_peer_info *server = &connector->peers->info[handshake->connection.peer];
     if (handshake->phase == CONNECTING) {
@@ -261,7 +222,7 @@ static int advance_as_client(struct lp_connector *connector, struct handshake *h
         handshake->phase = AWAITING_ANSWER;
         int status = send_hello(connector, handshake, &server->name);
         if (status == 0)
-            handshake->dial->next_start = lp_running_time() + answer_delay;
+            lp_dial_note_accepted(handshake->dial, handshake->route);
         return status;
     }
     int status = lp_hello_receive(handshake->fd, &handshake->reader, &server->answer);
@@ -275,7 +236,7 @@ static int advance_as_client(struct lp_connector *connector, struct handshake *h
 
 /* ---- Connections to this rank ---- */
 
-static int advance_as_server(struct lp_connector *connector, struct handshake *handshake)
+static int advance_as_server(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     const struct lp_peers *peers = connector->peers;
     const union lp_peer_info *mine = &peers->info[peers->rank];
@@ -306,8 +267,8 @@ static int advance_as_server(struct lp_connector *connector, struct handshake *h
 
 static void limit_silent_clients(struct lp_connector *connector)
 {
-    struct handshake *oldest = NULL;
-    struct handshake *handshake = NULL;
+    struct lp_handshake *oldest = NULL;
+    struct lp_handshake *handshake = NULL;
     int silent = 0;
     TAILQ_FOREACH (handshake, &connector->handshakes, link) {
         if (handshake->fd >= 0 && handshake->phase == AWAITING_NAME && silent++ == 0)
@@ -338,7 +299,7 @@ static void accept_clients(struct lp_connector *connector)
 
 /* ---- The connector ---- */
 
-static void handshake_advance(struct lp_connector *connector, struct handshake *handshake)
+static void handshake_advance(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     int status = handshake->phase < AWAITING_NAME ? advance_as_client(connector, handshake)
                                                   : advance_as_server(connector, handshake);
@@ -356,7 +317,7 @@ void lp_connector_advance(struct lp_connector *connector)
     struct epoll_event events[EVENTS_AT_ONCE];
     int count = epoll_wait(connector->epoll, events, EVENTS_AT_ONCE, 0);
     for (int i = 0; i < count; i++) {
-        struct handshake *handshake = events[i].data.ptr;
+        struct lp_handshake *handshake = events[i].data.ptr;
         if (!handshake)
             accept_clients(connector);
         else if (handshake->fd >= 0)
@@ -368,8 +329,12 @@ void lp_connector_advance(struct lp_connector *connector)
 void lp_connector_start_attempts(struct lp_connector *connector)
 {
     struct lp_dial *dial = NULL;
-    LIST_FOREACH (dial, &connector->dials, link)
-        dial_advance(dial, lp_running_time());
+    LIST_FOREACH (dial, &connector->dials, link) {
+        for (uint32_t route = 0; route < dial->addresses.count; route++) {
+            if (lp_dial_is_due(dial, route))
+                attempt_route(dial, route);
+        }
+    }
 }
 
 bool lp_connector_has_dials(const struct lp_connector *connector)
@@ -414,9 +379,9 @@ void lp_connector_destroy(struct lp_connector *connector)
     struct lp_dial *next = NULL;
     for (struct lp_dial *dial = LIST_FIRST(&connector->dials); dial; dial = next) {
         next = LIST_NEXT(dial, link);
-        lp_dial_cancel(&dial);
+        lp_connector_cancel(&dial);
     }
-    struct handshake *handshake = NULL;
+    struct lp_handshake *handshake = NULL;
     TAILQ_FOREACH (handshake, &connector->handshakes, link)
         lp_fd_close(&handshake->fd);
     handshakes_sweep(connector);
@@ -431,6 +396,7 @@ static struct lp_dial *add_dial(struct lp_connector *connector, struct lp_connec
     struct lp_dial *dial = lp_allocate(1, sizeof *dial);
     if (dial) {
         dial->connector = connector;
+        dial->peers = connector->peers;
         dial->connection = connection;
         dial->began = lp_running_time();
         LIST_INSERT_HEAD(&connector->dials, dial, link);
@@ -463,50 +429,16 @@ lpcoll_result lp_connector_dial_rail(struct lp_connector *connector,
     return LPCOLL_SUCCESS;
 }
 
-void lp_dial_cancel(struct lp_dial **dial)
+void lp_connector_cancel(struct lp_dial **dial)
 {
     if (!*dial)
         return;
     drop_attempts(*dial);
     for (uint32_t number = 0; number < (*dial)->started; number++) {
-        if ((*dial)->routes[number].handshake)
-            handshake_leave_dial((*dial)->routes[number].handshake);
+        if ((*dial)->routes[number].attempt)
+            handshake_leave_dial((*dial)->routes[number].attempt);
     }
     LIST_REMOVE(*dial, link);
     free(*dial);
     *dial = NULL;
-}
-
-struct lp_dial_status lp_dial_status(const struct lp_dial *dial)
-{
-    struct lp_dial_status status = {lp_running_time() - dial->began, .failed = true};
-    for (uint32_t number = 0; number < dial->addresses.count; number++) {
-        const struct route *route = &dial->routes[number];
-        int outcome = route->outcome;
-        /* A stranger at the address accepts every attempt, and ends it a moment later. */
-        bool is_fresh = outcome != EPROTO && outcome != ECONNRESET;
-        if (route->handshake && route->handshake->phase != CONNECTING &&
-            (is_fresh || lp_running_time() > route->next_attempt + 1))
-            return (struct lp_dial_status){status.seconds, .accepted = true};
-        status.refused |= outcome == ECONNREFUSED || !is_fresh;
-        status.failed &= outcome == ETIMEDOUT ? status.seconds > longest_silence : outcome != 0;
-    }
-    return status;
-}
-
-void lp_dial_explain(const struct lp_dial *dial)
-{
-    const struct lp_peers *peers = dial->connector->peers;
-    int peer = dial->connection.peer;
-    lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d cannot reach rank %d on %s%s", peers->rank, peer,
-            peers->info[peer].host_name,
-            dial->addresses.count ? " at" : ", which has no address that leads off its host");
-    for (uint32_t number = 0; number < dial->addresses.count; number++) {
-        int cause = dial->routes[number].outcome;
-        char address[LP_ADDRESS_TEXT_BYTES];
-        lp_address_format(&dial->addresses.at[number], address);
-        const char *words = cause == EPROTO ? "something else answered" : strerror(cause);
-        lp_fail(LPCOLL_ERROR_PEER, peer, "%s%s %s (%s)", lpcoll_last_error(), number ? "," : "",
-                address, cause ? words : "no answer");
-    }
 }

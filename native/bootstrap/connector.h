@@ -1,33 +1,14 @@
 /* Makes authenticated TCP connections between ranks, without ever blocking.
  *
- * A dial tries the peer's addresses in order, starting on the next when one is slow or fails, and
- * tries each again until it is cancelled. The handshake proves to each end that the other holds
- * this job's peer info, so a wrong host at a right address, or an outsider at a listener, neither
- * joins nor delays the job.
+ * The handshake (hello.h) proves to each end that the other holds this job's peer info, so a wrong
+ * host at a right address, or an outsider at a listener, neither joins nor delays the job.
  *
  * Either end of a pair may dial, or both. A connection counts once the higher rank has taken it,
  * which it does just once for each channel but the control channel. */
 #ifndef LP_BOOTSTRAP_CONNECTOR_H
 #define LP_BOOTSTRAP_CONNECTOR_H
 
-#include "bootstrap/peers.h"
-
-enum lp_channel {
-    LP_DATA_CHANNEL,       /* for collectives */
-    LP_P2P_CHANNEL,        /* for sends and receives */
-    LP_MEMBERSHIP_CHANNEL, /* for the survivors of a failure */
-    LP_CONTROL_CHANNEL,
-    LP_CHANNEL_COUNT,
-};
-
-enum { LP_PAYLOAD_CHANNELS = LP_MEMBERSHIP_CHANNEL, LP_PAIR_CHANNELS = LP_CONTROL_CHANNEL };
-
-/* Which of a rank's connections. */
-struct lp_connection {
-    int peer;
-    enum lp_channel channel;
-    int rail; /* 0, but for a pair's further sockets on a payload channel */
-};
+#include "bootstrap/dial.h"
 
 struct lp_connected {
     struct lp_connection connection;
@@ -64,8 +45,6 @@ bool lp_connector_has_dials(const struct lp_connector *connector);
 
 /* ---- Dials ---- */
 
-struct lp_dial;
-
 /* Unless *dial exists already. */
 lpcoll_result lp_connector_dial(struct lp_connector *connector, int peer, enum lp_channel channel,
                                 struct lp_dial **dial);
@@ -76,19 +55,6 @@ lpcoll_result lp_connector_dial_rail(struct lp_connector *connector,
                                      const struct lp_address *to, struct lp_dial **dial);
 
 /* Sets *dial to NULL, which it may be. A connection that the peer may have taken still comes. */
-void lp_dial_cancel(struct lp_dial **dial);
-
-/* How the latest attempt at each address has gone. */
-struct lp_dial_status {
-    double seconds; /* of running time */
-    bool accepted;  /* by a host, whose process has yet to answer; the rest are then false */
-    bool refused;   /* at some address, the peer does not listen */
-    bool failed;    /* at all addresses: at once, or by silence for two minutes */
-};
-
-struct lp_dial_status lp_dial_status(const struct lp_dial *dial);
-
-/* Records why it has not connected, as LPCOLL_ERROR_PEER. */
-void lp_dial_explain(const struct lp_dial *dial);
+void lp_connector_cancel(struct lp_dial **dial);
 
 #endif

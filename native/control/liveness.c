@@ -69,7 +69,7 @@ static struct lp_neighbour *find_or_add(struct lp_liveness *liveness, int rank)
 
 static void forget(struct lp_liveness *liveness, struct lp_neighbour *neighbour)
 {
-    lp_dial_cancel(&neighbour->watch.dial);
+    lp_connector_cancel(&neighbour->watch.dial);
     lp_socket_close(&neighbour->fd);
     TAILQ_REMOVE(&liveness->gossip->neighbours, neighbour, link);
     free(neighbour);
@@ -99,7 +99,7 @@ lpcoll_result lp_liveness_start(struct lp_liveness *liveness)
 
 void lp_liveness_close(struct lp_liveness *liveness)
 {
-    lp_dial_cancel(&liveness->search.dial);
+    lp_connector_cancel(&liveness->search.dial);
     struct lp_neighbour *next = NULL;
     for (struct lp_neighbour *neighbour = TAILQ_FIRST(&liveness->gossip->neighbours); neighbour;
          neighbour = next) {
@@ -126,7 +126,7 @@ lpcoll_result lp_liveness_add(struct lp_liveness *liveness, const struct lp_conn
         return neighbour ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
     }
     lp_gossip_serve(liveness->gossip, neighbour); /* a goodbye would not be sent again */
-    lp_dial_cancel(&neighbour->watch.dial);
+    lp_connector_cancel(&neighbour->watch.dial);
     neighbour->watch = (struct lp_link_watch){.probe_seconds = probe_often(liveness->options, fd),
                                               .warned = neighbour->watch.warned};
     lp_neighbour_attach(neighbour, fd, connected->serial);
@@ -265,7 +265,7 @@ static lpcoll_result count_silence(struct lp_liveness *liveness, struct lp_neigh
     watch->packets = packets;
     watch->silent_seconds = has_news || accepts ? 0 : watch->silent_seconds + 1;
     if (has_news && watch->dial && lp_dial_status(watch->dial).seconds > LP_DIAL_BACK_SECONDS)
-        lp_dial_cancel(&watch->dial);
+        lp_connector_cancel(&watch->dial);
 
     /* Up to an interval of the silence was just the pause between two probes. */
     int overdue = watch->silent_seconds - watch->probe_seconds;
@@ -303,7 +303,7 @@ static lpcoll_result search(struct lp_liveness *liveness, double *seconds)
             }
             search->ended = now;
         }
-        lp_dial_cancel(&search->dial);
+        lp_connector_cancel(&search->dial);
     }
     /* One that refused may be a rank that can only dial out, and is searching too. */
     liveness->is_alone = search->ended == 0 || now - search->ended > refused_seconds;
@@ -343,7 +343,7 @@ lpcoll_result lp_liveness_advance(struct lp_liveness *liveness, double *seconds)
     }
     if (TAILQ_EMPTY(neighbours) && !lp_notice_is_set(&liveness->gossip->failure))
         return search(liveness, seconds);
-    lp_dial_cancel(&liveness->search.dial);
+    lp_connector_cancel(&liveness->search.dial);
     liveness->search = (struct lp_search){0};
     liveness->is_alone = false;
     return LPCOLL_SUCCESS;

@@ -46,7 +46,7 @@ static void stop_dialling(struct lp_socket *socket)
 {
     if (!socket->pending)
         return;
-    lp_dial_cancel(&socket->pending->dial);
+    lp_connector_cancel(&socket->pending->dial);
     LIST_REMOVE(socket->pending, link);
     free(socket->pending);
     socket->pending = NULL;
@@ -62,7 +62,7 @@ void lp_sockets_close(struct lp_sockets *sockets)
     }
     for (struct lp_rail_socket *rail; (rail = SLIST_FIRST(&sockets->rails)); free(rail)) {
         SLIST_REMOVE_HEAD(&sockets->rails, link);
-        lp_dial_cancel(&rail->dial);
+        lp_connector_cancel(&rail->dial);
         lp_socket_close(&rail->fd);
     }
 }
@@ -112,7 +112,7 @@ static void advance_rail(struct lp_rail_socket *rail)
 {
     struct lp_dial_status status = lp_dial_status(rail->dial);
     if (status.failed || status.seconds > longest_rail_dial)
-        lp_dial_cancel(&rail->dial);
+        lp_connector_cancel(&rail->dial);
 }
 
 /* ---- A pair's socket ---- */
@@ -164,7 +164,7 @@ void lp_sockets_add(struct lp_sockets *sockets, const struct lp_connected *conne
         struct lp_rail_socket *rail =
             connected->is_client ? find_rail(sockets, connection) : add_rail(sockets, connection);
         if (rail) {
-            lp_dial_cancel(&rail->dial);
+            lp_connector_cancel(&rail->dial);
             rail->fd = fd;
         } else {
             lp_fd_close(&fd);
