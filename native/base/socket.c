@@ -74,6 +74,18 @@ bool lp_socket_was_reset(int cause)
     return cause == ECONNRESET || cause == ECONNABORTED;
 }
 
+bool lp_socket_has_hung_up(int fd)
+{
+    return poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0) > 0;
+}
+
+void lp_socket_abort(int *fd)
+{
+    if (*fd >= 0)
+        setsockopt(*fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+    lp_fd_close(fd);
+}
+
 void lp_socket_close(int *fd)
 {
     if (*fd < 0)

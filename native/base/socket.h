@@ -30,6 +30,12 @@ bool lp_socket_was_closed(int fd);
 /* Whether an errno means a reset: by the other host, by a box on the way, or by this host. */
 bool lp_socket_was_reset(int cause);
 
+/* Whether nothing more can arrive: it is closed or reset. */
+bool lp_socket_has_hung_up(int fd);
+
+/* As lp_fd_close, with a reset. */
+void lp_socket_abort(int *fd);
+
 /* As lp_fd_close. The kernel goes on to deliver what was written, also after an outage. */
 void lp_socket_close(int *fd);
 

@@ -65,7 +65,7 @@ static struct lp_handshake *handshake_begin(struct lp_connector *connector, int 
         return NULL;
     }
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    *handshake = (struct handshake){.fd = fd, .phase = phase};
+    *handshake = (struct lp_handshake){.fd = fd, .phase = phase};
     TAILQ_INSERT_TAIL(&connector->handshakes, handshake, link);
     return handshake;
 }

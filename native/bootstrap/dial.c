@@ -10,7 +10,7 @@
  * connection is most likely the right one and merely busy, so it gets longer. */
 static const double connect_delay = 0.3;
 static const double answer_delay = 3.0;
-static const double retry_delay = 0.25;
+static const double retry_delay = 0.25, slow_retry_delay = 5;
 static const double longest_silence = 120; /* as for a blocking connect() */
 /* A stranger at the address accepts every attempt, and ends it within this time. */
 static const double stranger_seconds = 1.0;
@@ -41,13 +41,16 @@ void lp_dial_note_failure(struct lp_dial *dial, struct lp_route *route, int caus
     if (route->outcome == 0 && route == &dial->routes[dial->started - 1])
         dial->next_start = 0;
     route->outcome = cause;
-    route->next_attempt = lp_running_time() + retry_delay;
+    double now = lp_running_time();
+    bool is_long_gone = cause == ECONNREFUSED && now - dial->began > longest_silence;
+    route->next_attempt = now + (is_long_gone ? slow_retry_delay : retry_delay);
 }
 
 struct lp_dial_status lp_dial_status(const struct lp_dial *dial)
 {
     double now = lp_running_time();
     struct lp_dial_status status = {now - dial->began, .failed = true};
+    bool may_be_in_outage = false;
     for (const struct lp_route *route = dial->routes; route < dial->routes + dial->addresses.count;
          route++) {
         int outcome = route->outcome;
@@ -55,9 +58,14 @@ struct lp_dial_status lp_dial_status(const struct lp_dial *dial)
         if (route->accepted_at > 0 &&
             (!met_stranger || now > route->accepted_at + stranger_seconds))
             return (struct lp_dial_status){status.seconds, .accepted = true};
-        status.refused |= outcome == ECONNREFUSED || met_stranger;
+        if (outcome == ECONNREFUSED || met_stranger)
+            status.refused = true;
+        else /* unless this host has no way there at all */
+            may_be_in_outage |=
+                outcome != ENETUNREACH && outcome != EADDRNOTAVAIL && outcome != EAFNOSUPPORT;
         status.failed &= outcome == ETIMEDOUT ? status.seconds > longest_silence : outcome != 0;
     }
+    status.refused &= !may_be_in_outage;
     return status;
 }
 

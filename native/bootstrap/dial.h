@@ -57,7 +57,7 @@ void lp_dial_note_failure(struct lp_dial *dial, struct lp_route *route, int caus
 struct lp_dial_status {
     double seconds;
     bool accepted; /* by a host, whose process has yet to answer; the rest are then false */
-    bool refused;  /* at some address, the peer does not listen */
+    bool refused;  /* the peer does not listen, at any address that leads somewhere */
     bool failed;   /* at all addresses: at once, or by silence for two minutes */
 };
 

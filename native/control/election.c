@@ -136,9 +136,10 @@ struct probe {
     struct lp_monitor *monitor;
     double start;
     bool warned;
+    struct lp_rank_set present;
 };
 
-static enum presence look_for(const struct probe *probe, int peer)
+static enum presence look_for(struct probe *probe, int peer)
 {
     struct lp_election *election = probe->election;
     int *fd = &election->sockets[peer];
@@ -147,13 +148,14 @@ static enum presence look_for(const struct probe *probe, int peer)
         if (*fd < 0)
             return lp_monitor_is_unreachable(probe->monitor, peer, LP_MEMBERSHIP_CHANNEL) ? GONE
                                                                                           : SILENT;
+        lp_rank_set_add(&election->reached, peer);
         send(*fd, &(char){0}, 1, MSG_NOSIGNAL);
     }
     if (recv(*fd, &(char){0}, 1, 0) == 1)
-        lp_rank_set_add(&election->found, peer);
+        lp_rank_set_add(&probe->present, peer);
     else if (lp_socket_is_exhausted(*fd))
         return GONE;
-    return lp_rank_set_has(&election->found, peer) ? PRESENT : ALIVE;
+    return lp_rank_set_has(&probe->present, peer) ? PRESENT : ALIVE;
 }
 
 /* Ends once every rank has taken part or gone, or has had its time to. */
@@ -164,7 +166,7 @@ static lpcoll_result attempt_probe(void *context, struct lp_attempt *attempt)
     double waited = lp_running_time() - probe->start;
     int awaited = LP_NO_RANK;
     for (int peer = election->size - 1; peer >= 0; peer--) {
-        if (peer == election->rank || lp_rank_set_has(&election->found, peer))
+        if (peer == election->rank || lp_rank_set_has(&probe->present, peer))
             continue;
         enum presence presence = look_for(probe, peer);
         if (presence == ALIVE || (presence == SILENT && waited <= answer_seconds))
@@ -194,8 +196,8 @@ static lpcoll_result probe_members(struct lp_election *election, struct lp_monit
     struct probe probe = {election, monitor, .start = lp_running_time()};
     LP_TRY(lp_wait(&election->waiter, &ops, &probe, NULL));
     for (int peer = 0; peer < election->size; peer++) {
-        if (!lp_rank_set_has(&election->found, peer) ||
-            poll(&(struct pollfd){election->sockets[peer], POLLRDHUP, 0}, 1, 0) > 0)
+        if (!lp_rank_set_has(&probe.present, peer) ||
+            lp_socket_has_hung_up(election->sockets[peer]))
             lp_fd_close(&election->sockets[peer]);
     }
     return LPCOLL_SUCCESS;
@@ -203,24 +205,12 @@ static lpcoll_result probe_members(struct lp_election *election, struct lp_monit
 
 /* ---- The vote ---- */
 
-/* Returns how many they are. */
-static int32_t note_found(struct lp_election *election)
-{
-    int32_t count = 0;
-    election->found = (struct lp_rank_set){0};
-    for (int peer = 0; peer < election->size; peer++) {
-        if (election->sockets[peer] >= 0) {
-            lp_rank_set_add(&election->found, peer);
-            count++;
-        }
-    }
-    return count;
-}
-
 /* Of those that have found most, the lowest. */
 static lpcoll_result choose_leader(struct lp_election *election)
 {
-    int32_t own_count = note_found(election);
+    int32_t own_count = 0;
+    for (int peer = 0; peer < election->size; peer++)
+        own_count += election->sockets[peer] >= 0;
     LP_TRY(announce(election, &own_count, sizeof own_count));
     double deadline = deadline_after(election, 1);
     int32_t most = -1;
@@ -232,13 +222,12 @@ static lpcoll_result choose_leader(struct lp_election *election)
             election->leader = rank;
         }
     }
-    note_found(election);
     return LPCOLL_SUCCESS;
 }
 
 struct ballot {
     uint64_t calls_finished;
-    struct lp_rank_set found;
+    struct lp_rank_set reached;
 };
 
 static lpcoll_result collect_votes(struct lp_election *election, struct lp_rank_set *views,
@@ -246,10 +235,10 @@ static lpcoll_result collect_votes(struct lp_election *election, struct lp_rank_
 {
     double deadline = deadline_after(election, 1);
     for (int rank = 0; rank < election->size; rank++) {
-        struct ballot ballot = {election->completed, election->found};
+        struct ballot ballot = {election->completed, election->reached};
         LP_TRY(receive_or_drop(election, rank, &ballot, sizeof ballot, deadline));
         election->is_member[rank] = rank == election->rank || election->sockets[rank] >= 0;
-        views[rank] = ballot.found;
+        views[rank] = ballot.reached;
         calls_finished[rank] = ballot.calls_finished;
     }
     return lp_membership_choose(views, election->size, election->is_member);
@@ -282,7 +271,7 @@ static lpcoll_result lead(struct lp_election *election)
 static lpcoll_result explain_exclusion(const struct lp_election *election)
 {
     for (int rank = 0; rank < election->size; rank++) {
-        if (election->is_member[rank] && !lp_rank_set_has(&election->found, rank))
+        if (election->is_member[rank] && !lp_rank_set_has(&election->reached, rank))
             return lp_fail(LPCOLL_ERROR_PEER, rank,
                            "cannot shrink: rank %d is left out, since it cannot reach rank %d",
                            election->rank, rank);
@@ -301,7 +290,7 @@ static lpcoll_result vote(struct lp_election *election)
     }
     double deadline = deadline_after(election, 2);
     uint64_t *completed = &election->completed;
-    struct ballot ballot = {*completed, election->found};
+    struct ballot ballot = {*completed, election->reached};
     LP_TRY(move(election, leader, POLLOUT, &ballot, sizeof ballot, deadline));
     LP_TRY(move(election, leader, POLLIN, completed, sizeof *completed, deadline));
     LP_TRY(move(election, leader, POLLIN, election->is_member, (size_t)election->size, deadline));

@@ -1,10 +1,10 @@
 /* How the survivors of a failure agree on who they are.
  *
  * Each connects to all others, and tells them that it takes part. They then tell each other how
- * many they have found, and each gives its one vote, with the list of those, to the one that has
- * found most. A rank announces as the members those of its voters that all reach each other
- * (membership.h), and they go on if they are a quorum. Any two quorums share a rank, so two groups
- * never go on, whatever each rank has seen of the others. */
+ * many they have found, and each gives its one vote, with the ranks that it reaches, to the one
+ * that has found most. A rank announces as the members those of its voters that all reach each
+ * other (membership.h), and they go on if they are a quorum. Any two quorums share a rank, so two
+ * groups never go on, whatever each rank has seen of the others. */
 #ifndef LP_CONTROL_ELECTION_H
 #define LP_CONTROL_ELECTION_H
 
@@ -22,7 +22,7 @@ struct lp_election {
     /* Zero at first. */
     int leader;
     int *sockets; /* by rank, or -1; in the end the leader's to the members, and theirs to it */
-    struct lp_rank_set found;
+    struct lp_rank_set reached; /* whether or not they took part in time */
     struct lp_waiter waiter;
 
     /* The outcome. */

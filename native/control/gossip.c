@@ -12,12 +12,18 @@ _Static_assert(1 << MAX_HOPS >= LPCOLL_MAX_RANKS, "a hop for each power of two")
 
 static const struct lp_suspect nobody = {.rank = LP_NO_RANK};
 
-void lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
-                    struct lp_gossip_listener listener)
+lpcoll_result lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
+                             struct lp_gossip_listener listener)
 {
     *gossip = (struct lp_gossip){rank, size, listener, .suspect = nobody};
     TAILQ_INIT(&gossip->neighbours);
     strcpy(gossip->history[0].collective, "set-up");
+    return lp_reachability_init(&gossip->reachability, rank, size);
+}
+
+void lp_gossip_free(struct lp_gossip *gossip)
+{
+    lp_reachability_free(&gossip->reachability);
 }
 
 /* ---- Sending ---- */
@@ -40,6 +46,11 @@ static void send_due(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
                                    gossip->suspect};
         if (kind == LP_PING || kind == LP_ACK)
             lp_neighbour_send(neighbour, kind, &status, sizeof status);
+        else if (kind >= LP_EPOCHS)
+            lp_neighbour_send(neighbour, kind,
+                              gossip->reachability.epochs +
+                                  (size_t)(kind - LP_EPOCHS) * LP_PAGE_RANKS,
+                              sizeof(struct lp_epochs));
         else if (kind == LP_ABSENCES)
             lp_neighbour_send(neighbour, kind, &gossip->absences, sizeof gossip->absences);
         else
@@ -67,6 +78,7 @@ void lp_gossip_greet(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
     neighbour->gossip = (struct lp_link_gossip){.status.suspect = nobody};
     for (enum lp_control_kind kind = LP_FAILURE; kind <= LP_DEPARTURE; kind++)
         neighbour->gossip.due |= (unsigned)lp_notice_is_set(known_notice(gossip, kind)) << kind;
+    neighbour->gossip.due |= gossip->reachability.non_zero << LP_EPOCHS;
     tell(gossip, neighbour, LP_ABSENCES);
 }
 
@@ -94,16 +106,22 @@ void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *erro
 
 /* ---- Absences ---- */
 
-void lp_gossip_note_gone(struct lp_gossip *gossip, int rank)
+void lp_gossip_note_death(struct lp_gossip *gossip, int rank)
 {
-    gossip->has_new_absences |= !lp_gossip_is_gone(gossip, rank);
+    gossip->has_new_absences |= !lp_rank_set_has(&gossip->absences.gone, rank);
     lp_rank_set_add(&gossip->absences.gone, rank);
 }
 
-void lp_gossip_spread_absences(struct lp_gossip *gossip)
+void lp_gossip_spread_changes(struct lp_gossip *gossip)
 {
+    struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link) {
+        neighbour->gossip.due |= (unsigned)gossip->has_new_absences << LP_ABSENCES |
+                                 gossip->reachability.changed << LP_EPOCHS;
+        send_due(gossip, neighbour);
+    }
     gossip->has_new_absences = false;
-    tell_all(gossip, LP_ABSENCES);
+    gossip->reachability.changed = 0;
 }
 
 static void merge_ranks(struct lp_gossip *gossip, struct lp_rank_set *known,
@@ -125,7 +143,7 @@ void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call)
     spread(gossip, LP_DEPARTURE, &departure);
     lp_rank_set_add(&gossip->absences.gone, gossip->rank);
     lp_rank_set_add(&gossip->absences.closed, gossip->rank);
-    lp_gossip_spread_absences(gossip);
+    tell_all(gossip, LP_ABSENCES);
 }
 
 /* ---- Requests to dial ---- */
@@ -318,7 +336,11 @@ static bool handle_message(struct lp_gossip *gossip, struct lp_neighbour *neighb
     case LP_DIAL_REQUEST:
         return handle_dial_request(gossip, neighbour->rank, message->dial_request);
     default:
-        return false;
+        if (message->kind - LP_EPOCHS >= lp_divide_up((uint64_t)gossip->size, LP_PAGE_RANKS))
+            return false;
+        lp_reachability_merge(&gossip->reachability, (int)message->kind - LP_EPOCHS,
+                              &message->epochs);
+        return true;
     }
 }
 

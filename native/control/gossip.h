@@ -11,6 +11,7 @@
 #define LP_CONTROL_GOSSIP_H
 
 #include "control/neighbour.h"
+#include "control/reachability.h"
 
 enum { LP_CALLS_REMEMBERED = 64 };
 
@@ -38,11 +39,14 @@ struct lp_gossip {
 
     struct lp_absences absences;
     bool has_new_absences;
+    struct lp_reachability reachability;
     unsigned requests_sent;
 };
 
-void lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
-                    struct lp_gossip_listener listener);
+/* Free it even after a failure. */
+lpcoll_result lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
+                             struct lp_gossip_listener listener);
+void lp_gossip_free(struct lp_gossip *gossip);
 
 /* For a link that has a new connection. */
 void lp_gossip_greet(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
@@ -62,13 +66,20 @@ void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *erro
 /* The notice's error as this rank should raise it. */
 struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_notice *notice);
 
-/* New absences spread only on demand, so that many of them share a message. */
-void lp_gossip_note_gone(struct lp_gossip *gossip, int rank);
-void lp_gossip_spread_absences(struct lp_gossip *gossip);
+/* New absences and verdicts spread only on demand, so that many of them share a message. */
+void lp_gossip_note_death(struct lp_gossip *gossip, int rank);
+void lp_gossip_spread_changes(struct lp_gossip *gossip);
 
+static inline bool lp_gossip_has_changes(const struct lp_gossip *gossip)
+{
+    return gossip->has_new_absences || gossip->reachability.changed;
+}
+
+/* For certain, or as it seems. */
 static inline bool lp_gossip_is_gone(const struct lp_gossip *gossip, int rank)
 {
-    return lp_rank_set_has(&gossip->absences.gone, rank);
+    return lp_rank_set_has(&gossip->absences.gone, rank) ||
+           lp_reachability_get(&gossip->reachability, rank) != LP_REACHABLE;
 }
 
 static inline bool lp_gossip_has_closed(const struct lp_gossip *gossip, int rank)

@@ -5,45 +5,19 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 #include "base/socket.h"
 #include "base/util.h"
 
 /* In set-up, how long the other end has to dial before this one does too. */
 static const double second_dial_delay = 0.3;
-static const double first_request_delay = 1.0;
-static const double request_period = 0.5;
-/* How long a connection has to come back, if the peer's end closed it, or else once dials are
- * refused. */
+/* How long a connection has to come back before its end is judged. A box on the way may close one
+ * too, so that gets longer, unless the peer refuses dials. */
+static const double reset_seconds = 0.3;
 static const double closed_seconds = 1.0;
-static const double refused_seconds = 2.0;
-/* At the end of a job, the others are about to leave as well. */
-static const double search_delay = 0.5;
+/* In a large job, ranks poll the store slowly, and so leave the rendezvous this much later. */
+static const double rendezvous_seconds_per_rank = 1e-3;
 
 enum { LONGEST_PROBE_SECONDS = 5, WARNING_SECONDS = 20 };
-
-/* ---- For all dials ---- */
-
-void lp_request_dial_if_due(struct lp_gossip *gossip, struct lp_connection connection,
-                            struct lp_dial_status status, double *next_request)
-{
-    bool in_vain = status.failed || (!status.accepted && status.seconds > first_request_delay);
-    double now = lp_running_time();
-    if (in_vain && now >= *next_request) {
-        *next_request = now + request_period;
-        lp_gossip_request_dial(gossip, connection.peer, (int)connection.channel);
-    }
-}
-
-void lp_report_unreachable(struct lp_gossip *gossip, const struct lp_dial *dial)
-{
-    lp_dial_explain(dial);
-    lp_fail(LPCOLL_ERROR_PEER, lpcoll_last_error_rank(),
-            "%s, and has no connection from it; if it is still running, set LPCOLL_INTERFACE, or "
-            "LPCOLL_ADVERTISE behind NAT",
-            lpcoll_last_error());
-    lp_gossip_report_loss(gossip, lp_error_last());
-}
 
 /* ---- The neighbours ---- */
 
@@ -77,7 +51,7 @@ static void forget(struct lp_liveness *liveness, struct lp_neighbour *neighbour)
 
 static lpcoll_result dial(struct lp_liveness *liveness, struct lp_neighbour *neighbour)
 {
-    return lp_connector_dial(liveness->connector, neighbour->rank, LP_CONTROL_CHANNEL,
+    return lp_connector_dial(liveness->sockets->connector, neighbour->rank, LP_CONTROL_CHANNEL,
                              &neighbour->watch.dial);
 }
 
@@ -99,7 +73,7 @@ lpcoll_result lp_liveness_start(struct lp_liveness *liveness)
 
 void lp_liveness_close(struct lp_liveness *liveness)
 {
-    lp_connector_cancel(&liveness->search.dial);
+    lp_search_end(&liveness->search);
     struct lp_neighbour *next = NULL;
     for (struct lp_neighbour *neighbour = TAILQ_FIRST(&liveness->gossip->neighbours); neighbour;
          neighbour = next) {
@@ -122,7 +96,7 @@ lpcoll_result lp_liveness_add(struct lp_liveness *liveness, const struct lp_conn
     int fd = connected->fd;
     struct lp_neighbour *neighbour = find_or_add(liveness, connected->connection.peer);
     if (!neighbour || connected->serial < neighbour->serial) {
-        lp_fd_close(&fd);
+        lp_socket_abort(&fd);
         return neighbour ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
     }
     lp_gossip_serve(liveness->gossip, neighbour); /* a goodbye would not be sent again */
@@ -130,6 +104,7 @@ lpcoll_result lp_liveness_add(struct lp_liveness *liveness, const struct lp_conn
     neighbour->watch = (struct lp_link_watch){.probe_seconds = probe_often(liveness->options, fd),
                                               .warned = neighbour->watch.warned};
     lp_neighbour_attach(neighbour, fd, connected->serial);
+    lp_reachability_set(&liveness->gossip->reachability, neighbour->rank, LP_REACHABLE);
     lp_gossip_greet(liveness->gossip, neighbour);
     return LPCOLL_SUCCESS;
 }
@@ -152,63 +127,87 @@ int lp_liveness_missing_neighbour(const struct lp_liveness *liveness, int excuse
 
 /* ---- A link that is down ---- */
 
-/* Whether the neighbour is gone. If that is a loss, it is reported. */
-static bool judge(struct lp_liveness *liveness, struct lp_neighbour *neighbour,
-                  struct lp_dial_status status, double now)
+/* Whether a probe has gone unanswered. */
+static bool is_overdue(const struct lp_link_watch *watch)
+{
+    return watch->silent_seconds > watch->probe_seconds + 1;
+}
+
+static bool has_died(const struct lp_neighbour *neighbour, struct lp_dial_status status,
+                     double down_for)
+{
+    /* What accepts may be another job, which has taken the port. */
+    double allowed = status.accepted ? 2 * closed_seconds : closed_seconds;
+    return neighbour->end == LP_CLOSED_BY_PEER && (status.refused || down_for > allowed);
+}
+
+/* A process that ends takes all its sockets along. While one is open, it is there or its kernel
+ * still delivers what it has sent. */
+static void judge(struct lp_liveness *liveness, struct lp_neighbour *neighbour,
+                  struct lp_dial_status status)
 {
     struct lp_link_watch *watch = &neighbour->watch;
+    struct lp_reachability *reachability = &liveness->gossip->reachability;
     int rank = neighbour->rank;
-    if (neighbour->end == LP_CLOSED_BY_PEER) {
-        double allowed = status.accepted ? refused_seconds : closed_seconds;
-        if (!status.refused && now - watch->down_since < allowed)
-            return false;
-        lp_fail(LPCOLL_ERROR_PEER, rank,
-                "lost rank %d: it died, or exited without closing its communicator", rank);
-        lp_gossip_report_loss(liveness->gossip, lp_error_last());
-        return true;
+    if (status.accepted) {
+        if (watch->has_verdict)
+            lp_reachability_set(reachability, rank, LP_REACHABLE);
+        watch->has_verdict = false;
+    } else if (!watch->has_verdict) { /* so one that the rank has refuted is not repeated */
+        bool hung_up = lp_sockets_have_hung_up(liveness->sockets, rank);
+        watch->has_verdict =
+            status.refused || (hung_up && lp_sockets_exist(liveness->sockets, rank));
+        if (watch->has_verdict)
+            lp_reachability_set(reachability, rank,
+                                watch->may_be_lost && hung_up ? LP_LOST : LP_UNREACHABLE);
     }
+    watch->may_be_lost = false;
+}
 
-    if (!status.refused || watch->refused_since == 0)
-        watch->refused_since = status.refused ? now : 0;
-    if (!status.refused || now - watch->refused_since < refused_seconds)
-        return false;
-    /* A rank that may have closed in good order ends only the calls that still need it. */
-    if (neighbour->end == LP_RESET && watch->refused_since - watch->down_since < closed_seconds) {
-        lp_dial_explain(watch->dial);
-        lp_fail(LPCOLL_ERROR_PEER, rank, "lost rank %d: its connection was reset, and %s", rank,
-                lpcoll_last_error());
-        lp_gossip_report_loss(liveness->gossip, lp_error_last());
-    }
-    return true;
+static lpcoll_result connect_first(struct lp_liveness *liveness, struct lp_neighbour *neighbour,
+                                   double down_for)
+{
+    if (!neighbour->watch.dial && down_for < second_dial_delay)
+        return LPCOLL_SUCCESS;
+    LP_TRY(dial(liveness, neighbour));
+    if (lp_dial_status(neighbour->watch.dial).failed &&
+        down_for > LP_DIAL_BACK_SECONDS + rendezvous_seconds_per_rank * liveness->peers->size)
+        lp_report_unreachable(liveness->gossip, neighbour->watch.dial);
+    return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result restore(struct lp_liveness *liveness, struct lp_neighbour *neighbour)
 {
     struct lp_gossip *gossip = liveness->gossip;
     struct lp_link_watch *watch = &neighbour->watch;
-    if (lp_gossip_has_closed(gossip, neighbour->rank)) {
+    int rank = neighbour->rank;
+    if (lp_rank_set_has(&gossip->absences.gone, rank)) {
         forget(liveness, neighbour);
         return LPCOLL_SUCCESS;
     }
-    double now = lp_running_time();
-    if (watch->down_since == 0)
-        watch->down_since = now;
-    bool is_new = neighbour->end == LP_NEVER_CONNECTED;
-    if (is_new && !watch->dial && now - watch->down_since < second_dial_delay)
-        return LPCOLL_SUCCESS;
+    if (watch->down_since == 0) {
+        watch->down_since = lp_running_time();
+        watch->may_be_lost = neighbour->end == LP_RESET && !is_overdue(watch);
+    }
+    double down_for = lp_running_time() - watch->down_since;
+    if (neighbour->end == LP_NEVER_CONNECTED)
+        return connect_first(liveness, neighbour, down_for);
 
     LP_TRY(dial(liveness, neighbour));
     struct lp_dial_status status = lp_dial_status(watch->dial);
-    if (is_new) {
-        if (status.failed && now - watch->down_since > LP_DIAL_BACK_SECONDS)
-            lp_report_unreachable(gossip, watch->dial);
-    } else if (judge(liveness, neighbour, status, now)) {
-        lp_gossip_note_gone(gossip, neighbour->rank);
+    if (has_died(neighbour, status, down_for)) {
+        lp_fail(LPCOLL_ERROR_PEER, rank,
+                "lost rank %d: it died, or exited without closing its communicator", rank);
+        lp_gossip_report_loss(gossip, lp_error_last());
+        lp_gossip_note_death(gossip, rank);
         forget(liveness, neighbour);
-    } else { /* the reset may have reached only this end */
-        struct lp_connection connection = {neighbour->rank, .channel = LP_CONTROL_CHANNEL};
-        lp_request_dial_if_due(gossip, connection, status, &watch->next_request);
+        return LPCOLL_SUCCESS;
     }
+    if (down_for > reset_seconds)
+        judge(liveness, neighbour, status);
+    /* The reset may have reached only this end. */
+    if (!lp_gossip_is_gone(gossip, rank))
+        lp_request_dial_if_due(gossip, watch->dial->connection, status, &watch->next_request);
     return LPCOLL_SUCCESS;
 }
 
@@ -263,14 +262,15 @@ static lpcoll_result count_silence(struct lp_liveness *liveness, struct lp_neigh
     bool has_news = neighbour->fd >= 0 && packets != watch->packets;
     bool accepts = watch->dial && lp_dial_status(watch->dial).accepted;
     watch->packets = packets;
-    watch->silent_seconds = has_news || accepts ? 0 : watch->silent_seconds + 1;
+    /* Once a rank seems gone, its host's refusals are all that there is to hear. */
+    bool refuses = watch->has_verdict && lp_dial_status(watch->dial).refused;
+    watch->silent_seconds = has_news || accepts || refuses ? 0 : watch->silent_seconds + 1;
     if (has_news && watch->dial && lp_dial_status(watch->dial).seconds > LP_DIAL_BACK_SECONDS)
         lp_connector_cancel(&watch->dial);
 
     /* Up to an interval of the silence was just the pause between two probes. */
-    int overdue = watch->silent_seconds - watch->probe_seconds;
     double limit = liveness->options->peer_timeout;
-    if (limit > 0 && overdue > limit) {
+    if (limit > 0 && watch->silent_seconds - watch->probe_seconds > limit) {
         lp_fail(LPCOLL_ERROR_PEER, neighbour->rank,
                 "lost rank %d on %s: rank %d has had no packet from it for %d s, and the peer "
                 "timeout is %g s",
@@ -279,37 +279,7 @@ static lpcoll_result count_silence(struct lp_liveness *liveness, struct lp_neigh
         lp_gossip_report_loss(liveness->gossip, lp_error_last());
     }
     /* A NAT may have forgotten this connection, and after an outage a new one is up sooner. */
-    return overdue > 1 ? dial(liveness, neighbour) : LPCOLL_SUCCESS;
-}
-
-/* ---- A rank with no neighbour left ---- */
-
-static lpcoll_result search(struct lp_liveness *liveness, double *seconds)
-{
-    struct lp_search *search = &liveness->search;
-    const struct lp_gossip *gossip = liveness->gossip;
-    double now = lp_running_time();
-    if (search->began == 0)
-        search->began = now;
-    for (; search->passed < gossip->size - 1; search->passed++) {
-        int rank = (gossip->rank + 1 + search->passed) % gossip->size;
-        if (!lp_gossip_is_gone(gossip, rank)) {
-            if (!search->dial || !lp_dial_status(search->dial).refused) {
-                *seconds = LP_MIN(*seconds, LP_DIAL_TICK_SECONDS);
-                return now - search->began < search_delay
-                           ? LPCOLL_SUCCESS
-                           : lp_connector_dial(liveness->connector, rank, LP_CONTROL_CHANNEL,
-                                               &search->dial);
-            }
-            search->ended = now;
-        }
-        lp_connector_cancel(&search->dial);
-    }
-    /* One that refused may be a rank that can only dial out, and is searching too. */
-    liveness->is_alone = search->ended == 0 || now - search->ended > refused_seconds;
-    if (!liveness->is_alone)
-        *seconds = LP_MIN(*seconds, LP_DIAL_TICK_SECONDS);
-    return LPCOLL_SUCCESS;
+    return is_overdue(watch) ? dial(liveness, neighbour) : LPCOLL_SUCCESS;
 }
 
 /* ---- All of it ---- */
@@ -330,6 +300,16 @@ static lpcoll_result watch_link(struct lp_liveness *liveness, struct lp_neighbou
     return restore(liveness, neighbour);
 }
 
+static bool has_neighbours(const struct lp_liveness *liveness)
+{
+    const struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &liveness->gossip->neighbours, link) {
+        if (neighbour->fd >= 0 || !lp_gossip_is_gone(liveness->gossip, neighbour->rank))
+            return true;
+    }
+    return false;
+}
+
 lpcoll_result lp_liveness_advance(struct lp_liveness *liveness, double *seconds)
 {
     bool is_count_due = lp_now() >= liveness->next_count;
@@ -341,10 +321,12 @@ lpcoll_result lp_liveness_advance(struct lp_liveness *liveness, double *seconds)
         next = TAILQ_NEXT(neighbour, link);
         LP_TRY(watch_link(liveness, neighbour, is_count_due, seconds));
     }
-    if (TAILQ_EMPTY(neighbours) && !lp_notice_is_set(&liveness->gossip->failure))
-        return search(liveness, seconds);
-    lp_connector_cancel(&liveness->search.dial);
-    liveness->search = (struct lp_search){0};
-    liveness->is_alone = false;
+    if (has_neighbours(liveness) || lp_notice_is_set(&liveness->gossip->failure)) {
+        lp_search_end(&liveness->search);
+        return LPCOLL_SUCCESS;
+    }
+    LP_TRY(lp_search_advance(&liveness->search, liveness->sockets));
+    if (!liveness->search.is_alone)
+        *seconds = LP_MIN(*seconds, LP_DIAL_TICK_SECONDS);
     return LPCOLL_SUCCESS;
 }

@@ -4,7 +4,7 @@
 
 #include "control/messages.h"
 
-/* Whether two ranks have each heard from the other. `views` is by rank. */
+/* Whether two ranks have a connection. `views` is by rank. */
 static inline bool lp_ranks_are_linked(const struct lp_rank_set *views, int rank, int other)
 {
     return lp_rank_set_has(&views[rank], other) && lp_rank_set_has(&views[other], rank);

@@ -16,6 +16,7 @@ enum lp_control_kind {
     LP_PING,
     LP_ACK,
     LP_DIAL_REQUEST,
+    LP_EPOCHS, /* of the first page; those of the others follow */
 };
 
 /* Why the communicator has ended, or is about to. */
@@ -64,8 +65,15 @@ static inline void lp_rank_set_add(struct lp_rank_set *set, int rank)
 }
 
 struct lp_absences {
-    struct lp_rank_set gone;   /* in whatever way */
+    struct lp_rank_set gone;   /* for certain: closed, or died */
     struct lp_rank_set closed; /* those of them that are known to have left in good order */
+};
+
+enum { LP_PAGE_RANKS = 512 };
+
+/* See reachability.h. */
+struct lp_epochs {
+    uint16_t of[LP_PAGE_RANKS];
 };
 
 /* Rank `from` dials in vain, and asks rank `to` to dial it. */
@@ -81,6 +89,7 @@ struct lp_control_message {
         struct lp_status status;
         struct lp_notice notice;
         struct lp_absences absences;
+        struct lp_epochs epochs;
         struct lp_dial_request dial_request;
     };
 };

@@ -11,13 +11,13 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "base/util.h"
-#include "control/sockets.h"
+#include "control/liveness.h"
 
 /* How long a call may stand still after a rank has vanished, in case that rank's frames are still
  * arriving. */
 static const double loss_grace = 1.0;
 /* At the end of a job, every rank has news of every other. */
-static const double absences_period = 0.1;
+static const double changes_period = 0.1;
 
 struct lp_monitor {
     const struct lp_peers *peers;
@@ -38,9 +38,10 @@ struct lp_monitor {
     bool stopping;
     struct lp_connector *connector;
     struct lp_gossip gossip;
-    double next_absences;
+    double next_changes;
     struct lp_liveness liveness;
     struct lp_sockets sockets;
+    struct lp_notice inferred_loss; /* while a rank seems lost */
     struct lp_error failure;
 };
 
@@ -78,17 +79,24 @@ static void fail_with(struct lp_monitor *monitor, const struct lp_error *error)
     lp_doorbell_ring(monitor->thread_doorbell); /* for what a full socket has not taken */
 }
 
+static const struct lp_notice *known_loss(const struct lp_monitor *monitor)
+{
+    return lp_notice_is_set(&monitor->gossip.loss) ? &monitor->gossip.loss
+                                                   : &monitor->inferred_loss;
+}
+
 /* The notice that ends the current call, or a send or receive; NULL if it may go on. */
-static const struct lp_notice *find_fatal_notice(const struct lp_gossip *gossip, bool stalled,
+static const struct lp_notice *find_fatal_notice(const struct lp_monitor *monitor, bool stalled,
                                                  bool for_p2p)
 {
+    const struct lp_gossip *gossip = &monitor->gossip;
     if (lp_notice_ends_call(&gossip->failure, gossip->call))
         return &gossip->failure;
     /* A message belongs to no call, so once it has stalled, a later call's failure ends it too. */
     if (for_p2p && stalled && lp_notice_is_set(&gossip->failure))
         return &gossip->failure;
-    if (stalled && lp_notice_is_set(&gossip->loss))
-        return &gossip->loss;
+    if (stalled && lp_notice_is_set(known_loss(monitor)))
+        return known_loss(monitor);
     if (lp_notice_ends_call(&gossip->departure, gossip->call))
         return &gossip->departure;
     return NULL;
@@ -96,8 +104,7 @@ static const struct lp_notice *find_fatal_notice(const struct lp_gossip *gossip,
 
 static lpcoll_result check_notices(struct lp_monitor *monitor, double stalled_for, bool for_p2p)
 {
-    const struct lp_notice *notice =
-        find_fatal_notice(&monitor->gossip, stalled_for >= loss_grace, for_p2p);
+    const struct lp_notice *notice = find_fatal_notice(monitor, stalled_for >= loss_grace, for_p2p);
     if (notice) {
         struct lp_error error = lp_gossip_error(&monitor->gossip, notice);
         fail_with(monitor, &error);
@@ -138,16 +145,35 @@ static void on_dial_requested(void *context, int peer, int channel)
         fail_unless(monitor, lp_sockets_dial_back(&monitor->sockets, peer, channel));
 }
 
-static void spread_absences(struct lp_monitor *monitor, double *seconds)
+static void spread_changes(struct lp_monitor *monitor, double *seconds)
 {
-    if (!monitor->gossip.has_new_absences)
+    if (!lp_gossip_has_changes(&monitor->gossip))
         return;
-    if (lp_now() < monitor->next_absences) {
-        *seconds = LP_MIN(*seconds, monitor->next_absences - lp_now());
+    if (lp_now() < monitor->next_changes) {
+        *seconds = LP_MIN(*seconds, monitor->next_changes - lp_now());
         return;
     }
-    monitor->next_absences = lp_now() + absences_period;
-    lp_gossip_spread_absences(&monitor->gossip);
+    monitor->next_changes = lp_now() + changes_period;
+    lp_gossip_spread_changes(&monitor->gossip);
+}
+
+static void infer_loss(struct lp_monitor *monitor, double *seconds)
+{
+    const struct lp_gossip *gossip = &monitor->gossip;
+    int lost = LP_NO_RANK;
+    for (int rank = 0; gossip->reachability.non_zero && rank < gossip->size; rank++) {
+        if (lp_reachability_is_in_doubt(&gossip->reachability, rank))
+            *seconds = LP_MIN(*seconds, LP_DIAL_TICK_SECONDS);
+        else if (lp_reachability_get(&gossip->reachability, rank) == LP_LOST &&
+                 !lp_gossip_has_closed(gossip, rank))
+            lost = rank;
+    }
+    monitor->inferred_loss.error.code = LPCOLL_SUCCESS;
+    if (lost == LP_NO_RANK)
+        return;
+    lp_fail(LPCOLL_ERROR_PEER, lost,
+            "lost rank %d: its connections were reset, and it takes no new ones", lost);
+    monitor->inferred_loss.error = *lp_error_last();
 }
 
 /* Returns the seconds until there is more to do, unless an event comes first. */
@@ -162,8 +188,9 @@ static double advance(struct lp_monitor *monitor)
     fail_unless(monitor, lp_liveness_advance(&monitor->liveness, &seconds));
     lp_sockets_advance(&monitor->sockets);
     lp_connector_start_attempts(monitor->connector);
-    spread_absences(monitor, &seconds);
-    if (lp_notice_is_set(&gossip->failure) || lp_notice_is_set(&gossip->loss) ||
+    spread_changes(monitor, &seconds);
+    infer_loss(monitor, &seconds);
+    if (lp_notice_is_set(&gossip->failure) || lp_notice_is_set(known_loss(monitor)) ||
         lp_notice_is_set(&gossip->departure))
         wake_waiters(monitor);
     return lp_connector_has_dials(monitor->connector) ? LP_MIN(seconds, LP_DIAL_TICK_SECONDS)
@@ -209,6 +236,7 @@ static void free_monitor(struct lp_monitor *monitor)
     pthread_mutex_destroy(&monitor->lock);
     free(monitor->sockets.to);
     free(monitor->events);
+    lp_gossip_free(&monitor->gossip);
     free(monitor);
 }
 
@@ -244,7 +272,7 @@ static lpcoll_result start_thread(struct lp_monitor *monitor)
     struct lp_connector_handler handler = {on_connected, on_limit_hit, monitor};
     LP_TRY(lp_connector_create(monitor->peers, (int)monitor->options->keepalive, handler,
                                &monitor->connector));
-    monitor->sockets.connector = monitor->liveness.connector = monitor->connector;
+    monitor->sockets.connector = monitor->connector;
     LP_TRY(lp_liveness_start(&monitor->liveness));
     monitor->events = lp_allocate((size_t)monitor->peers->size + 1, sizeof *monitor->events);
     if (!monitor->events)
@@ -276,10 +304,12 @@ lpcoll_result lp_monitor_start(const struct lp_peers *peers, const lpcoll_option
     atomic_init(&created->timeout, options->timeout);
     pthread_mutex_init(&created->lock, NULL);
     lp_cond_init(&created->news);
-    lp_gossip_init(&created->gossip, peers->rank, peers->size,
-                   (struct lp_gossip_listener){on_dial_requested, created});
-    created->liveness = (struct lp_liveness){peers, options, .gossip = &created->gossip};
-    LP_TRY(open_doorbells(created));
+    struct lp_gossip_listener listener = {on_dial_requested, created};
+    lpcoll_result gossip = lp_gossip_init(&created->gossip, peers->rank, peers->size, listener);
+    created->liveness =
+        (struct lp_liveness){peers, options, &created->gossip, .sockets = &created->sockets};
+    LP_TRY(open_doorbells(created)); /* in any case, as the stop closes them */
+    LP_TRY(gossip);
     LP_TRY(lp_sockets_init(&created->sockets, &created->gossip));
     return peers->size > 1 ? start_thread(created) : LPCOLL_SUCCESS;
 }
@@ -462,7 +492,7 @@ lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor)
 {
     lpcoll_result result = LPCOLL_SUCCESS;
     pthread_mutex_lock(&monitor->lock);
-    if (monitor->failure.code || lp_notice_is_set(&monitor->gossip.loss))
+    if (monitor->failure.code || lp_notice_is_set(known_loss(monitor)))
         result = check_notices(monitor, loss_grace, true);
     pthread_mutex_unlock(&monitor->lock);
     return result;
@@ -475,7 +505,7 @@ static lpcoll_result raise_known_failure(const struct lp_monitor *monitor)
         return lp_error_raise(&monitor->failure);
     const struct lp_gossip *gossip = &monitor->gossip;
     const struct lp_notice *notice =
-        lp_notice_is_set(&gossip->failure) ? &gossip->failure : &gossip->loss;
+        lp_notice_is_set(&gossip->failure) ? &gossip->failure : known_loss(monitor);
     if (!lp_notice_is_set(notice))
         return LPCOLL_SUCCESS;
     struct lp_error error = lp_gossip_error(gossip, notice);
@@ -513,7 +543,7 @@ bool lp_monitor_is_gone(struct lp_monitor *monitor, int peer)
 bool lp_monitor_is_alone(struct lp_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);
-    bool alone = monitor->liveness.is_alone;
+    bool alone = monitor->liveness.search.is_alone;
     pthread_mutex_unlock(&monitor->lock);
     return alone;
 }

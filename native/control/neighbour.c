@@ -9,9 +9,9 @@
 
 void lp_neighbour_attach(struct lp_neighbour *neighbour, int fd, uint32_t serial)
 {
-    lp_fd_close(&neighbour->fd);
+    lp_socket_abort(&neighbour->fd); /* a close would look like a death, if it came first */
     neighbour->fd = fd;
-    neighbour->in_use = neighbour->serial == 0; /* it has no other */
+    neighbour->in_use = false;
     neighbour->serial = serial;
     neighbour->cause = 0;
     neighbour->received_bytes = neighbour->unsent_bytes = 0;
@@ -49,8 +49,7 @@ static enum lp_link_end classify_end(const struct lp_neighbour *neighbour)
         return LP_END_UNCLEAR;
     if (neighbour->cause == 0 || neighbour->cause == EPIPE) /* a reset that followed the close */
         return LP_CLOSED_BY_PEER;
-    bool is_plain =
-        lp_socket_was_reset(neighbour->cause) && !lp_socket_has_unacknowledged(neighbour->fd);
+    bool is_plain = neighbour->cause == ECONNRESET && !lp_socket_has_unacknowledged(neighbour->fd);
     return is_plain ? LP_RESET : LP_END_UNCLEAR;
 }
 

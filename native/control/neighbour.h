@@ -11,7 +11,7 @@
 enum lp_link_end {
     LP_NEVER_CONNECTED,
     LP_CLOSED_BY_PEER, /* all that the neighbour sent has come, and no goodbye was among it */
-    LP_RESET,
+    LP_RESET,          /* as by a process that ends with a message unread, or by a box on the way */
     /* Its goodbye may have been lost. A kernel drops what a closed socket has yet to deliver as
      * soon as data comes for it, which after an outage may be first. */
     LP_END_UNCLEAR,
@@ -19,8 +19,10 @@ enum lp_link_end {
 
 /* liveness.c's part. */
 struct lp_link_watch {
-    struct lp_dial *dial;             /* or NULL */
-    double down_since, refused_since; /* in running time; 0 if it is not */
+    struct lp_dial *dial; /* or NULL */
+    double down_since;    /* in running time; 0 if it is not */
+    bool may_be_lost;     /* only just after that */
+    bool has_verdict;
     double next_request;
     int probe_seconds;
     uint32_t packets;

@@ -7,6 +7,8 @@
 #include "base/fd.h"
 #include "base/socket.h"
 
+static const double first_request_delay = 1.0;
+static const double request_period = 0.5;
 /* For so long both ends must have dialled in vain. After an outage, a dial connects sooner. */
 static const double both_failing_seconds = 1.5;
 static const double longest_rail_dial = 10;
@@ -65,6 +67,29 @@ void lp_sockets_close(struct lp_sockets *sockets)
         lp_connector_cancel(&rail->dial);
         lp_socket_close(&rail->fd);
     }
+}
+
+/* ---- For all dials ---- */
+
+void lp_request_dial_if_due(struct lp_gossip *gossip, struct lp_connection connection,
+                            struct lp_dial_status status, double *next_request)
+{
+    bool in_vain = status.failed || (!status.accepted && status.seconds > first_request_delay);
+    double now = lp_running_time();
+    if (in_vain && now >= *next_request) {
+        *next_request = now + request_period;
+        lp_gossip_request_dial(gossip, connection.peer, (int)connection.channel);
+    }
+}
+
+void lp_report_unreachable(struct lp_gossip *gossip, const struct lp_dial *dial)
+{
+    lp_dial_explain(dial);
+    lp_fail(LPCOLL_ERROR_PEER, lpcoll_last_error_rank(),
+            "%s, and has no connection from it; if it is still running, set LPCOLL_INTERFACE, or "
+            "LPCOLL_ADVERTISE behind NAT",
+            lpcoll_last_error());
+    lp_gossip_report_loss(gossip, lp_error_last());
 }
 
 /* ---- Rails ---- */
@@ -186,8 +211,13 @@ static bool is_hopeless(const struct lp_sockets *sockets, struct lp_pending *pen
     double now = lp_running_time();
     if (!status.refused || pending->refused_since == 0)
         pending->refused_since = status.refused ? now : 0;
-    if (status.refused && (lp_gossip_is_gone(sockets->gossip, pending->connection.peer) ||
-                           now - pending->refused_since > LP_DIAL_BACK_SECONDS))
+    const struct lp_gossip *gossip = sockets->gossip;
+    if (lp_gossip_is_gone(gossip, pending->connection.peer))
+        return status.refused || (!status.accepted && status.seconds > first_request_delay);
+    /* While no rank has left, the control links would tell of this one's end. */
+    bool may_be_unheard_of =
+        lp_notice_is_set(&gossip->departure) || lp_notice_is_set(&gossip->loss);
+    if (status.refused && may_be_unheard_of && now - pending->refused_since > LP_DIAL_BACK_SECONDS)
         return true;
     return status.failed && pending->last_heard - pending->first_heard >= both_failing_seconds;
 }
@@ -247,4 +277,30 @@ bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer)
             return false;
     }
     return lp_socket_is_exhausted(sockets->to[peer][LP_DATA_CHANNEL].fd);
+}
+
+static int count_payload_sockets(const struct lp_sockets *sockets, int peer, bool (*test)(int fd))
+{
+    int count = 0;
+    for (int channel = 0; channel < LP_PAYLOAD_CHANNELS; channel++) {
+        int fd = sockets->to[peer][channel].fd;
+        count += fd >= 0 && (!test || test(fd));
+    }
+    return count;
+}
+
+bool lp_sockets_exist(const struct lp_sockets *sockets, int peer)
+{
+    return count_payload_sockets(sockets, peer, NULL) > 0;
+}
+
+bool lp_sockets_have_hung_up(const struct lp_sockets *sockets, int peer)
+{
+    return count_payload_sockets(sockets, peer, lp_socket_has_hung_up) ==
+           count_payload_sockets(sockets, peer, NULL);
+}
+
+bool lp_sockets_were_closed(const struct lp_sockets *sockets, int peer)
+{
+    return count_payload_sockets(sockets, peer, lp_socket_was_closed) > 0;
 }

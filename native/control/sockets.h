@@ -7,7 +7,8 @@
 #ifndef LP_CONTROL_SOCKETS_H
 #define LP_CONTROL_SOCKETS_H
 
-#include "control/liveness.h"
+#include "bootstrap/connector.h"
+#include "control/gossip.h"
 
 struct lp_socket {
     int fd; /* -1 while there is none */
@@ -49,5 +50,25 @@ lpcoll_result lp_sockets_find_rail(const struct lp_sockets *sockets,
 
 /* Whether nothing more can come on any of the pair's sockets for collectives. */
 bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer);
+
+/* Of the pair's payload sockets: whether there is any, whether all that there are have hung up, and
+ * whether the peer has closed one. */
+bool lp_sockets_exist(const struct lp_sockets *sockets, int peer);
+bool lp_sockets_have_hung_up(const struct lp_sockets *sockets, int peer);
+bool lp_sockets_were_closed(const struct lp_sockets *sockets, int peer);
+
+/* ---- For all dials ---- */
+
+/* How often a dial is looked after. */
+#define LP_DIAL_TICK_SECONDS 0.05
+/* How long a rank that refuses dials has to dial in turn. */
+#define LP_DIAL_BACK_SECONDS 3.0
+
+/* Asks the peer to dial too, if this dial is in vain and *next_request has come. */
+void lp_request_dial_if_due(struct lp_gossip *gossip, struct lp_connection connection,
+                            struct lp_dial_status status, double *next_request);
+
+/* Reports the dial's peer as lost, for want of a way to it. */
+void lp_report_unreachable(struct lp_gossip *gossip, const struct lp_dial *dial);
 
 #endif

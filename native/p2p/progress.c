@@ -62,7 +62,8 @@ static lpcoll_result check_senders_remain(const struct lp_matching *matching)
         return LPCOLL_SUCCESS;
     int one_of_them = engine->rank == 0;
     return lp_fail(LPCOLL_ERROR_PEER, one_of_them,
-                   "rank %d waits for a message, but all others have closed their communicators",
+                   "rank %d waits for a message, but all others have closed their communicators or "
+                   "take no connections",
                    engine->rank);
 }
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from fault_tools import ERROR_WITHIN, side_by_side
 from harness import DEADLINE, DirectoryStore, Lab, run_ranks
-from network_faults import connections, cut, mend
+from network_faults import connections, cut, mend, refuse_connections
 from soak_workload import Workload
 
 import lpcoll
@@ -126,7 +126,7 @@ class Job:
 
     def __init__(self, seed, lab, path):
         self.seed, self.draw = seed, random.Random(seed)
-        self.board = Board(path)
+        self.board, self.counts = Board(path), collections.Counter()
         self.size = self.draw.randint(3, 7)
         self.harm = self.draw.choice([None, *HARMFUL])
         share = self.size > 3 and self.draw.random() < 0.3
@@ -134,9 +134,12 @@ class Job:
         self.host_of = [rank % len(self.hosts) for rank in range(self.size)]
         alone = [rank for rank in range(self.size) if self.host_of.count(self.host_of[rank]) == 1]
         self.victim, self.partner = self.draw.sample(alone, 2)
+        if self.draw.random() < 0.3:
+            how = self.draw.choice(["drop", "reject with tcp reset"])
+            self.on_host(self.draw.randrange(self.size), refuse_connections, how)
+            self.counts["jobs with a host that only dials out"] += 1
         self.dead = [self.victim] if self.harm in ("kill", "power loss") else []
         self.harmed_at, self.is_harm_alone = None, False
-        self.counts = collections.Counter()
         self.over = threading.Event()
 
     def signal(self, number, ranks):
@@ -234,10 +237,12 @@ class Job:
 
     # ---- The rule ----
 
-    def check_error(self, error, at):
+    def check_error(self, error, at, is_first):
         assert self.harmed_at, f"an error after harmless faults: {error}"
         assert at > self.harmed_at, f"an error after harmless faults: {error}"
         assert isinstance(error, lpcoll.PeerError | lpcoll.TimeoutError), error
+        if is_first and (found := re.search(r"lost rank (\d+)|rank (\d+) closed", str(error))):
+            assert int(found[1] or found[2]) in self.dead, f"a living rank is given up: {error}"
         if re.search(r"\b(died|dead)\b", str(error)):
             assert error.rank in self.dead, f"a living rank is called dead: {error}"
         if self.harm == "kill":
@@ -250,8 +255,9 @@ class Job:
         for rank, report in enumerate(reports):
             if rank in self.dead:
                 continue
-            for error, at in report.errors:
-                self.check_error(error, at)
+            for number, (error, at) in enumerate(report.errors):
+                # One that is left out may first hear that the others have closed to shrink.
+                self.check_error(error, at, is_first=number == 0 and rank not in lost)
                 self.counts[type(error).__name__] += 1
             was_stopped = self.harm == "lasting stop" and rank == self.victim
             limit = TIMEOUT + 2 * LONGEST_BRIEF + ERROR_WITHIN

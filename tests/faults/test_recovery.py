@@ -69,6 +69,18 @@ def test_a_rank_that_comes_back_too_late_forms_no_second_group():
     side_by_side(lambda case: check_one_is_left_behind(*case), cases)
 
 
+def call_one_after_another(store, rank, size):
+    comm = join(store, rank, size, "auto")
+    if rank == 0:
+        die(store)
+    time.sleep({3: 0, 1: 2, 2: 4}[rank])  # rank 3 has stopped waiting when rank 2 comes
+    return shrink(comm, timeout=3)
+
+
+def test_ranks_that_have_missed_each_other_are_not_cut_off():
+    assert_shrunk(run_ranks(call_one_after_another, 4, killed=[0]), [0], completed=0)
+
+
 def die_in_the_shrink(store, rank, size, victim):
     comm = join(store, rank, size, "auto")
     if rank == victim:

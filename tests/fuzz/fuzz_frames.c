@@ -208,7 +208,8 @@ static void fuzz_gossip(struct input *input)
     struct lp_neighbour neighbour = {.rank = PEER, .fd = -1};
     int ends[2];
     open_pair(ends);
-    lp_gossip_init(&gossip, 0, RANKS, (struct lp_gossip_listener){check_dial_request, NULL});
+    CHECK_OK(
+        lp_gossip_init(&gossip, 0, RANKS, (struct lp_gossip_listener){check_dial_request, NULL}));
     TAILQ_INSERT_TAIL(&gossip.neighbours, &neighbour, link);
     lp_neighbour_attach(&neighbour, ends[0], 1);
     lp_gossip_greet(&gossip, &neighbour);
@@ -221,11 +222,13 @@ static void fuzz_gossip(struct input *input)
         CHECK(write(ends[1], &message, sizeof message) == sizeof message, "the socket is full");
         lp_gossip_serve(&gossip, &neighbour);
         lp_gossip_ping(&gossip);
+        lp_gossip_spread_changes(&gossip);
         struct lp_error error = lp_gossip_error(&gossip, &gossip.failure);
         CHECK(error.rank >= LP_NO_RANK && error.rank < RANKS, "rank %d", error.rank);
         CHECK(memchr(error.message, '\0', sizeof error.message), "the message has no end");
     }
     lp_gossip_leave(&gossip, 2);
+    lp_gossip_free(&gossip);
     close(ends[0]);
     close(ends[1]);
 }
