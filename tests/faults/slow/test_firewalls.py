@@ -34,8 +34,14 @@ def assert_nobody_is_given_up(comm):
     assert_works(comm)
 
 
-def reject_while_idle(store, rank, size):
+def join_and_idle(store, rank, size):
     comm = join(store, rank, size, "tcp")
+    time.sleep(1)  # for delayed acknowledgements, which a firewall would answer with a reset
+    return comm
+
+
+def reject_while_idle(store, rank, size):
+    comm = join_and_idle(store, rank, size)
     if rank == 1:
         filter_input(REJECT)
         time.sleep(10)
@@ -46,7 +52,7 @@ def reject_while_idle(store, rank, size):
 
 
 def reset_then_reject(store, rank, size):
-    comm = join(store, rank, size, "tcp")
+    comm = join_and_idle(store, rank, size)
     cut(table="first")
     store.barrier("cut", rank, size)
     reset(1 - rank, control=True)
