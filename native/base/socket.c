@@ -23,12 +23,15 @@ static void set_tcp(int fd, int option, int value)
     setsockopt(fd, IPPROTO_TCP, option, &value, sizeof value);
 }
 
-int lp_socket_keep_alive(int fd, int seconds)
+int lp_socket_usual_keepalive(int fd)
 {
-    if (seconds == 0) {
-        getsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, &(socklen_t){sizeof seconds});
-        seconds = seconds > 0 ? LP_MIN(seconds, USUAL_KEEPALIVE) : USUAL_KEEPALIVE;
-    }
+    int seconds = 0;
+    getsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, &(socklen_t){sizeof seconds});
+    return seconds > 0 ? LP_MIN(seconds, USUAL_KEEPALIVE) : USUAL_KEEPALIVE;
+}
+
+void lp_socket_keep_alive(int fd, int seconds)
+{
     set_tcp(fd, TCP_KEEPIDLE, seconds);
     set_tcp(fd, TCP_KEEPINTVL, seconds);
     set_tcp(fd, TCP_KEEPCNT, MOST_PROBES);
@@ -36,7 +39,6 @@ int lp_socket_keep_alive(int fd, int seconds)
      * connection whose reader is stopped. */
     set_tcp(fd, TCP_USER_TIMEOUT, seconds * MOST_PROBES < OUTAGE_SECONDS ? INT_MAX : 0);
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
-    return seconds;
 }
 
 void lp_socket_limit_silence(int fd, int seconds)

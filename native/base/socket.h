@@ -7,10 +7,12 @@
 
 enum { LP_LONGEST_KEEPALIVE = 32767 }; /* seconds; Linux takes no more */
 
-/* Probes the connection whenever it has been idle for so many seconds, and returns that number. For
- * 0, it is a minute, or the system's own setting if that is less. Probes that get no answer end the
- * connection no sooner than data would: after 15 minutes. */
-int lp_socket_keep_alive(int fd, int seconds);
+/* A minute, or the system's setting if that is less. The socket must still have the latter. */
+int lp_socket_usual_keepalive(int fd);
+
+/* Probes the connection whenever it has been idle for so many seconds. Probes that get no answer
+ * end it no sooner than data would: after 15 minutes. */
+void lp_socket_keep_alive(int fd, int seconds);
 
 /* Ends the connection with ETIMEDOUT once the other host has owed an answer for so long. */
 void lp_socket_limit_silence(int fd, int seconds);

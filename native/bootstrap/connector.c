@@ -134,6 +134,7 @@ static void handshake_succeed(struct lp_connector *connector, struct lp_handshak
     struct lp_connection connection = handshake->connection;
     struct lp_connected connected = {
         connection,
+        .keepalive = connector->keepalive,
         .is_client = handshake->phase != AWAITING_KEY,
         .serial = is_chooser(connector, connection) ? ++connector->serial
                                                     : handshake->reader.hello.serial,
@@ -161,7 +162,7 @@ static bool start_connecting(int fd, const struct lp_dial *dial, const struct lp
     if (dial->connection.rail > 0 &&
         bind(fd, (struct sockaddr *)&address, lp_address_to_socket(&dial->source, &address)) != 0)
         return false;
-    lp_socket_keep_alive(fd, dial->connector->keepalive);
+    lp_socket_keep_alive(fd, ATTEMPT_SECONDS / 2);
     lp_socket_limit_silence(fd, ATTEMPT_SECONDS);
     return connect(fd, (struct sockaddr *)&address, lp_address_to_socket(to, &address)) == 0 ||
            errno == EINPROGRESS;
@@ -201,7 +202,9 @@ static void drop_attempts(struct lp_dial *dial)
 static int send_key(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     struct lp_connection connection = handshake->connection;
-    lp_socket_keep_alive(handshake->fd, connector->keepalive); /* which lifts the attempt's limit */
+    /* The peer may take it from now on, and then only a control link could be dialled again. */
+    if (connection.channel != LP_CONTROL_CHANNEL)
+        lp_socket_keep_alive(handshake->fd, connector->keepalive);
     int status = send_hello(connector, handshake, &connector->peers->info[connection.peer].key);
     if (status != 0)
         return status;
@@ -366,6 +369,8 @@ lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
     for (uint32_t i = 0; i < peers->listeners.count; i++) {
         int listener = peers->listeners.fds[i];
         struct epoll_event event = {.events = EPOLLIN};
+        if (listener >= 0 && created->keepalive == 0)
+            created->keepalive = lp_socket_usual_keepalive(listener);
         if (listener >= 0 && epoll_ctl(created->epoll, EPOLL_CTL_ADD, listener, &event) != 0)
             return lp_fail_errno("cannot watch for peers");
     }

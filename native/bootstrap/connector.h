@@ -14,20 +14,22 @@ struct lp_connected {
     struct lp_connection connection;
     int fd;
     bool is_client;
+    int keepalive;   /* the seconds that all sockets have */
     uint32_t serial; /* the same at both ends, and greater for a later one */
 };
 
 struct lp_connector;
 
 struct lp_connector_handler {
-    /* Takes ownership of the socket. A dial that it has come from still needs cancelling. */
+    /* Takes ownership of the socket, and must set the keepalive of a control link. A dial that it
+     * has come from still needs cancelling. */
     void (*connected)(void *context, const struct lp_connected *connected);
     /* This rank has run out of descriptors or memory: see lp_error_last(). */
     void (*failed)(void *context);
     void *context;
 };
 
-/* `keepalive` is as for lp_socket_keep_alive. */
+/* `keepalive` is in seconds, or 0 for the usual. */
 lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
                                   struct lp_connector_handler handler,
                                   struct lp_connector **connector);

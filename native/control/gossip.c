@@ -101,7 +101,7 @@ void lp_gossip_report_failure(struct lp_gossip *gossip, const struct lp_notice *
 
 void lp_gossip_report_loss(struct lp_gossip *gossip, const struct lp_error *error)
 {
-    spread(gossip, LP_LOSS, &(struct lp_notice){.error = *error, .other_rank = gossip->rank});
+    spread(gossip, LP_LOSS, &(struct lp_notice){.error = *error});
 }
 
 /* ---- Absences ---- */
@@ -135,8 +135,7 @@ static void merge_ranks(struct lp_gossip *gossip, struct lp_rank_set *known,
 
 void lp_gossip_leave(struct lp_gossip *gossip, uint64_t next_call)
 {
-    struct lp_notice departure = {
-        {LPCOLL_ERROR_PEER, gossip->rank, ""}, .from_call = next_call, .other_rank = gossip->rank};
+    struct lp_notice departure = {{LPCOLL_ERROR_PEER, gossip->rank, ""}, .from_call = next_call};
     snprintf(departure.error.message, sizeof departure.error.message,
              "rank %d closed its communicator, or exited, before call %" PRIu64, gossip->rank,
              next_call);
@@ -220,9 +219,8 @@ struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_
 {
     struct lp_error error = notice->error;
     const struct lp_signature *mine = find_signature(gossip, notice->from_call);
-    bool sides_with_blamed =
-        error.code == LPCOLL_ERROR_MISMATCH && mine && mine->hash == notice->blamed_hash;
-    if (sides_with_blamed || (error.rank == gossip->rank && error.code != LPCOLL_ERROR_TIMEOUT))
+    bool is_blamed = error.rank == gossip->rank || (mine && mine->hash == notice->blamed_hash);
+    if (error.code == LPCOLL_ERROR_MISMATCH && is_blamed)
         error.rank = notice->other_rank;
     return error;
 }

@@ -83,12 +83,13 @@ void lp_liveness_close(struct lp_liveness *liveness)
 }
 
 /* Returns the interval. */
-static int probe_often(const lpcoll_options *options, int fd)
+static int probe_often(const lpcoll_options *options, const struct lp_connected *connected)
 {
     double limit = options->peer_timeout > 0 ? options->peer_timeout / 10 : INFINITY;
     int seconds = (int)LP_MAX(LP_MIN(limit, LONGEST_PROBE_SECONDS), 1);
-    int on_all_sockets = lp_socket_keep_alive(fd, (int)options->keepalive);
-    return lp_socket_keep_alive(fd, LP_MIN(seconds, on_all_sockets));
+    seconds = LP_MIN(seconds, connected->keepalive);
+    lp_socket_keep_alive(connected->fd, seconds);
+    return seconds;
 }
 
 lpcoll_result lp_liveness_add(struct lp_liveness *liveness, const struct lp_connected *connected)
@@ -101,8 +102,9 @@ lpcoll_result lp_liveness_add(struct lp_liveness *liveness, const struct lp_conn
     }
     lp_gossip_serve(liveness->gossip, neighbour); /* a goodbye would not be sent again */
     lp_connector_cancel(&neighbour->watch.dial);
-    neighbour->watch = (struct lp_link_watch){.probe_seconds = probe_often(liveness->options, fd),
-                                              .warned = neighbour->watch.warned};
+    neighbour->watch =
+        (struct lp_link_watch){.probe_seconds = probe_often(liveness->options, connected),
+                               .warned = neighbour->watch.warned};
     lp_neighbour_attach(neighbour, fd, connected->serial);
     lp_reachability_set(&liveness->gossip->reachability, neighbour->rank, LP_REACHABLE);
     lp_gossip_greet(liveness->gossip, neighbour);
@@ -161,7 +163,6 @@ static void judge(struct lp_liveness *liveness, struct lp_neighbour *neighbour,
             lp_reachability_set(reachability, rank,
                                 watch->may_be_lost && hung_up ? LP_LOST : LP_UNREACHABLE);
     }
-    watch->may_be_lost = false;
 }
 
 static lpcoll_result connect_first(struct lp_liveness *liveness, struct lp_neighbour *neighbour,
@@ -203,6 +204,7 @@ static lpcoll_result restore(struct lp_liveness *liveness, struct lp_neighbour *
         forget(liveness, neighbour);
         return LPCOLL_SUCCESS;
     }
+    watch->may_be_lost &= down_for < 2 * closed_seconds;
     if (down_for > reset_seconds)
         judge(liveness, neighbour, status);
     /* The reset may have reached only this end. */
@@ -242,6 +244,7 @@ static void warn(struct lp_liveness *liveness, struct lp_neighbour *neighbour)
         snprintf(liveness->warning, sizeof liveness->warning,
                  "rank %d hears from rank %d on %s again", rank, neighbour->rank, host);
     } else if (watch->silent_seconds >= WARNING_SECONDS &&
+               !(watch->has_verdict && lp_dial_status(watch->dial).refused) && /* the host is up */
                !has_warned_of_host(liveness, neighbour->rank)) {
         watch->warned = true;
         snprintf(liveness->warning, sizeof liveness->warning,
@@ -262,9 +265,7 @@ static lpcoll_result count_silence(struct lp_liveness *liveness, struct lp_neigh
     bool has_news = neighbour->fd >= 0 && packets != watch->packets;
     bool accepts = watch->dial && lp_dial_status(watch->dial).accepted;
     watch->packets = packets;
-    /* Once a rank seems gone, its host's refusals are all that there is to hear. */
-    bool refuses = watch->has_verdict && lp_dial_status(watch->dial).refused;
-    watch->silent_seconds = has_news || accepts || refuses ? 0 : watch->silent_seconds + 1;
+    watch->silent_seconds = has_news || accepts ? 0 : watch->silent_seconds + 1;
     if (has_news && watch->dial && lp_dial_status(watch->dial).seconds > LP_DIAL_BACK_SECONDS)
         lp_connector_cancel(&watch->dial);
 

@@ -23,7 +23,7 @@ enum lp_control_kind {
 struct lp_notice {
     struct lp_error error; /* LPCOLL_SUCCESS while there is none */
     uint64_t from_call;    /* earlier calls may still finish */
-    /* The blamed rank, and in a mismatch those that side with it, blame `other_rank` instead. */
+    /* In a mismatch, ranks that side with error.rank blame `other_rank` instead. */
     uint64_t blamed_hash;
     int32_t other_rank;
 };

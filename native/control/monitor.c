@@ -30,6 +30,7 @@ struct lp_monitor {
     int doorbells[LP_PAYLOAD_CHANNELS];
     atomic_bool has_notice;      /* so checks must take the lock */
     _Atomic uint64_t unfinished; /* the first call that this rank has not finished */
+    atomic_bool is_in_doubt;
     _Atomic uint64_t moves;
     _Atomic double timeout;
 
@@ -161,13 +162,20 @@ static void infer_loss(struct lp_monitor *monitor, double *seconds)
 {
     const struct lp_gossip *gossip = &monitor->gossip;
     int lost = LP_NO_RANK;
+    bool in_doubt = false;
+    const struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link)
+        in_doubt |= neighbour->watch.may_be_lost;
     for (int rank = 0; gossip->reachability.non_zero && rank < gossip->size; rank++) {
         if (lp_reachability_is_in_doubt(&gossip->reachability, rank))
-            *seconds = LP_MIN(*seconds, LP_DIAL_TICK_SECONDS);
+            in_doubt = true;
         else if (lp_reachability_get(&gossip->reachability, rank) == LP_LOST &&
                  !lp_gossip_has_closed(gossip, rank))
             lost = rank;
     }
+    atomic_store(&monitor->is_in_doubt, in_doubt);
+    if (in_doubt)
+        *seconds = LP_MIN(*seconds, LP_DIAL_TICK_SECONDS);
     monitor->inferred_loss.error.code = LPCOLL_SUCCESS;
     if (lost == LP_NO_RANK)
         return;
@@ -468,14 +476,15 @@ lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for)
     return check(monitor, stalled_for, false);
 }
 
-lpcoll_result lp_monitor_check_awaited(struct lp_monitor *monitor, int peer, double stalled_for)
+lpcoll_result lp_monitor_check_awaited(struct lp_monitor *monitor, int peer,
+                                       enum lp_channel channel, double stalled_for)
 {
     if (peer == LP_NO_RANK || stalled_for < loss_grace)
         return LPCOLL_SUCCESS;
     pthread_mutex_lock(&monitor->lock);
     bool in_vain = lp_gossip_is_gone(&monitor->gossip, peer) &&
                    !lp_gossip_has_closed(&monitor->gossip, peer) &&
-                   lp_sockets_are_exhausted(&monitor->sockets, peer);
+                   lp_sockets_are_exhausted(&monitor->sockets, peer, channel);
     pthread_mutex_unlock(&monitor->lock);
     if (!in_vain)
         return LPCOLL_SUCCESS;
@@ -532,12 +541,17 @@ bool lp_monitor_has_failed(struct lp_monitor *monitor)
     return failed;
 }
 
-bool lp_monitor_is_gone(struct lp_monitor *monitor, int peer)
+bool lp_monitor_has_ended(struct lp_monitor *monitor, int peer)
 {
     pthread_mutex_lock(&monitor->lock);
-    bool gone = lp_gossip_is_gone(&monitor->gossip, peer);
+    bool gone = lp_rank_set_has(&monitor->gossip.absences.gone, peer);
     pthread_mutex_unlock(&monitor->lock);
     return gone;
+}
+
+bool lp_monitor_is_in_doubt(const struct lp_monitor *monitor)
+{
+    return atomic_load(&monitor->is_in_doubt);
 }
 
 bool lp_monitor_is_alone(struct lp_monitor *monitor)

@@ -62,9 +62,10 @@ void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds);
  */
 lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
 
-/* Fails if a collective waits in vain for a rank that is gone with no notice to say so. That does
+/* Fails if a call waits in vain for a rank that is gone with no notice to say so. That does
  * not end the communicator. `peer` may be LP_NO_RANK. */
-lpcoll_result lp_monitor_check_awaited(struct lp_monitor *monitor, int peer, double stalled_for);
+lpcoll_result lp_monitor_check_awaited(struct lp_monitor *monitor, int peer,
+                                       enum lp_channel channel, double stalled_for);
 
 /* As lp_monitor_check for sends and receives, which go on after a third rank has left in good
  * order. */
@@ -74,14 +75,20 @@ lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_fo
 lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor);
 
 /* For a rank that waits for the others elsewhere. Sleeps until any rank has failed or vanished, and
- * raises that error, but ends nothing. A rank that has left in good order is no failure. Succeeds
- * after `seconds`, which may be 0 or infinite, or once the monitor has stopped. */
+ * raises that error, but ends nothing. A loss that was only inferred may be taken back afterwards.
+ * A rank that has left in good order is no failure. Succeeds after `seconds`, which may be 0 or
+ * infinite, or once the monitor has stopped. */
 lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double seconds);
 
 bool lp_monitor_has_failed(struct lp_monitor *monitor);
 
-/* Whether it is known that the rank, or every other rank, has closed or ended. */
-bool lp_monitor_is_gone(struct lp_monitor *monitor, int peer);
+/* Whether the rank is known to have closed or died. */
+bool lp_monitor_has_ended(struct lp_monitor *monitor, int peer);
+
+/* Whether a rank may soon count as lost. */
+bool lp_monitor_is_in_doubt(const struct lp_monitor *monitor);
+
+/* Whether all other ranks are gone, for certain or as it seems. */
 bool lp_monitor_is_alone(struct lp_monitor *monitor);
 
 /* Pings the neighbours to compare calls; returns who, by their earlier acks, is holding up. */

@@ -4,7 +4,8 @@
 
 /* At the end of a job, this rank is about to leave as well. */
 static const double first_delay = 0.5;
-/* Longer than an answer takes. A rank that can only dial out is searching too, and has as long. */
+/* Longer than an answer takes. A rank that can only dial out may be searching too, and has as long.
+ */
 static const double answer_seconds = 2.0;
 
 lpcoll_result lp_search_advance(struct lp_search *search, struct lp_sockets *sockets)
@@ -20,16 +21,17 @@ lpcoll_result lp_search_advance(struct lp_search *search, struct lp_sockets *soc
                 return LPCOLL_SUCCESS;
             LP_TRY(lp_connector_dial(sockets->connector, rank, LP_CONTROL_CHANNEL, &search->dial));
             struct lp_dial_status status = lp_dial_status(search->dial);
-            if (status.refused)
+            /* A rank with an open connection is there, and can only dial out. */
+            if (status.refused && lp_sockets_have_hung_up(sockets, rank))
                 search->last_refusal = now;
             else if (status.seconds > answer_seconds && !status.accepted)
-                search->met_silence = true;
+                search->is_unsure = true;
             else
                 return LPCOLL_SUCCESS;
         }
         lp_connector_cancel(&search->dial);
     }
-    if (search->met_silence) /* which may be an outage */
+    if (search->is_unsure) /* so some rank may be left */
         *search = (struct lp_search){.began = search->began};
     else
         search->is_alone = search->last_refusal == 0 || now - search->last_refusal > answer_seconds;

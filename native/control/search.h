@@ -9,7 +9,7 @@
 struct lp_search {
     int passed; /* how many ranks, from the next one on */
     struct lp_dial *dial;
-    bool met_silence; /* in this pass */
+    bool is_unsure; /* of a rank in this pass */
     double began, last_refusal;
     bool is_alone;
 };

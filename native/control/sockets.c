@@ -267,16 +267,16 @@ void lp_sockets_advance(struct lp_sockets *sockets)
     }
 }
 
-bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer)
+bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer, enum lp_channel channel)
 {
     const struct lp_rail_socket *rail = NULL;
     SLIST_FOREACH(rail, &sockets->rails, link)
     {
-        if (rail->connection.peer == peer && rail->connection.channel == LP_DATA_CHANNEL &&
+        if (rail->connection.peer == peer && rail->connection.channel == channel &&
             !lp_socket_is_exhausted(rail->fd))
             return false;
     }
-    return lp_socket_is_exhausted(sockets->to[peer][LP_DATA_CHANNEL].fd);
+    return lp_socket_is_exhausted(sockets->to[peer][channel].fd);
 }
 
 static int count_payload_sockets(const struct lp_sockets *sockets, int peer, bool (*test)(int fd))

@@ -48,8 +48,8 @@ void lp_sockets_advance(struct lp_sockets *sockets);
 lpcoll_result lp_sockets_find_rail(const struct lp_sockets *sockets,
                                    struct lp_connection connection, int *fd);
 
-/* Whether nothing more can come on any of the pair's sockets for collectives. */
-bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer);
+/* Whether nothing more can come on any of the pair's sockets on that channel. */
+bool lp_sockets_are_exhausted(const struct lp_sockets *sockets, int peer, enum lp_channel channel);
 
 /* Of the pair's payload sockets: whether there is any, whether all that there are have hung up, and
  * whether the peer has closed one. */

@@ -14,6 +14,7 @@ static const double warning_seconds = 60.0;
 static const double broken_link_seconds = 1.0;
 static const double foreign_frame_seconds = 3.0;
 static const double loss_notice_seconds = 0.3;
+static const double verdict_seconds = 1.8; /* more, while a rank may soon count as lost */
 
 /* A GPU's copy or kernel takes less than the spin. After it, a pause is a small share of the time
  * already spent. */
@@ -50,6 +51,11 @@ static double timeout_of(const struct lp_waiter *waiter)
     return waiter->monitor ? lp_monitor_timeout(waiter->monitor) : waiter->options->timeout;
 }
 
+static enum lp_channel channel_of(const struct lp_waiter *waiter)
+{
+    return waiter->signature ? LP_DATA_CHANNEL : LP_P2P_CHANNEL;
+}
+
 /* ---- What ends a wait ---- */
 
 lpcoll_result lp_waiter_check_interrupt(struct lp_waiter *waiter)
@@ -72,13 +78,14 @@ static lpcoll_result check_news(const struct wait *wait, double stalled_for)
     const struct lp_waiter *waiter = wait->waiter;
     if (!waiter->monitor || wait->attempt.untimed)
         return LPCOLL_SUCCESS;
-    if (!waiter->signature)
-        return lp_monitor_check_p2p(waiter->monitor, stalled_for);
     /* A rank that has gone may have finished the call, while this one's own work is slow. */
-    if (wait->attempt.local_work)
-        return lp_monitor_check(waiter->monitor, 0);
-    LP_TRY(lp_monitor_check(waiter->monitor, stalled_for));
-    return lp_monitor_check_awaited(waiter->monitor, wait->attempt.peer, stalled_for);
+    bool awaits_peer = !wait->attempt.local_work;
+    if (waiter->signature)
+        LP_TRY(lp_monitor_check(waiter->monitor, awaits_peer ? stalled_for : 0));
+    else
+        LP_TRY(lp_monitor_check_p2p(waiter->monitor, stalled_for));
+    return lp_monitor_check_awaited(waiter->monitor, awaits_peer ? wait->attempt.peer : LP_NO_RANK,
+                                    channel_of(waiter), stalled_for);
 }
 
 static void describe_activity(const struct wait *wait, char *text, size_t bytes)
@@ -183,8 +190,7 @@ static void sleep_on(const struct wait *wait, struct lp_events events)
     struct pollfd *doorbell = &events.at[events.count];
     *doorbell = (struct pollfd){-1, POLLIN, 0};
     if (waiter->monitor && !wait->attempt.local_work)
-        doorbell->fd = lp_monitor_doorbell(waiter->monitor,
-                                           waiter->signature ? LP_DATA_CHANNEL : LP_P2P_CHANNEL);
+        doorbell->fd = lp_monitor_doorbell(waiter->monitor, channel_of(waiter));
 
     double seconds = sleep_seconds(wait);
     struct timespec limit = {0, isinf(seconds) ? 0 : (long)(1e9 * seconds)};
@@ -273,13 +279,19 @@ struct inquiry {
     double deadline;
 };
 
+static lpcoll_result keep_inquiring(const struct inquiry *inquiry, struct lp_attempt *attempt)
+{
+    attempt->untimed = true;
+    attempt->poll_seconds = LP_INTERRUPT_SECONDS;
+    double extra = lp_monitor_is_in_doubt(inquiry->monitor) ? verdict_seconds : 0;
+    return lp_running_time() < inquiry->deadline + extra ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+}
+
 static lpcoll_result hear_of_failure(void *context, struct lp_attempt *attempt)
 {
     const struct inquiry *inquiry = context;
     LP_TRY(lp_monitor_check(inquiry->monitor, INFINITY));
-    attempt->untimed = true;
-    attempt->poll_seconds = LP_INTERRUPT_SECONDS;
-    return lp_running_time() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+    return keep_inquiring(inquiry, attempt);
 }
 
 lpcoll_result lp_waiter_fail(struct lp_waiter *waiter)
@@ -303,9 +315,7 @@ static lpcoll_result await_loss(void *context, struct lp_attempt *attempt)
 {
     const struct inquiry *inquiry = context;
     LP_TRY(lp_monitor_check_loss(inquiry->monitor));
-    attempt->untimed = true;
-    attempt->poll_seconds = LP_INTERRUPT_SECONDS;
-    return lp_running_time() < inquiry->deadline ? LPCOLL_PENDING : LPCOLL_SUCCESS;
+    return keep_inquiring(inquiry, attempt);
 }
 
 lpcoll_result lp_rule_out_loss(struct lp_monitor *monitor)

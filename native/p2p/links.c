@@ -38,7 +38,7 @@ void lp_p2p_links_close(struct lp_p2p_links *links)
 /* A socket that was reset shows nothing of the peer. */
 static bool has_left(const struct lp_p2p_links *links, int peer)
 {
-    return lp_monitor_is_gone(links->set.monitor, peer) ||
+    return lp_monitor_has_ended(links->set.monitor, peer) ||
            lp_socket_was_closed(links->set.to[peer].fd);
 }
 
@@ -98,7 +98,9 @@ int lp_p2p_links_find_broken(const struct lp_p2p_links *links)
 bool lp_p2p_links_are_open(const struct lp_p2p_links *links)
 {
     for (int peer = 0; peer < links->set.size; peer++) {
-        if (links->set.to[peer].state == LP_LINK_READY)
+        /* Beside a socket that was reset, a link would never be found drained. */
+        bool was_reset = links->ends[peer].has_hung_up && links->ends[peer].quiet_since == 0;
+        if (links->set.to[peer].state == LP_LINK_READY && !was_reset)
             return true;
     }
     return false;

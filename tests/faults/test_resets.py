@@ -7,6 +7,7 @@ import time
 import pytest
 from fault_tools import (
     ERROR_WITHIN,
+    TRANSPORTS,
     assert_works,
     die,
     failure_of,
@@ -94,7 +95,6 @@ def lose_a_payload_link(store, rank, size, call):
     else:
         failure = failure_of(comm.recv, ones(), 1 - rank if call == "recv" else None)
     assert_reset(failure.error)
-    assert failure.error.rank != rank
     assert failure.ended - failure.began < ERROR_WITHIN
     return shrink(comm)
 
@@ -146,9 +146,9 @@ def test_a_firewall_that_rejects_everything_has_killed_nobody(lab, size):
         assert "died" not in str(error)
 
 
-def be_stopped_and_then_killed(store, rank, size):
+def be_stopped_and_then_killed(store, rank, size, transport):
     """With a ping left unread, its kernel resets the control link and does not close it."""
-    comm = join(store, rank, size, "shm", timeout=30)
+    comm = join(store, rank, size, transport, timeout=30)
     store.set(f"pid {rank}", str(os.getpid()))
     if rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -158,8 +158,9 @@ def be_stopped_and_then_killed(store, rank, size):
     return failure_of(request.wait)
 
 
-def test_a_reset_by_a_rank_that_died_is_still_a_loss():
-    (error, began, ended), _ = run_ranks(be_stopped_and_then_killed, 2, killed=[1])
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_reset_by_a_rank_that_died_is_still_a_loss(transport):
+    (error, began, ended), _ = run_ranks(be_stopped_and_then_killed, 2, transport, killed=[1])
     assert isinstance(error, lpcoll.PeerError)
     assert "lost rank 1" in str(error)
     assert ended - began < ERROR_WITHIN

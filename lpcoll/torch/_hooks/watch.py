@@ -99,8 +99,8 @@ class Watch:
     def wait_until(self, has_ended: Callable[[], bool]) -> None:
         """Call a function that waits a moment, until it says yes or a rank is known to be lost."""
         while not has_ended():
-            failure = self.comm._handle.wait_for_failure(0)
-            if failure and not _comes_true(has_ended):
+            is_stuck = self.comm._handle.wait_for_failure(0) and not _comes_true(has_ended)
+            if is_stuck and (failure := self.comm._handle.wait_for_failure(0)):  # it may be back
                 raise failure
 
     def _may_follow_a_loss(self, error: BaseException) -> bool:
@@ -156,14 +156,16 @@ class _Watcher(threading.Thread):
         return False
 
     def run(self) -> None:
-        failure, is_last = self._comm._handle.wait_for_failure(), False
-        if failure:
+        handle = self._comm._handle
+        if failure := handle.wait_for_failure():
             logging.getLogger("lpcoll").info("lpcoll: %s", failure)
-        while failure and not is_last:
+        while failure:
             is_last = self._stopping.wait(_POLL_SECONDS)
-            if not _comes_true(self._is_idle):
+            # Asking again, since a rank that seemed lost may be back.
+            if not _comes_true(self._is_idle) and (failure := handle.wait_for_failure(0)):
                 self._abort(failure)
                 return
+            failure = None if is_last else handle.wait_for_failure()
 
     def stop(self) -> None:
         """Slower ranks need what this one's GPU has yet to do, and must not wait in vain."""

@@ -15,7 +15,15 @@ from fault_tools import (
     side_by_side,
 )
 from harness import run_ranks
-from network_faults import cut, filter_input, mend, refuse_connections, require_nftables, reset
+from network_faults import (
+    connections,
+    cut,
+    filter_input,
+    mend,
+    refuse_connections,
+    require_nftables,
+    reset,
+)
 
 import lpcoll
 
@@ -150,6 +158,63 @@ def test_a_job_outlives_them(lab):
         run_ranks(scenario, 2, hosts=hosts, timeout=90)
 
     side_by_side(check, HARMLESS)
+
+
+def reject_beside_shared_memory(store, rank, size):
+    comm = join(store, rank, size, "shm")
+    (comm.recv if rank else comm.send)(ones(), 1 - rank)
+    store.barrier("connected", rank, size)
+    if rank == 0:
+        filter_input(REJECT, interface="lo")
+        reset(None, control=False)
+        assert "takes no new ones" in str(comm._handle.wait_for_failure(20))
+        time.sleep(2)
+        mend()
+        while comm._handle.wait_for_failure(0):
+            time.sleep(0.05)
+    store.barrier("mended", rank, size)
+    time.sleep(1)
+    assert_nobody_is_given_up(comm)
+
+
+def test_a_rank_that_seemed_lost_comes_back(lab):
+    run_ranks(reject_beside_shared_memory, 2, hosts=[lab.host("alone")] * 2, timeout=60)
+
+
+def collect_from_behind_a_firewall(store, rank, size):
+    """Ranks 3 and 5 are neighbours of each other, and not of rank 0."""
+    if rank == 1:
+        refuse_connections("reject with tcp reset")
+    with join(store, rank, size, "tcp") as comm:
+        if rank == 0:
+            return sorted(comm.recv(ones()) for _ in range(2))
+        if rank in (3, 5):
+            time.sleep(6)
+            comm.send(ones(), 0)
+    return None
+
+
+def test_a_receive_from_any_rank_waits_for_ranks_that_only_dial_out(lab):
+    outside, inside = lab.lan(2)
+    assert run_ranks(collect_from_behind_a_firewall, 8, hosts=[outside] + [inside] * 7)[0] == [3, 5]
+
+
+def reboot(store, rank, size):
+    comm = join(store, rank, size, "tcp", peer_timeout=8)
+    if rank == 1:
+        store.get("cut")
+        for connection in connections():
+            connection.reset()
+        die(store)
+    cut()
+    store.set("cut", b"")
+    time.sleep(5)
+    mend()
+    return comm._handle.wait_for_failure(30)
+
+
+def test_a_host_that_is_back_without_its_rank_does_not_escape_the_peer_timeout(lab):
+    assert run_ranks(reboot, 2, hosts=lab.lan(2), killed=[1])[0].rank == 1
 
 
 def die_behind_a_firewall(store, rank, size):
