@@ -165,8 +165,9 @@ def reject_beside_shared_memory(store, rank, size):
     (comm.recv if rank else comm.send)(ones(), 1 - rank)
     store.barrier("connected", rank, size)
     if rank == 0:
-        filter_input(REJECT, interface="lo")
         reset(None, control=False)
+        time.sleep(1)  # as in join_and_idle
+        filter_input(REJECT, interface="lo")
         assert "takes no new ones" in str(comm._handle.wait_for_failure(20))
         time.sleep(2)
         mend()
