@@ -124,13 +124,6 @@ static lpcoll_result receive_or_drop(struct lp_election *election, int peer, voi
 
 /* ---- The probe ---- */
 
-enum presence {
-    SILENT,  /* there is no connection */
-    ALIVE,   /* its background thread has made one */
-    PRESENT, /* it has sent the byte that says that it takes part */
-    GONE,
-};
-
 struct probe {
     struct lp_election *election;
     struct lp_monitor *monitor;
@@ -139,23 +132,26 @@ struct probe {
     struct lp_rank_set present;
 };
 
-static enum presence look_for(struct probe *probe, int peer)
+/* Whether to go on waiting for a rank. Its background thread makes the connection, and it sends one
+ * byte once it takes part. */
+static bool is_awaited(struct probe *probe, int peer, double waited)
 {
     struct lp_election *election = probe->election;
+    if (peer == election->rank || lp_rank_set_has(&probe->present, peer))
+        return false;
     int *fd = &election->sockets[peer];
     if (*fd < 0) {
         *fd = lp_monitor_take_socket(probe->monitor, peer, LP_MEMBERSHIP_CHANNEL);
         if (*fd < 0)
-            return lp_monitor_is_unreachable(probe->monitor, peer, LP_MEMBERSHIP_CHANNEL) ? GONE
-                                                                                          : SILENT;
+            return waited <= answer_seconds &&
+                   !lp_monitor_is_unreachable(probe->monitor, peer, LP_MEMBERSHIP_CHANNEL);
         lp_rank_set_add(&election->reached, peer);
         send(*fd, &(char){0}, 1, MSG_NOSIGNAL);
     }
-    if (recv(*fd, &(char){0}, 1, 0) == 1)
-        lp_rank_set_add(&probe->present, peer);
-    else if (lp_socket_is_exhausted(*fd))
-        return GONE;
-    return lp_rank_set_has(&probe->present, peer) ? PRESENT : ALIVE;
+    if (recv(*fd, &(char){0}, 1, 0) != 1)
+        return !lp_socket_is_exhausted(*fd);
+    lp_rank_set_add(&probe->present, peer);
+    return false;
 }
 
 /* Ends once every rank has taken part or gone, or has had its time to. */
@@ -166,10 +162,7 @@ static lpcoll_result attempt_probe(void *context, struct lp_attempt *attempt)
     double waited = lp_running_time() - probe->start;
     int awaited = LP_NO_RANK;
     for (int peer = election->size - 1; peer >= 0; peer--) {
-        if (peer == election->rank || lp_rank_set_has(&probe->present, peer))
-            continue;
-        enum presence presence = look_for(probe, peer);
-        if (presence == ALIVE || (presence == SILENT && waited <= answer_seconds))
+        if (is_awaited(probe, peer, waited))
             awaited = peer;
     }
     if (awaited == LP_NO_RANK || waited > election->timeout)

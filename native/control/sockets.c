@@ -16,7 +16,6 @@ static const double longest_rail_dial = 10;
 /* A pair's socket that is being dialled. Times are running time, and 0 before their event. */
 struct lp_pending {
     LIST_ENTRY(lp_pending) link;
-    struct lp_connection connection;
     struct lp_dial *dial;
     bool is_wanted; /* by this rank */
     double next_request;
@@ -149,7 +148,6 @@ static lpcoll_result start_dialling(struct lp_sockets *sockets, int peer, enum l
         socket->pending = lp_allocate(1, sizeof *socket->pending);
         if (!socket->pending)
             return LPCOLL_ERROR_SYSTEM;
-        socket->pending->connection = (struct lp_connection){peer, .channel = channel};
         LIST_INSERT_HEAD(&sockets->pending, socket->pending, link);
     }
     lpcoll_result result =
@@ -212,7 +210,7 @@ static bool is_hopeless(const struct lp_sockets *sockets, struct lp_pending *pen
     if (!status.refused || pending->refused_since == 0)
         pending->refused_since = status.refused ? now : 0;
     const struct lp_gossip *gossip = sockets->gossip;
-    if (lp_gossip_is_gone(gossip, pending->connection.peer))
+    if (lp_gossip_is_gone(gossip, pending->dial->connection.peer))
         return status.refused || (!status.accepted && status.seconds > first_request_delay);
     /* While no rank has left, the control links would tell of this one's end. */
     bool may_be_unheard_of =
@@ -224,7 +222,7 @@ static bool is_hopeless(const struct lp_sockets *sockets, struct lp_pending *pen
 
 static void give_up(struct lp_sockets *sockets, const struct lp_pending *pending)
 {
-    int peer = pending->connection.peer;
+    int peer = pending->dial->connection.peer;
     if (!pending->is_wanted && lp_gossip_is_gone(sockets->gossip, peer))
         return;
     if (lp_gossip_has_closed(sockets->gossip, peer)) {
@@ -239,7 +237,7 @@ static void give_up(struct lp_sockets *sockets, const struct lp_pending *pending
 
 static void advance_pending(struct lp_sockets *sockets, struct lp_pending *pending)
 {
-    struct lp_connection connection = pending->connection;
+    struct lp_connection connection = pending->dial->connection;
     struct lp_socket *socket = &sockets->to[connection.peer][connection.channel];
     struct lp_dial_status status = lp_dial_status(pending->dial);
     if (!is_hopeless(sockets, pending, status)) {

@@ -2,16 +2,10 @@
 
 import contextlib
 import os
-import shutil
 import socket
 import subprocess
 
-import pytest
-
-
-def require_nftables():
-    if not shutil.which("nft"):
-        pytest.skip("needs nftables")
+REJECT = "tcp flags & rst == 0 reject with tcp reset"  # all but the resets that answer
 
 
 def address_of(host):

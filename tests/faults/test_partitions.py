@@ -4,8 +4,8 @@ import time
 
 import pytest
 from fault_tools import ERROR_WITHIN, assert_works, join, ones, side_by_side
-from harness import run_ranks
-from network_faults import connections, cut, refuse_connections, require_nftables, reset
+from harness import require_nftables, run_ranks
+from network_faults import connections, cut, refuse_connections, reset
 from shrink_scenarios import SHRINK_TIMEOUT, assert_shrunk, shrink
 
 import lpcoll

@@ -16,8 +16,8 @@ from fault_tools import (
     ones,
     side_by_side,
 )
-from harness import run_ranks
-from network_faults import connections, cut, filter_input, mend, require_nftables, reset
+from harness import require_nftables, run_ranks
+from network_faults import REJECT, connections, cut, filter_input, mend, reset
 from shrink_scenarios import assert_shrunk, shrink
 
 import lpcoll
@@ -130,7 +130,7 @@ def test_shared_memory_needs_its_sockets_no_more(lab):
 
 def meet_a_firewall(store, rank, size):
     comm = join(store, rank, size, "tcp", timeout=30)
-    filter_input("tcp flags & rst == 0 reject with tcp reset")
+    filter_input(REJECT)
     store.barrier("cut", rank, size)
     failure = failure_of(comm.barrier)
     store.barrier("failed", rank, size)

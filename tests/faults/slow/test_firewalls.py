@@ -14,20 +14,19 @@ from fault_tools import (
     ones,
     side_by_side,
 )
-from harness import run_ranks
+from harness import require_nftables, run_ranks
 from network_faults import (
+    REJECT,
     connections,
     cut,
     filter_input,
     mend,
     refuse_connections,
-    require_nftables,
     reset,
 )
 
 import lpcoll
 
-REJECT = "tcp flags & rst == 0 reject with tcp reset"
 THIRD_HELLO = "tcp flags & psh == psh ip length 80 numgen inc mod 1000 == 1 drop"
 
 
@@ -42,6 +41,12 @@ def assert_nobody_is_given_up(comm):
     assert_works(comm)
 
 
+def assert_recovers(store, comm):
+    store.barrier("mended", comm.rank, comm.size)
+    time.sleep(1)
+    assert_nobody_is_given_up(comm)
+
+
 def join_and_idle(store, rank, size):
     comm = join(store, rank, size, "tcp")
     time.sleep(1)  # for delayed acknowledgements, which a firewall would answer with a reset
@@ -54,9 +59,7 @@ def reject_while_idle(store, rank, size):
         filter_input(REJECT)
         time.sleep(10)
         mend()
-    store.barrier("mended", rank, size)
-    time.sleep(1)
-    assert_nobody_is_given_up(comm)
+    assert_recovers(store, comm)
 
 
 def reset_then_reject(store, rank, size):
@@ -69,9 +72,7 @@ def reset_then_reject(store, rank, size):
     mend("first")
     time.sleep(5)
     mend()
-    store.barrier("mended", rank, size)
-    time.sleep(1)
-    assert_nobody_is_given_up(comm)
+    assert_recovers(store, comm)
 
 
 def lose_the_new_connections_key(store, rank, size):
@@ -173,9 +174,7 @@ def reject_beside_shared_memory(store, rank, size):
         mend()
         while comm._handle.wait_for_failure(0):
             time.sleep(0.05)
-    store.barrier("mended", rank, size)
-    time.sleep(1)
-    assert_nobody_is_given_up(comm)
+    assert_recovers(store, comm)
 
 
 def test_a_rank_that_seemed_lost_comes_back(lab):

@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 from fault_tools import ERROR_WITHIN, die, failure_of, join, ones, side_by_side
-from harness import run_ranks
-from network_faults import cut, mend, require_nftables
+from harness import require_nftables, run_ranks
+from network_faults import cut, mend
 
 import lpcoll
 

@@ -18,8 +18,8 @@ from fault_tools import (
     record_log,
     side_by_side,
 )
-from harness import run_ranks
-from network_faults import cut, mend, require_nftables
+from harness import require_nftables, run_ranks
+from network_faults import cut, mend
 from shrink_scenarios import SHRINK_TIMEOUT, assert_shrunk, shrink
 
 import lpcoll

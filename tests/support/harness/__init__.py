@@ -2,7 +2,7 @@
 
 from harness.commands import OPEN_MPI_ANYWHERE, mpirun, run, torchrun
 from harness.constants import DEADLINE, IMPORTABLE, PATH, ROOT
-from harness.hosts import Host, Lab, require_host_names, take_host_name
+from harness.hosts import Host, Lab, require_host_names, require_nftables, take_host_name
 from harness.ranks import run_ranks
 from harness.store import DirectoryStore
 
@@ -17,6 +17,7 @@ __all__ = [
     "Lab",
     "mpirun",
     "require_host_names",
+    "require_nftables",
     "run",
     "run_ranks",
     "take_host_name",

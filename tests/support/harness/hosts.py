@@ -33,6 +33,11 @@ def require_host_names():
         pytest.skip("making a UTS namespace is not permitted")
 
 
+def require_nftables():
+    if not shutil.which("nft"):
+        pytest.skip("needs nftables")
+
+
 def take_host_name(name):
     """Give this process a host name of its own, so that lpcoll takes it for another host."""
     _libc("unshare", _CLONE_NEWUTS)
@@ -59,8 +64,7 @@ class Host:
 
     def nft(self, *rules):
         """Give this host's firewall rules. Skips the test without nftables."""
-        if not shutil.which("nft"):
-            pytest.skip("needs nftables")
+        require_nftables()
         self.run(f"nft '{'; '.join(rules)}'")
 
     def drop_from(self, interface, packets):
