@@ -253,8 +253,9 @@ static bool learn_types(PyObject *numpy)
 {
     ndarray_type = PyObject_GetAttrString(numpy, "ndarray");
     dtype_codes = ndarray_type ? PyDict_New() : NULL;
-    for (lpcoll_dtype code = 0; dtype_codes && lp_dtype_info(code); code++) {
-        if (code != LPCOLL_BFLOAT16 && !learn_dtype(numpy, code)) /* NumPy lacks that one */
+    for (lpcoll_dtype code = 0; dtype_codes && code <= LPCOLL_BOOL; code++) {
+        /* NumPy lacks bfloat16, and the 8-bit floats that follow bool. */
+        if (code != LPCOLL_BFLOAT16 && !learn_dtype(numpy, code))
             return false;
     }
     return dtype_codes;

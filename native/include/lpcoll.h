@@ -61,7 +61,7 @@ int lpcoll_last_error_rank(void);
 /** @defgroup data Data
  * @{ */
 
-/** The type of an array's elements. */
+/** The type of an array's elements. The 8-bit floats can be moved, but not reduced or encoded. */
 typedef enum lpcoll_dtype {
     LPCOLL_FLOAT32 = 0,
     LPCOLL_FLOAT64 = 1,
@@ -77,7 +77,16 @@ typedef enum lpcoll_dtype {
     LPCOLL_UINT16 = 11,
     LPCOLL_UINT32 = 12,
     LPCOLL_UINT64 = 13,
-    LPCOLL_BOOL = 14
+    LPCOLL_BOOL = 14,
+    LPCOLL_FLOAT8_E3M4 = 15,
+    LPCOLL_FLOAT8_E4M3 = 16,
+    LPCOLL_FLOAT8_E4M3B11FNUZ = 17,
+    LPCOLL_FLOAT8_E4M3FN = 18,
+    LPCOLL_FLOAT8_E4M3FNUZ = 19,
+    LPCOLL_FLOAT8_E5M2 = 20,
+    LPCOLL_FLOAT8_E5M2FNUZ = 21,
+    LPCOLL_FLOAT8_E5M3FNU = 22,
+    LPCOLL_FLOAT8_E8M0FNU = 23
 } lpcoll_dtype;
 
 /** A reduction. Only sums and averages of floats take a lossy codec. */
