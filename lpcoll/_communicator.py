@@ -11,6 +11,7 @@ from _lpcoll import ffi, lib
 
 from lpcoll._arguments import c_string, checked_timeout, count_or_auto, int64, seconds_or_default
 from lpcoll._bootstrap import launcher
+from lpcoll._bootstrap.address import over_address
 from lpcoll._bootstrap.rendezvous import Rendezvous, Store, over_store
 from lpcoll._calls import (
     ALLGATHER,
@@ -39,7 +40,7 @@ class Communicator:
     """A group of ranks that make the same collective calls in the same order.
 
     Creating one is itself collective. With no `mpi_comm`, it joins all ranks of the job, under
-    mpirun, srun or torchrun, or is one rank if there is no launcher.
+    mpirun, srun or torchrun, or by RANK, WORLD_SIZE and MASTER_ADDR. Without those it is one rank.
 
     Args:
         mpi_comm: an mpi4py communicator, used only for the rendezvous.
@@ -120,14 +121,24 @@ class Communicator:
         """
         if int64("generation", generation) < 0:
             raise ValueError(f"generation is {generation}; give 0 or more")
-        rank, size = operator.index(rank), operator.index(size)
-        if not 0 <= rank < size <= lib.LPCOLL_MAX_RANKS:
-            raise ValueError(
-                f"rank {rank} of {size} cannot be: size is 1 to {lib.LPCOLL_MAX_RANKS}, "
-                "and rank is 0 to size - 1"
-            )
         prefix = f"lpcoll/generation{operator.index(generation)}"
-        return cls(over_store(store, rank, size, prefix), **options)
+        return cls(over_store(store, *_place(rank, size), prefix), **options)
+
+    @classmethod
+    def from_address(cls, address: str, rank: int, size: int, **options: Any) -> "Communicator":
+        """Create a communicator with neither a launcher nor a store. Collective.
+
+        Rank 0 listens at the address until the others have connected there. They may start in any
+        order within the timeout, and the port is free again when this returns.
+
+        Args:
+            address: rank 0's host and a port, as in "node1:29400", "10.0.0.1:29400" or
+                "[2001:db8::1]:29400".
+            rank: this process's rank, from 0.
+            size: the number of ranks.
+            **options: the constructor's keywords.
+        """
+        return cls(over_address(address, *_place(rank, size)), **options)
 
     @property
     def rank(self) -> int:
@@ -454,6 +465,16 @@ class Communicator:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
+
+
+def _place(rank: int, size: int) -> tuple[int, int]:
+    rank, size = int64("rank", rank), int64("size", size)
+    if not 0 <= rank < size <= lib.LPCOLL_MAX_RANKS:
+        raise ValueError(
+            f"rank {rank} of {size} cannot be: size is 1 to {lib.LPCOLL_MAX_RANKS}, "
+            "and rank is 0 to size - 1"
+        )
+    return rank, size
 
 
 def _counts(send_counts: Sequence[int] | None, recv_counts: Sequence[int] | None) -> Counts | None:

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
+from lpcoll._bootstrap import variables
 from lpcoll._bootstrap.rendezvous import ALONE, Rendezvous, over_mpi, over_store
 from lpcoll._errors import Error
 
@@ -66,6 +67,14 @@ def _is_from_srun(evidence: _Evidence) -> bool:
     return evidence.ranks == _number("SLURM_STEP_NUM_TASKS") and not is_from_mpirun
 
 
+def _is_srun_without_mpi(evidence: _Evidence) -> bool:
+    """Whether srun has no MPI plug-in, and the job has named its ranks in torch's way instead."""
+    has_plug_in = any(variable in os.environ for variable in ("PMI_SIZE", *_RANK_VARIABLES))
+    rank = _number("RANK")
+    is_named = rank is not None and rank == _number("SLURM_PROCID") and variables.has_address()
+    return _is_from_srun(evidence) and is_named and not has_plug_in
+
+
 def for_mpi(mpi_comm: Any) -> Rendezvous:
     """Return a rendezvous over `mpi_comm`, unless it is a world that lacks launched ranks."""
     rendezvous = over_mpi(mpi_comm)
@@ -101,6 +110,20 @@ def _torch_world() -> tuple[Any, int, int] | None:
     return store, distributed.get_rank(), distributed.get_world_size()
 
 
+def _torch_may_hold_the_port() -> bool:
+    """Whether torch has had a store at MASTER_PORT, which outlives its group if a model holds it.
+
+    The answer must be the same on all ranks, so it does not matter that one has imported torch.
+    """
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available()):
+        return False
+    method = getattr(distributed.distributed_c10d, "_default_pg_init_method", None)
+    rpc = sys.modules.get("torch.distributed.rpc")
+    has_rpc = rpc is not None and rpc.is_available() and rpc._is_current_rpc_agent_set()
+    return has_rpc or (method or "").startswith("env://")
+
+
 @functools.cache  # rank 0 may be the store's server, which the others still need
 def _join_torch_store(timeout: float) -> tuple[Any, int, int]:
     try:
@@ -111,29 +134,41 @@ def _join_torch_store(timeout: float) -> tuple[Any, int, int]:
     except (ImportError, ValueError, RuntimeError) as error:
         raise Error(
             f"WORLD_SIZE={os.environ['WORLD_SIZE']} says that this process is one rank of a torch "
-            f"job, but it cannot join the job's store: {error}. Launch with torchrun, or set RANK, "
-            "MASTER_ADDR and MASTER_PORT, or use Communicator.from_store."
+            f"job, but it cannot join the job's store: {error}. Use Communicator.from_address, "
+            "with a port that torch does not use, or Communicator.from_store."
         ) from error
     return world
 
 
+def _for_variables(timeout: float, under_torchrun: bool) -> Rendezvous:
+    if torch_world := _torch_world():
+        return over_store(*torch_world, prefix="lpcoll/job")
+    rendezvous = variables.rendezvous()  # checks them, whichever way is taken
+    if under_torchrun or _torch_may_hold_the_port():
+        return over_store(*_join_torch_store(timeout), prefix="lpcoll/job")
+    return rendezvous
+
+
 def for_job(timeout: float) -> Rendezvous:
-    """Return a rendezvous of all ranks of the job: under mpirun, srun or torchrun, or alone."""
+    """Return a rendezvous of all ranks of the job: by its launcher or its variables, or alone."""
     evidence = _mpi_evidence()
     mpi_ranks = evidence.ranks if evidence else 1
-    torch_ranks = _number("WORLD_SIZE") or 1
+    world_size = variables.world_size()
     torch_world = _torch_world()
     # Where the two are nested, torchrun is the inner launcher, and so the one that counts.
-    if "TORCHELASTIC_RUN_ID" in os.environ or torch_ranks > mpi_ranks:
-        if torch_ranks == 1:
-            return ALONE
-        store, rank, size = torch_world or _join_torch_store(timeout)
-        return over_store(store, rank, size, prefix="lpcoll/job")
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if under_torchrun and world_size == 1:
+        return ALONE
+    if under_torchrun or world_size > mpi_ranks:
+        return _for_variables(timeout, under_torchrun)
     # torch's group may be larger, as from spawn. Under srun, it may be there when MPI is not.
     under_srun = evidence is not None and _is_from_srun(evidence)
     if torch_world and (torch_world[2] > mpi_ranks or (torch_world[2] == mpi_ranks and under_srun)):
         return over_store(*torch_world, prefix="lpcoll/job")
+    if evidence and world_size == mpi_ranks > 1 and _is_srun_without_mpi(evidence):
+        return _for_variables(timeout, under_torchrun=False)
     size_is_unknown = evidence is not None and evidence.variable in _RANK_VARIABLES
     if mpi_ranks > 1 or size_is_unknown or "mpi4py.MPI" in sys.modules:
         return _for_mpi_world(evidence)
+    variables.check_alone()
     return ALONE

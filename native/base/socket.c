@@ -76,6 +76,11 @@ bool lp_socket_was_reset(int cause)
     return cause == ECONNRESET || cause == ECONNABORTED;
 }
 
+bool lp_socket_is_own_limit(int cause)
+{
+    return cause == EMFILE || cause == ENFILE || cause == ENOMEM;
+}
+
 bool lp_socket_has_hung_up(int fd)
 {
     return poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0) > 0;

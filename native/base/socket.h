@@ -32,6 +32,9 @@ bool lp_socket_was_closed(int fd);
 /* Whether an errno means a reset: by the other host, by a box on the way, or by this host. */
 bool lp_socket_was_reset(int cause);
 
+/* Whether an errno means that this process has run out of descriptors or memory. */
+bool lp_socket_is_own_limit(int cause);
+
 /* Whether nothing more can arrive: it is closed or reset. */
 bool lp_socket_has_hung_up(int fd);
 

@@ -23,7 +23,7 @@ static size_t address_bytes(const struct lp_address *address)
     return address->family == AF_INET ? 4 : 16;
 }
 
-static bool from_socket(const struct sockaddr *socket, struct lp_address *address)
+bool lp_address_from_socket(const struct sockaddr *socket, struct lp_address *address)
 {
     if (!socket || (socket->sa_family != AF_INET && socket->sa_family != AF_INET6))
         return false;
@@ -33,6 +33,14 @@ static bool from_socket(const struct sockaddr *socket, struct lp_address *addres
         bytes = &((const struct sockaddr_in *)socket)->sin_addr;
     memcpy(address->bytes, bytes, address_bytes(address));
     address->prefix_bits = (uint8_t)(8 * address_bytes(address));
+    if (address->family == AF_INET6)
+        address->interface_index = ((const struct sockaddr_in6 *)socket)->sin6_scope_id;
+    /* By address and not by interface: routed hosts keep their public address on lo. */
+    if (address->family == AF_INET ? address->bytes[0] == IN_LOOPBACKNET
+                                   : memcmp(address->bytes, &in6addr_loopback, 16) == 0)
+        address->flags |= LP_LOOPBACK;
+    if (address->family == AF_INET6 && address->bytes[0] == 0xfe && address->bytes[1] >> 6 == 2)
+        address->flags |= LP_LINK_LOCAL;
     return true;
 }
 
@@ -168,7 +176,7 @@ const struct lp_address *lp_addresses_find_socket(const struct lp_addresses *add
     socklen_t length = sizeof socket;
     struct lp_address local;
     if (getsockname(fd, (struct sockaddr *)&socket, &length) != 0 ||
-        !from_socket((struct sockaddr *)&socket, &local))
+        !lp_address_from_socket((struct sockaddr *)&socket, &local))
         return NULL;
     for (uint32_t i = 0; i < addresses->count; i++) {
         const struct lp_address *address = &addresses->at[i];
@@ -183,24 +191,19 @@ const struct lp_address *lp_addresses_find_socket(const struct lp_addresses *add
 static bool from_interface(const struct ifaddrs *interface, struct lp_address *address)
 {
     unsigned usable = IFF_UP | IFF_RUNNING;
-    if ((interface->ifa_flags & usable) != usable || !from_socket(interface->ifa_addr, address))
+    if ((interface->ifa_flags & usable) != usable ||
+        !lp_address_from_socket(interface->ifa_addr, address))
         return false;
     const char *name = interface->ifa_name;
     snprintf(address->interface_name, sizeof address->interface_name, "%s", name);
     address->interface_index = if_nametoindex(name);
 
     struct lp_address mask;
-    if (from_socket(interface->ifa_netmask, &mask)) {
+    if (lp_address_from_socket(interface->ifa_netmask, &mask)) {
         address->prefix_bits = 0;
         for (size_t i = 0; i < sizeof mask.bytes; i++)
             address->prefix_bits += (uint8_t)__builtin_popcount(mask.bytes[i]);
     }
-    /* By address and not by interface: routed hosts keep their public address on lo. */
-    if (address->family == AF_INET ? address->bytes[0] == IN_LOOPBACKNET
-                                   : memcmp(address->bytes, &in6addr_loopback, 16) == 0)
-        address->flags |= LP_LOOPBACK;
-    if (address->family == AF_INET6 && address->bytes[0] == 0xfe && address->bytes[1] >> 6 == 2)
-        address->flags |= LP_LINK_LOCAL;
     struct lp_interface hardware = lp_interface_describe(name);
     address->speed = (uint16_t)LP_MIN(hardware.megabits / LP_SPEED_MEGABITS, UINT16_MAX);
     if (hardware.infiniband)

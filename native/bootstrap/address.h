@@ -64,6 +64,8 @@ lpcoll_result lp_address_parse_advertised(const char *text, struct lp_address *a
 
 uint64_t lp_address_hash_subnet(const struct lp_address *address);
 
+/* Without its port. False unless `socket` is one of IPv4 or IPv6. */
+bool lp_address_from_socket(const struct sockaddr *socket, struct lp_address *address);
 socklen_t lp_address_to_socket(const struct lp_address *address, struct sockaddr_storage *socket);
 void lp_address_format(const struct lp_address *address, char text[LP_ADDRESS_TEXT_BYTES]);
 

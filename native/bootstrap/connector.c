@@ -45,11 +45,6 @@ struct lp_connector {
     uint8_t taken[]; /* by peer: a bit for each channel */
 };
 
-static bool is_own_limit(int cause)
-{
-    return cause == EMFILE || cause == ENFILE || cause == ENOMEM;
-}
-
 /* ---- Handshakes ---- */
 
 /* NULL, with errno set and the socket closed, if it cannot. */
@@ -149,7 +144,7 @@ static void handshake_succeed(struct lp_connector *connector, struct lp_handshak
 static void route_failed(struct lp_dial *dial, struct lp_route *route, int cause)
 {
     lp_dial_note_failure(dial, route, cause);
-    if (is_own_limit(cause)) {
+    if (lp_socket_is_own_limit(cause)) {
         errno = cause;
         lp_fail_errno("cannot connect to rank %d", dial->connection.peer);
         dial->connector->handler.failed(dial->connector->handler.context);
@@ -292,7 +287,7 @@ static void accept_clients(struct lp_connector *connector)
         if (fd >= 0 && handshake_begin(connector, fd, AWAITING_NAME)) {
             lp_socket_keep_alive(fd, connector->keepalive);
             limit_silent_clients(connector);
-        } else if (is_own_limit(errno)) {
+        } else if (lp_socket_is_own_limit(errno)) {
             lp_fail_errno("cannot accept a connection");
             epoll_ctl(connector->epoll, EPOLL_CTL_DEL, listener, NULL); /* or it would spin */
             connector->handler.failed(connector->handler.context);

@@ -33,6 +33,8 @@ static int listen_at(struct lp_address *address)
     int on = 1;
     if (address->port != ANY_PORT) /* a restarted job finds its ports in TIME_WAIT */
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (address->family == AF_INET6) /* or :: would collide with 0.0.0.0 */
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &on, sizeof on);
 
     struct sockaddr_storage bound;
     socklen_t length = lp_address_to_socket(address, &bound);
@@ -48,10 +50,16 @@ static int listen_at(struct lp_address *address)
     return fd;
 }
 
-/* LPCOLL_PENDING if the port is taken. */
-static lpcoll_result listen_on_port(struct lp_listeners *listeners,
-                                    const struct lp_addresses *chosen, uint16_t port,
-                                    struct lp_addresses *announced)
+static lpcoll_result fail_to_listen(const struct lp_address *address)
+{
+    if (address->interface_name[0])
+        return lp_fail_errno("cannot listen on %s", address->interface_name);
+    return lp_fail_errno("cannot listen on port %d", address->port);
+}
+
+lpcoll_result lp_listeners_open_at(struct lp_listeners *listeners,
+                                   const struct lp_addresses *chosen, uint16_t port,
+                                   struct lp_addresses *announced)
 {
     *announced = (struct lp_addresses){0};
     for (uint32_t i = 0; i < chosen->count; i++) {
@@ -64,9 +72,7 @@ static lpcoll_result listen_on_port(struct lp_listeners *listeners,
             listeners->fds[listeners->count++] = fd;
             announced->at[announced->count++] = address;
         } else if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) { /* IPv6 may not be ready */
-            lpcoll_result result =
-                errno == EADDRINUSE ? LPCOLL_PENDING
-                                    : lp_fail_errno("cannot listen on %s", address.interface_name);
+            lpcoll_result result = errno == EADDRINUSE ? LPCOLL_PENDING : fail_to_listen(&address);
             lp_listeners_close(listeners);
             return result;
         }
@@ -81,7 +87,7 @@ static lpcoll_result listen_in_range(struct lp_listeners *listeners,
     long attempts = first == ANY_PORT ? ANY_PORT_ATTEMPTS : last - first + 1;
     for (long attempt = 0; attempt < attempts; attempt++) {
         uint16_t port = (uint16_t)(first == ANY_PORT ? ANY_PORT : first + attempt);
-        lpcoll_result result = listen_on_port(listeners, chosen, port, announced);
+        lpcoll_result result = lp_listeners_open_at(listeners, chosen, port, announced);
         if (result != LPCOLL_PENDING)
             return result;
     }

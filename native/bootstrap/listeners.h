@@ -14,6 +14,11 @@ struct lp_listeners {
 lpcoll_result lp_listeners_open(struct lp_listeners *listeners, const lpcoll_options *options,
                                 enum lp_fabric fabric, struct lp_addresses *announced);
 
+/* On one port, at those of `chosen` that this host has. LPCOLL_PENDING if the port is taken. */
+lpcoll_result lp_listeners_open_at(struct lp_listeners *listeners,
+                                   const struct lp_addresses *chosen, uint16_t port,
+                                   struct lp_addresses *announced);
+
 /* For a job within one network namespace, which no other host needs to reach. */
 void lp_listeners_keep_loopback(struct lp_listeners *listeners);
 

@@ -171,6 +171,12 @@ lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgath
                                  void *allgather_context, const lpcoll_options *options,
                                  lpcoll_comm **comm);
 
+/** Collective, and needs no launcher: rank 0 listens at `address` until the others have connected
+ * there. All give the same "name:port", "IPv4:port" or "[IPv6]:port", and may start in any order
+ * within the timeout. The port is free again when this returns. `options` may be NULL. */
+lpcoll_result lpcoll_comm_create_from_address(const char *address, int rank, int size,
+                                              const lpcoll_options *options, lpcoll_comm **comm);
+
 /** Fails every pending and later call, here and on the other ranks. Safe from any thread. Once it
  * returns, lpcoll no longer touches the memory of those calls. */
 void lpcoll_comm_abort(lpcoll_comm *comm);
