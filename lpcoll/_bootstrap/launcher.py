@@ -38,7 +38,7 @@ class _Evidence(NamedTuple):
 
 
 def _number(variable: str) -> int | None:
-    value = os.environ.get(variable, "")
+    value = os.environ.get(variable, "").strip()
     return int(value) if value.isdecimal() else None
 
 
@@ -118,10 +118,10 @@ def _torch_may_hold_the_port() -> bool:
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available()):
         return False
-    method = getattr(distributed.distributed_c10d, "_default_pg_init_method", None)
+    had_group = getattr(distributed.distributed_c10d, "_default_pg_init_method", None) is not None
     rpc = sys.modules.get("torch.distributed.rpc")
     has_rpc = rpc is not None and rpc.is_available() and rpc._is_current_rpc_agent_set()
-    return has_rpc or (method or "").startswith("env://")
+    return had_group or has_rpc
 
 
 @functools.cache  # rank 0 may be the store's server, which the others still need

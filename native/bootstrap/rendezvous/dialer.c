@@ -9,7 +9,8 @@
 
 /* TCP's own pauses would grow to a minute, and so outlast an outage. */
 enum { CONNECT_SECONDS = 4 };
-static const double welcome_seconds = 10;
+/* An attempt that gets no WELCOME counts as silent after the first, and ends after the second. */
+static const double silence_seconds = 2, attempt_seconds = 10;
 /* A pause is a share of the time spent so far, within bounds. */
 static const double pause_share = 0.25, shortest_pause = 0.005, usual_pause = 0.1;
 static const double dials_per_second = 4000; /* of all ranks together */
@@ -27,7 +28,7 @@ static void end_attempt(struct lp_dialer_route *route, double next_attempt)
 {
     lp_socket_abort(&route->fd); /* leaves no TIME_WAIT, which might be on rank 0's very port */
     free(route->reader.body);
-    *route = (struct lp_dialer_route){-1, next_attempt, .outcome = route->outcome};
+    *route = (struct lp_dialer_route){-1, route->outcome, .next_attempt = next_attempt};
 }
 
 /* Returns 0 or an errno. */
@@ -36,7 +37,7 @@ static int start_attempt(struct lp_dialer_route *route, const struct lp_address 
     route->fd = lp_fd_adopt(socket(to->family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (route->fd < 0)
         return errno;
-    route->deadline = lp_running_time() + welcome_seconds;
+    route->since = lp_running_time();
     /* The kernel may give this end the port on which rank 0 is about to listen. */
     setsockopt(route->fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     lp_socket_limit_silence(route->fd, CONNECT_SECONDS);
@@ -72,16 +73,17 @@ static int await_welcome(struct lp_dialer_route *route)
     enum progress progress = progress_of(route->fd);
     if (progress == CONNECTED_TO_ITSELF)
         return ECONNREFUSED;
-    if (progress == CONNECTED)
+    double seconds = lp_running_time() - route->since;
+    if (progress == CONNECTED && seconds > silence_seconds)
         route->outcome = ENODATA;
-    if (lp_running_time() < route->deadline)
+    if (seconds < attempt_seconds)
         return EAGAIN;
     return progress == CONNECTED ? ENODATA : ETIMEDOUT;
 }
 
 static int advance_route(struct lp_dialer_route *route, const struct lp_address *to)
 {
-    if (route->fd < 0 && lp_running_time() < route->deadline)
+    if (route->fd < 0 && lp_running_time() < route->next_attempt)
         return EAGAIN;
     int status = route->fd < 0 ? start_attempt(route, to) : 0;
     return status == 0 ? await_welcome(route) : status;
@@ -231,5 +233,5 @@ bool lp_dialer_explain(const struct lp_dialer *dialer, char *text, size_t bytes)
     char address[LP_ADDRESS_TEXT_BYTES];
     lp_address_format(&dialer->addresses.at[best], address);
     snprintf(text, bytes, "%s: %s", address, in_words(dialer->routes[best].outcome));
-    return dialer->routes[best].outcome != ECONNREFUSED;
+    return dialer->routes[best].outcome != ECONNREFUSED && dialer->routes[best].outcome != 0;
 }

@@ -12,9 +12,10 @@
 
 /* Times are running time. */
 struct lp_dialer_route {
-    int fd;          /* or -1 between attempts */
-    double deadline; /* of the attempt, or of the pause after it */
-    int outcome;     /* the errno of the latest attempt to fail; or 0 */
+    int fd;       /* or -1 between attempts */
+    int outcome;  /* the errno of the latest attempt to fail, ENODATA for silence; or 0 */
+    double since; /* of the attempt */
+    double next_attempt;
     struct lp_rendezvous_reader reader;
 };
 
