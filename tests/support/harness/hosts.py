@@ -12,6 +12,7 @@ import pytest
 
 from harness.constants import DEADLINE
 
+_CLONE_NEWNS = 0x00020000
 _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWNET = 0x40000000
 
@@ -42,6 +43,18 @@ def take_host_name(name):
     """Give this process a host name of its own, so that lpcoll takes it for another host."""
     _libc("unshare", _CLONE_NEWUTS)
     socket.sethostname(name)
+
+
+def take_files(contents, folder):
+    """Have this thread, and those it starts, see other text in some files. Returns the copies."""
+    _libc("unshare", _CLONE_NEWNS)
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    folder.mkdir()
+    copies = {path: folder / os.path.basename(path) for path in contents}
+    for path, copy in copies.items():
+        copy.write_text(contents[path])
+        subprocess.run(["mount", "--no-mtab", "--bind", copy, path], check=True)
+    return copies
 
 
 class Host:
