@@ -8,6 +8,8 @@ import pytest
 from harness import OPEN_MPI_ANYWHERE, PATH, ROOT, run
 
 WITH_MPICH = ROOT / "tools/with-mpich"
+# Over UCX, MPICH pads its address with whatever is in memory, and that can overrun Slurm's lines.
+MPICHS_SRUN = f"MPIR_CVAR_CH4_NETMOD=ofi {WITH_MPICH} srun --mpi=pmi2"
 
 # `sbatch --wait` would look only after 2, 10 and 42 seconds.
 SUBMIT = """
@@ -75,7 +77,7 @@ def test_the_script_of_the_guide(tmp_path):
 
 @pytest.mark.parametrize(
     "launcher",
-    ["srun --mpi=pmix", f"{WITH_MPICH} srun --mpi=pmi2", "mpirun", f"{WITH_MPICH} mpirun"],
+    ["srun --mpi=pmix", MPICHS_SRUN, "mpirun", f"{WITH_MPICH} mpirun"],
     ids=["Open MPI's srun", "MPICH's srun", "Open MPI's mpirun", "MPICH's mpirun"],
 )
 def test_ranks_join_through_mpi(tmp_path, launcher):
