@@ -50,7 +50,7 @@ test: build $(VENV)/.extra-test c-tests ## Run the C and Python tests [ARGS="-k 
 	cd build/c && ctest --output-on-failure --parallel $(JOBS)
 	python -m pytest $(ARGS)
 
-test-packaging: build $(VENV)/.extra-test ## Install from a folder, wheel, sdist and git URL
+test-packaging: build $(VENV)/.extra-test ## Install from a folder, wheel, sdist and git URL, and with no network
 	python -m pytest -m packaging
 
 test-rdma: build $(VENV)/.extra-test c-tests ## Test verbs on Soft-RoCE, in a QEMU guest

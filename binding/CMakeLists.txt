@@ -8,7 +8,13 @@ add_custom_command(
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate.py _lpcoll.c
   DEPENDS generate.py exports.txt ${headers})
 
-Python_add_library(_lpcoll MODULE WITH_SOABI _lpcoll.c module.c)
+Python_add_library(_lpcoll MODULE _lpcoll.c module.c)
+# One build serves every Python from 3.10 on. CMake's own USE_SABI would need CMake 3.26.
+set_target_properties(_lpcoll PROPERTIES SUFFIX .${SKBUILD_SOABI}.so)
+if(SKBUILD_SABI_COMPONENT)
+  target_compile_definitions(_lpcoll PRIVATE Py_LIMITED_API=0x030A0000)
+  target_compile_options(_lpcoll PRIVATE -Werror=implicit-function-declaration)
+endif()
 target_link_libraries(_lpcoll PRIVATE core)
 # Generated code gets no warnings, and module.c wraps its entry point.
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/_lpcoll.c PROPERTIES

@@ -205,13 +205,13 @@ static bool read_call(const struct lp_context *context, PyObject *const *call,
 {
     if (call[FEEDBACK] != Py_None || call[COUNTS] != Py_None)
         return false;
-    submission->kind = (enum lp_call_kind)PyLong_AsLong(PyTuple_GET_ITEM(call[KIND], KIND_CODE));
+    submission->kind = (enum lp_call_kind)PyLong_AsLong(PyTuple_GetItem(call[KIND], KIND_CODE));
     if (submission->kind == LP_SEND)
         return read_send(call, submission, array);
     if (submission->kind == LP_RECV)
         return read_recv(call, submission, array);
     submission->arguments.collective =
-        (enum lp_collective)PyLong_AsLong(PyTuple_GET_ITEM(call[KIND], KIND_COLLECTIVE));
+        (enum lp_collective)PyLong_AsLong(PyTuple_GetItem(call[KIND], KIND_COLLECTIVE));
     return read_collective(context, call, &submission->arguments, array);
 }
 
