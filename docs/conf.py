@@ -15,7 +15,14 @@ default_role = "py:obj"
 autodoc_default_options = {"members": True, "member-order": "bysource"}
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"
-autodoc_mock_imports = ["accelerate", "horovod", "lightning", "pytorch_lightning", "transformers"]
+autodoc_mock_imports = [
+    "accelerate",
+    "deepspeed",
+    "horovod",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+]
 
 breathe_projects = {"lpcoll": "../build/docs/xml"}
 breathe_default_project = "lpcoll"

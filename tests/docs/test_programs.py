@@ -14,9 +14,9 @@ from markdown_it import MarkdownIt
 GUIDES = ROOT / "docs/guides"
 VENV = os.path.relpath(sys.prefix, ROOT)
 
-# These need a GPU, two hosts, or a framework. `make test-trainers` and `make test-horovod` run
-# the programs of the last two.
-CANNOT_RUN = {"check-gpu", "gpu", "rdma", "trainers", "horovod"}
+# These need a GPU, two hosts, or a framework. `make test-trainers`, `make test-horovod` and
+# `make test-deepspeed` run the programs of the last three.
+CANNOT_RUN = {"check-gpu", "gpu", "rdma", "trainers", "horovod", "deepspeed"}
 
 # `make` works in the checkout, and the reader's own files stay out of it. `make test` is a step of
 # CI already.
