@@ -12,7 +12,7 @@ from lpcoll._arguments import is_list, one_each
 from lpcoll._arrays import overlap, views
 from lpcoll._arrays.cuda.array import DeviceArray
 from lpcoll._arrays.cuda.device_op import DeviceOp
-from lpcoll._arrays.dtypes import DTYPE_NAMES, DTYPES
+from lpcoll._arrays.dtypes import DTYPE_NAMES, DTYPES, FLOAT8
 from lpcoll._arrays.host import HostArray
 from lpcoll._arrays.views import AnyArray
 from lpcoll._atomic import Step
@@ -26,7 +26,7 @@ _SCALARS = (bool, int, float, complex, np.generic)
 _VALUES_PER_ELEMENT = {
     code: 2 if "complex" in name else 1
     for name, code in DTYPES.items()
-    if "float" in name or "complex" in name
+    if ("float" in name or "complex" in name) and name not in FLOAT8
 }
 
 
@@ -150,7 +150,9 @@ class Operands:
         arrays = [self.arrays[index] for index in range(first, first + count)]
         floats = [array for array in arrays if array.dtype in _VALUES_PER_ELEMENT]
         if arrays and not floats:
-            raise ValueError("error feedback needs floats; leave it out for other arrays")
+            raise ValueError(
+                "error feedback needs floats of 16 bits or more; leave it out for other arrays"
+            )
         residuals = feedback._residuals_for(
             [slices * array.count * _VALUES_PER_ELEMENT[array.dtype] for array in floats],
             self.device_op,

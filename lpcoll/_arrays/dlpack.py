@@ -1,10 +1,12 @@
-"""Reads DLPack capsules and torch tensors. NumPy's own readers refuse bfloat16."""
+"""Reads DLPack capsules and torch tensors. NumPy's own readers refuse bfloat16 and float8."""
 
 import ctypes
 import sys
 from typing import Any, NamedTuple
 
 from _lpcoll import ffi, lib
+
+from lpcoll._arrays.dtypes import FLOAT8
 
 _HOST_DEVICES = (lib.DL_CPU, lib.DL_CUDA_HOST, lib.DL_ROCM_HOST)
 _TYPE_NAMES = {
@@ -13,6 +15,11 @@ _TYPE_NAMES = {
     lib.DL_FLOAT: "float",
     lib.DL_BFLOAT: "bfloat",
     lib.DL_COMPLEX: "complex",
+}
+_FLOAT8_NAMES = {
+    getattr(lib, f"DL_{name.upper()}"): name
+    for name in FLOAT8
+    if name != "float8_e5m3fnu"  # DLPack has no code for it
 }
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -67,6 +74,8 @@ def export(x: Any, **options: Any) -> Tensor:
         dtype_name = "bool"
     elif tensor.type_code in _TYPE_NAMES and tensor.type_lanes == 1:
         dtype_name = f"{_TYPE_NAMES[tensor.type_code]}{tensor.type_bits}"
+    elif tensor.type_code in _FLOAT8_NAMES and (tensor.type_bits, tensor.type_lanes) == (8, 1):
+        dtype_name = _FLOAT8_NAMES[tensor.type_code]
     else:
         dtype_name = f"DLPack type {tensor.type_code}"
     axes = range(tensor.ndim)

@@ -4,17 +4,17 @@ import sys
 from typing import Any, NamedTuple
 
 import numpy as np
-from _lpcoll import ffi, lib
+from _lpcoll import ffi
 from numpy.typing import NDArray
 
 from lpcoll._arrays import dlpack
-from lpcoll._arrays.dtypes import DTYPES, dtype_code, storage_dtype
+from lpcoll._arrays.dtypes import DTYPES, STORED_AS, dtype_code, storage_dtype
 
-_NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name != "bfloat16"}
+_NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name not in STORED_AS}
 
 
 class HostArray(NamedTuple):
-    """A caller's memory, which `values` keeps alive. NumPy lacks bfloat16, so that is uint16."""
+    """A caller's memory, which `values` keeps alive, as the `storage_dtype` of `dtype`."""
 
     values: NDArray[Any]
     dtype: int
@@ -85,10 +85,8 @@ def _from_numpy(x: NDArray[Any]) -> HostArray:
     code = _NUMPY_DTYPES.get(x.dtype)
     if code is not None:
         return HostArray(x, code)
-    if x.dtype.name == "bfloat16":
-        bits = np.dtype(np.uint16).newbyteorder(x.dtype.byteorder)
-        return HostArray(x.view(bits), lib.LPCOLL_BFLOAT16)
-    return HostArray(x, dtype_code(x.dtype.name))  # in the other byte order
+    code = dtype_code(x.dtype.name)  # one of ml_dtypes', or in the other byte order
+    return HostArray(x.view(storage_dtype(code).newbyteorder(x.dtype.byteorder)), code)
 
 
 class _Foreign:

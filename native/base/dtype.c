@@ -2,6 +2,8 @@
 
 #include "base/util.h"
 
+#define FLOAT8(code, name) [code] = {name, 1, false, code, code, .only_moved = true}
+
 static const struct lp_dtype_info dtypes[] = {
     [LPCOLL_FLOAT32] = {"float32", 4, true, LPCOLL_FLOAT32, LPCOLL_FLOAT32},
     [LPCOLL_FLOAT64] = {"float64", 8, true, LPCOLL_FLOAT64, LPCOLL_FLOAT64},
@@ -18,6 +20,15 @@ static const struct lp_dtype_info dtypes[] = {
     [LPCOLL_UINT32] = {"uint32", 4, false, LPCOLL_UINT32, LPCOLL_UINT32},
     [LPCOLL_UINT64] = {"uint64", 8, false, LPCOLL_UINT64, LPCOLL_UINT64},
     [LPCOLL_BOOL] = {"bool", 1, false, LPCOLL_BOOL, LPCOLL_BOOL},
+    FLOAT8(LPCOLL_FLOAT8_E3M4, "float8_e3m4"),
+    FLOAT8(LPCOLL_FLOAT8_E4M3, "float8_e4m3"),
+    FLOAT8(LPCOLL_FLOAT8_E4M3B11FNUZ, "float8_e4m3b11fnuz"),
+    FLOAT8(LPCOLL_FLOAT8_E4M3FN, "float8_e4m3fn"),
+    FLOAT8(LPCOLL_FLOAT8_E4M3FNUZ, "float8_e4m3fnuz"),
+    FLOAT8(LPCOLL_FLOAT8_E5M2, "float8_e5m2"),
+    FLOAT8(LPCOLL_FLOAT8_E5M2FNUZ, "float8_e5m2fnuz"),
+    FLOAT8(LPCOLL_FLOAT8_E5M3FNU, "float8_e5m3fnu"),
+    FLOAT8(LPCOLL_FLOAT8_E8M0FNU, "float8_e8m0fnu"),
 };
 
 const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype)

@@ -9,9 +9,10 @@
 struct lp_dtype_info {
     const char *name;   /* as NumPy spells it */
     size_t size;        /* bytes per element */
-    bool is_float;      /* complex types too */
+    bool is_float;      /* complex types too, but none that is only moved */
     lpcoll_dtype value; /* the real type of a complex element's two values; else the type itself */
     lpcoll_dtype wide;  /* what values accumulate in: float32 for 16-bit floats; else `value` */
+    bool only_moved;    /* there is no arithmetic on it, and no payload of it */
 };
 
 /* NULL if `dtype` is not one of the enum. */

@@ -34,9 +34,14 @@ lpcoll_result lp_check_buffer(const void *buffer, uint64_t count, lpcoll_dtype d
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result check_op(const lpcoll_array *array, lpcoll_op op)
+static lpcoll_result check_op(const lpcoll_array *array, const struct lp_reduce_spec *spec)
 {
     const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
+    lpcoll_op op = spec->op;
+    if (spec->reduces && dtype->only_moved)
+        return lp_fail_argument("%s can be moved, but not reduced; convert it to bfloat16 or "
+                                "float32, and name a codec such as e4m3 to send 8 bits",
+                                dtype->name);
     if (op == LPCOLL_AVG && !dtype->is_float)
         return lp_fail_argument("op avg needs floats, not %s; use sum and divide", dtype->name);
     if ((op == LPCOLL_MIN || op == LPCOLL_MAX) && dtype->value != array->dtype)
@@ -96,6 +101,9 @@ static lpcoll_result resolve_codec(struct lp_codec *codec, const lpcoll_array *a
     bool takes_dtype = wanted->family->any_dtype || dtype->is_float;
     bool takes_op = wanted->family->any_op || sums(spec->op);
     const char *needs = wanted->lossless ? "needs" : "is lossy and needs";
+    if (array->codec && !takes_dtype && dtype->only_moved)
+        return lp_fail_argument("codec %s does not take %s, which is moved as it is; use exact",
+                                wanted->name, dtype->name);
     if (array->codec && !takes_dtype)
         return lp_fail_argument("codec %s %s floats, not %s; use exact", wanted->name, needs,
                                 dtype->name);
@@ -121,7 +129,7 @@ lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *ar
 {
     const struct lp_dtype_info *dtype = lp_dtype_info(array->dtype);
     uint64_t count = dtype->value == array->dtype ? array->count : 2 * array->count;
-    LP_TRY(check_op(array, spec->op));
+    LP_TRY(check_op(array, spec));
     LP_TRY(resolve_codec(&segment->codec, array, slices * count, spec));
 
     bool only_moved = !spec->reduces && segment->codec.lossless;

@@ -21,6 +21,10 @@ lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lp
     *coder = (struct lp_array_coder){.dtype = lp_dtype_info(dtype)};
     if (!coder->dtype)
         return lp_fail_argument("dtype %d is not an lpcoll_dtype", (int)dtype);
+    if (coder->dtype->only_moved)
+        return lp_fail_argument("%s can be moved, but not encoded or quantized; convert it to "
+                                "bfloat16 or float32, or view it as uint8 for an exact payload",
+                                coder->dtype->name);
     LP_TRY(lp_codec_parse(codec, &coder->codec));
     if (!coder->codec.family->any_dtype && !coder->dtype->is_float)
         return lp_fail_argument("codec '%s' %sneeds a float or complex array, not %s; use 'exact'",

@@ -10,7 +10,7 @@ from harness import run_ranks
 
 import lpcoll
 from lpcoll import _submit
-from lpcoll._arrays.dtypes import DTYPES
+from lpcoll._arrays.dtypes import DTYPES, STORED_AS
 
 SIZE, COUNT = 2, 6
 
@@ -21,7 +21,7 @@ def values(rank, count, dtype="float32"):
 
 def plain_calls(rank):
     """Yield a method's name and its arguments, for calls that the shortcut must take."""
-    for dtype in sorted(DTYPES.keys() - {"bfloat16"}):
+    for dtype in sorted(DTYPES.keys() - STORED_AS.keys()):
         yield "allreduce", {"x": values(rank, COUNT, dtype)}
     for op in ("avg", "min", "max", "prod"):
         yield "allreduce", {"x": values(rank, COUNT).reshape(2, 3), "op": op, "algorithm": "ring"}

@@ -24,6 +24,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 from _lpcoll import ffi
+from moves import DLPACK_CODES
 
 import lpcoll
 from lpcoll._arrays.cuda.memory import device_count
@@ -143,15 +144,17 @@ class StandInArray:
         if stream != -1:
             consumer = _call("default_stream", self.ordinal) if stream in (None, 1) else stream
             _call("follow", consumer, self.gpu.stream_of(self.ordinal))
-        is_bfloat16 = self.dtype == ml_dtypes.bfloat16
-        capsule = (self.memory.view(np.uint16) if is_bfloat16 else self.memory).__dlpack__()
+        code = DLPACK_CODES.get(self.dtype.name)
+        capsule = (
+            self.memory.view(f"u{self.dtype.itemsize}") if code else self.memory
+        ).__dlpack__()
         pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         pointer = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
         tensor = ffi.cast("struct dl_tensor *", pointer)
         tensor.data = ffi.cast("char *", tensor.data) + self.offset
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        if is_bfloat16:
-            tensor.type_code = 4
+        if code:
+            tensor.type_code = code
         return capsule
 
 

@@ -9,7 +9,7 @@ from gpu_tools import TILE, assert_same_bits, assert_same_state, connect, values
 from harness import run_ranks
 
 import lpcoll
-from lpcoll._arrays.dtypes import DTYPES
+from lpcoll._arrays.dtypes import REDUCIBLE
 
 ALGORITHMS = ["ring", "tree", "direct", "doubling", "hierarchical"]
 ON_KERNELS = ["int8", "int4:rounding=stochastic", "e4m3", "adaptive:bits=4.5"]
@@ -132,7 +132,7 @@ def test_every_collective(gpu, codec):
 
 def every_dtype(store, rank, size, gpu):
     twins = Twins(gpu, store, rank, size)
-    for name in filter(lambda name: gpu.has_dtype(np.dtype(name)), DTYPES):
+    for name in filter(lambda name: gpu.has_dtype(np.dtype(name)), REDUCIBLE):
         x = values_for(rank, TILE + 33, name)
         for op in ["sum", "prod"] if "complex" in name else ["sum", "prod", "min", "max"]:
             twins.check(lambda comm, x, op=op: comm.allreduce(x, op=op), x, what=(name, op))

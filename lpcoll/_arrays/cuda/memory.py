@@ -29,7 +29,7 @@ def device_name(device: int) -> str:
 
 
 def download(source: DeviceArray) -> NDArray[Any]:
-    """Return a copy on the host, in which bfloat16 is uint16."""
+    """Return a copy on the host, as the array's `storage_dtype`."""
     values = np.empty(source.shape, storage_dtype(source.dtype))
     if values.size:
         device_op = DeviceOp(source.device)

@@ -38,10 +38,16 @@ def describe(x: Any) -> DeviceArray | None:
     has_dlpack = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_DEVICES
     if interface is None:
         return _from_dlpack(x) if has_dlpack else None
-    # DLPack is better where the interface names no stream, or no type, as for bfloat16.
-    if has_dlpack and (interface.get("version", 0) < 3 or "V" in interface.get("typestr", "")):
+    # DLPack is better where the interface names no stream, or no type.
+    if has_dlpack and (interface.get("version", 0) < 3 or _is_untyped(interface)):
         return _from_dlpack(x)
     return _from_interface(x, interface)
+
+
+def _is_untyped(interface: Any) -> bool:
+    """ml_dtypes describes bfloat16 and float8 as plain bytes, but float8_e5m2 as "f1"."""
+    typestr = interface.get("typestr", "")
+    return bool("V" in typestr or typestr.endswith("f1"))
 
 
 def from_torch(x: Any) -> DeviceArray:
