@@ -129,8 +129,7 @@ static void combine(lpcoll_dtype dtype, lpcoll_op op, const void *left, const vo
     case LPCOLL_BOOL:
         EACH_PAIR_BY_OP(uint8_t, (a | b) != 0, LP_MIN(a, b) != 0, LP_MIN(a, b) != 0, (a | b) != 0);
         break;
-    case LPCOLL_FLOAT16:
-    case LPCOLL_BFLOAT16:
+    default: /* 16-bit floats are widened first, and 8-bit ones are only moved */
         break;
     }
 }
