@@ -84,6 +84,10 @@ class Handle:
         """Have later calls round at random by this number, and not by their own; 0 undoes it."""
         lib.lp_comm_set_nonce(self.comm, nonce)
 
+    def set_timeout(self, seconds: float) -> None:
+        """Change the timeout, also for the calls in progress."""
+        lib.lp_comm_set_timeout(self.comm, seconds)
+
     def limit_timeout(self, seconds: float) -> None:
         """Lower the timeout, also for the calls in progress."""
         lib.lp_comm_limit_timeout(self.comm, seconds)

@@ -89,6 +89,11 @@ lpcoll_result lp_comm_await_failure(lpcoll_comm *comm, double seconds)
     return lp_monitor_await_failure(comm->engine.monitor, seconds);
 }
 
+void lp_comm_set_timeout(lpcoll_comm *comm, double seconds)
+{
+    lp_monitor_set_timeout(comm->engine.monitor, seconds);
+}
+
 void lp_comm_limit_timeout(lpcoll_comm *comm, double seconds)
 {
     lp_monitor_limit_timeout(comm->engine.monitor, seconds);

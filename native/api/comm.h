@@ -36,7 +36,8 @@ void lp_comm_set_nonce(lpcoll_comm *comm, uint64_t nonce);
 /* As lp_monitor_await_failure. It also returns once the communicator is closed. */
 lpcoll_result lp_comm_await_failure(lpcoll_comm *comm, double seconds);
 
-/* As lp_monitor_limit_timeout. */
+/* As lp_monitor_set_timeout and lp_monitor_limit_timeout. */
+void lp_comm_set_timeout(lpcoll_comm *comm, double seconds);
 void lp_comm_limit_timeout(lpcoll_comm *comm, double seconds);
 
 /* As lp_exchanger_create, for a group that this communicator watches over. */

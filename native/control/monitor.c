@@ -455,10 +455,15 @@ double lp_monitor_timeout(const struct lp_monitor *monitor)
     return atomic_load(&monitor->timeout);
 }
 
+void lp_monitor_set_timeout(struct lp_monitor *monitor, double seconds)
+{
+    atomic_store(&monitor->timeout, seconds);
+}
+
 void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds)
 {
     if (seconds < lp_monitor_timeout(monitor))
-        atomic_store(&monitor->timeout, seconds);
+        lp_monitor_set_timeout(monitor, seconds);
 }
 
 static lpcoll_result check(struct lp_monitor *monitor, double stalled_for, bool for_p2p)

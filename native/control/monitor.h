@@ -53,8 +53,9 @@ void lp_monitor_finish(struct lp_monitor *monitor);
 void lp_monitor_note_progress(struct lp_monitor *monitor);
 uint64_t lp_monitor_progress(const struct lp_monitor *monitor);
 
-/* The options' timeout, which may be lowered. That holds for the calls in progress too. */
+/* The options' timeout, which may be changed. That holds for the calls in progress too. */
 double lp_monitor_timeout(const struct lp_monitor *monitor);
+void lp_monitor_set_timeout(struct lp_monitor *monitor, double seconds);
 void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds);
 
 /* As lp_monitor_enter, within a call that has made no progress for so many seconds. Cheap while all
