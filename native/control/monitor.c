@@ -320,10 +320,15 @@ double lp_monitor_timeout(const struct lp_monitor *monitor)
     return atomic_load(&monitor->timeout);
 }
 
+void lp_monitor_set_timeout(struct lp_monitor *monitor, double seconds)
+{
+    atomic_store(&monitor->timeout, seconds);
+}
+
 void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds)
 {
     if (seconds < lp_monitor_timeout(monitor))
-        atomic_store(&monitor->timeout, seconds);
+        lp_monitor_set_timeout(monitor, seconds);
 }
 
 bool lp_monitor_has_ended(struct lp_monitor *monitor, int peer)
