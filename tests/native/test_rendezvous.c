@@ -84,7 +84,8 @@ static void test_failures(void)
     expect(LPCOLL_ERROR_ARGUMENT, -1, "node1", 0, 1, NULL);
     expect(LPCOLL_ERROR_ARGUMENT, -1, address, 2, 2, NULL);
     expect(LPCOLL_ERROR_ARGUMENT, -1, address, 0, 2, &(lpcoll_options){0});
-    CHECK(lpcoll_comm_create_from_address(address, 0, 2, NULL, NULL) == LPCOLL_ERROR_ARGUMENT, "");
+    lpcoll_result result = lpcoll_comm_create_from_address(address, 0, 2, NULL, NULL);
+    CHECK(result == LPCOLL_ERROR_ARGUMENT, "%d", result);
     for (int rank = 0; rank < 2; rank++) {
         lpcoll_options hasty = {sizeof hasty, .timeout = 0.02, .log = ignore};
         expect(LPCOLL_ERROR_TIMEOUT, 1 - rank, address, rank, 2, &hasty);
