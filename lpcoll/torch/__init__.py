@@ -1,4 +1,4 @@
-"""lpcoll in PyTorch: quantized gradients for DDP and FSDP2, and a process group backend."""
+"""lpcoll in PyTorch: quantized gradients for DDP and FSDP, and a process group backend."""
 
 from _lpcoll_torch.registry import register_backend as _register_backend
 from lpcoll.torch import _pickles

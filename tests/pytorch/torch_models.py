@@ -111,3 +111,44 @@ def check_one_inf_skips_one_step(model, layer, state, local_values):
         assert bool(state.state_dict()["residuals"]) == (step != 2)
     assert skipped == [False, False, True, False, False, False]
     assert scaler.get_scale() == 512
+
+
+def flat_sharded(strategy="FULL_SHARD", model=None, **options):
+    """The same units under FSDP1, which takes the CPU only if it is named. Hybrids have 2 rows."""
+    from torch.distributed import fsdp
+
+    if "HYBRID" in strategy:
+        options["device_mesh"] = dist.device_mesh.init_device_mesh(
+            "cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("replicate", "shard")
+        )
+    model = model or mlp(WIDTH)
+    units = list(model)[1:]
+    return fsdp.FullyShardedDataParallel(
+        model,
+        device_id=torch.device("cpu"),
+        sharding_strategy=fsdp.ShardingStrategy[strategy],
+        auto_wrap_policy=fsdp.wrap.CustomPolicy(units.__contains__),
+        **{"use_orig_params": True, **options},
+    )
+
+
+def replicated(model=None, **options):
+    from torch.distributed._composable.replicate import replicate
+
+    return replicate(model or mlp(WIDTH), **options)
+
+
+def wide_loss(model, step):
+    """`loss` for a model of `WIDTH`, whose parameters need not show that."""
+    generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
+    return model(torch.randn(8, WIDTH, generator=generator)).float().square().mean()
+
+
+def train_wide(model, steps):
+    """Train it as `train` does, and return this rank's values."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in steps:
+        optimizer.zero_grad()
+        wide_loss(model, step).backward()
+        optimizer.step()
+    return flat(p.to_local() if hasattr(p, "to_local") else p for p in model.parameters())

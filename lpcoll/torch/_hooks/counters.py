@@ -40,6 +40,7 @@ class Counters:
     """Totals of bytes, and the error of one step at a time. Only `stats` waits for a GPU."""
 
     def __init__(self) -> None:
+        self.steps = 0
         self._sent = 0
         self._saved = 0
         self._latest_error = 0.0
@@ -55,12 +56,13 @@ class Counters:
 
     def end_step(self) -> None:
         """Make the error of the calls so far the latest."""
+        self.steps += 1
         self._unread.append(None)
         self._read(wait=False)
 
-    def stats(self, steps: int) -> HookStats:
-        """Return the figures as users see them."""
-        self._read(wait=True)
+    def stats(self, steps: int, wait: bool = True) -> HookStats:
+        """Return the figures as users see them; without `wait`, of the calls that are done."""
+        self._read(wait)
         return HookStats(steps, self._sent, self._saved, self._latest_error)
 
     def _read(self, wait: bool) -> None:

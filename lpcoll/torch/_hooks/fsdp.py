@@ -17,9 +17,11 @@ from lpcoll.torch._common.work import Work
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.calls import Call
 from lpcoll.torch._hooks.connect import open_routes
-from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients, in_backward
+from lpcoll.torch._hooks.eager import eager
+from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Part, split_row, unpack
+from lpcoll.torch._hooks.steps import Steps
 
 _AMONG_REPLICAS = "@replicas"  # marks the residuals of HSDP's all-reduce
 
@@ -31,10 +33,12 @@ def install(
     options: Mapping[str, Any],
 ) -> None:
     """Replace the collectives of every `fully_shard` unit; FSDP2's setters do not recurse."""
-    units = _find_units(model)
+    units = find_units(model)
+    if any(map(is_compressed, units)):
+        raise ValueError("the model is compressed already; to change that, set state.codec")
     names = {parameter: name for name, parameter in model.named_parameters()}
     sizes = [parameter.numel() for parameter in names]
-    steps = _Steps(gradients)
+    steps = Steps(gradients)
 
     @functools.cache
     def connect(device: torch.device, *mesh: dist.ProcessGroup) -> list[Route]:
@@ -50,8 +54,7 @@ def install(
             names[getattr(shard._module_info.module, shard._module_info.param_name)]: shard
             for shard in unit.fsdp_params
         }
-        group = getattr(unit.mesh_info, "shard_process_group", None)
-        replicas = getattr(unit.mesh_info, "replicate_process_group", None)
+        group, replicas = groups_of(unit)
         routes = connect(unit.device, *filter(None, (group, replicas)))
         if group:
             reduce_scatter = _ReduceScatter(shards, routes[0], steps, module)
@@ -69,12 +72,12 @@ def install(
             )
             changes.append(functools.partial(setattr, unit, "mesh_info", mesh_info))
             changes.append(functools.partial(_unwrap_errors, unit))
-        changes.append(functools.partial(steps.end_after, unit))
+        changes.append(functools.partial(steps.end_after, unit, "finalize_backward"))
     for change in changes:
         change()
 
 
-def _find_units(model: torch.nn.Module) -> dict[Any, Any]:
+def find_units(model: torch.nn.Module) -> dict[Any, Any]:
     """Return a module for each group of parameters that FSDP2 communicates as one."""
     units = {}
     for module in models.fsdp_modules(model):
@@ -88,54 +91,19 @@ def _find_units(model: torch.nn.Module) -> dict[Any, Any]:
                 f"{type(module).__name__} shards its parameters over several meshes; lpcoll "
                 "needs one call of fully_shard for each mesh"
             )
-        for unit in filter(None, found):
-            replicas = getattr(unit.mesh_info, "replicate_process_group", None)
-            if isinstance(unit._reduce_scatter_comm, _Hook) or isinstance(replicas, _Replicas):
-                raise ValueError("the model is compressed already; to change that, set state.codec")
-            units[unit] = module
+        units |= dict.fromkeys(filter(None, found), module)
     return units
 
 
-class _Steps:
-    """Makes a step of each backward pass that reduces gradients."""
+def groups_of(unit: Any) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+    """Return the group that shards a unit, and that of its replicas."""
+    shards = getattr(unit.mesh_info, "shard_process_group", None)
+    return shards, getattr(unit.mesh_info, "replicate_process_group", None)
 
-    def __init__(self, gradients: Gradients) -> None:
-        self.gradients = gradients
-        self.routes: list[Route] = []
-        self._like: Tensor | None = None  # on the gradients' device, once a step has begun
 
-    def enter(self, gradient: Tensor) -> None:
-        """Begin a step, unless one has begun."""
-        if self._like is None:
-            self._like = gradient.new_empty(0)
-            self.gradients.begin_step(gradient)
-
-    def end_after(self, unit: Any) -> None:
-        """End steps when FSDP2 is done with a backward pass.
-
-        autograd cannot tell when that is: reentrant checkpointing nests passes, and pipeline
-        schedules reduce gradients after theirs.
-        """
-        finalize_backward = unit.finalize_backward
-
-        def finalize_and_end() -> None:
-            finalize_backward()
-            if in_backward():  # other units may have gradients left to reduce
-                torch.autograd.Variable._execution_engine.queue_callback(self._end)
-            else:
-                self._end()
-
-        unit.finalize_backward = finalize_and_end
-
-    def _end(self) -> None:
-        like, self._like, overflows = self._like, None, None
-        if like is None:
-            return
-        if self.gradients.error_feedback:  # only a shard's owners have seen it overflow
-            overflows = self.gradients.feedback.overflows(like)
-            for route in self.routes:
-                overflows = route.total(overflows)
-        self.gradients.end_step(overflows)
+def is_compressed(unit: Any) -> bool:
+    """Tell whether `install` has changed a unit."""
+    return isinstance(unit._reduce_scatter_comm, _Hook) or isinstance(groups_of(unit)[1], _Replicas)
 
 
 class _Hook:
@@ -162,7 +130,7 @@ class _Reduction(_Hook):
     collective: Literal["allreduce", "reduce_scatter"]
     suffix: str
 
-    def __init__(self, shards: Mapping[str, Any], route: Route, steps: _Steps, module: Any) -> None:
+    def __init__(self, shards: Mapping[str, Any], route: Route, steps: Steps, module: Any) -> None:
         super().__init__(shards, route, steps.gradients)
         self._steps = steps
         self._height = route.size if self.collective == "reduce_scatter" else 1
@@ -254,6 +222,7 @@ class _Wrapped(BaseException):
 def _unwrap_errors(unit: Any) -> None:
     post_backward = unit.post_backward
 
+    @eager
     def post_backward_and_unwrap(*arguments: Any) -> Any:
         try:
             return post_backward(*arguments)

@@ -1,4 +1,4 @@
-"""The codec and the residual of each gradient, from step to step. DDP and FSDP2 share this."""
+"""The codec and the residual of each gradient, from step to step. DDP and FSDP share this."""
 
 import re
 import zlib
@@ -41,7 +41,7 @@ def _unmark(key: str) -> tuple[str, Share]:
 
 
 class Gradients:
-    """A key names what is reduced as one array: a parameter, or for FSDP2 several."""
+    """A key names what is reduced as one array: a parameter, or for FSDP several."""
 
     def __init__(
         self,

@@ -1,81 +1,175 @@
 """Tells which models can be served, and finds their parts."""
 
 import re
-import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+from lpcoll.torch._hooks.unserved import loaded_class, refusal
+
+Kind = Literal["DDP", "replicate", "FSDP1", "FSDP2"]
+
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+class Parameters(NamedTuple):
+    """A model's parameters.
+
+    Attributes:
+        sizes: their numbers of values, by name.
+        aliases: maps each name that a user may know one by to its name in `sizes`. A tied
+            parameter has several, and wrappers around inner modules add to theirs.
+    """
+
+    sizes: dict[str, int]
+    aliases: dict[str, str]
 
 
 def unwrap(model: Any) -> Any:
     """Return the model inside `torch.compile`'s wrapper, or else `model`."""
-    return getattr(model, "_orig_mod", model)
+    # Not getattr(): FSDP1 and other wrappers pass it on to a compiled module within them.
+    attributes = getattr(model, "__dict__", {})
+    return (attributes | attributes.get("_modules", {})).get("_orig_mod", model)
+
+
+def kind_of(model: Any) -> Kind:
+    """Tell what makes a model data-parallel, or raise why it is not served."""
+    if isinstance(model, DistributedDataParallel):
+        return "DDP"
+    if isinstance(model, torch.nn.Module):
+        if fsdp_modules(model):
+            return "FSDP2"
+        if fsdp1_modules(model):
+            return "FSDP1"
+        if isinstance(model, loaded_class("torch.distributed._composable.replicate", "DDP")):
+            return "replicate"
+    raise refusal(model)
 
 
 def fsdp_modules(model: torch.nn.Module) -> list[Any]:
     """Return every module on which `fully_shard` was called."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and DDP does not need it
-    kind = getattr(fsdp, "FSDPModule", ())
+    kind = loaded_class("torch.distributed.fsdp", "FSDPModule")
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
-def served_parameters(model: Any) -> dict[str, torch.Tensor]:
-    """Return the parameters by name, or say what the model lacks."""
-    if isinstance(model, DistributedDataParallel):
-        _check_ddp(model)
-        model = unwrap(model.module)
-    elif not (isinstance(model, torch.nn.Module) and fsdp_modules(model)):
-        raise TypeError(
-            f"lpcoll needs a data-parallel model, not a {type(model).__name__}; wrap it in "
-            "DistributedDataParallel, or call fully_shard (FSDP2, torch 2.9 or later) on it, first"
+def fsdp1_modules(model: torch.nn.Module) -> dict[str, Any]:
+    """Return every `FullyShardedDataParallel`, by the prefix of its parameters' names."""
+    kind = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    return {
+        f"{name}." if name else "": module
+        for name, module in model.named_modules()
+        if isinstance(module, kind)
+    }
+
+
+def ddp_of(model: torch.nn.Module) -> DistributedDataParallel | None:
+    """Return the DDP that reduces a model's gradients, if one does. Collective."""
+    kind = kind_of(model)
+    if kind != "replicate":
+        return model if kind == "DDP" else None
+    from torch.distributed._composable.replicate import replicate
+
+    state = replicate.state(model)
+    if not state.has_initialized:  # it would wait for the first forward pass
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise ValueError("the model is on the meta device; give it its weights first")
+        # Not lazy_init(), after which the model's register_comm_hook() would have no effect.
+        state.init(*state._init_args, **state._init_kwargs)
+        state.register_comm_hook()
+    return state._ddp
+
+
+def has_hook(ddp: DistributedDataParallel) -> bool:
+    """Tell whether one is registered. `_comm_hooks` cannot: a copy lists hooks that it lacks."""
+    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def check_ddp(ddp: DistributedDataParallel) -> None:
+    """Refuse the settings under which a hook does not see all gradients on one device."""
+    if getattr(ddp, "skip_all_reduce_unused_params", False):
+        raise ValueError(
+            "lpcoll needs to see every bucket of every step; build DistributedDataParallel "
+            "without skip_all_reduce_unused_params"
         )
-    parameters = dict(model.named_parameters())
-    for name, parameter in parameters.items():
-        # FSDP2 models are often built on the meta device, and given memory later.
-        if parameter.device.type not in ("cpu", "cuda", "meta"):
-            raise ValueError(
-                f"lpcoll serves models on the CPU or on CUDA, and {name} is on {parameter.device}"
-            )
-    return parameters
-
-
-def device_of(model: DistributedDataParallel) -> torch.device:
-    """Return the one device that has the gradients which DDP reduces."""
-    devices = {parameter.device for parameter in model._module_parameters}
+    if getattr(ddp, "_use_python_reducer", False):
+        raise ValueError(
+            "lpcoll needs DistributedDataParallel's buckets; leave "
+            "torch._dynamo.config.optimize_ddp at its default"
+        )
+    if ddp._delay_all_reduce_all_params:
+        raise ValueError(
+            "lpcoll needs DistributedDataParallel's buckets, and delay_all_reduce_named_params "
+            "has left it none"
+        )
+    devices = {parameter.device for parameter in ddp._module_parameters}
     if len(devices) > 1:
         raise ValueError(
             f"the model is spread over {', '.join(sorted(map(str, devices)))}; lpcoll needs one "
             "process for each GPU"
         )
-    return devices.pop()
 
 
-def aliases(model: torch.nn.Module, parameters: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """Map each name that a user may know a parameter by to its name in `parameters`.
-
-    A tied parameter has several, and wrappers around inner modules add to theirs.
-    """
-    names = {parameter: name for name, parameter in parameters.items()}
-    inner = unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
-    return {
-        alias: names[parameter]
-        for name, parameter in inner.named_parameters(remove_duplicate=False)
-        for alias in (_WRAPPERS.sub("", name), name)
-    }
+def check_devices(model: torch.nn.Module) -> None:
+    """Refuse the accelerators whose memory lpcoll cannot read."""
+    for name, parameter in _inner(model).named_parameters():
+        # FSDP2 models are often built on the meta device, and given memory later.
+        if parameter.device.type not in ("cpu", "cuda", "meta"):
+            raise ValueError(
+                f"lpcoll serves models on the CPU or on CUDA, and {name} is on {parameter.device}"
+            )
 
 
-def _check_ddp(model: DistributedDataParallel) -> None:
-    if getattr(model, "skip_all_reduce_unused_params", False):
-        raise ValueError(
-            "lpcoll needs to see every bucket of every step; build DistributedDataParallel "
-            "without skip_all_reduce_unused_params"
-        )
-    if getattr(model, "_use_python_reducer", False):
-        raise ValueError(
-            "lpcoll needs DistributedDataParallel's buckets; leave "
-            "torch._dynamo.config.optimize_ddp at its default"
-        )
+def parameters_of(model: torch.nn.Module) -> Parameters:
+    """Return the sizes and names of a served model's parameters."""
+    if kind_of(model) == "FSDP1":
+        return _flattened_parameters(model)
+    names = {parameter: name for name, parameter in named_parameters(model).items()}
+    return Parameters(
+        {name: parameter.numel() for parameter, name in names.items()},
+        {
+            alias: names[parameter]
+            for name, parameter in _inner(model).named_parameters(remove_duplicate=False)
+            for alias in (plain_name(name), name)
+        },
+    )
+
+
+def named_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters by the names that they have without DDP."""
+    parameters = dict(_inner(model).named_parameters())
+    if ddp := ddp_of(model):
+        # DDP keeps reducing those that were replaced since, as under tensor parallelism.
+        named = set(parameters.values())
+        parameters |= {f"#{i}": p for i, p in enumerate(ddp._module_parameters) if p not in named}
+    return parameters
+
+
+def plain_name(name: str) -> str:
+    """Return a parameter's name without what wrappers have added."""
+    return _WRAPPERS.sub("", name)
+
+
+def flat_parameters(model: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
+    """Yield each FSDP1 module that has parameters, their names' prefix, and its flat parameter."""
+    for prefix, module in fsdp1_modules(model).items():
+        if module._handle is not None:
+            yield module, prefix, module._handle.flat_param
+
+
+def _flattened_parameters(model: torch.nn.Module) -> Parameters:
+    sizes, aliases = {}, {}
+    for _, prefix, flat in flat_parameters(model):
+        for name, size in zip(flat._fqns, flat._numels, strict=True):
+            name = plain_name(prefix + name)
+            sizes[name], aliases[name] = size, name
+        for tied in flat._shared_param_infos:
+            alias = ".".join(filter(None, (tied.module_name, tied.param_name)))
+            name = ".".join(filter(None, (tied.prim_module_name, tied.prim_param_name)))
+            aliases[plain_name(prefix + alias)] = plain_name(prefix + name)
+    return Parameters(sizes, aliases)
+
+
+def _inner(model: torch.nn.Module) -> Any:
+    return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model

@@ -14,7 +14,7 @@ from lpcoll._codec import Codec
 
 @dataclass
 class Part:
-    """The parameters of one of FSDP2's buffers that share a codec, and so a call."""
+    """The parameters of one of FSDP's buffers that share a codec, and so a call."""
 
     names: list[str] = field(default_factory=list)
     columns: list[slice] = field(default_factory=list)

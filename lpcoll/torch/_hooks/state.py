@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
@@ -30,7 +29,7 @@ class HookState:
     `model.register_comm_hook(HookState(model), hook)`.
 
     Args:
-        model: a `DistributedDataParallel` model, or one that `fully_shard` was called on.
+        model: any that `compress` takes.
         codec: for the gradients, but for the exceptions that the keywords below make.
         error_feedback: whether to add what one step rounds away to the next.
         overrides: codecs by parameter name, with shell wildcards; the first match counts.
@@ -56,13 +55,14 @@ class HookState:
     ) -> None:
         check_options(HookState, options, keywords_of(Communicator))
         model = models.unwrap(model)
-        parameters = models.served_parameters(model)
+        if ddp := models.ddp_of(model):
+            models.check_ddp(ddp)
+        models.check_devices(model)
         if not isinstance(error_feedback, bool):
             raise TypeError(f"error_feedback must be True or False, not {error_feedback!r}")
         if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
             raise TypeError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
-        sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-        aliases = models.aliases(model, parameters)
+        sizes, aliases = models.parameters_of(model)
         exact_below = checked_count("exact_below", exact_below)
         self._gradients = Gradients(
             checked_codec(codec, error_feedback),
@@ -74,15 +74,12 @@ class HookState:
         self._place = dist.get_rank(), dist.get_world_size()
         self._communicator_options = options
         self._buckets: BucketReducer | None = None
-        if isinstance(model, DistributedDataParallel):
-            mesh, device = [model.process_group], models.device_of(model)
-            reduced = [
-                parameter.numel()
-                for parameter in model._module_parameters
-                if parameter.requires_grad
-            ]
+        if ddp:
+            mesh, device = [ddp.process_group], ddp._module_parameters[0].device
+            reduced = [each.numel() for each in ddp._module_parameters if each.requires_grad]
             (route,) = open_routes(mesh, device, options, model=model, sizes=reduced)
-            self._buckets = BucketReducer(model, parameters, route, self._gradients)
+            parameters = models.named_parameters(model)
+            self._buckets = BucketReducer(ddp, parameters, route, self._gradients)
 
     @property
     def codec(self) -> Codec:

@@ -1,0 +1,52 @@
+"""The steps of a sharded model, whose units reduce their gradients one by one."""
+
+import torch
+from torch import Tensor
+
+from lpcoll.torch._hooks.eager import eager
+from lpcoll.torch._hooks.gradients import Gradients, in_backward
+from lpcoll.torch._hooks.routes import Route
+
+
+class Steps:
+    """Makes a step of each backward pass that reduces gradients."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        self.gradients = gradients
+        self.routes: list[Route] = []
+        self._like: Tensor | None = None  # on the gradients' device, once a step has begun
+
+    def enter(self, gradient: Tensor) -> None:
+        """Begin a step, unless one has begun."""
+        if self._like is None:
+            self._like = gradient.new_empty(0)
+            self.gradients.begin_step(gradient)
+
+    def end_after(self, owner: object, method_name: str) -> None:
+        """End steps after a method that FSDP calls when it is done with a backward pass.
+
+        autograd cannot tell when that is: reentrant checkpointing nests passes, and pipeline
+        schedules reduce gradients after theirs.
+        """
+        method = getattr(owner, method_name)
+
+        @eager
+        def call_and_end() -> None:
+            method()
+            if in_backward():  # other units may have gradients left to reduce
+                torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            else:
+                self._end()
+
+        setattr(owner, method_name, call_and_end)
+
+    @eager
+    def _end(self) -> None:
+        like, self._like, overflows = self._like, None, None
+        if like is None:
+            return
+        if self.gradients.error_feedback:  # only a shard's owners have seen it overflow
+            overflows = self.gradients.feedback.overflows(like)
+            for route in self.routes:
+                overflows = route.total(overflows)
+        self.gradients.end_step(overflows)
