@@ -1,1 +1,1 @@
-"""Compressed gradients and weights under DDP and FSDP2."""
+"""Compressed gradients and weights under DDP and FSDP."""

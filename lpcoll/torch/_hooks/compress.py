@@ -49,10 +49,11 @@ def compress(
             "lpcoll's codec, set state.codec"
         )
     state = HookState(model, codec, error_feedback, **options)
-    provisional.withdraw(model)
     if ddp:
         ddp.register_comm_hook(state, hook)
-    elif kind == "FSDP1":
+        return state
+    provisional.withdraw(model)
+    if kind == "FSDP1":
         fsdp1.install(model, state._gradients, state._communicator_options)
     else:
         fsdp.install(model, state._gradients, weights, state._communicator_options)

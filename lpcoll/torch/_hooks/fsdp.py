@@ -79,7 +79,7 @@ def install(
 
 def find_units(model: torch.nn.Module) -> dict[Any, Any]:
     """Return a module for each group of parameters that FSDP2 communicates as one."""
-    units = {}
+    units: dict[Any, Any] = {}
     for module in models.fsdp_modules(model):
         if not hasattr(module, "set_custom_reduce_scatter"):
             raise ValueError(f"lpcoll needs torch 2.9 or later for FSDP2, not {torch.__version__}")

@@ -1,6 +1,7 @@
 """Tells which models can be served, and finds their parts."""
 
 import re
+import weakref
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,8 @@ from lpcoll.torch._hooks.unserved import loaded_class, refusal
 Kind = Literal["DDP", "replicate", "FSDP1", "FSDP2"]
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+_remembered: "weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]]" = weakref.WeakKeyDictionary()
 
 
 class Parameters(NamedTuple):
@@ -83,7 +86,7 @@ def ddp_of(model: torch.nn.Module) -> DistributedDataParallel | None:
 
 def has_hook(ddp: DistributedDataParallel) -> bool:
     """Tell whether one is registered. `_comm_hooks` cannot: a copy lists hooks that it lacks."""
-    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+    return ddp.logger is not None and bool(ddp._get_ddp_logging_data().get("comm_hook"))
 
 
 def check_ddp(ddp: DistributedDataParallel) -> None:
@@ -125,9 +128,9 @@ def parameters_of(model: torch.nn.Module) -> Parameters:
     """Return the sizes and names of a served model's parameters."""
     if kind_of(model) == "FSDP1":
         return _flattened_parameters(model)
-    names = {parameter: name for name, parameter in named_parameters(model).items()}
+    names = {parameter: name for name, parameter in _inner(model).named_parameters()}
     return Parameters(
-        {name: parameter.numel() for parameter, name in names.items()},
+        {name: parameter.numel() for name, parameter in named_parameters(model).items()},
         {
             alias: names[parameter]
             for name, parameter in _inner(model).named_parameters(remove_duplicate=False)
@@ -138,12 +141,15 @@ def parameters_of(model: torch.nn.Module) -> Parameters:
 
 def named_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters by the names that they have without DDP."""
-    parameters = dict(_inner(model).named_parameters())
-    if ddp := ddp_of(model):
-        # DDP keeps reducing those that were replaced since, as under tensor parallelism.
-        named = set(parameters.values())
-        parameters |= {f"#{i}": p for i, p in enumerate(ddp._module_parameters) if p not in named}
-    return parameters
+    return _remembered.get(model) or dict(_inner(model).named_parameters())
+
+
+def remember_parameters(model: torch.nn.Module) -> None:
+    """Note the parameters that DDP was built with, for a `HookState` that is made much later.
+
+    Tensor parallelism, for one, takes some out of the module in its first forward pass.
+    """
+    _remembered.setdefault(model, named_parameters(model))
 
 
 def plain_name(name: str) -> str:

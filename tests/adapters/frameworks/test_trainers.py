@@ -1,8 +1,10 @@
 import json
+import re
+import socket
 import sys
 
 import pytest
-from adapter_jobs import EXAMPLES, check_on_ranks, figure, output_of, under_torchrun
+from adapter_jobs import DEADLINE, EXAMPLES, check_on_ranks, figure, output_of, under_torchrun
 from harness import run
 
 STUDY = EXAMPLES.parent / "bench" / "convergence"
@@ -21,6 +23,42 @@ def test_example(file):
 @pytest.mark.parametrize("file", EXAMPLE_FILES)
 def test_example_runs_in_one_process_too(file):
     assert "bytes saved 0" in output_of(run(sys.executable, EXAMPLES / file))
+
+
+def lines_under_the_variable(*arguments, **env):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = str(unused.getsockname()[1])
+    env |= {"LPCOLL_COMPRESS": "int4", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    arguments = [port if each == "PORT" else each for each in arguments]
+    done = run(sys.executable, *arguments, env=env, timeout=DEADLINE)
+    output_of(done)
+    return re.findall(r"lpcoll: (?:LPCOLL_COMPRESS=int4 )?(.*)", done.stderr)
+
+
+def test_the_variable_equals_each_adapter_under_accelerate_launch(tmp_path):
+    # Only with --multi_gpu does it start several processes; the script itself asks for the CPU.
+    launcher = ("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2")
+    script = EXAMPLES.parent / "tests/adapters/under_the_variable.py"
+    first, second, last = lines_under_the_variable(
+        *launcher, "--main_process_port", "PORT", script, tmp_path
+    )
+    assert first == "compresses the gradients of Network (DDP) on 2 ranks"
+    assert second == "leaves Network (DDP) as it is: the script compresses it itself"
+    assert re.fullmatch(r"saved .* \(8\d%\): rank 0 sent .* in 12 steps of 3 models", last)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_the_variable_under_lightnings_own_launchers(strategy, tmp_path):
+    text = (EXAMPLES / "lightning_trainer.py").read_text()
+    text = text.replace('int(os.environ.get("LOCAL_WORLD_SIZE", 1))', f"2, strategy={strategy!r}")
+    lines = [line for line in text.splitlines() if not re.search("lpcoll|compression", line)]
+    script = tmp_path / "train.py"
+    script.write_text(
+        "\n".join(lines).replace("trainer.fit", "if __name__ == '__main__': trainer.fit")
+    )
+    first, last = lines_under_the_variable(script)
+    assert first == "compresses the gradients of Identity (DDP) on 2 ranks"
+    assert re.fullmatch(r"saved .* \(8\d%\): rank 0 sent .* in 16 steps", last)
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
