@@ -112,7 +112,7 @@ void lp_failure_advance(struct lp_monitor *monitor, double *seconds)
         wake_waiters(monitor);
 }
 
-/* ---- The checks of monitor.h ---- */
+/* ---- From any thread ---- */
 
 lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature)
 {

@@ -11,7 +11,6 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "base/util.h"
-#include "control/failure.h"
 #include "control/monitor_state.h"
 
 /* At the end of a job, every rank has news of every other. */

@@ -1,12 +1,11 @@
-/* The background thread that connects ranks and keeps their control links, and the one place that
- * decides whether, and how, a communicator has failed. Every function is safe from any thread. */
+/* The background thread that connects ranks and keeps their control links. failure.h draws the
+ * conclusions from what it learns. Every function is safe from any thread. */
 #ifndef LP_CONTROL_MONITOR_H
 #define LP_CONTROL_MONITOR_H
 
 #include "bootstrap/connector.h"
+#include "control/failure.h"
 #include "control/gossip.h"
-
-struct lp_monitor;
 
 /* Starts connecting the control links. The peers and options must outlive lp_monitor_stop. Unless
  * *monitor is NULL, stop and destroy it even after a failure. */
@@ -45,8 +44,7 @@ int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel
 
 /* ---- Calls ---- */
 
-/* Fails if the communicator has, or if it is known that this call cannot succeed. */
-lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature);
+/* Ends the call that lp_monitor_enter began. */
 void lp_monitor_finish(struct lp_monitor *monitor);
 
 /* A count that rises while collectives move, and with each that finishes. */
@@ -57,31 +55,6 @@ uint64_t lp_monitor_progress(const struct lp_monitor *monitor);
 double lp_monitor_timeout(const struct lp_monitor *monitor);
 void lp_monitor_set_timeout(struct lp_monitor *monitor, double seconds);
 void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds);
-
-/* As lp_monitor_enter, within a call that has made no progress for so many seconds. Cheap while all
- * is well.
- */
-lpcoll_result lp_monitor_check(struct lp_monitor *monitor, double stalled_for);
-
-/* Fails if a call waits in vain for a rank that is gone with no notice to say so. That does
- * not end the communicator. `peer` may be LP_NO_RANK. */
-lpcoll_result lp_monitor_check_awaited(struct lp_monitor *monitor, int peer,
-                                       enum lp_channel channel, double stalled_for);
-
-/* As lp_monitor_check for sends and receives, which go on after a third rank has left in good
- * order. */
-lpcoll_result lp_monitor_check_p2p(struct lp_monitor *monitor, double stalled_for);
-
-/* Fails if the communicator has, or if a rank is known to have vanished. */
-lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor);
-
-/* For a rank that waits for the others elsewhere. Sleeps until any rank has failed or vanished, and
- * raises that error, but ends nothing. A loss that was only inferred may be taken back afterwards.
- * A rank that has left in good order is no failure. Succeeds after `seconds`, which may be 0 or
- * infinite, or once the monitor has stopped. */
-lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double seconds);
-
-bool lp_monitor_has_failed(struct lp_monitor *monitor);
 
 /* Whether the rank is known to have closed or died. */
 bool lp_monitor_has_ended(struct lp_monitor *monitor, int peer);
@@ -94,9 +67,5 @@ bool lp_monitor_is_alone(struct lp_monitor *monitor);
 
 /* Pings the neighbours to compare calls; returns who, by their earlier acks, is holding up. */
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor);
-
-/* Ends the communicator on every rank with this thread's latest error, unless it has ended already.
- * Either way, raises the error that ended it. */
-lpcoll_result lp_monitor_fail(struct lp_monitor *monitor);
 
 #endif

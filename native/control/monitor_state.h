@@ -6,7 +6,6 @@
 #include <stdatomic.h>
 
 #include "control/liveness.h"
-#include "control/monitor.h"
 
 struct lp_monitor {
     const struct lp_peers *peers;
