@@ -25,8 +25,15 @@ def _number(variable: str, least: int, most: int, reason: str = "") -> int | Non
     return int(text)
 
 
+def _says_alone() -> bool:
+    """Scripts and containers write "not distributed" in these ways."""
+    return _text("WORLD_SIZE") in ("0", "-1") and not has_address()
+
+
 def world_size() -> int:
     """Return WORLD_SIZE, or 1 if it is not set."""
+    if _says_alone():
+        return 1
     return _number("WORLD_SIZE", 1, lib.LPCOLL_MAX_RANKS) or 1
 
 
@@ -58,7 +65,7 @@ def _address() -> str | None:
 def check_alone() -> None:
     """Refuse what would be wrong with more ranks, and a RANK that shows that there are more."""
     is_one_of_several = has_address() and _text("RANK").isdecimal()  # scripts say -1 for "alone"
-    if _text("WORLD_SIZE") or is_one_of_several:
+    if (_text("WORLD_SIZE") and not _says_alone()) or is_one_of_several:
         _rank(1)
         _address()
 

@@ -110,6 +110,8 @@ def test_what_is_one_rank_and_what_is_left_to_mpi():
         ({**job(), "WORLD_SIZE": ""}, 1),
         ({**job(), "WORLD_SIZE": "", "RANK": "-1"}, 1),
         ({"RANK": "3"}, 1),
+        ({"RANK": "-1", "WORLD_SIZE": "-1"}, 1),
+        ({"WORLD_SIZE": "0", "OMPI_COMM_WORLD_SIZE": "2"}, "MPI"),
         ({**named, "WORLD_SIZE": ""}, 'RANK is "1"; give 0, since WORLD_SIZE is not set'),
         ({**named, "OMPI_COMM_WORLD_SIZE": "2"}, "MPI"),
         ({**named, **SRUN, "PMIX_RANK": "1"}, "MPI"),
