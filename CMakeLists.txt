@@ -54,6 +54,10 @@ install(TARGETS lpcoll LIBRARY DESTINATION lib)
 install(FILES native/include/lpcoll.h DESTINATION include)
 install(FILES ${PROJECT_BINARY_DIR}/lpcoll.pc DESTINATION lib/pkgconfig)
 
+# For liblpcoll-mpi.so, which mk/mpi.mk builds once for each MPI.
+add_library(lpcoll_static STATIC EXCLUDE_FROM_ALL)
+target_link_libraries(lpcoll_static PRIVATE core)
+
 if(LPCOLL_TESTS)
   enable_testing()
   file(GLOB tests CONFIGURE_DEPENDS tests/native/test_*.c)

@@ -8,7 +8,7 @@ from launcher import require, run
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # tests/mpi needs a launcher: test_mpi_suite.py gives it one. The others have make targets.
-collect_ignore = ["mpi", "cuda", "faults", "docs", "slurm"]
+collect_ignore = ["mpi", "cuda", "faults", "docs", "slurm", "preload"]
 
 
 @pytest.fixture
