@@ -5,7 +5,9 @@ import operator
 import time
 import warnings
 import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +29,18 @@ _FLOAT_TYPECODES = ("e", "f", "d", "F", "D")
 _FEWEST_VALUES = 4096  # fewer stay exact under a communicator's codec, so MPI may as well sum them
 _POLL_SECONDS = 5e-5
 _UNLIKELY_TAG = 32749
+_OPTIONAL = ("Reduce", "Reduce_scatter_block")
+
+_Start = Callable[[], Request]  # a call that lpcoll takes
 
 
-def wrap(comm: MPI.Intracomm, codec: str | Codec = "exact", **options: Any) -> "_Wrapped":
+def wrap(
+    comm: MPI.Intracomm,
+    codec: str | Codec = "exact",
+    *,
+    also: str | Iterable[str] = (),
+    **options: Any,
+) -> "_Wrapped":
     """Return a stand-in for `comm` whose `Allreduce` and `Iallreduce` use `codec`. Collective.
 
     lpcoll takes `MPI.SUM` over 4,096 or more floats, on the host or on a GPU. All other reductions
@@ -38,18 +49,33 @@ def wrap(comm: MPI.Intracomm, codec: str | Codec = "exact", **options: Any) -> "
     Args:
         comm: an mpi4py intracommunicator.
         codec: the codec of the sums that lpcoll takes.
+        also: further methods to take, each with its nonblocking form: `"Reduce"`,
+            `"Reduce_scatter_block"`, or both. All ranks must name the same.
         **options: those of `lpcoll.Communicator`.
     """
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(
             f"wrap takes an mpi4py intracommunicator, such as MPI.COMM_WORLD, not {comm!r}"
         )
+    methods = _optional_methods(also)
     communicator = Communicator(comm, codec=codec, **options)
+    # Otherwise some would wait in MPI for those that wait in lpcoll.
+    if len(set(comm.allgather(methods))) > 1:
+        communicator.close()
+        raise ValueError(f"also= must be the same on all ranks; here it is {sorted(methods)}")
     wrapped = _Wrapped(comm)
-    wrapped._mpi, wrapped._lpcoll = comm, communicator
+    wrapped._mpi, wrapped._lpcoll, wrapped._also = comm, communicator, methods
     wrapped._waiter = Waiter(communicator._handle)
     weakref.finalize(wrapped, wrapped._waiter.close).atexit = False
     return wrapped
+
+
+def _optional_methods(also: str | Iterable[str]) -> frozenset[str]:
+    names = list(also) if isinstance(also, Iterable) and not isinstance(also, str) else [also]
+    methods = frozenset(str(name).strip().capitalize() for name in names)
+    if not methods.issubset(_OPTIONAL):
+        raise ValueError(f"also is {also!r}; give one or both of {_OPTIONAL}")
+    return methods
 
 
 class _Wrapped(MPI.Intracomm):
@@ -57,6 +83,7 @@ class _Wrapped(MPI.Intracomm):
 
     _mpi: MPI.Intracomm
     _lpcoll: Communicator
+    _also: frozenset[str]
     _waiter: Waiter
 
     def __getattribute__(self, name: str) -> Any:
@@ -66,11 +93,58 @@ class _Wrapped(MPI.Intracomm):
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
         """As mpi4py's."""
+        self._run(self._allreduce(sendbuf, recvbuf, op), "Allreduce", sendbuf, recvbuf, op)
+
+    def Iallreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> MPI.Request:
+        """As mpi4py's. The request is a real one, which may be waited for among others."""
+        start = self._allreduce(sendbuf, recvbuf, op)
+        return self._start(start, "Iallreduce", sendbuf, recvbuf, op)
+
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
+        """As mpi4py's."""
+        self._run(self._reduce(sendbuf, recvbuf, op, root), "Reduce", sendbuf, recvbuf, op, root)
+
+    def Ireduce(
+        self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0
+    ) -> MPI.Request:
+        """As mpi4py's."""
+        start = self._reduce(sendbuf, recvbuf, op, root)
+        return self._start(start, "Ireduce", sendbuf, recvbuf, op, root)
+
+    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
+        """As mpi4py's."""
+        start = self._reduce_scatter(sendbuf, recvbuf, op)
+        self._run(start, "Reduce_scatter_block", sendbuf, recvbuf, op)
+
+    def Ireduce_scatter_block(
+        self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM
+    ) -> MPI.Request:
+        """As mpi4py's."""
+        start = self._reduce_scatter(sendbuf, recvbuf, op)
+        return self._start(start, "Ireduce_scatter_block", sendbuf, recvbuf, op)
+
+    def _allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op) -> _Start | None:
         operands = _operands(sendbuf, recvbuf, op)
-        if operands is None:
-            self._mpi.Allreduce(sendbuf, recvbuf, op)
+        return operands and partial(self._lpcoll.iallreduce, operands[0], out=operands[1])
+
+    def _reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op, root: int) -> _Start | None:
+        if "Reduce" not in self._also or root not in range(self._mpi.size):
+            return None
+        operands = _operands(sendbuf, recvbuf, op, receives=root == self._mpi.rank)
+        return operands and partial(self._lpcoll.ireduce, operands[0], root, out=operands[1])
+
+    def _reduce_scatter(self, sendbuf: Any, recvbuf: Any, op: MPI.Op) -> _Start | None:
+        if "Reduce_scatter_block" not in self._also:
+            return None
+        operands = _operands(sendbuf, recvbuf, op, blocks=self._mpi.size)
+        return operands and partial(self._lpcoll.ireduce_scatter, *operands)
+
+    def _run(self, start: _Start | None, method: str, *arguments: Any) -> None:
+        """Make a blocking call in lpcoll or, without `start`, in MPI."""
+        if start is None:
+            getattr(self._mpi, method)(*arguments)
             return
-        request = self._lpcoll.iallreduce(operands[0], out=operands[1])
+        request = start()
         try:
             while not request.test():
                 # A peer may first have to receive an Isend of ours, which moves only inside MPI.
@@ -81,19 +155,18 @@ class _Wrapped(MPI.Intracomm):
             self._lpcoll.abort()
             raise
 
-    def Iallreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> MPI.Request:
-        """As mpi4py's. The request is a real one, which may be waited for among others."""
-        operands = _operands(sendbuf, recvbuf, op)
-        if operands is not None and MPI.Query_thread() != MPI.THREAD_MULTIPLE:
+    def _start(self, start: _Start | None, method: str, *arguments: Any) -> MPI.Request:
+        """Make a nonblocking call in the same way."""
+        if start is not None:
+            if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+                return self._as_mpi_request(start())
             warnings.warn(
-                "Iallreduce is left to MPI, uncompressed: lpcoll needs MPI.THREAD_MULTIPLE for it",
+                f"{method} is left to MPI, uncompressed: lpcoll needs MPI.THREAD_MULTIPLE for it",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-            operands = None
-        if operands is None:
-            return self._mpi.Iallreduce(sendbuf, recvbuf, op)
-        return self._as_mpi_request(self._lpcoll.iallreduce(operands[0], out=operands[1]))
+        request: MPI.Request = getattr(self._mpi, method)(*arguments)
+        return request
 
     def _as_mpi_request(self, request: Request) -> MPI.Request:
         outcome = self._waiter.submit(request)
@@ -154,19 +227,33 @@ class _Floats(NamedTuple):
         )
 
 
-def _operands(sendbuf: Any, recvbuf: Any, op: MPI.Op) -> tuple[Any, Any] | None:
-    """Return the input and output of a reduction for lpcoll, or None to leave it to MPI."""
-    if op != MPI.SUM:
+def _operands(
+    sendbuf: Any, recvbuf: Any, op: MPI.Op, *, receives: bool = True, blocks: int = 1
+) -> tuple[Any, Any] | None:
+    """Return the input and output of a reduction for lpcoll, or None to leave it to MPI.
+
+    The input has `blocks` times the output's size. A rank that `receives` nothing has no output.
+    """
+    in_place = _is_in_place(sendbuf)
+    if op != MPI.SUM or (in_place and not receives):
         return None
     try:
-        receiving = _floats(recvbuf)
-        sending = receiving if _is_in_place(sendbuf) else _floats(sendbuf)
+        sending = _floats(recvbuf if in_place else sendbuf, blocks)
+        receiving = _floats(recvbuf) if receives and not in_place else sending
     except (TypeError, ValueError):  # MPI can serve it, or else knows best how to refuse it
         return None
     source, target = sending.values, receiving.values
-    fits = (source.dtype, source.size) == (target.dtype, target.size) and not receiving.read_only
-    values = target.size * (2 if target.dtype.kind == "c" else 1)
-    if not fits or values < _FEWEST_VALUES or sending.gpu != receiving.gpu:
+    count = source.size // blocks
+    if count * (2 if source.dtype.kind == "c" else 1) < _FEWEST_VALUES:
+        return None
+    if not receives:
+        return sending.operand(), None
+    if receiving.read_only or sending.gpu != receiving.gpu:
+        return None
+    if in_place and blocks > 1:
+        # MPI puts every rank's block first, where lpcoll may still have to read.
+        return None if sending.within else (source.copy(), target[:count])
+    if (source.dtype, count) != (target.dtype, target.size):
         return None
     return sending.operand(), receiving.operand()
 
@@ -175,10 +262,11 @@ def _is_in_place(sendbuf: Any) -> bool:
     return sendbuf is None or sendbuf is MPI.IN_PLACE
 
 
-def _floats(message: Any) -> _Floats:
+def _floats(message: Any, blocks: int = 1) -> _Floats:
     """View `buffer` or `[buffer, count, datatype]`, where count may be `(count, displacement)`.
 
     Either of the last two may be missing. As in MPI, elements pair in the order of their memory.
+    The count is that of each of `blocks` equal blocks.
     """
     buffer, *details = message if isinstance(message, list | tuple) else [message]
     array = views.anywhere(buffer)
@@ -199,5 +287,7 @@ def _floats(message: Any) -> _Floats:
     dtype = np.dtype(typecode)
     memory = values.ravel(order="K").view(np.uint8)
     offset = (first or 0) * dtype.itemsize
-    floats = np.frombuffer(memory, dtype, -1 if count is None else count, offset)
+    floats = np.frombuffer(memory, dtype, -1 if count is None else count * blocks, offset)
+    if floats.size % blocks:
+        raise ValueError("unequal blocks")
     return _Floats(floats, on_gpu, not floats.flags.writeable or is_immutable(buffer))

@@ -87,6 +87,93 @@ def test_other_reductions_are_mpis(comm, x, op):
     assert comm.stats().calls == calls
 
 
+@pytest.fixture(scope="module")
+def asked():
+    wrapped = lpcoll.mpi.wrap(WORLD, codec="int8", also=["Reduce", " reduce_scatter_block"])
+    yield wrapped
+    wrapped.free()
+
+
+def call(comm, method, *arguments, **keywords):
+    request = getattr(comm, method)(*arguments, **keywords)
+    assert (request is not None) == method.startswith("I")
+    if request is not None:
+        request.Wait()
+
+
+@pytest.mark.parametrize("method", ["Reduce", "Ireduce"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_reduce_is_taken_when_asked(asked, method, in_place):
+    x, result = values(), values()
+    expected = asked._lpcoll.reduce(x, root=1, out=np.empty_like(x))
+    if WORLD.rank == 1:
+        call(asked, method, MPI.IN_PLACE if in_place else x, result, root=1)
+        np.testing.assert_array_equal(result, expected)
+    else:
+        x.flags.writeable = False
+        call(asked, method, x, None if WORLD.rank else result, root=1)
+        np.testing.assert_array_equal(result, values())
+    np.testing.assert_array_equal(x, values())
+    exact = stock(x)
+    assert WORLD.rank != 1 or 0 < np.linalg.norm(result - exact) < 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("method", ["Reduce_scatter_block", "Ireduce_scatter_block"])
+@pytest.mark.parametrize(
+    "buffers",
+    [
+        lambda x, out: (x, out),
+        lambda x, out: ([x, COUNT, "f"], [out, COUNT]),
+        lambda x, out: (MPI.IN_PLACE, x),
+        lambda x, out: (MPI.IN_PLACE, [x, (5000, 100)]),
+    ],
+)
+def test_reduce_scatter_block_is_taken_when_asked(asked, method, buffers):
+    ours, exact = (values(count=(WORLD.size + 1) * COUNT) for _ in range(2))
+    call(asked, method, *buffers(ours[COUNT:], ours[:COUNT]))
+    call(WORLD, method, *buffers(exact[COUNT:], exact[:COUNT]))
+    block = slice(COUNT + 100, COUNT + 5100)
+    if buffers(ours, ours)[0] is not MPI.IN_PLACE:
+        block = slice(None)
+    assert 0 < np.abs(ours[block] - exact[block]).max() < 0.1
+
+
+def test_other_sums_are_mpis_unless_asked(comm):
+    only_reduce = lpcoll.mpi.wrap(WORLD, "int8", also="Reduce")
+    x, out, calls = values(count=WORLD.size * COUNT), values(), comm.stats().calls
+    for method in ("Reduce", "Ireduce"):
+        call(comm, method, x[:COUNT], out)
+    for wrapped in (comm, only_reduce):
+        call(wrapped, "Reduce_scatter_block", x, out)
+        call(wrapped, "Ireduce_scatter_block", x, out)
+        np.testing.assert_allclose(out, stock(x).reshape(-1, COUNT)[WORLD.rank], atol=1e-5)
+    assert (comm.stats().calls, only_reduce.stats().calls) == (calls, 0)
+    only_reduce.free()
+
+
+def test_small_and_bad_calls_are_mpis_even_when_asked(asked):
+    calls = asked.stats().calls
+    asked.Reduce(values(count=4095), values(count=4095))
+    asked.Reduce(values(), values(), MPI.MAX)
+    asked.Reduce_scatter_block(values(count=4095 * WORLD.size), values(count=4095))
+    with pytest.raises(MPI.Exception):
+        asked.Reduce(values(), values(), root=WORLD.size)
+    with pytest.raises(ValueError, match="mismatch"):
+        asked.Reduce_scatter_block(values(count=WORLD.size * COUNT), values(count=COUNT + 1))
+    assert asked.stats().calls == calls
+
+
+@pytest.mark.parametrize("also", ["Bcast", ["Reduce", None], True])
+def test_only_those_two_can_be_asked_for(also):
+    with pytest.raises(ValueError, match="Reduce_scatter_block"):
+        lpcoll.mpi.wrap(WORLD, also=also)
+
+
+def test_all_ranks_must_ask_alike():
+    with pytest.raises(ValueError, match="same on all ranks"):
+        lpcoll.mpi.wrap(WORLD, also="Reduce" if WORLD.rank else ())
+
+
 def test_requests_mix_with_mpis(comm):
     x, result, token = values(), np.empty(COUNT, np.float32), np.empty(1, int)
     requests = [
