@@ -9,6 +9,9 @@ enum { MOST_WORKERS = 64 };
 
 static int keyval;
 
+/* Set within MPI_Comm_idup, whose result can get an attribute only by inheriting it. */
+static _Thread_local uint64_t id_to_inherit;
+
 /* ---- Identifiers ---- */
 
 /* SplitMix64's mixing, cut to a positive tag. */
@@ -58,11 +61,14 @@ void lp_communicator_release(struct lp_communicator *communicator)
         free(communicator);
 }
 
+/* Open MPI also calls this in MPI_Comm_create_group, which only some of the ranks make. */
 static int on_duplicate(MPI_Comm comm, int key, void *state, void *parent, void *child, int *flag)
 {
-    (void)comm, (void)key, (void)state;
-    *(struct lp_communicator **)child = create(next_child_id(parent));
-    *flag = 1;
+    (void)comm, (void)key, (void)state, (void)parent;
+    *flag = id_to_inherit != 0;
+    if (*flag)
+        *(struct lp_communicator **)child = create(id_to_inherit);
+    id_to_inherit = 0;
     return MPI_SUCCESS;
 }
 
@@ -94,6 +100,17 @@ void lp_communicators_start(void)
     }                                                                                              \
     LP_PMPI_ALIAS(name);
 LP_CONSTRUCTORS(CONSTRUCTOR)
+
+#define NONBLOCKING_CONSTRUCTOR(name, parameters, arguments)                                       \
+    int MPI_##name parameters                                                                      \
+    {                                                                                              \
+        id_to_inherit = next_child_id(find(comm));                                                 \
+        int result = lp_mpi.name arguments;                                                        \
+        id_to_inherit = 0;                                                                         \
+        return result;                                                                             \
+    }                                                                                              \
+    LP_PMPI_ALIAS(name);
+LP_NONBLOCKING_CONSTRUCTORS(NONBLOCKING_CONSTRUCTOR)
 
 /* ---- Starting a worker ---- */
 
@@ -132,8 +149,6 @@ static bool agree(struct lp_communicator *communicator, int rank)
         [ID] = (int64_t)derive_id(derive_id(0, (uint64_t)lp_job.rank + 1), ++proposals),
         [IS_FULL] = lp_workers_in_use() >= MOST_WORKERS,
     };
-    if (rank != 0)
-        fields[ID] = 0;
     int64_t agreed[FIELDS] = {0};
     if (lp_mpi.Allreduce(fields, agreed, FIELDS, lp_mpi.type_int64, lp_mpi.op_max,
                          communicator->handle) != MPI_SUCCESS)

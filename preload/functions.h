@@ -6,7 +6,7 @@
 
 /* clang-format off */
 
-/* A reduction has two more columns: the lp_collective, and its root and request. */
+/* A reduction has three more columns: its lp_collective, its root, and where its request is. */
 #define LP_REDUCTIONS_OF(X, suffix, count_type)                                                    \
     X(Allreduce##suffix,                                                                           \
       (const void *sendbuf, void *recvbuf, count_type count, MPI_Datatype type, MPI_Op op,         \
@@ -39,8 +39,10 @@
 #define LP_REDUCTIONS(X) LP_REDUCTIONS_OF(X, , int)
 #endif
 
-/* Each is collective over all of `comm`. Duplicates are noticed through an attribute. */
+/* Each is collective over all of `comm`. */
 #define LP_CONSTRUCTORS(X)                                                                         \
+    X(Comm_dup, (MPI_Comm comm, MPI_Comm *made), (comm, made))                                     \
+    X(Comm_dup_with_info, (MPI_Comm comm, MPI_Info info, MPI_Comm *made), (comm, info, made))      \
     X(Comm_create, (MPI_Comm comm, MPI_Group group, MPI_Comm *made), (comm, group, made))          \
     X(Comm_split, (MPI_Comm comm, int color, int key, MPI_Comm *made), (comm, color, key, made))   \
     X(Comm_split_type, (MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *made),          \
@@ -62,6 +64,18 @@
       (MPI_Comm comm, int in, const int sources[], const int in_weights[], int out,                \
        const int targets[], const int out_weights[], MPI_Info info, int reorder, MPI_Comm *made),  \
       (comm, in, sources, in_weights, out, targets, out_weights, info, reorder, made))
+
+#if MPI_VERSION >= 4
+#define LP_NONBLOCKING_CONSTRUCTORS_OF_MPI_4(X)                                                    \
+    X(Comm_idup_with_info, (MPI_Comm comm, MPI_Info info, MPI_Comm *made, MPI_Request *request),   \
+      (comm, info, made, request))
+#else
+#define LP_NONBLOCKING_CONSTRUCTORS_OF_MPI_4(X)
+#endif
+
+#define LP_NONBLOCKING_CONSTRUCTORS(X)                                                             \
+    X(Comm_idup, (MPI_Comm comm, MPI_Comm *made, MPI_Request *request), (comm, made, request))     \
+    LP_NONBLOCKING_CONSTRUCTORS_OF_MPI_4(X)
 
 #define LP_HAS_MPI_4_1 (MPI_VERSION * 10 + MPI_SUBVERSION >= 41)
 
@@ -106,11 +120,11 @@
     X(Init, (int *argc, char ***argv), (argc, argv))                                               \
     X(Init_thread, (int *argc, char ***argv, int required, int *provided),                         \
       (argc, argv, required, provided))                                                            \
-    LP_REDUCTIONS(X) LP_CONSTRUCTORS(X) LP_COMPLETIONS(X)
+    LP_REDUCTIONS(X) LP_CONSTRUCTORS(X) LP_NONBLOCKING_CONSTRUCTORS(X) LP_COMPLETIONS(X)
 
 #define LP_HELPER_FUNCTIONS(X)                                                                     \
     X(Abort) X(Allgather) X(Barrier) X(Bcast) X(Comm_call_errhandler) X(Comm_create_keyval)        \
-    X(Comm_dup) X(Comm_free) X(Comm_get_attr) X(Comm_group) X(Comm_rank) X(Comm_set_attr)          \
+    X(Comm_free) X(Comm_get_attr) X(Comm_group) X(Comm_rank) X(Comm_set_attr)                      \
     X(Comm_size) X(Comm_test_inter) X(Finalize) X(Grequest_complete) X(Grequest_start)             \
     X(Group_free) X(Group_translate_ranks) X(Ibarrier) X(Iprobe) X(Sendrecv)                       \
     X(Status_set_cancelled) X(Status_set_elements) X(Type_size)

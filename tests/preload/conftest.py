@@ -19,9 +19,7 @@ class Mpi:
     folder: Path
 
     def run(self, *command, env=None, **options):
-        return run(
-            *PREFIXES[self.name], *command, env=OPEN_MPI_ANYWHERE | (env or {}), **options
-        )
+        return run(*PREFIXES[self.name], *command, env=OPEN_MPI_ANYWHERE | (env or {}), **options)
 
     @functools.cached_property
     def library(self):

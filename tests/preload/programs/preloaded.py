@@ -66,7 +66,8 @@ def check_many_communicators():
         comm.Free()
     while any(now > then for now, then in zip(resources(), before, strict=True)):
         time.sleep(0.01)
-    assert is_taken(comm := WORLD.Dup())
+    comm = WORLD.Dup()
+    assert is_taken(comm)
     comm.Free()
 
 

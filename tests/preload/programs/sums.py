@@ -56,17 +56,17 @@ if MPI.Get_version() >= (4, 1):
     COMPLETIONS |= {
         "Get_status_all": then_wait(Request.Get_status_all),
         "Get_status_any": then_wait(lambda requests: Request.Get_status_any(requests[1:2])[1]),
-        "Get_status_some": then_wait(lambda requests: len(Request.Get_status_some(requests)) == 4),
+        "Get_status_some": then_wait(lambda requests: Request.Get_status_some(requests[1:2])),
     }
 
 
 def every_completion_among_other_requests():
     for name, complete in COMPLETIONS.items():
-        first, second, token = values(), np.empty(COUNT, np.float32), np.empty(1, int)
+        first, source, second, token = values(), values(salt=1), values(), np.empty(1, int)
         requests = [
             WORLD.Irecv(token, (RANK - 1) % SIZE),
             WORLD.Iallreduce(MPI.IN_PLACE, first),
-            WORLD.Iallreduce(values(salt=1), second),
+            WORLD.Iallreduce(source, second),
             WORLD.Isend(np.array([RANK]), (RANK + 1) % SIZE),
         ]
         complete(requests)
