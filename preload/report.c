@@ -35,7 +35,7 @@ void lp_report_print(void)
     if (lp_job.rank != 0)
         return;
     if (all[SUMS] == 0) {
-        lp_say("took no MPI call: it found no sum of %" PRId64
+        lp_say("took no MPI call; it takes only sums of %" PRId64
                " or more floating-point values among two or more ranks",
                lp_job.settings.min_values);
         return;

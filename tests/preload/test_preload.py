@@ -74,7 +74,15 @@ def test_errors_limits_and_a_program_with_its_own_lpcoll(mpi):
     done = mpi.preloaded(2, *MPI4PY, program)
     assert done.stdout.split() == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
     assert done.stderr.count("sums on 64 communicators; those on further ones are left") == 1
-    assert re.search(r"MPI_Allreduce(_c)? failed on rank 1 .*10001", done.stderr)
+    function = "MPI_Allreduce" if mpi.name == "Open MPI" else "MPI_Allreduce_c"
+    assert re.search(f"{function} failed on rank 1 .*10001", done.stderr)
+
+
+@under("MPICH 5")
+@pytest.mark.parametrize(("start", "taken"), [("alone", []), ("init", ["1"])])
+def test_sessions(mpi, start, taken):
+    done = mpi.preloaded(2, *MPI4PY, PROGRAMS / "sessions.py", start)
+    assert (done.stdout, re.findall(r"took (\w+) MPI", done.stderr)) == ("4\n", taken)
 
 
 @both
@@ -103,7 +111,7 @@ def test_without_a_codec_it_does_nothing(mpi, codec):
 def test_it_says_if_it_took_nothing(mpi, ranks, least):
     done = mpi.preloaded(ranks, mpi.c_program, env={"LPCOLL_MPI_MIN_VALUES": least})
     assert set(errors(done).values()) == {0}
-    assert said(done)[1].startswith(f"took no MPI call: it found no sum of {int(least or 4096)} ")
+    assert re.match(f"took no MPI call; .* sums of {int(least or 4096)} ", said(done)[1])
 
 
 def with_last_rank(mpi, *setting):
