@@ -20,7 +20,7 @@ export PATH := $(BIN):$(PATH)
 MAKEFLAGS += --no-print-directory
 
 MODULE_SOURCES := pyproject.toml CMakeLists.txt $(shell find native binding -not -path '*__pycache__*')
-C_FILES = $(shell find native binding tests tools bench examples -name '*.[ch]' \
+C_FILES = $(shell find native binding preload tests tools bench examples -name '*.[ch]' \
     -not -path 'tests/compat/release/*')
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci tools bench)
 
@@ -76,6 +76,7 @@ lint: build $(VENV)/.extra-dev ## Check style, types, layers and compiler warnin
 	$(call cmake_build,build/lint,-DLPCOLL_TESTS=ON -DLPCOLL_WERROR=ON,all)
 	sed -i -E 's/-fsched[a-z-]+|-mstringop[a-z=-]+//g' build/lint/compile_commands.json  # only GCC's
 	find native -name '*.c' | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
+	$(MAKE) lint-mpi
 
 format: $(VENV)/.extra-dev ## Format the C and Python sources
 	ruff check --select I --fix

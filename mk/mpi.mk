@@ -33,7 +33,6 @@ test-mpi: build $(VENV)/.extra-test ## Test it under Open MPI and MPICH, with C,
 # Open MPI's handles are pointers. MPICH's are integers, and it has the functions of MPI 4.1.
 # Each MPI has its own names for the parameters.
 lint-mpi: $(VENV)/.extra-dev
-	clang-format --dry-run --Werror preload/*.[ch]
 	for with in env tools/with-mpich; do \
 	    $$with mpicc $(PRELOAD_FLAGS) -Werror -fsyntax-only $(PRELOAD_SOURCES) || exit; \
 	    headers=$$($$with mpicc -show | grep -oE -- ' -I[^ ]+' | sed 's/-I/-isystem /' | xargs); \

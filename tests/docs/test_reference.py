@@ -53,7 +53,7 @@ def test_every_function_and_type_of_the_header_is_described():
 
 def test_the_table_has_exactly_the_variables_that_the_source_reads():
     sources = [ROOT / "CMakeLists.txt"]
-    for folder in ("native", "binding", "lpcoll", "_lpcoll_torch"):
+    for folder in ("native", "binding", "preload", "lpcoll", "_lpcoll_torch"):
         files = (ROOT / folder).rglob("*")
         sources += [path for path in files if path.suffix in (".c", ".h", ".py", ".cmake")]
     text = "".join(path.read_text() for path in sources)
