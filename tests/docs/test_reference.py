@@ -62,3 +62,13 @@ def test_the_table_has_exactly_the_variables_that_the_source_reads():
 
     table = (ROOT / "docs/reference/environment.md").read_text()
     assert sorted(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == sorted(read)
+
+
+def test_each_combination_names_a_test_that_exists():
+    page = (ROOT / "docs/compatibility.md").read_text().partition("## Not served")[0]
+    evidence = re.findall(r"^\| .* \| .* \| (.*) \|$", page, re.MULTILINE)
+    links = [cell for cell in evidence if cell not in ("Test", "The same")]
+    assert len(links) > 20
+    for link in links:
+        path, name = re.fullmatch(r'\[Test\]\(\.\./(tests/\S+) "(test_\w+)"\)', link).groups()
+        assert f"\ndef {name}(" in (ROOT / path).read_text(), link
