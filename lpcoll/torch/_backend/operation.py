@@ -9,18 +9,23 @@ from torch import Tensor
 
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
-from lpcoll.torch._common.reductions import Fold
+from lpcoll.torch._common.reductions import Fold, core_op
 from lpcoll.torch._common.work import copy_into
 
 Tensors = Sequence[Tensor]
 
 
 class Operation:
-    """Blocks if torch's options allow it, and otherwise gathers requests."""
+    """Makes its calls at once if it is `blocking`, and otherwise gathers their requests.
 
-    def __init__(self, comm: Communicator, opts: Any) -> None:
+    The communicator's codec applies if it is `lossy`. The core then keeps small arrays, integers
+    and ops other than sums exact.
+    """
+
+    def __init__(self, comm: Communicator, blocking: bool, lossy: bool) -> None:
         self.comm = comm
-        self.blocking = not getattr(opts, "asyncOp", True)
+        self.blocking = blocking
+        self.codec = None if lossy else "exact"
         self.requests: list[Request] = []
         self.afterwards: list[Callable[[], None]] = []
 
@@ -31,16 +36,32 @@ class Operation:
         else:
             self.requests.append(getattr(self.comm, f"i{collective}")(*arguments, **options))
 
+    def reduce(self, collective: str, *arguments: Any, op: Any, **options: Any) -> None:
+        """Like `call`, for a reduction by one of torch's ops."""
+        self.call(collective, *arguments, op=core_op(op), codec=self.codec, **options)
+
     def move(self, collective: str, *arguments: Any, **options: Any) -> None:
-        """Like `call`, for one that only moves data. That may be weights, so it is always exact."""
-        self.call(collective, *map(movable, arguments), codec="exact", **options)
+        """Like `call`, for one that only moves data."""
+        self.call(collective, *map(movable, arguments), codec=self.codec, **options)
+
+    def copy_afterwards(self, target: Tensor, source: Tensor) -> None:
+        """Copy once the calls have finished."""
+        self.afterwards.append(functools.partial(copy_into, target, source))
+
+    def one_per_rank(self, entries: Sequence[Any]) -> list[Any]:
+        """Refuse a list of any other length."""
+        if len(entries) != self.comm.size:
+            raise ValueError(
+                f"the list has {len(entries)} entries; give one for each of {self.comm.size} ranks"
+            )
+        return list(entries)
 
     def staging_for(self, outputs: Tensors, like: Tensor) -> Tensor:
         """Return one flat tensor, which is dealt out to `outputs` afterwards."""
         check_dtypes(outputs, like)
         flat = like.new_empty(sum(counts(outputs)))
         for output, part in zip(outputs, flat.split(counts(outputs)), strict=True):
-            self.afterwards.append(functools.partial(copy_into, output, part))
+            self.copy_afterwards(output, part)
         return flat
 
     def fold(self, collective: str, x: Tensor, output: Tensor | None, function: Fold) -> None:

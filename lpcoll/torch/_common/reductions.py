@@ -1,6 +1,7 @@
 """torch's reduce ops and sparse sums, in terms of what the core has."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _CORE_OPS = {
     "PRODUCT": "prod",
 }
 _BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_ARITHMETIC_OPS = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
 
 Fold = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -49,6 +51,12 @@ def bitwise_fold(op: dist.ReduceOp, tensor: torch.Tensor) -> Fold | None:
     if fold and (tensor.is_floating_point() or tensor.is_complex()):
         raise TypeError(f"ReduceOp.{_name(op)} needs integers or bool, not {tensor.dtype}")
     return fold
+
+
+def reduced_locally(tensors: Sequence[torch.Tensor], op: dist.ReduceOp) -> torch.Tensor:
+    """Combine several inputs of one rank. An average divides only by the ranks, as Gloo's does."""
+    fold = bitwise_fold(op, tensors[0]) or _ARITHMETIC_OPS.get(core_op(op), torch.add)
+    return functools.reduce(fold, (tensor.detach() for tensor in tensors))
 
 
 def sparse_sum(comm: Communicator, tensor: torch.Tensor, op: dist.ReduceOp) -> torch.Tensor:

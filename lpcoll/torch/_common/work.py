@@ -1,6 +1,7 @@
 """torch's `Work` and futures, over lpcoll's requests."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -11,14 +12,17 @@ from lpcoll._deadline import until
 from lpcoll._errors import TimeoutError
 from lpcoll._request import Request
 from lpcoll.torch._common.cuda import gpus_of
+from lpcoll.torch._common.dynamo import uncompiled_methods
 
 _completers: set[threading.Thread] = set()
 
 
+@uncompiled_methods
 class Work(dist.Work):  # type: ignore[misc]
     """Done once its requests are, and `copies` have put their results into `tensors`.
 
-    On a GPU too, done means complete: the results may then be used on any stream.
+    On a GPU too, done means complete: the results may then be used on any stream. With a
+    `timeout`, it has failed if it is not done so many seconds after its start.
     """
 
     def __init__(
@@ -26,11 +30,15 @@ class Work(dist.Work):  # type: ignore[misc]
         requests: Sequence[Request] = (),
         tensors: Sequence[torch.Tensor] = (),
         copies: Sequence[Callable[[], object]] = (),
+        timeout: float = 0.0,
     ) -> None:
         super().__init__()
         self._requests = requests
         self._tensors = list(tensors)
         self._copies = copies
+        self._timeout = timeout
+        self._started = time.monotonic()
+        self._is_overdue = False
         # A signal handler may ask again in the middle of the copies, which can be repeated.
         self._finishing = threading.RLock()
         self._future: torch.futures.Future | None = None
@@ -40,13 +48,26 @@ class Work(dist.Work):  # type: ignore[misc]
         if seconds > 0 and not any(
             self.is_completed() for _ in until(seconds, longest_pause=0.002)
         ):
-            raise TimeoutError(f"the operation has not finished within {seconds:g} s")
+            raise _unfinished_within(seconds)
+        if self._timeout:
+            self._await_requests(self._seconds_left())
         for request in self._requests:
             request.wait()
         with self._finishing:
             if self._copies:
                 self._make_copies()
         return True
+
+    def _seconds_left(self) -> float:
+        return self._started + self._timeout - time.monotonic()
+
+    def _await_requests(self, seconds: float) -> None:
+        if self._is_overdue or not any(self._test() for _ in until(seconds, longest_pause=0.002)):
+            self._is_overdue = True
+            raise _unfinished_within(self._timeout)
+
+    def _test(self) -> bool:
+        return all(request.test() for request in self._requests)
 
     def _make_copies(self) -> None:
         for copy in self._copies:
@@ -58,7 +79,8 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def is_completed(self) -> bool:
         try:
-            return all(request.test() for request in self._requests) and self.wait()
+            is_due = self._timeout > 0 and self._seconds_left() <= 0
+            return (is_due or self._test()) and self.wait()
         except Exception:
             return True  # wait() and exception() tell
 
@@ -78,8 +100,9 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._tensors
 
     def _source_rank(self) -> int:
-        (receive,) = self._requests
-        return int(receive.wait())
+        if [request._kind.name for request in self._requests] != ["recv"]:
+            raise RuntimeError("only the work of a receive has a source rank")
+        return int(self._requests[0].wait())
 
     source_rank = _source_rank
 
@@ -95,6 +118,10 @@ class Work(dist.Work):  # type: ignore[misc]
             else:
                 _trigger_on_thread(trigger, gpus)
         return self._future
+
+
+def _unfinished_within(seconds: float) -> TimeoutError:
+    return TimeoutError(f"the operation has not finished within {seconds:g} s")
 
 
 def _trigger_on_thread(trigger: torch.futures.Future, gpus: Sequence[torch.device]) -> None:

@@ -1,0 +1,178 @@
+"""The way from a collective method of the group to its `Runner`.
+
+A backend in C++ is reached through torch's dispatcher, which is where tensor subclasses, meta
+tensors, dispatch modes and the profiler have their say. A group in Python replaces those methods,
+and would miss all that. So only a plain call goes straight to the runner. Any other goes to torch's
+own method, which reads its arguments and dispatches it, and a kernel of ours takes it from there.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C import DispatchKey
+from torch._C import _distributed_c10d as c10d
+
+from lpcoll.torch._backend.runner import Runner
+from lpcoll.torch._backend.signatures import SIGNATURES, Signature
+from lpcoll.torch._common.dynamo import uncompiled
+from lpcoll.torch._common.work import Work
+
+_Class = TypeVar("_Class", bound=type)
+
+# torch's C++ calls these operators without looking for a method in Python.
+_ALWAYS_DISPATCHED = ("_allgather_base_", "_reduce_scatter_base_", "alltoall_")
+_DEVICE_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+_OPS = {int(op): op for op in dist.ReduceOp.RedOpType.__members__.values()}
+
+_library = torch.library.Library("c10d", "IMPL")
+_served: set[str] = set()
+_registering = threading.RLock()
+
+
+@dataclass
+class _Call:
+    """What the dispatcher would lose between a method and its kernel."""
+
+    signature: Signature
+    arguments: Sequence[Any]
+    works: list[Work] = field(default_factory=list)
+    """torch keeps only the C++ half of each alive."""
+
+
+class _Thread(threading.local):
+    call: _Call | None = None
+
+
+_thread = _Thread()
+
+
+def with_collectives(cls: _Class) -> _Class:
+    """Give all collectives to a subclass of `ProcessGroup` whose instances have a `runner`."""
+    for signature in SIGNATURES:
+        name, *earlier_names = signature.names()
+        setattr(cls, name, _method(signature, name))
+        for earlier in earlier_names:
+            setattr(cls, earlier, _alias(name))
+    return cls
+
+
+def serve_calls_from_cpp() -> None:
+    """Register the kernels that are needed though no method of the group is called."""
+    for signature in SIGNATURES:
+        if signature.operator in _ALWAYS_DISPATCHED:
+            _serve(signature)
+
+
+def _method(signature: Signature, name: str) -> Callable[..., Any]:
+    inherited = getattr(dist.ProcessGroup, name)
+
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        plain = _as_plain(signature, arguments, keywords)
+        if plain and not _is_observed():
+            return self.runner.run(signature, *plain)
+        _serve(signature)
+        outer = _thread.call
+        try:
+            _thread.call = _Call(signature, (*arguments, *keywords.values()))
+            return inherited(self, *arguments, **keywords)
+        finally:
+            _thread.call = outer
+
+    # pybind11 would call this override again, unless the caller's frame has its name.
+    method.__code__ = method.__code__.replace(co_name=name)
+    method.__name__ = method.__qualname__ = name
+    method.__doc__ = inherited.__doc__
+    return method
+
+
+def _alias(name: str) -> property:
+    def method(self: Any) -> Any:
+        call = _thread.call
+        if call and call.signature.function.__name__ == name:
+            raise AttributeError(name)  # or torch's method would fall back on the alias
+        return getattr(self, name)
+
+    return property(method)
+
+
+def _as_plain(
+    signature: Signature, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[Sequence[Any], Any] | None:
+    """Return the operands and the options, if they are as `torch.distributed` passes them."""
+    count = len(signature.operands)
+    operands, rest = arguments[:count], (*arguments[count:], *keywords.values())
+    if len(operands) < count or keywords.keys() - {"opts"} or len(rest) > 1:
+        return None
+    for check, operand in zip(signature.operands, operands, strict=True):
+        if not check(operand):
+            return None
+    if not rest:
+        return operands, signature.options and signature.options()
+    return (operands, rest[0]) if type(rest[0]) is signature.options else None
+
+
+def _is_observed() -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd._profiler_enabled()
+        or c10d._allow_inflight_collective_as_graph_input()
+    )
+
+
+def _serve(signature: Signature) -> None:
+    """Register a kernel only once it is needed, since other backends' calls pass through it too."""
+    with _registering:
+        if signature.operator not in _served:
+            kernel = functools.partial(_kernel, signature)
+            _library.impl(signature.operator, kernel, "BackendSelect", with_keyset=True)
+            _served.add(signature.operator)
+
+
+@uncompiled
+def _kernel(signature: Signature, keys: Any, *arguments: Any) -> Any:
+    """It comes after subclasses and modes, and just before torch's kernel for the device."""
+    operator = getattr(torch.ops.c10d, signature.operator).default
+    names = (argument.name for argument in operator._schema.arguments)
+    given = dict(zip(names, arguments, strict=False))  # what has its default is left out
+    runner = getattr(dist.ProcessGroup.unbox(given["process_group"]), "runner", None)
+    if not isinstance(runner, Runner) or keys.has(DispatchKey.Meta):
+        return operator.redispatch(keys & _DEVICE_KEYS, *arguments)
+
+    call = _thread.call if _thread.call and _thread.call.signature is signature else None
+    operands = [value for name, value in given.items() if name != "process_group"]
+    work = runner.run(signature, operands[: len(signature.operands)], _options(given, call))
+    if call and not c10d._allow_inflight_collective_as_graph_input():
+        call.works.append(work)
+    else:  # C++ will be its only owner
+        work = c10d._create_work_from_future(work.get_future())
+    return (arguments[0], work.boxed()) if len(operator._schema.returns) > 1 else work.boxed()
+
+
+def _options(given: dict[str, Any], call: _Call | None) -> SimpleNamespace:
+    """Return an operator's arguments under the names that torch's options have."""
+    return SimpleNamespace(
+        reduceOp=_reduce_op(given["reduce_op"], call) if "reduce_op" in given else None,
+        rootRank=given.get("root_rank"),
+        rootTensor=given.get("root_tensor"),
+        asyncOp=given.get("async_op", True),
+        timeout=timedelta(milliseconds=given.get("timeout", -1)),
+    )
+
+
+def _reduce_op(boxed: Any, call: _Call | None) -> Any:
+    """A boxed op tells its kind, but not its factor."""
+    kind = _OPS[boxed.op()]
+    if kind.name != "PREMUL_SUM":
+        return kind
+    for argument in call.arguments if call else ():
+        if isinstance(op := getattr(argument, "reduceOp", argument), dist.ReduceOp):
+            return op
+    raise ValueError("ReduceOp.PREMUL_SUM needs a call of torch.distributed or of the group")

@@ -1,0 +1,101 @@
+"""Runs a group's calls on its communicator, and looks after those that are unfinished."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lpcoll._arguments import checked_timeout
+from lpcoll._communicator import Communicator
+from lpcoll._drain import drain_and_close
+from lpcoll.torch._backend import profiling
+from lpcoll.torch._backend.operation import Operation
+from lpcoll.torch._backend.signatures import ALLREDUCE, Signature
+from lpcoll.torch._common.work import Work
+
+
+class Runner:
+    """The state behind a process group.
+
+    Attributes:
+        timeout: the group's, in seconds.
+        calls: how many have been started.
+    """
+
+    def __init__(self, comm: Communicator, timeout: float, lossy: frozenset[str]) -> None:
+        self.comm = comm
+        self.timeout = timeout
+        self.calls = 0
+        self._lossy = lossy
+        self._longer_timeouts: dict[object, float] = {}
+        self._unfinished: deque[Work] = deque()
+        # `join` hands the Work of a one-element all-reduce to DDP's reducer, which calls it up to
+        # a whole step later, but does not keep the Python object alive.
+        self._recent_counts: deque[Work] = deque(maxlen=1024)
+
+    def run(self, signature: Signature, operands: Sequence[Any], opts: Any) -> Work:
+        """Start a call on plain tensors, and finish it too if its options allow that."""
+        is_collective = signature.options is not None
+        is_async = getattr(opts, "asyncOp", True)
+        timeout = max(opts.timeout.total_seconds(), 0) if hasattr(opts, "timeout") else 0
+        operation = Operation(self.comm, not (is_async or timeout), signature.family in self._lossy)
+        endings = []
+        if timeout > self.timeout:
+            endings.append(self.extend_timeout(timeout))
+        if torch.autograd._profiler_enabled():
+            endings.append(profiling.start_event(signature.family, operands))
+        try:
+            outputs = signature.function(operation, *operands, opts)
+        except BaseException:
+            for end in endings:
+                end()
+            raise
+        self.calls += 1
+
+        work = Work(operation.requests, outputs, operation.afterwards + endings, timeout)
+        self._deliver_finished()
+        if not (is_async and operation.requests):
+            work.wait()
+            self._deliver_finished()
+        elif is_collective:  # those end in order, as sends and receives do not
+            self._unfinished.append(work)
+        if is_async and signature is ALLREDUCE and outputs[0].numel() == 1:
+            self._recent_counts.append(work)
+        return work
+
+    def _deliver_finished(self) -> None:
+        """As with Gloo, a result is there after a later blocking call, even if nobody waited."""
+        # Other threads and signal handlers come here too. A lock could deadlock the latter.
+        try:
+            while self._unfinished and (oldest := self._unfinished[0]).is_completed():
+                with contextlib.suppress(ValueError):  # one of them has removed it
+                    self._unfinished.remove(oldest)
+        except IndexError:  # or has removed the last
+            pass
+
+    def set_timeout(self, seconds: float) -> None:
+        """Change the group's timeout, also for the calls in progress."""
+        self.timeout = checked_timeout(seconds)
+        self._apply_timeout()
+
+    def extend_timeout(self, seconds: float) -> Callable[[], None]:
+        """Have the core wait at least this long, until the function that is returned is called."""
+        key = object()
+        self._longer_timeouts[key] = seconds
+        self._apply_timeout()
+
+        def restore() -> None:
+            self._longer_timeouts.pop(key, None)
+            self._apply_timeout()
+
+        return restore
+
+    def _apply_timeout(self) -> None:
+        self.comm._handle.set_timeout(max([self.timeout, *self._longer_timeouts.values()]))
+
+    def shut_down(self, occasion: str) -> None:
+        """Let the pending calls finish first, as Gloo does, since peers may be waiting for them."""
+        drain_and_close(self.comm._handle, occasion)
+        self._deliver_finished()
