@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +11,12 @@ from typing import Any
 def register_backend(create_group: Callable[[Any, Any], Any]) -> None:
     """Have `init_process_group("lpcoll")` call `create_group`. Doing so again does no harm."""
     with contextlib.suppress(Exception):  # such as a torch built without torch.distributed
-        from torch.distributed import Backend, device_mesh
+        from torch.distributed import Backend, DeviceMesh
 
         devices = ["cpu", "cuda"]
         Backend.register_backend("lpcoll", create_group, extended_api=True, devices=devices)
         Backend._plugins = _Plugins(Backend._plugins)
-        _let_meshes_take_dicts(device_mesh)
+        _let_meshes_take_dicts(DeviceMesh)
 
 
 class Options(dict[str, Any]):
@@ -25,20 +25,23 @@ class Options(dict[str, Any]):
     _timeout: timedelta | None = None
 
 
-def _let_meshes_take_dicts(device_mesh: Any) -> None:
+def _let_meshes_take_dicts(mesh_class: Any) -> None:
     """`new_group` passes any options on, but `backend_override` fails on those of a plain dict."""
-    normalize = inspect.unwrap(device_mesh._normalize_backend_override)
+    make_groups = inspect.unwrap(mesh_class._init_process_groups)
+    is_static = isinstance(vars(mesh_class)["_init_process_groups"], staticmethod)
 
-    @functools.wraps(normalize)
-    def with_options(*arguments: Any, **keywords: Any) -> Iterator[Any]:
-        for override in normalize(*arguments, **keywords):
-            match override:
-                case (backend, options) if type(options) is dict:
-                    yield backend, Options(options)
-                case _:
-                    yield override
+    @functools.wraps(make_groups)
+    def with_options(*arguments: Any, **keywords: Any) -> Any:
+        return make_groups(*map(_with_options, arguments), **keywords)
 
-    device_mesh._normalize_backend_override = with_options
+    mesh_class._init_process_groups = staticmethod(with_options) if is_static else with_options
+
+
+def _with_options(argument: Any) -> Any:
+    """The overrides are a tuple that has a backend and its options for each dimension."""
+    if type(argument) is tuple:
+        return tuple(map(_with_options, argument))
+    return Options(argument) if type(argument) is dict else argument
 
 
 class _Plugins(dict[str, Any]):

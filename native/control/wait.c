@@ -167,7 +167,8 @@ static lpcoll_result check_deadline(struct wait *wait)
     if (wait->stall.seconds < timeout)
         return LPCOLL_SUCCESS;
     explain_stall(wait, &error);
-    return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s", error.message);
+    return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s; the timeout is %g s",
+                   error.message, timeout);
 }
 
 /* ---- Sleeping ---- */

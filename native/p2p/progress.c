@@ -99,7 +99,8 @@ static lpcoll_result check_stall(struct server *server, bool others_progressed)
     snprintf(text, sizeof text, "rank %d has waited %.1f s in %s for rank %d", engine->rank,
              seconds, activity, stall.request->peer);
     if (seconds >= timeout)
-        return lp_fail(LPCOLL_ERROR_TIMEOUT, stall.request->peer, "timed out: %s", text);
+        return lp_fail(LPCOLL_ERROR_TIMEOUT, stall.request->peer,
+                       "timed out: %s; the timeout is %g s", text, timeout);
     server->warned_stall = stall.since;
     lp_log(&engine->options, LPCOLL_LOG_WARNING, "%s; the timeout is %g s", text, timeout);
     return LPCOLL_SUCCESS;

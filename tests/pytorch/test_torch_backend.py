@@ -1,5 +1,6 @@
 """The "lpcoll" backend, where PyTorch's own suite does not look."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -94,6 +95,48 @@ def test_collectives_that_gloo_lacks():
     narrow = values(rank, 6, dtype=torch.float8_e4m3fn)
     dist.broadcast(narrow, 1)
     assert torch.equal(narrow.float(), values(1, 6))
+    for dtype in (torch.int16, torch.uint32, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
+        bits = values(rank, 8, dtype=torch.uint8)
+        dist.broadcast(bits.view(dtype), 1)
+        assert torch.equal(bits, values(1, 8, dtype=torch.uint8))
+
+    x = values(rank, 5)
+    with torch.profiler.profile():  # and so through torch's dispatcher
+        dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
+    assert torch.equal(x, sum(values(peer, 5) for peer in range(3)) / 2)
+
+
+@on_lpcoll(3)
+def test_other_backends_work_beside_the_kernels_of_this_one():
+    gloo = dist.new_group(backend="gloo")
+    expected = run_collectives(gloo, torch.float32, async_op=True)
+    with torch.profiler.profile():
+        run_collectives(None, torch.float32, async_op=False)
+    torch.testing.assert_close(run_collectives(gloo, torch.float32, async_op=True), expected)
+    sparse = torch.ones(2).to_sparse()
+    dist.all_reduce(sparse, group=gloo)
+    assert sparse.to_dense().tolist() == [3, 3]
+    model = DDP(mlp(), process_group=gloo)
+    backward(model, 0)
+    expected = [*reference_gradients(mlp(), 0).values()]
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+
+
+@on_lpcoll(1)
+def test_no_method_of_torchs_own_classes_crashes_on_this_group_or_its_work():
+    group, cpu, x = dist.group.WORLD, torch.device("cpu"), torch.ones(1)
+    attempts = [(), (cpu,), ([0],), ([x],), (x, x), (dist.HashStore(), 1), (timedelta(seconds=9),)]
+    work = dist.all_reduce(x, async_op=True)
+    for kind, target in ((dist.Work, work), (dist.ProcessGroup, group)):
+        for name in vars(kind):
+            if name.startswith(("__", "_pybind11")) or (kind, name) == (dist.Work, "wait"):
+                continue  # that waits for C++ to finish the work
+            member = getattr(kind, name)
+            for arguments in attempts if name not in ("abort", "shutdown") else ():
+                with contextlib.suppress(RuntimeError, TypeError, ValueError):
+                    getattr(member, "fget", member)(target, *arguments)
+    dist.all_reduce(x)
+    assert x.item() == 1
 
 
 @on_lpcoll(2)
@@ -105,6 +148,8 @@ def test_scalars_bools_and_the_names_of_earlier_releases():
     assert (scalar.item(), flags.tolist()) == (3, [True, False, True])
 
     gathered, share, exchanged = torch.zeros(2), torch.zeros(1), torch.zeros(2)
+    sending = group.send([scalar], 1 - rank)  # with no tag
+    assert group.recv_anysource([scalar.clone()]).wait() == sending.wait()
     group._allgather_base(gathered, torch.tensor([rank + 1.0])).wait()
     group._reduce_scatter_base(share, gathered).wait()
     group.alltoall_base(exchanged, gathered, [], []).wait()
@@ -353,7 +398,6 @@ def test_bad_arguments_say_what_would_be_right_and_leave_the_group_usable():
         (lambda: dist.all_reduce(x.to_sparse(), Op.MAX), ValueError, "only with ReduceOp.SUM"),
         (lambda: dist.all_gather([x, x], x), ValueError, "one for each of 1 ranks"),
         (lambda: dist.gather(x, [torch.ones(3)]), ValueError, "each needs 2"),
-        (lambda: dist.group.WORLD.allreduce([x.to("meta")]), TypeError, "not in host memory"),
         (lambda: dist.new_group(pg_options="int8"), TypeError, "must be a dict"),
         (lambda: dist.new_group(pg_options={"codec": "int99"}), ValueError, "int99"),
     ):

@@ -1,59 +1,55 @@
-"""PyTorch's own tests of a backend, as they ship in its wheel.
+"""Those of PyTorch's own backend tests that Gloo passes on the CPU.
 
-Its harness starts new processes for each test, which takes far too long, so one pair of processes
-runs all the bodies, each in a new default group.
+Its harness starts new processes for each test, which takes far too long, so the same processes run
+all the bodies.
 """
 
-import os
-from datetime import timedelta
+import functools
 
 import pytest
 from harness import DEADLINE, ROOT
 from torch_ranks import dist, on_ranks
 
+import lpcoll
+
 pytestmark = pytest.mark.torch_slow
 
 NAMES = (ROOT / "tests/data/torch-distributed-tests.txt").read_text().split()
+RESERVED_FOR_GLOO = {
+    "test_monitored_barrier_failure_order",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_subgroup",
+    "test_monitored_barrier_wait_all_ranks",
+}
+BEYOND_GLOO = [f"test_all_to_all{kind}" for kind in ("", "_complex", "_full_group", "_group")]
 
 
-def load_suite(folder):
-    os.environ.update(BACKEND="lpcoll", WORLD_SIZE="2", TEMP_DIR=str(folder))
-    for subfolder in ("barrier", "test_dir", "init_dir"):
-        (folder / subfolder).mkdir(exist_ok=True)
+def connect_patiently():
+    """Some tests make a group with a timeout of 1 s, in which a busy machine may not connect."""
+    from_store = lpcoll.Communicator.from_store
 
-    from torch.testing._internal.common_distributed import DistTestCases
+    @functools.wraps(from_store)
+    def connect(*arguments, timeout):
+        comm = from_store(*arguments, timeout=DEADLINE)
+        comm._handle.set_timeout(timeout)
+        return comm
 
-    for feature in ("ddp", "subgroup", "plugin"):
-        DistTestCases.backend_feature[feature].add("lpcoll")
-
-    from torch.testing._internal.distributed import distributed_test
-
-    class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
-        def _barrier(self, *_, timeout=None, **options):
-            super()._barrier(timeout=DEADLINE, **options)  # its own 10 s suit only idle machines
-
-    return Suite
+    lpcoll.Communicator.from_store = connect
 
 
-def run_body(suite, name, rank, folder):
-    case = suite(name)
-    case.rank, case.file_name = rank, str(folder / name)
-    dist.init_process_group(
-        "lpcoll", case.init_method, timedelta(seconds=DEADLINE), world_size=2, rank=rank
-    )
-    case._barrier()
-    getattr(case, name)()
-    case._barrier()
+@pytest.mark.parametrize("part", range(3))
+@on_ranks(3)
+def test_all_that_gloo_passes_pass(part, tmp_path):
+    from torch_suite import load_suite
+
+    suite, rank = load_suite("lpcoll", DEADLINE), dist.get_rank()
     dist.destroy_process_group()
-
-
-@on_ranks(2)
-def test_all_listed_tests_pass(tmp_path):
-    suite, rank = load_suite(tmp_path), dist.get_rank()
-    dist.destroy_process_group()
-    assert len(NAMES) == 66
-    for name in NAMES:
+    connect_patiently()
+    assert len(NAMES) == 123
+    for name in (NAMES + BEYOND_GLOO)[part::3]:
+        if name in RESERVED_FOR_GLOO:
+            continue
         try:
-            run_body(suite, name, rank, tmp_path)
+            suite(name).run_as(rank, tmp_path / name)
         except BaseException as error:  # a skip is a failure too, and may be a SystemExit
             raise AssertionError(f"{name} did not pass") from error

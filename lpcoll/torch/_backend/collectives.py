@@ -165,6 +165,12 @@ def gather(operation: Operation, outputs: Lists, inputs: Tensors, opts: Any) -> 
     return parts
 
 
+def gather_single(operation: Operation, output: Tensor, x: Tensor, opts: Any) -> Tensors:
+    """Slice r of the root's output gets the input of rank r."""
+    operation.call("gather", movable(x), movable(output), opts.rootRank)
+    return [output]
+
+
 def scatter(operation: Operation, outputs: Tensors, inputs: Lists, opts: Any) -> Tensors:
     """Only the root has inputs."""
     output, flat = _only(outputs), None

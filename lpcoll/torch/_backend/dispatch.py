@@ -29,7 +29,6 @@ _Class = TypeVar("_Class", bound=type)
 # torch's C++ calls these operators without looking for a method in Python.
 _ALWAYS_DISPATCHED = ("_allgather_base_", "_reduce_scatter_base_", "alltoall_")
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
-_OPS = {int(op): op for op in dist.ReduceOp.RedOpType.__members__.values()}
 
 _library = torch.library.Library("c10d", "IMPL")
 _served: set[str] = set()
@@ -56,10 +55,9 @@ _thread = _Thread()
 def with_collectives(cls: _Class) -> _Class:
     """Give all collectives to a subclass of `ProcessGroup` whose instances have a `runner`."""
     for signature in SIGNATURES:
-        name, *earlier_names = signature.names()
-        setattr(cls, name, _method(signature, name))
-        for earlier in earlier_names:
-            setattr(cls, earlier, _alias(name))
+        names = signature.names()
+        for name in names:
+            setattr(cls, name, _method(signature, name) if name == names[0] else _alias(names[0]))
     return cls
 
 
@@ -74,6 +72,8 @@ def _method(signature: Signature, name: str) -> Callable[..., Any]:
     inherited = getattr(dist.ProcessGroup, name)
 
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if signature.options is None and len(arguments) == len(signature.operands) - 1:
+            arguments += (keywords.pop("tag", 0),)  # of a send or receive; Gloo has no default
         plain = _as_plain(signature, arguments, keywords)
         if plain and not _is_observed():
             return self.runner.run(signature, *plain)
@@ -168,11 +168,11 @@ def _options(given: dict[str, Any], call: _Call | None) -> SimpleNamespace:
 
 
 def _reduce_op(boxed: Any, call: _Call | None) -> Any:
-    """A boxed op tells its kind, but not its factor."""
-    kind = _OPS[boxed.op()]
-    if kind.name != "PREMUL_SUM":
-        return kind
-    for argument in call.arguments if call else ():
-        if isinstance(op := getattr(argument, "reduceOp", argument), dist.ReduceOp):
-            return op
-    raise ValueError("ReduceOp.PREMUL_SUM needs a call of torch.distributed or of the group")
+    """A boxed op does not tell its factor, nor in torch 2.9 its kind. So ask the method's call."""
+    if call:
+        ops = (getattr(argument, "reduceOp", argument) for argument in call.arguments)
+        return next((op for op in ops if isinstance(op, dist.ReduceOp)), dist.ReduceOp.SUM)
+    kind = dist.ReduceOp.RedOpType(boxed.op())
+    if kind.name == "PREMUL_SUM":
+        raise ValueError("ReduceOp.PREMUL_SUM needs a call of torch.distributed or of the group")
+    return kind

@@ -28,7 +28,9 @@ _groups: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 def create_group(description: Any, pg_options: Mapping[str, Any] | None) -> "ProcessGroup":
     """Connect the ranks that torch describes."""
     options = {"timeout": description.timeout.total_seconds(), **checked_options(pg_options)}
-    return ProcessGroup(description.store, description.group_rank, description.group_size, options)
+    group = ProcessGroup(description.store, description.group_rank, description.group_size, options)
+    group._is_made_by_torch = True
+    return group
 
 
 @atexit.register
@@ -44,6 +46,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """Replaces every method that torch would pass on to a backend in C++, since it has none."""
 
     use_pg_for_symm_mem_rendezvous = False
+    _is_made_by_torch = False
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Mapping[str, Any]) -> None:
         super().__init__(rank, size)
@@ -52,6 +55,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.comm = Communicator.from_store(store, rank, size, **keywords)
         self.runner = Runner(self.comm, options["timeout"], lossy)
         self.pg_options = {key: value for key, value in options.items() if key != "timeout"}
+        self._backend = DeviceBackend(weakref.proxy(self))
         self._store = store
         self._name = self._description = ""
         self._splits = 0
@@ -71,6 +75,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> "ProcessGroup | None":
         """Return a group of these ranks, or None to any other. Only they need to call it."""
         ranks = [operator.index(rank) for rank in ranks]
+        if torch.__version__ < "2.14":  # as Gloo does there
+            ranks.sort()
         if not ranks or len(set(ranks) & set(range(self.size()))) != len(ranks):
             raise ValueError(
                 f"ranks is {ranks}; give one or more of 0 to {self.size() - 1}, each once"
@@ -141,12 +147,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         """torch asks this before `async_save`, and to broadcast a state dict."""
         # While torch 2.16 makes a group, it would take any for a sign of a backend in C++.
-        if self not in dist.distributed_c10d._world.pg_map and not self._name:
+        if self._is_made_by_torch and self not in dist.distributed_c10d._world.pg_map:
             return []
         return [torch.device(kind) for kind in _DEVICE_TYPES]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return DeviceBackend(self) if device.type in _DEVICE_TYPES else super()._get_backend(device)
+        return self._backend if device.type in _DEVICE_TYPES else super()._get_backend(device)
+
+    get_backend = _get_backend
 
     def _get_sequence_number_for_group(self) -> int:
         return self.runner.calls

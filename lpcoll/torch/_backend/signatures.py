@@ -114,6 +114,14 @@ SIGNATURES = (
         "allgather_into_tensor_coalesced",
     ),
     Signature(c.gather, "gather_", "gather", [_lists, _tensors], c10d.GatherOptions),
+    Signature(
+        c.gather_single,
+        "gather_into_tensor_",
+        "gather",
+        [_tensor, _tensor],
+        c10d.GatherOptions,
+        "gather_into_tensor",
+    ),
     Signature(c.scatter, "scatter_", "scatter", [_tensors, _lists], c10d.ScatterOptions),
     Signature(c.alltoall, "alltoall_", "all_to_all", [_tensors, _tensors], c10d.AllToAllOptions),
     Signature(
