@@ -205,13 +205,13 @@ static bool read_call(const struct lp_context *context, PyObject *const *call,
 {
     if (call[FEEDBACK] != Py_None || call[COUNTS] != Py_None)
         return false;
-    submission->kind = (enum lp_call_kind)PyLong_AsLong(PyTuple_GET_ITEM(call[KIND], KIND_CODE));
+    submission->kind = (enum lp_call_kind)PyLong_AsLong(PyTuple_GetItem(call[KIND], KIND_CODE));
     if (submission->kind == LP_SEND)
         return read_send(call, submission, array);
     if (submission->kind == LP_RECV)
         return read_recv(call, submission, array);
     submission->arguments.collective =
-        (enum lp_collective)PyLong_AsLong(PyTuple_GET_ITEM(call[KIND], KIND_COLLECTIVE));
+        (enum lp_collective)PyLong_AsLong(PyTuple_GetItem(call[KIND], KIND_COLLECTIVE));
     return read_collective(context, call, &submission->arguments, array);
 }
 
@@ -253,8 +253,9 @@ static bool learn_types(PyObject *numpy)
 {
     ndarray_type = PyObject_GetAttrString(numpy, "ndarray");
     dtype_codes = ndarray_type ? PyDict_New() : NULL;
-    for (lpcoll_dtype code = 0; dtype_codes && lp_dtype_info(code); code++) {
-        if (code != LPCOLL_BFLOAT16 && !learn_dtype(numpy, code)) /* NumPy lacks that one */
+    for (lpcoll_dtype code = 0; dtype_codes && code <= LPCOLL_BOOL; code++) {
+        /* NumPy lacks bfloat16, and the 8-bit floats that follow bool. */
+        if (code != LPCOLL_BFLOAT16 && !learn_dtype(numpy, code))
             return false;
     }
     return dtype_codes;
