@@ -137,17 +137,6 @@ def newer_names(t):
 
 
 @alike
-def gathering_into_one_tensor(t):
-    if not hasattr(dist, "gather_single"):  # before torch 2.14
-        return None
-    return [
-        after(t.dist.gather_single, t.x(2), t.on(1, t.x(6)), 1),
-        after(t.group.gather_into_tensor, output=t.on(0, t.x(6), t.x(0)), input=t.x(2)),
-        t.dist.get_backend_impl().name() == t.backend,
-    ]
-
-
-@alike
 def reduce_ops(t):
     results = []
     for op in (Op.SUM, Op.AVG, Op.PRODUCT, Op.MIN, Op.MAX, Op.BAND, Op.BOR, Op.BXOR):
@@ -205,6 +194,7 @@ def tensor_subclasses(t):
 @alike
 def meta_and_fake_tensors(t):
     from torch._subclasses import FakeTensorMode
+    from torch.distributed._tools import fake_collectives  # noqa: F401, which torch 2.9 needs
 
     t.dist.all_reduce(torch.ones(t.rank + 1, device="meta"))  # which would not match
     t.dist.all_gather_into_tensor(torch.ones(3, device="meta"), torch.ones(1, device="meta"))

@@ -100,6 +100,12 @@ def test_collectives_that_gloo_lacks():
         dist.broadcast(bits.view(dtype), 1)
         assert torch.equal(bits, values(1, 8, dtype=torch.uint8))
 
+    if hasattr(dist, "gather_single"):  # from torch 2.14
+        whole = torch.zeros(3, 2)
+        dist.gather_single(values(rank, 2), whole if rank == 1 else None, 1)
+        assert rank != 1 or torch.equal(whole, torch.stack([values(peer, 2) for peer in range(3)]))
+        assert dist.get_backend_impl().name() == "lpcoll"
+
     x = values(rank, 5)
     with torch.profiler.profile():  # and so through torch's dispatcher
         dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))

@@ -12,7 +12,8 @@ TORCH_OF_CI = "2.13."  # other releases lack some names, and have others
 NOT_COMPARED = {
     "dist": {
         "torch reserves it for Gloo, as a test below shows": "monitored_barrier",
-        "it is Gloo's or NCCL's own": "ProcessGroupGloo ProcessGroupNCCL ProcessGroupMPI ProcessGroupUCC",
+        "it is another backend": """
+            ProcessGroupGloo ProcessGroupNCCL ProcessGroupMPI ProcessGroupUCC""",
         "it waits for a person, between calls of barrier": "breakpoint",
         "it is DDP's, which PyTorch's suite tests": "Reducer Logger GradBucket BuiltinCommHookType",
         "its members are compared": "ProcessGroup Work",

@@ -172,7 +172,6 @@ def _reduce_op(boxed: Any, call: _Call | None) -> Any:
     if call:
         ops = (getattr(argument, "reduceOp", argument) for argument in call.arguments)
         return next((op for op in ops if isinstance(op, dist.ReduceOp)), dist.ReduceOp.SUM)
-    kind = dist.ReduceOp.RedOpType(boxed.op())
-    if kind.name == "PREMUL_SUM":
-        raise ValueError("ReduceOp.PREMUL_SUM needs a call of torch.distributed or of the group")
-    return kind
+    if not hasattr(boxed, "op") or boxed.op() == int(dist.ReduceOp.PREMUL_SUM):
+        raise ValueError("this ReduceOp needs a call of torch.distributed or of the group")
+    return dist.ReduceOp.RedOpType(boxed.op())

@@ -37,9 +37,8 @@ class Runner:
 
     def run(self, signature: Signature, operands: Sequence[Any], opts: Any) -> Work:
         """Start a call on plain tensors, and finish it too if its options allow that."""
-        is_collective = signature.options is not None
         is_async = getattr(opts, "asyncOp", True)
-        timeout = max(opts.timeout.total_seconds(), 0) if hasattr(opts, "timeout") else 0
+        timeout = max(opts.timeout.total_seconds(), 0) if opts else 0
         operation = Operation(self.comm, not (is_async or timeout), signature.family in self._lossy)
         endings = []
         if timeout > self.timeout:
@@ -55,11 +54,12 @@ class Runner:
         self.calls += 1
 
         work = Work(operation.requests, outputs, operation.afterwards + endings, timeout)
-        self._deliver_finished()
-        if not (is_async and operation.requests):
+        if timeout and not is_async:
             work.wait()
-            self._deliver_finished()
-        elif is_collective:  # those end in order, as sends and receives do not
+        self._deliver_finished()
+        if not operation.requests:
+            work.wait()
+        elif is_async and signature.options:  # collectives end in order, but not sends or receives
             self._unfinished.append(work)
         if is_async and signature is ALLREDUCE and outputs[0].numel() == 1:
             self._recent_counts.append(work)
