@@ -167,6 +167,8 @@ static lpcoll_result check_deadline(struct wait *wait)
     if (wait->stall.seconds < timeout)
         return LPCOLL_SUCCESS;
     explain_stall(wait, &error);
+    if (!wait->waiter->monitor) /* so the timeout is the one that was given */
+        return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s", error.message);
     return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s; the timeout is %g s",
                    error.message, timeout);
 }

@@ -66,6 +66,7 @@ def test_a_call_has_its_own_timeout_whether_longer_or_shorter():
     dist.barrier()
 
 
+@pytest.mark.torch_slow
 @on_ranks(4, backend="lpcoll")
 def test_the_monitored_barrier_of_a_group_names_the_late_ranks_and_ends_the_others_wait():
     rank = dist.get_rank()
