@@ -14,7 +14,7 @@ struct lp_signature {
     char collective[16];
     char op[8];
     char algorithm[16];
-    char dtype[16]; /* these two are the first array's */
+    char dtype[24]; /* these two are the first array's */
     char codec[112];
 };
 

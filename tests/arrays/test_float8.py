@@ -97,8 +97,8 @@ def test_out_must_have_the_same_format(comm, call, other):
 
 
 def differing_formats(store, rank, size):
-    x = np.zeros(8, [E4M3, E5M2][rank])
-    both = pytest.raises(lpcoll.MismatchError, match=r"e4m3fn.*e5m2|e5m2.*e4m3fn")
+    x = np.zeros(8, ["float8_e4m3b11fnuz", E5M2][rank])  # the longest name of any dtype
+    both = pytest.raises(lpcoll.MismatchError, match=r"e4m3b11fnuz.*e5m2|e5m2.*e4m3b11fnuz")
     with connect(store, rank, size) as comm, both:
         comm.allgather(x, np.tile(x, size))
     with connect(store, rank, size, generation=1) as comm:
