@@ -72,33 +72,40 @@ static int with_sums_Testsome(int count, MPI_Request requests[], int *done, int 
 
 /* ---- Waiting: MPI may block only where it needs no news of a sum to return ---- */
 
-/* Returns the index of a request that has failed, or -1. */
-static int await_sums(int count, const MPI_Request requests[])
+/* False if the request is a sum that has failed. */
+static bool await_sum(const MPI_Request *request)
 {
-    for (int i = 0; requests && i < count; i++) {
-        struct lp_poll poll;
-        while ((poll = lp_requests_poll(1, &requests[i])).running)
-            lp_sum_pause(poll.running);
-        if (poll.failed >= 0)
-            return i;
-    }
-    return -1;
+    struct lp_poll poll;
+    while ((poll = lp_requests_poll(1, request)).running)
+        lp_sum_pause(poll.running);
+    return poll.failed < 0;
 }
 
 static int with_sums_Wait(MPI_Request *request, MPI_Status *status)
 {
-    if (await_sums(1, request) < 0)
+    if (await_sum(request))
         return lp_mpi.Wait(request, status);
     return lp_request_fail(request, status);
 }
 
 static int with_sums_Waitall(int count, MPI_Request requests[], MPI_Status statuses[])
 {
-    int failed = await_sums(count, requests);
-    if (failed < 0)
-        return lp_mpi.Waitall(count, requests, statuses);
-    int error = lp_request_fail(&requests[failed], status_at(statuses, failed));
-    return fail_in_all(count, requests, failed, error, statuses);
+    for (int i = 0; requests && i < count; i++) {
+        struct lp_poll poll;
+        while ((poll = lp_requests_poll(1, &requests[i])).running) {
+            /* Some requests move only while they are tested, as do MPICH's for files. */
+            int flag = 0;
+            int result = lp_mpi.Testall(count, requests, &flag, statuses);
+            if (result != MPI_SUCCESS)
+                return result;
+            lp_sum_pause(poll.running);
+        }
+        if (poll.failed >= 0) {
+            int error = lp_request_fail(&requests[i], status_at(statuses, i));
+            return fail_in_all(count, requests, i, error, statuses);
+        }
+    }
+    return lp_mpi.Waitall(count, requests, statuses);
 }
 
 static int with_sums_Waitany(int count, MPI_Request requests[], int *index, MPI_Status *status)
@@ -140,7 +147,7 @@ static int with_sums_Waitsome(int count, MPI_Request requests[], int *done, int 
 /* MPI forbids this for a collective. Waiting is the one way to leave no sum behind. */
 static int with_sums_Request_free(MPI_Request *request)
 {
-    if (await_sums(1, request) < 0)
+    if (await_sum(request))
         return lp_mpi.Request_free(request);
     return lp_request_fail(request, MPI_STATUS_IGNORE);
 }

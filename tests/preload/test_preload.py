@@ -65,7 +65,7 @@ def test_fortran(mpi, binding):
 
 @both
 def test_mpi4py(mpi):
-    compare(mpi, 3, *MPI4PY, PROGRAMS / "sums.py", cases=43)
+    compare(mpi, 3, *MPI4PY, PROGRAMS / "sums.py", cases=44)
 
 
 @both

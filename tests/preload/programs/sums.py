@@ -1,5 +1,6 @@
 """A plain mpi4py program, on requests, communicators and threads. It prints what sums.c does."""
 
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -186,6 +187,19 @@ def messages_move_during_a_sum():
         report(f"taken {name} with a message pending", x)
 
 
+def a_file_is_written_during_a_sum():
+    with tempfile.TemporaryDirectory() as folder:
+        file = MPI.File.Open(WORLD, WORLD.bcast(f"{folder}/file"), MPI.MODE_CREATE | MPI.MODE_RDWR)
+        file.Set_view(4 * RANK, MPI.FLOAT, MPI.FLOAT.Create_vector(COUNT, 1, SIZE).Commit())
+        writing = file.Iwrite_all(written := values())
+        if RANK != 0:
+            writing.Wait()
+        Request.Waitall([writing, WORLD.Iallreduce(written, x := np.empty_like(written))])
+        file.Close()
+        report("taken with a file's request", x)
+        WORLD.Barrier()
+
+
 def threads_with_a_communicator_each():
     def work(salt):
         for _ in range(5):
@@ -210,4 +224,5 @@ if __name__ == "__main__":
     first_calls_in_different_orders()
     parts_and_intercommunicators()
     messages_move_during_a_sum()
+    a_file_is_written_during_a_sum()
     threads_with_a_communicator_each()
