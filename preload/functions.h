@@ -124,10 +124,10 @@
 
 #define LP_HELPER_FUNCTIONS(X)                                                                     \
     X(Abort) X(Allgather) X(Barrier) X(Bcast) X(Comm_call_errhandler) X(Comm_create_keyval)        \
-    X(Comm_free) X(Comm_get_attr) X(Comm_group) X(Comm_rank) X(Comm_set_attr)                      \
-    X(Comm_size) X(Comm_test_inter) X(Finalize) X(Grequest_complete) X(Grequest_start)             \
-    X(Group_free) X(Group_translate_ranks) X(Ibarrier) X(Iprobe) X(Sendrecv)                       \
-    X(Status_set_cancelled) X(Status_set_elements) X(Type_size)
+    X(Comm_free) X(Comm_get_attr) X(Comm_get_errhandler) X(Comm_group) X(Comm_rank)                \
+    X(Comm_set_attr) X(Comm_set_errhandler) X(Comm_size) X(Comm_test_inter) X(Errhandler_free)     \
+    X(Finalize) X(Grequest_complete) X(Grequest_start) X(Group_free) X(Group_translate_ranks)      \
+    X(Ibarrier) X(Iprobe) X(Sendrecv) X(Status_set_cancelled) X(Status_set_elements) X(Type_size)
 
 /* clang-format on */
 

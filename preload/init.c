@@ -16,20 +16,34 @@ enum { ARRIVAL_SECONDS = 20 };
 
 /* A rank without the library or the codec makes none of the calls below. A nonblocking barrier
  * can be given up, and carries no data that the program's own first call could receive. */
-static void await_all_ranks(void)
+static bool all_ranks_arrive(void)
 {
     MPI_Request barrier;
-    lp_mpi.Ibarrier(lp_mpi.comm_world, &barrier);
+    int result = lp_mpi.Ibarrier(lp_mpi.comm_world, &barrier);
     /* Pauses are counted, not timed: a job that is suspended here has not failed. */
-    for (int pauses = 0; pauses < ARRIVAL_SECONDS * 1000; pauses++) {
+    for (int pauses = 0; result == MPI_SUCCESS && pauses < ARRIVAL_SECONDS * 1000; pauses++) {
         int done = 0;
-        lp_mpi.Test(&barrier, &done, MPI_STATUS_IGNORE);
+        result = lp_mpi.Test(&barrier, &done, MPI_STATUS_IGNORE);
         if (done)
-            return;
+            return result == MPI_SUCCESS;
         usleep(1000);
     }
-    lp_job_abort("some ranks lack LPCOLL_CODEC, or liblpcoll-mpi.so in LD_PRELOAD; all need both. "
-                 "Open MPI passes them to other hosts with mpirun -x LD_PRELOAD -x LPCOLL_CODEC");
+    return false;
+}
+
+/* The barrier fails if it meets a nonblocking collective of such a rank's program. Open MPI makes
+ * one for each new communicator. */
+static void await_all_ranks(void)
+{
+    MPI_Errhandler initial;
+    lp_mpi.Comm_get_errhandler(lp_mpi.comm_world, &initial);
+    lp_mpi.Comm_set_errhandler(lp_mpi.comm_world, lp_mpi.errors_return);
+    if (!all_ranks_arrive())
+        lp_job_abort("some ranks lack LPCOLL_CODEC, or liblpcoll-mpi.so in LD_PRELOAD; all need "
+                     "both. Open MPI passes them to other hosts with mpirun -x LD_PRELOAD -x "
+                     "LPCOLL_CODEC");
+    lp_mpi.Comm_set_errhandler(lp_mpi.comm_world, initial);
+    lp_mpi.Errhandler_free(&initial);
 }
 
 /* Collective. If any rank has a problem, the first of them says so, and all exit. */

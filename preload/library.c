@@ -117,6 +117,7 @@ static void bind_handles(void)
     lp_mpi.comm_self = MPI_COMM_SELF;
     lp_mpi.comm_null = MPI_COMM_NULL;
     lp_mpi.request_null = MPI_REQUEST_NULL;
+    lp_mpi.errors_return = MPI_ERRORS_RETURN;
     lp_mpi.op_sum = MPI_SUM;
     lp_mpi.op_min = MPI_MIN;
     lp_mpi.op_max = MPI_MAX;

@@ -25,6 +25,7 @@ extern struct lp_mpi {
     LP_HELPER_FUNCTIONS(LP_MEMBER)
     MPI_Comm comm_world, comm_self, comm_null;
     MPI_Request request_null;
+    MPI_Errhandler errors_return;
     MPI_Op op_sum, op_min, op_max;
     MPI_Datatype type_byte, type_int64, type_double;
 } lp_mpi __attribute__((visibility("hidden")));

@@ -148,6 +148,13 @@ def test_a_rank_without_the_library_stops_the_job(mpi):
     assert "mpirun -x LD_PRELOAD -x LPCOLL_CODEC" in said(done)[0]
 
 
+@under("Open MPI")
+def test_so_does_one_whose_first_call_makes_a_communicator(mpi):
+    program = sys.executable, "-c", "from mpi4py import MPI; MPI.COMM_WORLD.Dup()"
+    done = mpi.preloaded(1, *program, ":", "-n", 1, "env", "LPCOLL_CODEC=", *program, status=1)
+    assert "mpirun -x LD_PRELOAD -x LPCOLL_CODEC" in said(done)[0]
+
+
 @both
 @pytest.mark.parametrize("language", ["C", "Python"])
 def test_a_library_for_the_other_mpi_is_refused(mpi, mpis, language):

@@ -131,7 +131,9 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     int level = 0;
     MPI_Query_thread(&level);
-    if (size > MOST_RANKS || level != MPI_THREAD_SINGLE)
+    MPI_Errhandler handler;
+    MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
+    if (size > MOST_RANKS || level != MPI_THREAD_SINGLE || handler != MPI_ERRORS_ARE_FATAL)
         MPI_Abort(MPI_COMM_WORLD, 2);
 
     types_and_sizes();
