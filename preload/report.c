@@ -6,7 +6,7 @@
 
 #include "job.h"
 
-enum { SUMS, DOUBLE_SUMS, BYTES_SENT, EXACT_BYTES, TOTALS };
+enum { SUMS, DOUBLE_SUMS, NON_FINITE_RESULTS, BYTES_SENT, EXACT_BYTES, TOTALS };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static double totals[TOTALS];
@@ -21,6 +21,8 @@ void lp_report_count(const lpcoll_stats *stats, bool is_double, bool is_first_ra
     totals[DOUBLE_SUMS] += is_first_rank && is_double;
     totals[BYTES_SENT] += (double)stats->bytes_sent;
     totals[EXACT_BYTES] += (double)stats->bytes_sent * ratio;
+    totals[NON_FINITE_RESULTS] +=
+        isnan(stats->relative_error) && !is_double && !lp_job.settings.keeps_any_value;
     if (isfinite(stats->relative_error))
         largest_error = fmax(largest_error, stats->relative_error);
     pthread_mutex_unlock(&lock);
@@ -45,4 +47,7 @@ void lp_report_print(void)
            "the largest relative error was about %.1e",
            all[SUMS], all[SUMS] == 1 ? "sum" : "sums", all[DOUBLE_SUMS], all[BYTES_SENT] / mib,
            all[EXACT_BYTES] / mib, error);
+    if (all[NON_FINITE_RESULTS] > 0)
+        lp_say("that error leaves out sums with an Inf or a NaN, each of which may have spoiled "
+               "the other values of its block");
 }

@@ -8,8 +8,9 @@
 #include "log.h"
 
 struct lp_settings {
-    char codec[256];    /* in lower case, without spaces */
-    int64_t min_values; /* of a sum that is taken */
+    char codec[256];      /* in lower case, without spaces */
+    int64_t min_values;   /* of a sum that is taken */
+    bool keeps_any_value; /* the codec has the range of doubles, and no NaN spoils a block */
 };
 
 /* Whether LPCOLL_CODEC is set. */

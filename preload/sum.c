@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
@@ -81,24 +82,55 @@ void lp_sum_unstage(struct lp_sum *sum)
 
 /* ---- Running and waiting ---- */
 
-static lpcoll_result call(const struct lp_sum *sum, lpcoll_comm *comm)
+/* As integers, the magnitudes of doubles keep their order, with Inf and NaN last. */
+static uint64_t magnitude_bits(const void *value)
+{
+    uint64_t bits = 0;
+    memcpy(&bits, value, sizeof bits);
+    return bits & INT64_MAX;
+}
+
+/* Collective. A lossy codec works in floats, and would turn 1e40 into NaN and 1e-50 into zero. */
+static lpcoll_result keep_range(const struct lp_sum *sum, lpcoll_comm *comm, const char **codec)
+{
+    static const double least = 1e-30,
+                        most = 1e30; /* between these, codecs are as accurate as at 1 */
+    const double *values = sum->array.input;
+    uint64_t largest = 0;
+    for (size_t i = 0; i < sum->input_bytes / sizeof *values; i++) {
+        uint64_t bits = magnitude_bits(&values[i]);
+        largest = bits > largest ? bits : largest;
+    }
+    lpcoll_result result =
+        lpcoll_allreduce(comm, &largest, &largest, 1, LPCOLL_UINT64, LPCOLL_MAX, NULL, NULL, NULL);
+    if (largest > magnitude_bits(&most) || (largest > 0 && largest < magnitude_bits(&least)))
+        *codec = "exact";
+    return result;
+}
+
+static lpcoll_result call(const struct lp_sum *sum, const lpcoll_array *array, lpcoll_comm *comm)
 {
     switch (sum->collective) {
     case LP_REDUCE:
-        return lpcoll_reduce(comm, &sum->array, LPCOLL_SUM, sum->root, NULL);
+        return lpcoll_reduce(comm, array, LPCOLL_SUM, sum->root, NULL);
     case LP_REDUCE_SCATTER:
-        return lpcoll_reduce_scatter(comm, &sum->array, LPCOLL_SUM, NULL);
+        return lpcoll_reduce_scatter(comm, array, LPCOLL_SUM, NULL);
     default:
-        return lpcoll_allreduce_arrays(comm, &sum->array, 1, LPCOLL_SUM, NULL, NULL);
+        return lpcoll_allreduce_arrays(comm, array, 1, LPCOLL_SUM, NULL, NULL);
     }
 }
 
 lpcoll_result lp_sum_run(const struct lp_sum *sum, lpcoll_comm *comm)
 {
+    lpcoll_array array = sum->array;
+    lpcoll_result result = LPCOLL_SUCCESS;
+    if (is_double(array.dtype) && !lp_job.settings.keeps_any_value)
+        result = keep_range(sum, comm, &array.codec);
+    if (result == LPCOLL_SUCCESS)
+        result = call(sum, &array, comm);
     lpcoll_stats stats = LPCOLL_STATS_INIT;
-    lpcoll_result result = call(sum, comm);
     if (result == LPCOLL_SUCCESS && lpcoll_comm_stats(comm, &stats) == LPCOLL_SUCCESS)
-        lp_report_count(&stats, is_double(sum->array.dtype), lpcoll_comm_rank(comm) == 0);
+        lp_report_count(&stats, is_double(array.dtype), lpcoll_comm_rank(comm) == 0);
     return result;
 }
 

@@ -65,7 +65,7 @@ def test_fortran(mpi, binding):
 
 @both
 def test_mpi4py(mpi):
-    compare(mpi, 3, *MPI4PY, PROGRAMS / "sums.py", cases=44)
+    compare(mpi, 3, *MPI4PY, PROGRAMS / "sums.py", cases=46)
 
 
 @both
@@ -76,6 +76,25 @@ def test_errors_limits_and_a_program_with_its_own_lpcoll(mpi):
     assert done.stderr.count("sums on 64 communicators; those on further ones are left") == 1
     function = "MPI_Allreduce" if mpi.name == "Open MPI" else "MPI_Allreduce_c"
     assert re.search(f"{function} failed on rank 1 .*10001", done.stderr)
+
+
+@under("MPICH 5")
+@pytest.mark.parametrize(
+    ("array", "codec", "is_compressed", "warns"),
+    [
+        ("np.float32([np.nan, *x])", "int8", True, True),
+        ("np.float32([np.nan, *x])", "exact", False, False),
+        ("np.float64([np.nan, *x])", "int8", False, False),
+        ("x * 1e50", "adaptive:tol=1e-3", True, False),
+    ],
+)
+def test_what_it_says_of_values_that_no_float_holds(mpi, array, codec, is_compressed, warns):
+    program = "import numpy as np; from mpi4py import MPI; x = np.arange(1e5); "
+    program += f"MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, {array})"
+    _, end, *warnings = said(mpi.preloaded(2, *MPI4PY, "-c", program, codec=codec))
+    sent, exact = map(float, re.findall(r"(\S+) MiB", end))
+    assert (sent < exact) == is_compressed
+    assert ["an Inf or a NaN" in line for line in warnings] == [True] * warns
 
 
 @under("MPICH 5")

@@ -39,11 +39,25 @@ def check_other_reductions_are_exact():
         np.testing.assert_array_equal(x, EXACT)
 
 
-def check_doubles_have_the_range_of_floats():
-    x = np.repeat([1e300, 1e-300], COUNT)
-    WORLD.Allreduce(MPI.IN_PLACE, x)
-    assert not np.isfinite(x[0])
-    assert x[-1] == 0
+def check_doubles_beyond_the_range_of_floats_are_exact():
+    for scale in 2.0**-1000, 2.0**-120, 2.0**100, 2.0**1000:
+        WORLD.Allreduce(MPI.IN_PLACE, x := values().astype(float) * scale)
+        np.testing.assert_array_equal(x / scale, EXACT)
+    for scale in 2.0**-100, 2.0**80:
+        WORLD.Allreduce(MPI.IN_PLACE, x := values().astype(float) * scale)
+        assert 0 < np.abs(x / scale - EXACT).max() < 20 * SIZE
+
+
+def check_one_double_on_one_rank_decides_that():
+    for odd in -1e300, np.inf, np.nan:
+        x = np.tile(values() * 1j, SIZE).astype(complex)
+        expected = np.tile(EXACT * 1j, SIZE).astype(complex)
+        x.imag[-1], expected.imag[-1] = odd if RANK == 1 else 0, odd
+        WORLD.Reduce_scatter_block(x, block := np.empty(COUNT, complex))
+        np.testing.assert_array_equal(block.imag, expected.reshape(SIZE, COUNT)[RANK].imag)
+        WORLD.Ireduce(x, total := np.empty_like(x)).Wait()
+        if RANK == 0:
+            np.testing.assert_array_equal(total.imag, expected.imag)
 
 
 def check_a_freed_communicator_finishes_its_sum():
