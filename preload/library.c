@@ -16,10 +16,10 @@
 
 #if defined(OPEN_MPI)
 #define BUILT_FOR ABI_OPEN_MPI
-#elif defined(MPICH)
-#define BUILT_FOR ABI_MPICH
-#else
+#elif defined(MPI_ABI_VERSION)
 #define BUILT_FOR ABI_STANDARD
+#else /* as in loaded_abi, this stands for any other */
+#define BUILT_FOR ABI_MPICH
 #endif
 
 #define REBUILD "build it for this program's MPI: make mpi-library MPICC=/path/to/mpicc"
