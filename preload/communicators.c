@@ -12,6 +12,9 @@ static int keyval;
 /* Set within MPI_Comm_idup, whose result can get an attribute only by inheriting it. */
 static _Thread_local uint64_t id_to_inherit;
 
+/* Set within MPI_Comm_free, where the program's callbacks may run after the attribute has gone. */
+static _Thread_local const MPI_Comm *being_freed;
+
 /* ---- Identifiers ---- */
 
 /* SplitMix64's mixing, cut to a positive tag. */
@@ -112,6 +115,18 @@ LP_CONSTRUCTORS(CONSTRUCTOR)
     LP_PMPI_ALIAS(name);
 LP_NONBLOCKING_CONSTRUCTORS(NONBLOCKING_CONSTRUCTOR)
 
+#define DESTRUCTOR(name, parameters, arguments)                                                    \
+    int MPI_##name parameters                                                                      \
+    {                                                                                              \
+        const MPI_Comm *outer = being_freed;                                                       \
+        being_freed = comm;                                                                        \
+        int result = lp_mpi.name arguments;                                                        \
+        being_freed = outer;                                                                       \
+        return result;                                                                             \
+    }                                                                                              \
+    LP_PMPI_ALIAS(name);
+LP_DESTRUCTORS(DESTRUCTOR)
+
 /* ---- Starting a worker ---- */
 
 /* False if one belongs to another job, as after MPI_Comm_spawn. Then every member finds one. */
@@ -180,6 +195,8 @@ static void start_worker(struct lp_communicator *communicator, bool may_block)
 
 struct lp_communicator *lp_communicator_for_sum(MPI_Comm comm, bool may_block)
 {
+    if (being_freed && *being_freed == comm) /* nothing would stop a new worker */
+        return NULL;
     struct lp_communicator *communicator = find(comm);
     if (!communicator)
         communicator = attach(comm, 0);

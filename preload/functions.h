@@ -77,6 +77,9 @@
     X(Comm_idup, (MPI_Comm comm, MPI_Comm *made, MPI_Request *request), (comm, made, request))     \
     LP_NONBLOCKING_CONSTRUCTORS_OF_MPI_4(X)
 
+#define LP_DESTRUCTORS(X)                                                                          \
+    X(Comm_free, (MPI_Comm *comm), (comm)) X(Comm_disconnect, (MPI_Comm *comm), (comm))
+
 #define LP_HAS_MPI_4_1 (MPI_VERSION * 10 + MPI_SUBVERSION >= 41)
 
 #if LP_HAS_MPI_4_1
@@ -120,11 +123,12 @@
     X(Init, (int *argc, char ***argv), (argc, argv))                                               \
     X(Init_thread, (int *argc, char ***argv, int required, int *provided),                         \
       (argc, argv, required, provided))                                                            \
-    LP_REDUCTIONS(X) LP_CONSTRUCTORS(X) LP_NONBLOCKING_CONSTRUCTORS(X) LP_COMPLETIONS(X)
+    LP_REDUCTIONS(X) LP_CONSTRUCTORS(X) LP_NONBLOCKING_CONSTRUCTORS(X) LP_DESTRUCTORS(X)           \
+    LP_COMPLETIONS(X)
 
 #define LP_HELPER_FUNCTIONS(X)                                                                     \
     X(Abort) X(Allgather) X(Barrier) X(Bcast) X(Comm_call_errhandler) X(Comm_create_keyval)        \
-    X(Comm_free) X(Comm_get_attr) X(Comm_get_errhandler) X(Comm_group) X(Comm_rank)                \
+    X(Comm_get_attr) X(Comm_get_errhandler) X(Comm_group) X(Comm_rank)                             \
     X(Comm_set_attr) X(Comm_set_errhandler) X(Comm_size) X(Comm_test_inter) X(Errhandler_free)     \
     X(Finalize) X(Grequest_complete) X(Grequest_start) X(Group_free) X(Group_translate_ranks)      \
     X(Ibarrier) X(Iprobe) X(Sendrecv) X(Status_set_cancelled) X(Status_set_elements) X(Type_size)

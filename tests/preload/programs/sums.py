@@ -200,6 +200,15 @@ def a_file_is_written_during_a_sum():
         WORLD.Barrier()
 
 
+def a_callback_sums_on_a_communicator_that_is_being_freed():
+    key = MPI.Comm.Create_keyval(delete_fn=lambda comm, *_: comm.Allreduce(values(), x))
+    for name in "Free", "Disconnect":
+        comm, x = WORLD.Create_group(WORLD.group), values()
+        comm.Set_attr(key, 1)
+        getattr(comm, name)()
+        report(f"passed within {name}", x)
+
+
 def threads_with_a_communicator_each():
     def work(salt):
         for _ in range(5):
@@ -225,4 +234,5 @@ if __name__ == "__main__":
     parts_and_intercommunicators()
     messages_move_during_a_sum()
     a_file_is_written_during_a_sum()
+    a_callback_sums_on_a_communicator_that_is_being_freed()
     threads_with_a_communicator_each()
