@@ -130,7 +130,15 @@ class _Wrapped(MPI.Intracomm):
     def _reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op, root: int) -> _Start | None:
         if "Reduce" not in self._also or root not in range(self._mpi.size):
             return None
-        operands = _operands(sendbuf, recvbuf, op, receives=root == self._mpi.rank)
+        is_root = root == self._mpi.rank
+        operands = _operands(sendbuf, recvbuf, op, receives=is_root)
+        source = recvbuf if _is_in_place(sendbuf) else sendbuf
+        # The others cannot see the root's recvbuf, and would wait in lpcoll while it waits in MPI.
+        if is_root and not operands and _operands(source, None, op, receives=False):
+            raise ValueError(
+                "lpcoll takes this Reduce, so recvbuf must be writable and contiguous, with "
+                "sendbuf's count and type, and in the same place: the host, or the same GPU"
+            )
         return operands and partial(self._lpcoll.ireduce, operands[0], root, out=operands[1])
 
     def _reduce_scatter(self, sendbuf: Any, recvbuf: Any, op: MPI.Op) -> _Start | None:

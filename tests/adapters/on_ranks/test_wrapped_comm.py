@@ -163,6 +163,15 @@ def test_small_and_bad_calls_are_mpis_even_when_asked(asked):
     assert asked.stats().calls == calls
 
 
+@pytest.mark.parametrize("method", ["Reduce", "Ireduce"])
+def test_the_root_alone_does_not_leave_a_reduce_to_mpi(asked, method):
+    read_only = values()
+    read_only.flags.writeable = False
+    for buffers in (values(), read_only), (MPI.IN_PLACE, read_only), (values(), values(count=5000)):
+        with pytest.raises(ValueError, match="lpcoll takes this Reduce"):
+            call(asked, method, *buffers, root=WORLD.rank)
+
+
 @pytest.mark.parametrize("also", ["Bcast", ["Reduce", None], True])
 def test_only_those_two_can_be_asked_for(also):
     with pytest.raises(ValueError, match="Reduce_scatter_block"):
