@@ -17,15 +17,15 @@ def check_address(address: str) -> None:
     check(lib.lp_rendezvous_check_address(c_string("address", address)))
 
 
-def over_address(address: str, rank: int, size: int) -> Rendezvous:
-    """Return a rendezvous for which rank 0 listens at `address`."""
+def over_address(address: str, rank: int, size: int, *, everywhere: bool = False) -> Rendezvous:
+    """Return a rendezvous for which rank 0 listens at `address`, or on its port `everywhere`."""
     check_address(address)
 
     def allgather(mine: bytes, timeout: float) -> bytes:
         options = new_options(timeout=timeout, log_level=set_up_logging())
         everyone = ffi.new("char[]", size * len(mine))
-        text = c_string("address", address)
-        check(lib.lp_rendezvous_allgather(text, rank, size, options, mine, everyone, len(mine)))
+        where = c_string("address", address), everywhere
+        check(lib.lp_rendezvous_allgather(*where, rank, size, options, mine, everyone, len(mine)))
         return bytes(ffi.buffer(everyone))
 
     return Rendezvous(rank, size, allgather)

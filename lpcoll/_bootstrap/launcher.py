@@ -143,10 +143,11 @@ def _join_torch_store(timeout: float) -> tuple[Any, int, int]:
 def _for_variables(timeout: float, under_torchrun: bool) -> Rendezvous:
     if torch_world := _torch_world():
         return over_store(*torch_world, prefix="lpcoll/job")
-    rendezvous = variables.rendezvous()  # checks them, whichever way is taken
-    if under_torchrun or _torch_may_hold_the_port():
-        return over_store(*_join_torch_store(timeout), prefix="lpcoll/job")
-    return rendezvous
+    if not under_torchrun:  # whose own variables need no check
+        rendezvous = variables.rendezvous()
+        if not _torch_may_hold_the_port():
+            return rendezvous
+    return over_store(*_join_torch_store(timeout), prefix="lpcoll/job")
 
 
 def for_job(timeout: float) -> Rendezvous:

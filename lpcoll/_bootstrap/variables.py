@@ -47,8 +47,8 @@ def has_address() -> bool:
     return bool(_text("MASTER_ADDR"))
 
 
-def _address() -> str | None:
-    port = _number("MASTER_PORT", 1, 65535) or _USUAL_PORT
+def _address(lowest_port: int = 1) -> str | None:
+    port = _number("MASTER_PORT", lowest_port, 65535) or _USUAL_PORT
     if not (host := _text("MASTER_ADDR")):
         return None
     address = f"[{host}]:{port}" if ":" in host and host[0] != "[" else f"{host}:{port}"
@@ -64,10 +64,11 @@ def _address() -> str | None:
 
 def check_alone() -> None:
     """Refuse what would be wrong with more ranks, and a RANK that shows that there are more."""
-    is_one_of_several = has_address() and _text("RANK").isdecimal()  # scripts say -1 for "alone"
+    is_one_of_several = has_address() and _text("RANK").isdecimal()
     if (_text("WORLD_SIZE") and not _says_alone()) or is_one_of_several:
-        _rank(1)
-        _address()
+        if _text("RANK") != "-1":  # which scripts say for "alone"
+            _rank(1)
+        _address(lowest_port=0)  # with which a lone rank lets torch choose
 
 
 def rendezvous() -> Rendezvous:
@@ -81,7 +82,8 @@ def rendezvous() -> Rendezvous:
             f"{' and '.join(missing)}. Set RANK and MASTER_ADDR, or launch with torchrun, or use "
             "Communicator.from_address or Communicator.from_store."
         )
-    at_address = over_address(address, rank, size)
+    # As torch's store does. So jobs give rank 0 "localhost", and only the others its real address.
+    at_address = over_address(address, rank, size, everywhere=True)
 
     def allgather(mine: bytes, timeout: float) -> bytes:
         try:

@@ -17,6 +17,7 @@ static const double dialling_poll_seconds = 0.02;
 
 struct rendezvous {
     const lpcoll_options *options;
+    bool listens_everywhere;
     struct lp_endpoint endpoint;
     struct lp_client client;
     struct lp_server *server; /* on rank 0, once it has the port */
@@ -36,7 +37,8 @@ static lpcoll_result fail_for_taken_port(const struct rendezvous *rendezvous)
 static lpcoll_result start_server(struct rendezvous *rendezvous)
 {
     struct lp_listeners listeners = {0};
-    lpcoll_result result = lp_endpoint_listen(&rendezvous->endpoint, &listeners);
+    lpcoll_result result =
+        lp_endpoint_listen(&rendezvous->endpoint, rendezvous->listens_everywhere, &listeners);
     if (result == LPCOLL_PENDING && lp_running_time() > rendezvous->began + taken_port_seconds)
         return fail_for_taken_port(rendezvous);
     LP_TRY(result);
@@ -147,11 +149,11 @@ lpcoll_result lp_rendezvous_check_address(const char *address)
     return lp_endpoint_parse(address, &unused);
 }
 
-lpcoll_result lp_rendezvous_allgather(const char *address, int rank, int size,
+lpcoll_result lp_rendezvous_allgather(const char *address, bool everywhere, int rank, int size,
                                       const lpcoll_options *options, const void *mine, void *all,
                                       size_t bytes)
 {
-    struct rendezvous rendezvous = {options, .began = lp_running_time()};
+    struct rendezvous rendezvous = {options, everywhere, .began = lp_running_time()};
     LP_TRY(lp_endpoint_parse(address, &rendezvous.endpoint));
     lp_log(options, LPCOLL_LOG_INFO, "rank %d of %d has its rendezvous at %s", rank, size,
            rendezvous.endpoint.text);
@@ -179,8 +181,8 @@ static int allgather_at_address(void *context, const void *mine, void *all, size
     char *strings = NULL;
     lpcoll_result result = lp_options_resolve(at->given, &options, &strings);
     if (result == LPCOLL_SUCCESS)
-        result =
-            lp_rendezvous_allgather(at->address, at->rank, at->size, &options, mine, all, bytes);
+        result = lp_rendezvous_allgather(at->address, false, at->rank, at->size, &options, mine,
+                                         all, bytes);
     if (result != LPCOLL_SUCCESS)
         at->error = *lp_error_last();
     free(strings);

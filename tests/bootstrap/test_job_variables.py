@@ -14,8 +14,8 @@ SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
 
 
 def job(size=2):
-    host, port = host_and_port(free_address())
-    return {"WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+    _, port = host_and_port(free_address("0.0.0.0"))  # rank 0 listens on all interfaces
+    return {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
 def sum_by_variables(store, rank, size, settings):
@@ -49,6 +49,19 @@ def test_the_usual_port_and_ipv6(lab):
     assert found == [([21] * 5, [])] * 2
 
 
+def test_rank_0_may_know_its_host_by_another_address(lab):
+    """As with torch's store, which such jobs were written for."""
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1"}
+    addresses = "localhost", "127.0.0.1", "127.0.1.1", "::1"
+    settings = [[{**shared, "MASTER_ADDR": own} for own in addresses], [shared] * len(addresses)]
+    found = run_ranks(sum_by_own_variables, 2, settings, hosts=lab.lan(2))
+    assert found == [[21] * 5] * 2
+
+
+def sum_by_own_variables(store, rank, size, settings):
+    return sum_by_variables(store, rank, size, settings[rank])[0]
+
+
 def wait_at_the_usual_port(store, rank, size):
     with pytest.raises(lpcoll.TimeoutError) as caught:
         lpcoll.Communicator(timeout=0.05)
@@ -69,12 +82,15 @@ BAD_VALUES = {
     "MASTER_PORT": ["http", "0", "65536", "tcp://10.0.0.1:29500"],
     "MASTER_ADDR": ["node1:29500", "tcp://node1", "node[1-4]", "node1 node2", "10.0.0.300"],
 }
+ONLY_FOR_ONE_RANK = [("RANK", "-1"), ("MASTER_PORT", "0")]
 
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("variable", BAD_VALUES)
 def test_a_bad_value_is_refused_by_name(variable, size):
     for value in BAD_VALUES[variable]:
+        if size == 1 and (variable, value) in ONLY_FOR_ONE_RANK:
+            continue
         with (
             mock.patch.dict(os.environ, {**job(size), "RANK": "0", variable: value}),
             pytest.raises(ValueError, match=f'^{variable} is "'),
@@ -107,6 +123,7 @@ def test_what_is_one_rank_and_what_is_left_to_mpi():
     named = {**job(), "RANK": "1", "SLURM_PROCID": "1"}
     cases = [
         ({**job(1), "RANK": "0"}, 1),
+        *(({**job(1), "RANK": "0", variable: value}, 1) for variable, value in ONLY_FOR_ONE_RANK),
         ({**job(), "WORLD_SIZE": ""}, 1),
         ({**job(), "WORLD_SIZE": "", "RANK": "-1"}, 1),
         ({"RANK": "3"}, 1),

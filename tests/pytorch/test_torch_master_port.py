@@ -1,6 +1,7 @@
 """The default communicator shares MASTER_PORT with torch, where no torchrun holds it."""
 
 import importlib.util
+import os
 
 import pytest
 from at_address import free_address, host_and_port
@@ -48,7 +49,14 @@ def beside_rpc(store, rank, size):
     return totals
 
 
-@pytest.mark.parametrize(("job", "sums"), [(around_a_process_group, 5), (beside_rpc, 1)])
+def under_torchruns_variables(store, rank, size):
+    os.environ.update(TORCHELASTIC_RUN_ID="none", MASTER_ADDR="127.1")  # which only torch reads
+    return [total(rank)]
+
+
+@pytest.mark.parametrize(
+    ("job", "sums"), [(around_a_process_group, 5), (beside_rpc, 1), (under_torchruns_variables, 1)]
+)
 def test_before_while_and_after_torch_has_the_port(job, sums):
     _, port = host_and_port(free_address("127.0.0.1"))
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}

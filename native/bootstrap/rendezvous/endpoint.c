@@ -105,13 +105,14 @@ lpcoll_result lp_endpoint_parse(const char *text, struct lp_endpoint *endpoint)
 
 /* What a name means here says little of what it means to the others: on its own host it often is
  * 127.0.1.1. And an address that this host lacks may be that of a NAT in front of it. */
-lpcoll_result lp_endpoint_listen(const struct lp_endpoint *endpoint, struct lp_listeners *listeners)
+lpcoll_result lp_endpoint_listen(const struct lp_endpoint *endpoint, bool everywhere,
+                                 struct lp_listeners *listeners)
 {
     struct lp_addresses bound;
     lpcoll_result result = LPCOLL_ERROR_SYSTEM;
-    if (endpoint->addresses.count > 0)
+    if (!everywhere && endpoint->addresses.count > 0)
         result = lp_listeners_open_at(listeners, &endpoint->addresses, endpoint->port, &bound);
-    bool is_for_this_host = endpoint->addresses.at[0].flags & LP_LOOPBACK;
+    bool is_for_this_host = !everywhere && endpoint->addresses.at[0].flags & LP_LOOPBACK;
     if (result == LPCOLL_ERROR_SYSTEM && !is_for_this_host)
         result = lp_listeners_open_at(listeners, &wildcard, endpoint->port, &bound);
     if (result == LPCOLL_ERROR_SYSTEM)

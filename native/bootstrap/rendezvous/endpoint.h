@@ -16,8 +16,9 @@ struct lp_endpoint {
 /* "name:port", "IPv4:port" or "[IPv6]:port". It resolves nothing. */
 lpcoll_result lp_endpoint_parse(const char *text, struct lp_endpoint *endpoint);
 
-/* For rank 0. LPCOLL_PENDING if the port is taken. */
-lpcoll_result lp_endpoint_listen(const struct lp_endpoint *endpoint,
+/* For rank 0: on the interfaces that the host implies, or on all. LPCOLL_PENDING if the port is
+ * taken. */
+lpcoll_result lp_endpoint_listen(const struct lp_endpoint *endpoint, bool everywhere,
                                  struct lp_listeners *listeners);
 
 #endif
