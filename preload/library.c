@@ -16,10 +16,10 @@
 
 #if defined(OPEN_MPI)
 #define BUILT_FOR ABI_OPEN_MPI
-#elif defined(MPICH)
-#define BUILT_FOR ABI_MPICH
-#else
+#elif defined(MPI_ABI_VERSION)
 #define BUILT_FOR ABI_STANDARD
+#else /* as in loaded_abi, this stands for any other */
+#define BUILT_FOR ABI_MPICH
 #endif
 
 #define REBUILD "build it for this program's MPI: make mpi-library MPICC=/path/to/mpicc"
@@ -117,6 +117,7 @@ static void bind_handles(void)
     lp_mpi.comm_self = MPI_COMM_SELF;
     lp_mpi.comm_null = MPI_COMM_NULL;
     lp_mpi.request_null = MPI_REQUEST_NULL;
+    lp_mpi.errors_return = MPI_ERRORS_RETURN;
     lp_mpi.op_sum = MPI_SUM;
     lp_mpi.op_min = MPI_MIN;
     lp_mpi.op_max = MPI_MAX;
