@@ -85,6 +85,7 @@ def test_the_codec_applies_to_the_collectives_that_are_named():
         lambda seed: noise(seed, 2000),
         lambda seed: (1e6 * large(seed)).long(),
         lambda seed: large(seed).to(torch.float8_e4m3fn),
+        lambda seed: large(seed).to(torch.float8_e5m2),
     ):
         assert lossy_ones(group, make) == set()
     for opts, expected in ((None, rounded(large(1))), ({}, large(1))):  # inherited, or its own
@@ -117,6 +118,18 @@ def test_all_ranks_gather_the_same_bits_and_small_parts_stay_exact():
         assert torch.equal(mine, inputs[rank])
         for part, x in zip(parts, inputs, strict=True):
             assert torch.equal(part, rounded(x) if len(x) >= COUNT else x)
+
+
+@on_ranks(3, backend="lpcoll")
+def test_both_ends_of_each_part_agree_on_whether_it_is_rounded():
+    group, rank = dist.new_group(pg_options=MOVES), dist.get_rank()
+    counts = [[COUNT, 0, 4096], [4095, 0, 0], [COUNT, 0, 7]]  # by source and by target
+    sent = [noise(10 * rank + peer, count) for peer, count in enumerate(counts[rank])]
+    parts = [torch.zeros(row[rank]) for row in counts]
+    dist.all_to_all(parts, sent, group)
+    for peer, part in enumerate(parts):
+        x = noise(10 * peer + rank, len(part))
+        assert torch.equal(part, rounded(x) if len(x) >= 4096 and peer != rank else x)
 
 
 @on_ranks(3, backend="lpcoll")

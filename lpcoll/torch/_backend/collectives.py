@@ -16,7 +16,6 @@ from lpcoll.torch._backend.operation import (
     check_dtypes,
     counts,
     joined,
-    movable,
 )
 from lpcoll.torch._common.reductions import bitwise_fold, premultiplied, reduced_locally, sparse_sum
 from lpcoll.torch._common.work import copy_into
@@ -46,8 +45,11 @@ def allreduce_coalesced(operation: Operation, tensors: Tensors, opts: Any) -> Te
             operation.fold("allgather", tensor, tensor, function)
         else:
             fused.append(tensor)
-    if fused:
-        operation.reduce("allreduce", [premultiplied(x, op) for x in fused], out=fused, op=op)
+    inputs = [premultiplied(x, op) for x in fused]
+    if len(fused) == 1 and inputs[0] is fused[0]:  # the core's quickest form
+        operation.reduce("allreduce", fused[0], op=op)
+    elif fused:
+        operation.reduce("allreduce", inputs, out=fused, op=op)
     return tensors
 
 
@@ -161,13 +163,13 @@ def gather(operation: Operation, outputs: Lists, inputs: Tensors, opts: Any) -> 
         parts = operation.one_per_rank(_only(outputs))
         check_counts(parts, x)
         flat = operation.staging_for(parts, x)
-    operation.call("gather", movable(x), movable(flat), opts.rootRank)
+    operation.call("gather", x, flat, opts.rootRank)
     return parts
 
 
 def gather_single(operation: Operation, output: Tensor, x: Tensor, opts: Any) -> Tensors:
     """Slice r of the root's output gets the input of rank r."""
-    operation.call("gather", movable(x), movable(output), opts.rootRank)
+    operation.call("gather", x, output, opts.rootRank)
     return [output]
 
 
@@ -178,7 +180,7 @@ def scatter(operation: Operation, outputs: Tensors, inputs: Lists, opts: Any) ->
         parts = operation.one_per_rank(_only(inputs))
         check_counts(parts, output)
         flat = joined(parts)
-    operation.call("scatter", movable(flat), movable(output), opts.rootRank)
+    operation.call("scatter", flat, output, opts.rootRank)
     return outputs
 
 
@@ -221,13 +223,13 @@ def barrier(operation: Operation, opts: Any) -> Tensors:
 
 def send(operation: Operation, tensors: Tensors, dst: int, tag: int, opts: Any) -> Tensors:
     """torch has no options for it, nor for a receive."""
-    operation.call("send", movable(_only(tensors)), dst, tag)
+    operation.call("send", _only(tensors), dst, tag)
     return tensors
 
 
 def recv(operation: Operation, tensors: Tensors, src: int | None, tag: int, opts: Any) -> Tensors:
     """The tensor must have the message's dtype and number of elements."""
-    operation.call("recv", movable(_only(tensors)), src, tag)
+    operation.call("recv", _only(tensors), src, tag)
     return tensors
 
 

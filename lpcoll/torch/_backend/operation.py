@@ -1,7 +1,7 @@
 """One collective of torch's, as calls of the core and the copies around them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ Tensors = Sequence[Tensor]
 class Operation:
     """Makes its calls at once if it is `blocking`, and otherwise gathers their requests.
 
-    The communicator's codec applies if it is `lossy`. The core then keeps small arrays, integers
-    and ops other than sums exact.
+    The communicator's codec applies if it is `lossy`. The core then keeps small arrays, integers,
+    float8 and ops other than sums exact.
     """
 
     def __init__(self, comm: Communicator, blocking: bool, lossy: bool) -> None:
@@ -30,19 +30,22 @@ class Operation:
         self.afterwards: list[Callable[[], None]] = []
 
     def call(self, collective: str, *arguments: Any, **options: Any) -> None:
-        """Run or start a collective of the core. The blocking form saves a change of thread."""
-        if self.blocking:
+        """Run or start a call of the core that computes nothing."""
+        self._submit(collective, map(_float4_as_bytes, arguments), options)
+
+    def move(self, collective: str, *arguments: Any, **options: Any) -> None:
+        """Like `call`, for a collective that takes a codec."""
+        self.call(collective, *arguments, codec=self.codec, **options)
+
+    def reduce(self, collective: str, *arguments: Any, op: Any, **options: Any) -> None:
+        """Run or start a reduction by one of torch's ops."""
+        self._submit(collective, arguments, {"op": core_op(op), "codec": self.codec, **options})
+
+    def _submit(self, collective: str, arguments: Iterable[Any], options: dict[str, Any]) -> None:
+        if self.blocking:  # which saves a change of thread
             getattr(self.comm, collective)(*arguments, **options)
         else:
             self.requests.append(getattr(self.comm, f"i{collective}")(*arguments, **options))
-
-    def reduce(self, collective: str, *arguments: Any, op: Any, **options: Any) -> None:
-        """Like `call`, for a reduction by one of torch's ops."""
-        self.call(collective, *arguments, op=core_op(op), codec=self.codec, **options)
-
-    def move(self, collective: str, *arguments: Any, **options: Any) -> None:
-        """Like `call`, for one that only moves data."""
-        self.call(collective, *map(movable, arguments), codec=self.codec, **options)
 
     def copy_afterwards(self, target: Tensor, source: Tensor) -> None:
         """Copy once the calls have finished."""
@@ -72,9 +75,9 @@ class Operation:
             self.afterwards.append(lambda: copy_into(output, functools.reduce(function, parts)))
 
 
-def movable(argument: Any) -> Any:
-    """The core has no 8-bit floats, but can move their bytes."""
-    if isinstance(argument, Tensor) and argument.itemsize == 1 and argument.is_floating_point():
+def _float4_as_bytes(argument: Any) -> Any:
+    """The core has no dtype for pairs of 4-bit floats."""
+    if isinstance(argument, Tensor) and argument.dtype is torch.float4_e2m1fn_x2:
         return argument.view(torch.uint8)
     return argument
 

@@ -17,6 +17,8 @@ _CORE_OPS = {
     "MAX": "max",
     "PRODUCT": "prod",
 }
+# An op's own `name` takes over a microsecond.
+_NAMES: dict[int, str] = {op.value: op.name for op in dist.ReduceOp.RedOpType.__members__.values()}
 _BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 _ARITHMETIC_OPS = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
 
@@ -25,7 +27,7 @@ Fold = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 def _name(op: Any) -> str:
     """An op is a `ReduceOp`, or the `RedOpType` within one."""
-    return str(getattr(op, "op", op).name)
+    return _NAMES[getattr(op, "op", op).value]
 
 
 def core_op(op: dist.ReduceOp) -> str:
