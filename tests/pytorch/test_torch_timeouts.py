@@ -16,6 +16,13 @@ SETTERS = (
 )
 
 
+def connected_group():
+    """A rank that is still in `new_group` would fail there, if another made the group fail."""
+    group = dist.new_group()
+    dist.barrier()
+    return group
+
+
 def rank_1_is_late():
     if dist.get_rank() == 1:
         time.sleep(4 * SHORT.total_seconds())
@@ -25,7 +32,7 @@ def rank_1_is_late():
 def test_a_changed_timeout_holds_in_the_core():
     for set_timeout in SETTERS:
         for call in (lambda g: dist.barrier(g), lambda g: dist.recv(torch.ones(1), 1, g)):
-            group = dist.new_group()
+            group = connected_group()
             set_timeout(group, SHORT)
             if dist.get_rank() == 0:
                 with pytest.raises(lpcoll.TimeoutError, match=r"the timeout is 0\.05 s") as raised:
@@ -45,7 +52,7 @@ def test_a_changed_timeout_holds_in_the_core():
 
 @on_ranks(2, backend="lpcoll")
 def test_a_call_has_its_own_timeout_whether_longer_or_shorter():
-    group, x = dist.new_group(), torch.ones(1)
+    group, x = connected_group(), torch.ones(1)
     group.set_timeout(SHORT)
     rank_1_is_late()
     group.allreduce(x, timeout=LONG).wait()
@@ -72,7 +79,7 @@ def test_the_monitored_barrier_of_a_group_names_the_late_ranks_and_ends_the_othe
     rank = dist.get_rank()
     dist.group.WORLD.monitored_barrier()
     for names_all, late in ((True, "ranks 1, 3"), (False, "rank 1")):
-        group = dist.new_group()
+        group = connected_group()
         if rank == 0:
             with pytest.raises(lpcoll.TimeoutError) as raised:
                 group.monitored_barrier(SHORT, names_all)
