@@ -447,6 +447,22 @@ def splitting(t):
     return results
 
 
+def splitting_into_groups_that_torch_knows(t):
+    from torch.distributed._functional_collectives import all_reduce
+
+    part = t.dist.split_group(on_the_cpu(t, range(SIZE))._target, [[2, 0], [1]], MINUTE)
+    ranks = [None] * part.size()
+    t.dist.all_gather_object(ranks, t.rank, part)
+    results = ranks, t.dist.get_process_group_ranks(part), all_reduce(t.x(2), "sum", part) + 0
+    t.dist.monitored_barrier(part)
+    t.dist.destroy_process_group(part)
+    return results
+
+
+if torch.__version__ >= "2.16":  # before, torch splits only on GPUs
+    alike(splitting_into_groups_that_torch_knows)
+
+
 @alike
 def merging(t):
     alone = [on_the_cpu(t, [rank]) for rank in range(SIZE)][t.rank]
@@ -516,7 +532,6 @@ def finished(t):
 
 
 REFUSED |= {
-    "split_group without a device": lambda t: t.dist.split_group(split_ranks=[[0, 1, 2]]),
     "shrink_group": lambda t: t.dist.shrink_group([1]),
     "a second default group": lambda t: t.dist.init_process_group(t.backend),
     "no ranks to split off": lambda t: t.group.split_group([]),
@@ -540,5 +555,6 @@ REFUSED |= {
     "NCCL's id": lambda t: t.group._backend_id(dist.ProcessGroup.NCCL),
     "the source of a sum": lambda t: finished(t)._source_rank(),
     "a duration": lambda t: finished(t)._get_duration(),
-    "a future of the outcome": lambda t: finished(t).get_future_result(),
 }
+if torch.__version__ < "2.15":
+    REFUSED["split_group without a GPU"] = lambda t: t.dist.split_group(split_ranks=[[0, 1, 2]])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import sys
@@ -99,6 +100,14 @@ def test_collectives_that_gloo_lacks():
         bits = values(rank, 8, dtype=torch.uint8)
         dist.broadcast(bits.view(dtype), 1)
         assert torch.equal(bits, values(1, 8, dtype=torch.uint8))
+        mine, received = values(rank, 8, dtype=torch.uint8).view(dtype), torch.zeros_like(bits)
+        sending = dist.isend(mine, (rank + 1) % 3)
+        dist.recv(received.view(dtype))
+        sending.wait()
+        assert torch.equal(received, values((rank - 1) % 3, 8, dtype=torch.uint8))
+    for dtype in (torch.float8_e4m3fn, torch.float4_e2m1fn_x2):  # and not summed as bytes
+        with pytest.raises((TypeError, ValueError), match=r"float[48]"):
+            dist.all_reduce(bits.view(dtype))
 
     if hasattr(dist, "gather_single"):  # from torch 2.14
         whole = torch.zeros(3, 2)
@@ -160,6 +169,66 @@ def test_scalars_bools_and_the_names_of_earlier_releases():
     group._reduce_scatter_base(share, gathered).wait()
     group.alltoall_base(exchanged, gathered, [], []).wait()
     assert (share.item(), exchanged.tolist()) == (2 * (rank + 1), [rank + 1] * 2)
+
+
+@on_lpcoll(2)
+def test_a_bare_op_or_none_may_stand_for_the_options():
+    rank, group = dist.get_rank(), dist.group.WORLD
+    premul = dist._make_nccl_premul_sum(2.0)
+    for observer in (contextlib.nullcontext, torch.profiler.profile):
+        for op, expected in ((Op.MAX, 2), (premul, 6), (None, 3)):
+            mine, results = torch.full([2], rank + 1.0), torch.full([4, 1], rank + 1.0).unbind()
+            with observer():
+                group.allreduce([results[0]], opts=op).wait()
+                group.allreduce_coalesced([results[1]], op).wait()
+                group._reduce_scatter_base(results[2], mine, op).wait()
+                group.reduce_scatter([results[3]], [list(mine.split(1))], op).wait()
+            assert torch.cat(results).tolist() == [expected] * 4
+
+
+@on_lpcoll(2)
+def test_a_profile_shows_when_a_call_ended_and_not_when_it_was_waited_for():
+    from lpcoll.torch._common.work import join_completers
+
+    other = dist.new_group()
+    with torch.profiler.profile() as profile:
+        if dist.get_rank() == 1:  # so that rank 0's call cannot end at once
+            dist.barrier(other)
+        work = dist.all_reduce(torch.ones(2), async_op=True)
+        if dist.get_rank() == 0:
+            dist.barrier(other)
+        join_completers()
+        with torch.profiler.record_function("waiting"):
+            work.wait()
+    times = {event.name: event.time_range for event in profile.events()}
+    assert times["lpcoll:all_reduce"].end <= times["waiting"].start
+
+
+@on_lpcoll(1)
+def test_the_sum_of_one_value_does_not_keep_its_graph_or_its_base_alive():
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    weight = torch.ones(1000, requires_grad=True)
+    for one_value in (lambda x: (weight * x).sum(0, keepdim=True), lambda x: x[:1]):
+        large = torch.ones(1000)
+        memory = StorageWeakRef(large.untyped_storage())
+        dist.all_reduce(one_value(large), async_op=True).wait()
+        del large
+        dist.barrier()
+        assert memory.expired()
+
+
+@on_lpcoll(1)
+def test_what_torch_asks_of_a_backend_has_an_answer():
+    gpu = torch.device("cuda", 0)  # which nothing here touches
+    group = dist.new_group(pg_options={"timeout": math.inf}, device_id=gpu)
+    backend = group._get_backend(gpu)
+    assert backend.options._timeout > timedelta(days=365)
+    assert (backend.supports_splitting, group.supports_reconfigure) == (True, False)
+    with pytest.raises(RuntimeError, match="make a new group"):
+        group.get_reconfigure_handle()
+    with pytest.warns(UserWarning, match="does not call the hooks"):
+        group.register_post_hook(1, print)
 
 
 @on_ranks(2, backend="cpu:gloo,cuda:lpcoll")
@@ -303,6 +372,7 @@ def test_a_wait_can_time_out_and_be_repeated():
         dist.send(torch.zeros(1), 1)
         assert work.wait()
         assert work.is_completed()
+        assert work.get_future_result().wait() == 0  # SUCCESS
     else:
         dist.recv(torch.zeros(1), 0)
         dist.all_reduce(x)
@@ -324,6 +394,7 @@ def test_a_dead_peer_is_an_exception_in_ddp_and_everywhere_else():
     with pytest.raises(lpcoll.PeerError):
         work.wait()
     assert not work.is_success()
+    assert work.get_future_result().wait() == 2  # COMM_ERROR
     dist.destroy_process_group()
 
 

@@ -35,6 +35,7 @@ NOT_COMPARED = {
     },
     "Work": {
         "it needs a GPU": "block_current_stream",
+        "only later releases of Gloo have it; see test_torch_backend.py": "get_future_result",
         "it is a private label, which only C++ can set": "_get_op_type",
     },
 }

@@ -77,6 +77,8 @@ def _method(signature: Signature, name: str) -> Callable[..., Any]:
         plain = _as_plain(signature, arguments, keywords)
         if plain and not _is_observed():
             return self.runner.run(signature, *plain)
+        if plain and signature.options:
+            arguments, keywords = (*plain[0], plain[1]), {}
         _serve(signature)
         outer = _thread.call
         try:
@@ -105,7 +107,10 @@ def _alias(name: str) -> property:
 def _as_plain(
     signature: Signature, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[Sequence[Any], Any] | None:
-    """Return the operands and the options, if they are as `torch.distributed` passes them."""
+    """Return the operands and the options, if they need no overload of torch's.
+
+    A bare op, or None, may stand for the options.
+    """
     count = len(signature.operands)
     operands, rest = arguments[:count], (*arguments[count:], *keywords.values())
     if len(operands) < count or keywords.keys() - {"opts"} or len(rest) > 1:
@@ -113,9 +118,17 @@ def _as_plain(
     for check, operand in zip(signature.operands, operands, strict=True):
         if not check(operand):
             return None
-    if not rest:
-        return operands, signature.options and signature.options()
-    return (operands, rest[0]) if type(rest[0]) is signature.options else None
+    if signature.options is None:
+        return None if rest else (operands, None)
+    given = rest[0] if rest else None
+    if type(given) is signature.options:
+        return operands, given
+    opts = signature.options()
+    if isinstance(given, dist.ReduceOp) and hasattr(opts, "reduceOp"):
+        opts.reduceOp = given
+    elif given is not None:
+        return None
+    return operands, opts
 
 
 def _is_observed() -> bool:

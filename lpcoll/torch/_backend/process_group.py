@@ -2,6 +2,7 @@
 
 import atexit
 import operator
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -46,6 +47,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """Replaces every method that torch would pass on to a backend in C++, since it has none."""
 
     use_pg_for_symm_mem_rendezvous = False
+    supports_abort_hooks = supports_reconfigure = supports_window = False
     _is_made_by_torch = False
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Mapping[str, Any]) -> None:
@@ -88,6 +90,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         group = ProcessGroup(store, ranks.index(self.rank()), len(ranks), options)
         group._name = group_name or f"{self._name}:split:{ranks}"
         group._description = group_desc or f"{self._description}:split:{self._splits}"
+        group._is_made_by_torch = group_name is not None  # `dist.split_group` gives one
         self._splits += 1
         return group
 
@@ -170,11 +173,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _refuse_as_gloo_does(self, *arguments: Any, **keywords: Any) -> None:
         raise RuntimeError(
-            "the lpcoll backend, like Gloo, has no coalescing on a device and no completion hooks"
+            "the lpcoll backend, like Gloo, has no coalescing on a device, no windows, and no "
+            "hooks for completion or abort"
         )
 
-    _start_coalescing = _end_coalescing = _refuse_as_gloo_does
+    _start_coalescing = _end_coalescing = new_window = _refuse_as_gloo_does
     _register_on_completion_hook = _wait_for_pending_works = _refuse_as_gloo_does
+    register_abort_hook = unregister_abort_hook = _refuse_as_gloo_does
+
+    def reconfigure(self, *arguments: Any, **keywords: Any) -> None:
+        raise RuntimeError("an lpcoll group cannot be reconfigured; make a new group")
+
+    get_reconfigure_handle = reconfigure
+
+    def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
+        """torch calls these hooks only on the way to a backend in C++."""
+        warnings.warn("lpcoll: torch does not call the hooks of an lpcoll group", stacklevel=2)
+
+    register_post_hook = register_pre_hook
 
     def get_group_store(self) -> dist.Store:
         return self._store

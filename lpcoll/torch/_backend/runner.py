@@ -43,7 +43,7 @@ class Runner:
         endings = []
         if timeout > self.timeout:
             endings.append(self.extend_timeout(timeout))
-        if torch.autograd._profiler_enabled():
+        if is_profiled := torch.autograd._profiler_enabled():
             endings.append(profiling.start_event(signature.family, operands))
         try:
             outputs = signature.function(operation, *operands, opts)
@@ -61,7 +61,9 @@ class Runner:
             work.wait()
         elif is_async and signature.options:  # collectives end in order, but not sends or receives
             self._unfinished.append(work)
-        if is_async and signature is ALLREDUCE and outputs[0].numel() == 1:
+            if is_profiled:
+                work.get_future()  # whose thread ends the event on time, however late the wait
+        if is_async and signature is ALLREDUCE and _may_count_ranks(outputs[0]):
             self._recent_counts.append(work)
         return work
 
@@ -99,3 +101,10 @@ class Runner:
         """Let the pending calls finish first, as Gloo does, since peers may be waiting for them."""
         drain_and_close(self.comm._handle, occasion)
         self._deliver_finished()
+
+
+def _may_count_ranks(x: torch.Tensor) -> bool:
+    """A loss or a view does not, and would keep a graph or a large tensor alive."""
+    if x.shape != (1,) or x.requires_grad or x.is_sparse:
+        return False
+    return bool(x.untyped_storage().nbytes() == x.nbytes)

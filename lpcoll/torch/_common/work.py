@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import WorkResult
 
 from lpcoll._deadline import until
 from lpcoll._errors import TimeoutError
@@ -118,6 +119,12 @@ class Work(dist.Work):  # type: ignore[misc]
             else:
                 _trigger_on_thread(trigger, gpus)
         return self._future
+
+    def get_future_result(self) -> torch.futures.Future:
+        """Its value is the number of a `WorkResult`. As with Gloo, a timeout is no special case."""
+        return self.get_future().then(
+            lambda _: int(WorkResult.SUCCESS if self.is_success() else WorkResult.COMM_ERROR)
+        )
 
 
 def _unfinished_within(seconds: float) -> TimeoutError:
