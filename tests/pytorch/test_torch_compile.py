@@ -72,7 +72,8 @@ def test_calls_that_break_the_graph():
 def test_a_tensor_parallel_model_and_a_given_group_compile_to_one_graph():
     from torch.distributed.tensor import parallel
 
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    override = {0: ("lpcoll", {"codec": "int8"})}  # which leaves tensors this small exact
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,), backend_override=override)
     plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))

@@ -228,3 +228,23 @@ def test_one_dimension_of_a_mesh_has_a_codec_and_a_timeout_under_another_default
         (flattened.get_group(), {"all_gather", "all_to_all"}),
     ):
         assert lossy_ones(group, lambda seed: noise(seed, COUNT)) == expected
+
+
+@on_ranks(2, backend="lpcoll")
+def test_a_tensor_stays_on_its_mesh_beside_one_that_differs_only_in_its_codec():
+    from torch.distributed.tensor import DTensor, Partial
+
+    def mesh(options):
+        override = {"tp": ("lpcoll", options)}
+        return dist.device_mesh.init_device_mesh(
+            "cpu", (1, 2), mesh_dim_names=("dp", "tp"), backend_override=override
+        )["tp"]
+
+    def is_exact(mesh, x):
+        return torch.equal((2 * DTensor.from_local(x, mesh, [Partial()])).full_tensor(), 4 * x)
+
+    exact, lossy = mesh({}), mesh({"codec": "int8"})
+    for count, order in ((COUNT, (lossy, exact)), (2 * COUNT, (exact, lossy))):
+        assert [is_exact(m, noise(0, count)) for m in order] == [m is exact for m in order]
+    assert (exact, lossy) == (mesh({"threads": 1}), mesh({"codec": "int8"}))
+    assert lossy not in (exact, mesh(MOVES), mesh({"codec": "int4"}), None)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lpcoll._communicator import Communicator
 from lpcoll.torch._backend.device_backend import DeviceBackend
 from lpcoll.torch._backend.dispatch import serve_calls_from_cpp, with_collectives
+from lpcoll.torch._backend.meshes import compare_meshes_by_codec
 from lpcoll.torch._backend.monitored_barrier import monitored_barrier
 from lpcoll.torch._backend.options import checked_options, lossy_collectives
 from lpcoll.torch._backend.runner import Runner
@@ -62,6 +63,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         self._splits = 0
         serve_calls_from_cpp()
+        if "codec" in options:
+            compare_meshes_by_codec()
         _groups.add(self)
 
     # Other groups
