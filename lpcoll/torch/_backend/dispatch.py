@@ -144,16 +144,18 @@ def _serve(signature: Signature) -> None:
     """Register a kernel only once it is needed, since other backends' calls pass through it too."""
     with _registering:
         if signature.operator not in _served:
-            kernel = functools.partial(_kernel, signature)
+            operator = getattr(torch.ops.c10d, signature.operator).default
+            names = [argument.name for argument in operator._schema.arguments]
+            kernel = functools.partial(_kernel, signature, operator, names)
             _library.impl(signature.operator, kernel, "BackendSelect", with_keyset=True)
             _served.add(signature.operator)
 
 
 @uncompiled
-def _kernel(signature: Signature, keys: Any, *arguments: Any) -> Any:
+def _kernel(
+    signature: Signature, operator: Any, names: list[str], keys: Any, *arguments: Any
+) -> Any:
     """It comes after subclasses and modes, and just before torch's kernel for the device."""
-    operator = getattr(torch.ops.c10d, signature.operator).default
-    names = (argument.name for argument in operator._schema.arguments)
     given = dict(zip(names, arguments, strict=False))  # what has its default is left out
     runner = getattr(dist.ProcessGroup.unbox(given["process_group"]), "runner", None)
     if not isinstance(runner, Runner) or keys.has(DispatchKey.Meta):
