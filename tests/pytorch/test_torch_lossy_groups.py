@@ -85,6 +85,7 @@ def test_the_codec_applies_to_the_collectives_that_are_named():
         lambda seed: noise(seed, 2000),
         lambda seed: (1e6 * large(seed)).long(),
         lambda seed: large(seed).to(torch.float8_e4m3fn),
+        lambda seed: large(seed).to(torch.float8_e5m2),
     ):
         assert lossy_ones(group, make) == set()
     for opts, expected in ((None, rounded(large(1))), ({}, large(1))):  # inherited, or its own
@@ -117,6 +118,18 @@ def test_all_ranks_gather_the_same_bits_and_small_parts_stay_exact():
         assert torch.equal(mine, inputs[rank])
         for part, x in zip(parts, inputs, strict=True):
             assert torch.equal(part, rounded(x) if len(x) >= COUNT else x)
+
+
+@on_ranks(3, backend="lpcoll")
+def test_both_ends_of_each_part_agree_on_whether_it_is_rounded():
+    group, rank = dist.new_group(pg_options=MOVES), dist.get_rank()
+    counts = [[COUNT, 0, 4096], [4095, 0, 0], [COUNT, 0, 7]]  # by source and by target
+    sent = [noise(10 * rank + peer, count) for peer, count in enumerate(counts[rank])]
+    parts = [torch.zeros(row[rank]) for row in counts]
+    dist.all_to_all(parts, sent, group)
+    for peer, part in enumerate(parts):
+        x = noise(10 * peer + rank, len(part))
+        assert torch.equal(part, rounded(x) if len(x) >= 4096 and peer != rank else x)
 
 
 @on_ranks(3, backend="lpcoll")
@@ -215,3 +228,23 @@ def test_one_dimension_of_a_mesh_has_a_codec_and_a_timeout_under_another_default
         (flattened.get_group(), {"all_gather", "all_to_all"}),
     ):
         assert lossy_ones(group, lambda seed: noise(seed, COUNT)) == expected
+
+
+@on_ranks(2, backend="lpcoll")
+def test_a_tensor_stays_on_its_mesh_beside_one_that_differs_only_in_its_codec():
+    from torch.distributed.tensor import DTensor, Partial
+
+    def mesh(options):
+        override = {"tp": ("lpcoll", options)}
+        return dist.device_mesh.init_device_mesh(
+            "cpu", (1, 2), mesh_dim_names=("dp", "tp"), backend_override=override
+        )["tp"]
+
+    def is_exact(mesh, x):
+        return torch.equal((2 * DTensor.from_local(x, mesh, [Partial()])).full_tensor(), 4 * x)
+
+    exact, lossy = mesh({}), mesh({"codec": "int8"})
+    for count, order in ((COUNT, (lossy, exact)), (2 * COUNT, (exact, lossy))):
+        assert [is_exact(m, noise(0, count)) for m in order] == [m is exact for m in order]
+    assert (exact, lossy) == (mesh({"threads": 1}), mesh({"codec": "int8"}))
+    assert lossy not in (exact, mesh(MOVES), mesh({"codec": "int4"}), None)
