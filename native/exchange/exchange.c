@@ -62,7 +62,10 @@ static lpcoll_result share_failure(const struct lp_exchange *exchange, lpcoll_re
 {
     if (result == LPCOLL_SUCCESS || result == LPCOLL_PENDING || result == LPCOLL_ERROR_ARGUMENT)
         return result;
-    return lp_monitor_fail(exchange->plan->exchanger->waiter.monitor);
+    /* A carrier that was aborted after a loss delivers garbage, for which no sender is to blame. */
+    struct lp_monitor *monitor = exchange->plan->exchanger->waiter.monitor;
+    LP_TRY(lp_monitor_check_loss(monitor));
+    return lp_monitor_fail(monitor);
 }
 
 /* ---- Phases ---- */

@@ -218,6 +218,27 @@ def test_a_malformed_payload_names_its_sender():
     assert run_ranks(damage, 3) == [[blamed] * 3, [blamed, blamed, None], [blamed, blamed, None]]
 
 
+def reduce_what_an_abort_left(store, rank, size):
+    comm = join(store, rank, size)
+    plan = Exchanger(comm).plan([allreduce(np.ones(3 * TILE, np.float32), codec="int8")])
+    store.barrier("planned", rank, size)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    lost = comm._handle.wait_for_failure(DEADLINE)
+    sent, row = buffer(HOST, plan.send_bytes), buffer(HOST, plan.row_bytes)
+    received, rows = buffer(HOST, plan.recv_bytes), buffer(HOST, size * plan.row_bytes)
+    exchange, stream = plan.start([1]), HOST.current_stream()
+    exchange.encode(address(sent), stream)
+    exchange.reduce(address(received), address(row), stream)
+    with pytest.raises(lpcoll.PeerError) as raised:
+        exchange.decode(address(rows), stream)
+    return raised.value.rank, lost.rank, "malformed" in str(raised.value)
+
+
+def test_garbage_after_a_loss_is_blamed_on_the_lost_rank():
+    assert run_ranks(reduce_what_an_abort_left, 3, killed=[2])[:2] == [(2, 2, False)] * 2
+
+
 def watching(store, rank, size, how):
     comm, seen = join(store, rank, size), []
     assert comm._handle.wait_for_failure(0) is comm._handle.wait_for_failure(0.01) is None
