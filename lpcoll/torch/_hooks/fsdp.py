@@ -36,7 +36,7 @@ def install(
     units = find_units(model)
     if any(map(is_compressed, units)):
         raise ValueError("the model is compressed already; to change that, set state.codec")
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = {parameter: name for name, parameter in models.named_parameters(model).items()}
     sizes = [parameter.numel() for parameter in names]
     steps = Steps(gradients)
 
@@ -49,10 +49,11 @@ def install(
         return routes
 
     changes: list[Callable[[], None]] = []  # made once no route has refused a codec
-    for unit, module in units.items():
+    for number, (unit, module) in enumerate(units.items()):
         shards = {
-            names[getattr(shard._module_info.module, shard._module_info.param_name)]: shard
-            for shard in unit.fsdp_params
+            # A unit keeps the parameters of a layer that was taken out of the model.
+            names.get(_parameter_of(shard), f"unit {number}'s parameter {index}"): shard
+            for index, shard in enumerate(unit.fsdp_params)
         }
         group, replicas = groups_of(unit)
         routes = connect(unit.device, *filter(None, (group, replicas)))
@@ -83,16 +84,21 @@ def find_units(model: torch.nn.Module) -> dict[Any, Any]:
     for module in models.fsdp_modules(model):
         if not hasattr(module, "set_custom_reduce_scatter"):
             raise ValueError(f"lpcoll needs torch 2.9 or later for FSDP2, not {torch.__version__}")
-        state = module._get_fsdp_state()
-        found = getattr(state, "_fsdp_param_groups", None)
-        found = [state._fsdp_param_group] if found is None else found
+        found = units_of(module)
         if len(found) > 1:
             raise ValueError(
                 f"{type(module).__name__} shards its parameters over several meshes; lpcoll "
                 "needs one call of fully_shard for each mesh"
             )
-        units |= dict.fromkeys(filter(None, found), module)
+        units |= dict.fromkeys(found, module)
     return units
+
+
+def units_of(module: Any) -> list[Any]:
+    """Return a module's own units. Later releases of torch give it one for each mesh."""
+    state = module._get_fsdp_state()
+    units = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if units is None else units))
 
 
 def groups_of(unit: Any) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
@@ -290,6 +296,10 @@ class _AllGather(_Hook):
         self.run(calls)
         unpack(self._parts, results, rows)
         return None
+
+
+def _parameter_of(shard: Any) -> Any:
+    return getattr(shard._module_info.module, shard._module_info.param_name)
 
 
 def _compute_dtype(shard: Any) -> torch.dtype:

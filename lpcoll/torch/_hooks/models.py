@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from lpcoll.torch._hooks.unserved import loaded_class, refusal
 
@@ -128,12 +129,14 @@ def parameters_of(model: torch.nn.Module) -> Parameters:
     """Return the sizes and names of a served model's parameters."""
     if kind_of(model) == "FSDP1":
         return _flattened_parameters(model)
-    names = {parameter: name for name, parameter in _inner(model).named_parameters()}
+    parameters = named_parameters(model)
+    names = {parameter: name for name, parameter in parameters.items()}
     return Parameters(
-        {name: parameter.numel() for name, parameter in named_parameters(model).items()},
+        {name: parameter.numel() for name, parameter in parameters.items()},
         {
             alias: names[parameter]
-            for name, parameter in _inner(model).named_parameters(remove_duplicate=False)
+            for name, parameter in [*_registered(model), *parameters.items()]
+            if parameter in names
             for alias in (plain_name(name), name)
         },
     )
@@ -141,7 +144,18 @@ def parameters_of(model: torch.nn.Module) -> Parameters:
 
 def named_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters by the names that they have without DDP."""
-    return _remembered.get(model) or dict(_inner(model).named_parameters())
+    if model in _remembered:
+        return _remembered[model]
+    names: dict[torch.Tensor, str] = {}
+    for name, parameter in [*_inner(model).named_parameters(), *_registered(model)]:
+        names.setdefault(parameter, name)
+    # One of a lazy module has no size yet. DDP and FSDP2 take it only if told to ignore it.
+    return {name: parameter for parameter, name in names.items() if not is_lazy(parameter)}
+
+
+def _registered(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """DDP and FSDP2 also reduce those that a model's own `named_parameters` leaves out."""
+    yield from torch.nn.Module.named_parameters(_inner(model), remove_duplicate=False)
 
 
 def remember_parameters(model: torch.nn.Module) -> None:
