@@ -19,25 +19,34 @@ from lpcoll.torch._hooks.compress import compress
 
 
 def patch(job: Job) -> None:
-    """Decide on each sharded model that trains from now on."""
+    """Decide on each sharded model that trains from now on.
+
+    One that is frozen waits, since it may train in a later pass, as a GAN's discriminator does.
+    """
     decided: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
     @before(FSDPState, "_pre_backward")
     def adopt_fsdp2(state: Any, _: object) -> None:
         root = state._state_ctx.all_states[0]._modules[0]
-        if root not in decided:
+        is_new_pass = not state._state_ctx.post_backward_final_callback_queued
+        if root not in decided and is_new_pass and _trains(root):
             decided.update(models.fsdp_modules(root))
             _adopt_fsdp2(job, root)
 
     @before(_runtime_utils, "_register_post_backward_final_callback")
     def adopt_fsdp1(root: Any, _: object) -> None:
-        if root not in decided:
+        if root not in decided and (trained := _trained_modules(root)):
             decided.add(root)
-            _adopt_fsdp1(job, root)
+            _adopt_fsdp1(job, root, trained)
 
     @before(FullyShardedDataParallel, "register_comm_hook")
     def give_way(root: Any, *_: object, **__: object) -> None:
         provisional.withdraw(root)
+
+
+def _trains(root: torch.nn.Module) -> bool:
+    units = (unit for module in models.fsdp_modules(root) for unit in fsdp.units_of(module))
+    return any(shard.sharded_param.requires_grad for unit in units for shard in unit.fsdp_params)
 
 
 def _adopt_fsdp2(job: Job, root: Any) -> None:
@@ -46,8 +55,6 @@ def _adopt_fsdp2(job: Job, root: Any) -> None:
         models.check_devices(root)
     except ValueError as error:
         job.report.left(Subject.of(root, "FSDP2", [dist.group.WORLD]), str(error))
-        return
-    if not any(shard.sharded_param.requires_grad for unit in units for shard in unit.fsdp_params):
         return
     meshes = [fsdp.groups_of(unit) for unit in units]
     subject = Subject.of(root, "FSDP2", _largest([*filter(None, mesh)] for mesh in meshes))
@@ -66,10 +73,11 @@ def _has_own_hook(unit: Any) -> bool:
     return not is_default or unit._all_reduce_hook is not None
 
 
-def _adopt_fsdp1(job: Job, root: Any) -> None:
-    trained = [module for module, _, flat in models.flat_parameters(root) if flat.requires_grad]
-    if not trained:
-        return
+def _trained_modules(root: torch.nn.Module) -> list[Any]:
+    return [module for module, _, flat in models.flat_parameters(root) if flat.requires_grad]
+
+
+def _adopt_fsdp1(job: Job, root: Any, trained: Sequence[Any]) -> None:
     subject = Subject.of(root, "FSDP1", _largest(map(fsdp1.mesh_of, trained)))
     try:
         models.check_devices(root)
