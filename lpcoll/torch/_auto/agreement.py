@@ -4,7 +4,7 @@ A rank without it runs nothing of lpcoll, so no collective can ask it. Each rank
 so in the job's store when it joins, and the others look for that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -19,7 +19,7 @@ _ADVICE = "give all ranks the same value, on every host"
 
 
 class Agreement:
-    """Compares this rank's codec with others'. Without a store there is no telling."""
+    """Compares this rank's codec with others'. Without a working store there is no telling."""
 
     def __init__(self, codec: Codec, store: dist.Store | None, rank: int) -> None:
         self._codec, self._store, self._rank = str(codec), store, rank
@@ -32,25 +32,29 @@ class Agreement:
         """Raise unless a group's ranks agree. If they `have_met` in a collective, none is late."""
         members = dist.distributed_c10d._world.pg_group_ranks.get(group, ())
         ranks = [rank for rank in members if rank not in self._agreeing]
-        if self._store is None or not ranks:
+        try:
+            theirs = self._codecs_of(ranks, 0.0 if have_met else _patience())
+        except RuntimeError:  # its host has gone, or it is the script's own and lacks check()
             return
-        store, keys = self._store, [*map(_key, ranks)]
-        seconds = 0.0 if have_met else _patience()
-        if not any(store.check(keys) for _ in until(seconds, longest_pause=0.5)):
-            self._refuse(
-                (rank, "does not have it") for rank in ranks if not store.check([_key(rank)])
-            )
-        theirs = zip(ranks, (value.decode() for value in store.multi_get(keys)), strict=True)
-        self._refuse((rank, f"has {codec}") for rank, codec in theirs if codec != self._codec)
+        for rank, codec in theirs.items():
+            if codec != self._codec:
+                fault = f"has {codec}" if codec else "does not have it"
+                raise MismatchError(
+                    f"ranks disagree on LPCOLL_COMPRESS: rank {self._rank} has {self._codec}, and "
+                    f"rank {rank} {fault}; {_ADVICE}",
+                    rank,
+                )
         self._agreeing.update(ranks)
 
-    def _refuse(self, faults: Iterable[tuple[int, str]]) -> None:
-        for rank, fault in faults:
-            raise MismatchError(
-                f"ranks disagree on LPCOLL_COMPRESS: rank {self._rank} has {self._codec}, and "
-                f"rank {rank} {fault}; {_ADVICE}",
-                rank,
-            )
+    def _codecs_of(self, ranks: Sequence[int], seconds: float) -> dict[int, str]:
+        """Return their codecs, or else an empty one for each rank that has not told in time."""
+        store, keys = self._store, [*map(_key, ranks)]
+        if store is None or not ranks:
+            return {}
+        have_told = any(store.check(keys) for _ in until(seconds, longest_pause=0.5))
+        if not have_told and (silent := [r for r in ranks if not store.check([_key(r)])]):
+            return dict.fromkeys(silent, "")
+        return dict(zip(ranks, (each.decode() for each in store.multi_get(keys)), strict=True))
 
 
 def _key(rank: int) -> str:

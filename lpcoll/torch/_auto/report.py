@@ -96,7 +96,8 @@ class Report:
 
     def _note_found(self, subject: Subject) -> None:
         if not self._has_found and self._store is not None and _leads(subject):
-            self._store.set(_FOUND, "1")
+            with _despite_the_store():
+                self._store.set(_FOUND, "1")
         self._has_found = True
 
     def _say(self, subject: Subject, line: str) -> bool:
@@ -104,14 +105,17 @@ class Report:
         if line in self._lines or not _leads(subject):
             return False
         self._lines.add(line)
-        is_first = self._rank == 0 if self._store is None else self._store.add(line, 1) == 1
+        is_first = self._rank == 0 or self._store is not None
+        if self._store is not None:
+            with _despite_the_store():
+                is_first = self._store.add(line, 1) == 1
         if is_first:
             _print(f"{self._setting} {line}")
-        return bool(is_first)
+        return is_first
 
     def _ask_other_ranks(self) -> None:
         if self._rank == 0 and not self._has_found and self._store is not None:
-            with contextlib.suppress(RuntimeError):  # the store's host may have gone
+            with _despite_the_store():
                 self._has_found = self._store.check([_FOUND])
 
     def _finish(self) -> None:
@@ -132,6 +136,11 @@ class Report:
             f"saved {_size(saved)} ({saved / max(sent + saved, 1):.0%}): rank {self._rank} sent "
             f"{_size(sent)} in place of {_size(sent + saved)}, in {steps}{models}"
         )
+
+
+def _despite_the_store() -> contextlib.AbstractContextManager[None]:
+    """The script may need it no longer, and its host may have gone."""
+    return contextlib.suppress(RuntimeError)
 
 
 def _leads(subject: Subject) -> bool:
