@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import pickle
+import socket
 import sys
 import weakref
 
@@ -35,9 +36,9 @@ def ddp(**options):
     return DDP(mlp(WIDTH), **options)
 
 
-def set_variable(value=CODEC):
+def set_variable(value=CODEC, store=None):
     """Start the job again, as if `import torch` had found this value. Collective."""
-    store, backend = dist.distributed_c10d._get_default_store(), dist.get_backend()
+    store, backend = store or dist.distributed_c10d._get_default_store(), dist.get_backend()
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.barrier()
     dist.destroy_process_group()
@@ -182,6 +183,58 @@ def test_what_scripts_do_with_their_models():
     )
 
 
+def frozen_at_first(build):
+    """As a GAN's discriminator is, while the generator trains."""
+
+    def case(prepare):
+        model = build()
+        prepare(model)
+        model.requires_grad_(False)
+        model(torch.ones(8, WIDTH, requires_grad=True)).sum().backward()
+        model.requires_grad_(True)
+        return train_wide(model, STEPS)
+
+    return case
+
+
+@pytest.mark.torch_slow
+@on_ranks(2)
+def test_a_model_that_is_frozen_in_its_first_backward_pass():
+    check_against_compress([*map(frozen_at_first, (sharded, flat_sharded))])
+
+
+class WithOlderSignature(torch.nn.Sequential):
+    def named_parameters(self, prefix="", recurse=True):
+        return super().named_parameters(prefix, recurse)
+
+
+class HidingALayer(torch.nn.Sequential):
+    def named_parameters(self, *arguments, **keywords):
+        listed = super().named_parameters(*arguments, **keywords)
+        return ((name, parameter) for name, parameter in listed if not name.startswith("0."))
+
+
+def with_an_ignored_lazy_layer(prepare):
+    model = torch.nn.Sequential(mlp(WIDTH), torch.nn.LazyLinear(4))
+    DDP._set_params_and_buffers_to_ignore_for_model(model, ["1.weight", "1.bias"])
+    model = DDP(model)
+    prepare(model)
+    return train_wide(model, STEPS)
+
+
+@pytest.mark.torch_slow
+@on_ranks(2)
+def test_models_that_list_their_parameters_in_their_own_way():
+    check_against_compress(
+        [
+            training(lambda: DDP(WithOlderSignature(*mlp(WIDTH)))),
+            training(lambda: DDP(HidingALayer(*mlp(WIDTH)))),
+            training(lambda: sharded(model=HidingALayer(*mlp(WIDTH)))),
+            with_an_ignored_lazy_layer,
+        ]
+    )
+
+
 def in_a_pipeline(build):
     def case(prepare):
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
@@ -315,13 +368,77 @@ def test_a_model_keeps_the_scripts_hook_or_call_of_compress(after_steps):
 @on_ranks(2)
 def test_a_layer_that_is_dropped_after_wrapping_does_no_harm():
     def train():
-        model = ddp(find_unused_parameters=True)
-        del model.module[2]
-        return train_wide(model, STEPS)
+        whole, shards = ddp(find_unused_parameters=True), sharded()
+        shards[0].requires_grad_(False)
+        del whole.module[2], shards[0]
+        return [train_wide(model, STEPS) for model in (whole, shards)]
 
     expected = train()
     set_variable("int8")
-    assert 0 < relative_error(train(), expected) < 1e-3
+    assert all(0 < error < 1e-3 for error in map(relative_error, train(), expected))
+
+
+class OwnStore(dist.Store):
+    """Has only what Gloo needs. With `is_gone`, its host has ended."""
+
+    def __init__(self, store):
+        super().__init__()
+        self._store, self.is_gone = store, False
+
+    def _call(self, name, *arguments):
+        if self.is_gone:
+            raise dist.DistNetworkError("Broken pipe")
+        return getattr(self._store, name)(*arguments)
+
+    def set(self, key, value):
+        self._call("set", key, value)
+
+    def get(self, key):
+        return self._call("get", key)
+
+    def add(self, key, value):
+        return self._call("add", key, value)
+
+    def wait(self, keys, timeout=None):
+        self._call("wait", keys)
+
+
+@pytest.mark.torch_slow
+@pytest.mark.parametrize("is_gone", [False, True])
+@on_ranks(2)
+def test_a_store_that_cannot_answer_does_not_end_the_job(is_gone):
+    expected = training(ddp)(lambda model: compress(model, CODEC))
+    store = OwnStore(dist.distributed_c10d._get_default_store())
+    set_variable(store=store)
+    store.is_gone = is_gone
+    assert torch.equal(train_wide(ddp(), STEPS), expected)
+    assert lines_of_the_job() == ["compresses the gradients of Sequential (DDP) on 2 ranks"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "INTERFACE",
+        *(
+            pytest.param(name, marks=pytest.mark.torch_slow)
+            for name in "ADVERTISE PORTS THREADS RAILS LINK KEEPALIVE PEER_TIMEOUT".split()
+        ),
+    ],
+)
+@on_ranks(1)
+def test_a_bad_value_of_another_variable_ends_a_rank_as_it_starts(name):
+    os.environ |= {"LPCOLL_INTERFACE": " LO ", "LPCOLL_ADVERTISE": " ", f"LPCOLL_{name}": "b@d"}
+    with pytest.raises(SystemExit, match=f'^lpcoll: LPCOLL_{name}.*"b@d"'):
+        set_variable()
+
+
+@pytest.mark.torch_slow
+@on_ranks(1)
+def test_a_port_that_is_taken_at_the_start_is_no_bad_value():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        os.environ |= {"LPCOLL_INTERFACE": "lo", "LPCOLL_PORTS": str(taken.getsockname()[1])}
+        set_variable()
+    assert dist.is_initialized()
 
 
 @on_ranks(2)

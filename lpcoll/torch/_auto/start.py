@@ -5,6 +5,7 @@ import torch.distributed as dist
 from lpcoll._codec import Codec
 from lpcoll.torch._auto import replicated, sharded
 from lpcoll.torch._auto.job import Job
+from lpcoll.torch._auto.settings import check_variables
 
 
 def start(codec: Codec) -> Job:
@@ -12,6 +13,7 @@ def start(codec: Codec) -> Job:
 
     By then the script has set any hook of its own, and all of the model's ranks take part.
     """
+    check_variables()
     job = Job(codec)
     if dist.is_available():
         replicated.patch(job)
