@@ -40,7 +40,7 @@ def run_job(launcher: list[str], script: Path, variable: str, steps: int) -> Any
     )
     if done.returncode != 0:
         sys.exit(f"the job failed with status {done.returncode}")
-    return json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])  # torch 2.9's Gloo prints there too
 
 
 def table(results: dict[str, list[Any]]) -> str:

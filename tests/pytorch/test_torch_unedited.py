@@ -22,7 +22,8 @@ def lines_of(launch, kind, folder):
         done = torchrun(2, *command, env=ENV, timeout=DEADLINE)
     else:
         done = run(*command, env=ENV, timeout=DEADLINE)
-    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "lpcoll" not in done.stdout.lower()  # where torch 2.9's Gloo prints too
     return re.findall(r"lpcoll: (.*)", done.stderr)
 
 
@@ -96,7 +97,7 @@ def test_unset_it_imports_and_patches_nothing():
     def changes(value):
         done = run(sys.executable, "-c", CHANGES, env=ENV | {"LPCOLL_COMPRESS": value})
         assert done.returncode == 0, done.stderr
-        modules, patched = done.stdout.splitlines()
+        modules, patched = done.stdout.splitlines()[-2:]
         return modules.split(), int(patched)
 
     assert changes(" ") == (["_lpcoll_torch", "_lpcoll_torch.registry"], 0)
