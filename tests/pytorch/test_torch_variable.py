@@ -301,9 +301,10 @@ def test_compiled_models_and_steps():
     def compiled_within():
         return DDP(torch.compile(mlp(WIDTH), backend="aot_eager"))
 
-    check_against_compress(
-        [*map(compiling, (ddp, replicated, sharded, flat_sharded)), training(compiled_within)]
-    )
+    builds = [ddp, replicated, flat_sharded]
+    if torch.__version__ >= "2.13":  # 2.9 cannot compile such a step of FSDP2, even without lpcoll
+        builds.append(sharded)
+    check_against_compress([*map(compiling, builds), training(compiled_within)])
 
 
 class OwnReduceScatter:
