@@ -5,7 +5,8 @@ WHEEL_TOOLS := build/wheel-tools
 WHEEL_NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
     nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
 # The oldest C library that the wheel must run on, as a tag: auto takes the oldest that it can.
-PLATFORM ?= auto
+# Only make's command line sets it, since many environments have a PLATFORM of their own.
+PLATFORM := auto
 
 .PHONY: wheel
 
