@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from lpcoll.torch._hooks.eager import eager
+from lpcoll.torch._common.dynamo import uncompiled
 
 _Step = Callable[..., None]
 
@@ -15,7 +15,7 @@ def before(owner: Any, name: str) -> Callable[[_Step], None]:
     def patch(step: _Step) -> None:
         original = getattr(owner, name)
 
-        @eager
+        @uncompiled
         @functools.wraps(original, updated=())
         def patched(*arguments: Any, **keywords: Any) -> Any:
             step(*arguments, **keywords)
@@ -32,7 +32,7 @@ def after(owner: Any, name: str) -> Callable[[_Step], None]:
     def patch(step: _Step) -> None:
         original = getattr(owner, name)
 
-        @eager
+        @uncompiled
         @functools.wraps(original, updated=())
         def patched(*arguments: Any, **keywords: Any) -> Any:
             result = original(*arguments, **keywords)

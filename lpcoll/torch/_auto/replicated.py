@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lpcoll.torch._auto.job import Job
 from lpcoll.torch._auto.patching import after
 from lpcoll.torch._auto.report import Subject
+from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.ddp import hook
-from lpcoll.torch._hooks.eager import eager
 from lpcoll.torch._hooks.state import HookState
 
 _BUILT_IN = {
@@ -42,7 +42,7 @@ class _Dispatcher:
         self._state: HookState | None = None
         self._group: dist.ProcessGroup | None = None
 
-    @eager
+    @uncompiled
     def reduce(self, bucket: dist.GradBucket) -> Any:
         if self._own:
             return self._own(bucket)

@@ -3,12 +3,12 @@
 import torch
 import torch.distributed as dist
 
-from lpcoll.torch._hooks.eager import eager
+from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks.state import HookState
 
 
 # DDP insists on the name `bucket`, and on these annotations as objects, not strings.
-@eager
+@uncompiled
 def hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Average a bucket of gradients: `model.register_comm_hook(HookState(model), hook)`.
 

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll._codec import Codec
+from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.reductions import core_op, premultiplied
 from lpcoll.torch._common.work import Work
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.calls import Call
 from lpcoll.torch._hooks.connect import open_routes
-from lpcoll.torch._hooks.eager import eager
 from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Part, split_row, unpack
@@ -228,7 +228,7 @@ class _Wrapped(BaseException):
 def _unwrap_errors(unit: Any) -> None:
     post_backward = unit.post_backward
 
-    @eager
+    @uncompiled
     def post_backward_and_unwrap(*arguments: Any) -> Any:
         try:
             return post_backward(*arguments)

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.calls import Call
 from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.counters import Baseline
-from lpcoll.torch._hooks.eager import eager
 from lpcoll.torch._hooks.gradients import Gradients
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Part, split_row, unpack
@@ -65,7 +65,7 @@ def mesh_of(module: Any) -> list[dist.ProcessGroup]:
     return [module.process_group, module._inter_node_pg] if is_hybrid else [module.process_group]
 
 
-@eager
+@uncompiled
 def hook(unit: "_Unit", gradient: Tensor, shard: Tensor | None = None) -> None:
     """Average a flat gradient into this rank's shard, or under `NO_SHARD` in place."""
     unit.reduce(gradient, shard)

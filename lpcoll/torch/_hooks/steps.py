@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lpcoll.torch._hooks.eager import eager
+from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks.gradients import Gradients, in_backward
 from lpcoll.torch._hooks.routes import Route
 
@@ -30,7 +30,7 @@ class Steps:
         """
         method = getattr(owner, method_name)
 
-        @eager
+        @uncompiled
         def call_and_end() -> None:
             method()
             if in_backward():  # other units may have gradients left to reduce
@@ -40,7 +40,7 @@ class Steps:
 
         setattr(owner, method_name, call_and_end)
 
-    @eager
+    @uncompiled
     def _end(self) -> None:
         like, self._like, overflows = self._like, None, None
         if like is None:
