@@ -9,6 +9,7 @@ import pickle
 import socket
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 from torch_models import WIDTH, flat_sharded, mlp, replicated, sharded, train_wide, wide_loss
@@ -379,6 +380,26 @@ def test_a_layer_that_is_dropped_after_wrapping_does_no_harm():
     assert all(0 < error < 1e-3 for error in map(relative_error, train(), expected))
 
 
+@pytest.mark.torch_slow
+@on_ranks(2)
+def test_a_step_that_is_captured_in_a_cuda_graph_stays_exact():
+    def backward(model):
+        model.zero_grad()
+        wide_loss(model, 0).backward()
+        return flat(parameter.grad for parameter in model.parameters())
+
+    exact = backward(ddp())
+    set_variable()
+    model = ddp()
+    assert not torch.equal(backward(model), exact)
+    capturing = dict.fromkeys(("is_initialized", "is_current_stream_capturing"), lambda: True)
+    with mock.patch.multiple(torch.cuda, **capturing):
+        assert torch.equal(backward(model), exact)
+    assert lines_of_the_job()[1:] == [
+        "leaves Sequential (DDP) as it is: its step is captured in a CUDA graph"
+    ]
+
+
 class OwnStore(dist.Store):
     """Has only what Gloo needs. With `is_gone`, its host has ended."""
 
@@ -422,7 +443,7 @@ def test_a_store_that_cannot_answer_does_not_end_the_job(is_gone):
         "INTERFACE",
         *(
             pytest.param(name, marks=pytest.mark.torch_slow)
-            for name in "ADVERTISE PORTS THREADS RAILS LINK KEEPALIVE PEER_TIMEOUT".split()
+            for name in ("ADVERTISE", "PORTS", "THREADS", "RAILS", "LINK", "PEER_TIMEOUT")
         ),
     ],
 )

@@ -47,6 +47,10 @@ class _Dispatcher:
         if self._own:
             return self._own(bucket)
         ddp, replicated = self.ddp(), self.replicated()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            # lpcoll's calls need the CPU, which a graph's replay leaves out.
+            self._job.report.left(self._subject(), "its step is captured in a CUDA graph")
+            return default_hooks.allreduce_hook(ddp.process_group, bucket)
         if self._state is None or ddp.process_group is not self._group:  # elastic jobs change it
             self._job.agreement.check(ddp.process_group, have_met=False)
             self._state = HookState(ddp if replicated is None else replicated, self._job.codec)
