@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lpcoll.torch._auto.job import Job
 from lpcoll.torch._auto.patching import after
 from lpcoll.torch._auto.report import Subject
+from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.ddp import hook
-from lpcoll.torch._hooks.eager import eager
 from lpcoll.torch._hooks.state import HookState
 
 _BUILT_IN = {
@@ -42,11 +42,15 @@ class _Dispatcher:
         self._state: HookState | None = None
         self._group: dist.ProcessGroup | None = None
 
-    @eager
+    @uncompiled
     def reduce(self, bucket: dist.GradBucket) -> Any:
         if self._own:
             return self._own(bucket)
         ddp, replicated = self.ddp(), self.replicated()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            # lpcoll's calls need the CPU, which a graph's replay leaves out.
+            self._job.report.left(self._subject(), "its step is captured in a CUDA graph")
+            return default_hooks.allreduce_hook(ddp.process_group, bucket)
         if self._state is None or ddp.process_group is not self._group:  # elastic jobs change it
             self._job.agreement.check(ddp.process_group, have_met=False)
             self._state = HookState(ddp if replicated is None else replicated, self._job.codec)
