@@ -98,6 +98,14 @@ static lpcoll_result listen_in_range(struct lp_listeners *listeners,
                    first, last);
 }
 
+/* Names the variable in an error about a value that no option gave. */
+static lpcoll_result naming(const char *variable, const char *option, lpcoll_result result)
+{
+    if (option || result != LPCOLL_ERROR_ARGUMENT)
+        return result;
+    return lp_fail_argument("%s: %s", variable, lpcoll_last_error());
+}
+
 lpcoll_result lp_listeners_open(struct lp_listeners *listeners, const lpcoll_options *options,
                                 enum lp_fabric fabric, struct lp_addresses *announced)
 {
@@ -108,13 +116,15 @@ lpcoll_result lp_listeners_open(struct lp_listeners *listeners, const lpcoll_opt
 
     struct lp_address advertised = {0};
     if (advertise)
-        LP_TRY(lp_address_parse_advertised(advertise, &advertised));
+        LP_TRY(naming("LPCOLL_ADVERTISE", options->advertise,
+                      lp_address_parse_advertised(advertise, &advertised)));
     long first = advertised.port;
     long last = advertised.port;
     if (ports)
-        LP_TRY(parse_ports(ports, &first, &last));
+        LP_TRY(naming("LPCOLL_PORTS", options->ports, parse_ports(ports, &first, &last)));
     struct lp_addresses chosen;
-    LP_TRY(lp_addresses_local(selection, fabric, &chosen));
+    lpcoll_result found = lp_addresses_local(selection, fabric, &chosen);
+    LP_TRY(selection ? naming("LPCOLL_INTERFACE", options->network_interface, found) : found);
     LP_TRY(listen_in_range(listeners, &chosen, first, last, announced));
 
     if (advertise) {

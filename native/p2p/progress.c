@@ -213,8 +213,8 @@ static void *serve(void *argument)
 lpcoll_result lp_p2p_start(struct lp_p2p *p2p, const struct lp_engine *engine,
                            struct lp_p2p_listener listener)
 {
-    if (engine->topology.size == 1)
-        return LPCOLL_SUCCESS;
+    if (engine->topology.size == 1) /* a mistake should not wait for the big run */
+        return lp_p2p_read_early_bytes(&(uint64_t){0});
     pthread_mutex_init(&p2p->lock, NULL);
     TAILQ_INIT(&p2p->posted);
     TAILQ_INIT(&p2p->collected);

@@ -7,23 +7,24 @@
 
 enum { DEFAULT_EARLY_MIB = 128, MOST_EARLY_MIB = 1 << 20 };
 
-/* Equal shares, so that no sender can take another's. */
-static lpcoll_result choose_share(int size, uint64_t *share)
+lpcoll_result lp_p2p_read_early_bytes(uint64_t *bytes)
 {
     const char *setting = lp_option_or_environment(NULL, "LPCOLL_EARLY_MIB");
     long mebibytes = setting ? lp_parse_number(setting, MOST_EARLY_MIB) : DEFAULT_EARLY_MIB;
     if (mebibytes < 0)
         return lp_fail_argument("LPCOLL_EARLY_MIB is '%s'; it must be a number from 0 to %d",
                                 setting, MOST_EARLY_MIB);
-    *share = LP_MAX(((uint64_t)mebibytes << 20) / (uint64_t)(size - 1), LP_P2P_FIRST_CREDIT);
+    *bytes = (uint64_t)mebibytes << 20;
     return LPCOLL_SUCCESS;
 }
 
 lpcoll_result lp_p2p_wire_init(struct lp_p2p_wire *wire, const struct lp_engine *engine)
 {
     int size = engine->topology.size;
-    uint64_t share = 0;
-    LP_TRY(choose_share(size, &share));
+    uint64_t bytes = 0;
+    LP_TRY(lp_p2p_read_early_bytes(&bytes));
+    /* Equal shares, so that no sender can take another's. */
+    uint64_t share = LP_MAX(bytes / (uint64_t)(size - 1), LP_P2P_FIRST_CREDIT);
     wire->credit = lp_allocate((size_t)size, sizeof *wire->credit);
     if (!wire->credit)
         return LPCOLL_ERROR_SYSTEM;

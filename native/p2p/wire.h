@@ -17,6 +17,9 @@ struct lp_p2p_wire {
     struct lp_p2p_credit *credit; /* by peer */
 };
 
+/* From LPCOLL_EARLY_MIB. */
+lpcoll_result lp_p2p_read_early_bytes(uint64_t *bytes);
+
 /* Close it even after a failure. */
 lpcoll_result lp_p2p_wire_init(struct lp_p2p_wire *wire, const struct lp_engine *engine);
 void lp_p2p_wire_close(struct lp_p2p_wire *wire);

@@ -443,14 +443,14 @@ def test_a_store_that_cannot_answer_does_not_end_the_job(is_gone):
         "INTERFACE",
         *(
             pytest.param(name, marks=pytest.mark.torch_slow)
-            for name in ("ADVERTISE", "PORTS", "THREADS", "RAILS", "LINK", "PEER_TIMEOUT")
+            for name in ("ADVERTISE", "PORTS", "THREADS", "RAILS", "LINK", "EARLY_MIB")
         ),
     ],
 )
 @on_ranks(1)
 def test_a_bad_value_of_another_variable_ends_a_rank_as_it_starts(name):
     os.environ |= {"LPCOLL_INTERFACE": " LO ", "LPCOLL_ADVERTISE": " ", f"LPCOLL_{name}": "b@d"}
-    with pytest.raises(SystemExit, match=f'^lpcoll: LPCOLL_{name}.*"b@d"'):
+    with pytest.raises(SystemExit, match=f"^lpcoll: LPCOLL_{name}.*b@d"):
         set_variable()
 
 
