@@ -78,7 +78,7 @@ FIGURES = (
     Figure("codec_speed", "bench/codec_speed.sh", 20),
     Figure("prediction", "python bench/prediction_check.py", 130),
     Figure("ddp_step", "python bench/ddp_step.py", 45),
-    Figure("unedited_ddp", "python bench/unedited_ddp.py", 75),
+    Figure("unedited_ddp", "python bench/unedited_ddp.py --rounds 5", 80),
     Figure("preload", "python bench/preload.py", 60),
     Figure("locked_memory", "bench/locked_memory.sh", 40, show_command=False),
     accuracy("codecs", 200),

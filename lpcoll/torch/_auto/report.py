@@ -154,7 +154,7 @@ def _launched_rank() -> int:
 
 def _why_nothing() -> str:
     reason = f"it serves models of {unserved.SERVED} that train on several ranks with no other hook"
-    if "deepspeed" in sys.modules:
+    if "deepspeed" in sys.modules and "lpcoll.deepspeed" not in sys.modules:
         return f"{reason}. For DeepSpeed, {unserved.FOR_DEEPSPEED}"
     return reason
 
