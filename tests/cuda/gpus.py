@@ -24,7 +24,6 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 from _lpcoll import ffi
-from moves import DLPACK_CODES
 
 import lpcoll
 from lpcoll._arrays.cuda.memory import device_count
@@ -144,7 +143,7 @@ class StandInArray:
         if stream != -1:
             consumer = _call("default_stream", self.ordinal) if stream in (None, 1) else stream
             _call("follow", consumer, self.gpu.stream_of(self.ordinal))
-        code = DLPACK_CODES.get(self.dtype.name)
+        code = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}.get(self.dtype.name)
         capsule = (
             self.memory.view(f"u{self.dtype.itemsize}") if code else self.memory
         ).__dlpack__()
