@@ -30,4 +30,7 @@ dist.all_reduce(seconds, dist.ReduceOp.MAX)  # a step takes as long as its slowe
 if dist.get_rank() == 0:
     weights = sum(each.detach().double().sum().item() for each in model.parameters())
     print(json.dumps({"seconds": seconds.tolist(), "weights": weights}))
+# Gloo's threads end only with the group's last reference. One that frees a tensor while Python
+# exits aborts the process.
+del model
 dist.destroy_process_group()
