@@ -1,5 +1,6 @@
 """Leaving the step within a host to the model's group. Gloo stands in for NCCL."""
 
+import contextlib
 import gc
 import math
 import os
@@ -351,7 +352,9 @@ def test_a_lost_peer_is_named_by_its_rank_in_the_group():
             os.getpid(), signal.SIGKILL
         )
     if dist.get_rank() != 1:
-        output.backward()
+        with contextlib.suppress(RuntimeError):  # Gloo reports a lost rank, where NCCL would wait
+            output.backward()
+        signal.pause()
     with pytest.raises(lpcoll.PeerError) as raised:
         output.backward()
     assert raised.value.rank == 3
