@@ -17,11 +17,10 @@ from lpcoll.torch._common.reductions import core_op, premultiplied
 from lpcoll.torch._common.work import Work
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.calls import Call
-from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Part, split_row, unpack
-from lpcoll.torch._hooks.steps import Steps
+from lpcoll.torch._hooks.steps import Steps, cached_routes
 
 _AMONG_REPLICAS = "@replicas"  # marks the residuals of HSDP's all-reduce
 
@@ -39,14 +38,7 @@ def install(
     names = {parameter: name for name, parameter in models.named_parameters(model).items()}
     sizes = [parameter.numel() for parameter in names]
     steps = Steps(gradients)
-
-    @functools.cache
-    def connect(device: torch.device, *mesh: dist.ProcessGroup) -> list[Route]:
-        routes = open_routes(
-            mesh, device, options, model=model, sizes=sizes, pinned=gradients.pinned
-        )
-        steps.routes += routes
-        return routes
+    connect = cached_routes(steps, model, sizes, options)
 
     changes: list[Callable[[], None]] = []  # made once no route has refused a codec
     for number, (unit, module) in enumerate(units.items()):

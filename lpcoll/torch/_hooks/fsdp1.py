@@ -14,12 +14,11 @@ from torch import Tensor
 from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.calls import Call
-from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.counters import Baseline
 from lpcoll.torch._hooks.gradients import Gradients
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Part, split_row, unpack
-from lpcoll.torch._hooks.steps import Steps
+from lpcoll.torch._hooks.steps import Steps, cached_routes
 
 _HYBRID = ("HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 _EXTRA = Baseline(exact_bytes=0, is_coded=True, is_gradient=False)  # FSDP1 makes no such call
@@ -39,14 +38,7 @@ def install(model: torch.nn.Module, gradients: Gradients, options: Mapping[str, 
         )
     sizes = list(models.parameters_of(model).sizes.values())
     steps = Steps(gradients)
-
-    @functools.cache
-    def connect(device: torch.device, *mesh: dist.ProcessGroup) -> list[Route]:
-        routes = open_routes(
-            mesh, device, options, model=model, sizes=sizes, pinned=gradients.pinned
-        )
-        steps.routes += routes
-        return routes
+    connect = cached_routes(steps, model, sizes, options)
 
     units = {}  # installed once no route has refused a codec
     for module, prefix, flat in models.flat_parameters(model):

@@ -1,9 +1,15 @@
 """The steps of a sharded model, whose units reduce their gradients one by one."""
 
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll.torch._common.dynamo import uncompiled
+from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.gradients import Gradients, in_backward
 from lpcoll.torch._hooks.routes import Route
 
@@ -50,3 +56,19 @@ class Steps:
             for route in self.routes:
                 overflows = route.total(overflows)
         self.gradients.end_step(overflows)
+
+
+def cached_routes(
+    steps: Steps, model: torch.nn.Module, sizes: list[int], options: Mapping[str, Any]
+) -> Callable[..., list[Route]]:
+    """Return a function that opens the routes of a device and a mesh once, for all their units."""
+
+    @functools.cache
+    def connect(device: torch.device, *mesh: dist.ProcessGroup) -> list[Route]:
+        routes = open_routes(
+            mesh, device, options, model=model, sizes=sizes, pinned=steps.gradients.pinned
+        )
+        steps.routes += routes
+        return routes
+
+    return connect
