@@ -48,6 +48,19 @@ lpcoll_result lpcoll_allgather(lpcoll_comm *comm, const lpcoll_array *array,
     return lp_submit(comm, COLLECTIVE(LP_ALLGATHER, array, .array_count = 1), request);
 }
 
+lpcoll_result lpcoll_reduce_scatter_ex(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op,
+                                       const char *algorithm, lpcoll_request **request)
+{
+    return lp_submit(comm, COLLECTIVE(LP_REDUCE_SCATTER, array, 1, op, .algorithm = algorithm),
+                     request);
+}
+
+lpcoll_result lpcoll_allgather_ex(lpcoll_comm *comm, const lpcoll_array *array,
+                                  const char *algorithm, lpcoll_request **request)
+{
+    return lp_submit(comm, COLLECTIVE(LP_ALLGATHER, array, 1, .algorithm = algorithm), request);
+}
+
 lpcoll_result lpcoll_alltoall(lpcoll_comm *comm, const lpcoll_array *array,
                               const uint64_t *send_counts, const uint64_t *recv_counts,
                               lpcoll_request **request)

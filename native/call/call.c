@@ -164,6 +164,12 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
 static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_arguments *arguments,
                                       const struct lp_context *context)
 {
+    if (arguments->collective == LP_REDUCE_SCATTER || arguments->collective == LP_ALLGATHER) {
+        const struct lp_algorithm *row = NULL;
+        LP_TRY(lp_slices_choose(context->topology, arguments->algorithm, context->algorithm, &row));
+        call->algorithm = call->spec.reduces ? row->reduce_scatter : row->allgather;
+        return LPCOLL_SUCCESS;
+    }
     if (call->sliced) {
         call->algorithm = collectives[arguments->collective].sliced_algorithm;
         return LPCOLL_SUCCESS;

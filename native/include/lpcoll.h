@@ -135,7 +135,7 @@ typedef struct lpcoll_options {
     size_t size;                   /**< set by LPCOLL_OPTIONS_INIT */
     const char *transport;         /**< "shm", "verbs", "ipoib" or "tcp"; "auto" */
     const char *codec;             /**< for calls that name none; "exact" */
-    const char *algorithm;         /**< for all-reduces that name none; "auto" */
+    const char *algorithm;         /**< for calls that have it and name none; "auto" */
     double timeout;                /**< seconds without progress; 1800 */
     const char *network_interface; /**< names or CIDR ranges, with commas; $LPCOLL_INTERFACE */
     const char *advertise;         /**< the address to announce behind NAT; $LPCOLL_ADVERTISE */
@@ -250,6 +250,15 @@ lpcoll_result lpcoll_reduce_scatter(lpcoll_comm *comm, const lpcoll_array *array
 /** The output gets a slice from each rank. */
 lpcoll_result lpcoll_allgather(lpcoll_comm *comm, const lpcoll_array *array,
                                lpcoll_request **request);
+
+/** lpcoll_reduce_scatter by an algorithm: "direct", "hierarchical" or "auto". NULL means the
+ * communicator's if that is one of those, and else "auto". */
+lpcoll_result lpcoll_reduce_scatter_ex(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op,
+                                       const char *algorithm, lpcoll_request **request);
+
+/** lpcoll_allgather by an algorithm, as in lpcoll_reduce_scatter_ex. */
+lpcoll_result lpcoll_allgather_ex(lpcoll_comm *comm, const lpcoll_array *array,
+                                  const char *algorithm, lpcoll_request **request);
 
 /** Slice j of rank i's input becomes slice i of rank j's output. If `send_counts` or `recv_counts`
  * is not NULL, it gives the size of each slice of the input or output. */

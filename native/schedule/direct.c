@@ -73,6 +73,11 @@ static bool suits_auto(int size, int host_count)
 }
 
 const struct lp_algorithm lp_direct = {
-    .name = "direct", .build = build_allreduce, .suits_auto = suits_auto};
+    .name = "direct",
+    .build = build_allreduce,
+    .suits_auto = suits_auto,
+    .reduce_scatter = &lp_reduce_scatter,
+    .allgather = &lp_allgather,
+};
 const struct lp_algorithm lp_reduce_scatter = {.name = "direct", .build = build_reduce_scatter};
 const struct lp_algorithm lp_allgather = {.name = "direct", .build = build_allgather};

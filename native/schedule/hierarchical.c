@@ -7,22 +7,16 @@
  * A shard is a row and a column. The row picks the delegate on each host, and the column the
  * delegate's host in each group. So every host does a like share, whatever its number of ranks,
  * because the hosts' links are what limits the speed. */
-#include "base/util.h"
+#include "schedule/groups.h"
 #include "schedule/schedule.h"
 
-enum {
-    MOST_UNGROUPED_HOSTS = 64,
-    /* More groups mean fewer shards, and so fewer messages and peers, but a less even load. The
-     * roots, and a group that has a host to spare, may each cost a link about the array / this. */
-    EVENNESS = 8,
-};
+enum { MOST_UNGROUPED_HOSTS = 64 };
 
 /* All ranks' view of the hosts, and this rank's place among them. */
 struct grid {
     struct lp_schedule *schedule;
     const struct lp_topology *topology;
-    int groups;
-    int columns; /* the hosts of a group; the first groups may have one more, with no column */
+    struct lp_groups groups;
     int root_stage;
     int host, group;
 };
@@ -39,35 +33,32 @@ typedef void add_peer(struct lp_schedule *schedule, int peer);
 
 /* ---- Groups ---- */
 
-/* A root carries groups / (rows x columns) of the array more, which is groups^2 / ranks. */
+/* A root carries groups / (rows x columns) of the array more, which is groups^2 / ranks. A
+ * group that has a host to spare carries 1 / columns more. */
 static int count_groups(const struct lp_topology *topology)
 {
     int groups = 1;
     while (topology->host_count > MOST_UNGROUPED_HOSTS &&
-           groups < topology->host_count / EVENNESS && EVENNESS * groups * groups < topology->size)
+           groups < topology->host_count / LP_EVENNESS &&
+           LP_EVENNESS * groups * groups < topology->size)
         groups++;
     return groups;
 }
 
-static int first_host(const struct grid *grid, int group)
-{
-    return group * grid->columns + LP_MIN(group, grid->topology->host_count % grid->groups);
-}
-
 static int group_size(const struct grid *grid)
 {
-    return first_host(grid, grid->group + 1) - first_host(grid, grid->group);
+    return lp_group_size(&grid->groups, grid->group);
 }
 
 /* The column of the host that is `distance` away, round this rank's group. */
 static int column_at(const struct grid *grid, int distance)
 {
-    return lp_wrap(grid->host - first_host(grid, grid->group) + distance, group_size(grid));
+    return lp_wrap(lp_column_of(&grid->groups, grid->host) + distance, group_size(grid));
 }
 
 static int delegate(const struct grid *grid, int group, int column, int row)
 {
-    return lp_host_member(grid->topology, first_host(grid, group) + column, row);
+    return lp_host_member(grid->topology, lp_group_first(&grid->groups, group) + column, row);
 }
 
 /* ---- A shard's tree ---- */
@@ -78,7 +69,7 @@ static struct node find_node(const struct grid *grid, int row, int column)
         grid->schedule->rank,
         lp_host_member(grid->topology, grid->host, row),
         delegate(grid, grid->group, column, row),
-        delegate(grid, (row + column) % grid->groups, column, row),
+        delegate(grid, (row + column) % grid->groups.count, column, row),
     };
     struct node node = {row, column, .leads_host = path[1] == path[0],
                         .leads_group = path[2] == path[0]};
@@ -100,8 +91,8 @@ static void add_local_ranks(const struct grid *grid, const struct node *node, ad
 static void add_other_hosts(const struct grid *grid, const struct node *node, int direction,
                             add_peer *add)
 {
-    for (int distance = 1; node->depth == 0 && distance < grid->groups; distance++) {
-        int group = lp_wrap(grid->group + direction * distance, grid->groups);
+    for (int distance = 1; node->depth == 0 && distance < grid->groups.count; distance++) {
+        int group = lp_wrap(grid->group + direction * distance, grid->groups.count);
         add(grid->schedule, delegate(grid, group, node->column, node->row));
     }
     for (int distance = 1; node->leads_group && distance < group_size(grid); distance++)
@@ -116,7 +107,7 @@ static void add_step(const struct grid *grid, const struct node *node, int stage
     bool spreads = stage >= grid->root_stage;
     lp_schedule_step(schedule,
                      (struct lp_step){
-                         .shard = node->row * grid->columns + node->column,
+                         .shard = node->row * grid->groups.columns + node->column,
                          .stage = stage,
                          .role = sums ? (spreads ? LP_RESULT : LP_PARTIAL) : LP_RELAY,
                          .adds_input = sums,
@@ -142,7 +133,7 @@ static void add_stage(const struct grid *grid, int stage, int row)
     int direction = stage <= grid->root_stage ? 1 : -1;
     for (int distance = 0; distance < group_size(grid); distance++) {
         int column = column_at(grid, direction * distance);
-        if (column == grid->columns)
+        if (column == grid->groups.columns)
             continue;
         struct node node = find_node(grid, row, column);
         if (stage + direction * node.depth == grid->root_stage)
@@ -154,16 +145,12 @@ static void hierarchical_allreduce(struct lp_schedule *schedule, const struct lp
 {
     int rows = (int)lp_divide_up((uint64_t)topology->size, (uint64_t)topology->host_count);
     int groups = count_groups(topology);
-    struct grid grid = {schedule,
-                        topology,
-                        groups,
-                        .columns = topology->host_count / groups,
+    struct grid grid = {schedule, topology, lp_groups_of(topology->host_count, groups),
                         .root_stage = groups > 1 ? 3 : 2,
                         .host = topology->host_of[schedule->rank]};
-    while (first_host(&grid, grid.group + 1) <= grid.host)
-        grid.group++;
+    grid.group = lp_group_of(&grid.groups, grid.host);
 
-    schedule->shard_count = rows * grid.columns;
+    schedule->shard_count = rows * grid.groups.columns;
     schedule->stage_count = 2 * grid.root_stage + 1;
     schedule->roundings = grid.root_stage; /* at each hop up but the first, and at the root */
     schedule->width = schedule->shard_count + groups - 1;
@@ -182,4 +169,9 @@ static bool suits_auto(int size, int host_count)
 }
 
 const struct lp_algorithm lp_hierarchical = {
-    .name = "hierarchical", .build = hierarchical_allreduce, .suits_auto = suits_auto};
+    .name = "hierarchical",
+    .build = hierarchical_allreduce,
+    .suits_auto = suits_auto,
+    .reduce_scatter = &lp_hierarchical_reduce_scatter,
+    .allgather = &lp_hierarchical_allgather,
+};

@@ -62,6 +62,8 @@ struct lp_algorithm {
     /* Whether `auto` may choose this all-reduce; NULL for always. The cost model needs no more: it
      * counts the work in the schedules. */
     bool (*suits_auto)(int size, int host_count);
+    /* What this all-reduce's name means for those two collectives: both, or NULL for nothing. */
+    const struct lp_algorithm *reduce_scatter, *allgather;
 };
 
 /* The all-reduces among which the user can choose, each defined in its own file. Of two that cost
@@ -83,7 +85,13 @@ extern const struct lp_algorithm *const lp_algorithms[LP_ALGORITHM_COUNT];
 /* In these, shard j is the slice for or from rank j. An alltoall has a second run of shards, for
  * the slices that it receives. */
 extern const struct lp_algorithm lp_reduce_scatter, lp_allgather, lp_alltoall, lp_gather,
-    lp_scatter;
+    lp_scatter, lp_hierarchical_reduce_scatter, lp_hierarchical_allgather;
+
+/* Finds the all-reduce whose `reduce_scatter` or `allgather` a call takes. `name` is the call's, or
+ * NULL; `preferred` is the communicator's all-reduce, or NULL, and counts only if it has those. */
+lpcoll_result lp_slices_choose(const struct lp_topology *topology, const char *name,
+                               const struct lp_algorithm *preferred,
+                               const struct lp_algorithm **algorithm);
 
 const struct lp_algorithm *lp_broadcast_choose(const struct lp_topology *topology, uint64_t bytes);
 const struct lp_algorithm *lp_reduce_choose(const struct lp_topology *topology, uint64_t bytes);

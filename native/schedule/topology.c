@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/util.h"
 
 lpcoll_result lp_topology_init(struct lp_topology *topology, int size, const uint64_t *host_ids)
 {
@@ -25,6 +26,12 @@ lpcoll_result lp_topology_init(struct lp_topology *topology, int size, const uin
             }
         }
         topology->first_member[++topology->host_count] = placed;
+    }
+
+    topology->smallest_host = size;
+    for (int host = 0; host < topology->host_count; host++) {
+        topology->smallest_host = LP_MIN(topology->smallest_host, lp_host_size(topology, host));
+        topology->largest_host = LP_MAX(topology->largest_host, lp_host_size(topology, host));
     }
     return LPCOLL_SUCCESS;
 }

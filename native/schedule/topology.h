@@ -7,6 +7,7 @@
 struct lp_topology {
     int size;
     int host_count;
+    int smallest_host, largest_host; /* their numbers of ranks */
     int *host_of;      /* by rank; hosts are numbered in the order of their lowest ranks */
     int *members;      /* the ranks, sorted by host and then by rank */
     int *first_member; /* by host, and one past the last: where its ranks start in `members` */
@@ -19,6 +20,12 @@ void lp_topology_free(struct lp_topology *topology);
 static inline int lp_host_size(const struct lp_topology *topology, int host)
 {
     return topology->first_member[host + 1] - topology->first_member[host];
+}
+
+/* The host of the rank at this place in `members`. */
+static inline int lp_host_at(const struct lp_topology *topology, int place)
+{
+    return topology->host_of[topology->members[place]];
 }
 
 /* The host's `index`th rank, wrapping around. */

@@ -1,5 +1,7 @@
 /* Plays every schedule on links with no buffering at all, for many sizes, roots and host layouts.
- * It must finish, and leave each result made of the right inputs, each counted once. */
+ * It must finish, and leave each result made of the right inputs, each counted once.
+ *
+ * Given "largest", or a number of ranks, it plays only the hierarchical slices of such jobs. */
 #include <math.h>
 #include <string.h>
 
@@ -159,12 +161,10 @@ static int check_results(int rank, int size, expectation *expected)
     return roundings;
 }
 
-/* Returns the most roundings in any result. */
-static int play(const struct lp_algorithm *algorithm, const struct lp_topology *topology, int root,
-                expectation *expected)
+static void build_all(const struct lp_algorithm *algorithm, const struct lp_topology *topology,
+                      int root)
 {
-    int size = topology->size;
-    for (int rank = 0; rank < size; rank++) {
+    for (int rank = 0; rank < topology->size; rank++) {
         struct player *player = &players[rank];
         CHECK_OK(lp_schedule_build(&player->schedule, algorithm, topology, rank, root));
         player->values = calloc((size_t)player->schedule.step_count, sizeof *player->values);
@@ -173,6 +173,11 @@ static int play(const struct lp_algorithm *algorithm, const struct lp_topology *
             player->values[i].inputs = step_of(player, i)->adds_input ? mark(rank) : 0;
         }
     }
+}
+
+/* Returns the most roundings in any result. */
+static int play_built(int size, expectation *expected)
+{
     for (int stage = 0; stage < players[0].schedule.stage_count; stage++)
         play_tick(size, stage);
     if (!players[0].schedule.sequential)
@@ -187,6 +192,86 @@ static int play(const struct lp_algorithm *algorithm, const struct lp_topology *
     return roundings;
 }
 
+static int play(const struct lp_algorithm *algorithm, const struct lp_topology *topology, int root,
+                expectation *expected)
+{
+    build_all(algorithm, topology, root);
+    return play_built(topology->size, expected);
+}
+
+static int count_peers(const struct lp_schedule *schedule)
+{
+    bool is_peer[LPCOLL_MAX_RANKS] = {false};
+    int peers = 0;
+    for (int i = 0; i < schedule->peer_count; i++) {
+        peers += !is_peer[schedule->peers[i]];
+        is_peer[schedule->peers[i]] = true;
+    }
+    return peers;
+}
+
+/* ---- The hierarchical reduce-scatter and all-gather ---- */
+
+/* In slices, by host. An all-gather's directions are those of a reduce-scatter, reversed. */
+struct link {
+    int up, down; /* towards the slice's owner, and away from it */
+};
+
+/* Of the schedules that have just been played. Returns the most peers of any rank. */
+static int count_links(const struct lp_topology *topology, struct link *links)
+{
+    const int *host_of = topology->host_of;
+    int most_peers = 0;
+    for (int rank = 0; rank < topology->size; rank++) {
+        const struct lp_schedule *schedule = &players[rank].schedule;
+        most_peers = LP_MAX(most_peers, count_peers(schedule));
+        for (int i = 0; i < schedule->step_count; i++) {
+            const struct lp_step *step = &schedule->steps[i];
+            for (int index = 0; index < step->target_count; index++) {
+                int host = host_of[lp_step_target(schedule, step, index)];
+                bool leaves = host != host_of[rank];
+                bool sums = step->role == LP_PARTIAL;
+                CHECK(step->exact == (sums && !leaves) && (!step->exact || schedule->mixes_exact),
+                      "an exact step is amiss");
+                links[sums ? host_of[rank] : host].up += leaves;
+                links[sums ? host : host_of[rank]].down += leaves;
+            }
+        }
+    }
+    return most_peers;
+}
+
+/* Returns the most peers of any rank. */
+static int play_slices_by(const struct lp_algorithm *algorithm, const struct lp_topology *topology,
+                          expectation *expected)
+{
+    int size = topology->size;
+    struct link *links = calloc((size_t)topology->host_count, sizeof *links);
+    build_all(algorithm, topology, 0);
+    int peers = count_links(topology, links);
+    play_built(size, expected);
+
+    /* Slices are whole, so a link may carry one more for each host of its group. */
+    double fan_out = sqrt(8.0 * LP_MAX(size, 128));
+    for (int host = 0; host < topology->host_count; host++)
+        CHECK(links[host].up == size - lp_host_size(topology, host) &&
+                  links[host].down <= 1.125 * size + LP_MIN(topology->host_count, fan_out),
+              "of %d ranks on %d hosts, host %d carries %d and %d slices", size,
+              topology->host_count, host, links[host].up, links[host].down);
+    CHECK(peers <= 2 * fan_out, "of %d ranks on %d hosts, one has %d peers", size,
+          topology->host_count, peers);
+    free(links);
+    return peers;
+}
+
+static int play_slices(const struct lp_topology *topology)
+{
+    int peers = play_slices_by(&lp_hierarchical_reduce_scatter, topology, reduce_scattered);
+    CHECK(play_slices_by(&lp_hierarchical_allgather, topology, allgathered) == peers,
+          "the two do not share their connections");
+    return peers;
+}
+
 static void play_all(const struct lp_topology *topology, int root)
 {
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++)
@@ -197,6 +282,7 @@ static void play_all(const struct lp_topology *topology, int root)
     }
     play(&lp_reduce_scatter, topology, 0, reduce_scattered);
     play(&lp_allgather, topology, 0, allgathered);
+    play_slices(topology);
     play(&lp_alltoall, topology, 0, exchanged);
     play(&lp_gather, topology, root, gathered);
     play(&lp_scatter, topology, root, scattered);
@@ -251,12 +337,7 @@ static struct load measure_hierarchical(const struct lp_topology *topology)
     for (int rank = 0; rank < topology->size; rank++) {
         struct lp_schedule schedule;
         CHECK_OK(lp_schedule_build(&schedule, &lp_hierarchical, topology, rank, 0));
-        bool is_peer[LPCOLL_MAX_RANKS] = {false};
-        int peers = 0;
-        for (int i = 0; i < schedule.peer_count; i++) {
-            peers += !is_peer[schedule.peers[i]];
-            is_peer[schedule.peers[i]] = true;
-        }
+        int peers = count_peers(&schedule);
         int host = topology->host_of[rank];
         int messages = 0;
         for (int i = 0; i < schedule.step_count; i++) {
@@ -302,9 +383,61 @@ static void play_large_jobs(void)
     play_hierarchical(2000, 300, false);
 }
 
-int main(void)
+/* ---- Slices in large jobs ---- */
+
+/* The first `large` hosts have `ranks` each, and the other ranks are dealt to `small` hosts. */
+struct placement {
+    int size, large, ranks, small;
+};
+
+static void play_placement(struct placement placement)
 {
+    static uint64_t host_ids[LPCOLL_MAX_RANKS];
+    for (int rank = 0; rank < placement.size; rank++)
+        host_ids[rank] = (uint64_t)(rank < placement.large * placement.ranks
+                                        ? rank / placement.ranks
+                                        : placement.large + rank % placement.small);
+    struct lp_topology topology;
+    CHECK_OK(lp_topology_init(&topology, placement.size, host_ids));
+    printf("slices of %d ranks on %d hosts of %d to %d: %d peers\n", topology.size,
+           topology.host_count, topology.smallest_host, topology.largest_host,
+           play_slices(&topology));
+    lp_topology_free(&topology);
+}
+
+static void play_placements(int size)
+{
+    const struct placement placements[] = {
+        {size, .small = 1},           {size, .small = 2},
+        {size, .small = size},        {size, .small = size * 2 / 3},
+        {size, size / 8, 8, 1},       {size, 1, size / 2, size},
+        {size, 1, size - 2, size},    {size, 1, size - size / 5, size},
+        {size, 7, (size - 1) / 7, 1}, {size, size / 24, 12, size},
+    };
+    for (size_t i = 0; i < LP_LENGTH(placements); i++)
+        play_placement(placements[i]);
+}
+
+/* Each takes seconds, and a gigabyte. */
+static void play_largest_placements(void)
+{
+    play_placement((struct placement){4096, 512, 8, 0});
+    play_placement((struct placement){4093, 1, 2000, 1500});
+}
+
+int main(int argc, char **argv)
+{
+    if (argc > 1 && strcmp(argv[1], "largest") == 0) {
+        play_largest_placements();
+        return 0;
+    }
+    if (argc > 1) { /* a number of ranks */
+        play_placements((int)strtol(argv[1], NULL, 10));
+        return 0;
+    }
     play_small_jobs();
     play_large_jobs();
+    play_placements(128);
+    play_placements(331);
     return 0;
 }
