@@ -1,4 +1,4 @@
-"""An all-reduce of many ranks, in one process."""
+"""A collective of many ranks, in one process."""
 
 import numbers
 import operator
@@ -17,6 +17,12 @@ from lpcoll._atomic import run_all
 from lpcoll._operands import Codecs, Feedback, Operands
 from lpcoll._stats import read_stats
 
+_COLLECTIVES = {
+    "allreduce": lib.LP_ALLREDUCE,
+    "reduce_scatter": lib.LP_REDUCE_SCATTER,
+    "allgather": lib.LP_ALLGATHER,
+}
+
 
 def simulate(
     inputs: Sequence[Any],
@@ -25,13 +31,15 @@ def simulate(
     hosts: Sequence[Hashable] | int | None = None,
     call: int = 0,
     *,
+    collective: str = "allreduce",
     link: str | None = None,
     op: str = "sum",
     feedback: Sequence[Feedback] | None = None,
     accumulate: str = "wide",
     stats: bool = False,
+    traffic: bool = False,
 ) -> Any:
-    """Return the very bits that a real all-reduce of `inputs` would give every rank.
+    """Return the very bits that a real collective on `inputs` would give.
 
     Args:
         inputs: for each of up to 1,024 ranks, an array or a list of arrays. They are not changed.
@@ -40,49 +48,79 @@ def simulate(
         hosts: each rank's host, as any labels; or a number of hosts, to be filled evenly in rank
             order. By default all ranks share one.
         call: how many collectives the communicator has made before; it seeds random rounding.
+        collective: "allreduce", or "reduce_scatter" or "allgather", which take no lists.
         link: as for `Communicator`; it matters only to "auto".
         op: as for `allreduce`.
         feedback: each rank's `ErrorFeedback`.
         accumulate: "wide" is what a real run does. "low" rounds every term and partial sum to the
             codec's format, and "kahan" does so with Kahan's compensation.
         stats: return `(result, Stats)`, in which the bytes are the mean over the ranks.
+        traffic: also return, last, a matrix of the bytes that rank i sends to rank j.
 
     Returns:
-        A new array, or list of arrays, like the first rank's.
+        A new array, or list of arrays, like the first rank's. From `reduce_scatter` its slice j is
+        rank j's result. From `allgather` it has one more axis, first, for the ranks.
     """
     ranks = _arrays_by_rank(inputs)
-    count = len(ranks[0])
-    results = [views.new_like(x) for x in ranks[0]]
-    operands = Operands(len(ranks) * count)
+    size, count = len(ranks), len(ranks[0])
+    _check_collective(collective, inputs, op)
+    results = [_new_result(x, collective, size) for x in ranks[0]]
+    operands = Operands(size * count)
     targets = [views.anywhere(result) for result in results]
     outputs = [views.dense_on_host(target) for target in targets]
     codecs = one_each("codec", codec, count)
-    for arrays in ranks:
-        for x, output, each_codec in zip(arrays, outputs, codecs, strict=True):
-            operands.add(_like(views.on_host(x), output).dense(), output, each_codec)
+    firsts = [views.anywhere(x) for x in ranks[0]]
+    for rank, arrays in enumerate(ranks):
+        for x, first, output, each_codec in zip(arrays, firsts, outputs, codecs, strict=True):
+            source = _like(views.on_host(x), first).dense()
+            target = _slice(output, rank, size) if collective == "reduce_scatter" else output
+            operands.add(source, target, each_codec, min(source.size, target.size))
     if feedback is not None:
-        if not is_list(feedback) or len(feedback) != len(ranks):
-            raise ValueError(
-                f"feedback must be a list with an entry for each of {len(ranks)} ranks"
-            )
+        if not is_list(feedback) or len(feedback) != size:
+            raise ValueError(f"feedback must be a list with an entry for each of {size} ranks")
+        slices = size if collective == "reduce_scatter" else 1
         for rank, each_feedback in enumerate(feedback):
-            operands.add_feedback(each_feedback, rank * count, count)
+            operands.add_feedback(each_feedback, rank * count, count, slices)
     if not 0 <= operator.index(call) < 2**63:
         raise ValueError(f"call counts earlier collectives, from 0; it cannot be {call}")
 
     if link is None:
         link = os.environ.get("LPCOLL_LINK", "").strip() or None
+    name = c_string("algorithm", algorithm)
+    described = (_COLLECTIVES[collective], operands.arrays, count, op_code(op), name)
+    sent = np.zeros((size, size), np.int64) if traffic else None
     arguments = (
-        *(operands.arrays, count, len(ranks), _host_ids(hosts, len(ranks))),
-        *(c_string("link", link), op_code(op)),
-        *(c_string("algorithm", algorithm), call, c_string("accumulate", accumulate or "wide")),
+        *(ffi.new("struct lp_arguments *", described), size, _host_ids(hosts, size)),
+        *(c_string("link", link), call, c_string("accumulate", accumulate or "wide")),
+        ffi.NULL if sent is None else ffi.from_buffer("uint64_t[]", sent),
     )
     summary = read_stats(lambda filled: lib.lp_simulate(*arguments, filled))
     run_all(operands.adoptions)
     for target, output in zip(targets, outputs, strict=True):
         views.deliver(target, output)
     result = results if is_list(inputs[0]) else results[0]
-    return (result, summary) if stats else result
+    extras = [extra for extra, wanted in ((summary, stats), (sent, traffic)) if wanted]
+    return (result, *extras) if extras else result
+
+
+def _check_collective(collective: str, inputs: Sequence[Any], op: str) -> None:
+    if collective not in _COLLECTIVES:
+        raise ValueError(f"cannot simulate {collective!r}; use {', '.join(_COLLECTIVES)}")
+    if collective != "allreduce" and any(is_list(x) for x in inputs):
+        raise TypeError(f"{collective} takes one array on each rank, not a list")
+    if collective == "allgather" and op_code(op) != lib.LPCOLL_SUM:
+        raise ValueError(f"allgather reduces nothing; leave out op={op!r}")
+
+
+def _new_result(x: Any, collective: str, size: int) -> Any:
+    array = views.anywhere(x)
+    if collective == "reduce_scatter" and array.size % size:
+        raise ValueError(f"{array.size} elements do not make {size} equal slices")
+    return views.new_like(x, (size,) if collective == "allgather" else ())
+
+
+def _slice(array: HostArray, index: int, slices: int) -> HostArray:
+    return HostArray(array.values.reshape(slices, array.size // slices)[index], array.dtype)
 
 
 def _arrays_by_rank(inputs: Sequence[Any]) -> list[Sequence[Any]]:
@@ -98,12 +136,12 @@ def _arrays_by_rank(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     return ranks
 
 
-def _like(array: HostArray, first: HostArray) -> HostArray:
+def _like(array: HostArray, first: views.AnyArray) -> HostArray:
     """Return `array`, if it matches the first rank's."""
-    if (array.dtype, array.values.size) != (first.dtype, first.values.size):
+    if (array.dtype, array.size) != (first.dtype, first.size):
         raise ValueError(
-            f"every rank's array must be like the first's, {first.values.size} "
-            f"{DTYPE_NAMES[first.dtype]}; one has {array.values.size} {DTYPE_NAMES[array.dtype]}"
+            f"every rank's array must be like the first's, {first.size} "
+            f"{DTYPE_NAMES[first.dtype]}; one has {array.size} {DTYPE_NAMES[array.dtype]}"
         )
     return array
 

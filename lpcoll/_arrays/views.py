@@ -63,13 +63,16 @@ def writable_view(x: Any, what: str = "out", advice: str = "pass a writable arra
     return array
 
 
-def new_like(x: Any) -> Any:
-    """Return an uninitialized array like `x`: torch's or CuPy's for theirs, or else NumPy's."""
+def new_like(x: Any, outer: tuple[int, ...] = ()) -> Any:
+    """Return an uninitialized array like `x`: torch's or CuPy's for theirs, or else NumPy's.
+
+    `outer` gives it further axes, before those of `x`.
+    """
     if is_torch_tensor(x):
-        return x.new_empty(x.shape)
+        return x.new_empty((*outer, *x.shape))
     if isinstance(x, np.ndarray):
-        return np.empty(x.shape, x.dtype)
+        return np.empty((*outer, *x.shape), x.dtype)
     if producers.is_cupy_array(x):
-        return producers.new_cupy_like(x)
+        return producers.new_cupy_like(x, outer)
     array = anywhere(x)
-    return np.empty(array.footprint().shape, numpy_dtype(array.dtype))
+    return np.empty((*outer, *array.footprint().shape), numpy_dtype(array.dtype))

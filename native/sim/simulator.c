@@ -39,16 +39,18 @@ struct simulation {
     struct turn *turns; /* all steps, by shard and then by stage */
     size_t turn_count;
     struct lp_traffic traffic;
+    uint64_t *sent; /* as in lp_simulate */
 };
 
 static lpcoll_result make_calls(struct simulation *simulation, struct lp_arguments arguments,
                                 uint64_t number)
 {
     const struct lp_signature *first = &simulation->ranks[0].call.signature;
+    size_t segments = lp_call_segment_count(&arguments, simulation->topology.size);
     for (int i = 0; i < simulation->topology.size; i++) {
         struct lp_call *call = &simulation->ranks[i].call;
         LP_TRY(lp_call_init(
-            call, simulation->segments + (size_t)i * arguments.array_count, &arguments,
+            call, simulation->segments + (size_t)i * segments, &arguments,
             &(struct lp_context){i, &simulation->topology, .model = &simulation->model}));
         call->signature.call = number + 1;
         arguments.arrays += arguments.array_count;
@@ -126,6 +128,16 @@ static struct lp_bytes message_for(const struct simulation *simulation, struct t
     return simulation->ranks[sender].sent[(turn.step->stage - 1) % BANKS];
 }
 
+static void count_sent(struct simulation *simulation, int source, int target, const void *message)
+{
+    const struct lp_topology *topology = &simulation->topology;
+    uint64_t before = simulation->traffic.bytes;
+    lp_traffic_count_sent(&simulation->traffic, message,
+                          topology->host_of[target] != topology->host_of[source]);
+    if (simulation->sent)
+        simulation->sent[source * topology->size + target] += simulation->traffic.bytes - before;
+}
+
 static lpcoll_result take_turn(struct simulation *simulation, struct turn turn, uint64_t piece)
 {
     const struct lp_step *step = turn.step;
@@ -147,11 +159,8 @@ static lpcoll_result take_turn(struct simulation *simulation, struct turn turn, 
             return LPCOLL_SUCCESS;
         *sent = (struct lp_bytes){produced, lp_message_bytes(produced)};
     }
-    const int *host_of = simulation->topology.host_of;
     for (int target = 0; target < step->target_count; target++)
-        lp_traffic_count_sent(&simulation->traffic, sent->data,
-                              host_of[lp_step_target(schedule, step, target)] !=
-                                  host_of[schedule->rank]);
+        count_sent(simulation, schedule->rank, lp_step_target(schedule, step, target), sent->data);
     return LPCOLL_SUCCESS;
 }
 
@@ -190,7 +199,8 @@ static lpcoll_result run(struct simulation *simulation, struct lp_arguments argu
 {
     size_t size = (size_t)simulation->topology.size;
     simulation->ranks = lp_allocate(size, sizeof *simulation->ranks);
-    simulation->segments = lp_allocate(size * arguments.array_count, sizeof(struct lp_segment));
+    simulation->segments =
+        lp_allocate(size * lp_call_segment_count(&arguments, (int)size), sizeof(struct lp_segment));
     if (!simulation->ranks || !simulation->segments)
         return LPCOLL_ERROR_SYSTEM;
     LP_TRY(lp_cpu_open(&simulation->cpu));
@@ -222,15 +232,15 @@ static void clean_up(struct simulation *simulation)
     lp_topology_free(&simulation->topology);
 }
 
-lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int size,
-                          const uint64_t *host_ids, const char *link, lpcoll_op op,
-                          const char *algorithm, uint64_t call, const char *accumulate,
+lpcoll_result lp_simulate(const struct lp_arguments *arguments, int size, const uint64_t *host_ids,
+                          const char *link, uint64_t call, const char *accumulate, uint64_t *sent,
                           lpcoll_stats *stats)
 {
     if (size < 1 || size > LP_MAX_SIMULATED_RANKS)
         return lp_fail_argument("cannot simulate %d ranks; give inputs for 1 to %d", size,
                                 LP_MAX_SIMULATED_RANKS);
     struct simulation simulation = {0};
+    simulation.sent = sent;
     uint64_t callers_mode = lp_float_mode_enter();
     lpcoll_result result = lp_narrow_adder_create(accumulate, &simulation.adder);
     if (result == LPCOLL_SUCCESS)
@@ -238,10 +248,7 @@ lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int si
     if (result == LPCOLL_SUCCESS)
         result = lp_model_init(&simulation.model, &simulation.topology, link);
     if (result == LPCOLL_SUCCESS)
-        result = run(
-            &simulation,
-            (struct lp_arguments){LP_ALLREDUCE, arrays, array_count, op, .algorithm = algorithm},
-            call);
+        result = run(&simulation, *arguments, call);
     if (result == LPCOLL_SUCCESS)
         *stats = summarize(&simulation, call);
     lp_float_mode_leave(callers_mode);

@@ -1,18 +1,18 @@
-/* An all-reduce of many ranks in one process, on the real schedules, reducer and codecs. */
+/* A collective of many ranks in one process, on the real schedules, reducer and codecs. */
 #ifndef LP_SIM_SIMULATOR_H
 #define LP_SIM_SIMULATOR_H
 
-#include "lpcoll.h"
+#include "call/call.h"
 
 enum { LP_MAX_SIMULATED_RANKS = 1024 };
 
-/* `arrays` holds `array_count` for each rank, rank after rank; all ranks name the same outputs.
+/* For an all-reduce, a reduce-scatter or an all-gather. The arguments' `arrays` hold `array_count`
+ * for each rank, rank after rank; ranks that get the same result name the same outputs.
  * `host_ids` may be NULL for one host. `call` counts the communicator's earlier collectives.
  * `accumulate` is "wide", as in a real run, "low" or "kahan". The stats' bytes are the mean over
- * the ranks. */
-lpcoll_result lp_simulate(const lpcoll_array *arrays, size_t array_count, int size,
-                          const uint64_t *host_ids, const char *link, lpcoll_op op,
-                          const char *algorithm, uint64_t call, const char *accumulate,
+ * the ranks. `sent` is NULL, or size x size counters that gain what rank i sends to rank j. */
+lpcoll_result lp_simulate(const struct lp_arguments *arguments, int size, const uint64_t *host_ids,
+                          const char *link, uint64_t call, const char *accumulate, uint64_t *sent,
                           lpcoll_stats *stats);
 
 #endif
