@@ -25,9 +25,10 @@ LARGE_JOB_TESTS := tests/faults/slow/test_large_jobs.py
 test-faults: build $(VENV)/.extra-test ## Test faults, recovery, limits, 64 ranks and 2^31 elements
 	python -m pytest tests/faults --ignore $(LARGE_JOB_TESTS)
 
-test-large-jobs: build $(VENV)/.extra-test ## Test groups of hosts and late links, on up to 137 ranks
+test-large-jobs: build $(VENV)/.extra-test c-tests ## Test groups of hosts and late links, on up to 137 ranks
 	python -m pytest $(LARGE_JOB_TESTS)
-	python -m pytest -m many_ranks tests/collectives
+	python -m pytest -m many_ranks tests/collectives tests/simulator
+	build/c/test_schedule largest
 
 test-sanitizers: sanitize-address sanitize-thread ## Run the C tests under ASan, UBSan and TSan
 

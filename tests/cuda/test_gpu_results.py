@@ -130,6 +130,28 @@ def test_every_collective(gpu, codec):
     run_ranks(other_collectives, 3, gpu, codec)
 
 
+def hierarchical_slices(store, rank, size, gpu):
+    twins = Twins(gpu, store, rank, size, on_gpu=rank != 1, algorithm="hierarchical")
+    count = 9 * TILE + 501
+    own = slice(rank * count, (rank + 1) * count)
+    for codec, dtype in [("exact", "f2"), ("int8:rounding=dither", "f4"), ("int4:refine=1", "f4")]:
+        feedback = {comm: lpcoll.ErrorFeedback() for comm in twins.comms}
+
+        def scatter(comm, x, codec=codec, feedback=feedback):
+            comm.reduce_scatter(x, x[own], op="avg", codec=codec, feedback=feedback[comm])
+
+        def gather(comm, x, codec=codec):
+            comm.allgather(x[own], x, codec=codec)
+
+        for call in (scatter, scatter, gather):
+            twins.check(call, values_for(rank, size * count, dtype), what=(codec, call))
+        assert_same_state(*feedback.values(), codec)
+
+
+def test_slices_that_other_ranks_and_hosts_pass_on(gpu):
+    run_ranks(hierarchical_slices, 5, gpu, hosts=[0, 0, 0, 1, 2])
+
+
 def every_dtype(store, rank, size, gpu):
     twins = Twins(gpu, store, rank, size)
     for name in filter(lambda name: gpu.has_dtype(np.dtype(name)), REDUCIBLE):

@@ -62,6 +62,24 @@ static void expect_failure(lpcoll_result result, lpcoll_result wanted, int rank)
           lpcoll_last_error_rank(), lpcoll_last_error());
 }
 
+static void expect_algorithm(lpcoll_comm *comm, const char *name)
+{
+    lpcoll_stats stats = LPCOLL_STATS_INIT;
+    CHECK_OK(lpcoll_comm_stats(comm, &stats));
+    CHECK(strcmp(stats.algorithm, name) == 0, "%s ran", stats.algorithm);
+}
+
+static void check_named_algorithm(lpcoll_comm *comm, const lpcoll_array *array)
+{
+    expect_failure(lpcoll_allgather_ex(comm, array, "ring", NULL), LPCOLL_ERROR_ARGUMENT, -1);
+    CHECK_OK(lpcoll_reduce_scatter_ex(comm, array, LPCOLL_MAX, "hierarchical", NULL));
+    expect("reduce_scatter", array->output, RANKS, lpcoll_comm_rank(comm), 0);
+    expect_algorithm(comm, "hierarchical");
+    CHECK_OK(lpcoll_allgather_ex(comm, array, "hierarchical", NULL));
+    expect_each_rank("allgather", array->output, 0);
+    expect_algorithm(comm, "hierarchical");
+}
+
 /* ---- Scenarios ---- */
 
 static void collectives(struct job *job, lpcoll_comm *comm)
@@ -84,6 +102,7 @@ static void collectives(struct job *job, lpcoll_comm *comm)
     expect("reduce_scatter", y, sum_of_factors(comm), rank, 0);
     CHECK_OK(lpcoll_allgather(comm, &array, NULL));
     expect_each_rank("allgather", y, 0);
+    check_named_algorithm(comm, &array);
     CHECK_OK(lpcoll_alltoall(comm, &array, NULL, NULL, NULL));
     expect_each_rank("alltoall", y, rank);
     CHECK_OK(lpcoll_gather(comm, &array, 3, NULL));

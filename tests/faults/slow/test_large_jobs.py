@@ -24,7 +24,7 @@ from fault_tools import (
     time_to_end,
 )
 from harness import IMPORTABLE, mpirun, require_host_names, run_ranks
-from oracle import assert_same_bits, gaussians
+from oracle import TILE, assert_same_bits, gaussians, whole_numbers
 
 import lpcoll
 
@@ -85,6 +85,54 @@ def test_137_ranks_on_69_hosts_connect_few_pairs_and_match_the_simulator():
     assert 0 < tree <= 4
     # 5 groups of 13 or 14 hosts. The rank that has a host to itself serves both lanes.
     assert 13 <= hierarchical <= 2 * (13 + 4)
+
+
+def slices_of(rank, size):
+    return gaussians(1, 70 * size, seed=rank)[0]
+
+
+def exchange_slices_and_count(store, rank, size):
+    comm = lpcoll.Communicator.from_store(store, rank, size, interface="127.0.0.1/32")
+    before = count_sockets()
+    comm.allreduce(ones(1), algorithm="ring")  # nobody goes on until all have counted
+    x, summed = slices_of(rank, size), np.empty(70, np.float32)
+    comm.reduce_scatter(x, summed, codec="int8")
+    gathered = comm.allgather(summed, x, codec="int8")
+    sent = comm.stats().bytes_sent
+
+    # So long that each slice takes two frames, and the stages work at once.
+    ramp = whole_numbers(1, 2 * TILE + 1)[0]
+    x = ramp + np.arange(size, dtype=np.float32)[:, None] + rank
+    comm.reduce_scatter(x, x[rank])
+    comm.allgather(x[rank], x)
+    for owner in range(size):
+        assert np.array_equal(x[owner], size * (ramp + owner) + sum(range(size)))
+    sockets = count_sockets() - before
+    comm.allreduce(ones(1), algorithm="ring")  # nobody closes until all have counted
+    return summed, gathered, sent, sockets
+
+
+@pytest.mark.parametrize(
+    "hosts",
+    [[rank // 8 for rank in range(128)], [max(rank % 3 * rank // 2 - 9, 0) for rank in range(128)]],
+    ids=["16 hosts of 8", "uneven and interleaved"],
+)
+def test_slices_of_128_ranks_connect_few_pairs_and_match_the_simulator(hosts):
+    by_rank = run_ranks(exchange_slices_and_count, 128, hosts=hosts, timeout=300)
+    summed, gathered, sent, sockets = map(np.array, zip(*by_rank, strict=True))
+    inputs = [slices_of(rank, 128) for rank in range(128)]
+    expected = lpcoll.simulate(inputs, "int8", hosts=hosts, collective="reduce_scatter")
+    assert_same_bits(summed.ravel(), expected)
+    expected, traffic = lpcoll.simulate(
+        summed, "int8", hosts=hosts, collective="allgather", traffic=True
+    )
+    assert_same_bits(gathered, np.tile(expected.ravel(), (128, 1)))
+    assert np.array_equal(sent, traffic.sum(axis=1))
+
+    peers = np.count_nonzero(traffic + traffic.T, axis=1)
+    print(f"at most {peers.max()} peers, and {sockets.max()} sockets more than after set-up")
+    assert peers.max() <= 4 * 128**0.5
+    assert (sockets <= peers).all()
 
 
 def gather_to(root):
