@@ -1,6 +1,7 @@
 """The one all-gather in which ranks first find each other, over MPI or a key-value store."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -37,7 +38,7 @@ _NONCE_BYTES = 16
 
 ALONE = Rendezvous(0, 1, lambda mine, timeout: mine)
 
-# MPI goes on writing into the buffers of an all-gather that nobody waits for any more.
+# MPI goes on writing into the buffers of a collective that nobody waits for any more.
 _abandoned_by_mpi: list[object] = []
 
 # Who is in a rendezvous, by the store's id, the prefix and the rank.
@@ -69,7 +70,7 @@ class _Wait:
 
 def over_mpi(mpi_comm: Any) -> Rendezvous:
     """Return a rendezvous over an mpi4py communicator, which is not used afterwards."""
-    if not hasattr(mpi_comm, "Iallgather") or not mpi_comm or mpi_comm.Is_inter():
+    if not hasattr(mpi_comm, "Igather") or not mpi_comm or mpi_comm.Is_inter():
         raise TypeError(
             "mpi_comm must be an mpi4py intracommunicator, such as MPI.COMM_WORLD, "
             f"not {type(mpi_comm).__name__}"
@@ -79,18 +80,36 @@ def over_mpi(mpi_comm: Any) -> Rendezvous:
     if MPI.Is_finalized() or not MPI.Is_initialized():
         raise ValueError("MPI is not running; create the communicator between Init and Finalize")
     rank, size = mpi_comm.Get_rank(), mpi_comm.Get_size()
+    return Rendezvous(rank, size, functools.partial(_allgather_over_mpi, mpi_comm))
 
-    def allgather(mine: bytes, timeout: float) -> bytes:
-        everyone = bytearray(size * len(mine))
-        request = mpi_comm.Iallgather(mine, everyone)
-        _abandoned_by_mpi.append(in_use := (request, mine, everyone))
-        for _ in _Wait(timeout).attempts(lambda: f"all {size} ranks", longest_pause=0.002):
-            if request.Test():
-                _abandoned_by_mpi.remove(in_use)
-                return bytes(everyone)
-        raise TimeoutError(f"not all {size} ranks created the communicator within {timeout:g} s")
 
-    return Rendezvous(rank, size, allgather)
+def _allgather_over_mpi(mpi_comm: Any, mine: bytes, timeout: float) -> bytes:
+    """Gather and broadcast, because Open MPI's Iallgather connects every pair of ranks."""
+    size, wait = mpi_comm.Get_size(), _Wait(timeout)
+    failure = f"not all {size} ranks created the communicator within"
+
+    def start(collective: Callable[..., Any], *buffers: object) -> tuple[Any, ...]:
+        _abandoned_by_mpi.append(in_use := (collective(*buffers), *buffers))
+        return in_use
+
+    def finish(in_use: tuple[Any, ...]) -> None:
+        for _ in wait.attempts(lambda: f"all {size} ranks", longest_pause=0.002):
+            if in_use[0].Test():
+                return _abandoned_by_mpi.remove(in_use)
+        raise TimeoutError(f"{failure} {timeout:g} s")
+
+    everyone = bytearray(size * len(mine))
+    gathered = bytearray(everyone) if mpi_comm.Get_rank() == 0 else None
+    gather = start(mpi_comm.Igather, mine, gathered)
+    try:
+        finish(gather)
+        everyone = gathered or everyone
+    finally:  # so that the ranks' later collectives on `mpi_comm` still pair up
+        broadcast = start(mpi_comm.Ibcast, everyone)
+    finish(broadcast)
+    if not any(everyone):
+        raise TimeoutError(f"{failure} the time that rank 0 waited")
+    return bytes(everyone)
 
 
 def over_store(store: Store, rank: int, size: int, prefix: str = "lpcoll") -> Rendezvous:
