@@ -28,6 +28,21 @@ static const double price_of_a_rounding = 0.03;
 static const double clear_win = 0.999;
 static const double slow_link = 1e9;
 
+static bool is_candidate(const struct lp_model *model, const struct lp_algorithm *algorithm)
+{
+    return !algorithm->suits_auto || algorithm->suits_auto(model->size, model->host_count);
+}
+
+static lpcoll_result count_profiles(struct lp_model *model, const struct lp_topology *topology,
+                                    bool of_candidates)
+{
+    for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
+        if (is_candidate(model, lp_algorithms[i]) == of_candidates)
+            LP_TRY(lp_profile_count(&model->profiles[i], lp_algorithms[i], topology));
+    }
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
                             const char *link)
 {
@@ -36,9 +51,12 @@ lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *to
     model->size = topology->size;
     model->host_count = topology->host_count;
     LP_TRY(lp_network_parse(link, &model->network));
-    for (int i = 0; i < LP_ALGORITHM_COUNT; i++)
-        LP_TRY(lp_profile_count(&model->profiles[i], lp_algorithms[i], topology));
-    return LPCOLL_SUCCESS;
+    return count_profiles(model, topology, true);
+}
+
+lpcoll_result lp_model_complete(struct lp_model *model, const struct lp_topology *topology)
+{
+    return count_profiles(model, topology, false);
 }
 
 /* What a load costs a core, for `fraction` of the workload in each message. */
@@ -134,7 +152,7 @@ const struct lp_algorithm *lp_model_choose(const struct lp_model *model,
     double least = 0;
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++) {
         const struct lp_algorithm *algorithm = lp_algorithms[i];
-        if (algorithm->suits_auto && !algorithm->suits_auto(model->size, model->host_count))
+        if (!is_candidate(model, algorithm))
             continue;
         double cost = cost_of(model, &model->profiles[i], workload);
         if (!best || cost < least * clear_win) {

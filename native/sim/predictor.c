@@ -23,6 +23,8 @@ lpcoll_result lp_predictor_create(int size, const uint64_t *host_ids, struct lp_
     struct lp_topology topology;
     LP_TRY(lp_topology_init(&topology, size, host_ids));
     lpcoll_result result = lp_model_init(*model, &topology, NULL);
+    if (result == LPCOLL_SUCCESS)
+        result = lp_model_complete(*model, &topology);
     lp_topology_free(&topology);
     return result;
 }
