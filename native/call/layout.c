@@ -98,8 +98,9 @@ static void size_pieces(struct lp_layout *layout, uint64_t most_tiles, bool mixe
         tiles = LP_MIN(tiles, FRAME_TARGET_BYTES / lp_tile_record_bytes(expected));
         tiles = LP_MIN(tiles, LP_ACCUMULATOR_BYTES / layout->tile_sum_bytes);
     }
-    /* Both ends must cut alike, so sizes that only one of them knows cannot count. */
-    tiles = layout->call->uneven ? 1 : LP_MAX(tiles, 1);
+    /* Both ends must cut alike. A slice of several tiles has a full one, which without a codec is
+     * the largest at both. With one, a slice that only one end knows may be exact, and larger. */
+    tiles = layout->call->uneven && layout->call->coded ? 1 : LP_MAX(tiles, 1);
     layout->tiles_per_piece = tiles;
     layout->expected_bytes = message_bytes(tiles, expected);
     layout->message_bytes = message_bytes(tiles, LP_MAX(tile.largest_payload, uncoded));

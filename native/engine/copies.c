@@ -20,6 +20,7 @@ void lp_copies_add(struct lp_copies *copies, struct lp_thread_pool *pool, struct
 {
     struct lp_copy *copy = &copies->at[copies->added++ % LP_MOST_COPIES];
     copy->peer = peer;
+    lp_iovec_init(&copy->iovec, 0);
     copy->iovec.count = iovec ? iovec->count : 0;
     for (int i = 0; i < copy->iovec.count; i++)
         copy->iovec.at[i] = iovec->at[i];

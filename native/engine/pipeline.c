@@ -21,6 +21,7 @@ struct pipeline {
     double busy_since;
 
     struct lp_send_buffers buffers;
+    bool receives_in_place;
     uint64_t leaves_submitted, leaves_sent;
 };
 
@@ -152,12 +153,25 @@ static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece
     return LPCOLL_SUCCESS;
 }
 
+/* The values go straight from the link to the output, if the step does nothing else with them. */
+static lpcoll_result receive_message(struct pipeline *pipeline, int source, struct lp_piece *piece)
+{
+    const struct lp_layout *layout = &pipeline->layout;
+    bool only_stores = piece->step->role == LP_RELAY ||
+                       (piece->step->role == LP_RESULT && !layout->call->spec.reduces);
+    if (!pipeline->receives_in_place || !only_stores)
+        return lp_wire_receive(pipeline->wire, source, layout->message_bytes, &piece->received);
+    struct lp_scatter scatter;
+    size_t bytes = lp_reducer_scatter(&pipeline->reducer, piece, sizeof(struct lp_stamp), &scatter);
+    return lp_wire_receive_into(pipeline->wire, source, bytes, &scatter, &piece->received,
+                                &piece->is_scattered);
+}
+
 static lpcoll_result submit_received(struct pipeline *pipeline, int source, struct lp_piece *piece,
                                      struct lp_send_buffer *buffer)
 {
     pipeline->source = source;
-    LP_TRY(
-        lp_wire_receive(pipeline->wire, source, pipeline->layout.message_bytes, &piece->received));
+    LP_TRY(receive_message(pipeline, source, piece));
     pipeline->source = LP_NO_RANK;
     piece->is_lent = pipeline->executor->pool && lp_wire_can_hold(pipeline->wire, piece->received);
     LP_TRY(submit(pipeline, piece, buffer));
@@ -244,6 +258,16 @@ static lpcoll_result send_buffered(struct pipeline *pipeline, struct lp_send_buf
     return LPCOLL_SUCCESS;
 }
 
+/* The size of the step's shard if its targets only store the values, and else 0. */
+static size_t final_bytes(const struct pipeline *pipeline, const struct lp_step *step)
+{
+    const struct lp_call *call = pipeline->layout.call;
+    const struct lp_shard *shard = &pipeline->layout.shards[step->shard];
+    if (shard->end == shard->begin || (step->role == LP_PARTIAL && call->spec.reduces))
+        return 0;
+    return (shard->end - shard->begin) * call->segments[0].value_bytes;
+}
+
 /* Makes the message in its frame: a leaf's, or that of an exact result, which lies in the output.
  */
 static lpcoll_result send_in_place(struct pipeline *pipeline)
@@ -253,7 +277,7 @@ static lpcoll_result send_in_place(struct pipeline *pipeline)
     LP_TRY(lp_wire_acquire(pipeline->wire, pipeline->target,
                            lp_layout_capacity(&pipeline->layout, step), &piece.produced));
     struct lp_iovec iovec;
-    iovec.count = 0;
+    lp_iovec_init(&iovec, final_bytes(pipeline, step));
     if (lp_step_is_leaf(step) && !pipeline->buffers.places.leaves_in_input)
         LP_TRY(submit(pipeline, &piece, NULL));
     else
@@ -386,6 +410,8 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     pipeline->buffers = (struct lp_send_buffers){
         &pipeline->order, executor, .place_in_slot = (int *)(memory->tables.start + shard_bytes)};
     LP_TRY(lp_send_buffers_plan(&pipeline->buffers, &memory->send_buffers));
+    pipeline->receives_in_place = !call->coded && executor->depth == 0 &&
+                                  pipeline->layout.message_bytes >= LP_IOVEC_SMALLEST_PART;
     struct lp_wire *wire = pipeline->wire;
     wire->pool = executor->pool;
     wire->has_pinned = !executor->gathers &&

@@ -7,6 +7,8 @@
 _Static_assert(sizeof(struct lp_message) + sizeof(struct lp_tile_prefix) + LP_TILE_MAX_BYTES <=
                    LP_FRAME_BODY_BYTES,
                "any tile fits into a frame");
+_Static_assert(sizeof(struct lp_stamp) + sizeof(struct lp_message) <= LP_FRAME_HEAD_BYTES,
+               "a frame's head tells what it holds");
 
 static struct lp_stamp own_stamp(const struct lp_wire *wire)
 {
@@ -53,6 +55,7 @@ lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message
                              const struct lp_iovec *iovec)
 {
     count_sent(wire, peer, message);
+    wire->has_lent_sources |= iovec && iovec->count > 0 && iovec->transfer_bytes > 0;
     return commit_frame(wire, peer, lp_message_bytes(message), iovec);
 }
 
@@ -64,7 +67,7 @@ lpcoll_result lp_wire_send(struct lp_wire *wire, int peer, const void *message)
         void *body = NULL;
         LP_TRY(lp_wire_acquire(wire, peer, bytes, &body));
         struct lp_iovec iovec;
-        iovec.count = 0;
+        lp_iovec_init(&iovec, 0);
         lp_iovec_add(&iovec, body, (const char *)message + wire->sent, bytes);
         LP_TRY(commit_frame(wire, peer, bytes, &iovec));
         wire->sent += bytes;
@@ -133,6 +136,29 @@ lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, size_t most_bytes,
     return LPCOLL_SUCCESS;
 }
 
+static bool is_whole_message(const struct lp_wire *wire, struct lp_bytes head, size_t bytes)
+{
+    struct lp_stamp stamp = own_stamp(wire);
+    return head.size == sizeof stamp + bytes && memcmp(head.data, &stamp, sizeof stamp) == 0 &&
+           lp_message_bytes(lp_bytes_after(head, sizeof stamp).data) == bytes;
+}
+
+lpcoll_result lp_wire_receive_into(struct lp_wire *wire, int peer, size_t bytes,
+                                   const struct lp_scatter *scatter, struct lp_bytes *message,
+                                   bool *is_scattered)
+{
+    struct lp_bytes frame = {NULL, 0};
+    LP_TRY(lp_link_peek(wire->links, peer, &frame.data, &frame.size));
+    *is_scattered = is_whole_message(wire, frame, bytes);
+    if (!*is_scattered)
+        return lp_wire_receive(wire, peer, 0, message);
+    LP_TRY(lp_link_receive_into(wire->links, peer, scatter, &frame.data));
+    wire->kinds |= wire->links->to[peer].kind;
+    *message = lp_bytes_after(frame, sizeof(struct lp_stamp));
+    lp_counters_add(&wire->traffic.received, message->data);
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_wire_release(struct lp_wire *wire, int peer)
 {
     return lp_link_release(wire->links, peer);
@@ -164,6 +190,6 @@ void lp_wire_end(struct lp_wire *wire, struct lp_scratch *scratch)
 {
     if (wire->pool)
         lp_copies_abandon(&wire->memory->copies, wire->pool, scratch);
-    if (wire->has_pinned)
+    if (wire->has_pinned || wire->has_lent_sources)
         lp_links_unpin(wire->links);
 }

@@ -33,6 +33,7 @@ struct lp_wire {
     /* Zero at first. */
     struct lp_thread_pool *pool; /* if set, it copies messages into frames where it can */
     bool has_pinned;
+    bool has_lent_sources;  /* by an iovec with `transfer_bytes` */
     size_t sent, assembled; /* bytes of the two messages that are under way */
     struct lp_traffic traffic;
     unsigned kinds; /* of the links used */
@@ -81,6 +82,12 @@ lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message
  * frame from a different call is LPCOLL_ERROR_MISMATCH. */
 lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, size_t most_bytes,
                               struct lp_bytes *message);
+/* The same for a message that should be one frame of `bytes`, with parts that belong elsewhere.
+ * If it is such a one, they go there, and *is_scattered is set. No frame of the peer's may be held.
+ */
+lpcoll_result lp_wire_receive_into(struct lp_wire *wire, int peer, size_t bytes,
+                                   const struct lp_scatter *scatter, struct lp_bytes *message,
+                                   bool *is_scattered);
 lpcoll_result lp_wire_release(struct lp_wire *wire, int peer);
 
 static inline bool lp_wire_can_hold(const struct lp_wire *wire, struct lp_bytes message)

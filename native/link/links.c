@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/environment.h"
 #include "base/util.h"
 #include "link/stripe.h"
 
@@ -222,6 +223,18 @@ struct lp_capacity lp_links_capacity(const struct lp_links *links)
     return capacity;
 }
 
+static lpcoll_result read_cma_setting(enum lp_cma *cma)
+{
+    const char *setting = lp_option_or_environment(NULL, "LPCOLL_SHM_CMA");
+    if (!setting || lp_text_is(setting, "auto"))
+        *cma = LP_CMA_WHERE_FASTER;
+    else if (lp_text_is(setting, "0") || lp_text_is(setting, "1"))
+        *cma = lp_text_is(setting, "1") ? LP_CMA_WHERE_ALLOWED : LP_CMA_NEVER;
+    else
+        return lp_fail_argument("LPCOLL_SHM_CMA is '%s'; it must be 0, 1 or auto", setting);
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_links_init(struct lp_links *links, const struct lp_peers *peers,
                             const int *host_of, struct lp_monitor *monitor, enum lp_channel channel)
 {
@@ -237,6 +250,7 @@ lpcoll_result lp_links_init(struct lp_links *links, const struct lp_peers *peers
     if (!links->to)
         return LPCOLL_ERROR_SYSTEM;
     links->size = peers->size;
+    LP_TRY(read_cma_setting(&links->transports.config.cma));
     if (links->size > 1 || peers->transport_kind == LP_ANY_TRANSPORT)
         return LPCOLL_SUCCESS;
 

@@ -7,6 +7,7 @@
 #ifndef LP_LINK_LINKS_H
 #define LP_LINK_LINKS_H
 
+#include "base/error.h"
 #include "link/negotiation.h"
 
 enum lp_link_state {
@@ -105,6 +106,28 @@ static inline lpcoll_result lp_link_receive(struct lp_links *links, int peer, si
 {
     struct lp_transport *transport = links->to[peer].transport;
     return transport->ops->receive(transport, peer, held, frame, bytes);
+}
+
+static inline lpcoll_result lp_link_peek(struct lp_links *links, int peer, const void **head,
+                                         size_t *bytes)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    if (transport->ops->peek)
+        return transport->ops->peek(transport, peer, head, bytes);
+    return transport->ops->receive(transport, peer, 0, head, bytes);
+}
+
+static inline lpcoll_result lp_link_receive_into(struct lp_links *links, int peer,
+                                                 const struct lp_scatter *scatter,
+                                                 const void **frame)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    if (transport->ops->receive_into)
+        return transport->ops->receive_into(transport, peer, scatter, frame);
+    size_t bytes = 0;
+    LP_TRY(transport->ops->receive(transport, peer, 0, frame, &bytes));
+    lp_scatter_copy(scatter, *frame, 0, bytes);
+    return LPCOLL_SUCCESS;
 }
 
 static inline lpcoll_result lp_link_release(struct lp_links *links, int peer)

@@ -130,6 +130,28 @@ static lpcoll_result receive(struct lp_transport *self, int peer, size_t held, c
     return LPCOLL_SUCCESS;
 }
 
+/* The rail of the oldest frame that has not been released. */
+static struct lp_transport *first_rail(const struct stripe *stripe)
+{
+    const struct direction *in = &stripe->in;
+    return stripe
+        ->rails[in->closed < in->opened ? in->open[in->closed % LP_MOST_OPEN_FRAMES] : in->next];
+}
+
+static lpcoll_result peek(struct lp_transport *self, int peer, const void **head, size_t *bytes)
+{
+    struct lp_transport *rail = first_rail(stripe_of(self));
+    return rail->ops->peek(rail, peer, head, bytes);
+}
+
+static lpcoll_result receive_into(struct lp_transport *self, int peer,
+                                  const struct lp_scatter *scatter, const void **frame)
+{
+    struct lp_transport *rail = first_rail(stripe_of(self));
+    LP_TRY(rail->ops->receive_into(rail, peer, scatter, frame));
+    return receive(self, peer, 0, frame, &(size_t){0}); /* which counts it */
+}
+
 static lpcoll_result release(struct lp_transport *self, int peer)
 {
     struct lp_transport *rail = close_oldest(stripe_of(self), &stripe_of(self)->in);
@@ -180,6 +202,8 @@ struct lp_transport *lp_stripe_create(const struct lp_rail *rails, int count)
         .is_drained = is_drained,
         .receive = receive,
         .release = release,
+        .peek = own->peek ? peek : NULL,
+        .receive_into = own->peek ? receive_into : NULL,
         .arm_receive = arm_receive,
     };
     stripe->base.ops = &stripe->ops;

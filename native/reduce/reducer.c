@@ -6,6 +6,11 @@
 
 #include "base/error.h"
 
+static size_t span_bytes(struct lp_span span)
+{
+    return span.count * span.segment->value_bytes;
+}
+
 /* ---- Reading a message ---- */
 
 /* False if `rest` does not start with a whole record. */
@@ -140,6 +145,7 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
     reduction->received = (struct lp_message){0};
     reduction->produced = empty_message(reducer, step);
     reduction->tasks_made = reduction->tasks_collected = 0;
+    reduction->parts_scattered = 0;
     reduction->reserved = reduction->produced.bytes;
     reduction->inherited_error = 0;
     if (step->source_count == 0)
@@ -168,6 +174,11 @@ struct lp_task lp_reduction_next_task(struct lp_reduction *reduction)
                     index * layout->tile_sum_bytes);
     if (piece->step->source_count > 0)
         take_record(&reduction->unread, &task.received, &task.received_format);
+    if (piece->is_scattered &&
+        lp_is_worth_a_part(span_bytes(task.span), reduction->parts_scattered)) {
+        task.received.data = task.output;
+        reduction->parts_scattered++;
+    }
     if (writes_message(reduction)) {
         task.produced = payload_at(piece->produced, reduction->reserved);
         reduction->reserved += lp_tile_record_bytes(lp_task_bound(&reduction->work, &task));
@@ -270,6 +281,24 @@ void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *
                       (struct lp_tile_prefix){span.count * value_bytes, LP_TILE_NATIVE});
     }
     memcpy(piece->produced, &header, sizeof header);
+}
+
+size_t lp_reducer_scatter(const struct lp_reducer *reducer, const struct lp_piece *piece,
+                          size_t offset, struct lp_scatter *scatter)
+{
+    int shard = piece->step->shard;
+    size_t tiles = lp_layout_tile_count(reducer->layout, shard, piece->index);
+    size_t bytes = sizeof(struct lp_message);
+    scatter->count = 0;
+    for (size_t i = 0; i < tiles; i++) {
+        struct lp_span span = lp_layout_tile(reducer->layout, shard, piece->index, i);
+        if (lp_is_worth_a_part(span_bytes(span), scatter->count))
+            scatter->at[scatter->count++] =
+                (struct lp_scatter_part){offset + bytes + sizeof(struct lp_tile_prefix),
+                                         span_bytes(span), lp_task_for(span, 0).output};
+        bytes += lp_tile_record_bytes(span_bytes(span));
+    }
+    return bytes;
 }
 
 double lp_relative_error(double squared_error, double squared_norm)

@@ -22,7 +22,8 @@ struct lp_piece {
     uint64_t index; /* in the step's shard */
     int source;     /* among the step's; a step without sources runs once, with 0 */
     struct lp_bytes received;
-    bool is_lent; /* that stays until the piece is complete */
+    bool is_lent;      /* that stays until the piece is complete */
+    bool is_scattered; /* as lp_reducer_scatter() says; the message lacks those payloads */
     /* With the last source, the step's own message goes here; there is room for
      * lp_layout_capacity(). NULL if the step makes none, and may be for a result without a codec.
      */
@@ -44,6 +45,7 @@ struct lp_reduction {
     double inherited_error; /* from this source and the earlier ones */
     struct lp_bytes unread;
     size_t tasks_made, tasks_collected;
+    int parts_scattered;
     size_t reserved; /* bytes of the message, with room for the tasks that are not yet collected */
 };
 
@@ -83,6 +85,11 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *
  * the output for a result, and else those of the input. Large payloads are left to `iovec`. */
 void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *piece,
                        struct lp_iovec *iovec);
+
+/* For a step that only stores what its source sends so: where the large payloads of the message
+ * belong, if it starts `offset` bytes into a frame. Returns the message's size. */
+size_t lp_reducer_scatter(const struct lp_reducer *reducer, const struct lp_piece *piece,
+                          size_t offset, struct lp_scatter *scatter);
 
 /* The estimate, from the sums over some results. */
 double lp_relative_error(double squared_error, double squared_norm);

@@ -214,7 +214,8 @@ static bool store_received(const struct tile *tile)
         return store_coded(tile, tile->work->received_stream, task->received);
     if (task->received.size != plain_bytes(tile, LP_TILE_NATIVE))
         return false;
-    memcpy(task->output, task->received.data, task->received.size);
+    if (task->received.data != task->output)
+        memcpy(task->output, task->received.data, task->received.size);
     return true;
 }
 

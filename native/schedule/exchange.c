@@ -40,7 +40,8 @@ static void build_alltoall(struct lp_schedule *schedule, const struct lp_topolog
 static void build_gather(struct lp_schedule *schedule, const struct lp_topology *topology)
 {
     set_shape(schedule, topology->size, topology->size);
-    lp_schedule_token(schedule, topology->size);
+    int place = lp_wrap(schedule->rank - schedule->root, topology->size);
+    lp_schedule_token(schedule, topology->size, place == 0, place == topology->size - 1);
     if (schedule->rank != schedule->root) {
         lp_schedule_send_input(schedule, schedule->rank, schedule->root);
         return;
@@ -55,7 +56,8 @@ static void build_gather(struct lp_schedule *schedule, const struct lp_topology 
 static void build_scatter(struct lp_schedule *schedule, const struct lp_topology *topology)
 {
     set_shape(schedule, topology->size, topology->size);
-    lp_schedule_token(schedule, topology->size);
+    int place = lp_wrap(schedule->rank - schedule->root, topology->size);
+    lp_schedule_token(schedule, topology->size, place == 1, place == 0);
     if (schedule->rank != schedule->root) {
         take_slice(schedule, schedule->rank, schedule->root);
         return;

@@ -12,7 +12,7 @@ static void build(struct lp_schedule *schedule, int size, int shards)
     schedule->stage_count = 3;
     schedule->roundings = 2;
     schedule->width = size;
-    lp_schedule_token(schedule, size);
+    lp_schedule_token(schedule, size, place == 0, place == size - 1); /* shard 0 always travels */
 
     for (int distance = 1; distance < size; distance++) {
         int shard = (place + distance) % size;

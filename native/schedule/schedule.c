@@ -64,16 +64,21 @@ void lp_schedule_to(struct lp_schedule *schedule, int target)
         last_step(schedule)->target_count++;
 }
 
-void lp_schedule_token(struct lp_schedule *schedule, int size)
+void lp_schedule_token(struct lp_schedule *schedule, int size, bool hears_from_previous,
+                       bool sends_to_next)
 {
     if (size == 1)
         return;
     int shard = schedule->shard_count++;
     schedule->has_token = true;
-    lp_schedule_step(schedule, (struct lp_step){.shard = shard, .role = LP_PARTIAL});
-    lp_schedule_to(schedule, lp_wrap(schedule->rank + 1, size));
-    lp_schedule_step(schedule, (struct lp_step){.shard = shard, .stage = 1, .role = LP_RELAY});
-    lp_schedule_from(schedule, lp_wrap(schedule->rank - 1, size));
+    if (!sends_to_next) {
+        lp_schedule_step(schedule, (struct lp_step){.shard = shard, .role = LP_PARTIAL});
+        lp_schedule_to(schedule, lp_wrap(schedule->rank + 1, size));
+    }
+    if (!hears_from_previous) {
+        lp_schedule_step(schedule, (struct lp_step){.shard = shard, .stage = 1, .role = LP_RELAY});
+        lp_schedule_from(schedule, lp_wrap(schedule->rank - 1, size));
+    }
 }
 
 void lp_schedule_from_others(struct lp_schedule *schedule, int size)

@@ -121,10 +121,12 @@ void lp_schedule_to_others(struct lp_schedule *schedule, int size);
 /* A whole step in stage 0. */
 void lp_schedule_send_input(struct lp_schedule *schedule, int shard, int target);
 
-/* Passes an empty frame to the next rank, on one more shard. In a collective with a root, that is
- * what makes some rank notice if two ranks both think they are the root, and only send. Call it
- * once shard_count is set, before any other step. */
-void lp_schedule_token(struct lp_schedule *schedule, int size);
+/* Sees to it that a frame goes from each rank to the next. In a collective with a root, that is
+ * what makes some rank notice if two ranks both think they are the root, and only send. Where the
+ * other steps have no such frame, an empty one travels on one more shard. Call it once shard_count
+ * is set, before any other step. */
+void lp_schedule_token(struct lp_schedule *schedule, int size, bool hears_from_previous,
+                       bool sends_to_next);
 
 /* `index` modulo `count`, for an index that may be negative. */
 static inline int lp_wrap(int index, int count)

@@ -1,12 +1,17 @@
-/* Parts of a frame whose bytes are still elsewhere. A transport that copies frames anyway, as into
- * a socket, can take them from where they lie. */
+/* Parts of a frame whose bytes come from elsewhere, or belong elsewhere. A transport that copies
+ * frames anyway, as through a socket, can take them from where they lie and put them in place. */
 #ifndef LP_TRANSPORT_IOVEC_H
 #define LP_TRANSPORT_IOVEC_H
 
+#include <stdbool.h>
 #include <string.h>
+
+#include "base/util.h"
 
 /* A frame has at most eight whole tiles that travel as they are. */
 enum { LP_IOVEC_MOST_PARTS = 8, LP_IOVEC_SMALLEST_PART = 8192 };
+
+/* ---- Sending ---- */
 
 struct lp_iovec_part {
     char *place; /* in the frame */
@@ -16,14 +21,28 @@ struct lp_iovec_part {
 
 struct lp_iovec {
     int count;
+    /* If not 0, the sources stay unchanged until the peer is drained or until unpin(), and the peer
+     * will store them as they are. It is about the size of the transfer that they belong to. */
+    size_t transfer_bytes;
     struct lp_iovec_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order */
 };
+
+static inline void lp_iovec_init(struct lp_iovec *iovec, size_t transfer_bytes)
+{
+    iovec->count = 0;
+    iovec->transfer_bytes = transfer_bytes;
+}
+
+static inline bool lp_is_worth_a_part(size_t bytes, int parts_so_far)
+{
+    return bytes >= LP_IOVEC_SMALLEST_PART && parts_so_far < LP_IOVEC_MOST_PARTS;
+}
 
 /* In place of memcpy into a frame. */
 static inline void lp_iovec_add(struct lp_iovec *iovec, void *place, const void *source,
                                 size_t bytes)
 {
-    if (bytes >= LP_IOVEC_SMALLEST_PART && iovec->count < LP_IOVEC_MOST_PARTS)
+    if (lp_is_worth_a_part(bytes, iovec->count))
         iovec->at[iovec->count++] = (struct lp_iovec_part){place, source, bytes};
     else
         memcpy(place, source, bytes);
@@ -38,6 +57,32 @@ static inline void lp_iovec_gather(const struct lp_iovec *iovec, const void *sta
                              : 0;
         if (skipped < part->bytes)
             memcpy(part->place + skipped, part->source + skipped, part->bytes - skipped);
+    }
+}
+
+/* ---- Receiving ---- */
+
+struct lp_scatter_part {
+    size_t offset; /* in the frame */
+    size_t bytes;
+    char *target;
+};
+
+struct lp_scatter {
+    int count;
+    struct lp_scatter_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order, and within it */
+};
+
+/* Copies what the parts have of the frame's bytes from `begin` to `end`. */
+static inline void lp_scatter_copy(const struct lp_scatter *scatter, const void *frame,
+                                   size_t begin, size_t end)
+{
+    for (const struct lp_scatter_part *part = scatter->at; part < scatter->at + scatter->count;
+         part++) {
+        size_t from = LP_MAX(begin, part->offset);
+        size_t to = LP_MIN(end, part->offset + part->bytes);
+        if (from < to)
+            memcpy(part->target + (from - part->offset), (const char *)frame + from, to - from);
     }
 }
 

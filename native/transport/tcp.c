@@ -51,6 +51,7 @@ struct connection {
     int fd;
     struct transfer out, in;
     struct packets lent; /* oldest first */
+    size_t placed;       /* receive_into() has dealt with so many bytes of the latest frame */
     size_t ahead_bytes;
     unsigned char ahead[READ_AHEAD_BYTES];
 };
@@ -338,11 +339,25 @@ static lpcoll_result tcp_commit_iovec(struct lp_transport *self, int peer, size_
 
 /* ---- Receiving ---- */
 
-/* Reads ahead until it has the next frame's length. */
-static lpcoll_result read_length(struct tcp *tcp, int peer, uint64_t *frame_bytes)
+static uint64_t length_ahead(const struct connection *connection)
+{
+    uint64_t frame_bytes = 0;
+    memcpy(&frame_bytes, connection->ahead, sizeof frame_bytes);
+    return frame_bytes;
+}
+
+static bool has_head(const struct connection *connection)
+{
+    return connection->ahead_bytes >= PREFIX_BYTES &&
+           connection->ahead_bytes - PREFIX_BYTES >=
+               LP_MIN(length_ahead(connection), LP_FRAME_HEAD_BYTES);
+}
+
+/* Reads ahead until it has the next frame's length and head. */
+static lpcoll_result read_head(struct tcp *tcp, int peer)
 {
     struct connection *connection = &tcp->connections[peer];
-    if (connection->ahead_bytes < PREFIX_BYTES) {
+    if (!has_head(connection)) {
         ssize_t got = recv(connection->fd, connection->ahead + connection->ahead_bytes,
                            READ_AHEAD_BYTES - connection->ahead_bytes, 0);
         if (got <= 0)
@@ -351,38 +366,66 @@ static lpcoll_result read_length(struct tcp *tcp, int peer, uint64_t *frame_byte
         if (connection->ahead_bytes < PREFIX_BYTES)
             return LPCOLL_PENDING;
     }
-    memcpy(frame_bytes, connection->ahead, sizeof *frame_bytes);
-    if (*frame_bytes == 0 || *frame_bytes > LP_FRAME_MAX_BYTES)
+    if (length_ahead(connection) == 0 || length_ahead(connection) > LP_FRAME_MAX_BYTES)
         return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d sent a frame of impossible length", peer);
-    return LPCOLL_SUCCESS;
+    return has_head(connection) ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
-/* Starts the incoming packet from what has been read ahead. */
-static lpcoll_result begin_packet(struct tcp *tcp, struct transfer *in)
+/* Starts the incoming packet from what has been read ahead, unless it has begun. */
+static lpcoll_result begin_packet(struct tcp *tcp, int peer)
 {
-    struct connection *connection = &tcp->connections[in->peer];
-    uint64_t frame_bytes = 0;
-    LP_TRY(read_length(tcp, in->peer, &frame_bytes));
+    struct connection *connection = &tcp->connections[peer];
+    struct transfer *in = &connection->in;
+    if (in->packet)
+        return LPCOLL_SUCCESS;
+    if (!has_room(tcp, &tcp->in))
+        return LPCOLL_PENDING;
+    LP_TRY(read_head(tcp, peer));
     struct packet *packet = NULL;
     LP_TRY(take_packet(tcp, &packet));
-    packet->frame_bytes = frame_bytes;
+    packet->frame_bytes = length_ahead(connection);
     begin_transfer(&tcp->in, in, packet);
     size_t taken = LP_MIN(connection->ahead_bytes, remaining(in));
     memcpy(position(in), connection->ahead, taken);
     in->moved = taken;
+    connection->placed = 0;
     connection->ahead_bytes -= in->moved;
     memmove(connection->ahead, connection->ahead + in->moved, connection->ahead_bytes);
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result continue_packet(struct tcp *tcp, struct transfer *in)
+/* Where the rest of the frame goes. Returns how many places there are. */
+static size_t list_places(const struct transfer *in, const struct lp_scatter *scatter,
+                          struct iovec *places)
+{
+    size_t count = 0;
+    size_t next = in->moved - PREFIX_BYTES;
+    for (const struct lp_scatter_part *part = scatter->at; part < scatter->at + scatter->count;
+         part++) {
+        if (next < part->offset) {
+            places[count++] = (struct iovec){in->packet->frame + next, part->offset - next};
+            next = part->offset;
+        }
+        size_t done = next - part->offset;
+        if (done < part->bytes) {
+            places[count++] = (struct iovec){part->target + done, part->bytes - done};
+            next = part->offset + part->bytes;
+        }
+    }
+    places[count++] = (struct iovec){in->packet->frame + next, in->packet->frame_bytes - next};
+    return count;
+}
+
+static lpcoll_result read_rest(struct tcp *tcp, struct transfer *in,
+                               const struct lp_scatter *scatter)
 {
     struct connection *connection = &tcp->connections[in->peer];
     size_t wanted = remaining(in);
     if (wanted == 0)
         return LPCOLL_SUCCESS;
-    struct iovec parts[] = {{position(in), wanted}, {connection->ahead, READ_AHEAD_BYTES}};
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = LP_LENGTH(parts)};
+    struct iovec places[2 * LP_IOVEC_MOST_PARTS + 2];
+    struct msghdr message = {.msg_iov = places, .msg_iovlen = list_places(in, scatter, places)};
+    places[message.msg_iovlen++] = (struct iovec){connection->ahead, READ_AHEAD_BYTES};
     ssize_t got = recvmsg(connection->fd, &message, 0);
     if (got <= 0)
         return stalled_or_broken(tcp, in->peer, got);
@@ -392,30 +435,61 @@ static lpcoll_result continue_packet(struct tcp *tcp, struct transfer *in)
     return taken == wanted ? LPCOLL_SUCCESS : LPCOLL_PENDING;
 }
 
-static lpcoll_result read_packet(struct tcp *tcp, int peer, struct packet **packet)
+static struct packet *lend_packet(struct tcp *tcp, struct connection *connection)
 {
-    struct transfer *in = &tcp->connections[peer].in;
-    if (!in->packet && !has_room(tcp, &tcp->in))
-        return LPCOLL_PENDING;
-    if (!in->packet)
-        LP_TRY(begin_packet(tcp, in));
-    LP_TRY(continue_packet(tcp, in));
-    *packet = end_transfer(&tcp->in, in);
-    STAILQ_INSERT_TAIL(&tcp->connections[peer].lent, *packet, link);
-    return LPCOLL_SUCCESS;
+    struct packet *packet = end_transfer(&tcp->in, &connection->in);
+    STAILQ_INSERT_TAIL(&connection->lent, packet, link);
+    return packet;
 }
 
 static lpcoll_result tcp_receive(struct lp_transport *self, int peer, size_t held,
                                  const void **frame, size_t *bytes)
 {
+    static const struct lp_scatter no_parts = {0};
     struct tcp *tcp = tcp_of(self);
-    struct packet *packet = STAILQ_FIRST(&tcp->connections[peer].lent);
+    struct connection *connection = &tcp->connections[peer];
+    struct packet *packet = STAILQ_FIRST(&connection->lent);
     for (; held > 0; held--)
         packet = STAILQ_NEXT(packet, link);
-    if (!packet)
-        LP_TRY(read_packet(tcp, peer, &packet));
+    if (!packet) {
+        LP_TRY(begin_packet(tcp, peer));
+        LP_TRY(read_rest(tcp, &connection->in, &no_parts));
+        packet = lend_packet(tcp, connection);
+    }
     *frame = packet->frame;
     *bytes = packet->frame_bytes;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result tcp_peek(struct lp_transport *self, int peer, const void **head, size_t *bytes)
+{
+    struct connection *connection = &tcp_of(self)->connections[peer];
+    const struct packet *packet = STAILQ_FIRST(&connection->lent);
+    if (!packet) {
+        LP_TRY(begin_packet(tcp_of(self), peer));
+        packet = connection->in.packet;
+    }
+    *head = packet->frame;
+    *bytes = packet->frame_bytes;
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result tcp_receive_into(struct lp_transport *self, int peer,
+                                      const struct lp_scatter *scatter, const void **frame)
+{
+    struct connection *connection = &tcp_of(self)->connections[peer];
+    struct transfer *in = &connection->in;
+    const struct packet *packet = STAILQ_FIRST(&connection->lent);
+    if (packet) {
+        lp_scatter_copy(scatter, packet->frame, connection->placed, packet->frame_bytes);
+    } else {
+        lp_scatter_copy(scatter, in->packet->frame, connection->placed, in->moved - PREFIX_BYTES);
+        lpcoll_result result = read_rest(tcp_of(self), in, scatter);
+        connection->placed = in->moved - PREFIX_BYTES;
+        LP_TRY(result);
+        packet = lend_packet(tcp_of(self), connection);
+    }
+    *frame = packet->frame;
     return LPCOLL_SUCCESS;
 }
 
@@ -451,8 +525,8 @@ static void ipoib_describe(FILE *report)
     .sends_on_socket = true, .offer = tcp_offer, .connect = tcp_connect, .withdraw = tcp_withdraw, \
     .close = tcp_close, .acquire = tcp_acquire, .commit = tcp_commit,                              \
     .commit_iovec = tcp_commit_iovec, .receive = tcp_receive, .release = tcp_release,              \
-    .progress = tcp_progress, .is_drained = tcp_is_drained, .arm_receive = tcp_arm_receive,        \
-    .arm_send = tcp_arm_send
+    .peek = tcp_peek, .receive_into = tcp_receive_into, .progress = tcp_progress,                  \
+    .is_drained = tcp_is_drained, .arm_receive = tcp_arm_receive, .arm_send = tcp_arm_send
 
 const struct lp_transport_ops lp_transport_tcp = {
     .name = "tcp",

@@ -28,6 +28,7 @@
 
 enum {
     LP_FRAME_MAX_BYTES = 133 * 1024,
+    LP_FRAME_HEAD_BYTES = 64,
     LP_OFFER_BYTES = 248,
     LP_MOST_SEND_EVENTS = 4,
     LP_TRANSPORT_NAME_BYTES = 16,
@@ -55,6 +56,9 @@ struct lp_paths {
     struct lp_path at[LP_MOST_RAILS];
 };
 
+/* Whether a peer on this host reads large frames straight from this process's memory. */
+enum lp_cma { LP_CMA_WHERE_FASTER, LP_CMA_NEVER, LP_CMA_WHERE_ALLOWED };
+
 struct lp_transport_config {
     int rank;
     int size;
@@ -63,6 +67,7 @@ struct lp_transport_config {
     int rails;          /* how many may be open at once and share the rank's limits; 0 means 1 */
     double round_trip;  /* between hosts, in seconds, as declared or assumed */
     bool independent_peers; /* the same at both ends of a pair */
+    enum lp_cma cma;
 };
 
 /* What one end of a pair tells the other, over a link that only the job can read. */
@@ -123,7 +128,7 @@ struct lp_transport_ops {
     lpcoll_result (*acquire)(struct lp_transport *self, int peer, size_t capacity, void **frame);
     lpcoll_result (*commit)(struct lp_transport *self, int peer, size_t bytes);
     /* Optional. The same for a frame with an iovec. It is done with the sources when it returns,
-     * unless they are pinned. */
+     * unless they are pinned or the iovec has `transfer_bytes`. */
     lpcoll_result (*commit_iovec)(struct lp_transport *self, int peer, size_t bytes,
                                   const struct lp_iovec *iovec);
 
@@ -133,12 +138,13 @@ struct lp_transport_ops {
     void (*defer)(struct lp_transport *self, int peer, size_t bytes, struct lp_iovec *iovec);
     void (*commit_deferred)(struct lp_transport *self, int peer);
 
-    /* Optional, all three or none. The first names memory from which about `traffic` bytes will be
+    /* Optional, both or neither. The first names memory from which about `traffic` bytes will be
      * sent. The transport may then read sources in it after their commit, in place of a copy: leave
-     * them unchanged while is_reading(), which ends before the peer is drained. After unpin() it
-     * touches none of that memory. A link that was still reading then is broken. */
+     * them unchanged while is_reading(), which ends before the peer is drained. */
     void (*pin)(struct lp_transport *self, const void *memory, size_t bytes, size_t traffic);
     bool (*is_reading)(struct lp_transport *self, int peer, const void *memory, size_t bytes);
+    /* For a transport that reads sources after their commit: ends that. A link that was still
+     * reading is broken. */
     void (*unpin)(struct lp_transport *self);
 
     /* Lends the frame from `peer` that follows the oldest `held` of those that are lent already,
@@ -146,6 +152,14 @@ struct lp_transport_ops {
     lpcoll_result (*receive)(struct lp_transport *self, int peer, size_t held, const void **frame,
                              size_t *bytes);
     lpcoll_result (*release)(struct lp_transport *self, int peer);
+
+    /* Optional, both or neither, and only while no frame from `peer` is held. The first shows the
+     * next frame's size, and its first LP_FRAME_HEAD_BYTES as far as they are no part of an iovec.
+     * Either receive() or the second follows, which puts the parts in their targets and lends the
+     * rest. While that is pending it may fill some of them: call it again with the same. */
+    lpcoll_result (*peek)(struct lp_transport *self, int peer, const void **head, size_t *bytes);
+    lpcoll_result (*receive_into)(struct lp_transport *self, int peer,
+                                  const struct lp_scatter *scatter, const void **frame);
 
     /* Does background work; called whenever the engine cannot go on, and at the end of a call.
      * Succeeds once every peer is drained. */

@@ -1,25 +1,24 @@
 #include "transport/shm/copier.h"
 
-#include <stdbool.h>
+#include <math.h>
 
 #include "base/clock.h"
-#include "base/util.h"
+
+/* A prime, so that trials fall on each of a schedule's steps in turn. */
+enum { FRAMES_PER_TRIAL = 53 };
+
+/* Streaming also makes the reader go to memory, so where that is not timed it must win clearly. */
+static const float streaming_handicap = 1.4F;
+
+/* ---- Streaming stores ---- */
 
 #ifdef __x86_64__
 
 #include <immintrin.h>
 
-enum {
-    LINE_BYTES = 64,
-    SMALLEST_TIMED_BYTES = 32 * 1024,
-    FIRST_TRIALS = 8,
-    FRAMES_PER_TRIAL = 101, /* a prime, so that trials fall on each of a schedule's steps in turn */
-};
+enum { LINE_BYTES = 64 };
 
-/* Streaming must win clearly, because it also makes the reader go to memory. */
-static const double clear_win = 0.7;
-
-__attribute__((target("avx"))) static void stream(struct lp_iovec_part part)
+__attribute__((target("avx"))) static void stream_part(struct lp_iovec_part part)
 {
     size_t done = LP_MIN(-(uintptr_t)part.place % LINE_BYTES, part.bytes);
     memcpy(part.place, part.source, done);
@@ -33,46 +32,102 @@ __attribute__((target("avx"))) static void stream(struct lp_iovec_part part)
     memcpy(part.place + done, part.source + done, part.bytes - done);
 }
 
-/* A copy that was preempted must not count for much. */
-static void learn(double *estimate, double sample)
+static bool can_stream(void)
 {
-    *estimate = *estimate > 0 ? (3 * *estimate + LP_MIN(sample, 3 * *estimate)) / 4 : sample;
+    return __builtin_cpu_supports("avx");
 }
 
-void lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec)
+static void stream(const struct lp_iovec *iovec)
 {
-    size_t bytes = 0;
     for (int i = 0; i < iovec->count; i++)
-        bytes += iovec->at[i].bytes;
-    if (bytes < SMALLEST_TIMED_BYTES || !__builtin_cpu_supports("avx")) {
-        lp_iovec_gather(iovec, NULL);
-        return;
-    }
-
-    double *estimates = copier->seconds_per_byte;
-    bool streams = estimates[true] < clear_win * estimates[false];
-    if (++copier->frames <= FIRST_TRIALS)
-        streams = copier->frames > FIRST_TRIALS / 2;
-    else if (copier->frames % FRAMES_PER_TRIAL == 0)
-        streams = !streams;
-
-    double start = lp_now();
-    if (streams) {
-        for (int i = 0; i < iovec->count; i++)
-            stream(iovec->at[i]);
-        _mm_sfence(); /* nothing else orders them before the frame's number */
-    } else {
-        lp_iovec_gather(iovec, NULL);
-    }
-    learn(&estimates[streams], (lp_now() - start) / (double)bytes);
+        stream_part(iovec->at[i]);
+    _mm_sfence(); /* nothing else orders them before the frame's number */
 }
 
 #else
 
-void lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec)
+static bool can_stream(void)
 {
-    (void)copier;
+    return false;
+}
+
+static void stream(const struct lp_iovec *iovec)
+{
     lp_iovec_gather(iovec, NULL);
 }
 
 #endif
+
+/* ---- Choosing ---- */
+
+/* Each spans a factor of four, from 256 KiB on. */
+static uint8_t class_of(size_t transfer_bytes)
+{
+    uint8_t class = transfer_bytes > 0;
+    for (size_t limit = (size_t)256 * 1024; transfer_bytes >= limit && class + 1 < LP_COPY_CLASSES;
+         limit *= 4)
+        class ++;
+    return class;
+}
+
+/* The least, since preemption and page faults only ever add. A way with too few samples is free,
+ * and so gets tried. */
+static float cost_of(const struct lp_copy_costs *costs)
+{
+    float least = costs->latest[0];
+    for (int i = 1; i < LP_COPY_SAMPLES; i++)
+        least = LP_MIN(least, costs->latest[i]);
+    return least;
+}
+
+static uint8_t choose_way(struct lp_copy_class *class, bool may_refer)
+{
+    uint8_t ways[LP_COPY_WAYS] = {LP_COPY_PLAIN};
+    unsigned count = 1;
+    if (can_stream())
+        ways[count++] = LP_COPY_STREAMING;
+    if (may_refer)
+        ways[count++] = LP_COPY_BY_READER;
+    unsigned best = 0;
+    for (unsigned i = 1; i < count; i++)
+        best = cost_of(&class->of[ways[i]]) < cost_of(&class->of[ways[best]]) ? i : best;
+    if (++class->frames % FRAMES_PER_TRIAL == 0 && count > 1)
+        best += 1 + class->frames / FRAMES_PER_TRIAL % (count - 1);
+    return ways[best % count];
+}
+
+struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec,
+                                     enum lp_cma cma)
+{
+    size_t bytes = 0;
+    for (int i = 0; i < iovec->count; i++)
+        bytes += iovec->at[i].bytes;
+    bool may_refer = cma != LP_CMA_NEVER && iovec->transfer_bytes > 0 && bytes > 0;
+    if (may_refer && cma == LP_CMA_WHERE_ALLOWED)
+        return (struct lp_copy_choice){LP_COPY_BY_READER, .is_timed = false};
+    if (bytes < LP_SMALLEST_TIMED_COPY) {
+        lp_iovec_gather(iovec, NULL);
+        return (struct lp_copy_choice){LP_COPY_PLAIN, .is_timed = false};
+    }
+
+    struct lp_copy_choice choice = {.class = class_of(iovec->transfer_bytes), .is_timed = true};
+    choice.way = choose_way(&copier->classes[choice.class], may_refer);
+    double start = lp_now();
+    if (choice.way == LP_COPY_PLAIN)
+        lp_iovec_gather(iovec, NULL);
+    else if (choice.way == LP_COPY_STREAMING)
+        stream(iovec);
+    choice.cost = (float)((lp_now() - start) / (double)bytes);
+    return choice;
+}
+
+void lp_copier_learn(struct lp_copier *copier, struct lp_copy_choice choice, float read_cost)
+{
+    float cost = choice.cost + read_cost;
+    if (choice.class == 0)
+        cost = choice.way == LP_COPY_STREAMING ? streaming_handicap * choice.cost : choice.cost;
+    else if (read_cost == 0) /* as with a GPU's array: to read into the frame only adds a copy */
+        cost = choice.way == LP_COPY_BY_READER ? INFINITY : 2 * choice.cost;
+    struct lp_copy_costs *costs = &copier->classes[choice.class].of[choice.way];
+    costs->latest[costs->count++ % LP_COPY_SAMPLES] = cost;
+}

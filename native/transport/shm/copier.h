@@ -1,19 +1,43 @@
-/* Copies frames for one reader, by whichever of two ways is faster at the time.
+/* Gets the parts of frames to one reader, by whichever way is fastest at the time.
  *
- * Between cores that share a cache, plain stores are best. Between dies or sockets each line must
- * first be taken back from the reader's cache, and stores that go straight to memory are twice as
- * fast. The scheduler or a hypervisor may move either rank, so the copier keeps timing both. */
+ * Between cores that share a cache, plain stores into the frame are best. Between dies or sockets
+ * each line must first be taken back from the reader's cache, and stores that go straight to memory
+ * are twice as fast. The reader's own copy from the source (reference.h) spares the frame, but the
+ * kernel charges it for each page. So the best way depends on the size and its pages too, and the
+ * scheduler or a hypervisor may move either rank. The copier keeps timing them all. */
 #ifndef LP_TRANSPORT_SHM_COPIER_H
 #define LP_TRANSPORT_SHM_COPIER_H
 
-#include "transport/iovec.h"
+#include "transport/transport.h"
 
-/* Zero at first. */
+enum lp_copy_way { LP_COPY_PLAIN, LP_COPY_STREAMING, LP_COPY_BY_READER, LP_COPY_WAYS };
+
+enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_CLASSES = 6, LP_COPY_SAMPLES = 4 };
+
+/* Zero at first. A cost is in seconds for each byte. */
 struct lp_copier {
-    double seconds_per_byte[2]; /* of plain stores, and of streaming ones */
-    unsigned frames;
+    /* One for frames that the reader works on, and the others by the size of their transfer. */
+    struct lp_copy_class {
+        struct lp_copy_costs {
+            float latest[LP_COPY_SAMPLES];
+            unsigned count;
+        } of[LP_COPY_WAYS];
+        unsigned frames;
+    } classes[LP_COPY_CLASSES];
 };
 
-void lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec);
+struct lp_copy_choice {
+    uint8_t way, class;
+    bool is_timed;
+    float cost; /* to the sender */
+};
+
+/* Copies the parts, unless it chooses LP_COPY_BY_READER. */
+struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec,
+                                     enum lp_cma cma);
+
+/* For a frame that was timed, once it is released. `read_cost` is 0 if the reader did more than
+ * store the parts. */
+void lp_copier_learn(struct lp_copier *copier, struct lp_copy_choice choice, float read_cost);
 
 #endif

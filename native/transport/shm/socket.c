@@ -56,6 +56,13 @@ static bool is_own_user(int fd)
            other.uid == geteuid();
 }
 
+pid_t lp_shm_socket_peer_pid(int fd)
+{
+    struct ucred other;
+    bool known = getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &other, &(socklen_t){sizeof other}) == 0;
+    return known ? other.pid : 0;
+}
+
 /* ---- Listening ---- */
 
 static bool bind_to(int fd, const char *name)

@@ -6,6 +6,7 @@
 #define LP_TRANSPORT_SHM_SOCKET_H
 
 #include <stdbool.h>
+#include <sys/types.h>
 
 #include "lpcoll.h"
 
@@ -25,5 +26,8 @@ lpcoll_result lp_shm_socket_accept(int listener, int *fd);
 
 /* Pending while the listener's queue is full. Fails if it is another user's. */
 lpcoll_result lp_shm_socket_dial(const struct lp_shm_socket_name *name, int *fd);
+
+/* The other end's process, by its id in this PID namespace; 0 if it has none. */
+pid_t lp_shm_socket_peer_pid(int fd);
 
 #endif
