@@ -56,7 +56,7 @@ bool lp_pin_messages(struct lp_links *links, const struct lp_reducer *reducer,
             targets += lp_link_add_pinners(links, lp_step_target(schedule, step, i), &pinners);
         const struct lp_shard *shard = &layout->shards[step->shard];
         struct range sent = {shard->begin, shard->end, targets * (shard->end - shard->begin)};
-        if (lp_step_is_leaf(step) && places->leaves_in_input)
+        if (lp_step_sends_input(layout->call, step) && places->leaves_in_input)
             input = joined(input, sent);
         else if (step->role != LP_PARTIAL && places->results_in_output)
             output = joined(output, sent);

@@ -1,6 +1,7 @@
 #include "engine/pipeline.h"
 
 #include "base/clock.h"
+#include "engine/moves.h"
 #include "engine/send_buffers.h"
 
 struct pipeline {
@@ -153,25 +154,16 @@ static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece
     return LPCOLL_SUCCESS;
 }
 
-/* The values go straight from the link to the output, if the step does nothing else with them. */
-static lpcoll_result receive_message(struct pipeline *pipeline, int source, struct lp_piece *piece)
-{
-    const struct lp_layout *layout = &pipeline->layout;
-    bool only_stores = piece->step->role == LP_RELAY ||
-                       (piece->step->role == LP_RESULT && !layout->call->spec.reduces);
-    if (!pipeline->receives_in_place || !only_stores)
-        return lp_wire_receive(pipeline->wire, source, layout->message_bytes, &piece->received);
-    struct lp_scatter scatter;
-    size_t bytes = lp_reducer_scatter(&pipeline->reducer, piece, sizeof(struct lp_stamp), &scatter);
-    return lp_wire_receive_into(pipeline->wire, source, bytes, &scatter, &piece->received,
-                                &piece->is_scattered);
-}
-
 static lpcoll_result submit_received(struct pipeline *pipeline, int source, struct lp_piece *piece,
                                      struct lp_send_buffer *buffer)
 {
+    struct lp_wire *wire = pipeline->wire;
+    bool moves = pipeline->receives_in_place && lp_step_only_stores(pipeline->layout.call, piece->step);
+    if (moves && lp_move_has_come(wire, &pipeline->reducer, piece, source))
+        return LPCOLL_SUCCESS;
     pipeline->source = source;
-    LP_TRY(receive_message(pipeline, source, piece));
+    LP_TRY(moves ? lp_move_receive(wire, &pipeline->reducer, piece, source)
+                 : lp_wire_receive(wire, source, pipeline->layout.message_bytes, &piece->received));
     pipeline->source = LP_NO_RANK;
     piece->is_lent = pipeline->executor->pool && lp_wire_can_hold(pipeline->wire, piece->received);
     LP_TRY(submit(pipeline, piece, buffer));
@@ -258,31 +250,18 @@ static lpcoll_result send_buffered(struct pipeline *pipeline, struct lp_send_buf
     return LPCOLL_SUCCESS;
 }
 
-/* The size of the step's shard if its targets only store the values, and else 0. */
-static size_t final_bytes(const struct pipeline *pipeline, const struct lp_step *step)
-{
-    const struct lp_call *call = pipeline->layout.call;
-    const struct lp_shard *shard = &pipeline->layout.shards[step->shard];
-    if (shard->end == shard->begin || (step->role == LP_PARTIAL && call->spec.reduces))
-        return 0;
-    return (shard->end - shard->begin) * call->segments[0].value_bytes;
-}
-
 /* Makes the message in its frame: a leaf's, or that of an exact result, which lies in the output.
  */
 static lpcoll_result send_in_place(struct pipeline *pipeline)
 {
     const struct lp_step *step = lp_cursor_step(&pipeline->sending);
     struct lp_piece piece = {step, .index = pipeline->sending.piece};
+    if (!lp_step_is_leaf(step) || pipeline->buffers.places.leaves_in_input)
+        return lp_move_send(pipeline->wire, &pipeline->reducer, piece, pipeline->target);
     LP_TRY(lp_wire_acquire(pipeline->wire, pipeline->target,
                            lp_layout_capacity(&pipeline->layout, step), &piece.produced));
-    struct lp_iovec iovec;
-    lp_iovec_init(&iovec, final_bytes(pipeline, step));
-    if (lp_step_is_leaf(step) && !pipeline->buffers.places.leaves_in_input)
-        LP_TRY(submit(pipeline, &piece, NULL));
-    else
-        lp_reducer_gather(&pipeline->reducer, &piece, &iovec);
-    return lp_wire_commit(pipeline->wire, pipeline->target, piece.produced, &iovec);
+    LP_TRY(submit(pipeline, &piece, NULL));
+    return lp_wire_commit(pipeline->wire, pipeline->target, piece.produced, NULL);
 }
 
 static lpcoll_result send_banked(struct pipeline *pipeline)
@@ -413,6 +392,10 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     pipeline->receives_in_place = !call->coded && executor->depth == 0 &&
                                   pipeline->layout.message_bytes >= LP_IOVEC_SMALLEST_PART;
     struct lp_wire *wire = pipeline->wire;
+    if (!memory->wire.runs)
+        memory->wire.runs = lp_allocate((size_t)wire->links->size, sizeof *memory->wire.runs);
+    if (!memory->wire.runs)
+        return LPCOLL_ERROR_SYSTEM;
     wire->pool = executor->pool;
     wire->has_pinned = !executor->gathers &&
                        lp_pin_messages(wire->links, &pipeline->reducer, &pipeline->buffers.places);
@@ -449,6 +432,7 @@ void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)
 {
     free(memory->tables.start);
     free(memory->send_buffers.start);
+    free(memory->wire.runs);
     free(memory->wire.assembly.start);
     *memory = (struct lp_pipeline_memory){0};
 }

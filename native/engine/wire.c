@@ -17,7 +17,7 @@ static struct lp_stamp own_stamp(const struct lp_wire *wire)
 
 /* ---- Sending ---- */
 
-static void count_sent(struct lp_wire *wire, int peer, const void *message)
+void lp_wire_count_sent(struct lp_wire *wire, int peer, const void *message)
 {
     wire->kinds |= wire->links->to[peer].kind;
     lp_traffic_count_sent(&wire->traffic, message,
@@ -41,6 +41,7 @@ static lpcoll_result commit_frame(struct lp_wire *wire, int peer, size_t body_by
 
 lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, void **message)
 {
+    LP_TRY(lp_wire_await_answer(wire, peer));
     if (defers(wire, peer) && !lp_copies_have_room(&wire->memory->copies))
         return LPCOLL_PENDING;
     struct lp_stamp stamp = own_stamp(wire);
@@ -54,7 +55,7 @@ lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, v
 lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message,
                              const struct lp_iovec *iovec)
 {
-    count_sent(wire, peer, message);
+    lp_wire_count_sent(wire, peer, message);
     wire->has_lent_sources |= iovec && iovec->count > 0 && iovec->transfer_bytes > 0;
     return commit_frame(wire, peer, lp_message_bytes(message), iovec);
 }
@@ -73,7 +74,7 @@ lpcoll_result lp_wire_send(struct lp_wire *wire, int peer, const void *message)
         wire->sent += bytes;
     }
     wire->sent = 0;
-    count_sent(wire, peer, message);
+    lp_wire_count_sent(wire, peer, message);
     return LPCOLL_SUCCESS;
 }
 
@@ -144,7 +145,7 @@ static bool is_whole_message(const struct lp_wire *wire, struct lp_bytes head, s
 }
 
 lpcoll_result lp_wire_receive_into(struct lp_wire *wire, int peer, size_t bytes,
-                                   const struct lp_scatter *scatter, struct lp_bytes *message,
+                                   struct lp_scatter *scatter, struct lp_bytes *message,
                                    bool *is_scattered)
 {
     struct lp_bytes frame = {NULL, 0};

@@ -12,8 +12,18 @@
 #include "engine/traffic.h"
 #include "reduce/executor.h"
 
-/* It outlives a call. All zero at first; free() the start of `assembly`. */
+/* Later pieces of a step that a receiver has taken ahead (moves.h). None is left after a call. */
+struct lp_run {
+    const struct lp_step *step;
+    size_t bytes;    /* that are yet to be passed over */
+    bool is_offered; /* and the sender has yet to learn them */
+};
+
+/* It outlives a call. All zero at first; free() `runs` and the start of `assembly`. */
 struct lp_wire_memory {
+    struct lp_runs {
+        struct lp_run out, in;
+    } *runs; /* by peer */
     struct lp_buffer assembly; /* for a message of several frames */
     struct lp_copies copies;
     /* The frames that the executor reads, in the order of their pieces. */
@@ -73,6 +83,19 @@ static inline lpcoll_result lp_wire_flush(struct lp_wire *wire)
                : LPCOLL_PENDING;
 }
 
+/* Pending while the peer has not said whether it takes the run that it was offered. */
+static inline lpcoll_result lp_wire_await_answer(struct lp_wire *wire, int peer)
+{
+    struct lp_run *run = &wire->memory->runs[peer].out;
+    if (run->is_offered)
+        LP_TRY(lp_link_taken_ahead(wire->links, peer, &run->bytes));
+    run->is_offered = false;
+    return LPCOLL_SUCCESS;
+}
+
+/* For a message that needs no frame. */
+void lp_wire_count_sent(struct lp_wire *wire, int peer, const void *message);
+
 /* For one that is made in its frame, of at most LP_FRAME_BODY_BYTES. `iovec` may be NULL. */
 lpcoll_result lp_wire_acquire(struct lp_wire *wire, int peer, size_t capacity, void **message);
 lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message,
@@ -86,7 +109,7 @@ lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, size_t most_bytes,
  * If it is such a one, they go there, and *is_scattered is set. No frame of the peer's may be held.
  */
 lpcoll_result lp_wire_receive_into(struct lp_wire *wire, int peer, size_t bytes,
-                                   const struct lp_scatter *scatter, struct lp_bytes *message,
+                                   struct lp_scatter *scatter, struct lp_bytes *message,
                                    bool *is_scattered);
 lpcoll_result lp_wire_release(struct lp_wire *wire, int peer);
 

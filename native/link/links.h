@@ -101,6 +101,19 @@ static inline lpcoll_result lp_link_commit(struct lp_links *links, int peer, siz
     return transport->ops->commit(transport, peer, bytes);
 }
 
+static inline bool lp_link_reads_ahead(const struct lp_links *links, int peer)
+{
+    return links->to[peer].transport->ops->taken_ahead != NULL;
+}
+
+static inline lpcoll_result lp_link_taken_ahead(struct lp_links *links, int peer, size_t *bytes)
+{
+    struct lp_transport *transport = links->to[peer].transport;
+    *bytes = 0;
+    return lp_link_reads_ahead(links, peer) ? transport->ops->taken_ahead(transport, peer, bytes)
+                                            : LPCOLL_SUCCESS;
+}
+
 static inline lpcoll_result lp_link_receive(struct lp_links *links, int peer, size_t held,
                                             const void **frame, size_t *bytes)
 {
@@ -118,7 +131,7 @@ static inline lpcoll_result lp_link_peek(struct lp_links *links, int peer, const
 }
 
 static inline lpcoll_result lp_link_receive_into(struct lp_links *links, int peer,
-                                                 const struct lp_scatter *scatter,
+                                                 struct lp_scatter *scatter,
                                                  const void **frame)
 {
     struct lp_transport *transport = links->to[peer].transport;
@@ -127,6 +140,7 @@ static inline lpcoll_result lp_link_receive_into(struct lp_links *links, int pee
     size_t bytes = 0;
     LP_TRY(transport->ops->receive(transport, peer, 0, frame, &bytes));
     lp_scatter_copy(scatter, *frame, 0, bytes);
+    scatter->ahead = 0;
     return LPCOLL_SUCCESS;
 }
 

@@ -145,7 +145,7 @@ static lpcoll_result peek(struct lp_transport *self, int peer, const void **head
 }
 
 static lpcoll_result receive_into(struct lp_transport *self, int peer,
-                                  const struct lp_scatter *scatter, const void **frame)
+                                  struct lp_scatter *scatter, const void **frame)
 {
     struct lp_transport *rail = first_rail(stripe_of(self));
     LP_TRY(rail->ops->receive_into(rail, peer, scatter, frame));

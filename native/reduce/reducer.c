@@ -91,6 +91,13 @@ static char *payload_at(void *message, size_t record_offset)
     return (char *)message + record_offset + sizeof(struct lp_tile_prefix);
 }
 
+static void count_record(struct lp_message *header, size_t values, size_t payload_bytes)
+{
+    header->bytes += (uint32_t)lp_tile_record_bytes(payload_bytes);
+    header->values += (uint32_t)values;
+    header->payload_bytes += (uint32_t)payload_bytes;
+}
+
 /* For the payload that lies at the end of the message so far. */
 static void append_record(void *message, struct lp_message *header, size_t values,
                           struct lp_tile_prefix prefix)
@@ -99,9 +106,7 @@ static void append_record(void *message, struct lp_message *header, size_t value
     memset(payload_at(message, header->bytes) + prefix.payload_bytes, 0,
            record - sizeof prefix - prefix.payload_bytes);
     memcpy((char *)message + header->bytes, &prefix, sizeof prefix);
-    header->bytes += (uint32_t)record;
-    header->values += (uint32_t)values;
-    header->payload_bytes += (uint32_t)prefix.payload_bytes;
+    count_record(header, values, prefix.payload_bytes);
 }
 
 /* A relay passes on the very bytes that it got. */
@@ -274,13 +279,25 @@ void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *
     for (size_t i = 0; i < tiles; i++) {
         struct lp_span span = lp_layout_tile(reducer->layout, step->shard, piece->index, i);
         size_t value_bytes = span.segment->value_bytes;
-        const char *values = step->role == LP_PARTIAL ? span.segment->input : span.segment->output;
+        const char *values = lp_step_sends_input(reducer->layout->call, step) ? span.segment->input : span.segment->output;
         lp_iovec_add(iovec, payload_at(piece->produced, header.bytes),
                      values + span.offset * value_bytes, span.count * value_bytes);
         append_record(piece->produced, &header, span.count,
                       (struct lp_tile_prefix){span.count * value_bytes, LP_TILE_NATIVE});
     }
     memcpy(piece->produced, &header, sizeof header);
+}
+
+struct lp_message lp_reducer_plain_header(const struct lp_reducer *reducer,
+                                          const struct lp_piece *piece)
+{
+    int shard = piece->step->shard;
+    struct lp_message header = empty_message(reducer, piece->step);
+    for (size_t i = 0; i < lp_layout_tile_count(reducer->layout, shard, piece->index); i++) {
+        struct lp_span span = lp_layout_tile(reducer->layout, shard, piece->index, i);
+        count_record(&header, span.count, span_bytes(span));
+    }
+    return header;
 }
 
 size_t lp_reducer_scatter(const struct lp_reducer *reducer, const struct lp_piece *piece,
@@ -290,6 +307,7 @@ size_t lp_reducer_scatter(const struct lp_reducer *reducer, const struct lp_piec
     size_t tiles = lp_layout_tile_count(reducer->layout, shard, piece->index);
     size_t bytes = sizeof(struct lp_message);
     scatter->count = 0;
+    scatter->ahead = 0;
     for (size_t i = 0; i < tiles; i++) {
         struct lp_span span = lp_layout_tile(reducer->layout, shard, piece->index, i);
         if (lp_is_worth_a_part(span_bytes(span), scatter->count))

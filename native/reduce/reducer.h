@@ -82,9 +82,13 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *
                              struct lp_reducer_memory *memory);
 
 /* Makes the message of a step whose values lie ready on the host and travel as they are: those of
- * the output for a result, and else those of the input. Large payloads are left to `iovec`. */
+ * the input if lp_step_sends_input(), and else those of the output. Large payloads are left to `iovec`. */
 void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *piece,
                        struct lp_iovec *iovec);
+
+/* The header of such a message. */
+struct lp_message lp_reducer_plain_header(const struct lp_reducer *reducer,
+                                          const struct lp_piece *piece);
 
 /* For a step that only stores what its source sends so: where the large payloads of the message
  * belong, if it starts `offset` bytes into a frame. Returns the message's size. */

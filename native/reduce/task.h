@@ -66,6 +66,12 @@ static inline bool lp_step_is_leaf(const struct lp_step *step)
     return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept;
 }
 
+/* Without a codec, what it sends is this rank's input as it stands. */
+static inline bool lp_step_sends_input(const struct lp_call *call, const struct lp_step *step)
+{
+    return lp_step_is_leaf(step) || (step->source_count == 0 && !call->spec.reduces);
+}
+
 /* A result that is rounded is encoded even if it goes nowhere. */
 static inline bool lp_step_makes_message(const struct lp_step *step)
 {

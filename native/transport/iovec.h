@@ -11,6 +11,9 @@
 /* A frame has at most eight whole tiles that travel as they are. */
 enum { LP_IOVEC_MOST_PARTS = 8, LP_IOVEC_SMALLEST_PART = 8192 };
 
+/* Reading so many takes far longer than asking the kernel to, and too short to delay a signal. */
+enum { LP_MOST_AHEAD_BYTES = 4 * 1024 * 1024 };
+
 /* ---- Sending ---- */
 
 struct lp_iovec_part {
@@ -24,6 +27,9 @@ struct lp_iovec {
     /* If not 0, the sources stay unchanged until the peer is drained or until unpin(), and the peer
      * will store them as they are. It is about the size of the transfer that they belong to. */
     size_t transfer_bytes;
+    /* The same holds for so many bytes after the last source, which are the next that the peer will
+     * store after it. It may take all of them with this frame: see taken_ahead(). */
+    size_t ahead;
     struct lp_iovec_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order */
 };
 
@@ -31,6 +37,7 @@ static inline void lp_iovec_init(struct lp_iovec *iovec, size_t transfer_bytes)
 {
     iovec->count = 0;
     iovec->transfer_bytes = transfer_bytes;
+    iovec->ahead = 0;
 }
 
 static inline bool lp_is_worth_a_part(size_t bytes, int parts_so_far)
@@ -70,6 +77,7 @@ struct lp_scatter_part {
 
 struct lp_scatter {
     int count;
+    size_t ahead; /* so many bytes that follow may be put after the last target */
     struct lp_scatter_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order, and within it */
 };
 

@@ -475,7 +475,7 @@ static lpcoll_result tcp_peek(struct lp_transport *self, int peer, const void **
 }
 
 static lpcoll_result tcp_receive_into(struct lp_transport *self, int peer,
-                                      const struct lp_scatter *scatter, const void **frame)
+                                      struct lp_scatter *scatter, const void **frame)
 {
     struct connection *connection = &tcp_of(self)->connections[peer];
     struct transfer *in = &connection->in;
@@ -489,6 +489,7 @@ static lpcoll_result tcp_receive_into(struct lp_transport *self, int peer,
         LP_TRY(result);
         packet = lend_packet(tcp_of(self), connection);
     }
+    scatter->ahead = 0;
     *frame = packet->frame;
     return LPCOLL_SUCCESS;
 }

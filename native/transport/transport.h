@@ -131,6 +131,9 @@ struct lp_transport_ops {
      * unless they are pinned or the iovec has `transfer_bytes`. */
     lpcoll_result (*commit_iovec)(struct lp_transport *self, int peer, size_t bytes,
                                   const struct lp_iovec *iovec);
+    /* Optional. Follows a commit with iovec->ahead, before any other frame to that peer. Tells
+     * whether the peer has taken those bytes, which are then not to be sent: all or 0. */
+    lpcoll_result (*taken_ahead)(struct lp_transport *self, int peer, size_t *bytes);
 
     /* Optional, both or neither. The first is commit_iovec() for a frame whose parts other threads
      * are still to copy, and removes from `iovec` those that need no copy. The second lets the
@@ -156,10 +159,11 @@ struct lp_transport_ops {
     /* Optional, both or neither, and only while no frame from `peer` is held. The first shows the
      * next frame's size, and its first LP_FRAME_HEAD_BYTES as far as they are no part of an iovec.
      * Either receive() or the second follows, which puts the parts in their targets and lends the
-     * rest. While that is pending it may fill some of them: call it again with the same. */
+     * rest. While that is pending it may fill some of them: call it again with the same. In the
+     * end, scatter->ahead is what it has taken of the iovec's. */
     lpcoll_result (*peek)(struct lp_transport *self, int peer, const void **head, size_t *bytes);
     lpcoll_result (*receive_into)(struct lp_transport *self, int peer,
-                                  const struct lp_scatter *scatter, const void **frame);
+                                  struct lp_scatter *scatter, const void **frame);
 
     /* Does background work; called whenever the engine cannot go on, and at the end of a call.
      * Succeeds once every peer is drained. */

@@ -4,8 +4,9 @@
 
 #include "base/clock.h"
 
-/* A prime, so that trials fall on each of a schedule's steps in turn. */
-enum { FRAMES_PER_TRIAL = 53 };
+/* A way that seems slower gets one byte in so many. A prime, so that its trials fall on each of a
+ * schedule's steps in turn. */
+enum { BYTES_PER_TRIAL_BYTE = 61 };
 
 /* Streaming also makes the reader go to memory, so where that is not timed it must win clearly. */
 static const float streaming_handicap = 1.4F;
@@ -80,20 +81,22 @@ static float cost_of(const struct lp_copy_costs *costs)
     return least;
 }
 
-static uint8_t choose_way(struct lp_copy_class *class, bool may_refer)
+/* `bytes_by` has the most that each way would carry; 0 if it is not possible. */
+static uint8_t choose_way(struct lp_copy_class *class, const size_t bytes_by[LP_COPY_WAYS])
 {
-    uint8_t ways[LP_COPY_WAYS] = {LP_COPY_PLAIN};
-    unsigned count = 1;
-    if (can_stream())
-        ways[count++] = LP_COPY_STREAMING;
-    if (may_refer)
-        ways[count++] = LP_COPY_BY_READER;
-    unsigned best = 0;
-    for (unsigned i = 1; i < count; i++)
-        best = cost_of(&class->of[ways[i]]) < cost_of(&class->of[ways[best]]) ? i : best;
-    if (++class->frames % FRAMES_PER_TRIAL == 0 && count > 1)
-        best += 1 + class->frames / FRAMES_PER_TRIAL % (count - 1);
-    return ways[best % count];
+    uint8_t best = LP_COPY_PLAIN;
+    for (uint8_t way = 0; way < LP_COPY_WAYS; way++) {
+        if (bytes_by[way] > 0 && cost_of(&class->of[way]) < cost_of(&class->of[best]))
+            best = way;
+    }
+    for (uint8_t way = 0; way < LP_COPY_WAYS; way++) {
+        uint64_t unused_for = class->bytes - class->of[way].last_used;
+        if (bytes_by[way] > 0 && unused_for >= BYTES_PER_TRIAL_BYTE * bytes_by[way])
+            best = way;
+    }
+    class->bytes += bytes_by[best];
+    class->of[best].last_used = class->bytes;
+    return best;
 }
 
 struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec,
@@ -111,13 +114,16 @@ struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_i
     }
 
     struct lp_copy_choice choice = {.class = class_of(iovec->transfer_bytes), .is_timed = true};
-    choice.way = choose_way(&copier->classes[choice.class], may_refer);
+    size_t bytes_by[LP_COPY_WAYS] = {[LP_COPY_PLAIN] = bytes,
+                                     [LP_COPY_STREAMING] = can_stream() ? bytes : 0,
+                                     [LP_COPY_BY_READER] = may_refer ? bytes + iovec->ahead : 0};
+    choice.way = choose_way(&copier->classes[choice.class], bytes_by);
     double start = lp_now();
     if (choice.way == LP_COPY_PLAIN)
         lp_iovec_gather(iovec, NULL);
     else if (choice.way == LP_COPY_STREAMING)
         stream(iovec);
-    choice.cost = (float)((lp_now() - start) / (double)bytes);
+    choice.cost = (float)((lp_now() - start) / (double)bytes_by[choice.way]);
     return choice;
 }
 

@@ -12,7 +12,7 @@
 
 enum lp_copy_way { LP_COPY_PLAIN, LP_COPY_STREAMING, LP_COPY_BY_READER, LP_COPY_WAYS };
 
-enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_CLASSES = 6, LP_COPY_SAMPLES = 4 };
+enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_CLASSES = 6, LP_COPY_SAMPLES = 3 };
 
 /* Zero at first. A cost is in seconds for each byte. */
 struct lp_copier {
@@ -21,8 +21,9 @@ struct lp_copier {
         struct lp_copy_costs {
             float latest[LP_COPY_SAMPLES];
             unsigned count;
+            uint64_t last_used; /* when the class had so many bytes */
         } of[LP_COPY_WAYS];
-        unsigned frames;
+        uint64_t bytes;
     } classes[LP_COPY_CLASSES];
 };
 

@@ -209,6 +209,20 @@ bool lp_shm_is_drained(struct lp_transport *self, int rank)
     return is_settled(shm_of(self)->peer_of[rank]);
 }
 
+lpcoll_result lp_shm_taken_ahead(struct lp_transport *self, int rank, size_t *bytes)
+{
+    struct peer *peer = shm_of(self)->peer_of[rank];
+    *bytes = 0;
+    if (peer->referring < peer->sent)
+        return LPCOLL_SUCCESS;
+    settle(shm_of(self), peer);
+    if (!is_settled(peer))
+        return LPCOLL_PENDING;
+    struct lp_reference *reference = &peer->out->cells[(peer->sent - 1) % CELLS].reference;
+    *bytes = atomic_load_explicit(&reference->taken_ahead, memory_order_relaxed);
+    return LPCOLL_SUCCESS;
+}
+
 static void revoke_references(struct peer *peer)
 {
     for (; !is_settled(peer); peer->settled++) {
@@ -277,7 +291,7 @@ static lpcoll_result find_arrival(const struct shm *shm, const struct peer *peer
 }
 
 static lpcoll_result follow_reference(const struct peer *peer, struct arrival arrival,
-                                      const struct lp_scatter *scatter)
+                                      struct lp_scatter *scatter)
 {
     lpcoll_result result =
         lp_reference_read(arrival.reference, peer->pid, arrival.frame, arrival.bytes, scatter);
@@ -290,12 +304,11 @@ static lpcoll_result follow_reference(const struct peer *peer, struct arrival ar
 lpcoll_result lp_shm_receive(struct lp_transport *self, int rank, size_t held, const void **frame,
                              size_t *bytes)
 {
-    static const struct lp_scatter no_parts = {0};
     struct peer *peer = shm_of(self)->peer_of[rank];
     struct arrival arrival;
     LP_TRY(find_arrival(shm_of(self), peer, held, &arrival));
     if (arrival.reference)
-        LP_TRY(follow_reference(peer, arrival, &no_parts));
+        LP_TRY(follow_reference(peer, arrival, &(struct lp_scatter){0}));
     *frame = arrival.frame;
     *bytes = arrival.bytes;
     return LPCOLL_SUCCESS;
@@ -311,18 +324,20 @@ lpcoll_result lp_shm_peek(struct lp_transport *self, int rank, const void **head
 }
 
 lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank,
-                                  const struct lp_scatter *scatter, const void **frame)
+                                  struct lp_scatter *scatter, const void **frame)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
     struct arrival arrival;
     LP_TRY(find_arrival(shm_of(self), peer, 0, &arrival));
     double start = arrival.bytes >= LP_SMALLEST_TIMED_COPY ? lp_now() : 0;
-    if (arrival.reference)
+    if (arrival.reference) {
         LP_TRY(follow_reference(peer, arrival, scatter));
-    else
+    } else {
         lp_scatter_copy(scatter, arrival.frame, 0, arrival.bytes);
+        scatter->ahead = 0;
+    }
     if (start > 0)
-        peer->read_cost = (float)((lp_now() - start) / (double)arrival.bytes);
+        peer->read_cost = (float)((lp_now() - start) / (double)(arrival.bytes + scatter->ahead));
     *frame = arrival.frame;
     return LPCOLL_SUCCESS;
 }

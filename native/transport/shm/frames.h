@@ -8,6 +8,7 @@ lpcoll_result lp_shm_acquire(struct lp_transport *self, int rank, size_t capacit
 lpcoll_result lp_shm_commit(struct lp_transport *self, int rank, size_t bytes);
 lpcoll_result lp_shm_commit_iovec(struct lp_transport *self, int rank, size_t bytes,
                                   const struct lp_iovec *iovec);
+lpcoll_result lp_shm_taken_ahead(struct lp_transport *self, int rank, size_t *bytes);
 void lp_shm_defer(struct lp_transport *self, int rank, size_t bytes, struct lp_iovec *iovec);
 void lp_shm_commit_deferred(struct lp_transport *self, int rank);
 void lp_shm_unpin(struct lp_transport *self);
@@ -18,7 +19,7 @@ lpcoll_result lp_shm_receive(struct lp_transport *self, int rank, size_t held, c
                              size_t *bytes);
 lpcoll_result lp_shm_peek(struct lp_transport *self, int rank, const void **head, size_t *bytes);
 lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank,
-                                  const struct lp_scatter *scatter, const void **frame);
+                                  struct lp_scatter *scatter, const void **frame);
 lpcoll_result lp_shm_release(struct lp_transport *self, int rank);
 
 lpcoll_result lp_shm_arm_receive(struct lp_transport *self, int rank, struct pollfd *event);

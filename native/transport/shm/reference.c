@@ -7,6 +7,7 @@ void lp_reference_make(struct lp_reference *reference, const char *frame,
 {
     struct lp_reference_parts *parts = &reference->parts;
     parts->count = (uint32_t)iovec->count;
+    parts->ahead = (uint32_t)iovec->ahead;
     parts->cookie = *cookie;
     parts->cookie_address = cookie;
     for (int i = 0; i < iovec->count; i++)
@@ -21,6 +22,7 @@ void lp_reference_fill(struct lp_reference *reference, char *frame)
     const struct lp_reference_parts *parts = &reference->parts;
     for (uint32_t i = 0; i < parts->count; i++)
         memcpy(frame + parts->at[i].offset, parts->at[i].source, parts->at[i].bytes);
+    atomic_store_explicit(&reference->taken_ahead, 0, memory_order_relaxed);
     atomic_store(&reference->state, LP_REFERENCE_RESOLVED);
 }
 
@@ -52,7 +54,7 @@ static void add_range(struct ranges *ranges, const void *start, size_t bytes)
 
 static bool fits(const struct lp_reference_parts *parts, size_t frame_bytes)
 {
-    bool fit = parts->count <= LP_IOVEC_MOST_PARTS;
+    bool fit = parts->count > 0 && parts->count <= LP_IOVEC_MOST_PARTS;
     for (uint32_t i = 0; fit && i < parts->count; i++)
         fit = (size_t)parts->at[i].offset + parts->at[i].bytes <= frame_bytes;
     return fit;
@@ -67,19 +69,23 @@ static bool are_the_same(const struct lp_reference_parts *parts, const struct lp
     return same;
 }
 
-static bool read_parts(const struct lp_reference_parts *parts, pid_t sender, char *frame,
-                       size_t bytes, const struct lp_scatter *scatter)
+/* Clears parts->ahead unless it reads those bytes too. */
+static bool read_parts(struct lp_reference_parts *parts, pid_t sender, char *frame, size_t bytes,
+                       const struct lp_scatter *scatter)
 {
     if (sender == 0 || !fits(parts, bytes))
         return false;
     bool in_place = are_the_same(parts, scatter);
+    if (!in_place || parts->ahead > scatter->ahead)
+        parts->ahead = 0;
     uint64_t cookie = ~parts->cookie;
     struct ranges local = {1, sizeof cookie, {{&cookie, sizeof cookie}}};
     struct ranges remote = {1, sizeof cookie, {{(void *)parts->cookie_address, sizeof cookie}}};
     for (uint32_t i = 0; i < parts->count; i++) {
         struct lp_reference_part part = parts->at[i];
-        add_range(&local, in_place ? scatter->at[i].target : frame + part.offset, part.bytes);
-        add_range(&remote, part.source, part.bytes);
+        size_t length = (size_t)part.bytes + (i + 1 == parts->count ? parts->ahead : 0);
+        add_range(&local, in_place ? scatter->at[i].target : frame + part.offset, length);
+        add_range(&remote, part.source, length);
     }
     ssize_t got = process_vm_readv(sender, local.at, local.count, remote.at, remote.count, 0);
     if (got != (ssize_t)local.bytes || cookie != parts->cookie)
@@ -90,14 +96,18 @@ static bool read_parts(const struct lp_reference_parts *parts, pid_t sender, cha
 }
 
 lpcoll_result lp_reference_read(struct lp_reference *reference, pid_t sender, char *frame,
-                                size_t bytes, const struct lp_scatter *scatter)
+                                size_t bytes, struct lp_scatter *scatter)
 {
     uint32_t state = atomic_load(&reference->state);
     if (state != LP_REFERENCE_OPEN)
         return LPCOLL_PENDING;
     struct lp_reference_parts parts = reference->parts;
     bool was_read = read_parts(&parts, sender, frame, bytes, scatter);
+    atomic_store_explicit(&reference->taken_ahead, parts.ahead, memory_order_relaxed);
     bool was_open = atomic_compare_exchange_strong(
         &reference->state, &state, was_read ? LP_REFERENCE_RESOLVED : LP_REFERENCE_REFUSED);
-    return was_read && was_open ? LPCOLL_SUCCESS : LPCOLL_PENDING;
+    if (!was_read || !was_open)
+        return LPCOLL_PENDING;
+    scatter->ahead = parts.ahead;
+    return LPCOLL_SUCCESS;
 }

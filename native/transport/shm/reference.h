@@ -24,8 +24,10 @@ enum lp_reference_state {
 /* In shared memory. Its pointers are the sender's. */
 struct lp_reference {
     _Atomic uint32_t state;
+    _Atomic uint32_t taken_ahead; /* by the receiver, once it is resolved */
     struct lp_reference_parts {
         uint32_t count;
+        uint32_t ahead;
         /* Tells the sender from a process that has got its id since. */
         uint64_t cookie;
         const uint64_t *cookie_address;
@@ -64,9 +66,9 @@ void lp_reference_revoke(struct lp_reference *reference);
 
 /* ---- The receiver ---- */
 
-/* Completes the frame, but for the parts of `scatter`, which go to their targets. LPCOLL_PENDING if
+/* Completes the frame, but for the parts of `scatter`, which go to their targets, and sets scatter->ahead to what it took. LPCOLL_PENDING if
  * the reference is not open, or is now refused, as it is if `sender` is 0. */
 lpcoll_result lp_reference_read(struct lp_reference *reference, pid_t sender, char *frame,
-                                size_t bytes, const struct lp_scatter *scatter);
+                                size_t bytes, struct lp_scatter *scatter);
 
 #endif

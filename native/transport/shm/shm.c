@@ -155,6 +155,7 @@ const struct lp_transport_ops lp_transport_shm = {
     .acquire = lp_shm_acquire,
     .commit = lp_shm_commit,
     .commit_iovec = lp_shm_commit_iovec,
+    .taken_ahead = lp_shm_taken_ahead,
     .defer = lp_shm_defer,
     .commit_deferred = lp_shm_commit_deferred,
     .unpin = lp_shm_unpin,

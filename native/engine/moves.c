@@ -1,0 +1,108 @@
+#include "engine/moves.h"
+
+static struct lp_span last_tile(const struct lp_layout *layout, const struct lp_piece *piece)
+{
+    int shard = piece->step->shard;
+    return lp_layout_tile(layout, shard, piece->index,
+                          lp_layout_tile_count(layout, shard, piece->index) - 1);
+}
+
+/* The bytes of the whole pieces that follow in the same array, or of a fair number of them. 0 unless
+ * the piece ends at `end`, where its frame's last part does. */
+static size_t bytes_ahead(const struct lp_layout *layout, const struct lp_piece *piece,
+                          bool in_input, const char *end)
+{
+    struct lp_span last = last_tile(layout, piece);
+    const struct lp_segment *segment = last.segment;
+    uint64_t next = last.offset + last.count;
+    if (end != (in_input ? segment->input : segment->output) + next * segment->value_bytes)
+        return 0;
+    uint64_t in_shard = layout->shards[piece->step->shard].end - segment->first_value - next;
+    uint64_t values = LP_MIN(segment->count - next, LP_MOST_AHEAD_BYTES / segment->value_bytes);
+    uint64_t per_piece = layout->tiles_per_piece * LP_TILE_VALUES;
+    return (in_shard <= values ? in_shard : values - values % per_piece) * segment->value_bytes;
+}
+
+/* If the piece is among those that were taken ahead, makes the header that it would have had. */
+static bool pass_over(struct lp_run *run, const struct lp_reducer *reducer,
+                      const struct lp_piece *piece, struct lp_message *header)
+{
+    if (run->bytes == 0 || run->step != piece->step)
+        return false;
+    *header = lp_reducer_plain_header(reducer, piece);
+    run->bytes -= LP_MIN(header->payload_bytes, run->bytes);
+    return true;
+}
+
+/* ---- Sending ---- */
+
+/* 0 unless the step's targets only store the values. */
+static size_t transfer_bytes(const struct lp_layout *layout, const struct lp_step *step)
+{
+    const struct lp_call *call = layout->call;
+    const struct lp_shard *shard = &layout->shards[step->shard];
+    if (shard->end == shard->begin || (step->role == LP_PARTIAL && call->spec.reduces))
+        return 0;
+    return (shard->end - shard->begin) * call->segments[0].value_bytes;
+}
+
+/* Only the input is all there from the start. */
+static void offer_ahead(struct lp_wire *wire, const struct lp_layout *layout,
+                        const struct lp_piece *piece, int peer, struct lp_iovec *iovec)
+{
+    struct lp_run *run = &wire->memory->runs[peer].out;
+    if (iovec->count == 0 || iovec->transfer_bytes == 0 || run->bytes > 0 || wire->pool ||
+        !lp_link_reads_ahead(wire->links, peer) || !lp_step_sends_input(layout->call, piece->step))
+        return;
+    const struct lp_iovec_part *last = &iovec->at[iovec->count - 1];
+    iovec->ahead = bytes_ahead(layout, piece, true, last->source + last->bytes);
+    *run = (struct lp_run){piece->step, .is_offered = iovec->ahead > 0};
+}
+
+lpcoll_result lp_move_send(struct lp_wire *wire, const struct lp_reducer *reducer,
+                           struct lp_piece piece, int peer)
+{
+    const struct lp_layout *layout = reducer->layout;
+    struct lp_run *run = &wire->memory->runs[peer].out;
+    LP_TRY(lp_wire_await_answer(wire, peer));
+    struct lp_message header;
+    if (pass_over(run, reducer, &piece, &header)) {
+        lp_wire_count_sent(wire, peer, &header);
+        return LPCOLL_SUCCESS;
+    }
+    LP_TRY(lp_wire_acquire(wire, peer, lp_layout_capacity(layout, piece.step), &piece.produced));
+    struct lp_iovec iovec;
+    lp_iovec_init(&iovec, transfer_bytes(layout, piece.step));
+    lp_reducer_gather(reducer, &piece, &iovec);
+    offer_ahead(wire, layout, &piece, peer, &iovec);
+    return lp_wire_commit(wire, peer, piece.produced, &iovec);
+}
+
+/* ---- Receiving ---- */
+
+bool lp_move_has_come(struct lp_wire *wire, const struct lp_reducer *reducer,
+                      const struct lp_piece *piece, int peer)
+{
+    struct lp_message header;
+    if (!pass_over(&wire->memory->runs[peer].in, reducer, piece, &header))
+        return false;
+    lp_counters_add(&wire->traffic.received, &header);
+    return true;
+}
+
+lpcoll_result lp_move_receive(struct lp_wire *wire, const struct lp_reducer *reducer,
+                              struct lp_piece *piece, int peer)
+{
+    struct lp_run *run = &wire->memory->runs[peer].in;
+    struct lp_scatter scatter;
+    size_t bytes = lp_reducer_scatter(reducer, piece, sizeof(struct lp_stamp), &scatter);
+    /* A long read would keep a relay's targets waiting. */
+    if (scatter.count > 0 && run->bytes == 0 && piece->step->target_count == 0) {
+        const struct lp_scatter_part *last = &scatter.at[scatter.count - 1];
+        scatter.ahead = bytes_ahead(reducer->layout, piece, false, last->target + last->bytes);
+    }
+    LP_TRY(lp_wire_receive_into(wire, peer, bytes, &scatter, &piece->received, &piece->is_scattered));
+    if (piece->is_scattered && scatter.ahead > 0)
+        *run = (struct lp_run){piece->step, scatter.ahead, false};
+    return LPCOLL_SUCCESS;
+}
