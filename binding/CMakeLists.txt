@@ -8,7 +8,8 @@ add_custom_command(
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate.py _lpcoll.c
   DEPENDS generate.py exports.txt ${headers})
 
-Python_add_library(_lpcoll MODULE _lpcoll.c module.c)
+file(GLOB shortcut CONFIGURE_DEPENDS shortcut/*.c)
+Python_add_library(_lpcoll MODULE _lpcoll.c module.c ${shortcut})
 # One build serves every Python from 3.10 on. CMake's own USE_SABI would need CMake 3.26.
 set_target_properties(_lpcoll PROPERTIES SUFFIX .${SKBUILD_SOABI}.so)
 if(SKBUILD_SABI_COMPONENT)

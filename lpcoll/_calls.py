@@ -1,6 +1,8 @@
 """The kinds of call. Each checks the caller's arguments, and describes them to the core."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,8 +13,6 @@ from lpcoll._arrays import views
 from lpcoll._arrays.views import AnyArray
 from lpcoll._operands import Feedback, Operands, WholeArrays, check_pair
 
-Counts = tuple[Sequence[int] | None, Sequence[int] | None]
-
 
 class Group(Protocol):
     """The ranks that make a call, and this one's place among them."""
@@ -22,7 +22,7 @@ class Group(Protocol):
 
 
 class Kind(NamedTuple):
-    """A collective, send or recv. binding/module.c reads the first two fields by position."""
+    """A collective, send or recv. binding/shortcut/ reads the first two fields by position."""
 
     code: int
     collective: int
@@ -38,29 +38,25 @@ class Kind(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call's arguments as they were given. binding/module.c reads them by position."""
+    """A call's arguments as they were given. binding/shortcut/ reads them by position."""
 
     kind: Kind
-    x: Any
-    out: Any
-    """For a recv, a C int in a NumPy array, which gets the sender."""
-    op: str
-    codec: Any
-    algorithm: str | None
-    feedback: Feedback
-    peer: int | None
+    x: Any = None
+    out: Any = None
+    op: str = "sum"
+    codec: Any = None
+    algorithm: str | None = None
+    feedback: Feedback = None
+    peer: int | None = 0
     """The root, the destination or the source."""
-    tag: int
-    counts: Counts | None
-    """An alltoall's `send_counts` and `recv_counts`, if it has either."""
+    tag: int = 0
+    send_counts: Sequence[int] | None = None
+    recv_counts: Sequence[int] | None = None
 
-    def result(self) -> Callable[[], Any]:
-        """Return a function that gives the result, once the call has finished."""
-        if self.kind is RECV:
-            sender: Callable[[], int] = self.out.item
-            return sender
-        returned = self.x if self.out is None and self.kind.in_place else self.out
-        return lambda: returned
+    @property
+    def returned(self) -> Any:
+        """What the call returns, unless its operands have a `scalar_result`."""
+        return self.x if self.out is None and self.kind.in_place else self.out
 
 
 def describe(group: Group, call: Call) -> tuple[Any, Operands]:
@@ -169,8 +165,9 @@ def _counts(
 
 def _alltoall(group: Group, call: Call, submission: Any) -> Operands:
     source, target = views.anywhere(call.x), views.writable_view(call.out)
-    check_pair(source, target, (target if call.counts else source).size)
-    send_counts, recv_counts = call.counts or (None, None)
+    send_counts, recv_counts = call.send_counts, call.recv_counts
+    are_equal = send_counts is None and recv_counts is None
+    check_pair(source, target, (source if are_equal else target).size)
     sent = ffi.new("uint64_t[]", _counts(group, "send_counts", send_counts, "x", source))
     received = ffi.new("uint64_t[]", _counts(group, "recv_counts", recv_counts, "out", target))
     submission.arguments.send_counts, submission.arguments.recv_counts = sent, received
@@ -215,9 +212,9 @@ def _recv(group: Group, call: Call, submission: Any) -> Operands:
     target = views.writable_view(call.x, "x")
     submission.peer = lib.LPCOLL_ANY_RANK if call.peer is None else _rank(group, "src", call.peer)
     submission.tag = int64("tag", call.tag)
-    submission.sender = sender = ffi.from_buffer("int[]", call.out)
+    submission.sender = sender = ffi.new("int *")
     operands = _one_array(None, target, target.size)
-    operands.alive.append(sender)
+    operands.scalar_result = partial(operator.getitem, sender, 0)
     return operands
 
 

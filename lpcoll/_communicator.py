@@ -6,8 +6,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-import numpy as np
-from _lpcoll import ffi, lib
+from _lpcoll import ffi, lib, release_finished
 
 from lpcoll._arguments import c_string, checked_timeout, count_or_auto, int64, seconds_or_default
 from lpcoll._bootstrap import launcher
@@ -25,13 +24,12 @@ from lpcoll._calls import (
     REDUCE_SCATTER,
     SCATTER,
     SEND,
-    Counts,
 )
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle
 from lpcoll._operands import Codecs, Feedback
-from lpcoll._request import Request, release_finished
+from lpcoll._request import Request
 from lpcoll._stats import Stats, read_stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit
 
@@ -365,8 +363,16 @@ class Communicator:
             recv_counts: the same for `out`.
             codec: overrides the communicator's.
         """
-        counts = _counts(send_counts, recv_counts)
-        return submit(self._handle, BLOCKING, ALLTOALL, x, out, codec=codec, counts=counts)
+        return submit(
+            self._handle,
+            BLOCKING,
+            ALLTOALL,
+            x,
+            out,
+            codec=codec,
+            send_counts=send_counts,
+            recv_counts=recv_counts,
+        )
 
     def ialltoall(
         self,
@@ -378,8 +384,16 @@ class Communicator:
         codec: str | Codec | None = None,
     ) -> Request:
         """Start an `alltoall`, with the same arguments."""
-        counts = _counts(send_counts, recv_counts)
-        return submit(self._handle, NONBLOCKING, ALLTOALL, x, out, codec=codec, counts=counts)
+        return submit(
+            self._handle,
+            NONBLOCKING,
+            ALLTOALL,
+            x,
+            out,
+            codec=codec,
+            send_counts=send_counts,
+            recv_counts=recv_counts,
+        )
 
     def gather(self, x: Any, out: Any = None, root: int = 0) -> Any:
         """Put rank r's `x` in slice r of the root's `out`, exactly, and return `out`.
@@ -434,13 +448,12 @@ class Communicator:
             src: the rank to receive from, or None for any.
             tag: the message's tag.
         """
-        sender = np.empty((), np.intc)
-        return int(submit(self._handle, BLOCKING, RECV, x, sender, peer=src, tag=tag))
+        sender: int = submit(self._handle, BLOCKING, RECV, x, peer=src, tag=tag)
+        return sender
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Request:
         """Start a `recv`, with the same arguments."""
-        sender = np.empty((), np.intc)
-        return submit(self._handle, NONBLOCKING, RECV, x, sender, peer=src, tag=tag)
+        return submit(self._handle, NONBLOCKING, RECV, x, peer=src, tag=tag)
 
     def stats(self) -> Stats:
         """Return the statistics of the latest collective that finished, with the totals so far."""
@@ -475,7 +488,3 @@ def _place(rank: int, size: int) -> tuple[int, int]:
             "and rank is 0 to size - 1"
         )
     return rank, size
-
-
-def _counts(send_counts: Sequence[int] | None, recv_counts: Sequence[int] | None) -> Counts | None:
-    return None if send_counts is None and recv_counts is None else (send_counts, recv_counts)

@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from _lpcoll import ffi, lib
+from _lpcoll import HandleBase, ffi, lib
 
 from lpcoll._bootstrap.rendezvous import Rendezvous
 from lpcoll._callbacks import new_options, set_up_logging
@@ -43,7 +43,7 @@ def _new_slot() -> Any:
     return ffi.gc(ffi.new("lpcoll_comm **"), lib.lp_free_comm_slot)
 
 
-class Handle:
+class Handle(HandleBase):  # type: ignore[misc]
     """Owns an `lpcoll_comm`, whose memory lasts as long as the handle, even once closed."""
 
     def __init__(self, slot: Any) -> None:

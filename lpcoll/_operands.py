@@ -47,7 +47,7 @@ class Operands:
         alive: whatever must last as long as the call.
         adoptions: once the core has taken the call, these give each ErrorFeedback its residuals.
         deliveries: once the call has succeeded, these copy results into strided host arrays.
-        scalar_result: gives the result, if that is a scalar.
+        scalar_result: gives the result, if that is a scalar or a recv's sender.
         uses_host: whether any array with elements is on the host.
         has_copies: whether the core gets a copy in place of any array.
     """

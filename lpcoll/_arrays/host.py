@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lpcoll._arrays import dlpack
 from lpcoll._arrays.dtypes import DTYPES, STORED_AS, dtype_code, storage_dtype
 
-_NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name not in STORED_AS}
+NUMPY_DTYPES = {np.dtype(name): code for name, code in DTYPES.items() if name not in STORED_AS}
 
 
 class HostArray(NamedTuple):
@@ -82,7 +82,7 @@ def view(x: Any) -> HostArray:
 
 
 def _from_numpy(x: NDArray[Any]) -> HostArray:
-    code = _NUMPY_DTYPES.get(x.dtype)
+    code = NUMPY_DTYPES.get(x.dtype)
     if code is not None:
         return HostArray(x, code)
     code = dtype_code(x.dtype.name)  # one of ml_dtypes', or in the other byte order

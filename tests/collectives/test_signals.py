@@ -5,6 +5,7 @@ called at those moments too, so these tests use one to try every moment in turn.
 """
 
 import contextlib
+import copy
 import gc
 import itertools
 import signal
@@ -84,6 +85,29 @@ def interrupt_calls(store, rank, size, blocking):
 @pytest.mark.parametrize("blocking", [True, False])
 def test_an_interrupted_call_happens_whole_or_not_at_all(blocking):
     run_ranks(interrupt_calls, 1, blocking, timeout=LIMIT)
+
+
+def interrupt_plain_calls(store, rank, size):
+    comm = lpcoll.Communicator()
+
+    def raise_and_count():
+        raised.append(True)
+        raise Alarm
+
+    for call in (comm.allreduce, lambda *x, **options: comm.iallreduce(*x, **options).wait()):
+        for moment in every_moment(raise_and_count):
+            # Python has to read a dtype that is new to the shortcut, and a Codec.
+            x, codec = VALUES.astype(copy.deepcopy(VALUES.dtype)), lpcoll.Codec("int3")
+            raised, returned, calls = [], False, comm.stats().calls
+            with moment:
+                returned = call(x, codec=codec) is x
+            comm.barrier()
+            assert returned != bool(raised)
+            assert (x == (ROUNDED if comm.stats().calls == calls + 2 else VALUES)).all()
+
+
+def test_the_shortcut_swallows_no_interrupt():
+    run_ranks(interrupt_plain_calls, 1, timeout=LIMIT)
 
 
 def wait_within_a_wait(store, rank, size):

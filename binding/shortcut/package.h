@@ -1,0 +1,19 @@
+/* What the shortcut needs of the Python package, which lpcoll/_submit.py gives it on import. */
+#ifndef LP_SHORTCUT_PACKAGE_H
+#define LP_SHORTCUT_PACKAGE_H
+
+#include <Python.h>
+
+struct lp_package {
+    PyObject *submit_any; /* takes the calls that the shortcut declines */
+    PyObject *check;      /* raises an interrupt or an lpcoll_result */
+    PyObject *interrupts; /* a list, which is not empty if `check` may have one to raise */
+    PyObject *read_dtype; /* these two are in lpcoll/_arrays/plain.py */
+    PyObject *read_tensor;
+    PyObject *sum; /* the default op, which is interned and so known by its address */
+    PyObject *ndarray_type, *codec_type, *request_type;
+};
+
+extern struct lp_package lp_package;
+
+#endif
