@@ -4,6 +4,8 @@
 
 #include "api/comm.h"
 
+enum { SEGMENTS_ON_STACK = 16 };
+
 static lpcoll_result init_p2p(struct lp_p2p_request *p2p, const struct lp_submission *submission,
                               const struct lp_context *context)
 {
@@ -54,10 +56,10 @@ lpcoll_result lp_submit(lpcoll_comm *comm, const struct lp_submission *submissio
     size_t segments = 0;
     if (submission->kind == LP_COLLECTIVE)
         segments = lp_call_segment_count(&submission->arguments, comm->engine.topology.size);
-    if (!request && segments <= 1) { /* the usual call allocates nothing */
+    if (!request && segments <= SEGMENTS_ON_STACK) { /* the usual call allocates nothing */
         lpcoll_request on_stack;
-        struct lp_segment segment;
-        return start(comm, submission, &on_stack, &segment, true);
+        struct lp_segment few[SEGMENTS_ON_STACK];
+        return start(comm, submission, &on_stack, few, true);
     }
     if (segments > INT32_MAX)
         return lp_fail_argument("%zu arrays are too many for one call", segments);

@@ -1,10 +1,8 @@
 #include "base/dtype.h"
 
-#include "base/util.h"
-
 #define FLOAT8(code, name) [code] = {name, 1, false, code, code, .only_moved = true}
 
-static const struct lp_dtype_info dtypes[] = {
+const struct lp_dtype_info lp_dtypes[LP_DTYPE_COUNT] = {
     [LPCOLL_FLOAT32] = {"float32", 4, true, LPCOLL_FLOAT32, LPCOLL_FLOAT32},
     [LPCOLL_FLOAT64] = {"float64", 8, true, LPCOLL_FLOAT64, LPCOLL_FLOAT64},
     [LPCOLL_FLOAT16] = {"float16", 2, true, LPCOLL_FLOAT16, LPCOLL_FLOAT32},
@@ -30,8 +28,3 @@ static const struct lp_dtype_info dtypes[] = {
     FLOAT8(LPCOLL_FLOAT8_E5M3FNU, "float8_e5m3fnu"),
     FLOAT8(LPCOLL_FLOAT8_E8M0FNU, "float8_e8m0fnu"),
 };
-
-const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype)
-{
-    return (size_t)dtype < LP_LENGTH(dtypes) ? &dtypes[dtype] : NULL;
-}

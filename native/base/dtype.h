@@ -15,8 +15,14 @@ struct lp_dtype_info {
     bool only_moved;    /* there is no arithmetic on it, and no payload of it */
 };
 
+enum { LP_DTYPE_COUNT = LPCOLL_FLOAT8_E8M0FNU + 1 };
+extern const struct lp_dtype_info lp_dtypes[LP_DTYPE_COUNT];
+
 /* NULL if `dtype` is not one of the enum. */
-const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype);
+static inline const struct lp_dtype_info *lp_dtype_info(lpcoll_dtype dtype)
+{
+    return (size_t)dtype < LP_DTYPE_COUNT ? &lp_dtypes[dtype] : NULL;
+}
 
 /* The unsigned integers of 1, 2, 4 or 8 bytes. */
 static inline lpcoll_dtype lp_plain_bits(size_t bytes)

@@ -19,7 +19,7 @@ enum extent {
 };
 
 static const struct collective {
-    const char *name;
+    char name[sizeof((struct lp_signature){0}.collective)];
     enum extent input, output;
     const struct lp_algorithm *sliced_algorithm;
     bool reduces, has_root, ignores_default_codec;
@@ -52,11 +52,10 @@ static unsigned prepass_bit(const struct lp_codec *codec)
     return codec->prepass ? 1U << codec->prepass->op : 0;
 }
 
-static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array, uint64_t slices,
-                                 uint64_t identity)
+/* Counts the segment that follows the call's last. */
+static void append(struct lp_call *call, uint64_t identity)
 {
     struct lp_segment *segment = &call->segments[call->segment_count];
-    LP_TRY(lp_segment_init(segment, array, slices, &call->spec));
     segment->salt = identity;
     segment->first_value = call->values;
     segment->first_tile = 0;
@@ -64,10 +63,29 @@ static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array
         segment->first_tile =
             segment[-1].first_tile + lp_divide_up(segment[-1].count, LP_TILE_VALUES);
     call->values += segment->count;
+}
+
+static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array, uint64_t slices,
+                                 uint64_t identity)
+{
+    struct lp_segment *segment = &call->segments[call->segment_count];
+    LP_TRY(lp_segment_init(segment, array, slices, &call->spec));
+    append(call, identity);
     call->coded |= segment->codec.coded;
     call->lossy |= !segment->codec.lossless;
     call->prepass_ops |= prepass_bit(&segment->codec);
     return LPCOLL_SUCCESS;
+}
+
+/* The same for a slice that differs from the last one only in where it lies. */
+static void repeat_segment(struct lp_call *call, const lpcoll_array *slice, uint64_t identity)
+{
+    struct lp_segment *segment = &call->segments[call->segment_count];
+    *segment = segment[-1];
+    segment->input = slice->input;
+    segment->output = slice->output;
+    segment->residual = slice->residual;
+    append(call, identity);
 }
 
 /* The array, without the buffers that this rank does not use. */
@@ -109,8 +127,11 @@ static lpcoll_result add_slices(struct lp_call *call, const struct collective *c
         slice.input = slice_of(array, array->input, collective->input, i, rank);
         slice.output = slice_of(array, array->output, collective->output, i, rank);
         slice.residual = skip(array->residual, call->values, sizeof(float));
-        LP_TRY(add_segment(call, &slice, collective->input == OWN_SLICE ? 1 : (uint64_t)size,
-                           (uint64_t)i));
+        if (i > 0)
+            repeat_segment(call, &slice, (uint64_t)i);
+        else
+            LP_TRY(
+                add_segment(call, &slice, collective->input == OWN_SLICE ? 1 : (uint64_t)size, 0));
     }
     return LPCOLL_SUCCESS;
 }
@@ -123,16 +144,23 @@ static lpcoll_result add_exchange(struct lp_call *call, const struct lp_argument
     LP_TRY(lp_check_buffer(NULL, 0, array->dtype, "input"));
     size_t element_bytes = lp_dtype_info(array->dtype)->size;
     int size = call->spec.size;
+    lpcoll_array slice = *array;
     for (int receives = 0; receives < 2; receives++) {
         const uint64_t *counts = receives ? arguments->recv_counts : arguments->send_counts;
         void *next = receives ? array->output : (void *)array->input;
         for (int peer = 0; peer < size; peer++) {
-            lpcoll_array slice = *array;
-            slice.count = counts ? counts[peer] : array->count;
-            LP_TRY(lp_check_buffer(next, slice.count, array->dtype, receives ? "output" : "input"));
+            uint64_t count = counts ? counts[peer] : array->count;
+            bool is_like_last = call->segment_count > 0 && count == slice.count;
+            if (peer == 0 || !is_like_last)
+                LP_TRY(lp_check_buffer(next, count, array->dtype, receives ? "output" : "input"));
+            slice.count = count;
             slice.input = receives ? NULL : next;
             slice.output = receives ? next : NULL;
-            LP_TRY(add_segment(call, &slice, 1, (uint64_t)(receives ? rank : peer)));
+            uint64_t identity = (uint64_t)(receives ? rank : peer);
+            if (is_like_last)
+                repeat_segment(call, &slice, identity);
+            else
+                LP_TRY(add_segment(call, &slice, 1, identity));
             next = skip(next, slice.count, element_bytes);
         }
     }
@@ -186,9 +214,11 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
     return LPCOLL_SUCCESS;
 }
 
+/* Names are so short that calling the C library would take longer. */
 static void copy_name(char *field, size_t bytes, const char *name)
 {
-    memcpy(field, name, strnlen(name, bytes - 1));
+    for (size_t i = 0; i < bytes - 1 && name[i]; i++)
+        field[i] = name[i];
 }
 
 #define COPY_NAME(field, name) copy_name(field, sizeof(field), name)
@@ -201,7 +231,7 @@ static void sign(struct lp_call *call, const struct lp_arguments *arguments,
     struct lp_signature *signature = &call->signature;
     *signature =
         (struct lp_signature){.arrays = arrays, .root = collective->has_root ? call->root : -1};
-    COPY_NAME(signature->collective, collective->name);
+    memcpy(signature->collective, collective->name, sizeof collective->name);
     COPY_NAME(signature->op, collective->reduces ? lp_op_name(arguments->op) : "no op");
     COPY_NAME(signature->algorithm, call->algorithm->name);
     if (arrays > 0) {
