@@ -24,7 +24,7 @@ static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_all
                                         .codec = &comm->codec};
     LP_TRY(lp_algorithm_find(options->algorithm, &comm->context.algorithm));
     LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context, outage_seconds));
-    return lp_p2p_start(&comm->p2p, &comm->engine,
+    return lp_p2p_open(&comm->p2p, &comm->engine,
                         (struct lp_p2p_listener){lp_queue_finish_p2p, &comm->queue});
 }
 
@@ -72,7 +72,7 @@ void lpcoll_comm_abort(lpcoll_comm *comm)
 void lp_comm_close(lpcoll_comm *comm)
 {
     if (lp_queue_close(&comm->queue)) {
-        lp_p2p_stop(&comm->p2p);
+        lp_p2p_close(&comm->p2p);
         lp_engine_close(&comm->engine);
     }
 }
@@ -113,6 +113,7 @@ void lpcoll_comm_destroy(lpcoll_comm *comm)
     if (!comm || lp_queue_is_inherited(&comm->queue))
         return;
     lp_comm_close(comm);
+    lp_p2p_destroy(&comm->p2p);
     lp_queue_destroy(&comm->queue);
     lp_engine_free(&comm->engine);
     free(comm->lineage.lost_ranks);

@@ -166,19 +166,6 @@ static lpcoll_result start(struct lp_queue *queue, lpcoll_request *request, bool
 
 /* ---- Submitting and waiting ---- */
 
-lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking)
-{
-    if (lp_queue_is_inherited(queue))
-        return refuse_child();
-    pthread_mutex_lock(&queue->lock);
-    lpcoll_result result = start(queue, request, blocking);
-    pthread_mutex_unlock(&queue->lock);
-    LP_TRY(result);
-    if (request->is_p2p) /* outside the lock, which the p2p thread takes to finish a request */
-        lp_p2p_post(queue->p2p, &request->p2p);
-    return blocking ? lp_queue_wait(request) : LPCOLL_SUCCESS;
-}
-
 void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_result result)
 {
     struct lp_queue *queue = context;
@@ -231,12 +218,8 @@ static void back_off(const struct lp_queue *queue, const lpcoll_request *request
     }
 }
 
-static lpcoll_result wait_until_finished(struct lp_queue *queue, lpcoll_request *request)
+static lpcoll_result sleep_until_finished(struct lp_queue *queue, lpcoll_request *request)
 {
-    if (lp_queue_is_inherited(queue))
-        return refuse_child();
-    if (request->is_p2p)
-        back_off(queue, request);
     struct lp_waiter waiter = {&queue->engine->options, queue->engine->rank, .interruptible = true};
     lpcoll_result result = LPCOLL_PENDING;
     while (result == LPCOLL_PENDING) {
@@ -249,11 +232,55 @@ static lpcoll_result wait_until_finished(struct lp_queue *queue, lpcoll_request 
     return result;
 }
 
-lpcoll_result lp_queue_wait(lpcoll_request *request)
+/* For a call that another thread runs. */
+static lpcoll_result wait_until_finished(struct lp_queue *queue, lpcoll_request *request)
+{
+    if (!request->is_p2p)
+        return sleep_until_finished(queue, request);
+    lp_p2p_begin_sleep(queue->p2p);
+    back_off(queue, request);
+    lpcoll_result result = sleep_until_finished(queue, request);
+    lp_p2p_end_sleep(queue->p2p);
+    return result;
+}
+
+static lpcoll_result wait_for_result(lpcoll_request *request)
 {
     if (request->result == LPCOLL_PENDING)
         LP_TRY(wait_until_finished(request->queue, request));
     return request->result == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&request->error);
+}
+
+lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    pthread_mutex_lock(&queue->lock);
+    lpcoll_result result = start(queue, request, blocking);
+    pthread_mutex_unlock(&queue->lock);
+    LP_TRY(result);
+    if (request->is_p2p) /* outside the lock, which is needed to finish a request */
+        lp_p2p_start(queue->p2p, &request->p2p, blocking);
+    return blocking ? wait_for_result(request) : LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_queue_wait(lpcoll_request *request)
+{
+    if (request->result == LPCOLL_PENDING) {
+        if (lp_queue_is_inherited(request->queue))
+            return refuse_child();
+        if (request->is_p2p)
+            lp_p2p_serve(request->queue->p2p, &request->p2p);
+    }
+    return wait_for_result(request);
+}
+
+lpcoll_result lp_queue_test(lpcoll_request *request)
+{
+    if (request->result == LPCOLL_PENDING && request->is_p2p &&
+        !lp_queue_is_inherited(request->queue))
+        lp_p2p_poll(request->queue->p2p, &request->p2p);
+    return request->result == LPCOLL_PENDING ? LPCOLL_PENDING : wait_for_result(request);
 }
 
 lpcoll_stats lp_queue_latest(struct lp_queue *queue)

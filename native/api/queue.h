@@ -1,8 +1,8 @@
 /* Runs a communicator's collectives one at a time, in the order they were submitted.
  *
  * A blocking call that finds the queue idle runs on its caller's thread. All others run on a
- * worker thread, which starts when it is first needed. Sends and receives run beside them, on the
- * p2p thread, but they too start, finish and are aborted here. */
+ * worker thread, which starts when it is first needed. Sends and receives run beside them
+ * (p2p/progress.h), but they too start, finish and are aborted here. */
 #ifndef LP_API_QUEUE_H
 #define LP_API_QUEUE_H
 
@@ -60,7 +60,10 @@ bool lp_queue_is_inherited(const struct lp_queue *queue);
 lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking);
 lpcoll_result lp_queue_wait(lpcoll_request *request);
 
-/* The p2p thread's listener, with the queue for its context. */
+/* LPCOLL_PENDING, or as the wait. */
+lpcoll_result lp_queue_test(lpcoll_request *request);
+
+/* The listener of sends and receives, with the queue for its context. */
 void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_result result);
 
 lpcoll_stats lp_queue_latest(struct lp_queue *queue);

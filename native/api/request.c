@@ -11,8 +11,7 @@ lpcoll_result lpcoll_request_wait(lpcoll_request *request)
 
 lpcoll_result lpcoll_request_test(lpcoll_request *request)
 {
-    return request && request->result == LPCOLL_PENDING ? LPCOLL_PENDING
-                                                        : lpcoll_request_wait(request);
+    return request ? lp_queue_test(request) : lp_fail_argument("request is NULL");
 }
 
 void lpcoll_request_free(lpcoll_request *request)

@@ -39,6 +39,7 @@ struct wait {
     void *context;
     struct lp_attempt attempt; /* the latest */
     struct stall stall;
+    double until; /* of longest_seconds; 0 at first */
 };
 
 double lp_warning_seconds(double timeout)
@@ -71,6 +72,17 @@ lpcoll_result lp_waiter_check_interrupt(struct lp_waiter *waiter)
     if (!first && options->interrupted(options->context))
         return lp_fail(LPCOLL_ERROR_ABORTED, waiter->rank, "the call was interrupted");
     return LPCOLL_SUCCESS;
+}
+
+/* Short waits never read the clock for this. */
+static double seconds_left(struct wait *wait)
+{
+    if (wait->waiter->longest_seconds == 0)
+        return INFINITY;
+    double now = lp_now();
+    if (wait->until == 0)
+        wait->until = now + wait->waiter->longest_seconds;
+    return LP_MAX(wait->until - now, 0);
 }
 
 static lpcoll_result check_news(const struct wait *wait, double stalled_for)
@@ -186,7 +198,7 @@ static double sleep_seconds(const struct wait *wait)
     return LP_MIN(seconds, LP_MIN(pause, wait->attempt.poll_seconds));
 }
 
-static void sleep_on(const struct wait *wait, struct lp_events events)
+static void sleep_on(struct wait *wait, struct lp_events events)
 {
     /* A wait for local work may be within another, for which the doorbell is meant. */
     const struct lp_waiter *waiter = wait->waiter;
@@ -195,10 +207,14 @@ static void sleep_on(const struct wait *wait, struct lp_events events)
     if (waiter->monitor && !wait->attempt.local_work)
         doorbell->fd = lp_monitor_doorbell(waiter->monitor, channel_of(waiter));
 
-    double seconds = sleep_seconds(wait);
+    double seconds = fmin(sleep_seconds(wait), seconds_left(wait));
     struct timespec limit = {0, isinf(seconds) ? 0 : (long)(1e9 * seconds)};
-    if (ppoll(events.at, events.count + 1, isinf(seconds) ? NULL : &limit, NULL) > 0 &&
-        doorbell->revents)
+    if (wait->ops->unlock)
+        wait->ops->unlock(wait->context);
+    int ready = ppoll(events.at, events.count + 1, isinf(seconds) ? NULL : &limit, NULL);
+    if (wait->ops->relock) /* first, or the ring might be one that another thread needs */
+        wait->ops->relock(wait->context);
+    if (ready > 0 && doorbell->revents)
         lp_doorbell_clear(doorbell->fd);
 }
 
@@ -261,6 +277,8 @@ lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, v
             result = pause_stalled(&wait, events);
         if (result != LPCOLL_PENDING)
             return result;
+        if (wait.until > 0 && seconds_left(&wait) == 0)
+            return LPCOLL_PENDING;
         if (!wait.attempt.progressed)
             continue;
         bool is_check_due = ++steps % ATTEMPTS_BETWEEN_CHECKS == 0;
@@ -271,6 +289,8 @@ lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, v
         if (is_check_due) {
             LP_TRY(check_news(&wait, 0));
             LP_TRY(lp_waiter_check_interrupt(waiter));
+            if (seconds_left(&wait) == 0)
+                return LPCOLL_PENDING;
         }
     }
 }

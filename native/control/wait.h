@@ -27,6 +27,9 @@ struct lp_waiter {
     struct lp_backoff *backoff;           /* or NULL, to sleep at once */
     /* A shorter timeout, for a wait that a rank holds up by not answering; or 0. */
     double outage_seconds;
+    /* If not 0, a wait returns LPCOLL_PENDING about so long after it has first slept, or has made
+     * many attempts. */
+    double longest_seconds;
 
     double next_interrupt_check; /* 0 at first */
 };
@@ -56,6 +59,9 @@ struct lp_wait_ops {
     void (*disarm)(void *context, const struct lp_events *events);
     /* Completes "has waited in", if the waiter has no signature. */
     void (*describe)(void *context, char *text, size_t bytes);
+    /* Both or neither: around each sleep, so that other threads may make attempts meanwhile. */
+    void (*unlock)(void *context);
+    void (*relock)(void *context);
 };
 
 /* `events` is as in lp_events, and may be NULL if nothing arms. */

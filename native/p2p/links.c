@@ -14,11 +14,8 @@ static const double goodbye_seconds = 2.5;
 lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine)
 {
     size_t size = (size_t)engine->topology.size;
-    size_t most_events = (2 + LP_MOST_RAILS) * size + LP_LINKS_MOST_SENDING_EVENTS + 1;
-    *links = (struct lp_p2p_links){.ends = lp_allocate(size, sizeof *links->ends),
-                                   .events = lp_allocate(most_events, sizeof *links->events),
-                                   .event_peers = lp_allocate(most_events, sizeof(int))};
-    if (!links->ends || !links->events || !links->event_peers)
+    *links = (struct lp_p2p_links){.ends = lp_allocate(size, sizeof *links->ends)};
+    if (!links->ends)
         return LPCOLL_ERROR_SYSTEM;
     return lp_links_init(&links->set, &engine->peers, engine->topology.host_of, engine->monitor,
                          LP_P2P_CHANNEL);
@@ -30,8 +27,6 @@ void lp_p2p_links_close(struct lp_p2p_links *links)
         free(links->ends[peer].why);
     lp_links_close(&links->set);
     free(links->ends);
-    free(links->events);
-    free(links->event_peers);
     *links = (struct lp_p2p_links){0};
 }
 
@@ -108,6 +103,12 @@ bool lp_p2p_links_are_open(const struct lp_p2p_links *links)
 
 /* ---- Sleeping ---- */
 
+struct pollfd *lp_p2p_links_allocate_events(const struct lp_p2p_links *links)
+{
+    size_t count = (2 + LP_MOST_RAILS) * (size_t)links->set.size + LP_LINKS_MOST_SENDING_EVENTS + 1;
+    return lp_allocate(count, sizeof(struct pollfd));
+}
+
 lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links, struct lp_events *events)
 {
     struct lp_links *set = &links->set;
@@ -117,20 +118,26 @@ lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links, struct lp_events *eve
             continue;
         LP_TRY(lp_link_arm(set, peer, &events->at[events->count++]));
         /* A transport that sends on sockets finds their end itself, behind the last frame. */
-        if (!links->ends[peer].has_hung_up && !link->rails[0].transport->ops->sends_on_socket) {
-            links->event_peers[events->count] = peer;
+        if (!links->ends[peer].has_hung_up && !link->rails[0].transport->ops->sends_on_socket)
             events->at[events->count++] = (struct pollfd){link->fd, POLLRDHUP, 0};
-        }
     }
     LP_TRY(lp_links_arm_sending(set, events->at, &events->count));
     return lp_links_arm(set, events->at, &events->count);
+}
+
+static void note_hang_up(struct lp_p2p_links *links, int fd)
+{
+    for (int peer = 0; peer < links->set.size; peer++) {
+        if (links->set.to[peer].state == LP_LINK_READY && links->set.to[peer].fd == fd)
+            links->ends[peer].has_hung_up = true;
+    }
 }
 
 void lp_p2p_links_disarm(struct lp_p2p_links *links, const struct lp_events *events)
 {
     for (size_t i = 0; i < events->count; i++) {
         if (events->at[i].revents && events->at[i].events == POLLRDHUP)
-            links->ends[links->event_peers[i]].has_hung_up = true;
+            note_hang_up(links, events->at[i].fd);
     }
     lp_links_disarm(&links->set);
 }

@@ -17,8 +17,6 @@ struct lp_p2p_link_end {
 struct lp_p2p_links {
     struct lp_links set;
     struct lp_p2p_link_end *ends; /* by peer */
-    struct pollfd *events;        /* for lp_wait */
-    int *event_peers;             /* of the events that wait for a hang-up */
 };
 
 lpcoll_result lp_p2p_links_init(struct lp_p2p_links *links, const struct lp_engine *engine);
@@ -37,6 +35,9 @@ int lp_p2p_links_find_broken(const struct lp_p2p_links *links);
 
 /* Whether any link may still bring a frame. */
 bool lp_p2p_links_are_open(const struct lp_p2p_links *links);
+
+/* Room for lp_wait's events, for free(); NULL, with the error recorded, if there is none. */
+struct pollfd *lp_p2p_links_allocate_events(const struct lp_p2p_links *links);
 
 /* As in lp_wait_ops. Disarming notes which peers have hung up. */
 lpcoll_result lp_p2p_links_arm(struct lp_p2p_links *links, struct lp_events *events);

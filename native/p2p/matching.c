@@ -93,13 +93,17 @@ static lpcoll_result deliver(struct lp_matching *matching, const struct lp_p2p_m
     }
 }
 
-static lpcoll_result read_frames(struct lp_matching *matching, int peer, bool *progressed)
+static lpcoll_result read_frames(struct lp_matching *matching, int peer,
+                                 const struct lp_p2p_request *awaited, bool *progressed)
 {
+    bool has_ended = awaited && awaited->has_ended;
     for (int i = 0; i < MOST_FRAMES; i++) {
         struct lp_p2p_message frame = {.sender = peer};
         LP_TRY(lp_p2p_wire_receive(&matching->wire, peer, &frame.header, &frame.body, progressed));
         LP_TRY(deliver(matching, &frame));
         LP_TRY(lp_link_release(&matching->wire.links.set, peer));
+        if (awaited && awaited->has_ended != has_ended)
+            break;
     }
     return LPCOLL_SUCCESS;
 }
@@ -129,6 +133,14 @@ static lpcoll_result write_messages(struct lp_matching *matching, int peer, bool
     return lp_sends_finish(&matching->sends, peer, progressed);
 }
 
+lpcoll_result lp_matching_write(struct lp_matching *matching, int peer, bool *progressed)
+{
+    if (matching->wire.links.set.to[peer].state != LP_LINK_READY)
+        return LPCOLL_SUCCESS;
+    LP_TRY(unless_pending(write_replies(matching, peer, progressed)));
+    return unless_pending(write_messages(matching, peer, progressed));
+}
+
 static lpcoll_result fail_for_gone_link(const struct lp_matching *matching,
                                         const struct lp_p2p_request *request)
 {
@@ -138,16 +150,12 @@ static lpcoll_result fail_for_gone_link(const struct lp_matching *matching,
                    request->tag);
 }
 
-static lpcoll_result serve_peer(struct lp_matching *matching, int peer, bool *progressed)
+static lpcoll_result serve_peer(struct lp_matching *matching, int peer,
+                                const struct lp_p2p_request *awaited, bool *progressed)
 {
-    LP_TRY(unless_pending(read_frames(matching, peer, progressed)));
-    enum lp_link_state state = matching->wire.links.set.to[peer].state;
-    if (state == LP_LINK_READY) {
-        LP_TRY(unless_pending(write_replies(matching, peer, progressed)));
-        return unless_pending(write_messages(matching, peer, progressed));
-    }
-    if (state != LP_LINK_GONE)
-        return LPCOLL_SUCCESS;
+    LP_TRY(unless_pending(read_frames(matching, peer, awaited, progressed)));
+    if (matching->wire.links.set.to[peer].state != LP_LINK_GONE)
+        return lp_matching_write(matching, peer, progressed);
     lp_sends_on_peer_gone(&matching->sends, peer);
     LP_TRY(unless_pending(lp_sends_finish(&matching->sends, peer, progressed)));
     const struct lp_p2p_request *request = lp_p2p_pending_needing(&matching->pending, peer);
@@ -160,29 +168,33 @@ static void note_stall(struct lp_matching *matching, int peer, bool progressed)
     if (!request)
         request = lp_receives_awaiting_link(&matching->receives, peer);
     double *since = &matching->stalled_since[peer];
+    matching->is_moving |= request != NULL;
     if (progressed || !request) {
         *since = 0;
         return;
     }
+    double now = lp_running_time();
     if (*since == 0)
-        *since = lp_running_time();
+        *since = now;
     if (!matching->longest_stall.request || *since < matching->longest_stall.since)
-        matching->longest_stall = (struct lp_p2p_stall){request, *since};
+        matching->longest_stall = (struct lp_p2p_stall){request, *since, now - *since};
 }
 
 /* ---- A pass ---- */
 
-lpcoll_result lp_matching_advance(struct lp_matching *matching, bool *progressed)
+lpcoll_result lp_matching_advance(struct lp_matching *matching,
+                                  const struct lp_p2p_request *awaited, bool *progressed)
 {
     const struct lp_engine *engine = matching->engine;
-    matching->longest_stall = (struct lp_p2p_stall){NULL, 0};
+    matching->longest_stall = (struct lp_p2p_stall){0};
+    matching->is_moving = false;
     LP_TRY(test_streams(matching));
     LP_TRY(unless_pending(lp_links_progress(&matching->wire.links.set)));
     for (int peer = 0; peer < engine->topology.size; peer++) {
         if (peer == engine->rank)
             continue;
         bool peer_progressed = false;
-        LP_TRY(serve_peer(matching, peer, &peer_progressed));
+        LP_TRY(serve_peer(matching, peer, awaited, &peer_progressed));
         note_stall(matching, peer, peer_progressed);
         *progressed |= peer_progressed;
     }

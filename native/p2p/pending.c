@@ -86,14 +86,14 @@ lpcoll_result lp_p2p_pending_test_stream(struct lp_p2p_pending *pending,
 }
 
 lpcoll_result lp_p2p_pending_read(struct lp_p2p_pending *pending, struct lp_p2p_request *request,
-                                  void *to, size_t bytes)
+                                  void *to, size_t bytes, struct lp_iovec *iovec)
 {
     uint64_t total = request->moved + lp_p2p_request_bytes_left(request);
     if (bytes > 0 && request->array.device_op)
         LP_TRY(lp_p2p_array_read(&pending->staging, &request->array, request->data, total,
                                  request->moved, to, bytes));
     else if (bytes > 0)
-        memcpy(to, request->data + request->moved, bytes);
+        lp_iovec_add(iovec, to, request->data + request->moved, bytes);
     request->moved += bytes;
     return LPCOLL_SUCCESS;
 }

@@ -40,9 +40,10 @@ struct lp_p2p_request *lp_p2p_pending_needing(const struct lp_p2p_pending *pendi
 lpcoll_result lp_p2p_pending_test_stream(struct lp_p2p_pending *pending,
                                          struct lp_p2p_request *request);
 
-/* These two move the next bytes of a request's array. */
+/* These two move the next bytes of a request's array. The first may add them to `iovec`, in place
+ * of a copy. */
 lpcoll_result lp_p2p_pending_read(struct lp_p2p_pending *pending, struct lp_p2p_request *request,
-                                  void *to, size_t bytes);
+                                  void *to, size_t bytes, struct lp_iovec *iovec);
 lpcoll_result lp_p2p_pending_write(struct lp_p2p_request *request, struct lp_bytes from);
 
 /* Once its bytes have moved. If this succeeds, the request is gone. */

@@ -33,6 +33,7 @@ struct lp_p2p_request {
     /* Zero at first. */
     enum lp_p2p_phase phase;
     bool was_refused;
+    bool has_ended;
     uint64_t sequence;                       /* of a receive: the order of posting */
     int64_t number;                          /* of the message; 0 until it has one */
     uint64_t moved;                          /* bytes */
@@ -55,6 +56,13 @@ struct lp_p2p_listener {
 static inline bool lp_p2p_request_awaits_stream(const struct lp_p2p_request *request)
 {
     return request->array.device_op && !request->array.stream;
+}
+
+/* Only the p2p thread stages: that waits for the device, where no interrupt would reach a caller.
+ */
+static inline bool lp_p2p_request_needs_thread(const struct lp_p2p_request *request)
+{
+    return request->array.device_op != NULL;
 }
 
 static inline uint64_t lp_p2p_request_bytes_left(const struct lp_p2p_request *request)

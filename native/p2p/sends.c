@@ -182,8 +182,10 @@ static lpcoll_result write_frame(struct lp_sends *sends, struct lp_p2p_request *
 {
     void *body = NULL;
     LP_TRY(lp_p2p_wire_acquire(sends->wire, request->peer, header, bytes, &body));
-    LP_TRY(lp_p2p_pending_read(sends->pending, request, body, bytes));
-    return lp_p2p_wire_commit(sends->wire, request->peer, bytes);
+    struct lp_iovec iovec;
+    iovec.count = 0; /* the rest is large, and need not be zero */
+    LP_TRY(lp_p2p_pending_read(sends->pending, request, body, bytes, &iovec));
+    return lp_p2p_wire_commit(sends->wire, request->peer, bytes, &iovec);
 }
 
 static bool has_credit(const struct lp_sends *sends, const struct lp_p2p_request *request)

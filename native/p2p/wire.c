@@ -54,15 +54,16 @@ lpcoll_result lp_p2p_wire_acquire(struct lp_p2p_wire *wire, int peer, struct lp_
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_p2p_wire_commit(struct lp_p2p_wire *wire, int peer, size_t body_bytes)
+lpcoll_result lp_p2p_wire_commit(struct lp_p2p_wire *wire, int peer, size_t body_bytes,
+                                 const struct lp_iovec *iovec)
 {
-    return lp_link_commit(&wire->links.set, peer, sizeof(struct lp_p2p_header) + body_bytes, NULL);
+    return lp_link_commit(&wire->links.set, peer, sizeof(struct lp_p2p_header) + body_bytes, iovec);
 }
 
 lpcoll_result lp_p2p_wire_write(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header header)
 {
     LP_TRY(lp_p2p_wire_acquire(wire, peer, header, 0, &(void *){NULL}));
-    return lp_p2p_wire_commit(wire, peer, 0);
+    return lp_p2p_wire_commit(wire, peer, 0, NULL);
 }
 
 lpcoll_result lp_p2p_wire_receive(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header *header,

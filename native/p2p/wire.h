@@ -25,10 +25,11 @@ lpcoll_result lp_p2p_wire_init(struct lp_p2p_wire *wire, const struct lp_engine 
 void lp_p2p_wire_close(struct lp_p2p_wire *wire);
 
 /* On a link that is ready: writes the header, and lends room for the body, to be filled and
- * committed at once. */
+ * committed at once. `iovec` may be NULL. */
 lpcoll_result lp_p2p_wire_acquire(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header header,
                                   size_t body_bytes, void **body);
-lpcoll_result lp_p2p_wire_commit(struct lp_p2p_wire *wire, int peer, size_t body_bytes);
+lpcoll_result lp_p2p_wire_commit(struct lp_p2p_wire *wire, int peer, size_t body_bytes,
+                                 const struct lp_iovec *iovec);
 
 /* Both of those, for a frame with no body. */
 lpcoll_result lp_p2p_wire_write(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header header);

@@ -1,0 +1,81 @@
+/* Decides which thread moves a communicator's messages. One at a time has the turn.
+ *
+ * A caller serves its own call, which spares it two wake-ups. The p2p thread serves whenever no
+ * caller does, but not in the short gaps of a run of calls, where it would only take messages and a
+ * processor from them. So callers hold a lease, and the thread comes back when that has lapsed. */
+#ifndef LP_P2P_TURN_H
+#define LP_P2P_TURN_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+/* The longest that messages stand still after a call. The thread wakes about as often during a run
+ * of calls. */
+#define LP_LEASE_SECONDS 1e-3
+
+enum lp_thread_state {
+    LP_THREAD_SERVING,   /* it has the turn */
+    LP_THREAD_LISTENING, /* it sleeps on the links, and on the doorbell */
+    LP_THREAD_RESTING,   /* until the lease lapses */
+    LP_THREAD_WAITING,   /* for the turn */
+};
+
+struct lp_turn {
+    int doorbell;
+    double lease_until; /* only the caller that has the turn changes it */
+
+    pthread_mutex_t lock; /* for changes to all of them */
+    pthread_cond_t for_thread, for_claimant;
+    enum lp_thread_state thread;
+    bool is_with_caller;
+    atomic_bool is_claimed; /* a caller waits until the thread gives way */
+    int sleepers;           /* callers that leave their requests to others */
+    atomic_int reservations;
+};
+
+/* The thread has the first turn. */
+void lp_turn_init(struct lp_turn *turn, int doorbell);
+void lp_turn_destroy(struct lp_turn *turn);
+
+/* ---- Callers. They never wait for each other. ---- */
+
+enum lp_turn_wish {
+    LP_TURN_IF_LEASED, /* only if the thread is neither serving nor listening */
+    LP_TURN_IF_FREE,
+    LP_TURN_CLAIM, /* the thread has to give way, which takes it one pass */
+};
+
+bool lp_turn_take(struct lp_turn *turn, enum lp_turn_wish wish);
+
+/* `renewed_at` starts a new lease, unless it is 0. Set `has_changed` unless the thread, if it is
+ * listening, still sleeps on the right events and with the right deadline. */
+void lp_turn_leave(struct lp_turn *turn, double renewed_at, bool has_changed);
+
+/* While any caller sleeps until another thread ends its request, no lease holds. */
+void lp_turn_add_sleepers(struct lp_turn *turn, int count);
+
+/* ---- Any thread ---- */
+
+/* While there is a reservation, callers get no turn, and one that has it should leave. */
+void lp_turn_add_reservations(struct lp_turn *turn, int count);
+
+static inline bool lp_turn_is_reserved(const struct lp_turn *turn)
+{
+    return atomic_load_explicit(&turn->reservations, memory_order_relaxed) > 0;
+}
+
+/* ---- The p2p thread ---- */
+
+static inline bool lp_turn_is_claimed(const struct lp_turn *turn)
+{
+    return atomic_load_explicit(&turn->is_claimed, memory_order_relaxed);
+}
+
+/* Gives up the turn, to sleep on the links or because it is claimed. */
+void lp_turn_release(struct lp_turn *turn);
+
+/* Blocks until the thread has the turn again. */
+void lp_turn_await(struct lp_turn *turn);
+
+#endif
