@@ -15,7 +15,7 @@ SANITIZED := -DLPCOLL_TESTS=ON -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None
 SANITIZE_address := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZE_thread := -O0 -fsanitize=thread
 # The other tests have one thread, in which ThreadSanitizer can find nothing.
-SANITIZED_TESTS_thread := --tests-regex 'engine|transport'
+SANITIZED_TESTS_thread := --tests-regex 'engine|transport|p2p_turns'
 
 LARGE_JOB_TESTS := tests/faults/slow/test_large_jobs.py
 
