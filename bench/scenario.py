@@ -20,8 +20,9 @@ OPEN_MPI_ANYWHERE = dict(
 )
 
 GLOO_BF16 = "Gloo, bf16"
+BACKEND = "lpcoll-torch"
 
-_CASE = ("bytes", "codec", "algorithm", "transport", "threads", "rails")
+_CASE = ("collective", "bytes", "codec", "algorithm", "transport", "threads", "rails")
 
 Row = dict[str, Any]
 Run = dict[str, Any]  # the benchmark's JSON
@@ -98,21 +99,25 @@ class Comparison:
         return float(self.baseline["seconds"] / self.ours["seconds"])
 
 
-def comparisons(runs: Iterable[Run]) -> list[Comparison]:
+def comparisons(runs: Iterable[Run], library: str = "lpcoll") -> list[Comparison]:
     """Return each of lpcoll's cases once, beside the baseline that it did worst against."""
     cases: dict[tuple[object, ...], list[Comparison]] = {}
     for run in runs:
         baselines = [row for row in baseline_rows([run]) if row["codec"] == "exact"]
-        for row in (row for row in run["rows"] if row["library"] == "lpcoll"):
-            alike = [each for each in baselines if each["bytes"] == row["bytes"]]
+        for row in (row for row in run["rows"] if row["library"] == library):
+            alike = [each for each in baselines if _call(each) == _call(row)]
             case = tuple(row[key] for key in _CASE)
             cases.setdefault(case, []).extend(Comparison(row, each) for each in alike)
     return [min(found, key=lambda comparison: comparison.speed) for found in cases.values()]
 
 
+def _call(row: Row) -> tuple[str, int]:
+    return row["collective"], row["bytes"]
+
+
 def baseline_rows(runs: Iterable[Run]) -> list[Row]:
     """Return the rows that are not lpcoll's."""
-    return [row for run in runs for row in run["rows"] if row["library"] != "lpcoll"]
+    return [row for run in runs for row in run["rows"] if row["library"] not in ("lpcoll", BACKEND)]
 
 
 def machine(*runs: Run) -> str:

@@ -1,21 +1,18 @@
-"""What gets timed: lpcoll in each configuration, and its baselines behind the same interface."""
+"""What gets timed: one library in one configuration, and lpcoll's own calls as such a case."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 import lpcoll
-from lpcoll.bench._collectives import ROOT, Collective
-from lpcoll.bench._dtypes import BFLOAT16, Dtype
-from lpcoll.bench._flags import UsageError, require
-from lpcoll.bench._inputs import Floats
-from lpcoll.bench._job import Job
-from lpcoll.bench._memory import HostMemory, part
-from lpcoll.bench._torch_group import TorchGroup
+from lpcoll._codec import traits
+from lpcoll.bench._collectives import ROOT, Collective, Place
 
-Call = Callable[[Floats], object]
+Call = Callable[[], object]
+Transfer = Callable[[Any, int], Any]  # a send or a receive: it takes an array and a peer
 
 PROCESS_GROUP = "process_group"
 
@@ -26,7 +23,7 @@ class Outcome:
 
     algorithm: str | None
     transport: str | None
-    bits_per_value: float
+    bits_per_value: float | None  # None for those of the array's own type
     bytes_sent: int | None
 
 
@@ -41,15 +38,23 @@ class Case:
     rails: int | str | None = None
     wide_sums = True  # of 16-bit arrays, which are then rounded once
 
-    def bind(self, collective: str, source: Floats, own: slice) -> Call:
-        """Return the call that leaves its result in a copy of `source`, at its usual place."""
-        return self._calls(self.adopt(source), own)[collective]
+    def runs(self, collective: Collective) -> bool:
+        """Return whether it has a row for this collective."""
+        return collective.takes_codec or traits(self.codec).lossless
 
     def adopt(self, array: Any) -> Any:
         """Return a placed array as this case's calls take it. This is not timed."""
         return array
 
-    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
+    def bind(self, collective: Collective, place: Place, x: Any, out: Any) -> Call:
+        """Return the call from `x` to `out`, which are one array if it works in place.
+
+        Only that call is timed, so it is the library's own function with its arguments ready.
+        """
+        raise NotImplementedError
+
+    def barrier(self) -> None:
+        """Wait in this library's own barrier."""
         raise NotImplementedError
 
     def synchronize(self) -> None:
@@ -58,9 +63,28 @@ class Case:
     def settle(self) -> None:
         """Finish what other ranks still need from this one; the clock has stopped."""
 
-    def outcome(self) -> Outcome:
-        """Describe the latest call."""
+    def outcome(self, collective: Collective) -> Outcome:
+        """Describe the latest call. All ranks ask together."""
         raise NotImplementedError
+
+
+def one_way(place: Place, send: Transfer, recv: Transfer, x: Any, out: Any) -> Call:
+    """Return a blocking send on an even rank, and its receive on the next."""
+    if place.partner is None:
+        return lambda: None
+    return partial(recv, out, place.partner) if place.rank % 2 else partial(send, x, place.partner)
+
+
+def ring(place: Place, send: Transfer, irecv: Transfer, x: Any, out: Any) -> Call:
+    """Return a send to the next rank, during a receive from the previous one."""
+    source, destination = place.previous, place.next
+
+    def call() -> None:
+        request = irecv(out, source)
+        send(x, destination)
+        request.wait()
+
+    return call
 
 
 class Lpcoll(Case):
@@ -84,149 +108,38 @@ class Lpcoll(Case):
         self.threads = threads
         self.rails = rails
 
-    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
-        comm, codec = self._comm, self.codec
-        return {
-            "allreduce": lambda x: comm.allreduce(x, codec=codec, algorithm=self.algorithm),
-            "reduce": lambda x: comm.reduce(x, ROOT, codec=codec),
-            "broadcast": lambda x: comm.broadcast(x, ROOT, codec=codec),
-            "reduce_scatter": lambda x: comm.reduce_scatter(source, part(x, own), codec=codec),
-            "allgather": lambda x: comm.allgather(part(source, own), x, codec=codec),
-            "alltoall": lambda x: comm.alltoall(source, x, codec=codec),
-        }
+    def bind(self, collective: Collective, place: Place, x: Any, out: Any) -> Call:
+        comm = self._comm
+        if collective.name == "send":
+            return one_way(place, comm.send, comm.recv, x, out)
+        if collective.name == "sendrecv":
+            return ring(place, comm.send, comm.irecv, x, out)
+        if place.rank != ROOT:
+            x = None if collective.name == "scatter" else x
+            out = None if collective.name == "gather" else out
+        keywords = {}  # like a baseline's call, it names no default
+        if collective.takes_codec and self.codec != "exact":
+            keywords["codec"] = self.codec
+        if self.algorithm != "auto":
+            keywords["algorithm"] = self.algorithm
+        arrays = (x,) if collective.in_place else (x, out)
+        return partial(getattr(comm, collective.name), *arrays, **keywords)
 
-    def outcome(self) -> Outcome:
+    def barrier(self) -> None:
+        self._comm.barrier()
+
+    def outcome(self, collective: Collective) -> Outcome:
+        if collective.point_to_point:
+            return Outcome(None, self._transport_to_next, None, None)
         stats = self._comm.stats()
         return Outcome(stats.algorithm, stats.transport, stats.bits_per_value, stats.bytes_sent)
 
-
-class Baseline(Case):
-    """Another library, for arrays on `device`."""
-
-    device = "cpu"
-    wide_sums = False
-    version: str
-
-    def __init__(self, job: Job, memory: HostMemory, dtype: Dtype) -> None:
-        self._dtype = dtype
-
-    @staticmethod
-    def refusal(collective: Collective, dtype: Dtype) -> str | None:
-        """Return why it has no such call, or None if it has."""
-        return None
-
-    def outcome(self) -> Outcome:
-        on_wire = BFLOAT16 if self.codec == "bf16" else self._dtype
-        return Outcome(None, None, 8.0 * on_wire.itemsize, None)
-
-
-class Mpi(Baseline):
-    """MPI, through mpi4py."""
-
-    library = "mpi"
-
-    def __init__(self, job: Job, memory: HostMemory, dtype: Dtype) -> None:
-        super().__init__(job, memory, dtype)
-        with job.preparing():
-            self._mpi = require(
-                "mpi4py.MPI", "--compare mpi", "an MPI library (`pip install mpich`)"
-            )
-            self._world = self._mpi.COMM_WORLD
-            if self._world.size != job.size:
-                raise UsageError(
-                    f"MPI joined {self._world.size} of the {job.size} ranks: "
-                    "start the benchmark with mpirun or srun to compare with mpi"
-                )
-        self.version = self._mpi.Get_library_version().split(",")[0].splitlines()[0]
-
-    @staticmethod
-    def refusal(collective: Collective, dtype: Dtype) -> str | None:
-        lacks_it = collective.sums and dtype.itemsize == 2
-        return f"standard MPI cannot sum {dtype.name}" if lacks_it else None
-
-    def adopt(self, array: Any) -> Any:
-        return array.view(np.uint16) if array.itemsize == 2 else array  # which it only moves
-
-    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
-        world, in_place = self._world, self._mpi.IN_PLACE
-        is_root = world.rank == ROOT
-        return {
-            "allreduce": lambda x: world.Allreduce(in_place, x),
-            "reduce": lambda x: world.Reduce(in_place if is_root else source, x, root=ROOT),
-            "broadcast": lambda x: world.Bcast(x, ROOT),
-            "reduce_scatter": lambda x: world.Reduce_scatter_block(source, x[own]),
-            "allgather": lambda x: world.Allgather(source[own], x),
-            "alltoall": lambda x: world.Alltoall(source, x),
-        }
-
-    def settle(self) -> None:
-        # MPI may have buffered a send, and moves it only while this rank is inside MPI.
-        self._world.Barrier()
-
-
-class _Torch(Baseline):
-    """PyTorch's back end for the device, on the very memory that lpcoll's calls get."""
-
-    def __init__(self, job: Job, memory: HostMemory, dtype: Dtype) -> None:
-        super().__init__(job, memory, dtype)
-        self._group = TorchGroup(job, memory, f"--compare {self.library}")
-        self.version = self._group.version
-
-    def adopt(self, array: Any) -> Any:
-        return self._group.tensor(array)
-
-    def _calls(self, source: Any, own: slice) -> dict[str, Call]:
-        group = self._group.torch.distributed
-        return {
-            "allreduce": lambda x: group.all_reduce(x),
-            "reduce": lambda x: group.reduce(x, ROOT),
-            "broadcast": lambda x: group.broadcast(x, ROOT),
-            "reduce_scatter": lambda x: group.reduce_scatter_tensor(x[own], source),
-            "allgather": lambda x: group.all_gather_into_tensor(x, source[own]),
-            "alltoall": lambda x: group.all_to_all_single(x, source),
-        }
-
-    def synchronize(self) -> None:
-        self._group.synchronize()
-
-
-class _Bf16Hook(_Torch):
-    """What PyTorch's bf16_compress_hook does: cast, reduce, and cast back."""
-
-    codec = "bf16"
-
-    @staticmethod
-    def refusal(collective: Collective, dtype: Dtype) -> str | None:
-        return f"{dtype.name} has 16 bits without the cast" if dtype.itemsize == 2 else None
-
-    def _calls(self, source: Floats, own: slice) -> dict[str, Call]:
-        return {"allreduce": self._allreduce}
-
-    def _allreduce(self, wide: Any) -> None:
-        torch = self._group.torch
-        narrow = wide.to(torch.bfloat16)
-        torch.distributed.all_reduce(narrow)
-        wide.copy_(narrow)
-
-
-class Gloo(_Torch):
-    library = "gloo"
-
-
-class GlooBf16(_Bf16Hook):
-    library = "gloo-bf16"
-
-
-class Nccl(_Torch):
-    library = "nccl"
-    device = "cuda"
-
-
-class NcclBf16(_Bf16Hook):
-    library = "nccl-bf16"
-    device = "cuda"
-
-
-BASELINES: dict[str, type[Baseline]] = {
-    baseline.library: baseline for baseline in (Mpi, Gloo, GlooBf16, Nccl, NcclBf16)
-}
+    @cached_property
+    def _transport_to_next(self) -> str:
+        """A blocking send leaves no statistics, so this makes one that does."""
+        comm = self._comm
+        place = Place(comm.rank, comm.size, 1)
+        request = comm.isend(np.zeros(place.count), place.next)
+        comm.recv(np.empty(place.count), place.previous)
+        request.wait()
+        return request.stats().transport

@@ -50,6 +50,7 @@ class Reference:
         self._magnitudes = np.sqrt(_tile_energy(magnitudes))
         self._lengths = np.diff([*range(0, self._sum.size, TILE), self._sum.size])
         self._noise: dict[str, Doubles] = {}
+        self._judged: dict[bool, tuple[Floats, Verdict]] = {}
         self.energy = float(self._sum_energy.sum())
 
     def judge(
@@ -59,7 +60,18 @@ class Reference:
 
         Without `wide_sums`, every partial sum may have been rounded to the array's own type.
         """
-        squared_errors = _tile_energy(widened(result[self._share]) - self._sum)
+        share = result[self._share]
+        if not traits(codec).lossless:
+            return self._judge(share, codec, algorithm, wide_sums)
+        # Exact results mostly repeat bit for bit, and comparing is much quicker than judging.
+        latest = self._judged.get(wide_sums)
+        if latest is None or not _same_bits(share, latest[0]):
+            latest = share.copy(), self._judge(share, codec, algorithm, wide_sums)
+            self._judged[wide_sums] = latest
+        return latest[1]
+
+    def _judge(self, share: Floats, codec: str, algorithm: str | None, wide_sums: bool) -> Verdict:
+        squared_errors = _tile_energy(widened(share) - self._sum)
         adder = self._dtype.wide if wide_sums else self._dtype
         lossy = not traits(codec).lossless and bool(self._inputs)
         limits = self._addition_limit(adder)
@@ -128,6 +140,11 @@ def relative_error(squared_error: float, exact_energy: float) -> float:
     if math.isnan(squared_error) or exact_energy == 0:
         return 0.0 if squared_error == 0 else math.inf
     return math.sqrt(squared_error / exact_energy)
+
+
+def _same_bits(one: Floats, other: Floats) -> bool:
+    bits = f"u{one.itemsize}"
+    return one.dtype == other.dtype and np.array_equal(one.view(bits), other.view(bits))
 
 
 def _tile_energy(values: NDArray[np.floating]) -> Doubles:

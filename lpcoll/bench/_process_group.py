@@ -1,11 +1,13 @@
 """lpcoll with PyTorch's process group as its transport, as `compress` has it. Imports torch."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import lpcoll
 from lpcoll import _exchange
 from lpcoll.bench._cases import PROCESS_GROUP, Call, Case, Outcome
+from lpcoll.bench._collectives import Collective, Place
 from lpcoll.bench._dtypes import Dtype
 from lpcoll.bench._job import Job
 from lpcoll.bench._torch_group import TorchGroup
@@ -43,21 +45,20 @@ class OverProcessGroup(Case):
     def adopt(self, array: Any) -> Any:
         return self._group.tensor(array)
 
-    def _calls(self, source: Any, own: slice) -> dict[str, Call]:
-        return {
-            "allreduce": lambda x: self._run("allreduce", x),
-            "reduce_scatter": lambda x: self._run("reduce_scatter", source, x[own]),
-            "allgather": lambda x: self._run("allgather", source[own], x),
-        }
+    def bind(self, collective: Collective, place: Place, x: Any, out: Any) -> Call:
+        return partial(self._run, collective.name, x, None if collective.in_place else out)
 
-    def _run(self, collective: Any, x: Any, out: Any = None) -> None:
+    def _run(self, collective: Any, x: Any, out: Any) -> None:
         call = calls.Call(collective, "", next(self._nonces), [x], self._codecs, [None], out=out)
         self._latest = call, self._route.run([call])
+
+    def barrier(self) -> None:
+        self._group.torch.distributed.barrier()
 
     def synchronize(self) -> None:
         self._group.synchronize()
 
-    def outcome(self) -> Outcome:
+    def outcome(self, collective: Collective) -> Outcome:
         call, outcome = self._latest
         bytes_sent = outcome.stats()[0].bytes_sent
         exact_bytes = self._route.baseline(call).exact_bytes

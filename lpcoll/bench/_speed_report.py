@@ -104,10 +104,12 @@ def plot(path: str, rows: Sequence[Row], title: str) -> None:
     ours = [row for row in rows if row.library == "lpcoll"]
     labels = {"algorithm": "{}", "transport": "{}"} | {name: f"{name}={{}}" for name in COUNTS}
     varied = [field for field in labels if len({getattr(row, field) for row in ours}) > 1]
+    several = len({row.collective for row in rows}) > 1
     lines: dict[str, list[Row]] = {}
     for row in rows:
         details = [labels[field].format(getattr(row, field)) for field in varied if row in ours]
-        lines.setdefault(", ".join([_name(row), *details]), []).append(row)
+        collective = [row.collective] if several else []
+        lines.setdefault(", ".join([*collective, _name(row), *details]), []).append(row)
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()

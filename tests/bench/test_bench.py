@@ -73,10 +73,10 @@ def test_a_stored_run_keeps_its_keys_and_values(tmp_path):
     stored, new = (json.loads(p.read_text()) for p in (STORED_RUN, tmp_path / "run.json"))
 
     assert list(new["peers"]) == list(stored["peers"])
-    assert new.pop("dtype") == "float32"
+    assert (new.pop("dtype"), new.pop("single_calls")) == ("float32", False)
     assert new | {key: stored[key] for key in ("lpcoll", "peers", "rows")} == stored
     for new_row, stored_row in zip(new["rows"], stored["rows"], strict=True):
-        assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3", "rails"]
+        assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3", "rails", "collective"]
         untimed = stored_row.keys() - {"seconds", "algbw", "busbw"}
         assert {k: new_row[k] for k in untimed} == pytest.approx(
             {k: stored_row[k] for k in untimed}
@@ -272,6 +272,15 @@ def files(tmp_path, monkeypatch):
         ("-e 12Q", "such as 4096, 64K"),
         ("-b 2M -e 1M", "-b 2M is above -e 1M"),
         ("-e 100000G", "lower -e"),
+        ("--sizes 1K,2K -e 1M", "without -b and -e"),
+        ("--sizes 1K,3", "multiple of 4 bytes"),
+        ("--collective allreduce,scan", "unknown collective 'scan'"),
+        ("--collective sendrecv", "sendrecv needs 2 ranks or more"),
+        ("--collective allreduce,send", "send needs 2 ranks or more"),
+        ("--collective sendrecv --codec exact,int8", "sendrecv is always exact: leave int8 out"),
+        ("--collective allreduce,gather --codec bf16", "gather is always exact"),
+        ("--collective send --algorithm ring", "--algorithm is for allreduce"),
+        ("--collective send --transport process_group", "has no send"),
         ("-f 1", "2 or more"),
         ("-n 0", "1 or more"),
         ("--codec int8,,int4", "empty entry"),
