@@ -61,14 +61,17 @@ class Mpi(Baseline):
         return f"standard MPI cannot sum {dtype.name}" if lacks_it else None
 
     def adopt(self, array: Any) -> Any:
-        return array.view(np.uint16) if array.itemsize == 2 else array  # which it only moves
+        """Naming the datatype saves mpi4py a look-up."""
+        if array.itemsize == 2:  # which it only moves
+            return [array.view(np.uint16), self._mpi.UINT16_T]
+        return [array, self._mpi.FLOAT if array.itemsize == 4 else self._mpi.DOUBLE]
 
     def bind(self, collective: Collective, place: Place, x: Any, out: Any) -> Call:
         world, in_place = self._world, self._mpi.IN_PLACE
         is_root = place.rank == ROOT
         if collective.name == "send":
             return one_way(place, world.Send, world.Recv, x, out)
-        calls = {
+        calls: dict[str, tuple[Any, ...]] = {
             "allreduce": (world.Allreduce, in_place, x),
             "reduce": (world.Reduce, in_place, x) if is_root else (world.Reduce, x, None),
             "broadcast": (world.Bcast, x),

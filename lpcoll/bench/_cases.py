@@ -117,7 +117,7 @@ class Lpcoll(Case):
         if place.rank != ROOT:
             x = None if collective.name == "scatter" else x
             out = None if collective.name == "gather" else out
-        keywords = {}  # like a baseline's call, it names no default
+        keywords: dict[str, str | None] = {}  # like a baseline's call, it names no default
         if collective.takes_codec and self.codec != "exact":
             keywords["codec"] = self.codec
         if self.algorithm != "auto":

@@ -6,6 +6,7 @@ limit tile by tile, because a few wrong values would vanish in the norm of a lon
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,8 @@ from lpcoll.bench._dtypes import DTYPES, FLOAT32, FLOAT64, Dtype, widened
 from lpcoll.bench._inputs import Floats, Gaussian
 
 Doubles = NDArray[np.float64]
+
+_BLOCK = 4 * TILE  # so that temporary arrays stay in the cache
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,24 @@ class Reference:
         self._dtype = DTYPES[expected.terms[0].dtype.name] if expected.terms else FLOAT32
         self._size = size
         self._largest = largest
-        self._sum = np.zeros(self._share.stop - self._share.start)
-        magnitudes = np.zeros_like(self._sum)
-        for values in self._inputs:
-            self._sum += values
-            magnitudes += np.abs(values)
+        self._sum: Floats = self._inputs[0] if self._inputs else np.zeros(0)
+        if len(self._inputs) > 1:
+            self._sum = self._sum.astype(np.float64)
+            for values in self._inputs[1:]:
+                self._sum += values
         self._sum_energy = _tile_energy(self._sum)
-        self._input_energy = sum(map(_tile_energy, self._inputs), np.zeros_like(self._sum_energy))
-        self._magnitudes = np.sqrt(_tile_energy(magnitudes))
         self._lengths = np.diff([*range(0, self._sum.size, TILE), self._sum.size])
         self._noise: dict[str, Doubles] = {}
         self._judged: dict[bool, tuple[Floats, Verdict]] = {}
         self.energy = float(self._sum_energy.sum())
+
+    @functools.cached_property
+    def _input_energy(self) -> Doubles:
+        return sum(map(_tile_energy, self._inputs), np.zeros_like(self._sum_energy))
+
+    @functools.cached_property
+    def _magnitudes(self) -> Doubles:
+        return np.sqrt(_tile_energy_of(_sum_of_magnitudes, *self._inputs))
 
     def judge(
         self, result: Floats, codec: str, algorithm: str | None, wide_sums: bool = True
@@ -71,7 +80,7 @@ class Reference:
         return latest[1]
 
     def _judge(self, share: Floats, codec: str, algorithm: str | None, wide_sums: bool) -> Verdict:
-        squared_errors = _tile_energy(widened(share) - self._sum)
+        squared_errors = _tile_energy_of(_difference, share, self._sum)
         adder = self._dtype.wide if wide_sums else self._dtype
         lossy = not traits(codec).lossless and bool(self._inputs)
         limits = self._addition_limit(adder)
@@ -83,7 +92,9 @@ class Reference:
 
     def _addition_limit(self, adder: Dtype) -> Doubles:
         """Return the worst that additions can do, in any order. The reference makes them too."""
-        additions = max(len(self._inputs) - 1, 0)
+        additions = len(self._inputs) - 1
+        if additions < 1:
+            return np.zeros_like(self._sum_energy)
         return additions * (adder.roundoff + FLOAT64.roundoff) * self._magnitudes
 
     def _rounding_limit(self, dtype: Dtype, norms: Doubles) -> Doubles:
@@ -127,7 +138,7 @@ class Reference:
             # Its one scale leaves room for the sum of every rank's largest value.
             padded = np.append(values, values.dtype.type(self._size * self._largest))
         rounded = lpcoll.quantize(padded, codec)[: values.size]
-        return _tile_energy(np.subtract(rounded, values, dtype=np.float64))
+        return _tile_energy_of(_difference, rounded, values)
 
 
 def energy(values: NDArray[np.floating]) -> float:
@@ -147,10 +158,27 @@ def _same_bits(one: Floats, other: Floats) -> bool:
     return one.dtype == other.dtype and np.array_equal(one.view(bits), other.view(bits))
 
 
-def _tile_energy(values: NDArray[np.floating]) -> Doubles:
-    # Not a dot product: BLAS would leave threads spinning while the next case is timed.
-    squares = np.square(values, dtype=np.float64)
-    return np.asarray(np.add.reduceat(squares, np.arange(0, values.size, TILE)))
+def _tile_energy(values: Floats) -> Doubles:
+    return _tile_energy_of(lambda block: block, values)
+
+
+def _tile_energy_of(function: Callable[..., Floats], *arrays: Floats) -> Doubles:
+    """Return each tile's sum of the squares of an elementwise function of the arrays."""
+    energies = [np.zeros(0)]
+    for start in range(0, arrays[0].size, _BLOCK):
+        values = function(*(array[start : start + _BLOCK] for array in arrays))
+        # Not a dot product: BLAS would leave threads spinning while the next case is timed.
+        squares = np.square(values, dtype=np.float64)
+        energies.append(np.add.reduceat(squares, np.arange(0, values.size, TILE)))
+    return np.concatenate(energies)
+
+
+def _difference(one: Floats, other: Floats) -> Doubles:
+    return np.asarray(np.subtract(widened(one), other, dtype=np.float64))
+
+
+def _sum_of_magnitudes(*arrays: Floats) -> Doubles:
+    return sum(map(np.abs, arrays), np.zeros(arrays[0].size))
 
 
 @functools.cache

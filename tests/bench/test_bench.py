@@ -325,6 +325,14 @@ def test_mistakes_are_named_before_any_run(flags, message, files, capsys):
     assert all(path.read_bytes() == content for path, content in files.items())
 
 
+def test_a_plot_keeps_the_collectives_apart(tmp_path):
+    flags = ["--collective", "reduce,gather", "--sizes", "1K,4K", "-n", "1", "--codec", "exact"]
+    assert main([*flags, "--plot", str(tmp_path / "plot.svg")]) == 0
+    plot = (tmp_path / "plot.svg").read_text()
+    assert "reduce, exact" in plot
+    assert "gather, exact" in plot
+
+
 def test_one_rank_needs_no_launcher(tmp_path, capsys):
     assert main(["-e", "4K", "-n", "1", "--plot", str(tmp_path / "plot.png")]) == 0
     output = capsys.readouterr().out

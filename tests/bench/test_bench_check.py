@@ -100,6 +100,7 @@ def test_one_bad_tile_fails(codec, algorithm):
     }
     for name, tile in faults.items():
         wrong = np.append(right[:-1], tile).astype(np.float32)
+        assert case.accepts(right.ravel(), codec, algorithm), name
         assert not case.accepts(wrong, codec, algorithm), name
 
 

@@ -18,12 +18,15 @@ QUICK = ["--device", "cuda", "-b", "0", "-e", "256K", "-f", "256", "-n", "1", "-
 
 # One start of the ranks serves all collectives.
 EACH_COLLECTIVE = """
-import sys
+import os, sys
 from lpcoll.bench.__main__ import main
 from lpcoll.bench._collectives import COLLECTIVES
 
-for name in COLLECTIVES:
-    assert main(["--collective", name, *sys.argv[1:], "--json", f"{name}.json"]) == 0
+for name, collective in COLLECTIVES.items():
+    if collective.point_to_point and os.environ.get("WORLD_SIZE") == "1":
+        continue
+    exact = [] if collective.takes_codec else ["--codec", "exact"]
+    assert main(["--collective", name, *sys.argv[1:], *exact, "--json", f"{name}.json"]) == 0
 """
 
 
