@@ -73,10 +73,10 @@ def test_a_stored_run_keeps_its_keys_and_values(tmp_path):
     stored, new = (json.loads(p.read_text()) for p in (STORED_RUN, tmp_path / "run.json"))
 
     assert list(new["peers"]) == list(stored["peers"])
-    assert new.pop("dtype") == "float32"
+    assert (new.pop("dtype"), new.pop("single_calls")) == ("float32", False)
     assert new | {key: stored[key] for key in ("lpcoll", "peers", "rows")} == stored
     for new_row, stored_row in zip(new["rows"], stored["rows"], strict=True):
-        assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3", "rails"]
+        assert list(new_row) == [*stored_row, "seconds_q1", "seconds_q3", "rails", "collective"]
         untimed = stored_row.keys() - {"seconds", "algbw", "busbw"}
         assert {k: new_row[k] for k in untimed} == pytest.approx(
             {k: stored_row[k] for k in untimed}
@@ -272,6 +272,15 @@ def files(tmp_path, monkeypatch):
         ("-e 12Q", "such as 4096, 64K"),
         ("-b 2M -e 1M", "-b 2M is above -e 1M"),
         ("-e 100000G", "lower -e"),
+        ("--sizes 1K,2K -e 1M", "without -b and -e"),
+        ("--sizes 1K,3", "multiple of 4 bytes"),
+        ("--collective allreduce,scan", "unknown collective 'scan'"),
+        ("--collective sendrecv", "sendrecv needs 2 ranks or more"),
+        ("--collective allreduce,send", "send needs 2 ranks or more"),
+        ("--collective sendrecv --codec exact,int8", "sendrecv is always exact: leave int8 out"),
+        ("--collective allreduce,gather --codec bf16", "gather is always exact"),
+        ("--collective send --algorithm ring", "--algorithm is for allreduce"),
+        ("--collective send --transport process_group", "has no send"),
         ("-f 1", "2 or more"),
         ("-n 0", "1 or more"),
         ("--codec int8,,int4", "empty entry"),
@@ -314,6 +323,14 @@ def test_mistakes_are_named_before_any_run(flags, message, files, capsys):
     assert output == ""
     assert message in error
     assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_a_plot_keeps_the_collectives_apart(tmp_path):
+    flags = ["--collective", "reduce,gather", "--sizes", "1K,4K", "-n", "1", "--codec", "exact"]
+    assert main([*flags, "--plot", str(tmp_path / "plot.svg")]) == 0
+    plot = (tmp_path / "plot.svg").read_text()
+    assert "reduce, exact" in plot
+    assert "gather, exact" in plot
 
 
 def test_one_rank_needs_no_launcher(tmp_path, capsys):
