@@ -45,7 +45,9 @@ class Communicator:
         transport: "auto", "tcp", "ipoib", "shm" or "verbs".
         codec: the default for calls that name none. Integers, ops other than sum and avg, and
             arrays of fewer than 4,096 values stay exact under it.
-        algorithm: "auto", "ring", "tree", "direct", "doubling" or "hierarchical".
+        algorithm: "auto", "ring", "tree", "direct", "doubling" or "hierarchical". "direct" and
+            "hierarchical" also apply to `reduce_scatter` and `allgather`, which choose for
+            themselves under any other.
         timeout: seconds without progress before a call raises `lpcoll.TimeoutError`.
         interface: network interfaces to use, as names or CIDR ranges with commas between them.
         advertise: the address, and perhaps port, at which peers reach this rank through NAT.
@@ -304,6 +306,7 @@ class Communicator:
         *,
         op: str = "sum",
         codec: str | Codec | None = None,
+        algorithm: str | None = None,
         feedback: ErrorFeedback | None = None,
     ) -> Any:
         """Reduce `x` over all ranks, put slice r of the result in rank r's `out`, and return that.
@@ -313,9 +316,13 @@ class Communicator:
             out: an array as large as one slice. It may be this rank's slice of `x`.
             op: as for `allreduce`.
             codec: overrides the communicator's.
+            algorithm: "direct", "hierarchical" or "auto"; by default the communicator's, if it is
+                one of those.
             feedback: an `ErrorFeedback`, for all of `x`.
         """
-        return submit(self._handle, BLOCKING, REDUCE_SCATTER, x, out, op, codec, feedback=feedback)
+        return submit(
+            self._handle, BLOCKING, REDUCE_SCATTER, x, out, op, codec, algorithm, feedback
+        )
 
     def ireduce_scatter(
         self,
@@ -324,26 +331,35 @@ class Communicator:
         *,
         op: str = "sum",
         codec: str | Codec | None = None,
+        algorithm: str | None = None,
         feedback: ErrorFeedback | None = None,
     ) -> Request:
         """Start a `reduce_scatter`, with the same arguments."""
         return submit(
-            self._handle, NONBLOCKING, REDUCE_SCATTER, x, out, op, codec, feedback=feedback
+            self._handle, NONBLOCKING, REDUCE_SCATTER, x, out, op, codec, algorithm, feedback
         )
 
-    def allgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Any:
+    def allgather(
+        self, x: Any, out: Any, *, codec: str | Codec | None = None, algorithm: str | None = None
+    ) -> Any:
         """Put rank r's `x` in slice r of every rank's `out`, and return `out`.
 
         Args:
             x: an array, which may be this rank's slice of `out`.
             out: an array with a slice as large as `x` for each rank.
             codec: overrides the communicator's.
+            algorithm: "direct", "hierarchical" or "auto"; by default the communicator's, if it is
+                one of those.
         """
-        return submit(self._handle, BLOCKING, ALLGATHER, x, out, codec=codec)
+        return submit(self._handle, BLOCKING, ALLGATHER, x, out, codec=codec, algorithm=algorithm)
 
-    def iallgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Request:
+    def iallgather(
+        self, x: Any, out: Any, *, codec: str | Codec | None = None, algorithm: str | None = None
+    ) -> Request:
         """Start an `allgather`, with the same arguments."""
-        return submit(self._handle, NONBLOCKING, ALLGATHER, x, out, codec=codec)
+        return submit(
+            self._handle, NONBLOCKING, ALLGATHER, x, out, codec=codec, algorithm=algorithm
+        )
 
     def alltoall(
         self,
