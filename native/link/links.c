@@ -110,9 +110,11 @@ static bool failed_in_negotiation(const struct lp_links *links)
 lpcoll_result lp_links_progress(struct lp_links *links)
 {
     lpcoll_result all = LPCOLL_SUCCESS;
+    links->are_read = false;
     for (int i = 0; i < links->transports.count; i++) {
         struct lp_transport *transport = links->transports.open[i];
         lpcoll_result result = transport->ops->progress(transport);
+        links->are_read |= result == LPCOLL_PENDING && transport->ops->taken_ahead;
         if (result > LPCOLL_PENDING && !failed_in_negotiation(links))
             return result;
         if (result != LPCOLL_SUCCESS)

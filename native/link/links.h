@@ -40,6 +40,7 @@ struct lp_links {
     struct lp_monitor *monitor;
     enum lp_channel channel;
     int negotiations;
+    bool are_read;
 };
 
 /* The pointers must outlive the links. Close them even after a failure. */
@@ -191,6 +192,12 @@ static inline bool lp_link_is_reading(struct lp_links *links, int peer, const vo
 
 /* Does the background work of all links. Succeeds once all of them are drained. */
 lpcoll_result lp_links_progress(struct lp_links *links);
+
+/* Whether a peer has yet to read this rank's memory, as of the latest lp_links_progress(). */
+static inline bool lp_links_are_read(const struct lp_links *links)
+{
+    return links->are_read;
+}
 
 /* Whether every frame committed to `peer` will arrive with no further call on this rank. It only
  * looks, so call lp_links_progress() first. */

@@ -4,9 +4,9 @@
 
 #include "base/clock.h"
 
-/* A way that seems slower gets one byte in so many. A prime, so that its trials fall on each of a
- * schedule's steps in turn. */
-enum { BYTES_PER_TRIAL_BYTE = 61 };
+/* Trials of a way that seems slower may add so much to the time. */
+static const float trials_share = 0.01F;
+enum { LEAST_BYTES_PER_TRIAL_BYTE = 13, MOST_BYTES_PER_TRIAL_BYTE = 101 };
 
 /* Streaming also makes the reader go to memory, so where that is not timed it must win clearly. */
 static const float streaming_handicap = 1.4F;
@@ -61,14 +61,16 @@ static void stream(const struct lp_iovec *iovec)
 
 /* ---- Choosing ---- */
 
-/* Each spans a factor of four, from 256 KiB on. */
-static uint8_t class_of(size_t transfer_bytes)
+/* Each size spans a factor of four, from 256 KiB on. */
+static uint8_t class_of(const struct lp_iovec *iovec)
 {
-    uint8_t class = transfer_bytes > 0;
-    for (size_t limit = (size_t)256 * 1024; transfer_bytes >= limit && class + 1 < LP_COPY_CLASSES;
+    if (iovec->transfer_bytes == 0)
+        return 0;
+    uint8_t size = 0;
+    for (size_t limit = (size_t)256 * 1024; iovec->transfer_bytes >= limit && size + 1 < LP_COPY_SIZES;
          limit *= 4)
-        class ++;
-    return class;
+        size++;
+    return 1 + 2 * size + (iovec->ahead > 0);
 }
 
 /* The least, since preemption and page faults only ever add. A way with too few samples is free,
@@ -81,6 +83,13 @@ static float cost_of(const struct lp_copy_costs *costs)
     return least;
 }
 
+static bool is_trial_due(const struct lp_copy_class *class, uint8_t way, size_t bytes, float least)
+{
+    float period = (cost_of(&class->of[way]) / least - 1) / trials_share;
+    period = LP_MIN(LP_MAX(period, LEAST_BYTES_PER_TRIAL_BYTE), MOST_BYTES_PER_TRIAL_BYTE);
+    return class->bytes - class->of[way].last_used >= (uint64_t)period * bytes;
+}
+
 /* `bytes_by` has the most that each way would carry; 0 if it is not possible. */
 static uint8_t choose_way(struct lp_copy_class *class, const size_t bytes_by[LP_COPY_WAYS])
 {
@@ -89,10 +98,12 @@ static uint8_t choose_way(struct lp_copy_class *class, const size_t bytes_by[LP_
         if (bytes_by[way] > 0 && cost_of(&class->of[way]) < cost_of(&class->of[best]))
             best = way;
     }
-    for (uint8_t way = 0; way < LP_COPY_WAYS; way++) {
-        uint64_t unused_for = class->bytes - class->of[way].last_used;
-        if (bytes_by[way] > 0 && unused_for >= BYTES_PER_TRIAL_BYTE * bytes_by[way])
+    float least = cost_of(&class->of[best]);
+    for (uint8_t way = 0; way < LP_COPY_WAYS && least > 0; way++) {
+        if (bytes_by[way] > 0 && is_trial_due(class, way, bytes_by[way], least) && way != best) {
             best = way;
+            break;
+        }
     }
     class->bytes += bytes_by[best];
     class->of[best].last_used = class->bytes;
@@ -113,7 +124,7 @@ struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_i
         return (struct lp_copy_choice){LP_COPY_PLAIN, .is_timed = false};
     }
 
-    struct lp_copy_choice choice = {.class = class_of(iovec->transfer_bytes), .is_timed = true};
+    struct lp_copy_choice choice = {.class = class_of(iovec), .is_timed = true};
     size_t bytes_by[LP_COPY_WAYS] = {[LP_COPY_PLAIN] = bytes,
                                      [LP_COPY_STREAMING] = can_stream() ? bytes : 0,
                                      [LP_COPY_BY_READER] = may_refer ? bytes + iovec->ahead : 0};

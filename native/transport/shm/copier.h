@@ -12,11 +12,12 @@
 
 enum lp_copy_way { LP_COPY_PLAIN, LP_COPY_STREAMING, LP_COPY_BY_READER, LP_COPY_WAYS };
 
-enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_CLASSES = 6, LP_COPY_SAMPLES = 3 };
+enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_SIZES = 5, LP_COPY_SAMPLES = 3 };
 
 /* Zero at first. A cost is in seconds for each byte. */
 struct lp_copier {
-    /* One for frames that the reader works on, and the others by the size of their transfer. */
+    /* One for frames that the reader works on, and two for each size of transfer: without bytes
+     * ahead and with them. */
     struct lp_copy_class {
         struct lp_copy_costs {
             float latest[LP_COPY_SAMPLES];
@@ -24,7 +25,7 @@ struct lp_copier {
             uint64_t last_used; /* when the class had so many bytes */
         } of[LP_COPY_WAYS];
         uint64_t bytes;
-    } classes[LP_COPY_CLASSES];
+    } classes[1 + 2 * LP_COPY_SIZES];
 };
 
 struct lp_copy_choice {
