@@ -213,7 +213,7 @@ static void back_off(const struct lp_queue *queue, const lpcoll_request *request
     backoff.crowding = lp_p2p_crowding(queue->engine);
     double since = lp_now();
     for (unsigned attempt = 0; request->result == LPCOLL_PENDING; attempt++) {
-        if (!lp_backoff_wait(&backoff, lp_now() - since, attempt))
+        if (!lp_backoff_wait(&backoff, lp_now() - since, attempt, false))
             return;
     }
 }

@@ -6,6 +6,7 @@
 #include "base/util.h"
 
 static const double spin_seconds = 50e-6;
+static const double read_spin_seconds = 1e-3;
 /* An answer from another processor comes sooner than this, and a yield would only delay it. */
 static const double first_yield_seconds = 3e-6;
 /* A rank that is communicating gives its processor back sooner than this; a time slice is longer.
@@ -29,11 +30,12 @@ static bool yield(struct lp_backoff *backoff)
     return true;
 }
 
-bool lp_backoff_wait(struct lp_backoff *backoff, double stalled_for, unsigned attempt)
+bool lp_backoff_wait(struct lp_backoff *backoff, double stalled_for, unsigned attempt,
+                     bool peer_is_reading)
 {
     if (backoff->crowding > 1) /* spinning would take the processor from a rank that has work */
         return attempt < YIELDS_IN_A_CROWD && yield(backoff);
-    if (stalled_for >= spin_seconds)
+    if (stalled_for >= (peer_is_reading ? read_spin_seconds : spin_seconds))
         return false;
     if (stalled_for >= first_yield_seconds)
         yield(backoff);

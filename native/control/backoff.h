@@ -13,7 +13,9 @@ struct lp_backoff {
     double no_yield_until;
 };
 
-/* For the stall's attempt number `attempt`, from 0. False if it is time to sleep. */
-bool lp_backoff_wait(struct lp_backoff *backoff, double stalled_for, unsigned attempt);
+/* For the stall's attempt number `attempt`, from 0. False if it is time to sleep. While a peer
+ * reads this rank's memory, an answer is sure to follow, and worth a longer spin. */
+bool lp_backoff_wait(struct lp_backoff *backoff, double stalled_for, unsigned attempt,
+                     bool peer_is_reading);
 
 #endif

@@ -256,7 +256,8 @@ static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
     unsigned earlier_attempts = stall->attempts;
     stall->attempts += stall->attempts < UINT_MAX;
     struct lp_backoff *backoff = wait->waiter->backoff;
-    if (backoff && lp_backoff_wait(backoff, stall->lasted, earlier_attempts))
+    if (backoff &&
+        lp_backoff_wait(backoff, stall->lasted, earlier_attempts, wait->attempt.peer_is_reading))
         return LPCOLL_PENDING;
 
     struct pollfd only_doorbell;

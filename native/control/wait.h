@@ -40,6 +40,7 @@ struct lp_attempt {
     int peer;               /* LP_NO_RANK before it; left so, it means any rank */
     const char *local_work; /* in place of a peer: completes "has waited for" */
     bool is_unreachable;    /* that peer, so far */
+    bool peer_is_reading;   /* this rank's memory, now or soon */
     bool untimed;           /* neither the timeout nor bad news is to end the wait */
     /* If no descriptor will tell when to try again, the longest pause between attempts. Pauses
      * start short, and grow with the wait. */
