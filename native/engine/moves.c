@@ -46,6 +46,12 @@ static size_t transfer_bytes(const struct lp_layout *layout, const struct lp_ste
     return (shard->end - shard->begin) * call->segments[0].value_bytes;
 }
 
+static bool is_only_work(const struct lp_schedule *schedule, const struct lp_step *step)
+{
+    return schedule->has_token && step->source_count == 0 && step->target_count == 1 &&
+           schedule->step_count <= 3; /* two may be the token's */
+}
+
 /* Only the input is all there from the start. */
 static void offer_ahead(struct lp_wire *wire, const struct lp_layout *layout,
                         const struct lp_piece *piece, int peer, struct lp_iovec *iovec)
@@ -74,6 +80,7 @@ lpcoll_result lp_move_send(struct lp_wire *wire, const struct lp_reducer *reduce
     struct lp_iovec iovec;
     lp_iovec_init(&iovec, transfer_bytes(layout, piece.step));
     lp_reducer_gather(reducer, &piece, &iovec);
+    iovec.is_one_way = is_only_work(reducer->schedule, piece.step);
     offer_ahead(wire, layout, &piece, peer, &iovec);
     return lp_wire_commit(wire, peer, piece.produced, &iovec);
 }

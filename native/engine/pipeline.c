@@ -22,7 +22,7 @@ struct pipeline {
     double busy_since;
 
     struct lp_send_buffers buffers;
-    bool receives_in_place;
+    bool moves_values; /* as in moves.h */
     uint64_t leaves_submitted, leaves_sent;
 };
 
@@ -158,7 +158,7 @@ static lpcoll_result submit_received(struct pipeline *pipeline, int source, stru
                                      struct lp_send_buffer *buffer)
 {
     struct lp_wire *wire = pipeline->wire;
-    bool moves = pipeline->receives_in_place && lp_step_only_stores(pipeline->layout.call, piece->step);
+    bool moves = pipeline->moves_values && lp_step_only_stores(pipeline->layout.call, piece->step);
     if (moves && lp_move_has_come(wire, &pipeline->reducer, piece, source))
         return LPCOLL_SUCCESS;
     pipeline->source = source;
@@ -274,6 +274,12 @@ static lpcoll_result send_banked(struct pipeline *pipeline)
     return executor_is_done_with(pipeline, buffer) ? send_in_place(pipeline) : LPCOLL_PENDING;
 }
 
+/* A result that is this rank's input need not wait until it is in the output. */
+static bool is_sent_as_given(const struct pipeline *pipeline, const struct lp_step *step)
+{
+    return pipeline->moves_values && lp_step_sends_input(pipeline->layout.call, step);
+}
+
 static lpcoll_result send_next(struct pipeline *pipeline)
 {
     struct lp_cursor *at = &pipeline->sending;
@@ -282,7 +288,7 @@ static lpcoll_result send_next(struct pipeline *pipeline)
     const struct lp_step *step = lp_cursor_step(at);
     bool is_ahead = lp_step_runs_ahead(&pipeline->buffers, step);
     bool is_in_ring = is_ahead && pipeline->buffers.leaf_ring > 0;
-    if (!is_ahead && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
+    if (!is_ahead && !is_sent_as_given(pipeline, step) && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
         return LPCOLL_PENDING;
     if (is_in_ring && pipeline->leaves_sent == pipeline->leaves_submitted)
         return LPCOLL_PENDING;
@@ -335,6 +341,17 @@ static lpcoll_result take_step(struct pipeline *pipeline)
     return result;
 }
 
+static int first_undrained(const struct pipeline *pipeline)
+{
+    const struct lp_schedule *schedule = pipeline->order.schedule;
+    for (int i = 0; i < schedule->peer_count; i++) {
+        int peer = schedule->peers[i];
+        if (peer != schedule->rank && !lp_link_is_drained(pipeline->wire->links, peer))
+            return peer;
+    }
+    return pipeline->target;
+}
+
 /* Succeeds once the work is done, and all that was sent is on its way. */
 static lpcoll_result attempt_step(void *context, struct lp_attempt *attempt)
 {
@@ -352,8 +369,11 @@ static lpcoll_result attempt_step(void *context, struct lp_attempt *attempt)
         attempt->local_work = pipeline->executor->ops->work;
     if (should_poll(pipeline))
         attempt->poll_seconds = LP_LOCAL_POLL_SECONDS;
-    LP_TRY(lp_links_progress(pipeline->wire->links));
-    return done ? LPCOLL_SUCCESS : LPCOLL_PENDING;
+    lpcoll_result drained = lp_links_progress(pipeline->wire->links);
+    attempt->peer_is_reading = lp_links_are_read(pipeline->wire->links);
+    if (done && drained == LPCOLL_PENDING)
+        attempt->peer = first_undrained(pipeline);
+    return done || drained != LPCOLL_SUCCESS ? drained : LPCOLL_PENDING;
 }
 
 static lpcoll_result arm(void *context, struct lp_events *events)
@@ -389,7 +409,7 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     pipeline->buffers = (struct lp_send_buffers){
         &pipeline->order, executor, .place_in_slot = (int *)(memory->tables.start + shard_bytes)};
     LP_TRY(lp_send_buffers_plan(&pipeline->buffers, &memory->send_buffers));
-    pipeline->receives_in_place = !call->coded && executor->depth == 0 &&
+    pipeline->moves_values = !call->coded && executor->depth == 0 &&
                                   pipeline->layout.message_bytes >= LP_IOVEC_SMALLEST_PART;
     struct lp_wire *wire = pipeline->wire;
     if (!memory->wire.runs)

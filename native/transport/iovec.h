@@ -30,6 +30,7 @@ struct lp_iovec {
     /* The same holds for so many bytes after the last source, which are the next that the peer will
      * store after it. It may take all of them with this frame: see taken_ahead(). */
     size_t ahead;
+    bool is_one_way; /* this rank has nothing else to do meanwhile */
     struct lp_iovec_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order */
 };
 
@@ -38,6 +39,7 @@ static inline void lp_iovec_init(struct lp_iovec *iovec, size_t transfer_bytes)
     iovec->count = 0;
     iovec->transfer_bytes = transfer_bytes;
     iovec->ahead = 0;
+    iovec->is_one_way = false;
 }
 
 static inline bool lp_is_worth_a_part(size_t bytes, int parts_so_far)

@@ -11,6 +11,9 @@ enum { LEAST_BYTES_PER_TRIAL_BYTE = 13, MOST_BYTES_PER_TRIAL_BYTE = 101 };
 /* Streaming also makes the reader go to memory, so where that is not timed it must win clearly. */
 static const float streaming_handicap = 1.4F;
 
+/* Frames also cost what is not timed: their cells and headers, and the waits between them. */
+static const float frames_handicap = 1.2F;
+
 /* ---- Streaming stores ---- */
 
 #ifdef __x86_64__
@@ -61,16 +64,21 @@ static void stream(const struct lp_iovec *iovec)
 
 /* ---- Choosing ---- */
 
-/* Each size spans a factor of four, from 256 KiB on. */
-static uint8_t class_of(const struct lp_iovec *iovec)
+static uint8_t use_of(const struct lp_iovec *iovec)
 {
-    if (iovec->transfer_bytes == 0)
-        return 0;
+    if (iovec->ahead > 0)
+        return iovec->is_one_way ? LP_COPY_ONE_WAY : LP_COPY_EXCHANGED;
+    return iovec->transfer_bytes > 0 ? LP_COPY_STORED : LP_COPY_WORKED_ON;
+}
+
+/* Each spans a factor of four, from 256 KiB on. */
+static uint8_t size_of(const struct lp_iovec *iovec)
+{
     uint8_t size = 0;
     for (size_t limit = (size_t)256 * 1024; iovec->transfer_bytes >= limit && size + 1 < LP_COPY_SIZES;
          limit *= 4)
         size++;
-    return 1 + 2 * size + (iovec->ahead > 0);
+    return size;
 }
 
 /* The least, since preemption and page faults only ever add. A way with too few samples is free,
@@ -83,35 +91,51 @@ static float cost_of(const struct lp_copy_costs *costs)
     return least;
 }
 
-static bool is_trial_due(const struct lp_copy_class *class, uint8_t way, size_t bytes, float least)
-{
-    float period = (cost_of(&class->of[way]) / least - 1) / trials_share;
-    period = LP_MIN(LP_MAX(period, LEAST_BYTES_PER_TRIAL_BYTE), MOST_BYTES_PER_TRIAL_BYTE);
-    return class->bytes - class->of[way].last_used >= (uint64_t)period * bytes;
-}
-
 /* `bytes_by` has the most that each way would carry; 0 if it is not possible. */
-static uint8_t choose_way(struct lp_copy_class *class, const size_t bytes_by[LP_COPY_WAYS])
+static uint8_t best_way(const struct lp_copy_class *class, const size_t bytes_by[LP_COPY_WAYS])
 {
     uint8_t best = LP_COPY_PLAIN;
     for (uint8_t way = 0; way < LP_COPY_WAYS; way++) {
         if (bytes_by[way] > 0 && cost_of(&class->of[way]) < cost_of(&class->of[best]))
             best = way;
     }
-    float least = cost_of(&class->of[best]);
-    for (uint8_t way = 0; way < LP_COPY_WAYS && least > 0; way++) {
-        if (bytes_by[way] > 0 && is_trial_due(class, way, bytes_by[way], least) && way != best) {
-            best = way;
-            break;
-        }
-    }
-    class->bytes += bytes_by[best];
-    class->of[best].last_used = class->bytes;
     return best;
 }
 
+/* Returns `usual`, unless another way is due for a trial. */
+static uint8_t take_turn(struct lp_copy_class *class, const size_t bytes_by[LP_COPY_WAYS],
+                         uint8_t usual)
+{
+    uint8_t taken = usual;
+    float usual_cost = cost_of(&class->of[usual]);
+    for (uint8_t way = 0; way < LP_COPY_WAYS && usual_cost > 0; way++) {
+        float period = (cost_of(&class->of[way]) / usual_cost - 1) / trials_share;
+        period = fminf(fmaxf(period, LEAST_BYTES_PER_TRIAL_BYTE), MOST_BYTES_PER_TRIAL_BYTE);
+        uint64_t unused_for = class->bytes - class->of[way].last_used;
+        if (way != usual && bytes_by[way] > 0 && unused_for >= (uint64_t)period * bytes_by[way])
+            taken = way;
+    }
+    class->bytes += bytes_by[taken];
+    class->of[taken].last_used = class->bytes;
+    return taken;
+}
+
+static uint8_t choose_way(struct lp_copier *copier, struct lp_copy_choice choice,
+                          const size_t bytes_by[LP_COPY_WAYS], uint8_t peers_votes)
+{
+    struct lp_copy_class *class = &copier->classes[choice.use][choice.size];
+    uint8_t usual = best_way(class, bytes_by);
+    if (choice.use == LP_COPY_EXCHANGED) {
+        unsigned bit = 1U << choice.size;
+        copier->votes = (uint8_t)(usual == LP_COPY_BY_READER ? copier->votes | bit : copier->votes & ~bit);
+        if (peers_votes & bit && bytes_by[LP_COPY_BY_READER] > 0)
+            usual = LP_COPY_BY_READER;
+    }
+    return take_turn(class, bytes_by, usual);
+}
+
 struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec,
-                                     enum lp_cma cma)
+                                     enum lp_cma cma, uint8_t peers_votes)
 {
     size_t bytes = 0;
     for (int i = 0; i < iovec->count; i++)
@@ -124,27 +148,40 @@ struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_i
         return (struct lp_copy_choice){LP_COPY_PLAIN, .is_timed = false};
     }
 
-    struct lp_copy_choice choice = {.class = class_of(iovec), .is_timed = true};
     size_t bytes_by[LP_COPY_WAYS] = {[LP_COPY_PLAIN] = bytes,
                                      [LP_COPY_STREAMING] = can_stream() ? bytes : 0,
                                      [LP_COPY_BY_READER] = may_refer ? bytes + iovec->ahead : 0};
-    choice.way = choose_way(&copier->classes[choice.class], bytes_by);
+    struct lp_copy_choice choice = {.use = use_of(iovec), size_of(iovec), .is_timed = true};
+    choice.way = choose_way(copier, choice, bytes_by, peers_votes);
+    if (choice.way == LP_COPY_BY_READER)
+        return choice;
     double start = lp_now();
     if (choice.way == LP_COPY_PLAIN)
         lp_iovec_gather(iovec, NULL);
-    else if (choice.way == LP_COPY_STREAMING)
+    else
         stream(iovec);
-    choice.cost = (float)((lp_now() - start) / (double)bytes_by[choice.way]);
+    choice.cost = (float)((lp_now() - start) / (double)bytes);
     return choice;
+}
+
+/* ---- Learning ---- */
+
+static float whole_cost(struct lp_copy_choice choice, float read_cost)
+{
+    if (choice.use == LP_COPY_WORKED_ON)
+        return choice.way == LP_COPY_STREAMING ? streaming_handicap * choice.cost : choice.cost;
+    if (choice.way == LP_COPY_BY_READER) /* into the frame, as for a GPU, it only adds a copy */
+        return read_cost > 0 ? read_cost : INFINITY;
+    float longer = fmaxf(choice.cost, read_cost);
+    float shorter = read_cost > 0 ? fminf(choice.cost, read_cost) : choice.cost;
+    if (choice.use == LP_COPY_STORED) /* the reader's copy takes as many frames */
+        return longer + shorter;
+    /* One way, the two copies overlap but for the first frame's. */
+    return frames_handicap * (longer + (choice.use == LP_COPY_ONE_WAY ? shorter / 4 : shorter));
 }
 
 void lp_copier_learn(struct lp_copier *copier, struct lp_copy_choice choice, float read_cost)
 {
-    float cost = choice.cost + read_cost;
-    if (choice.class == 0)
-        cost = choice.way == LP_COPY_STREAMING ? streaming_handicap * choice.cost : choice.cost;
-    else if (read_cost == 0) /* as with a GPU's array: to read into the frame only adds a copy */
-        cost = choice.way == LP_COPY_BY_READER ? INFINITY : 2 * choice.cost;
-    struct lp_copy_costs *costs = &copier->classes[choice.class].of[choice.way];
-    costs->latest[costs->count++ % LP_COPY_SAMPLES] = cost;
+    struct lp_copy_costs *costs = &copier->classes[choice.use][choice.size].of[choice.way];
+    costs->latest[costs->count++ % LP_COPY_SAMPLES] = whole_cost(choice, read_cost);
 }

@@ -12,12 +12,13 @@
 
 enum lp_copy_way { LP_COPY_PLAIN, LP_COPY_STREAMING, LP_COPY_BY_READER, LP_COPY_WAYS };
 
+/* What becomes of a frame. The ways compare differently for each, and for each size of transfer. */
+enum lp_copy_use { LP_COPY_WORKED_ON, LP_COPY_STORED, LP_COPY_EXCHANGED, LP_COPY_ONE_WAY, LP_COPY_USES };
+
 enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_SIZES = 5, LP_COPY_SAMPLES = 3 };
 
 /* Zero at first. A cost is in seconds for each byte. */
 struct lp_copier {
-    /* One for frames that the reader works on, and two for each size of transfer: without bytes
-     * ahead and with them. */
     struct lp_copy_class {
         struct lp_copy_costs {
             float latest[LP_COPY_SAMPLES];
@@ -25,18 +26,21 @@ struct lp_copier {
             uint64_t last_used; /* when the class had so many bytes */
         } of[LP_COPY_WAYS];
         uint64_t bytes;
-    } classes[1 + 2 * LP_COPY_SIZES];
+    } classes[LP_COPY_USES][LP_COPY_SIZES];
+    /* A bit for each size at which the reader's copy is best in an exchange. */
+    uint8_t votes;
 };
 
 struct lp_copy_choice {
-    uint8_t way, class;
+    uint8_t way, use, size;
     bool is_timed;
     float cost; /* to the sender */
 };
 
-/* Copies the parts, unless it chooses LP_COPY_BY_READER. */
+/* Copies the parts, unless it chooses LP_COPY_BY_READER. `peers_votes` are those of the reader's
+ * own copier: a rank in a long read makes no frames, so if one of the two reads, both should. */
 struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec,
-                                     enum lp_cma cma);
+                                     enum lp_cma cma, uint8_t peers_votes);
 
 /* For a frame that was timed, once it is released. `read_cost` is 0 if the reader did more than
  * store the parts. */

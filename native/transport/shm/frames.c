@@ -156,7 +156,11 @@ lpcoll_result lp_shm_commit_iovec(struct lp_transport *self, int rank, size_t by
     struct peer *peer = shm->peer_of[rank];
     struct lp_copy_choice *copy = &peer->copies[peer->sent % CELLS];
     struct cell *cell = fill_cell(self, rank, bytes);
-    *copy = lp_copier_fill(&peer->copier, iovec, peer->cannot_read ? LP_CMA_NEVER : shm->cma);
+    uint8_t votes = peer->copier.votes;
+    *copy = lp_copier_fill(&peer->copier, iovec, peer->cannot_read ? LP_CMA_NEVER : shm->cma,
+                           atomic_load_explicit(&peer->in->votes, memory_order_relaxed));
+    if (peer->copier.votes != votes)
+        atomic_store_explicit(&peer->out->votes, peer->copier.votes, memory_order_relaxed);
     if (copy->way == LP_COPY_BY_READER) {
         lp_reference_make(&cell->reference, own_frame(shm, peer, cell), iovec, &shm->cookie);
         if (peer->settled >= peer->referring)

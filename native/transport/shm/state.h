@@ -38,6 +38,7 @@ struct channel {
     _Atomic float read_costs[CELLS];               /* of those, as lp_copier_learn() takes them */
     _Alignas(LINE_PAIR) atomic_bool receiver_sleeps;
     atomic_bool sender_sleeps;
+    _Atomic uint8_t votes; /* of the sender's copier */
     _Alignas(LINE_PAIR) struct cell cells[CELLS];
 };
 
