@@ -6,8 +6,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-import numpy as np
-from _lpcoll import ffi, lib
+from _lpcoll import ffi, lib, release_finished
 
 from lpcoll._arguments import c_string, checked_timeout, count_or_auto, int64, seconds_or_default
 from lpcoll._bootstrap import launcher
@@ -25,13 +24,12 @@ from lpcoll._calls import (
     REDUCE_SCATTER,
     SCATTER,
     SEND,
-    Counts,
 )
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle
 from lpcoll._operands import Codecs, Feedback
-from lpcoll._request import Request, release_finished
+from lpcoll._request import Request
 from lpcoll._stats import Stats, read_stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit
 
@@ -47,7 +45,9 @@ class Communicator:
         transport: "auto", "tcp", "ipoib", "shm" or "verbs".
         codec: the default for calls that name none. Integers, ops other than sum and avg, and
             arrays of fewer than 4,096 values stay exact under it.
-        algorithm: "auto", "ring", "tree", "direct", "doubling" or "hierarchical".
+        algorithm: "auto", "ring", "tree", "direct", "doubling" or "hierarchical". "direct" and
+            "hierarchical" also apply to `reduce_scatter` and `allgather`, which choose for
+            themselves under any other.
         timeout: seconds without progress before a call raises `lpcoll.TimeoutError`.
         interface: network interfaces to use, as names or CIDR ranges with commas between them.
         advertise: the address, and perhaps port, at which peers reach this rank through NAT.
@@ -306,6 +306,7 @@ class Communicator:
         *,
         op: str = "sum",
         codec: str | Codec | None = None,
+        algorithm: str | None = None,
         feedback: ErrorFeedback | None = None,
     ) -> Any:
         """Reduce `x` over all ranks, put slice r of the result in rank r's `out`, and return that.
@@ -315,9 +316,13 @@ class Communicator:
             out: an array as large as one slice. It may be this rank's slice of `x`.
             op: as for `allreduce`.
             codec: overrides the communicator's.
+            algorithm: "direct", "hierarchical" or "auto"; by default the communicator's, if it is
+                one of those.
             feedback: an `ErrorFeedback`, for all of `x`.
         """
-        return submit(self._handle, BLOCKING, REDUCE_SCATTER, x, out, op, codec, feedback=feedback)
+        return submit(
+            self._handle, BLOCKING, REDUCE_SCATTER, x, out, op, codec, algorithm, feedback
+        )
 
     def ireduce_scatter(
         self,
@@ -326,26 +331,35 @@ class Communicator:
         *,
         op: str = "sum",
         codec: str | Codec | None = None,
+        algorithm: str | None = None,
         feedback: ErrorFeedback | None = None,
     ) -> Request:
         """Start a `reduce_scatter`, with the same arguments."""
         return submit(
-            self._handle, NONBLOCKING, REDUCE_SCATTER, x, out, op, codec, feedback=feedback
+            self._handle, NONBLOCKING, REDUCE_SCATTER, x, out, op, codec, algorithm, feedback
         )
 
-    def allgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Any:
+    def allgather(
+        self, x: Any, out: Any, *, codec: str | Codec | None = None, algorithm: str | None = None
+    ) -> Any:
         """Put rank r's `x` in slice r of every rank's `out`, and return `out`.
 
         Args:
             x: an array, which may be this rank's slice of `out`.
             out: an array with a slice as large as `x` for each rank.
             codec: overrides the communicator's.
+            algorithm: "direct", "hierarchical" or "auto"; by default the communicator's, if it is
+                one of those.
         """
-        return submit(self._handle, BLOCKING, ALLGATHER, x, out, codec=codec)
+        return submit(self._handle, BLOCKING, ALLGATHER, x, out, codec=codec, algorithm=algorithm)
 
-    def iallgather(self, x: Any, out: Any, *, codec: str | Codec | None = None) -> Request:
+    def iallgather(
+        self, x: Any, out: Any, *, codec: str | Codec | None = None, algorithm: str | None = None
+    ) -> Request:
         """Start an `allgather`, with the same arguments."""
-        return submit(self._handle, NONBLOCKING, ALLGATHER, x, out, codec=codec)
+        return submit(
+            self._handle, NONBLOCKING, ALLGATHER, x, out, codec=codec, algorithm=algorithm
+        )
 
     def alltoall(
         self,
@@ -365,8 +379,16 @@ class Communicator:
             recv_counts: the same for `out`.
             codec: overrides the communicator's.
         """
-        counts = _counts(send_counts, recv_counts)
-        return submit(self._handle, BLOCKING, ALLTOALL, x, out, codec=codec, counts=counts)
+        return submit(
+            self._handle,
+            BLOCKING,
+            ALLTOALL,
+            x,
+            out,
+            codec=codec,
+            send_counts=send_counts,
+            recv_counts=recv_counts,
+        )
 
     def ialltoall(
         self,
@@ -378,8 +400,16 @@ class Communicator:
         codec: str | Codec | None = None,
     ) -> Request:
         """Start an `alltoall`, with the same arguments."""
-        counts = _counts(send_counts, recv_counts)
-        return submit(self._handle, NONBLOCKING, ALLTOALL, x, out, codec=codec, counts=counts)
+        return submit(
+            self._handle,
+            NONBLOCKING,
+            ALLTOALL,
+            x,
+            out,
+            codec=codec,
+            send_counts=send_counts,
+            recv_counts=recv_counts,
+        )
 
     def gather(self, x: Any, out: Any = None, root: int = 0) -> Any:
         """Put rank r's `x` in slice r of the root's `out`, exactly, and return `out`.
@@ -434,13 +464,12 @@ class Communicator:
             src: the rank to receive from, or None for any.
             tag: the message's tag.
         """
-        sender = np.empty((), np.intc)
-        return int(submit(self._handle, BLOCKING, RECV, x, sender, peer=src, tag=tag))
+        sender: int = submit(self._handle, BLOCKING, RECV, x, peer=src, tag=tag)
+        return sender
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Request:
         """Start a `recv`, with the same arguments."""
-        sender = np.empty((), np.intc)
-        return submit(self._handle, NONBLOCKING, RECV, x, sender, peer=src, tag=tag)
+        return submit(self._handle, NONBLOCKING, RECV, x, peer=src, tag=tag)
 
     def stats(self) -> Stats:
         """Return the statistics of the latest collective that finished, with the totals so far."""
@@ -475,7 +504,3 @@ def _place(rank: int, size: int) -> tuple[int, int]:
             "and rank is 0 to size - 1"
         )
     return rank, size
-
-
-def _counts(send_counts: Sequence[int] | None, recv_counts: Sequence[int] | None) -> Counts | None:
-    return None if send_counts is None and recv_counts is None else (send_counts, recv_counts)
