@@ -36,6 +36,30 @@ def test_mpirun_needs_no_mention_of_mpi_and_outranks_an_allocation():
     assert (done.returncode, done.stdout.split()) == (0, ["3"] * 3), done.stderr
 
 
+LATE_RANK = """
+import pytest, lpcoll
+from mpi4py import MPI
+
+world, aside = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()
+if world.rank == 2:
+    aside.Barrier()
+    timeout, message = 100, "the time that rank 0 waited"
+else:
+    timeout, message = 0.1, "not all 3 ranks created the communicator within"
+with pytest.raises(lpcoll.TimeoutError, match=message):
+    lpcoll.Communicator(world, timeout=timeout)
+if world.rank != 2:
+    aside.Barrier()
+with lpcoll.Communicator(world) as comm:
+    assert comm.allreduce(1) == 3
+"""
+
+
+def test_a_rank_that_comes_too_late_learns_so_and_all_can_try_again():
+    done = mpirun(3, sys.executable, "-m", "mpi4py", "-c", LATE_RANK)
+    assert done.returncode == 0, done.stderr
+
+
 def size_of_job(store, rank, size):
     with lpcoll.Communicator() as comm:
         return comm.size, "mpi4py" in sys.modules

@@ -390,7 +390,7 @@ struct placement {
     int size, large, ranks, small;
 };
 
-static void play_placement(struct placement placement)
+static struct lp_topology place(struct placement placement)
 {
     static uint64_t host_ids[LPCOLL_MAX_RANKS];
     for (int rank = 0; rank < placement.size; rank++)
@@ -399,10 +399,7 @@ static void play_placement(struct placement placement)
                                         : placement.large + rank % placement.small);
     struct lp_topology topology;
     CHECK_OK(lp_topology_init(&topology, placement.size, host_ids));
-    printf("slices of %d ranks on %d hosts of %d to %d: %d peers\n", topology.size,
-           topology.host_count, topology.smallest_host, topology.largest_host,
-           play_slices(&topology));
-    lp_topology_free(&topology);
+    return topology;
 }
 
 static void play_placements(int size)
@@ -414,15 +411,25 @@ static void play_placements(int size)
         {size, 1, size - 2, size},    {size, 1, size - size / 5, size},
         {size, 7, (size - 1) / 7, 1}, {size, size / 24, 12, size},
     };
-    for (size_t i = 0; i < LP_LENGTH(placements); i++)
-        play_placement(placements[i]);
+    for (size_t i = 0; i < LP_LENGTH(placements); i++) {
+        struct lp_topology topology = place(placements[i]);
+        printf("slices of %d ranks on %d hosts of %d to %d: %d peers\n", topology.size,
+               topology.host_count, topology.smallest_host, topology.largest_host,
+               play_slices(&topology));
+        lp_topology_free(&topology);
+    }
 }
 
 /* Each takes seconds, and a gigabyte. */
 static void play_largest_placements(void)
 {
-    play_placement((struct placement){4096, 512, 8, 0});
-    play_placement((struct placement){4093, 1, 2000, 1500});
+    struct lp_topology even = place((struct placement){4096, 512, 8, 0});
+    struct lp_topology uneven = place((struct placement){4093, 1, 2000, 1500});
+    printf("%d peers\n", play_slices_by(&lp_hierarchical_allgather, &even, allgathered));
+    printf("%d peers\n",
+           play_slices_by(&lp_hierarchical_reduce_scatter, &uneven, reduce_scattered));
+    lp_topology_free(&even);
+    lp_topology_free(&uneven);
 }
 
 int main(int argc, char **argv)

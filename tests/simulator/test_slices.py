@@ -49,15 +49,9 @@ def slices_through_links(sent, hosts):
     return between.sum(axis=1), between.sum(axis=0)
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        pytest.param(job, marks=[pytest.mark.many_ranks] * (job != "128 hosts of 8"))
-        for job in LARGE_JOBS
-    ],
-)
-def test_1024_ranks_have_few_peers_and_each_link_carries_the_array_once(job):
-    hosts = LARGE_JOBS[job]
+@pytest.mark.many_ranks
+@pytest.mark.parametrize("hosts", LARGE_JOBS.values(), ids=LARGE_JOBS)
+def test_1024_ranks_have_few_peers_and_each_link_carries_the_array_once(hosts):
     size = len(hosts)
     inputs = whole_numbers(size, 3 * size)
     summed, up = reduce_scatter(inputs, "exact", hosts, "auto", traffic=True)

@@ -303,6 +303,26 @@ def test_a_pair_with_no_route_fails_only_the_call_that_needs_it(lab):
         assert ended - began < ERROR_WITHIN
 
 
+COUNT_SOCKETS_OF_MPI = """
+import os, lpcoll
+from mpi4py import MPI
+
+before = len(os.listdir("/proc/self/fd"))
+with lpcoll.Communicator(transport="tcp") as comm:
+    comm.barrier()
+os.write(1, b"%d " % (len(os.listdir("/proc/self/fd")) - before))
+"""
+
+
+def test_the_rendezvous_does_not_have_mpi_connect_every_pair():
+    over_tcp = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    done = mpirun(SIZE, sys.executable, "-c", COUNT_SOCKETS_OF_MPI, env=over_tcp)
+    assert done.returncode == 0, done.stderr
+    *others, _root = sorted(map(int, done.stdout.split()))
+    assert len(others) == SIZE - 1
+    assert max(others) <= 6  # the root, and its neighbours in the broadcast
+
+
 def test_info_shows_the_path_between_every_pair_of_hosts():
     require_host_names()
     program = (
