@@ -64,10 +64,10 @@ lpcoll_result lp_submit(lpcoll_comm *comm, const struct lp_submission *submissio
     if (segments > INT32_MAX)
         return lp_fail_argument("%zu arrays are too many for one call", segments);
 
-    /* The segments follow the request. */
-    lpcoll_request *made = lp_allocate(1, sizeof *made + segments * sizeof(struct lp_segment));
+    /* The segments follow the request. As on the stack, neither needs zeros, which take time. */
+    lpcoll_request *made = malloc(sizeof *made + segments * sizeof(struct lp_segment));
     if (!made)
-        return LPCOLL_ERROR_SYSTEM;
+        return lp_fail_errno("out of memory for a call of %zu arrays or slices", segments);
     lpcoll_result result = start(comm, submission, made, (struct lp_segment *)(made + 1), !request);
     if (request && result == LPCOLL_SUCCESS)
         *request = made;
