@@ -10,7 +10,7 @@ from _lpcoll import RequestBase, ffi, lib, unfinished_requests
 
 from lpcoll._atomic import Step, run_all, run_until_error
 from lpcoll._calls import Kind
-from lpcoll._errors import check, interrupts
+from lpcoll._errors import check
 from lpcoll._handle import Handle
 from lpcoll._operands import Operands
 from lpcoll._stats import Stats, read_stats
@@ -26,7 +26,7 @@ class Request(RequestBase):  # type: ignore[misc]
     then, even if the request itself is dropped.
     """
 
-    # The shortcut makes a request in C, with none of these. The base is in binding/shortcut/.
+    # binding/shortcut/ has the base, and makes requests that need neither of these.
     _scalar_result: Callable[[], Any] | None = None
     _deliveries: Iterator[Step] | None = None
 
@@ -57,6 +57,14 @@ class Request(RequestBase):  # type: ignore[misc]
             run_all(chain([partial(lock.acquire)], self._deliveries, [partial(lock.release)]))
         self._release()
 
+    def _conclude(self, result: int) -> Any:
+        """End a wait that has more to do than to return."""
+        try:
+            check(result)
+        finally:
+            self._settle(result)
+        return self._scalar_result() if self._scalar_result else self._returned
+
     def test(self) -> bool:
         """Return whether the call has finished, without waiting. Raise if it has failed."""
         if self._test() == _PENDING:
@@ -66,13 +74,7 @@ class Request(RequestBase):  # type: ignore[misc]
 
     def wait(self) -> Any:
         """Wait for the call, and return what its blocking form returns. Raise if it has failed."""
-        result = self._wait()
-        try:
-            if result or interrupts:
-                check(result)
-        finally:
-            self._settle(result)
-        return self._scalar_result() if self._scalar_result else self._returned
+        return self._wait()
 
     def stats(self) -> Stats:
         """Wait for the call, and return its statistics."""

@@ -3,6 +3,9 @@
 #define LP_SHORTCUT_PACKAGE_H
 
 #include <Python.h>
+#include <stdbool.h>
+
+#include "lpcoll.h"
 
 struct lp_package {
     PyObject *submit_any; /* takes the calls that the shortcut declines */
@@ -15,5 +18,11 @@ struct lp_package {
 };
 
 extern struct lp_package lp_package;
+
+/* Whether `check` would certainly raise nothing. */
+static inline bool lp_all_is_well(lpcoll_result result)
+{
+    return result == LPCOLL_SUCCESS && Py_SIZE(lp_package.interrupts) == 0;
+}
 
 #endif

@@ -2,10 +2,17 @@
 
 #include <structmember.h>
 
+#include "api/queue.h"
 #include "package.h"
 
 /* It holds a reference to each. Like all of this file, it needs the GIL. */
 static TAILQ_HEAD(, lp_py_request) unfinished = TAILQ_HEAD_INITIALIZER(unfinished);
+
+/* Unlike lpcoll_request_test, this does not try to move the call on. */
+static bool is_pending(const lpcoll_request *request)
+{
+    return request && request->result == LPCOLL_PENDING;
+}
 
 /* ---- The list ---- */
 
@@ -16,16 +23,32 @@ void lp_py_request_hold(struct lp_py_request *request, PyObject *memory)
     TAILQ_INSERT_TAIL(&unfinished, request, link);
 }
 
-static bool settle(struct lp_py_request *request, lpcoll_result result)
+static void release(struct lp_py_request *request)
 {
-    static PyObject *name;
-    if (!name)
-        name = PyUnicode_InternFromString("_settle");
-    PyObject *code = name ? PyLong_FromLong(result) : NULL;
+    if (request->memory) {
+        TAILQ_REMOVE(&unfinished, request, link);
+        Py_CLEAR(request->memory);
+        Py_DECREF(&request->object);
+    }
+}
+
+/* Leaves a request to Python, which has errors to raise, or results to deliver. */
+static PyObject *call_method(struct lp_py_request *request, const char *name, lpcoll_result result)
+{
     Py_INCREF(&request->object); /* for when it leaves the list */
-    PyObject *none = code ? PyObject_CallMethodObjArgs(&request->object, name, code, NULL) : NULL;
+    PyObject *returned = PyObject_CallMethod(&request->object, name, "i", (int)result);
     Py_DECREF(&request->object);
-    Py_XDECREF(code);
+    return returned;
+}
+
+static bool settle(struct lp_py_request *request)
+{
+    lpcoll_result result = lpcoll_request_test(request->request);
+    if (request->is_plain && result == LPCOLL_SUCCESS) {
+        release(request);
+        return true;
+    }
+    PyObject *none = call_method(request, "_settle", result);
     Py_XDECREF(none);
     return none;
 }
@@ -37,8 +60,7 @@ bool lp_release_finished(void)
         struct lp_py_request *request = TAILQ_FIRST(&unfinished);
         TAILQ_REMOVE(&unfinished, request, link);
         TAILQ_INSERT_TAIL(&unfinished, request, link);
-        lpcoll_result result = lpcoll_request_test(request->request);
-        if (result != LPCOLL_PENDING && !settle(request, result))
+        if (!is_pending(request->request) && !settle(request))
             return false;
     }
     return true;
@@ -72,6 +94,7 @@ struct lp_py_request *lp_py_request_new(PyObject *handle, PyObject *kind, PyObje
     struct lp_py_request *request =
         request_of(PyType_GenericAlloc((PyTypeObject *)lp_package.request_type, 0));
     if (request) {
+        request->is_plain = true;
         request->handle = Py_NewRef(handle);
         request->kind = Py_NewRef(kind);
         request->returned = Py_XNewRef(returned);
@@ -111,45 +134,47 @@ static void deallocate(PyObject *self)
 
 /* ---- Its methods ---- */
 
-static PyObject *test_request(PyObject *self, PyObject *Py_UNUSED(arguments))
+static lpcoll_result ask(lpcoll_request *request, lpcoll_result (*test_or_wait)(lpcoll_request *))
 {
-    return PyLong_FromLong(lpcoll_request_test(request_of(self)->request));
-}
-
-static PyObject *wait_for_request(PyObject *self, PyObject *Py_UNUSED(arguments))
-{
-    lpcoll_request *request = request_of(self)->request;
-    lpcoll_result result = lpcoll_request_test(request);
-    if (result == LPCOLL_PENDING) {
-        PyThreadState *thread = PyEval_SaveThread();
-        result = lpcoll_request_wait(request);
+    PyThreadState *thread = is_pending(request) ? PyEval_SaveThread() : NULL;
+    lpcoll_result result = test_or_wait(request);
+    if (thread)
         PyEval_RestoreThread(thread);
-    }
-    return PyLong_FromLong(result);
-}
-
-static PyObject *hold(PyObject *self, PyObject *memory)
-{
-    if (!request_of(self)->memory)
-        lp_py_request_hold(request_of(self), memory);
-    return Py_NewRef(Py_None);
-}
-
-static PyObject *release(PyObject *self, PyObject *Py_UNUSED(arguments))
-{
-    struct lp_py_request *request = request_of(self);
-    if (request->memory) {
-        TAILQ_REMOVE(&unfinished, request, link);
-        Py_CLEAR(request->memory);
-        Py_DECREF(self);
-    }
-    return Py_NewRef(Py_None);
+    return result;
 }
 
 static PyObject *get_returned(PyObject *self, void *Py_UNUSED(closure))
 {
     const struct lp_py_request *request = request_of(self);
     return request->returned ? Py_NewRef(request->returned) : PyLong_FromLong(request->sender);
+}
+
+static PyObject *test_method(PyObject *self, PyObject *Py_UNUSED(arguments))
+{
+    return PyLong_FromLong(ask(request_of(self)->request, lpcoll_request_test));
+}
+
+static PyObject *wait_method(PyObject *self, PyObject *Py_UNUSED(arguments))
+{
+    struct lp_py_request *request = request_of(self);
+    lpcoll_result result = ask(request->request, lpcoll_request_wait);
+    if (!request->is_plain || !lp_all_is_well(result))
+        return call_method(request, "_conclude", result);
+    release(request);
+    return get_returned(self, NULL);
+}
+
+static PyObject *hold_method(PyObject *self, PyObject *memory)
+{
+    if (!request_of(self)->memory)
+        lp_py_request_hold(request_of(self), memory);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *release_method(PyObject *self, PyObject *Py_UNUSED(arguments))
+{
+    release(request_of(self));
+    return Py_NewRef(Py_None);
 }
 
 static int set_returned(PyObject *self, PyObject *value, void *Py_UNUSED(closure))
@@ -166,10 +191,13 @@ static PyObject *get_slot_address(PyObject *self, void *Py_UNUSED(closure))
 }
 
 static PyMethodDef methods[] = {
-    {"_test", test_request, METH_NOARGS, "Return what lpcoll_request_test does."},
-    {"_wait", wait_for_request, METH_NOARGS, "Return what lpcoll_request_wait does."},
-    {"_hold", hold, METH_O, "Join the unfinished requests, with the memory that the core uses."},
-    {"_release", release, METH_NOARGS, "Leave the unfinished requests, if it is among them."},
+    {"_test", test_method, METH_NOARGS, "Return what lpcoll_request_test does."},
+    {"_wait", wait_method, METH_NOARGS,
+     "Wait, and return the result, through `_conclude` if need be."},
+    {"_hold", hold_method, METH_O,
+     "Join the unfinished requests, with the memory that the core uses."},
+    {"_release", release_method, METH_NOARGS,
+     "Leave the unfinished requests, if it is among them."},
     {0},
 };
 

@@ -11,6 +11,7 @@
 struct lp_py_request {
     PyObject object;
     lpcoll_request *request; /* NULL until the core has taken the call */
+    bool is_plain;           /* the shortcut made it, so it has nothing to deliver */
     int sender;
     PyObject *handle, *kind;
     PyObject *returned; /* NULL for a recv, which returns `sender` */

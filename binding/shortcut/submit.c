@@ -36,7 +36,7 @@ static lpcoll_result submit_without_gil(PyObject *handle, const struct lp_plain_
 /* Whether the call has succeeded, and no signal handler has raised meanwhile. */
 static bool check(lpcoll_result result)
 {
-    if (result == LPCOLL_SUCCESS && Py_SIZE(lp_package.interrupts) == 0)
+    if (lp_all_is_well(result))
         return true;
     /* What the core refuses as it lies, such as an alltoall in place, may do with a copy. */
     if (result == LPCOLL_ERROR_ARGUMENT)
