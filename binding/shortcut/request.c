@@ -14,6 +14,15 @@ static bool is_pending(const lpcoll_request *request)
     return request && request->result == LPCOLL_PENDING;
 }
 
+static lpcoll_result ask(lpcoll_request *request, lpcoll_result (*test_or_wait)(lpcoll_request *))
+{
+    PyThreadState *thread = is_pending(request) ? PyEval_SaveThread() : NULL;
+    lpcoll_result result = test_or_wait(request);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return result;
+}
+
 /* ---- The list ---- */
 
 void lp_py_request_hold(struct lp_py_request *request, PyObject *memory)
@@ -126,22 +135,16 @@ static void deallocate(PyObject *self)
 {
     PyObject *type = (PyObject *)Py_TYPE(self);
     PyObject_GC_UnTrack(self);
-    lpcoll_request_free(request_of(self)->request);
+    lpcoll_request *request = request_of(self)->request;
+    if (is_pending(request)) /* only if Python ran out of memory before it could hold it */
+        ask(request, lpcoll_request_wait);
+    lpcoll_request_free(request);
     clear(self);
     PyObject_GC_Del(self);
     Py_DECREF(type);
 }
 
 /* ---- Its methods ---- */
-
-static lpcoll_result ask(lpcoll_request *request, lpcoll_result (*test_or_wait)(lpcoll_request *))
-{
-    PyThreadState *thread = is_pending(request) ? PyEval_SaveThread() : NULL;
-    lpcoll_result result = test_or_wait(request);
-    if (thread)
-        PyEval_RestoreThread(thread);
-    return result;
-}
 
 static PyObject *get_returned(PyObject *self, void *Py_UNUSED(closure))
 {
