@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -61,6 +62,27 @@ def test_overlap_is_found_to_the_byte(monkeypatch, runs_per_pair):
         assert overlap.any_overlap(views) == expected
         seen.add(expected)
     assert seen == {True, False}
+
+
+def test_dense_arrays_are_refused_just_if_an_output_meets_another_array():
+    """Many lie end to end, which the core checks as one stretch, and there are few or many."""
+    random, memory, verdicts = np.random.default_rng(0), np.ones(400, np.float32), set()
+    with lpcoll.Communicator() as comm:
+        for count in 100 * (1, 2, 3, 9, 17):
+            lengths = random.integers(0, 4, count)
+            starts = np.cumsum(lengths + (random.random(count) < 0.5)) - lengths
+            places = np.array([starts, starts + random.choice([0, 200])])
+            places[random.integers(2), random.integers(count)] = random.choice(places.ravel())
+            reads, writes = np.zeros((2, memory.size), int)
+            for source, target, length in zip(*places, lengths, strict=True):
+                reads[source : source + length] += source != target
+                writes[target : target + length] += 1
+            overlaps = bool((writes * (writes + reads) > 1).any())
+            x, out = ([memory[at:][:n] for at, n in zip(p, lengths, strict=True)] for p in places)
+            with pytest.raises(ValueError, match="overlap") if overlaps else nullcontext():
+                comm.allreduce(x, out=out)
+            verdicts.add((count, overlaps))
+    assert verdicts >= set(itertools.product((2, 3, 9, 17), (False, True)))
 
 
 def test_one_overlap_among_many_arrays_is_refused():
