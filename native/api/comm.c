@@ -25,7 +25,7 @@ static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_all
     LP_TRY(lp_algorithm_find(options->algorithm, &comm->context.algorithm));
     LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context, outage_seconds));
     return lp_p2p_open(&comm->p2p, &comm->engine,
-                        (struct lp_p2p_listener){lp_queue_finish_p2p, &comm->queue});
+                       (struct lp_p2p_listener){lp_queue_finish_p2p, &comm->queue});
 }
 
 lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgather,

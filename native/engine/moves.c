@@ -1,5 +1,9 @@
 #include "engine/moves.h"
 
+/* Where ranks share processors, to wait for a reader is to wait for its turn. A sender can leave
+ * less than this in its frames, and go on. */
+enum { LEAST_TRANSFER_IN_A_CROWD = 1024 * 1024 };
+
 static struct lp_span last_tile(const struct lp_layout *layout, const struct lp_piece *piece)
 {
     int shard = piece->step->shard;
@@ -7,8 +11,8 @@ static struct lp_span last_tile(const struct lp_layout *layout, const struct lp_
                           lp_layout_tile_count(layout, shard, piece->index) - 1);
 }
 
-/* The bytes of the whole pieces that follow in the same array, or of a fair number of them. 0 unless
- * the piece ends at `end`, where its frame's last part does. */
+/* The bytes of the whole pieces that follow in the same array, or of a fair number of them. 0
+ * unless the piece ends at `end`, where its frame's last part does. */
 static size_t bytes_ahead(const struct lp_layout *layout, const struct lp_piece *piece,
                           bool in_input, const char *end)
 {
@@ -36,14 +40,17 @@ static bool pass_over(struct lp_run *run, const struct lp_reducer *reducer,
 
 /* ---- Sending ---- */
 
-/* 0 unless the step's targets only store the values. */
-static size_t transfer_bytes(const struct lp_layout *layout, const struct lp_step *step)
+/* That of the iovec: 0 unless the step's targets only store the values. */
+static size_t transfer_bytes(const struct lp_wire *wire, const struct lp_layout *layout,
+                             const struct lp_step *step)
 {
     const struct lp_call *call = layout->call;
     const struct lp_shard *shard = &layout->shards[step->shard];
     if (shard->end == shard->begin || (step->role == LP_PARTIAL && call->spec.reduces))
         return 0;
-    return (shard->end - shard->begin) * call->segments[0].value_bytes;
+    size_t bytes = (shard->end - shard->begin) * call->segments[0].value_bytes;
+    bool is_crowded = wire->waiter->backoff && wire->waiter->backoff->crowding > 1;
+    return is_crowded && bytes < LEAST_TRANSFER_IN_A_CROWD ? 0 : bytes;
 }
 
 static bool is_only_work(const struct lp_schedule *schedule, const struct lp_step *step)
@@ -78,7 +85,7 @@ lpcoll_result lp_move_send(struct lp_wire *wire, const struct lp_reducer *reduce
     }
     LP_TRY(lp_wire_acquire(wire, peer, lp_layout_capacity(layout, piece.step), &piece.produced));
     struct lp_iovec iovec;
-    lp_iovec_init(&iovec, transfer_bytes(layout, piece.step));
+    lp_iovec_init(&iovec, transfer_bytes(wire, layout, piece.step));
     lp_reducer_gather(reducer, &piece, &iovec);
     iovec.is_one_way = is_only_work(reducer->schedule, piece.step);
     offer_ahead(wire, layout, &piece, peer, &iovec);
@@ -108,7 +115,8 @@ lpcoll_result lp_move_receive(struct lp_wire *wire, const struct lp_reducer *red
         const struct lp_scatter_part *last = &scatter.at[scatter.count - 1];
         scatter.ahead = bytes_ahead(reducer->layout, piece, false, last->target + last->bytes);
     }
-    LP_TRY(lp_wire_receive_into(wire, peer, bytes, &scatter, &piece->received, &piece->is_scattered));
+    LP_TRY(
+        lp_wire_receive_into(wire, peer, bytes, &scatter, &piece->received, &piece->is_scattered));
     if (piece->is_scattered && scatter.ahead > 0)
         *run = (struct lp_run){piece->step, scatter.ahead, false};
     return LPCOLL_SUCCESS;

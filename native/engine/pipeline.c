@@ -288,7 +288,8 @@ static lpcoll_result send_next(struct pipeline *pipeline)
     const struct lp_step *step = lp_cursor_step(at);
     bool is_ahead = lp_step_runs_ahead(&pipeline->buffers, step);
     bool is_in_ring = is_ahead && pipeline->buffers.leaf_ring > 0;
-    if (!is_ahead && !is_sent_as_given(pipeline, step) && !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
+    if (!is_ahead && !is_sent_as_given(pipeline, step) &&
+        !lp_cursor_is_past(&pipeline->receiving, at->tick, at->slot, at->step))
         return LPCOLL_PENDING;
     if (is_in_ring && pipeline->leaves_sent == pipeline->leaves_submitted)
         return LPCOLL_PENDING;
@@ -410,7 +411,7 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
         &pipeline->order, executor, .place_in_slot = (int *)(memory->tables.start + shard_bytes)};
     LP_TRY(lp_send_buffers_plan(&pipeline->buffers, &memory->send_buffers));
     pipeline->moves_values = !call->coded && executor->depth == 0 &&
-                                  pipeline->layout.message_bytes >= LP_IOVEC_SMALLEST_PART;
+                             pipeline->layout.message_bytes >= LP_IOVEC_SMALLEST_PART;
     struct lp_wire *wire = pipeline->wire;
     if (!memory->wire.runs)
         memory->wire.runs = lp_allocate((size_t)wire->links->size, sizeof *memory->wire.runs);

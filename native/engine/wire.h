@@ -23,7 +23,7 @@ struct lp_run {
 struct lp_wire_memory {
     struct lp_runs {
         struct lp_run out, in;
-    } *runs; /* by peer */
+    } * runs;                  /* by peer */
     struct lp_buffer assembly; /* for a message of several frames */
     struct lp_copies copies;
     /* The frames that the executor reads, in the order of their pieces. */

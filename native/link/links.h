@@ -132,8 +132,7 @@ static inline lpcoll_result lp_link_peek(struct lp_links *links, int peer, const
 }
 
 static inline lpcoll_result lp_link_receive_into(struct lp_links *links, int peer,
-                                                 struct lp_scatter *scatter,
-                                                 const void **frame)
+                                                 struct lp_scatter *scatter, const void **frame)
 {
     struct lp_transport *transport = links->to[peer].transport;
     if (transport->ops->receive_into)

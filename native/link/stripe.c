@@ -144,8 +144,8 @@ static lpcoll_result peek(struct lp_transport *self, int peer, const void **head
     return rail->ops->peek(rail, peer, head, bytes);
 }
 
-static lpcoll_result receive_into(struct lp_transport *self, int peer,
-                                  struct lp_scatter *scatter, const void **frame)
+static lpcoll_result receive_into(struct lp_transport *self, int peer, struct lp_scatter *scatter,
+                                  const void **frame)
 {
     struct lp_transport *rail = first_rail(stripe_of(self));
     LP_TRY(rail->ops->receive_into(rail, peer, scatter, frame));

@@ -279,7 +279,9 @@ void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *
     for (size_t i = 0; i < tiles; i++) {
         struct lp_span span = lp_layout_tile(reducer->layout, step->shard, piece->index, i);
         size_t value_bytes = span.segment->value_bytes;
-        const char *values = lp_step_sends_input(reducer->layout->call, step) ? span.segment->input : span.segment->output;
+        const char *values = lp_step_sends_input(reducer->layout->call, step)
+                                 ? span.segment->input
+                                 : span.segment->output;
         lp_iovec_add(iovec, payload_at(piece->produced, header.bytes),
                      values + span.offset * value_bytes, span.count * value_bytes);
         append_record(piece->produced, &header, span.count,

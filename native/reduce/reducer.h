@@ -82,7 +82,8 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *
                              struct lp_reducer_memory *memory);
 
 /* Makes the message of a step whose values lie ready on the host and travel as they are: those of
- * the input if lp_step_sends_input(), and else those of the output. Large payloads are left to `iovec`. */
+ * the input if lp_step_sends_input(), and else those of the output. Large payloads are left to
+ * `iovec`. */
 void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *piece,
                        struct lp_iovec *iovec);
 

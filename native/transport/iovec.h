@@ -30,7 +30,7 @@ struct lp_iovec {
     /* The same holds for so many bytes after the last source, which are the next that the peer will
      * store after it. It may take all of them with this frame: see taken_ahead(). */
     size_t ahead;
-    bool is_one_way; /* this rank has nothing else to do meanwhile */
+    bool is_one_way;                              /* this rank has nothing else to do meanwhile */
     struct lp_iovec_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order */
 };
 

@@ -162,8 +162,8 @@ struct lp_transport_ops {
      * rest. While that is pending it may fill some of them: call it again with the same. In the
      * end, scatter->ahead is what it has taken of the iovec's. */
     lpcoll_result (*peek)(struct lp_transport *self, int peer, const void **head, size_t *bytes);
-    lpcoll_result (*receive_into)(struct lp_transport *self, int peer,
-                                  struct lp_scatter *scatter, const void **frame);
+    lpcoll_result (*receive_into)(struct lp_transport *self, int peer, struct lp_scatter *scatter,
+                                  const void **frame);
 
     /* Does background work; called whenever the engine cannot go on, and at the end of a call.
      * Succeeds once every peer is drained. */

@@ -126,16 +126,65 @@ static struct attempt attempt_iovec_frame(struct rank *self, void *context)
     return (struct attempt){.finished = true};
 }
 
+/* Its parts are not the sender's. At times an ordinary receive has got some or all of the frame. */
+static struct attempt attempt_scattering(struct rank *self, void *context)
+{
+    (void)context;
+    static char expected[LP_FRAME_MAX_BYTES], targets[LP_FRAME_MAX_BYTES];
+    static bool has_begun;
+    const struct attempt waiting = {.awaited_count = 1};
+    struct lp_transport *rail = self->rails[0];
+    uint64_t number = self->received[0];
+    const void *frame = NULL;
+    size_t bytes = 0;
+    if (!has_begun && number % 3 == 0)
+        succeeded(self->ops->receive(rail, 0, 0, &frame, &bytes));
+    if (!succeeded(self->ops->peek(rail, 0, &frame, &bytes)))
+        return waiting;
+    CHECK(bytes == iovec_frame_size(number), "got %zu bytes", bytes);
+    fill_frame(expected, bytes, 0, 1, number);
+    CHECK(has_begun || memcmp(frame, expected, LP_FRAME_HEAD_BYTES) == 0, "the head differs");
+    if (!has_begun)
+        memset(targets, 0, bytes);
+    has_begun = true;
+
+    struct lp_scatter scatter = {.count = (int)(number % (LP_IOVEC_MOST_PARTS + 1)), .ahead = 99};
+    size_t share = bytes / LP_IOVEC_MOST_PARTS;
+    for (int i = 0; i < scatter.count; i++) {
+        size_t gap = lp_hash(number, (uint64_t)i) % 3 * 20;
+        size_t offset = (size_t)i * share + gap;
+        scatter.at[i] = (struct lp_scatter_part){offset, share - gap, targets + offset};
+    }
+    if (!succeeded(self->ops->receive_into(rail, 0, &scatter, &frame)))
+        return waiting;
+    CHECK(scatter.ahead == 0, "it took %zu bytes that nobody offered", scatter.ahead);
+    for (size_t i = 0; i < bytes; i++) {
+        const struct lp_scatter_part *part =
+            &scatter.at[LP_MIN(i / share, LP_IOVEC_MOST_PARTS - 1)];
+        bool is_in_part = i - part->offset < part->bytes;
+        CHECK(targets[i] == (is_in_part ? expected[i] : 0) &&
+                  (is_in_part || ((const char *)frame)[i] == expected[i]),
+              "byte %zu of frame %zu is out of place", i, (size_t)number);
+    }
+    CHECK_OK(self->ops->release(rail, 0));
+    self->received[0]++;
+    has_begun = false;
+    return (struct attempt){.finished = true};
+}
+
 /* The socket takes nothing of a frame, a part that ends anywhere, or all of it. */
 static void an_iovec_arrives_wherever_a_send_stops(struct rank *self)
 {
-    enum { FRAMES = 200 };
+    enum { FRAMES = 400 };
     connect_all(self);
     if (!self->ops->commit_iovec)
         return;
     for (uint64_t i = 0; i < FRAMES; i++) {
         if (self->rank == 1) {
-            run_transfer(self, 0, 1, iovec_frame_size(i));
+            if (self->ops->peek && i >= FRAMES / 2)
+                drive(self, attempt_scattering, NULL);
+            else
+                run_transfer(self, 0, 1, iovec_frame_size(i));
             continue;
         }
         int room = (int)(lp_hash(4, i) % LP_FRAME_MAX_BYTES);
@@ -194,7 +243,7 @@ static struct attempt attempt_deferring(struct rank *self, void *context)
     if (open->opened - open->closed < MOST_OPEN && open->opened < STREAM_FRAMES && !is_read &&
         succeeded(rail->ops->acquire(rail, 1, bytes, &frame))) {
         fill_frame(sources[place], bytes, 0, 1, open->opened++);
-        open->iovecs[place].count = 0;
+        lp_iovec_init(&open->iovecs[place], 0);
         lp_iovec_add(&open->iovecs[place], frame, sources[place], bytes);
         if (rail->ops->defer) {
             rail->ops->defer(rail, 1, bytes, &open->iovecs[place]);

@@ -32,6 +32,7 @@ struct rank {
     int size;
     bool in_own_stack; /* it is to behave as if no peer shared its network namespace */
     bool independent_peers;
+    enum lp_cma cma;
     int host_of[MAX_RANKS];
     int frame_sockets[MAX_RAILS][MAX_RANKS]; /* for the transport */
     int side_sockets[MAX_RANKS];             /* for the test */
@@ -76,7 +77,8 @@ static inline lpcoll_result open_transport(struct rank *self)
                                              self->host_of,
                                              .rail = rail,
                                              .rails = self->rail_count,
-                                             .independent_peers = self->independent_peers};
+                                             .independent_peers = self->independent_peers,
+                                             .cma = self->cma};
         LP_TRY(self->ops->open(&config, &self->rails[rail]));
     }
     return LPCOLL_SUCCESS;

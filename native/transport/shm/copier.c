@@ -75,8 +75,8 @@ static uint8_t use_of(const struct lp_iovec *iovec)
 static uint8_t size_of(const struct lp_iovec *iovec)
 {
     uint8_t size = 0;
-    for (size_t limit = (size_t)256 * 1024; iovec->transfer_bytes >= limit && size + 1 < LP_COPY_SIZES;
-         limit *= 4)
+    for (size_t limit = (size_t)256 * 1024;
+         iovec->transfer_bytes >= limit && size + 1 < LP_COPY_SIZES; limit *= 4)
         size++;
     return size;
 }
@@ -109,7 +109,7 @@ static uint8_t take_turn(struct lp_copy_class *class, const size_t bytes_by[LP_C
     uint8_t taken = usual;
     float usual_cost = cost_of(&class->of[usual]);
     for (uint8_t way = 0; way < LP_COPY_WAYS && usual_cost > 0; way++) {
-        float period = (cost_of(&class->of[way]) / usual_cost - 1) / trials_share;
+        float period = fabsf(cost_of(&class->of[way]) / usual_cost - 1) / trials_share;
         period = fminf(fmaxf(period, LEAST_BYTES_PER_TRIAL_BYTE), MOST_BYTES_PER_TRIAL_BYTE);
         uint64_t unused_for = class->bytes - class->of[way].last_used;
         if (way != usual && bytes_by[way] > 0 && unused_for >= (uint64_t)period * bytes_by[way])
@@ -127,7 +127,8 @@ static uint8_t choose_way(struct lp_copier *copier, struct lp_copy_choice choice
     uint8_t usual = best_way(class, bytes_by);
     if (choice.use == LP_COPY_EXCHANGED) {
         unsigned bit = 1U << choice.size;
-        copier->votes = (uint8_t)(usual == LP_COPY_BY_READER ? copier->votes | bit : copier->votes & ~bit);
+        copier->votes =
+            (uint8_t)(usual == LP_COPY_BY_READER ? copier->votes | bit : copier->votes & ~bit);
         if (peers_votes & bit && bytes_by[LP_COPY_BY_READER] > 0)
             usual = LP_COPY_BY_READER;
     }

@@ -13,7 +13,13 @@
 enum lp_copy_way { LP_COPY_PLAIN, LP_COPY_STREAMING, LP_COPY_BY_READER, LP_COPY_WAYS };
 
 /* What becomes of a frame. The ways compare differently for each, and for each size of transfer. */
-enum lp_copy_use { LP_COPY_WORKED_ON, LP_COPY_STORED, LP_COPY_EXCHANGED, LP_COPY_ONE_WAY, LP_COPY_USES };
+enum lp_copy_use {
+    LP_COPY_WORKED_ON,
+    LP_COPY_STORED,
+    LP_COPY_EXCHANGED,
+    LP_COPY_ONE_WAY,
+    LP_COPY_USES
+};
 
 enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_SIZES = 5, LP_COPY_SAMPLES = 3 };
 

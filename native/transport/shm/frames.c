@@ -327,8 +327,8 @@ lpcoll_result lp_shm_peek(struct lp_transport *self, int rank, const void **head
     return LPCOLL_SUCCESS;
 }
 
-lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank,
-                                  struct lp_scatter *scatter, const void **frame)
+lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank, struct lp_scatter *scatter,
+                                  const void **frame)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
     struct arrival arrival;

@@ -18,8 +18,8 @@ bool lp_shm_is_drained(struct lp_transport *self, int rank);
 lpcoll_result lp_shm_receive(struct lp_transport *self, int rank, size_t held, const void **frame,
                              size_t *bytes);
 lpcoll_result lp_shm_peek(struct lp_transport *self, int rank, const void **head, size_t *bytes);
-lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank,
-                                  struct lp_scatter *scatter, const void **frame);
+lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank, struct lp_scatter *scatter,
+                                  const void **frame);
 lpcoll_result lp_shm_release(struct lp_transport *self, int rank);
 
 lpcoll_result lp_shm_arm_receive(struct lp_transport *self, int rank, struct pollfd *event);

@@ -66,8 +66,9 @@ void lp_reference_revoke(struct lp_reference *reference);
 
 /* ---- The receiver ---- */
 
-/* Completes the frame, but for the parts of `scatter`, which go to their targets, and sets scatter->ahead to what it took. LPCOLL_PENDING if
- * the reference is not open, or is now refused, as it is if `sender` is 0. */
+/* Completes the frame, but for the parts of `scatter`, which go to their targets, and sets
+ * scatter->ahead to what it took. LPCOLL_PENDING if the reference is not open, or is now refused,
+ * as it is if `sender` is 0. */
 lpcoll_result lp_reference_read(struct lp_reference *reference, pid_t sender, char *frame,
                                 size_t bytes, struct lp_scatter *scatter);
 
