@@ -47,28 +47,56 @@ static bool is_drained(struct lp_p2p_links *links, int peer, lpcoll_result recei
     return lp_running_time() - end->quiet_since > hang_up_grace;
 }
 
+static void note_if_gone(struct lp_p2p_links *links, int peer)
+{
+    if (links->set.to[peer].state == LP_LINK_GONE && links->ends[peer].gone_since == 0)
+        links->ends[peer].gone_since = lp_running_time();
+}
+
+/* For the result of an attempt to receive on a link that is ready. */
+static lpcoll_result note_result(struct lp_p2p_links *links, int peer, lpcoll_result result,
+                                 bool *progressed)
+{
+    /* A peer may leave when it is done. That is an error only for a message that needs it. */
+    if (result == LPCOLL_ERROR_PEER && lpcoll_last_error_rank() == peer) {
+        links->ends[peer].why = strdup(lpcoll_last_error());
+    } else if (!is_drained(links, peer, result)) {
+        *progressed |= result == LPCOLL_SUCCESS;
+        return result;
+    }
+    *progressed = true;
+    links->set.to[peer].state = LP_LINK_GONE;
+    note_if_gone(links, peer);
+    return LPCOLL_PENDING;
+}
+
 lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
                                    bool *progressed)
 {
-    struct lp_link *link = &links->set.to[peer];
-    struct lp_p2p_link_end *end = &links->ends[peer];
-    if (link->state == LP_LINK_READY) {
-        lpcoll_result result = lp_link_receive(&links->set, peer, 0, &frame->data, &frame->size);
-        /* A peer may leave when it is done. That is an error only for a message that needs it. */
-        if (result == LPCOLL_ERROR_PEER && lpcoll_last_error_rank() == peer) {
-            end->why = strdup(lpcoll_last_error());
-        } else if (!is_drained(links, peer, result)) {
-            *progressed |= result == LPCOLL_SUCCESS;
-            return result;
-        }
-        *progressed = true;
-        link->state = LP_LINK_GONE;
-    } else {
-        LP_TRY(lp_links_advance(&links->set, peer, progressed));
-    }
-    if (link->state == LP_LINK_GONE && end->gone_since == 0)
-        end->gone_since = lp_running_time();
+    if (links->set.to[peer].state == LP_LINK_READY)
+        return note_result(links, peer,
+                           lp_link_receive(&links->set, peer, 0, &frame->data, &frame->size),
+                           progressed);
+    LP_TRY(lp_links_advance(&links->set, peer, progressed));
+    note_if_gone(links, peer);
     return LPCOLL_PENDING;
+}
+
+lpcoll_result lp_p2p_links_peek(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
+                                bool *progressed)
+{
+    if (links->set.to[peer].state != LP_LINK_READY)
+        return LPCOLL_PENDING;
+    lpcoll_result result = lp_link_peek(&links->set, peer, &frame->data, &frame->size);
+    /* A head whose rest never comes must not keep the link from ending. */
+    return result == LPCOLL_SUCCESS ? result : note_result(links, peer, result, progressed);
+}
+
+lpcoll_result lp_p2p_links_receive_into(struct lp_p2p_links *links, int peer,
+                                        struct lp_scatter *scatter, bool *progressed)
+{
+    lpcoll_result result = lp_link_receive_into(&links->set, peer, scatter, &(const void *){NULL});
+    return note_result(links, peer, result, progressed);
 }
 
 lpcoll_result lp_p2p_links_explain(const struct lp_p2p_links *links, int peer)

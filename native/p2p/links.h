@@ -27,6 +27,12 @@ void lp_p2p_links_close(struct lp_p2p_links *links);
 lpcoll_result lp_p2p_links_receive(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
                                    bool *progressed);
 
+/* The same in two steps, on a link that has been ready. Only the head of `frame` may be read. */
+lpcoll_result lp_p2p_links_peek(struct lp_p2p_links *links, int peer, struct lp_bytes *frame,
+                                bool *progressed);
+lpcoll_result lp_p2p_links_receive_into(struct lp_p2p_links *links, int peer,
+                                        struct lp_scatter *scatter, bool *progressed);
+
 /* Records why the link is gone, as LPCOLL_ERROR_PEER. */
 lpcoll_result lp_p2p_links_explain(const struct lp_p2p_links *links, int peer);
 

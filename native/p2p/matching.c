@@ -93,15 +93,24 @@ static lpcoll_result deliver(struct lp_matching *matching, const struct lp_p2p_m
     }
 }
 
+static lpcoll_result read_frame(struct lp_matching *matching, int peer, bool *progressed)
+{
+    bool has_read = false;
+    LP_TRY(lp_receives_read_in_place(&matching->receives, peer, &has_read, progressed));
+    if (has_read)
+        return LPCOLL_SUCCESS;
+    struct lp_p2p_message frame = {.sender = peer};
+    LP_TRY(lp_p2p_wire_receive(&matching->wire, peer, &frame.header, &frame.body, progressed));
+    LP_TRY(deliver(matching, &frame));
+    return lp_link_release(&matching->wire.links.set, peer);
+}
+
 static lpcoll_result read_frames(struct lp_matching *matching, int peer,
                                  const struct lp_p2p_request *awaited, bool *progressed)
 {
     bool has_ended = awaited && awaited->has_ended;
     for (int i = 0; i < MOST_FRAMES; i++) {
-        struct lp_p2p_message frame = {.sender = peer};
-        LP_TRY(lp_p2p_wire_receive(&matching->wire, peer, &frame.header, &frame.body, progressed));
-        LP_TRY(deliver(matching, &frame));
-        LP_TRY(lp_link_release(&matching->wire.links.set, peer));
+        LP_TRY(read_frame(matching, peer, progressed));
         if (awaited && awaited->has_ended != has_ended)
             break;
     }
@@ -129,6 +138,7 @@ static lpcoll_result write_messages(struct lp_matching *matching, int peer, bool
         if (started == LPCOLL_PENDING && continued == LPCOLL_PENDING)
             break;
         *progressed = true;
+        LP_TRY(lp_sends_await_reader(&matching->sends, peer, progressed));
     }
     return lp_sends_finish(&matching->sends, peer, progressed);
 }
@@ -137,6 +147,9 @@ lpcoll_result lp_matching_write(struct lp_matching *matching, int peer, bool *pr
 {
     if (matching->wire.links.set.to[peer].state != LP_LINK_READY)
         return LPCOLL_SUCCESS;
+    lpcoll_result result = lp_sends_await_reader(&matching->sends, peer, progressed);
+    if (result != LPCOLL_SUCCESS)
+        return unless_pending(result);
     LP_TRY(unless_pending(write_replies(matching, peer, progressed)));
     return unless_pending(write_messages(matching, peer, progressed));
 }

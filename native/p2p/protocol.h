@@ -8,6 +8,9 @@
  *                                            <- MATCHED
  *                                DATA ... ->
  *
+ * With one DATA frame, a link may read ahead in the sender's array. Both ends then skip those
+ * bytes.
+ *
  * Out of credit, it sends CREDIT_REQUEST, and starts nothing until CREDIT has brought all that is
  * free. If that is too little, it sends a probe, an envelope of which the receiver keeps nothing.
  * So however many messages wait, a receive can still get any of them:

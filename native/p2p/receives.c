@@ -244,19 +244,55 @@ lpcoll_result lp_receives_on_message(struct lp_receives *receives,
     return refuses ? LPCOLL_SUCCESS : lp_early_keep(&receives->early, message);
 }
 
-lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data)
+/* ---- DATA ---- */
+
+/* NULL if no receive awaits such a frame. */
+static struct lp_p2p_request *find_receiver(const struct lp_receives *receives, int sender,
+                                            const struct lp_p2p_header *header, size_t bytes)
 {
     struct lp_p2p_request *request =
-        lp_p2p_request_find(&receives->by_number, data->sender, data->header.number);
-    if (!request ||
-        data->body.size != LP_MIN(lp_p2p_request_bytes_left(request), LP_P2P_DATA_BYTES))
-        return lp_p2p_malformed(data->sender);
-    LP_TRY(lp_p2p_pending_write(request, data->body));
+        lp_p2p_request_find(&receives->by_number, sender, header->number);
+    return request && bytes == LP_MIN(lp_p2p_request_bytes_left(request), LP_P2P_DATA_BYTES)
+               ? request
+               : NULL;
+}
+
+static lpcoll_result complete_if_full(struct lp_receives *receives, struct lp_p2p_request *request)
+{
     if (lp_p2p_request_bytes_left(request) > 0)
         return LPCOLL_SUCCESS;
     lp_table_remove(&receives->by_number, &request->entry);
-    TAILQ_REMOVE(&receives->from[data->sender].moving, request, phase_link);
+    TAILQ_REMOVE(&receives->from[request->peer].moving, request, phase_link);
     return complete(receives, request);
+}
+
+lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data)
+{
+    struct lp_p2p_request *request =
+        find_receiver(receives, data->sender, &data->header, data->body.size);
+    if (!request)
+        return lp_p2p_malformed(data->sender);
+    LP_TRY(lp_p2p_pending_write(request, data->body));
+    return complete_if_full(receives, request);
+}
+
+lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, int peer, bool *has_read,
+                                        bool *progressed)
+{
+    if (TAILQ_EMPTY(&receives->from[peer].moving))
+        return LPCOLL_SUCCESS;
+    struct lp_p2p_header header = {0};
+    size_t bytes = 0;
+    LP_TRY(lp_p2p_wire_peek(receives->wire, peer, &header, &bytes, progressed));
+    struct lp_p2p_request *request =
+        header.kind == LP_P2P_DATA ? find_receiver(receives, peer, &header, bytes) : NULL;
+    if (!request || request->array.device_op)
+        return LPCOLL_SUCCESS;
+    LP_TRY(lp_p2p_wire_receive_into(receives->wire, peer, &header, request->data + request->moved,
+                                    lp_p2p_request_bytes_left(request), &bytes, progressed));
+    *has_read = true;
+    request->moved += bytes;
+    return complete_if_full(receives, request);
 }
 
 const struct lp_p2p_request *lp_receives_awaiting_link(const struct lp_receives *receives, int peer)

@@ -38,6 +38,11 @@ lpcoll_result lp_receives_on_message(struct lp_receives *receives,
 lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data);
 lpcoll_result lp_receives_on_credit_request(struct lp_receives *receives, int peer);
 
+/* If the next frame is DATA for an array on the host, takes it straight there and sets *has_read.
+ * LPCOLL_PENDING if there is nothing to read in any other way either. */
+lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, int peer, bool *has_read,
+                                        bool *progressed);
+
 /* Writes one frame to a link that is ready, or returns LPCOLL_PENDING. */
 lpcoll_result lp_receives_write_reply(struct lp_receives *receives, int peer);
 

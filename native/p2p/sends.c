@@ -10,6 +10,9 @@ struct lp_destination {
     struct lp_p2p_requests by_phase[LP_P2P_PHASES];
     int unanswered_count;
     enum { NOT_REQUESTED, REQUESTED, ANSWERED } more_credit; /* since any was last spent */
+    /* The bytes after the latest DATA that the peer may read ahead, and whose they are. */
+    size_t offered_bytes;
+    struct lp_p2p_request *offered;
 };
 
 lpcoll_result lp_sends_init(struct lp_sends *sends, struct lp_p2p_wire *wire,
@@ -178,14 +181,12 @@ void lp_sends_on_peer_gone(struct lp_sends *sends, int peer)
 /* ---- Writing ---- */
 
 static lpcoll_result write_frame(struct lp_sends *sends, struct lp_p2p_request *request,
-                                 struct lp_p2p_header header, size_t bytes)
+                                 struct lp_p2p_header header, size_t bytes, struct lp_iovec *iovec)
 {
     void *body = NULL;
     LP_TRY(lp_p2p_wire_acquire(sends->wire, request->peer, header, bytes, &body));
-    struct lp_iovec iovec;
-    iovec.count = 0; /* the rest is large, and need not be zero */
-    LP_TRY(lp_p2p_pending_read(sends->pending, request, body, bytes, &iovec));
-    return lp_p2p_wire_commit(sends->wire, request->peer, bytes, &iovec);
+    LP_TRY(lp_p2p_pending_read(sends->pending, request, body, bytes, iovec));
+    return lp_p2p_wire_commit(sends->wire, request->peer, bytes, iovec);
 }
 
 static bool has_credit(const struct lp_sends *sends, const struct lp_p2p_request *request)
@@ -225,7 +226,9 @@ static lpcoll_result start(struct lp_sends *sends, struct lp_p2p_request *reques
         header.kind = LP_P2P_PROBE;
     if (lp_p2p_awaits_answer(&header) && to->unanswered_count == MOST_UNANSWERED)
         return LPCOLL_PENDING;
-    LP_TRY(write_frame(sends, request, header, header.kind == LP_P2P_EAGER ? bytes : 0));
+    struct lp_iovec iovec;
+    lp_iovec_init(&iovec, 0); /* an eager send does not wait for a reader */
+    LP_TRY(write_frame(sends, request, header, header.kind == LP_P2P_EAGER ? bytes : 0, &iovec));
 
     request->number = ++sends->last_number;
     sends->unsent -= !request->was_refused;
@@ -276,8 +279,32 @@ lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
         return LPCOLL_PENDING;
     struct lp_p2p_header header = {LP_P2P_DATA, .number = request->number};
     uint64_t left = lp_p2p_request_bytes_left(request);
-    LP_TRY(write_frame(sends, request, header, LP_MIN(left, LP_P2P_DATA_BYTES)));
-    enter(sends, request, left > LP_P2P_DATA_BYTES ? LP_P2P_MOVING : LP_P2P_MOVED);
+    size_t bytes = LP_MIN(left, LP_P2P_DATA_BYTES);
+    struct lp_iovec iovec;
+    lp_iovec_init(&iovec, request->moved + left);
+    if (!request->array.device_op && lp_link_reads_ahead(&sends->wire->links.set, peer))
+        iovec.ahead = LP_MIN(left - bytes, LP_MOST_AHEAD_BYTES);
+    LP_TRY(write_frame(sends, request, header, bytes, &iovec));
+    enter(sends, request, left > bytes ? LP_P2P_MOVING : LP_P2P_MOVED);
+    sends->to[peer].offered = request;
+    sends->to[peer].offered_bytes = iovec.ahead;
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_sends_await_reader(struct lp_sends *sends, int peer, bool *progressed)
+{
+    struct lp_destination *to = &sends->to[peer];
+    if (to->offered_bytes == 0)
+        return LPCOLL_SUCCESS;
+    size_t taken = 0;
+    LP_TRY(lp_link_taken_ahead(&sends->wire->links.set, peer, &taken));
+    if (taken != 0 && taken != to->offered_bytes)
+        return lp_p2p_malformed(peer);
+    to->offered_bytes = 0;
+    to->offered->moved += taken;
+    if (lp_p2p_request_bytes_left(to->offered) == 0)
+        enter(sends, to->offered, LP_P2P_MOVED);
+    *progressed = true;
     return LPCOLL_SUCCESS;
 }
 

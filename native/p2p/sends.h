@@ -33,6 +33,10 @@ lpcoll_result lp_sends_on_frame(struct lp_sends *sends, int peer,
 /* A peer may leave once it has a message, before it has said so. */
 void lp_sends_on_peer_gone(struct lp_sends *sends, int peer);
 
+/* LPCOLL_PENDING while the peer may yet read ahead, beyond the latest DATA. Nothing at all may be
+ * written to it meanwhile. Sets *progressed as that ends. */
+lpcoll_result lp_sends_await_reader(struct lp_sends *sends, int peer, bool *progressed);
+
 /* Each writes one frame to a link that is ready, or returns LPCOLL_PENDING. */
 lpcoll_result lp_sends_start_next(struct lp_sends *sends, int peer);
 lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer);

@@ -55,6 +55,7 @@ void lp_p2p_server_refuse(struct lp_p2p_server *server)
 {
     for (struct lp_p2p_request *request; (request = next_collected(server));)
         lp_p2p_pending_add(&server->matching.pending, request);
+    lp_links_unpin(&server->matching.wire.links.set); /* no peer may read the arrays any more */
     lp_p2p_pending_fail(&server->matching.pending);
 }
 
@@ -107,6 +108,7 @@ lpcoll_result lp_p2p_server_advance(struct lp_p2p_server *server,
     LP_TRY(lp_matching_advance(matching, awaited, &attempt->progressed));
     server->has_progressed |= attempt->progressed;
     note_overdue(server);
+    attempt->peer_is_reading = lp_links_are_read(&matching->wire.links.set);
     if (matching->wire.links.set.negotiations > 0)
         attempt->poll_seconds = LP_INTERRUPT_SECONDS;
     if (matching->pending.awaiting_stream_count > 0)

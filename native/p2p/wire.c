@@ -66,17 +66,47 @@ lpcoll_result lp_p2p_wire_write(struct lp_p2p_wire *wire, int peer, struct lp_p2
     return lp_p2p_wire_commit(wire, peer, 0, NULL);
 }
 
+_Static_assert(sizeof(struct lp_p2p_header) <= LP_FRAME_HEAD_BYTES, "a peek shows the header");
+
+static lpcoll_result read_header(int peer, struct lp_bytes frame, struct lp_p2p_header *header)
+{
+    if (frame.size < sizeof *header)
+        return lp_p2p_malformed(peer);
+    memcpy(header, frame.data, sizeof *header);
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_p2p_wire_receive(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header *header,
                                   struct lp_bytes *body, bool *progressed)
 {
     struct lp_bytes frame = {NULL, 0};
     LP_TRY(lp_p2p_links_receive(&wire->links, peer, &frame, progressed));
-    if (frame.size < sizeof *header)
-        return lp_p2p_malformed(peer);
-    memcpy(header, frame.data, sizeof *header);
+    LP_TRY(read_header(peer, frame, header));
     *body = lp_bytes_after(frame, sizeof *header);
     wire->credit[peer].own += header->credit;
     return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_p2p_wire_peek(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header *header,
+                               size_t *body_bytes, bool *progressed)
+{
+    struct lp_bytes frame = {NULL, 0};
+    LP_TRY(lp_p2p_links_peek(&wire->links, peer, &frame, progressed));
+    LP_TRY(read_header(peer, frame, header));
+    *body_bytes = frame.size - sizeof *header;
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_p2p_wire_receive_into(struct lp_p2p_wire *wire, int peer,
+                                       const struct lp_p2p_header *header, char *target,
+                                       uint64_t room, size_t *bytes, bool *progressed)
+{
+    struct lp_scatter scatter = {.count = 1, .ahead = room - *bytes};
+    scatter.at[0] = (struct lp_scatter_part){sizeof *header, *bytes, target};
+    LP_TRY(lp_p2p_links_receive_into(&wire->links, peer, &scatter, progressed));
+    *bytes += scatter.ahead;
+    wire->credit[peer].own += header->credit;
+    return lp_link_release(&wire->links.set, peer);
 }
 
 lpcoll_result lp_p2p_malformed(int peer)

@@ -38,6 +38,16 @@ lpcoll_result lp_p2p_wire_write(struct lp_p2p_wire *wire, int peer, struct lp_p2
 lpcoll_result lp_p2p_wire_receive(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header *header,
                                   struct lp_bytes *body, bool *progressed);
 
+/* As lp_p2p_links_peek(). Either the function above follows, or the one below. */
+lpcoll_result lp_p2p_wire_peek(struct lp_p2p_wire *wire, int peer, struct lp_p2p_header *header,
+                               size_t *body_bytes, bool *progressed);
+
+/* Puts the body of the frame with that header at `target`. *bytes are the body's, and
+ * grow by what the link has read ahead, within `room`. The frame needs no release. */
+lpcoll_result lp_p2p_wire_receive_into(struct lp_p2p_wire *wire, int peer,
+                                       const struct lp_p2p_header *header, char *target,
+                                       uint64_t room, size_t *bytes, bool *progressed);
+
 /* Fails, for a frame that the protocol does not allow. */
 lpcoll_result lp_p2p_malformed(int peer);
 
