@@ -95,10 +95,13 @@ static lpcoll_result deliver(struct lp_matching *matching, const struct lp_p2p_m
 
 static lpcoll_result read_frame(struct lp_matching *matching, int peer, bool *progressed)
 {
-    bool has_read = false;
-    LP_TRY(lp_receives_read_in_place(&matching->receives, peer, &has_read, progressed));
-    if (has_read)
-        return LPCOLL_SUCCESS;
+    struct lp_p2p_data data;
+    LP_TRY(lp_receives_peek(&matching->receives, peer, &data, progressed));
+    /* A read ahead is long. In an exchange, the peer should make its own at the same time. */
+    if (data.request && lp_link_reads_ahead(&matching->wire.links.set, peer))
+        LP_TRY(lp_matching_write(matching, peer, progressed));
+    if (data.request)
+        return lp_receives_read_in_place(&matching->receives, &data, progressed);
     struct lp_p2p_message frame = {.sender = peer};
     LP_TRY(lp_p2p_wire_receive(&matching->wire, peer, &frame.header, &frame.body, progressed));
     LP_TRY(deliver(matching, &frame));

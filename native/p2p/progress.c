@@ -116,7 +116,9 @@ void lp_p2p_start(struct lp_p2p *p2p, struct lp_p2p_request *request, bool block
         lp_p2p_server_post(&p2p->server, request);
         return;
     }
-    bool is_alone = TAILQ_EMPTY(&p2p->server.collected) && !p2p->server.matching.sends.unsent;
+    /* Or else a write may move others too. */
+    bool is_alone = TAILQ_EMPTY(&p2p->server.collected) && !p2p->server.matching.is_moving &&
+                    p2p->server.matching.sends.unsent == 0;
     lpcoll_result result = lp_p2p_server_start(&p2p->server, request);
     if (is_failure(result))
         leave(p2p, result, 0, true);

@@ -276,22 +276,29 @@ lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_
     return complete_if_full(receives, request);
 }
 
-lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, int peer, bool *has_read,
-                                        bool *progressed)
+lpcoll_result lp_receives_peek(struct lp_receives *receives, int peer, struct lp_p2p_data *data,
+                               bool *progressed)
 {
+    data->request = NULL;
     if (TAILQ_EMPTY(&receives->from[peer].moving))
         return LPCOLL_SUCCESS;
-    struct lp_p2p_header header = {0};
-    size_t bytes = 0;
-    LP_TRY(lp_p2p_wire_peek(receives->wire, peer, &header, &bytes, progressed));
-    struct lp_p2p_request *request =
-        header.kind == LP_P2P_DATA ? find_receiver(receives, peer, &header, bytes) : NULL;
-    if (!request || request->array.device_op)
+    LP_TRY(lp_p2p_wire_peek(receives->wire, peer, &data->header, &data->bytes, progressed));
+    if (data->header.kind != LP_P2P_DATA)
         return LPCOLL_SUCCESS;
-    LP_TRY(lp_p2p_wire_receive_into(receives->wire, peer, &header, request->data + request->moved,
-                                    lp_p2p_request_bytes_left(request), &bytes, progressed));
-    *has_read = true;
-    request->moved += bytes;
+    struct lp_p2p_request *request = find_receiver(receives, peer, &data->header, data->bytes);
+    if (request && !request->array.device_op)
+        data->request = request;
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, struct lp_p2p_data *data,
+                                        bool *progressed)
+{
+    struct lp_p2p_request *request = data->request;
+    LP_TRY(lp_p2p_wire_receive_into(receives->wire, request->peer, &data->header,
+                                    request->data + request->moved,
+                                    lp_p2p_request_bytes_left(request), &data->bytes, progressed));
+    request->moved += data->bytes;
     return complete_if_full(receives, request);
 }
 

@@ -38,9 +38,18 @@ lpcoll_result lp_receives_on_message(struct lp_receives *receives,
 lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data);
 lpcoll_result lp_receives_on_credit_request(struct lp_receives *receives, int peer);
 
-/* If the next frame is DATA for an array on the host, takes it straight there and sets *has_read.
- * LPCOLL_PENDING if there is nothing to read in any other way either. */
-lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, int peer, bool *has_read,
+/* A DATA frame that is still on its link. */
+struct lp_p2p_data {
+    struct lp_p2p_request *request; /* NULL if there is none that can be read in place */
+    struct lp_p2p_header header;
+    size_t bytes;
+};
+
+/* Looks whether the next frame is DATA for an array on the host. LPCOLL_PENDING if it finds that
+ * there is no frame at all. */
+lpcoll_result lp_receives_peek(struct lp_receives *receives, int peer, struct lp_p2p_data *data,
+                               bool *progressed);
+lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, struct lp_p2p_data *data,
                                         bool *progressed);
 
 /* Writes one frame to a link that is ready, or returns LPCOLL_PENDING. */
