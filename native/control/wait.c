@@ -278,7 +278,7 @@ lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, v
             result = pause_stalled(&wait, events);
         if (result != LPCOLL_PENDING)
             return result;
-        if (wait.until > 0 && seconds_left(&wait) == 0)
+        if ((steps > 1 || wait.until > 0) && seconds_left(&wait) == 0)
             return LPCOLL_PENDING;
         if (!wait.attempt.progressed)
             continue;
@@ -290,8 +290,6 @@ lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, v
         if (is_check_due) {
             LP_TRY(check_news(&wait, 0));
             LP_TRY(lp_waiter_check_interrupt(waiter));
-            if (seconds_left(&wait) == 0)
-                return LPCOLL_PENDING;
         }
     }
 }

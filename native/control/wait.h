@@ -27,8 +27,7 @@ struct lp_waiter {
     struct lp_backoff *backoff;           /* or NULL, to sleep at once */
     /* A shorter timeout, for a wait that a rank holds up by not answering; or 0. */
     double outage_seconds;
-    /* If not 0, a wait returns LPCOLL_PENDING about so long after it has first slept, or has made
-     * many attempts. */
+    /* If not 0, a wait returns LPCOLL_PENDING after about so long. */
     double longest_seconds;
 
     double next_interrupt_check; /* 0 at first */

@@ -80,8 +80,9 @@ static lpcoll_result check_hang_ups(struct lp_p2p *p2p, double now)
     return result;
 }
 
-/* Callers earn a lease by doing the p2p thread's work. They get none while other messages are on
- * the move, which would then stand still between their calls. */
+/* Callers earn a lease by doing the p2p thread's work. Other messages that are on the move stand
+ * still meanwhile, so while there are any, they get only one: a wait for those is likely to follow.
+ */
 static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *request,
                              lpcoll_result result)
 {
@@ -91,7 +92,10 @@ static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *re
         result = check_hang_ups(p2p, now);
     if (renews && !is_failure(result))
         result = make_pass(p2p, request);
-    leave(p2p, result, renews && !p2p->server.matching.is_moving ? now : 0, true);
+    bool is_moving = p2p->server.matching.is_moving;
+    renews &= !is_moving || !p2p->has_delayed_others;
+    p2p->has_delayed_others = is_moving && (renews || p2p->has_delayed_others);
+    leave(p2p, result, renews ? now : 0, true);
 }
 
 /* ---- Calls ---- */

@@ -17,6 +17,7 @@ struct lp_p2p {
     struct lp_waiter waiter;
     struct pollfd *events;
     double next_hang_up_check;
+    bool has_delayed_others; /* by a lease, since the latest time that nothing was on the move */
 };
 
 /* Once the engine is open. Close and destroy it even after a failure, or if it is still all zero.

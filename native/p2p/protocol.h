@@ -35,7 +35,10 @@
 enum {
     LP_P2P_EAGER_BYTES = 64 * 1024, /* at most */
     LP_P2P_DATA_BYTES = 128 * 1024, /* in one frame */
-    LP_P2P_ENVELOPE_COST = 256,     /* what an early message takes besides its data */
+    /* After one. In an exchange each rank offers more only between its own reads, so each offer
+     * costs as long as the slower of two reads. */
+    LP_P2P_AHEAD_BYTES = 16 * 1024 * 1024,
+    LP_P2P_ENVELOPE_COST = 256, /* what an early message takes besides its data */
     /* The least share. The rest of it comes as credit, so ranks may set different bounds. */
     LP_P2P_FIRST_CREDIT = 256 * 1024,
 };

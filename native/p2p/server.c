@@ -121,18 +121,20 @@ lpcoll_result lp_p2p_server_advance(struct lp_p2p_server *server,
 lpcoll_result lp_p2p_server_init(struct lp_p2p_server *server, const struct lp_engine *engine,
                                  struct lp_p2p_listener listener)
 {
-    lp_turn_init(&server->turn, lp_monitor_doorbell(engine->monitor, LP_P2P_CHANNEL));
     server->listener = listener;
     pthread_mutex_init(&server->lock, NULL);
     TAILQ_INIT(&server->posted);
     TAILQ_INIT(&server->collected);
+    LP_TRY(lp_turn_init(&server->turn, lp_monitor_doorbell(engine->monitor, LP_P2P_CHANNEL)));
     return lp_matching_init(&server->matching, engine,
                             (struct lp_p2p_listener){on_finished, server});
 }
 
 void lp_p2p_server_close(struct lp_p2p_server *server)
 {
-    lp_matching_close(&server->matching);
+    lp_turn_close(&server->turn);
+    if (server->matching.engine)
+        lp_matching_close(&server->matching);
 }
 
 void lp_p2p_server_destroy(struct lp_p2p_server *server)

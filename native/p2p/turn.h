@@ -10,23 +10,25 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-/* The longest that messages stand still after a call. The thread wakes about as often during a run
- * of calls. */
+#include "lpcoll.h"
+
+/* The longest that messages stand still after a call. */
 #define LP_LEASE_SECONDS 1e-3
 
 enum lp_thread_state {
     LP_THREAD_SERVING,   /* it has the turn */
     LP_THREAD_LISTENING, /* it sleeps on the links, and on the doorbell */
-    LP_THREAD_RESTING,   /* until the lease lapses */
-    LP_THREAD_WAITING,   /* for the turn */
+    LP_THREAD_PARKED,    /* it sleeps on the timer */
 };
 
 struct lp_turn {
     int doorbell;
+    int timer;          /* a timerfd, which callers can put off without waking the thread */
     double lease_until; /* only the caller that has the turn changes it */
 
     pthread_mutex_t lock; /* for changes to all of them */
-    pthread_cond_t for_thread, for_claimant;
+    pthread_cond_t for_claimant;
+    double timer_due; /* of a thread that is parked; may be infinite */
     enum lp_thread_state thread;
     bool is_with_caller;
     atomic_bool is_claimed; /* a caller waits until the thread gives way */
@@ -34,14 +36,18 @@ struct lp_turn {
     atomic_int reservations;
 };
 
-/* The thread has the first turn. */
-void lp_turn_init(struct lp_turn *turn, int doorbell);
+/* The thread has the first turn. Close and destroy it even after a failure. */
+lpcoll_result lp_turn_init(struct lp_turn *turn, int doorbell);
+
+/* Once the thread has ended with the turn. Until it is destroyed, callers may still ask for that.
+ */
+void lp_turn_close(struct lp_turn *turn);
 void lp_turn_destroy(struct lp_turn *turn);
 
 /* ---- Callers. They never wait for each other. ---- */
 
 enum lp_turn_wish {
-    LP_TURN_IF_LEASED, /* only if the thread is neither serving nor listening */
+    LP_TURN_IF_LEASED, /* only while a lease keeps the thread away */
     LP_TURN_IF_FREE,
     LP_TURN_CLAIM, /* the thread has to give way, which takes it one pass */
 };
