@@ -55,6 +55,7 @@ void lp_p2p_server_refuse(struct lp_p2p_server *server)
 {
     for (struct lp_p2p_request *request; (request = next_collected(server));)
         lp_p2p_pending_add(&server->matching.pending, request);
+    lp_links_unpin(&server->matching.wire.links.set); /* no peer may read the arrays any more */
     lp_p2p_pending_fail(&server->matching.pending);
 }
 
@@ -107,6 +108,7 @@ lpcoll_result lp_p2p_server_advance(struct lp_p2p_server *server,
     LP_TRY(lp_matching_advance(matching, awaited, &attempt->progressed));
     server->has_progressed |= attempt->progressed;
     note_overdue(server);
+    attempt->peer_is_reading = lp_links_are_read(&matching->wire.links.set);
     if (matching->wire.links.set.negotiations > 0)
         attempt->poll_seconds = LP_INTERRUPT_SECONDS;
     if (matching->pending.awaiting_stream_count > 0)
@@ -119,18 +121,20 @@ lpcoll_result lp_p2p_server_advance(struct lp_p2p_server *server,
 lpcoll_result lp_p2p_server_init(struct lp_p2p_server *server, const struct lp_engine *engine,
                                  struct lp_p2p_listener listener)
 {
-    lp_turn_init(&server->turn, lp_monitor_doorbell(engine->monitor, LP_P2P_CHANNEL));
     server->listener = listener;
     pthread_mutex_init(&server->lock, NULL);
     TAILQ_INIT(&server->posted);
     TAILQ_INIT(&server->collected);
+    LP_TRY(lp_turn_init(&server->turn, lp_monitor_doorbell(engine->monitor, LP_P2P_CHANNEL)));
     return lp_matching_init(&server->matching, engine,
                             (struct lp_p2p_listener){on_finished, server});
 }
 
 void lp_p2p_server_close(struct lp_p2p_server *server)
 {
-    lp_matching_close(&server->matching);
+    lp_turn_close(&server->turn);
+    if (server->matching.engine)
+        lp_matching_close(&server->matching);
 }
 
 void lp_p2p_server_destroy(struct lp_p2p_server *server)
