@@ -20,7 +20,7 @@ TRANSPORTS = {"host": "shared memory", "tcp": "TCP"}
 TIMINGS = {"single": ("One call", ["--single-calls"]), "batch": ("Calls in a row", [])}
 # Up to each size, the benchmark's flags. Each range costs another start of the ranks.
 RANGES = {
-    parse_size("4M"): ["-n", "21"],
+    parse_size("4M"): ["-n", "15"],
     parse_size("32M"): ["-n", "9", "-w", "1"],
     float("inf"): ["-n", "3", "-w", "1"],
 }
@@ -100,7 +100,10 @@ def main() -> None:
         common = ["--collective", ",".join(flags.collectives), *timing_flags, *others]
         repeats: list[list[Speeds]] = [[] for _ in range(flags.runs)]
         for layouts, layout in itertools.product(repeats, flags.layouts):
-            runs = list(sweep(LAYOUTS[layout][1], sizes, common, flags.backend))
+            launcher = LAYOUTS[layout][1]
+            if flags.backend and layout == "host":  # as under torchrun: both have several threads
+                launcher = [*launcher, "--bind-to", "none"]
+            runs = list(sweep(launcher, sizes, common, flags.backend))
             layouts.append(speeds_of(scenario.comparisons(runs, ours)))
             everything += runs
         print(table(title, sizes, repeats), end="\n\n", flush=True)

@@ -82,7 +82,8 @@ class Mpi(Baseline):
             "scatter": (world.Scatter, x if is_root else None, out),
             "sendrecv": (world.Sendrecv, x, place.next, 0, out, place.previous, 0),
         }
-        return partial(*calls[collective.name])
+        function, *arguments = calls[collective.name]
+        return partial(function, *arguments)
 
     def barrier(self) -> None:
         self._world.Barrier()
