@@ -6,6 +6,11 @@
 
 #include "base/error.h"
 
+static size_t span_bytes(struct lp_span span)
+{
+    return span.count * span.segment->value_bytes;
+}
+
 /* ---- Reading a message ---- */
 
 /* False if `rest` does not start with a whole record. */
@@ -86,6 +91,13 @@ static char *payload_at(void *message, size_t record_offset)
     return (char *)message + record_offset + sizeof(struct lp_tile_prefix);
 }
 
+static void count_record(struct lp_message *header, size_t values, size_t payload_bytes)
+{
+    header->bytes += (uint32_t)lp_tile_record_bytes(payload_bytes);
+    header->values += (uint32_t)values;
+    header->payload_bytes += (uint32_t)payload_bytes;
+}
+
 /* For the payload that lies at the end of the message so far. */
 static void append_record(void *message, struct lp_message *header, size_t values,
                           struct lp_tile_prefix prefix)
@@ -94,9 +106,7 @@ static void append_record(void *message, struct lp_message *header, size_t value
     memset(payload_at(message, header->bytes) + prefix.payload_bytes, 0,
            record - sizeof prefix - prefix.payload_bytes);
     memcpy((char *)message + header->bytes, &prefix, sizeof prefix);
-    header->bytes += (uint32_t)record;
-    header->values += (uint32_t)values;
-    header->payload_bytes += (uint32_t)prefix.payload_bytes;
+    count_record(header, values, prefix.payload_bytes);
 }
 
 /* A relay passes on the very bytes that it got. */
@@ -140,6 +150,7 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
     reduction->received = (struct lp_message){0};
     reduction->produced = empty_message(reducer, step);
     reduction->tasks_made = reduction->tasks_collected = 0;
+    reduction->parts_scattered = 0;
     reduction->reserved = reduction->produced.bytes;
     reduction->inherited_error = 0;
     if (step->source_count == 0)
@@ -168,6 +179,11 @@ struct lp_task lp_reduction_next_task(struct lp_reduction *reduction)
                     index * layout->tile_sum_bytes);
     if (piece->step->source_count > 0)
         take_record(&reduction->unread, &task.received, &task.received_format);
+    if (piece->is_scattered &&
+        lp_is_worth_a_part(span_bytes(task.span), reduction->parts_scattered)) {
+        task.received.data = task.output;
+        reduction->parts_scattered++;
+    }
     if (writes_message(reduction)) {
         task.produced = payload_at(piece->produced, reduction->reserved);
         reduction->reserved += lp_tile_record_bytes(lp_task_bound(&reduction->work, &task));
@@ -263,13 +279,44 @@ void lp_reducer_gather(const struct lp_reducer *reducer, const struct lp_piece *
     for (size_t i = 0; i < tiles; i++) {
         struct lp_span span = lp_layout_tile(reducer->layout, step->shard, piece->index, i);
         size_t value_bytes = span.segment->value_bytes;
-        const char *values = step->role == LP_PARTIAL ? span.segment->input : span.segment->output;
+        const char *values = lp_step_sends_input(reducer->layout->call, step) ? span.segment->input : span.segment->output;
         lp_iovec_add(iovec, payload_at(piece->produced, header.bytes),
                      values + span.offset * value_bytes, span.count * value_bytes);
         append_record(piece->produced, &header, span.count,
                       (struct lp_tile_prefix){span.count * value_bytes, LP_TILE_NATIVE});
     }
     memcpy(piece->produced, &header, sizeof header);
+}
+
+struct lp_message lp_reducer_plain_header(const struct lp_reducer *reducer,
+                                          const struct lp_piece *piece)
+{
+    int shard = piece->step->shard;
+    struct lp_message header = empty_message(reducer, piece->step);
+    for (size_t i = 0; i < lp_layout_tile_count(reducer->layout, shard, piece->index); i++) {
+        struct lp_span span = lp_layout_tile(reducer->layout, shard, piece->index, i);
+        count_record(&header, span.count, span_bytes(span));
+    }
+    return header;
+}
+
+size_t lp_reducer_scatter(const struct lp_reducer *reducer, const struct lp_piece *piece,
+                          size_t offset, struct lp_scatter *scatter)
+{
+    int shard = piece->step->shard;
+    size_t tiles = lp_layout_tile_count(reducer->layout, shard, piece->index);
+    size_t bytes = sizeof(struct lp_message);
+    scatter->count = 0;
+    scatter->ahead = 0;
+    for (size_t i = 0; i < tiles; i++) {
+        struct lp_span span = lp_layout_tile(reducer->layout, shard, piece->index, i);
+        if (lp_is_worth_a_part(span_bytes(span), scatter->count))
+            scatter->at[scatter->count++] =
+                (struct lp_scatter_part){offset + bytes + sizeof(struct lp_tile_prefix),
+                                         span_bytes(span), lp_task_for(span, 0).output};
+        bytes += lp_tile_record_bytes(span_bytes(span));
+    }
+    return bytes;
 }
 
 double lp_relative_error(double squared_error, double squared_norm)
