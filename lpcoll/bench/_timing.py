@@ -110,10 +110,11 @@ class Measurement:
         return [self._row(*entry) for entry in zip(cases, warmups, timed, strict=True)]
 
     def _calls_per_turn(self, warmups: list[_Sample]) -> int:
+        most = _LONGEST_BATCH
         if self._settings.single_calls:
-            return max(1, min(_MOST_SINGLE_CALLS, _SINGLE_CALLS_BYTES // max(self._mine.nbytes, 1)))
+            most = min(_MOST_SINGLE_CALLS, _SINGLE_CALLS_BYTES // max(self._mine.nbytes, 1))
         fastest = min((sample.seconds[0] for sample in warmups), default=math.inf)
-        return max(1, int(min(_LONGEST_BATCH, _SHORTEST_SAMPLE_SECONDS / fastest)))
+        return max(1, int(min(most, _SHORTEST_SAMPLE_SECONDS / fastest)))
 
     def _enough(self, rounds: list[list[_Sample]]) -> bool:
         if self._settings.iterations is not None:

@@ -90,7 +90,7 @@ def test_a_part_that_a_call_leaves_out_is_noticed(tmp_path):
     assert wrong == ["exact", "exact", "mpi"]
 
 
-# The clock advances only in a broadcast: by 1 for one rank, and by 3 for the other, in turns.
+# The clock advances only in a broadcast: by 1 tick for one rank and by 3 for the other, in turns.
 SINGLE_CALLS = """
 import itertools, types
 from lpcoll.bench import _timing
@@ -99,7 +99,7 @@ from lpcoll.bench._baselines import Mpi
 from lpcoll.bench._cases import Lpcoll
 
 events, now, turns = [], [0], itertools.count()
-_timing.time = types.SimpleNamespace(perf_counter=lambda: now[0])
+_timing.time = types.SimpleNamespace(perf_counter=lambda: now[0] * 2**-20)
 
 def record(kind):
     barrier, bind = kind.barrier, kind.bind
@@ -117,10 +117,11 @@ def record(kind):
 
 record(Lpcoll)
 record(Mpi)
-flags = "--collective broadcast --sizes 64 -n 1 -w 0 --codec exact --compare mpi --single-calls"
+flags = "--collective broadcast --sizes 64 -n 1 -w 1 --codec exact --compare mpi --single-calls"
 assert main([*flags.split(), "--json", "run.json"]) == 0
 each = {name: [f"{name} barrier"] * 2 + [f"{name} call"] for name in ("lpcoll", "mpi")}
-assert events[1:-1] == 21 * each["lpcoll"] + 21 * each["mpi"], events
+warm_up = [*each["lpcoll"], *each["mpi"], "mpi barrier"]
+assert events[1:] == [*warm_up, *21 * each["lpcoll"], *21 * each["mpi"], "mpi barrier"], events
 """
 
 
@@ -129,7 +130,7 @@ def test_a_single_call_follows_its_own_barrier_and_takes_the_slowest_ranks_time(
     document = load(tmp_path / "run.json")
     assert document["single_calls"] is True
     times = [[row[f"seconds{key}"] for key in ("_q1", "", "_q3")] for row in document["rows"]]
-    assert times == [[3, 3, 3]] * 2
+    assert times == [[3 * 2**-20] * 3] * 2
 
 
 MAIN = "import sys; from lpcoll.bench.__main__ import main; sys.exit(main(sys.argv[1:]))"
