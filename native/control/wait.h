@@ -27,6 +27,9 @@ struct lp_waiter {
     struct lp_backoff *backoff;           /* or NULL, to sleep at once */
     /* A shorter timeout, for a wait that a rank holds up by not answering; or 0. */
     double outage_seconds;
+    /* If not 0, a wait returns LPCOLL_PENDING about so long after it has first slept, or has made
+     * many attempts. */
+    double longest_seconds;
 
     double next_interrupt_check; /* 0 at first */
 };
@@ -37,6 +40,7 @@ struct lp_attempt {
     int peer;               /* LP_NO_RANK before it; left so, it means any rank */
     const char *local_work; /* in place of a peer: completes "has waited for" */
     bool is_unreachable;    /* that peer, so far */
+    bool peer_is_reading;   /* this rank's memory, now or soon */
     bool untimed;           /* neither the timeout nor bad news is to end the wait */
     /* If no descriptor will tell when to try again, the longest pause between attempts. Pauses
      * start short, and grow with the wait. */
@@ -56,6 +60,9 @@ struct lp_wait_ops {
     void (*disarm)(void *context, const struct lp_events *events);
     /* Completes "has waited in", if the waiter has no signature. */
     void (*describe)(void *context, char *text, size_t bytes);
+    /* Both or neither: around each sleep, so that other threads may make attempts meanwhile. */
+    void (*unlock)(void *context);
+    void (*relock)(void *context);
 };
 
 /* `events` is as in lp_events, and may be NULL if nothing arms. */
