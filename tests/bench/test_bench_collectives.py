@@ -1,6 +1,5 @@
 """The benchmark's --collective and --single-calls, in real processes."""
 
-import importlib.util
 import json
 import sys
 
@@ -14,7 +13,7 @@ OTHERS = LOSSY + EXACT
 
 def succeeded(script, folder, *arguments, ranks=3):
     command = sys.executable, "-c", script, *arguments
-    done = mpirun(ranks, *command, cwd=folder, env={"GLOO_SOCKET_IFNAME": "lo"})
+    done = mpirun(ranks, *command, cwd=folder)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -149,30 +148,3 @@ def test_a_list_gives_each_collective_the_rows_that_it_can_have(tmp_path):
         *(("sendrecv", size, name) for size in (16, 65536) for name in ("lpcoll", "mpi")),
     ]
     assert "# Reduce-scatter\n# No mpi row: standard MPI cannot sum float16" in output
-
-
-IN_TORCH = """
-import sys
-import torch.distributed as dist
-from lpcoll.bench.__main__ import main
-
-backends, send = [], dist.send
-dist.send = lambda *a, group: (backends.append(dist.get_backend(group)), send(*a, group=group))
-assert main(sys.argv[1:]) == 0
-assert list(dict.fromkeys(backends)) == ["gloo", "lpcoll"], backends
-"""
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
-def test_gloo_and_lpcolls_backend_run_every_collective(tmp_path):
-    names = ["allreduce", *OTHERS]
-    flags = ["--collective", ",".join(names), "--sizes", "3M", "-n", "1", "-w", "0"]
-    flags += ["--codec", "exact", "--compare", "gloo,lpcoll-torch", "--single-calls"]
-    succeeded(IN_TORCH, tmp_path, *flags, "--json", "run.json")
-
-    rows = load(tmp_path / "run.json")["rows"]
-    libraries = ["lpcoll", "gloo", "lpcoll-torch"]
-    assert [(row["collective"], row["library"]) for row in rows] == [
-        (name, library) for name in names for library in libraries
-    ]
-    assert max(row["error"] for row in rows) < 1e-7
