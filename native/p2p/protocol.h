@@ -8,6 +8,9 @@
  *                                            <- MATCHED
  *                                DATA ... ->
  *
+ * With one DATA frame, a link may read ahead in the sender's array. Both ends then skip those
+ * bytes.
+ *
  * Out of credit, it sends CREDIT_REQUEST, and starts nothing until CREDIT has brought all that is
  * free. If that is too little, it sends a probe, an envelope of which the receiver keeps nothing.
  * So however many messages wait, a receive can still get any of them:
@@ -32,7 +35,10 @@
 enum {
     LP_P2P_EAGER_BYTES = 64 * 1024, /* at most */
     LP_P2P_DATA_BYTES = 128 * 1024, /* in one frame */
-    LP_P2P_ENVELOPE_COST = 256,     /* what an early message takes besides its data */
+    /* After one. In an exchange each rank offers more only between its own reads, so each offer
+     * costs as long as the slower of two reads. */
+    LP_P2P_AHEAD_BYTES = 16 * 1024 * 1024,
+    LP_P2P_ENVELOPE_COST = 256, /* what an early message takes besides its data */
     /* The least share. The rest of it comes as credit, so ranks may set different bounds. */
     LP_P2P_FIRST_CREDIT = 256 * 1024,
 };
