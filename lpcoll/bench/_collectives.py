@@ -178,6 +178,7 @@ _ALL = (
         slice_out=True,
         sliced=True,
         sums=True,
+        takes_algorithm=True,
         by_process_group=True,
     ),
     Collective(
@@ -188,6 +189,7 @@ _ALL = (
         slice_in=True,
         sliced=True,
         same_everywhere=True,
+        takes_algorithm=True,
         by_process_group=True,
     ),
     Collective("alltoall", "All-to-all", _alltoall, _others, sliced=True),

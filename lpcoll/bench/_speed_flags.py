@@ -141,7 +141,8 @@ def _parser() -> Parser:
         type=list_of(word),
         default="auto",
         metavar="LIST",
-        help="of auto (the default), ring, tree, direct, doubling, hierarchical",
+        help="of auto (the default), ring, tree, direct, doubling, hierarchical; "
+        "reduce_scatter and allgather have only direct and hierarchical",
     )
     add(
         "--transport",

@@ -279,6 +279,7 @@ def files(tmp_path, monkeypatch):
         ("--collective allreduce,send", "send needs 2 ranks or more"),
         ("--collective sendrecv --codec exact,int8", "sendrecv is always exact: leave int8 out"),
         ("--collective allreduce,gather --codec bf16", "gather is always exact"),
+        ("--collective allgather --algorithm ring", "hierarchical"),
         ("--collective send --algorithm ring", "--algorithm is for allreduce"),
         ("--collective send --transport process_group", "has no send"),
         ("-f 1", "2 or more"),

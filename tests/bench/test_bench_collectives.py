@@ -148,3 +148,11 @@ def test_a_list_gives_each_collective_the_rows_that_it_can_have(tmp_path):
         *(("sendrecv", size, name) for size in (16, 65536) for name in ("lpcoll", "mpi")),
     ]
     assert "# Reduce-scatter\n# No mpi row: standard MPI cannot sum float16" in output
+
+
+def test_the_algorithm_reaches_reduce_scatter_and_allgather(tmp_path):
+    flags = ["--collective", "reduce_scatter,allgather", "--algorithm", "direct,hierarchical"]
+    flags += ["--sizes", "256K", "-n", "1", "--codec", "int8", "--json", "run.json"]
+    succeeded(MAIN, tmp_path, *flags, ranks=4)
+    used = [row["algorithm_used"] for row in load(tmp_path / "run.json")["rows"]]
+    assert used == ["direct", "hierarchical"] * 2
