@@ -73,8 +73,8 @@ def simulate(
     for rank, arrays in enumerate(ranks):
         for x, first, output, each_codec in zip(arrays, firsts, outputs, codecs, strict=True):
             source = _like(views.on_host(x), first).dense()
-            target = _slice(output, rank, size) if collective == "reduce_scatter" else output
-            operands.add(source, target, each_codec, min(source.size, target.size))
+            own = _slice(output, rank, size) if collective == "reduce_scatter" else output
+            operands.add(source, own, each_codec, min(source.size, own.size))
     if feedback is not None:
         if not is_list(feedback) or len(feedback) != size:
             raise ValueError(f"feedback must be a list with an entry for each of {size} ranks")

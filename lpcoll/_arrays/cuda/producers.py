@@ -24,7 +24,7 @@ def is_cupy_array(x: object) -> bool:
     return cupy is not None and isinstance(x, cupy.ndarray)
 
 
-def new_cupy_like(x: Any, outer: tuple[int, ...]) -> Any:
+def new_cupy_like(x: Any, outer: tuple[int, ...] = ()) -> Any:
     """Return an uninitialized CuPy array in C order, on the device of `x`."""
     with x.device:
         return sys.modules["cupy"].empty((*outer, *x.shape), x.dtype)
