@@ -28,8 +28,7 @@ struct lp_workload {
     double encode_seconds, decode_seconds; /* once, on one core */
 };
 
-/* Leaves out the profiles of algorithms that `auto` cannot choose; they are the slowest to count.
- */
+/* Leaves out the profiles of algorithms that `auto` cannot choose, which are slow to count. */
 lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *topology,
                             const char *link);
 
