@@ -68,7 +68,7 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 class Transfer(NamedTuple):
-    """All-reduces under way. All ranks must `finish` theirs in the same order."""
+    """Calls under way. All ranks must `finish` theirs in the same order."""
 
     finish: Callable[[], Outcome]
     abandon: Callable[[], object]
@@ -88,7 +88,10 @@ class Transport(Protocol):
         """Get ready for a codec, or raise ValueError. This is not collective."""
 
     def start(self, calls: Sequence[Call]) -> Transfer:
-        """Start all-reduces, which run beside the work of the caller and of its stream."""
+        """Start calls, which run beside the work of the caller and of its stream.
+
+        On a GPU, they must be all-reduces.
+        """
 
     def run(self, calls: Sequence[Call]) -> Outcome:
         """Make calls, in the order of the current stream."""

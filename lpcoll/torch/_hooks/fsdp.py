@@ -15,8 +15,9 @@ from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.reductions import core_op, premultiplied
 from lpcoll.torch._common.work import Work
-from lpcoll.torch._hooks import models
-from lpcoll.torch._hooks.calls import Call
+from lpcoll.torch._hooks import fsdp_backward, models
+from lpcoll.torch._hooks.calls import Call, Outcome
+from lpcoll.torch._hooks.fsdp_forward import Prefetcher
 from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Part, split_row, unpack
@@ -39,6 +40,15 @@ def install(
     sizes = [parameter.numel() for parameter in names]
     steps = Steps(gradients)
     connect = cached_routes(steps, model, sizes, options)
+    reductions = fsdp_backward.Reductions()
+    prefetcher_of = functools.cache(lambda group: Prefetcher(model))
+
+    def overlap_on_cpu(unit: Any, module: Any, group: dist.ProcessGroup | None) -> None:
+        if group:
+            unit.unshard_async_op = True
+            state = module._get_fsdp_state()
+            prefetcher_of(group).adopt(unit, lambda: bool(state._states_to_forward_prefetch))
+        reductions.adopt(unit)
 
     changes: list[Callable[[], None]] = []  # made once no route has refused a codec
     for number, (unit, module) in enumerate(units.items()):
@@ -65,6 +75,8 @@ def install(
             )
             changes.append(functools.partial(setattr, unit, "mesh_info", mesh_info))
             changes.append(functools.partial(_unwrap_errors, unit))
+        if all(route.overlaps_on_cpu for route in routes):
+            changes.append(functools.partial(overlap_on_cpu, unit, module, group))
         changes.append(functools.partial(steps.end_after, unit, "finalize_backward"))
     for change in changes:
         change()
@@ -117,9 +129,9 @@ class _Hook:
         """Give FSDP2 a buffer."""
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def run(self, calls: Sequence[Call]) -> None:
-        """Make the calls of all its parts together."""
-        self._gradients.counters.add(self.route.run(calls), [*map(self.route.baseline, calls)])
+    def count(self, calls: Sequence[Call], outcome: Outcome) -> None:
+        """Add the calls of all its parts to the model's statistics."""
+        self._gradients.counters.add(outcome, [*map(self.route.baseline, calls)])
 
 
 class _Reduction(_Hook):
@@ -171,7 +183,7 @@ class _Reduction(_Hook):
                     None if out is None else results[-1],
                 )
             )
-        self.run(calls)
+        self.count(calls, fsdp_backward.run(self.route, calls))
         unpack(parts, results, row)
         if gradients.error_feedback:
             gradients.feedback.note_results([row])
@@ -285,8 +297,14 @@ class _AllGather(_Hook):
             key = f"weights of {part.names[0]}"
             nonce = self._gradients.nonce(key)
             calls.append(Call("allgather", key, nonce, [part.pack(row)], [codec], [None], out=out))
-        self.run(calls)
-        unpack(self._parts, results, rows)
+
+        def deliver(finish: Callable[[], Outcome]) -> None:
+            self.count(calls, finish())
+            unpack(self._parts, results, rows)
+
+        if async_op and self.route.overlaps_on_cpu:
+            return Work(copies=[functools.partial(deliver, self.route.start(calls).finish)])
+        deliver(functools.partial(self.route.run, calls))
         return None
 
 

@@ -58,6 +58,8 @@ class GroupTransport:
 
     def start(self, calls: Sequence[Call]) -> Transfer:
         """Under NCCL, enqueue all of it. Otherwise each later start takes it one phase further."""
+        if calls[0].collective != "allreduce":
+            return self._start_single_phase(calls)
         is_enqueued = self._carrier.is_stream_ordered
         # A CPU codes little faster than a link sends, so it codes one call while another travels.
         lists = [calls] if is_enqueued or calls[0].inputs[0].is_cuda else [[c] for c in calls]
@@ -84,6 +86,22 @@ class GroupTransport:
             self._side.merge()
 
         return Transfer(finish, abandon, is_enqueued)
+
+    def _start_single_phase(self, calls: Sequence[Call]) -> Transfer:
+        """A reduce-scatter or an all-gather is one collective, so no later start need wait."""
+        with self.guard():
+            phases, outcome = self._begin(self._plan(calls), calls)
+            wait = next(phases, None)
+
+        def finish() -> Outcome:
+            nonlocal wait
+            with self.guard():
+                while wait:
+                    wait()
+                    wait = next(phases, None)
+            return outcome
+
+        return Transfer(finish, abandon=finish)
 
     def run(self, calls: Sequence[Call]) -> Outcome:
         with self.guard():

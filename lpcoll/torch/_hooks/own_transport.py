@@ -30,7 +30,7 @@ class OwnTransport:
         with naming_ranks(self._members):
             for call in calls:
                 self.comm._handle.set_nonce(call.nonce)
-                requests.append(call.apply(self.comm.iallreduce))
+                requests.append(call.apply(getattr(self.comm, f"i{call.collective}")))
 
         def finish() -> Outcome:
             with naming_ranks(self._members):

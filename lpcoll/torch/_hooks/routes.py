@@ -17,7 +17,11 @@ from lpcoll.torch._hooks.shards import Table
 
 
 class Route:
-    """All ranks are in `transport`. The methods that it shares with one do as they do there."""
+    """All ranks are in `transport`. The methods that it shares with one do as they do there.
+
+    Attributes:
+        overlaps_on_cpu: whether its tensors are on the CPU, and `start` takes any collective.
+    """
 
     def __init__(self, transport: Transport, device: torch.device, share: Share = WHOLE) -> None:
         self.transport = transport
@@ -25,6 +29,7 @@ class Route:
         self.share = share
         self.size = transport.size * share.parts
         self.rank = transport.rank
+        self.overlaps_on_cpu = device.type == "cpu" and share == WHOLE
 
     def check(self, codec: Codec, dtype: torch.dtype) -> None:
         self.transport.check(codec, dtype)
