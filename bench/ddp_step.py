@@ -6,14 +6,13 @@ torchrun, on that job's ranks. The cases take turns, so that noise hits all alik
 
 import argparse
 import os
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import scenario
+import torch_job
 
 from lpcoll.bench import _output
 from lpcoll.bench._cases import PROCESS_GROUP
@@ -125,25 +124,13 @@ def run_rank(flags: argparse.Namespace) -> None:
         device = torch.device("cuda", turn % torch.cuda.device_count())
         torch.cuda.set_device(device)
         versions.insert(0, torch.cuda.get_device_name(device))
-    size = flags.hosts if flags.as_rank else int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(flags.backend, rank=launched_rank(), world_size=size)
+    setting = torch_job.init_process_group(flags, flags.backend)
     cases = cases_of(flags)
     steps = [make_step(case, flags.batch, device) for case in cases]
-    seconds = torch.zeros(len(cases), WARMUP_STEPS + flags.steps)
-    for turn in range(seconds.shape[1]):
-        for index, step in enumerate(steps):
-            dist.barrier()
-            start = time.perf_counter()
-            step()
-            seconds[index, turn] = time.perf_counter() - start
-    seconds = seconds.to(device)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)  # a step takes as long as its slowest rank
+    seconds = torch_job.take_turns(steps, WARMUP_STEPS, flags.steps, device)
 
     if dist.get_rank() == 0:
-        timed = zip(cases, seconds[:, WARMUP_STEPS:].tolist(), strict=True)
-        rows = [Row(*case, *quartiles(times)) for case, times in timed]
-        emulated = f"{size} emulated hosts at {scenario.link_in_words(flags.rate)}"
-        setting = emulated if flags.as_rank else f"A group of {size}"
+        rows = [Row(*case, *quartiles(times)) for case, times in zip(cases, seconds, strict=True)]
         summary = f"{setting}; the median of {flags.steps} steps. {scenario.measured_on(versions)}"
         print(table(rows, flags.transport), summary, sep="\n\n")
         if flags.json:
@@ -152,7 +139,7 @@ def run_rank(flags: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    """Be a rank, or start this script again on each host."""
+    """Read the flags, and run."""
     parser = Parser("python bench/ddp_step.py", __doc__)
     add = parser.add_argument
     add("--hosts", type=whole_number(1), default=2)
@@ -173,11 +160,7 @@ def main() -> None:
             _output.check_destinations(flags.json, None, [])
     except UsageError as error:
         parser.exit(2, f"{error}\n")
-    if flags.as_rank or "TORCHELASTIC_RUN_ID" in os.environ:
-        run_rank(flags)
-    else:
-        again = [sys.executable, __file__, "--as-rank", *sys.argv[1:]]
-        sys.exit(subprocess.call([*scenario.netlab(flags.hosts, flags.rate), *again]))
+    torch_job.run(flags, run_rank)
 
 
 if __name__ == "__main__":
