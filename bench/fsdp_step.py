@@ -12,7 +12,7 @@ import functools
 import itertools
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -183,16 +183,17 @@ def run_rank(flags: argparse.Namespace) -> None:
     width = -(-WIDTH // dist.get_world_size()) * (WIDTH + 1)
     whole = torch.randn(dist.get_world_size() * width).bfloat16()
     groups = [new_group(case.backend, flags, case.codec) for case in cases]
-    timed = [
+    timed: list[Callable[[], None]] = [
         trainer_without_communication(flags).step,
         *(trainer.step for trainer in trainers),
         *(functools.partial(communicate, g, whole, whole.new_empty(width)) for g in groups),
     ]
     computing, *seconds = torch_job.take_turns(timed, WARMUP_STEPS, flags.steps)
+    steps = [quartiles(each) for each in seconds]
     rows = [
         Row(
             case.name,
-            *quartiles(seconds[index]),
+            *steps[index],
             statistics.median(computing),
             statistics.median(seconds[len(cases) + index]),
             trainers[index].losses[-1],

@@ -13,25 +13,29 @@ import scenario
 from lpcoll.bench._flags import launched_rank
 
 
-def run(flags: argparse.Namespace, run_rank: Callable[[argparse.Namespace], None]) -> None:
+def run(
+    flags: argparse.Namespace, run_rank: Callable[[argparse.Namespace], None], ranks_each: int = 1
+) -> None:
     """Be a rank, or start the script again on each emulated host."""
     if flags.as_rank or "TORCHELASTIC_RUN_ID" in os.environ:
         run_rank(flags)
     else:
         again = [sys.executable, sys.argv[0], "--as-rank", *sys.argv[1:]]
-        sys.exit(subprocess.call([*scenario.netlab(flags.hosts, flags.rate), *again]))
+        sys.exit(subprocess.call([*scenario.netlab(flags.hosts, flags.rate, ranks_each), *again]))
 
 
-def init_process_group(flags: argparse.Namespace, backend: str) -> str:
+def init_process_group(flags: argparse.Namespace, backend: str, ranks_each: int = 1) -> str:
     """Make the default group, and return words for where its ranks are."""
     import torch.distributed as dist
 
-    size = flags.hosts if flags.as_rank else int(os.environ["WORLD_SIZE"])
+    size = flags.hosts * ranks_each if flags.as_rank else int(os.environ["WORLD_SIZE"])
     dist.init_process_group(backend, rank=launched_rank(), world_size=size)
     if not flags.as_rank:
         return f"A group of {size}"
+    if flags.hosts == 1:
+        return f"{size} ranks on one host"
     link = "with no limit" if flags.rate == "none" else f"at {scenario.link_in_words(flags.rate)}"
-    return f"{size} emulated hosts {link}"
+    return f"{flags.hosts} emulated hosts {link}"
 
 
 def take_turns(

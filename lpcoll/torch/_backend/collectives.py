@@ -207,12 +207,18 @@ def all_to_all_single(
     return [output]
 
 
-def _row_counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
-    """Turn split sizes along the first dimension into counts of elements."""
-    if not rows and len(tensor) % size:
-        raise ValueError(f"{len(tensor)} rows do not divide by {size} ranks; give split sizes")
-    row = math.prod(tensor.shape[1:])
-    return [count * row for count in rows or [len(tensor) // size] * size]
+def _row_counts(tensor: Tensor, rows: Sequence[int], size: int) -> Sequence[int] | None:
+    """Turn split sizes along the first dimension into counts of elements. None means even ones."""
+    if not (shape := tensor.shape):
+        raise TypeError("all_to_all_single needs tensors with a dimension to split")
+    if not rows:
+        if shape[0] % size:
+            raise ValueError(f"{shape[0]} rows do not divide by {size} ranks; give split sizes")
+        return None
+    if len(shape) == 1:
+        return rows
+    row = math.prod(shape[1:])
+    return [count * row for count in rows]
 
 
 def barrier(operation: Operation, opts: Any) -> Tensors:

@@ -1,6 +1,5 @@
 """Runs a group's calls on its communicator, and looks after those that are unfinished."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +55,8 @@ class Runner:
         work = Work(operation.requests, outputs, operation.afterwards + endings, timeout)
         if timeout and not is_async:
             work.wait()
-        self._deliver_finished()
+        if self._unfinished:
+            self._deliver_finished()
         if not operation.requests:
             work.wait()
         elif is_async and signature.options:  # collectives end in order, but not sends or receives
@@ -72,8 +72,10 @@ class Runner:
         # Other threads and signal handlers come here too. A lock could deadlock the latter.
         try:
             while self._unfinished and (oldest := self._unfinished[0]).is_completed():
-                with contextlib.suppress(ValueError):  # one of them has removed it
+                try:  # noqa: SIM105  # suppress() takes as long as a small call
                     self._unfinished.remove(oldest)
+                except ValueError:  # one of them has removed it
+                    pass
         except IndexError:  # or has removed the last
             pass
 

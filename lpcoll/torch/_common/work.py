@@ -26,6 +26,10 @@ class Work(dist.Work):  # type: ignore[misc]
     `timeout`, it has failed if it is not done so many seconds after its start.
     """
 
+    # Every call makes one, so it sets only the attributes that it needs.
+    _is_done = _is_overdue = False
+    _future: torch.futures.Future | None = None
+
     def __init__(
         self,
         requests: Sequence[Request] = (),
@@ -35,16 +39,20 @@ class Work(dist.Work):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._requests = requests
-        self._tensors = list(tensors)
+        self._tensors = [*tensors]
         self._copies = copies
         self._timeout = timeout
-        self._started = time.monotonic()
-        self._is_overdue = False
-        # A signal handler may ask again in the middle of the copies, which can be repeated.
-        self._finishing = threading.RLock()
-        self._future: torch.futures.Future | None = None
+        if timeout:
+            self._started = time.monotonic()
+        if copies:
+            # A signal handler may ask again in the middle of the copies, which can be repeated.
+            self._finishing = threading.RLock()
+        elif not requests:
+            self._is_done = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._is_done:
+            return True
         seconds = timeout.total_seconds() if timeout else 0
         if seconds > 0 and not any(
             self.is_completed() for _ in until(seconds, longest_pause=0.002)
@@ -54,9 +62,11 @@ class Work(dist.Work):  # type: ignore[misc]
             self._await_requests(self._seconds_left())
         for request in self._requests:
             request.wait()
-        with self._finishing:
-            if self._copies:
-                self._make_copies()
+        if self._copies:
+            with self._finishing:
+                if self._copies:
+                    self._make_copies()
+        self._is_done = True
         return True
 
     def _seconds_left(self) -> float:
@@ -79,6 +89,8 @@ class Work(dist.Work):  # type: ignore[misc]
         self._copies = ()
 
     def is_completed(self) -> bool:
+        if self._is_done:
+            return True
         try:
             is_due = self._timeout > 0 and self._seconds_left() <= 0
             return (is_due or self._test()) and self.wait()
