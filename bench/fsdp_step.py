@@ -189,16 +189,20 @@ def run_rank(flags: argparse.Namespace) -> None:
         *(functools.partial(communicate, g, whole, whole.new_empty(width)) for g in groups),
     ]
     computing, *seconds = torch_job.take_turns(timed, WARMUP_STEPS, flags.steps)
-    steps = [quartiles(each) for each in seconds]
+    steps = [quartiles(each) for each in seconds[: len(cases)]]
     rows = [
         Row(
             case.name,
-            *steps[index],
+            q1,
+            median,
+            q3,
             statistics.median(computing),
-            statistics.median(seconds[len(cases) + index]),
-            trainers[index].losses[-1],
+            statistics.median(alone),
+            trainer.losses[-1],
         )
-        for index, case in enumerate(cases)
+        for case, trainer, (q1, median, q3), alone in zip(
+            cases, trainers, steps, seconds[len(cases) :], strict=True
+        )
     ]
     first_loss = trainers[0].losses[0]
     if dist.get_rank() == 0:

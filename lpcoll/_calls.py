@@ -10,7 +10,9 @@ from _lpcoll import ffi, lib
 
 from lpcoll._arguments import c_string, int64, op_code
 from lpcoll._arrays import views
+from lpcoll._arrays.slices import Slices
 from lpcoll._arrays.views import AnyArray
+from lpcoll._codec import codec_text
 from lpcoll._operands import Feedback, Operands, WholeArrays, check_pair
 
 
@@ -74,7 +76,8 @@ def describe_arrays(group: Group, call: Call) -> tuple[Any, Operands]:
     arguments = submission.arguments
     arguments.collective = call.kind.collective
     arguments.op = op_code(call.op)
-    operands = call.kind.describe(group, call, submission)
+    describe_kind = _apart if type(call.x) is Slices else call.kind.describe
+    operands = describe_kind(group, call, submission)
     if call.algorithm is not None:
         arguments.algorithm = algorithm = c_string("algorithm", call.algorithm)
         operands.alive.append(algorithm)
@@ -199,6 +202,30 @@ def _scatter(group: Group, call: Call, submission: Any) -> Operands:
         source = views.anywhere(call.x)
         check_pair(source, target, _slice_count(group, "x", source))
     return _one_array(source, target, target.size)
+
+
+def _apart(group: Group, call: Call, submission: Any) -> Operands:
+    """Any collective with slices, where both `x` and `out` are `Slices`."""
+    x, out, arguments = call.x, call.out, submission.arguments
+    has_all = call.kind not in (ALLGATHER, GATHER), call.kind not in (REDUCE_SCATTER, SCATTER)
+    if (
+        x.dtype != out.dtype
+        or [len(x.counts), len(out.counts)] != [group.size if each else 1 for each in has_all]
+        or (call.kind is not ALLTOALL and len({*x.counts, *out.counts}) > 1)
+    ):
+        raise ValueError(f"these slices do not suit a {call.kind.name} of {group.size} ranks")
+    operands = Operands(1)
+    codec = ffi.NULL if call.codec is None else ffi.new("char[]", codec_text(call.codec))
+    operands.arrays[0] = x.pointers[0], out.pointers[0], x.counts[0], x.dtype, codec
+    operands.alive += x, out, codec
+    arguments.root = _rank(group, "root", call.peer)
+    arguments.input_slices = x.pointers if has_all[0] else ffi.NULL
+    arguments.output_slices = out.pointers if has_all[1] else ffi.NULL
+    if call.kind is ALLTOALL:
+        sent, received = ffi.new("uint64_t[]", x.counts), ffi.new("uint64_t[]", out.counts)
+        arguments.send_counts, arguments.recv_counts = sent, received
+        operands.alive += sent, received
+    return operands
 
 
 def _send(group: Group, call: Call, submission: Any) -> Operands:

@@ -118,14 +118,23 @@ static void *slice_of(const lpcoll_array *array, const void *buffer, enum extent
     return skip(buffer, (uint64_t)slice * array->count, lp_dtype_info(array->dtype)->size);
 }
 
-static lpcoll_result add_slices(struct lp_call *call, const struct collective *collective,
+static lpcoll_result add_slices(struct lp_call *call, const struct lp_arguments *arguments,
                                 const lpcoll_array *array, int rank)
 {
+    const struct collective *collective = &collectives[arguments->collective];
     int size = call->spec.size;
     for (int i = 0; i < size; i++) {
         lpcoll_array slice = *array;
         slice.input = slice_of(array, array->input, collective->input, i, rank);
         slice.output = slice_of(array, array->output, collective->output, i, rank);
+        if (arguments->input_slices) {
+            slice.input = arguments->input_slices[i];
+            LP_TRY(lp_check_buffer(slice.input, slice.count, slice.dtype, "input"));
+        }
+        if (arguments->output_slices) {
+            slice.output = arguments->output_slices[i];
+            LP_TRY(lp_check_buffer(slice.output, slice.count, slice.dtype, "output"));
+        }
         slice.residual = skip(array->residual, call->values, sizeof(float));
         if (i > 0)
             repeat_segment(call, &slice, (uint64_t)i);
@@ -148,10 +157,12 @@ static lpcoll_result add_exchange(struct lp_call *call, const struct lp_argument
     for (int receives = 0; receives < 2; receives++) {
         const uint64_t *counts = receives ? arguments->recv_counts : arguments->send_counts;
         void *next = receives ? array->output : (void *)array->input;
+        void *const *places = receives ? arguments->output_slices : arguments->input_slices;
         for (int peer = 0; peer < size; peer++) {
+            next = places ? places[peer] : next;
             uint64_t count = counts ? counts[peer] : array->count;
             bool is_like_last = call->segment_count > 0 && count == slice.count;
-            if (peer == 0 || !is_like_last)
+            if (peer == 0 || !is_like_last || places)
                 LP_TRY(lp_check_buffer(next, count, array->dtype, receives ? "output" : "input"));
             slice.count = count;
             slice.input = receives ? NULL : next;
@@ -181,7 +192,7 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
     for (size_t i = 0; i < arguments->array_count; i++) {
         lpcoll_array array = arguments->arrays[i];
         LP_TRY(trim_array(collective, rank == call->root, &array));
-        LP_TRY(call->sliced ? add_slices(call, collective, &array, rank)
+        LP_TRY(call->sliced ? add_slices(call, arguments, &array, rank)
                             : add_segment(call, &array, 1, i));
     }
     return LPCOLL_SUCCESS;

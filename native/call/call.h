@@ -56,6 +56,8 @@ struct lp_arguments {
     const char *algorithm;
     int root;
     const uint64_t *send_counts, *recv_counts;
+    /* Where each rank's slice is, if the slices do not follow each other in the array. */
+    void *const *input_slices, *const *output_slices;
     struct lp_device_op *device_op;
 };
 

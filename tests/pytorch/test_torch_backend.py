@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from harness import run
@@ -30,6 +31,11 @@ def values(rank, *shape, dtype=torch.float32):
     """Small whole numbers, whose sums and products do not depend on the order."""
     generator = torch.Generator().manual_seed(rank)
     return torch.randint(1, 6, shape, generator=generator).to(dtype)
+
+
+def strided(x):
+    """The backend stages a list of these, and copies its results afterwards."""
+    return x.repeat_interleave(2)[::2]
 
 
 def run_collectives(group, dtype, async_op):
@@ -119,6 +125,69 @@ def test_collectives_that_gloo_lacks():
     with torch.profiler.profile():  # and so through torch's dispatcher
         dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
     assert torch.equal(x, sum(values(peer, 5) for peer in range(3)) / 2)
+
+
+def run_list_forms(make, group=None, async_op=False):
+    """Return their outputs. `make` turns values into a tensor of a call."""
+    rank, peers, n = dist.get_rank(), range(3), 5000
+
+    def each(count=lambda _: n):
+        return [make(values(3 * rank + peer, count(peer)) / 7) for peer in peers]
+
+    def uneven(peer):
+        return n * ((rank + peer) % 3)
+
+    calls = [
+        (dist.all_gather, each(), each()[0]),
+        (dist.all_gather, whole := each(), whole[rank]),
+        (dist.reduce_scatter, each()[0], each()),
+        (dist.reduce_scatter, (parts := each())[rank], parts),
+        (dist.all_to_all, each(), each()),
+        (dist.all_to_all, each(uneven), each(uneven)),
+        (dist.gather, each()[0], each() if rank == 1 else None, 1),
+        (dist.scatter, each()[0], each() if rank == 2 else None, 2),
+    ]
+    works = [function(*rest, group=group, async_op=async_op) for function, *rest in calls]
+    for work in filter(None, works):
+        work.wait()
+    return [call[1:3] for call in calls]
+
+
+@on_lpcoll(3)
+def test_lists_need_no_staging_and_have_the_bits_of_staged_ones():
+    def staged(*_):
+        raise AssertionError("a list of plain tensors was staged")
+
+    lossy = {"codec": "int8", "lossy": ["all_gather", "reduce_scatter", "all_to_all"]}
+    for group in (None, dist.new_group(pg_options=lossy)):
+        expected = run_list_forms(strided, group)
+        with (
+            mock.patch("lpcoll.torch._backend.operation.Operation.staging_for", staged),
+            mock.patch("lpcoll.torch._backend.collectives.joined", staged),
+        ):
+            for async_op in (False, True):
+                found = run_list_forms(torch.clone, group, async_op)
+                torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@on_lpcoll(3)
+def test_the_tensors_of_lists_may_overlap_or_be_misaligned():
+    rank = dist.get_rank()
+    for async_op in (False, True):
+        parts = [torch.full([4], 10.0 * rank + peer) for peer in range(3)]
+        work = dist.all_to_all(parts, parts, async_op=async_op)
+        assert not async_op or work.wait()
+        assert [part.tolist() for part in parts] == [[10 * peer + rank] * 4 for peer in range(3)]
+
+    parts = [values(rank, 4) for _ in range(3)]
+    dist.all_gather(parts, parts[0])
+    torch.testing.assert_close(parts, [values(peer, 4) for peer in range(3)])
+    total = torch.zeros(4)
+    dist.reduce_scatter(total, [values(rank, 4)] * 3)
+    assert torch.equal(total, sum(parts))
+    parts[2] = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
+    dist.all_gather(parts, values(rank, 4))
+    assert parts[2].tolist() == values(2, 4).tolist()
 
 
 @on_lpcoll(3)
@@ -304,8 +373,8 @@ def test_callbacks_may_wait_for_collectives_of_their_own():
 @on_lpcoll(2)
 def test_another_thread_delivers_into_inference_tensors_and_parameters():
     with torch.inference_mode():
-        outputs = [torch.zeros(3), torch.zeros(3)]
-    for parts in (outputs, [torch.nn.Parameter(torch.zeros(3)) for _ in range(2)]):
+        outputs = [strided(torch.zeros(3)) for _ in range(2)]
+    for parts in (outputs, [torch.nn.Parameter(strided(torch.zeros(3))) for _ in range(2)]):
         # Rank 0 has its future before rank 1 starts, so a thread has to complete it.
         if dist.get_rank() == 1:
             dist.recv(torch.zeros(1), 0)
@@ -318,7 +387,7 @@ def test_another_thread_delivers_into_inference_tensors_and_parameters():
 
 @on_lpcoll(2)
 def test_results_arrive_even_if_nobody_waits():
-    parts = [torch.zeros(3), torch.zeros(3)]
+    parts = [strided(torch.zeros(3)) for _ in range(2)]
     dist.all_gather(parts, values(dist.get_rank(), 3), async_op=True)
     dist.barrier()
     torch.testing.assert_close(parts, [values(0, 3), values(1, 3)])
@@ -506,7 +575,7 @@ def test_a_signal_handler_may_call_while_results_are_copied(delivered_by):
     from lpcoll.torch._backend import operation
 
     copy_into, signals = operation.copy_into, [signal.SIGUSR1]
-    first, second = [torch.zeros(3)], [torch.zeros(3)]
+    first, second = ([strided(torch.zeros(3))] for _ in range(2))
 
     def interrupted_copy(*tensors):
         if signals:
@@ -521,6 +590,7 @@ def test_a_signal_handler_may_call_while_results_are_copied(delivered_by):
     for _ in range(2):  # the second delivers what the handler began during the first
         dist.all_reduce(torch.ones(1))
     torch.testing.assert_close([first, second], [[values(0, 3)], [values(1, 3)]])
+    assert not signals
 
 
 @pytest.mark.parametrize("torch_distributed", [None, object()])

@@ -17,10 +17,10 @@ def needs_torch(test):
     return pytest.mark.torch_slow(pytest.mark.skipif(missing, reason="needs PyTorch")(test))
 
 
-def torchrun(script, **env):
+def torchrun(*script, **env):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*launcher, *rendezvous, script, env={"GLOO_SOCKET_IFNAME": "lo", **env})
+    return run(*launcher, *rendezvous, *script, env={"GLOO_SOCKET_IFNAME": "lo", **env})
 
 
 def check_training(done):
@@ -88,3 +88,26 @@ def test_the_benchmark_prints_its_table():
     assert q1 <= median <= q3
     baselines = [rows[name][0] for name in ("Gloo, float32", "Gloo, bf16 hook")]
     assert speeds == pytest.approx([each / median for each in baselines], rel=0.03, abs=0.01)
+
+
+def rows_of(done):
+    assert done.returncode == 0, done.stderr
+    rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines() if "|" in line]
+    return {name: cells for name, *cells in rows[2:]}
+
+
+@needs_torch
+def test_the_fsdp_benchmark_trains_every_case_alike():
+    flags = "--steps=1", "--batch=4", "--codecs=exact,int8"
+    rows = rows_of(torchrun(ROOT / "bench/fsdp_step.py", *flags))
+    losses = {name: float(cells[-2]) for name, cells in rows.items()}
+    rounded = losses.pop("`compress`, int8")
+    assert list(losses.values()) == [losses["Gloo"]] * 4
+    assert rounded == pytest.approx(losses["Gloo"], rel=0.02)
+
+
+@needs_torch
+def test_the_benchmark_of_the_backend_times_every_form():
+    rows = rows_of(torchrun(ROOT / "bench/backend_forms.py", "--sizes=1M", "--turns=3"))
+    assert len(rows) == 19
+    assert all(len(cells) == 1 and float(cells[0].strip("*")) >= 0 for cells in rows.values())

@@ -17,7 +17,14 @@ from lpcoll.torch._backend.operation import (
     counts,
     joined,
 )
-from lpcoll.torch._common.reductions import bitwise_fold, premultiplied, reduced_locally, sparse_sum
+from lpcoll.torch._common.reductions import (
+    bitwise_fold,
+    core_op,
+    is_plain,
+    premultiplied,
+    reduced_locally,
+    sparse_sum,
+)
 from lpcoll.torch._common.work import copy_into
 
 Lists = Sequence[Tensors]
@@ -26,6 +33,9 @@ Lists = Sequence[Tensors]
 def allreduce(operation: Operation, tensors: Tensors, opts: Any) -> Tensors:
     """Reduce all tensors of all ranks into each."""
     if len(tensors) == 1:
+        if is_plain(op := opts.reduceOp) and not tensors[0].is_sparse:
+            operation.reduce("allreduce", tensors[0], op=op)
+            return tensors
         return allreduce_coalesced(operation, tensors, opts)
     _check_alike(tensors)
     total = reduced_locally(tensors, opts.reduceOp)
@@ -70,6 +80,10 @@ def _reduce(operation: Operation, x: Tensor, out: Tensor, root: int, op: Any) ->
 def reduce_scatter(operation: Operation, outputs: Tensors, inputs: Lists, opts: Any) -> Tensors:
     """The parts may be uneven."""
     parts = operation.one_per_rank(_only(inputs))
+    if is_plain(op := opts.reduceOp) and operation.try_unstaged(
+        "reduce_scatter", parts, outputs, op=core_op(op), codec=operation.codec
+    ):
+        return outputs
     if len(set(counts(parts))) == 1:
         return reduce_scatter_single(operation, _only(outputs), joined(parts), opts)
     for root, part in enumerate(parts):
@@ -79,8 +93,9 @@ def reduce_scatter(operation: Operation, outputs: Tensors, inputs: Lists, opts: 
 
 def reduce_scatter_single(operation: Operation, output: Tensor, x: Tensor, opts: Any) -> Tensors:
     """The parts are the slices of `x`."""
-    op = opts.reduceOp
-    if function := bitwise_fold(op, x):
+    if is_plain(op := opts.reduceOp):
+        operation.reduce("reduce_scatter", x, output, op=op)
+    elif function := bitwise_fold(op, x):
         operation.fold("alltoall", x, output, function)
     else:
         operation.reduce("reduce_scatter", premultiplied(x, op), output, op=op)
@@ -111,6 +126,9 @@ def broadcast(operation: Operation, tensors: Tensors, opts: Any) -> Tensors:
 
 def allgather(operation: Operation, outputs: Lists, inputs: Tensors, opts: Any) -> Tensors:
     """Each list of outputs gets all inputs of rank 0, then those of rank 1, and so on."""
+    if len(inputs) == len(outputs) == 1:
+        _allgather(operation, outputs[0], inputs[0])
+        return outputs[0]
     _check_alike(inputs)
     first, *others = (parts for parts, _ in _pairs(outputs, inputs))
     for index, x in enumerate(inputs):
@@ -132,6 +150,8 @@ def allgather_coalesced(
 
 
 def _allgather(operation: Operation, parts: Tensors, x: Tensor) -> None:
+    if operation.try_unstaged("allgather", [x], parts, codec=operation.codec):
+        return
     if len(set(counts(operation.one_per_rank(parts)))) == 1:
         operation.move("allgather", x, operation.staging_for(parts, x))
         return
@@ -161,6 +181,8 @@ def gather(operation: Operation, outputs: Lists, inputs: Tensors, opts: Any) -> 
     x, parts, flat = _only(inputs), [], None
     if opts.rootRank == operation.comm.rank:
         parts = operation.one_per_rank(_only(outputs))
+        if operation.try_unstaged("gather", inputs, parts, root=opts.rootRank):
+            return parts
         check_counts(parts, x)
         flat = operation.staging_for(parts, x)
     operation.call("gather", x, flat, opts.rootRank)
@@ -178,6 +200,8 @@ def scatter(operation: Operation, outputs: Tensors, inputs: Lists, opts: Any) ->
     output, flat = _only(outputs), None
     if opts.rootRank == operation.comm.rank:
         parts = operation.one_per_rank(_only(inputs))
+        if operation.try_unstaged("scatter", parts, outputs, root=opts.rootRank):
+            return outputs
         check_counts(parts, output)
         flat = joined(parts)
     operation.call("scatter", flat, output, opts.rootRank)
@@ -186,6 +210,8 @@ def scatter(operation: Operation, outputs: Tensors, inputs: Lists, opts: Any) ->
 
 def alltoall(operation: Operation, outputs: Tensors, inputs: Tensors, opts: Any) -> Tensors:
     """The parts may be uneven."""
+    if operation.try_unstaged("alltoall", inputs, outputs, codec=operation.codec):
+        return outputs
     x = joined(operation.one_per_rank(inputs))
     flat = operation.staging_for(operation.one_per_rank(outputs), x)
     operation.move("alltoall", x, flat, send_counts=counts(inputs), recv_counts=counts(outputs))

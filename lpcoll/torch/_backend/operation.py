@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lpcoll._arrays.slices import slices_of
 from lpcoll._communicator import Communicator
 from lpcoll._request import Request
 from lpcoll.torch._common.reductions import Fold, core_op
@@ -40,6 +41,19 @@ class Operation:
     def reduce(self, collective: str, *arguments: Any, op: Any, **options: Any) -> None:
         """Run or start a reduction by one of torch's ops."""
         self._submit(collective, arguments, {"op": core_op(op), "codec": self.codec, **options})
+
+    def try_unstaged(
+        self, collective: str, inputs: Tensors, outputs: Tensors, **options: Any
+    ) -> bool:
+        """Make a call on lists of tensors as they lie, and return whether the core took it."""
+        x, out = slices_of(inputs), slices_of(outputs)
+        if not (x and out):
+            return False
+        try:
+            self._submit(collective, (x, out), options)
+        except ValueError:  # tensors that overlap may do once they are staged; other faults recur
+            return False
+        return True
 
     def _submit(self, collective: str, arguments: Iterable[Any], options: dict[str, Any]) -> None:
         if self.blocking:  # which saves a change of thread

@@ -32,9 +32,14 @@ def _name(op: Any) -> str:
 
 def core_op(op: dist.ReduceOp) -> str:
     """Return the core's op for one that is not bitwise. Its input must be `premultiplied`."""
-    if _name(op) not in _CORE_OPS:
-        raise ValueError(f"ReduceOp.{_name(op)} is not supported; use {', '.join(_CORE_OPS)}")
-    return _CORE_OPS[_name(op)]
+    if (name := _name(op)) not in _CORE_OPS:
+        raise ValueError(f"ReduceOp.{name} is not supported; use {', '.join(_CORE_OPS)}")
+    return _CORE_OPS[name]
+
+
+def is_plain(op: dist.ReduceOp) -> bool:
+    """Tell whether the core has an op, and takes its input as it is."""
+    return (name := _name(op)) in _CORE_OPS and name != "PREMUL_SUM"
 
 
 def premultiplied(tensor: torch.Tensor, op: dist.ReduceOp) -> torch.Tensor:
