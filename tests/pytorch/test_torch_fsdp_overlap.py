@@ -158,6 +158,8 @@ def step_in_backward(model):
 
 
 def use_layers_twice(model):
+    if hasattr(model, "set_reduce_scatter_unused_params"):  # so that each use has a reduction
+        model[1].set_reduce_scatter_unused_params(True)
     model.forward = lambda x: model[2](model[1](model[1](model[2](model[0](x)))))
     for step in range(2):
         model.set_requires_all_reduce(step == 1)
@@ -228,6 +230,18 @@ def test_overlap_changes_no_bit_of_random_rounding_and_feedback(size, transport)
             set_up(model)
 
     check_same_bits(size // 2, set_up_without_overlap, set_up)
+
+
+@slow
+@on_ranks(2)
+def test_a_compiled_model_overlaps_and_has_the_same_bits():
+    model, reference = deep(), deep()
+    compress(model, "exact", weight_codec="exact")
+    model.compile(backend="eager")
+    train(model, range(2)), train(reference, range(2))
+    assert torch.equal(local_values(model), local_values(reference))
+    with torch.compiler.set_stance("force_eager"):  # for the hooks of this test
+        overtake(model, "forward", 1, 2, 3)
 
 
 @slow

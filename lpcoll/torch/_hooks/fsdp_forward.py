@@ -37,7 +37,7 @@ class Prefetcher:
             if following and not following._all_gather_result and not has_own_order():
                 unit._prefetch_unshard(unit, "forward")  # its own weights must go first
                 unit._prefetch_unshard(following, "forward")
-                self._prefetched = following
+                self._prefetched = following if following._all_gather_result else None
             return pre_forward(*arguments, **keywords)
 
         unit.pre_forward = prefetch_and_pre_forward
