@@ -171,3 +171,28 @@ def aborts(store, rank, size):
 
 def test_abort_ends_pending_receives_everywhere():
     assert run_ranks(aborts, 2) == [lpcoll.Error, lpcoll.PeerError]
+
+
+FRAME, AHEAD = 128 * 1024, 16 * 2**20
+
+
+def large_exchanges(store, rank, size, transport):
+    """The sizes lie around those of a frame, and of what may be read ahead with it."""
+    sizes = [FRAME - 1, FRAME, FRAME + 1, 3 * FRAME + 9000, FRAME + AHEAD, FRAME + AHEAD + 1]
+    pattern = np.random.default_rng(0).integers(1, 256, sizes[-1] + 16, np.uint8)
+    peer = 1 - rank
+    with join(store, rank, size, transport) as comm:
+        padded = [np.zeros(n + 2, np.uint8) for n in sizes]
+        requests = [comm.irecv(x[1:-1], peer, tag) for tag, x in enumerate(padded)]
+        for tag, n in enumerate(sizes):
+            requests.append(comm.isend(pattern[2 * tag + rank :][:n], peer, tag))
+        for request in requests:
+            request.wait()
+    for tag, x in enumerate(padded):
+        assert x[0] == x[-1] == 0
+        assert np.array_equal(x[1:-1], pattern[2 * tag + peer :][: x.size - 2])
+
+
+@pytest.mark.parametrize(("transport", "cma"), [("tcp", "0"), ("shm", "1"), ("shm", "auto")])
+def test_large_messages_arrive_in_place_side_by_side(transport, cma):
+    run_ranks(large_exchanges, 2, transport, env={"LPCOLL_SHM_CMA": cma})
