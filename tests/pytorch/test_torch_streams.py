@@ -141,7 +141,7 @@ def test_a_work_is_complete_once_its_copies_are(streams, monkeypatch):
     work.wait()
     assert [event for _, event in streams.take()] == ["lpcoll", "copy", "synchronize"]
     work.wait()
-    assert streams.take() == [("main", "lpcoll")]
+    assert streams.take() == []
 
 
 @on_ranks(1, backend="lpcoll")
