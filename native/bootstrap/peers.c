@@ -16,7 +16,7 @@ _Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "its size may n
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
 /* Raise it with any change to what travels between ranks. */
-enum { PROTOCOL = 2 };
+enum { PROTOCOL = 3 };
 
 static void identify_host(union lp_peer_info *info)
 {

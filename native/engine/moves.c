@@ -94,6 +94,25 @@ lpcoll_result lp_move_send(struct lp_wire *wire, const struct lp_reducer *reduce
 
 /* ---- Receiving ---- */
 
+/* Not where the output is read again soon, as by a relay, or has just been read as an input. */
+static bool streams(const struct lp_layout *layout, const struct lp_step *step)
+{
+    const struct lp_call *call = layout->call;
+    return !call->spec.reduces && (step->target_count == 0 || step->source_count == 0) &&
+           call->values * call->segments[0].value_bytes >= LP_LEAST_STREAMED_BYTES;
+}
+
+void lp_move_own(const struct lp_layout *layout, const struct lp_piece *piece)
+{
+    int shard = piece->step->shard;
+    for (size_t i = 0; i < lp_layout_tile_count(layout, shard, piece->index); i++) {
+        struct lp_task task = lp_task_for(lp_layout_tile(layout, shard, piece->index, i), 0);
+        if (task.input != task.output)
+            lp_copy(task.output, task.input, task.span.count * task.span.segment->value_bytes,
+                    streams(layout, piece->step));
+    }
+}
+
 bool lp_move_has_come(struct lp_wire *wire, const struct lp_reducer *reducer,
                       const struct lp_piece *piece, int peer)
 {
@@ -110,6 +129,7 @@ lpcoll_result lp_move_receive(struct lp_wire *wire, const struct lp_reducer *red
     struct lp_run *run = &wire->memory->runs[peer].in;
     struct lp_scatter scatter;
     size_t bytes = lp_reducer_scatter(reducer, piece, sizeof(struct lp_stamp), &scatter);
+    scatter.streams = streams(reducer->layout, piece->step);
     /* A long read would keep a relay's targets waiting. */
     if (scatter.count > 0 && run->bytes == 0 && piece->step->target_count == 0) {
         const struct lp_scatter_part *last = &scatter.at[scatter.count - 1];

@@ -20,6 +20,9 @@ static inline bool lp_step_only_stores(const struct lp_call *call, const struct 
 lpcoll_result lp_move_send(struct lp_wire *wire, const struct lp_reducer *reducer,
                            struct lp_piece piece, int peer);
 
+/* For a step that only stores, and has no source. */
+void lp_move_own(const struct lp_layout *layout, const struct lp_piece *piece);
+
 /* Whether the piece has come with an earlier one. It counts as received then. */
 bool lp_move_has_come(struct lp_wire *wire, const struct lp_reducer *reducer,
                       const struct lp_piece *piece, int peer);

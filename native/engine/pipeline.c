@@ -154,11 +154,17 @@ static lpcoll_result take_kept(struct pipeline *pipeline, struct lp_piece *piece
     return LPCOLL_SUCCESS;
 }
 
+static bool is_moved(const struct pipeline *pipeline, const struct lp_step *step)
+{
+    return pipeline->moves_values && lp_step_only_stores(pipeline->layout.call, step);
+}
+
 static lpcoll_result submit_received(struct pipeline *pipeline, int source, struct lp_piece *piece,
                                      struct lp_send_buffer *buffer)
 {
     struct lp_wire *wire = pipeline->wire;
-    bool moves = pipeline->moves_values && lp_step_only_stores(pipeline->layout.call, piece->step);
+    bool moves =
+        is_moved(pipeline, piece->step) && pipeline->layout.message_bytes >= LP_IOVEC_SMALLEST_PART;
     if (moves && lp_move_has_come(wire, &pipeline->reducer, piece, source))
         return LPCOLL_SUCCESS;
     pipeline->source = source;
@@ -200,7 +206,9 @@ static lpcoll_result receive_next(struct pipeline *pipeline)
     int source = step->source_count > 0 ? lp_step_source(schedule, step, at->peer) : LP_NO_RANK;
     if (source == schedule->rank)
         LP_TRY(take_kept(pipeline, &piece));
-    if (source == schedule->rank || source == LP_NO_RANK)
+    if (source == LP_NO_RANK && is_moved(pipeline, step))
+        lp_move_own(&pipeline->layout, &piece);
+    else if (source == schedule->rank || source == LP_NO_RANK)
         LP_TRY(submit(pipeline, &piece, buffer));
     else
         LP_TRY(submit_received(pipeline, source, &piece, buffer));
@@ -410,8 +418,7 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     pipeline->buffers = (struct lp_send_buffers){
         &pipeline->order, executor, .place_in_slot = (int *)(memory->tables.start + shard_bytes)};
     LP_TRY(lp_send_buffers_plan(&pipeline->buffers, &memory->send_buffers));
-    pipeline->moves_values = !call->coded && executor->depth == 0 &&
-                             pipeline->layout.message_bytes >= LP_IOVEC_SMALLEST_PART;
+    pipeline->moves_values = !call->coded && executor->depth == 0;
     struct lp_wire *wire = pipeline->wire;
     if (!memory->wire.runs)
         memory->wire.runs = lp_allocate((size_t)wire->links->size, sizeof *memory->wire.runs);

@@ -310,6 +310,7 @@ size_t lp_reducer_scatter(const struct lp_reducer *reducer, const struct lp_piec
     size_t bytes = sizeof(struct lp_message);
     scatter->count = 0;
     scatter->ahead = 0;
+    scatter->streams = false;
     for (size_t i = 0; i < tiles; i++) {
         struct lp_span span = lp_layout_tile(reducer->layout, shard, piece->index, i);
         if (lp_is_worth_a_part(span_bytes(span), scatter->count))

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "base/streaming.h"
 #include "base/util.h"
 
 /* A frame has at most eight whole tiles that travel as they are. */
@@ -81,6 +82,7 @@ struct lp_scatter {
     int count;
     size_t ahead; /* so many bytes that follow may be put after the last target */
     struct lp_scatter_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order, and within it */
+    bool streams;                                   /* the targets are not wanted in the caches */
 };
 
 /* Copies what the parts have of the frame's bytes from `begin` to `end`. */
@@ -92,7 +94,8 @@ static inline void lp_scatter_copy(const struct lp_scatter *scatter, const void 
         size_t from = LP_MAX(begin, part->offset);
         size_t to = LP_MIN(end, part->offset + part->bytes);
         if (from < to)
-            memcpy(part->target + (from - part->offset), (const char *)frame + from, to - from);
+            lp_copy(part->target + (from - part->offset), (const char *)frame + from, to - from,
+                    scatter->streams);
     }
 }
 

@@ -14,54 +14,6 @@ static const float streaming_handicap = 1.4F;
 /* Frames also cost what is not timed: their cells and headers, and the waits between them. */
 static const float frames_handicap = 1.2F;
 
-/* ---- Streaming stores ---- */
-
-#ifdef __x86_64__
-
-#include <immintrin.h>
-
-enum { LINE_BYTES = 64 };
-
-__attribute__((target("avx"))) static void stream_part(struct lp_iovec_part part)
-{
-    size_t done = LP_MIN(-(uintptr_t)part.place % LINE_BYTES, part.bytes);
-    memcpy(part.place, part.source, done);
-    for (; done + LINE_BYTES <= part.bytes; done += LINE_BYTES) {
-        const __m256i *source = (const void *)(part.source + done);
-        __m256i *line = (void *)(part.place + done);
-        __m256i halves[] = {_mm256_loadu_si256(source), _mm256_loadu_si256(source + 1)};
-        _mm256_stream_si256(line, halves[0]);
-        _mm256_stream_si256(line + 1, halves[1]);
-    }
-    memcpy(part.place + done, part.source + done, part.bytes - done);
-}
-
-static bool can_stream(void)
-{
-    return __builtin_cpu_supports("avx");
-}
-
-static void stream(const struct lp_iovec *iovec)
-{
-    for (int i = 0; i < iovec->count; i++)
-        stream_part(iovec->at[i]);
-    _mm_sfence(); /* nothing else orders them before the frame's number */
-}
-
-#else
-
-static bool can_stream(void)
-{
-    return false;
-}
-
-static void stream(const struct lp_iovec *iovec)
-{
-    lp_iovec_gather(iovec, NULL);
-}
-
-#endif
-
 /* ---- Choosing ---- */
 
 static uint8_t use_of(const struct lp_iovec *iovec)
@@ -150,17 +102,15 @@ struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_i
     }
 
     size_t bytes_by[LP_COPY_WAYS] = {[LP_COPY_PLAIN] = bytes,
-                                     [LP_COPY_STREAMING] = can_stream() ? bytes : 0,
+                                     [LP_COPY_STREAMING] = lp_can_stream() ? bytes : 0,
                                      [LP_COPY_BY_READER] = may_refer ? bytes + iovec->ahead : 0};
     struct lp_copy_choice choice = {.use = use_of(iovec), size_of(iovec), .is_timed = true};
     choice.way = choose_way(copier, choice, bytes_by, peers_votes);
     if (choice.way == LP_COPY_BY_READER)
         return choice;
     double start = lp_now();
-    if (choice.way == LP_COPY_PLAIN)
-        lp_iovec_gather(iovec, NULL);
-    else
-        stream(iovec);
+    for (const struct lp_iovec_part *part = iovec->at; part < iovec->at + iovec->count; part++)
+        lp_copy(part->place, part->source, part->bytes, choice.way == LP_COPY_STREAMING);
     choice.cost = (float)((lp_now() - start) / (double)bytes);
     return choice;
 }
@@ -177,8 +127,9 @@ static float whole_cost(struct lp_copy_choice choice, float read_cost)
     float shorter = read_cost > 0 ? fminf(choice.cost, read_cost) : choice.cost;
     if (choice.use == LP_COPY_STORED) /* the reader's copy takes as many frames */
         return longer + shorter;
-    /* One way, the two copies overlap but for the first frame's. */
-    return frames_handicap * (longer + (choice.use == LP_COPY_ONE_WAY ? shorter / 4 : shorter));
+    if (choice.use == LP_COPY_ONE_WAY) /* the two copies overlap, but for the first frame's */
+        shorter /= (float)(2 << 2 * choice.size);
+    return frames_handicap * (longer + shorter);
 }
 
 void lp_copier_learn(struct lp_copier *copier, struct lp_copy_choice choice, float read_cost)

@@ -285,6 +285,9 @@ static lpcoll_result find_arrival(const struct shm *shm, const struct peer *peer
         return LPCOLL_ERROR_PEER;
     }
     if (offset == IN_CELL) {
+        for (size_t line = 1; line <= (offsetof(struct cell, frame) + bytes - 1) / LINE_BYTES;
+             line++)
+            __builtin_prefetch((const char *)cell + line * LINE_BYTES);
         *arrival = (struct arrival){(char *)cell->frame, bytes, NULL};
         return LPCOLL_SUCCESS;
     }

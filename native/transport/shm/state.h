@@ -17,7 +17,8 @@ enum {
     CELLS = 15,
     CELL_FRAME_BYTES = 240,
     OVERFLOW_BYTES = LP_FRAME_PAGES * LP_PAGE_BYTES,
-    LINE_PAIR = 128, /* processors fetch cache lines in pairs */
+    LINE_BYTES = 64,
+    LINE_PAIR = 2 * LINE_BYTES, /* processors fetch cache lines in pairs */
 };
 
 /* In place of an offset in the pool. */
