@@ -132,7 +132,7 @@ def test_every_collective(gpu, codec):
 
 def hierarchical_slices(store, rank, size, gpu):
     twins = Twins(gpu, store, rank, size, on_gpu=rank != 1, algorithm="hierarchical")
-    count = 2 * TILE + 501
+    count = 9 * TILE + 501
     own = slice(rank * count, (rank + 1) * count)
     for codec, dtype in [("exact", "f2"), ("int8:rounding=dither", "f4"), ("int4:refine=1", "f4")]:
         feedback = {comm: lpcoll.ErrorFeedback() for comm in twins.comms}
