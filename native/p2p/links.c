@@ -133,7 +133,7 @@ bool lp_p2p_links_are_open(const struct lp_p2p_links *links)
 
 struct pollfd *lp_p2p_links_allocate_events(const struct lp_p2p_links *links)
 {
-    size_t count = (2 + LP_MOST_RAILS) * (size_t)links->set.size + LP_LINKS_MOST_SENDING_EVENTS + 1;
+    size_t count = (2 + LP_MOST_RAILS) * (size_t)links->set.size + LP_LINKS_MOST_SENDING_EVENTS + 2;
     return lp_allocate(count, sizeof(struct pollfd));
 }
 

@@ -42,7 +42,8 @@ int lp_p2p_links_find_broken(const struct lp_p2p_links *links);
 /* Whether any link may still bring a frame. */
 bool lp_p2p_links_are_open(const struct lp_p2p_links *links);
 
-/* Room for lp_wait's events, for free(); NULL, with the error recorded, if there is none. */
+/* Room for lp_wait's events and one more, for free(); NULL, with the error recorded, if there is
+ * none. */
 struct pollfd *lp_p2p_links_allocate_events(const struct lp_p2p_links *links);
 
 /* As in lp_wait_ops. Disarming notes which peers have hung up. */

@@ -58,13 +58,13 @@ static bool is_failure(lpcoll_result result)
     return result != LPCOLL_SUCCESS && result != LPCOLL_PENDING;
 }
 
-static void leave(struct lp_p2p *p2p, lpcoll_result result, double renewed_at, bool has_changed)
+static void leave(struct lp_p2p *p2p, lpcoll_result result, double lease_until, bool has_changed)
 {
     if (is_failure(result)) {
         p2p->server.failure = *lp_error_last();
         lp_turn_add_reservations(&p2p->server.turn, 1);
     }
-    lp_turn_leave(&p2p->server.turn, renewed_at, has_changed);
+    lp_turn_leave(&p2p->server.turn, lease_until, has_changed);
 }
 
 /* A sleep would bring them, but a run of calls may never sleep. */
@@ -95,10 +95,25 @@ static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *re
     bool is_moving = p2p->server.matching.is_moving;
     renews &= !is_moving || !p2p->has_delayed_others;
     p2p->has_delayed_others = is_moving && (renews || p2p->has_delayed_others);
-    leave(p2p, result, renews ? now : 0, true);
+    leave(p2p, result, renews ? now + LP_LEASE_SECONDS : 0, true);
+}
+
+/* After the start of a large message, which needs answers. A call that gives them often follows at
+ * once, so the first start after a pause keeps the p2p thread away for a moment. */
+static void leave_with_short_lease(struct lp_p2p *p2p)
+{
+    double now = lp_now();
+    bool follows_pause = now > p2p->server.turn.lease_until + LP_LEASE_SECONDS;
+    leave(p2p, LPCOLL_SUCCESS, follows_pause ? now + LP_LEASE_SECONDS / 10 : 0, true);
 }
 
 /* ---- Calls ---- */
+
+/* Where the transport allows it, peers then no longer wake the p2p thread. */
+static void stop_listening(struct lp_p2p *p2p)
+{
+    lp_links_disarm(&links_of(p2p)->set);
+}
 
 /* False if the request is to be posted. */
 static bool take_turn_to_start(struct lp_p2p *p2p, const struct lp_p2p_request *request,
@@ -124,22 +139,26 @@ void lp_p2p_start(struct lp_p2p *p2p, struct lp_p2p_request *request, bool block
     bool is_alone = TAILQ_EMPTY(&p2p->server.collected) && !p2p->server.matching.is_moving &&
                     p2p->server.matching.sends.unsent == 0;
     lpcoll_result result = lp_p2p_server_start(&p2p->server, request);
-    if (is_failure(result))
-        leave(p2p, result, 0, true);
-    else if (request->sends && request->has_ended) /* it has read nothing, so the thread must */
+    /* Such a send has read nothing, so it leaves that to whoever did before. */
+    if (is_failure(result) || (request->sends && request->has_ended)) {
         leave(p2p, result, 0, !is_alone);
-    else if (blocking)
+        return;
+    }
+    stop_listening(p2p);
+    if (blocking)
         leave_with_lease(p2p, request, wait_for(p2p, request));
     else if (!request->sends && lp_p2p_request_bytes_left(request) <= LP_P2P_EAGER_BYTES)
         leave_with_lease(p2p, request, result); /* its message can wait on the link */
     else
-        leave(p2p, result, 0, true);
+        leave_with_short_lease(p2p);
 }
 
 void lp_p2p_serve(struct lp_p2p *p2p, const struct lp_p2p_request *request)
 {
-    if (lp_turn_take(&p2p->server.turn, LP_TURN_CLAIM))
-        leave_with_lease(p2p, request, wait_for(p2p, request));
+    if (!lp_turn_take(&p2p->server.turn, LP_TURN_CLAIM))
+        return;
+    stop_listening(p2p);
+    leave_with_lease(p2p, request, wait_for(p2p, request));
 }
 
 /* It renews no lease, so that a loop of tests cannot keep the p2p thread from timing out. */

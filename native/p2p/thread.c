@@ -127,6 +127,7 @@ static lpcoll_result serve_requests(void *context, struct lp_attempt *attempt)
 static lpcoll_result arm(void *context, struct lp_events *events)
 {
     const struct lp_p2p_thread *thread = context;
+    events->at[events->count++] = lp_turn_event(&thread->server->turn);
     return lp_p2p_links_arm(&thread->server->matching.wire.links, events);
 }
 

@@ -6,6 +6,7 @@
 #ifndef LP_P2P_TURN_H
 #define LP_P2P_TURN_H
 
+#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -17,7 +18,7 @@
 
 enum lp_thread_state {
     LP_THREAD_SERVING,   /* it has the turn */
-    LP_THREAD_LISTENING, /* it sleeps on the links, and on the doorbell */
+    LP_THREAD_LISTENING, /* it sleeps on the links, the doorbell and the timer */
     LP_THREAD_PARKED,    /* it sleeps on the timer */
 };
 
@@ -28,7 +29,9 @@ struct lp_turn {
 
     pthread_mutex_t lock; /* for changes to all of them */
     pthread_cond_t for_claimant;
-    double timer_due; /* of a thread that is parked; may be infinite */
+    double timer_due; /* infinite if it is not set */
+    bool is_stale;    /* what the thread listens for is out of date, so the timer must wake it */
+    int stale_leases; /* that have begun since it became so */
     enum lp_thread_state thread;
     bool is_with_caller;
     atomic_bool is_claimed; /* a caller waits until the thread gives way */
@@ -54,9 +57,9 @@ enum lp_turn_wish {
 
 bool lp_turn_take(struct lp_turn *turn, enum lp_turn_wish wish);
 
-/* `renewed_at` starts a new lease, unless it is 0. Set `has_changed` unless the thread, if it is
+/* `lease_until` is the end of a new lease, or 0. Set `has_changed` unless the thread, if it is
  * listening, still sleeps on the right events and with the right deadline. */
-void lp_turn_leave(struct lp_turn *turn, double renewed_at, bool has_changed);
+void lp_turn_leave(struct lp_turn *turn, double lease_until, bool has_changed);
 
 /* While any caller sleeps until another thread ends its request, no lease holds. */
 void lp_turn_add_sleepers(struct lp_turn *turn, int count);
@@ -76,6 +79,12 @@ static inline bool lp_turn_is_reserved(const struct lp_turn *turn)
 static inline bool lp_turn_is_claimed(const struct lp_turn *turn)
 {
     return atomic_load_explicit(&turn->is_claimed, memory_order_relaxed);
+}
+
+/* To be among the events that it sleeps on. */
+static inline struct pollfd lp_turn_event(const struct lp_turn *turn)
+{
+    return (struct pollfd){turn->timer, POLLIN, 0};
 }
 
 /* Gives up the turn, to sleep on the links or because it is claimed. */
