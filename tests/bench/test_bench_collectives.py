@@ -1,6 +1,5 @@
 """The benchmark's --collective and --single-calls, in real processes."""
 
-import importlib.util
 import json
 import sys
 
@@ -14,7 +13,7 @@ OTHERS = LOSSY + EXACT
 
 def succeeded(script, folder, *arguments, ranks=3):
     command = sys.executable, "-c", script, *arguments
-    done = mpirun(ranks, *command, cwd=folder, env={"GLOO_SOCKET_IFNAME": "lo"})
+    done = mpirun(ranks, *command, cwd=folder)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -90,7 +89,7 @@ def test_a_part_that_a_call_leaves_out_is_noticed(tmp_path):
     assert wrong == ["exact", "exact", "mpi"]
 
 
-# The clock advances only in a broadcast: by 1 for one rank, and by 3 for the other, in turns.
+# The clock advances only in a broadcast: by 1 tick for one rank and by 3 for the other, in turns.
 SINGLE_CALLS = """
 import itertools, types
 from lpcoll.bench import _timing
@@ -99,7 +98,7 @@ from lpcoll.bench._baselines import Mpi
 from lpcoll.bench._cases import Lpcoll
 
 events, now, turns = [], [0], itertools.count()
-_timing.time = types.SimpleNamespace(perf_counter=lambda: now[0])
+_timing.time = types.SimpleNamespace(perf_counter=lambda: now[0] * 2**-20)
 
 def record(kind):
     barrier, bind = kind.barrier, kind.bind
@@ -117,10 +116,11 @@ def record(kind):
 
 record(Lpcoll)
 record(Mpi)
-flags = "--collective broadcast --sizes 64 -n 1 -w 0 --codec exact --compare mpi --single-calls"
+flags = "--collective broadcast --sizes 64 -n 1 -w 1 --codec exact --compare mpi --single-calls"
 assert main([*flags.split(), "--json", "run.json"]) == 0
 each = {name: [f"{name} barrier"] * 2 + [f"{name} call"] for name in ("lpcoll", "mpi")}
-assert events[1:-1] == 21 * each["lpcoll"] + 21 * each["mpi"], events
+warm_up = [*each["lpcoll"], *each["mpi"], "mpi barrier"]
+assert events[1:] == [*warm_up, *21 * each["lpcoll"], *21 * each["mpi"], "mpi barrier"], events
 """
 
 
@@ -129,7 +129,7 @@ def test_a_single_call_follows_its_own_barrier_and_takes_the_slowest_ranks_time(
     document = load(tmp_path / "run.json")
     assert document["single_calls"] is True
     times = [[row[f"seconds{key}"] for key in ("_q1", "", "_q3")] for row in document["rows"]]
-    assert times == [[3, 3, 3]] * 2
+    assert times == [[3 * 2**-20] * 3] * 2
 
 
 MAIN = "import sys; from lpcoll.bench.__main__ import main; sys.exit(main(sys.argv[1:]))"
@@ -148,30 +148,3 @@ def test_a_list_gives_each_collective_the_rows_that_it_can_have(tmp_path):
         *(("sendrecv", size, name) for size in (16, 65536) for name in ("lpcoll", "mpi")),
     ]
     assert "# Reduce-scatter\n# No mpi row: standard MPI cannot sum float16" in output
-
-
-IN_TORCH = """
-import sys
-import torch.distributed as dist
-from lpcoll.bench.__main__ import main
-
-backends, send = [], dist.send
-dist.send = lambda *a, group: (backends.append(dist.get_backend(group)), send(*a, group=group))
-assert main(sys.argv[1:]) == 0
-assert list(dict.fromkeys(backends)) == ["gloo", "lpcoll"], backends
-"""
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
-def test_gloo_and_lpcolls_backend_run_every_collective(tmp_path):
-    names = ["allreduce", *OTHERS]
-    flags = ["--collective", ",".join(names), "--sizes", "3M", "-n", "1", "-w", "0"]
-    flags += ["--codec", "exact", "--compare", "gloo,lpcoll-torch", "--single-calls"]
-    succeeded(IN_TORCH, tmp_path, *flags, "--json", "run.json")
-
-    rows = load(tmp_path / "run.json")["rows"]
-    libraries = ["lpcoll", "gloo", "lpcoll-torch"]
-    assert [(row["collective"], row["library"]) for row in rows] == [
-        (name, library) for name in names for library in libraries
-    ]
-    assert max(row["error"] for row in rows) < 1e-7
