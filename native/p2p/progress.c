@@ -80,6 +80,12 @@ static lpcoll_result check_hang_ups(struct lp_p2p *p2p, double now)
     return result;
 }
 
+static double lease_seconds(const struct lp_p2p *p2p, double now)
+{
+    bool is_idle = !lp_p2p_pending_first(&p2p->server.matching.pending);
+    return is_idle && now > p2p->no_idle_lease_until ? LP_IDLE_LEASE_SECONDS : LP_LEASE_SECONDS;
+}
+
 /* Callers earn a lease by doing the p2p thread's work. Other messages that are on the move stand
  * still meanwhile, so while there are any, they get only one: a wait for those is likely to follow.
  */
@@ -87,7 +93,8 @@ static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *re
                              lpcoll_result result)
 {
     double now = lp_now();
-    bool renews = !is_failure(result) && p2p->server.turn.lease_until - now < LP_LEASE_SECONDS / 2;
+    double seconds = lease_seconds(p2p, now);
+    bool renews = !is_failure(result) && p2p->server.turn.lease_until - now < seconds / 2;
     if (renews)
         result = check_hang_ups(p2p, now);
     if (renews && !is_failure(result))
@@ -95,16 +102,22 @@ static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *re
     bool is_moving = p2p->server.matching.is_moving;
     renews &= !is_moving || !p2p->has_delayed_others;
     p2p->has_delayed_others = is_moving && (renews || p2p->has_delayed_others);
-    leave(p2p, result, renews ? now + LP_LEASE_SECONDS : 0, true);
+    leave(p2p, result, renews ? now + seconds : 0, true);
 }
 
 /* After the start of a large message, which needs answers. A call that gives them often follows at
- * once, so the first start after a pause keeps the p2p thread away for a moment. */
+ * once, so the first start after a pause keeps the p2p thread away for a moment. An idle lease is
+ * cut to that. */
 static void leave_with_short_lease(struct lp_p2p *p2p)
 {
     double now = lp_now();
-    bool follows_pause = now > p2p->server.turn.lease_until + LP_LEASE_SECONDS;
-    leave(p2p, LPCOLL_SUCCESS, follows_pause ? now + LP_LEASE_SECONDS / 10 : 0, true);
+    double left = p2p->server.turn.lease_until - now;
+    bool follows_pause = left < -LP_LEASE_SECONDS;
+    double lease_until = 0;
+    if (follows_pause || left > LP_LEASE_SECONDS)
+        lease_until = now + LP_LEASE_SECONDS / 10;
+    p2p->no_idle_lease_until = now + 2 * LP_IDLE_LEASE_SECONDS;
+    leave(p2p, LPCOLL_SUCCESS, lease_until, true);
 }
 
 /* ---- Calls ---- */

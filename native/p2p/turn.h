@@ -13,9 +13,6 @@
 
 #include "lpcoll.h"
 
-/* The longest that messages stand still after a call. */
-#define LP_LEASE_SECONDS 1e-3
-
 enum lp_thread_state {
     LP_THREAD_SERVING,   /* it has the turn */
     LP_THREAD_LISTENING, /* it sleeps on the links, the doorbell and the timer */

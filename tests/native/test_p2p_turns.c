@@ -4,7 +4,6 @@
 
 #include "api/comm.h"
 #include "base/util.h"
-#include "p2p/turn.h"
 #include "thread_job.h"
 
 enum { CALLERS = 3, ROUNDS = 150, LARGE = 100000, BACKLOG = 100 };
