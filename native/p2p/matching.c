@@ -84,6 +84,8 @@ static lpcoll_result deliver(struct lp_matching *matching, const struct lp_p2p_m
     case LP_P2P_ENVELOPE:
     case LP_P2P_PROBE:
         return lp_receives_on_message(&matching->receives, frame);
+    case LP_P2P_SPECULATIVE:
+        return lp_receives_on_speculative(&matching->receives, frame);
     case LP_P2P_DATA:
         return lp_receives_on_data(&matching->receives, frame);
     case LP_P2P_CREDIT_REQUEST:

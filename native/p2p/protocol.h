@@ -8,6 +8,10 @@
  *                                            <- MATCHED
  *                                DATA ... ->
  *
+ * MATCHED tells whether the receive was there first. If so, the next is likely to be too, and the
+ * sender uses the round trip: SPECULATIVE follows that envelope with the first bytes. They count if
+ * its MATCHED tells the same. Otherwise the receiver drops them, and DATA brings them again.
+ *
  * With one DATA frame, a link may read ahead in the sender's array. Both ends then skip those
  * bytes.
  *
@@ -35,8 +39,11 @@
 enum {
     LP_P2P_EAGER_BYTES = 64 * 1024, /* at most */
     LP_P2P_DATA_BYTES = 128 * 1024, /* in one frame */
-    /* After one. In an exchange each rank offers more only between its own reads, so each offer
-     * costs as long as the slower of two reads. */
+    /* Less than any large message, whose receive thus outlasts its MATCHED; and one TCP packet
+     * where the card cuts those up. */
+    LP_P2P_SPECULATIVE_BYTES = 63 * 1024,
+    /* After a DATA frame. In an exchange each rank offers more only between its own reads, so each
+     * offer costs as long as the slower of two reads. */
     LP_P2P_AHEAD_BYTES = 16 * 1024 * 1024,
     LP_P2P_ENVELOPE_COST = 256, /* what an early message takes besides its data */
     /* The least share. The rest of it comes as credit, so ranks may set different bounds. */
@@ -48,6 +55,7 @@ enum lp_p2p_kind {
     LP_P2P_EAGER = 1,
     LP_P2P_ENVELOPE,
     LP_P2P_PROBE,
+    LP_P2P_SPECULATIVE,
     LP_P2P_DATA,
     LP_P2P_CREDIT_REQUEST,
     /* From the receiver. The first two answer the oldest frame that awaits an answer. */
@@ -64,7 +72,7 @@ struct lp_p2p_header {
     uint8_t was_refused;
     uint16_t dtype;
     uint32_t credit; /* in bytes, on a frame of any kind */
-    uint64_t count;
+    uint64_t count;  /* in MATCHED: 1 if the receive was there first */
     int64_t tag;
     int64_t number; /* of the message, among its sender's */
 };

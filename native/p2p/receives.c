@@ -129,7 +129,8 @@ static lpcoll_result ask_for_data(struct lp_receives *receives, struct lp_p2p_re
     request->phase = LP_P2P_MOVING;
     TAILQ_INSERT_TAIL(&from->moving, request, phase_link);
     lp_table_append(&receives->by_number, &request->entry, request->peer, request->number);
-    return queue_reply(from, (struct lp_p2p_header){LP_P2P_MATCHED, .number = request->number});
+    return queue_reply(from, (struct lp_p2p_header){LP_P2P_MATCHED, .count = request->speculates,
+                                                    .number = request->number});
 }
 
 static lpcoll_result complete(struct lp_receives *receives, struct lp_p2p_request *request)
@@ -239,9 +240,10 @@ lpcoll_result lp_receives_on_message(struct lp_receives *receives,
     bool refuses = !request && message->header.kind == LP_P2P_PROBE;
     if (lp_p2p_awaits_answer(&message->header))
         LP_TRY(answer(receives, message, refuses));
-    if (request)
-        return match(receives, request, message);
-    return refuses ? LPCOLL_SUCCESS : lp_early_keep(&receives->early, message);
+    if (!request)
+        return refuses ? LPCOLL_SUCCESS : lp_early_keep(&receives->early, message);
+    request->speculates = message->header.kind == LP_P2P_ENVELOPE && !request->array.device_op;
+    return match(receives, request, message);
 }
 
 /* ---- DATA ---- */
@@ -264,6 +266,19 @@ static lpcoll_result complete_if_full(struct lp_receives *receives, struct lp_p2
     lp_table_remove(&receives->by_number, &request->entry);
     TAILQ_REMOVE(&receives->from[request->peer].moving, request, phase_link);
     return complete(receives, request);
+}
+
+lpcoll_result lp_receives_on_speculative(struct lp_receives *receives,
+                                         const struct lp_p2p_message *data)
+{
+    struct lp_p2p_request *request =
+        lp_p2p_request_find(&receives->by_number, data->sender, data->header.number);
+    if (!request || !request->speculates)
+        return LPCOLL_SUCCESS;
+    if (request->moved > 0 || data->body.size != LP_P2P_SPECULATIVE_BYTES ||
+        data->body.size >= lp_p2p_request_bytes_left(request))
+        return lp_p2p_malformed(data->sender);
+    return lp_p2p_pending_write(request, data->body);
 }
 
 lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data)

@@ -35,6 +35,8 @@ lpcoll_result lp_receives_on_stream_ready(struct lp_receives *receives,
 /* For the frames from a sender. The first is for EAGER, ENVELOPE and PROBE. */
 lpcoll_result lp_receives_on_message(struct lp_receives *receives,
                                      const struct lp_p2p_message *message);
+lpcoll_result lp_receives_on_speculative(struct lp_receives *receives,
+                                         const struct lp_p2p_message *data);
 lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data);
 lpcoll_result lp_receives_on_credit_request(struct lp_receives *receives, int peer);
 

@@ -33,6 +33,7 @@ struct lp_p2p_request {
     /* Zero at first. */
     enum lp_p2p_phase phase;
     bool was_refused;
+    bool speculates; /* a send has sent SPECULATIVE, or a receive would take it */
     bool has_ended;
     uint64_t sequence;                       /* of a receive: the order of posting */
     int64_t number;                          /* of the message; 0 until it has one */

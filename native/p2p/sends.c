@@ -10,6 +10,7 @@ struct lp_destination {
     struct lp_p2p_requests by_phase[LP_P2P_PHASES];
     int unanswered_count;
     enum { NOT_REQUESTED, REQUESTED, ANSWERED } more_credit; /* since any was last spent */
+    bool may_speculate;
     /* The bytes after the latest DATA that the peer may read ahead, and whose they are. */
     size_t offered_bytes;
     struct lp_p2p_request *offered;
@@ -122,11 +123,18 @@ static lpcoll_result on_answer(struct lp_sends *sends, int peer, const struct lp
     return LPCOLL_SUCCESS;
 }
 
-static lpcoll_result on_matched(struct lp_sends *sends, int peer, int64_t number)
+static lpcoll_result on_matched(struct lp_sends *sends, int peer,
+                                const struct lp_p2p_header *header)
 {
-    struct lp_p2p_request *request = lp_p2p_request_find(&sends->by_number, peer, number);
+    struct lp_p2p_request *request = lp_p2p_request_find(&sends->by_number, peer, header->number);
     if (!request)
         return lp_p2p_malformed(peer);
+    bool receive_was_first = header->count != 0;
+    if (request->speculates && receive_was_first)
+        request->moved = LP_P2P_SPECULATIVE_BYTES;
+    /* A link that reads ahead needs one copy for all bytes, and these would take two. */
+    sends->to[peer].may_speculate =
+        receive_was_first && !lp_link_reads_ahead(&sends->wire->links.set, peer);
     lp_table_remove(&sends->by_number, &request->entry);
     enter(sends, request, LP_P2P_MOVING);
     return LPCOLL_SUCCESS;
@@ -155,7 +163,7 @@ lpcoll_result lp_sends_on_frame(struct lp_sends *sends, int peer,
     case LP_P2P_REFUSED:
         return on_answer(sends, peer, header);
     case LP_P2P_MATCHED:
-        return on_matched(sends, peer, header->number);
+        return on_matched(sends, peer, header);
     case LP_P2P_QUERY:
         on_query(sends, peer, header->tag);
         return LPCOLL_SUCCESS;
@@ -210,6 +218,22 @@ static struct lp_p2p_request *next_to_start(struct lp_sends *sends, struct lp_de
     return request;
 }
 
+/* Right behind the envelope, or not at all. */
+static lpcoll_result speculate(struct lp_sends *sends, struct lp_p2p_request *request)
+{
+    struct lp_destination *to = &sends->to[request->peer];
+    if (!to->may_speculate || request->array.device_op)
+        return LPCOLL_SUCCESS;
+    struct lp_p2p_header header = {LP_P2P_SPECULATIVE, .number = request->number};
+    struct lp_iovec iovec;
+    lp_iovec_init(&iovec, 0);
+    lpcoll_result result = write_frame(sends, request, header, LP_P2P_SPECULATIVE_BYTES, &iovec);
+    to->may_speculate = false;
+    request->speculates = result == LPCOLL_SUCCESS;
+    request->moved = 0; /* until they are known to count */
+    return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
+}
+
 static lpcoll_result start(struct lp_sends *sends, struct lp_p2p_request *request)
 {
     struct lp_destination *to = &sends->to[request->peer];
@@ -243,7 +267,7 @@ static lpcoll_result start(struct lp_sends *sends, struct lp_p2p_request *reques
         enter(sends, request, LP_P2P_UNANSWERED);
     else
         hand_over(sends, request);
-    return LPCOLL_SUCCESS;
+    return header.kind == LP_P2P_ENVELOPE ? speculate(sends, request) : LPCOLL_SUCCESS;
 }
 
 /* Probes would get credit too, but later sends could overtake them. Within the bound none may,

@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 from harness import run_ranks
+from messages import exchange
 
 import lpcoll
 
@@ -171,6 +172,24 @@ def aborts(store, rank, size):
 
 def test_abort_ends_pending_receives_everywhere():
     assert run_ranks(aborts, 2) == [lpcoll.Error, lpcoll.PeerError]
+
+
+def receives_before_and_after(store, rank, size):
+    """A sender guesses from the latest receive whether the next is there already."""
+    with join(store, rank, size, "tcp") as comm:
+        for number, receive_is_first in enumerate([True, True, True, False, True, False, False]):
+            expected = message(0, number, 8193 + number)
+            x = np.zeros_like(expected) if rank else expected
+            for turn in (1, 0) if receive_is_first else (0, 1):
+                if rank == turn:
+                    request = comm.irecv(x, 0) if rank else comm.isend(x, 1)
+                exchange(comm, 1 - rank)
+            assert request.stats().bytes_sent == (0 if rank else x.nbytes)
+            assert np.array_equal(x, expected)
+
+
+def test_a_large_message_arrives_whether_its_receive_is_first_or_not():
+    run_ranks(receives_before_and_after, 2)
 
 
 FRAME, AHEAD = 128 * 1024, 16 * 2**20
