@@ -9,6 +9,7 @@ static const double spin_seconds = 50e-6;
 static const double read_spin_seconds = 1e-3;
 /* An answer from another processor comes sooner than this, and a yield would only delay it. */
 static const double first_yield_seconds = 3e-6;
+static const double first_read_yield_seconds = 20e-6;
 /* A rank that is communicating gives its processor back sooner than this; a time slice is longer.
  */
 static const double turn_seconds = 0.5e-3;
@@ -37,7 +38,7 @@ bool lp_backoff_wait(struct lp_backoff *backoff, double stalled_for, unsigned at
         return attempt < YIELDS_IN_A_CROWD && yield(backoff);
     if (stalled_for >= (peer_is_reading ? read_spin_seconds : spin_seconds))
         return false;
-    if (stalled_for >= first_yield_seconds)
+    if (stalled_for >= (peer_is_reading ? first_read_yield_seconds : first_yield_seconds))
         yield(backoff);
     return true;
 }

@@ -46,6 +46,8 @@ static lpcoll_result make_pass(struct lp_p2p *p2p, const struct lp_p2p_request *
 static lpcoll_result wait_for(struct lp_p2p *p2p, const struct lp_p2p_request *request)
 {
     static const struct lp_wait_ops ops = {.attempt = serve_request, .arm = arm, .disarm = disarm};
+    if (p2p->leases.work_left_at > 0)
+        lp_lease_note_wait(&p2p->leases, lp_now());
     if (request->has_ended)
         return LPCOLL_SUCCESS;
     return lp_wait(&p2p->waiter, &ops, &(struct caller){p2p, request}, p2p->events);
@@ -80,44 +82,19 @@ static lpcoll_result check_hang_ups(struct lp_p2p *p2p, double now)
     return result;
 }
 
-static double lease_seconds(const struct lp_p2p *p2p, double now)
-{
-    bool is_idle = !lp_p2p_pending_first(&p2p->server.matching.pending);
-    return is_idle && now > p2p->no_idle_lease_until ? LP_IDLE_LEASE_SECONDS : LP_LEASE_SECONDS;
-}
-
-/* Callers earn a lease by doing the p2p thread's work. Other messages that are on the move stand
- * still meanwhile, so while there are any, they get only one: a wait for those is likely to follow.
- */
+/* Callers earn a lease by doing the p2p thread's work. */
 static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *request,
                              lpcoll_result result)
 {
+    const struct lp_matching *matching = &p2p->server.matching;
     double now = lp_now();
-    double seconds = lease_seconds(p2p, now);
-    bool renews = !is_failure(result) && p2p->server.turn.lease_until - now < seconds / 2;
-    if (renews)
+    double renewal = lp_lease_renewal(&p2p->leases, p2p->server.turn.lease_until, now,
+                                      !lp_p2p_pending_first(&matching->pending));
+    if (renewal > 0 && !is_failure(result))
         result = check_hang_ups(p2p, now);
-    if (renews && !is_failure(result))
+    if (renewal > 0 && !is_failure(result))
         result = make_pass(p2p, request);
-    bool is_moving = p2p->server.matching.is_moving;
-    renews &= !is_moving || !p2p->has_delayed_others;
-    p2p->has_delayed_others = is_moving && (renews || p2p->has_delayed_others);
-    leave(p2p, result, renews ? now + seconds : 0, true);
-}
-
-/* After the start of a large message, which needs answers. A call that gives them often follows at
- * once, so the first start after a pause keeps the p2p thread away for a moment. An idle lease is
- * cut to that. */
-static void leave_with_short_lease(struct lp_p2p *p2p)
-{
-    double now = lp_now();
-    double left = p2p->server.turn.lease_until - now;
-    bool follows_pause = left < -LP_LEASE_SECONDS;
-    double lease_until = 0;
-    if (follows_pause || left > LP_LEASE_SECONDS)
-        lease_until = now + LP_LEASE_SECONDS / 10;
-    p2p->no_idle_lease_until = now + 2 * LP_IDLE_LEASE_SECONDS;
-    leave(p2p, LPCOLL_SUCCESS, lease_until, true);
+    leave(p2p, result, lp_lease_grant(&p2p->leases, renewal, matching->is_moving), true);
 }
 
 /* ---- Calls ---- */
@@ -163,7 +140,8 @@ void lp_p2p_start(struct lp_p2p *p2p, struct lp_p2p_request *request, bool block
     else if (!request->sends && lp_p2p_request_bytes_left(request) <= LP_P2P_EAGER_BYTES)
         leave_with_lease(p2p, request, result); /* its message can wait on the link */
     else
-        leave_with_short_lease(p2p);
+        leave(p2p, result,
+              lp_lease_after_start(&p2p->leases, p2p->server.turn.lease_until, lp_now()), true);
 }
 
 void lp_p2p_serve(struct lp_p2p *p2p, const struct lp_p2p_request *request)

@@ -6,13 +6,8 @@
 #ifndef LP_P2P_PROGRESS_H
 #define LP_P2P_PROGRESS_H
 
+#include "p2p/lease.h"
 #include "p2p/thread.h"
-
-/* The longest that a large message stands still after a call. */
-#define LP_LEASE_SECONDS 1e-3
-/* While none is pending, a lease delays only early messages. This one ends after the scheduler's
- * next tick, so its timer needs no interrupt of its own, which takes a virtual machine 10 us. */
-#define LP_IDLE_LEASE_SECONDS 5e-3
 
 struct lp_p2p {
     struct lp_p2p_server server;
@@ -23,8 +18,7 @@ struct lp_p2p {
     struct lp_waiter waiter;
     struct pollfd *events;
     double next_hang_up_check;
-    double no_idle_lease_until; /* since requests are likely to be left pending again */
-    bool has_delayed_others;    /* by a lease, since the latest time that nothing was on the move */
+    struct lp_lease_policy leases;
 };
 
 /* Once the engine is open. Close and destroy it even after a failure, or if it is still all zero.

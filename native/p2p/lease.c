@@ -1,0 +1,38 @@
+#include "p2p/lease.h"
+
+static const double at_once_seconds = 100e-6;
+
+double lp_lease_renewal(const struct lp_lease_policy *policy, double until, double now,
+                        bool is_idle)
+{
+    double seconds =
+        is_idle && now > policy->no_idle_lease_until ? LP_IDLE_LEASE_SECONDS : LP_LEASE_SECONDS;
+    return until - now < seconds / 2 ? now + seconds : 0;
+}
+
+double lp_lease_grant(struct lp_lease_policy *policy, double renewal, bool is_moving)
+{
+    if (is_moving && policy->has_delayed_others)
+        return 0;
+    policy->has_delayed_others = is_moving && renewal > 0;
+    return renewal;
+}
+
+double lp_lease_after_start(struct lp_lease_policy *policy, double until, double now)
+{
+    if (policy->work_left_at == 0)
+        policy->work_left_at = now;
+    policy->waits_at_once &= now - policy->work_left_at < at_once_seconds;
+    policy->no_idle_lease_until = now + 2 * LP_IDLE_LEASE_SECONDS;
+    if (!policy->waits_at_once)
+        return until > now ? now : 0;
+    if (until > now + LP_LEASE_SECONDS)
+        return now + LP_LEASE_SECONDS;
+    return policy->has_delayed_others ? 0 : lp_lease_renewal(policy, until, now, false);
+}
+
+void lp_lease_note_wait(struct lp_lease_policy *policy, double now)
+{
+    policy->waits_at_once = now - policy->work_left_at < at_once_seconds;
+    policy->work_left_at = 0;
+}
