@@ -1,6 +1,7 @@
 #include "p2p/lease.h"
 
-static const double at_once_seconds = 100e-6;
+/* On a rank with one core, this includes any time that the p2p thread takes from the caller. */
+static const double at_once_seconds = LP_LEASE_SECONDS / 2;
 
 double lp_lease_renewal(const struct lp_lease_policy *policy, double until, double now,
                         bool is_idle)
