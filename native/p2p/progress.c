@@ -46,6 +46,8 @@ static lpcoll_result make_pass(struct lp_p2p *p2p, const struct lp_p2p_request *
 static lpcoll_result wait_for(struct lp_p2p *p2p, const struct lp_p2p_request *request)
 {
     static const struct lp_wait_ops ops = {.attempt = serve_request, .arm = arm, .disarm = disarm};
+    if (p2p->leases.work_left_at > 0)
+        lp_lease_note_wait(&p2p->leases, lp_now());
     if (request->has_ended)
         return LPCOLL_SUCCESS;
     return lp_wait(&p2p->waiter, &ops, &(struct caller){p2p, request}, p2p->events);
@@ -58,13 +60,13 @@ static bool is_failure(lpcoll_result result)
     return result != LPCOLL_SUCCESS && result != LPCOLL_PENDING;
 }
 
-static void leave(struct lp_p2p *p2p, lpcoll_result result, double renewed_at, bool has_changed)
+static void leave(struct lp_p2p *p2p, lpcoll_result result, double lease_until, bool has_changed)
 {
     if (is_failure(result)) {
         p2p->server.failure = *lp_error_last();
         lp_turn_add_reservations(&p2p->server.turn, 1);
     }
-    lp_turn_leave(&p2p->server.turn, renewed_at, has_changed);
+    lp_turn_leave(&p2p->server.turn, lease_until, has_changed);
 }
 
 /* A sleep would bring them, but a run of calls may never sleep. */
@@ -80,25 +82,28 @@ static lpcoll_result check_hang_ups(struct lp_p2p *p2p, double now)
     return result;
 }
 
-/* Callers earn a lease by doing the p2p thread's work. Other messages that are on the move stand
- * still meanwhile, so while there are any, they get only one: a wait for those is likely to follow.
- */
+/* Callers earn a lease by doing the p2p thread's work. */
 static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *request,
                              lpcoll_result result)
 {
+    const struct lp_matching *matching = &p2p->server.matching;
     double now = lp_now();
-    bool renews = !is_failure(result) && p2p->server.turn.lease_until - now < LP_LEASE_SECONDS / 2;
-    if (renews)
+    double renewal = lp_lease_renewal(&p2p->leases, p2p->server.turn.lease_until, now,
+                                      !lp_p2p_pending_first(&matching->pending));
+    if (renewal > 0 && !is_failure(result))
         result = check_hang_ups(p2p, now);
-    if (renews && !is_failure(result))
+    if (renewal > 0 && !is_failure(result))
         result = make_pass(p2p, request);
-    bool is_moving = p2p->server.matching.is_moving;
-    renews &= !is_moving || !p2p->has_delayed_others;
-    p2p->has_delayed_others = is_moving && (renews || p2p->has_delayed_others);
-    leave(p2p, result, renews ? now : 0, true);
+    leave(p2p, result, lp_lease_grant(&p2p->leases, renewal, matching->is_moving), true);
 }
 
 /* ---- Calls ---- */
+
+/* Where the transport allows it, peers then no longer wake the p2p thread. */
+static void stop_listening(struct lp_p2p *p2p)
+{
+    lp_links_disarm(&links_of(p2p)->set);
+}
 
 /* False if the request is to be posted. */
 static bool take_turn_to_start(struct lp_p2p *p2p, const struct lp_p2p_request *request,
@@ -124,22 +129,27 @@ void lp_p2p_start(struct lp_p2p *p2p, struct lp_p2p_request *request, bool block
     bool is_alone = TAILQ_EMPTY(&p2p->server.collected) && !p2p->server.matching.is_moving &&
                     p2p->server.matching.sends.unsent == 0;
     lpcoll_result result = lp_p2p_server_start(&p2p->server, request);
-    if (is_failure(result))
-        leave(p2p, result, 0, true);
-    else if (request->sends && request->has_ended) /* it has read nothing, so the thread must */
+    /* Such a send has read nothing, so it leaves that to whoever did before. */
+    if (is_failure(result) || (request->sends && request->has_ended)) {
         leave(p2p, result, 0, !is_alone);
-    else if (blocking)
+        return;
+    }
+    stop_listening(p2p);
+    if (blocking)
         leave_with_lease(p2p, request, wait_for(p2p, request));
     else if (!request->sends && lp_p2p_request_bytes_left(request) <= LP_P2P_EAGER_BYTES)
         leave_with_lease(p2p, request, result); /* its message can wait on the link */
     else
-        leave(p2p, result, 0, true);
+        leave(p2p, result,
+              lp_lease_after_start(&p2p->leases, p2p->server.turn.lease_until, lp_now()), true);
 }
 
 void lp_p2p_serve(struct lp_p2p *p2p, const struct lp_p2p_request *request)
 {
-    if (lp_turn_take(&p2p->server.turn, LP_TURN_CLAIM))
-        leave_with_lease(p2p, request, wait_for(p2p, request));
+    if (!lp_turn_take(&p2p->server.turn, LP_TURN_CLAIM))
+        return;
+    stop_listening(p2p);
+    leave_with_lease(p2p, request, wait_for(p2p, request));
 }
 
 /* It renews no lease, so that a loop of tests cannot keep the p2p thread from timing out. */

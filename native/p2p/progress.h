@@ -6,6 +6,7 @@
 #ifndef LP_P2P_PROGRESS_H
 #define LP_P2P_PROGRESS_H
 
+#include "p2p/lease.h"
 #include "p2p/thread.h"
 
 struct lp_p2p {
@@ -17,7 +18,7 @@ struct lp_p2p {
     struct lp_waiter waiter;
     struct pollfd *events;
     double next_hang_up_check;
-    bool has_delayed_others; /* by a lease, since the latest time that nothing was on the move */
+    struct lp_lease_policy leases;
 };
 
 /* Once the engine is open. Close and destroy it even after a failure, or if it is still all zero.
