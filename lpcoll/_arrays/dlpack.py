@@ -47,12 +47,27 @@ def read_torch(x: Any) -> Tensor:
         raise TypeError("the tensor is sparse or nested; pass a dense one")
     if x.is_conj() or x.is_neg():
         raise ValueError("the tensor is a lazy view; pass tensor.resolve_conj().resolve_neg()")
-    address = x.data_ptr()
-    if not address and x.numel():
-        raise TypeError(f"this {type(x).__name__} has no memory of its own; pass a plain tensor")
+    address, shape, strides = x.data_ptr(), tuple(x.shape), x.stride()
+    span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if 0 not in shape and not has_memory(x, address, span):
+        raise TypeError(
+            f"this {type(x).__name__} has no memory of its own, or its storage has been resized; "
+            "pass a plain tensor"
+        )
     name = str(x.dtype).removeprefix("torch.")
     owner = (x, x.untyped_storage())  # the storage too, in case the tensor is given another
-    return Tensor(owner, address, name, tuple(x.shape), x.stride(), read_only=False)
+    return Tensor(owner, address, name, shape, strides, read_only=False)
+
+
+def has_memory(x: Any, address: int, span: int) -> bool:
+    """Whether a tensor's storage holds the `span` elements from its `data_ptr()` on.
+
+    A tensor may only stand for another, and FSDP frees storage under its views. Their address is
+    then null, plus their offset.
+    """
+    itemsize = x.itemsize
+    offset = x.storage_offset() * itemsize
+    return bool(address > offset and offset + span * itemsize <= x.untyped_storage().nbytes())
 
 
 def read(x: Any) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lpcoll._arrays.dlpack import has_memory
 from lpcoll._arrays.dtypes import DTYPES
 from lpcoll._arrays.host import NUMPY_DTYPES
 
@@ -32,9 +33,10 @@ def read_tensor(x: Any) -> tuple[int, int, int, object] | None:
         return None
     if not x.is_contiguous() or x.is_neg() or (dtype in _COMPLEX and x.is_conj()):
         return None
-    # Without an address it is empty, or only stands for another tensor.
     address, count = x.data_ptr(), x.numel()
-    return (address, count, dtype, x.untyped_storage()) if address or not count else None
+    if count and not has_memory(x, address, count):
+        return None
+    return address, count, dtype, x.untyped_storage()
 
 
 def _learn_tensor_type(kind: type) -> bool:

@@ -172,13 +172,16 @@ def unusual_tensor_calls(rank):
 def bad_tensor_calls(rank):
     import torch
 
-    x, freed = torch.ones(2, 2), torch.ones(4)
+    x, freed, shrunk = torch.ones(2, 2), torch.ones(4), torch.ones(4)
+    resized = freed, freed[1:], freed[1::2], shrunk, shrunk[3:], shrunk[::3]
     freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(15)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the last two are experimental
         sparse = x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor([x, x])
     lazy = x.cfloat().conj(), x._neg_view()
-    for each in (*sparse, *lazy, freed, x.to("meta"), x[:1].expand(2, 2)):
+    zeros = torch._efficientzerotensor(4)  # which has no memory
+    for each in (*sparse, *lazy, *resized, zeros[1:], x.to("meta"), x[:1].expand(2, 2)):
         yield "allreduce", {"x": each}
     yield "allreduce", {"x": x, "out": x.double()}
 
