@@ -126,7 +126,7 @@ static lpcoll_result execute(struct lp_engine *engine, struct lp_call *call,
         result = lp_waiter_fail(wire->waiter);
     if (executor->ops->end)
         executor->ops->end(executor);
-    lp_wire_end(wire, &engine->cpu.memory->scratch);
+    lp_wire_end(wire, result != LPCOLL_SUCCESS, &engine->cpu.memory->scratch);
     return result;
 }
 

@@ -56,7 +56,6 @@ lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message
                              const struct lp_iovec *iovec)
 {
     lp_wire_count_sent(wire, peer, message);
-    wire->has_lent_sources |= iovec && iovec->count > 0 && iovec->transfer_bytes > 0;
     return commit_frame(wire, peer, lp_message_bytes(message), iovec);
 }
 
@@ -187,10 +186,10 @@ lpcoll_result lp_wire_release_held(struct lp_wire *wire, uint64_t completed_piec
 
 /* ---- The end of a call ---- */
 
-void lp_wire_end(struct lp_wire *wire, struct lp_scratch *scratch)
+void lp_wire_end(struct lp_wire *wire, bool has_failed, struct lp_scratch *scratch)
 {
     if (wire->pool)
         lp_copies_abandon(&wire->memory->copies, wire->pool, scratch);
-    if (wire->has_pinned || wire->has_lent_sources)
+    if (wire->has_pinned || has_failed) /* after a success, every peer is drained */
         lp_links_unpin(wire->links);
 }

@@ -43,7 +43,6 @@ struct lp_wire {
     /* Zero at first. */
     struct lp_thread_pool *pool; /* if set, it copies messages into frames where it can */
     bool has_pinned;
-    bool has_lent_sources;  /* by an iovec with `transfer_bytes` */
     size_t sent, assembled; /* bytes of the two messages that are under way */
     struct lp_traffic traffic;
     unsigned kinds; /* of the links used */
@@ -124,6 +123,6 @@ void lp_wire_hold(struct lp_wire *wire, int peer, uint64_t pieces);
 lpcoll_result lp_wire_release_held(struct lp_wire *wire, uint64_t completed_pieces);
 
 /* After any call, and after the executor's end(). Then nothing reads the call's memory. */
-void lp_wire_end(struct lp_wire *wire, struct lp_scratch *scratch);
+void lp_wire_end(struct lp_wire *wire, bool has_failed, struct lp_scratch *scratch);
 
 #endif
