@@ -11,8 +11,8 @@ static struct lp_span last_tile(const struct lp_layout *layout, const struct lp_
                           lp_layout_tile_count(layout, shard, piece->index) - 1);
 }
 
-/* The bytes of the whole pieces that follow in the same array, or of a fair number of them. 0
- * unless the piece ends at `end`, where its frame's last part does. */
+/* The bytes of the whole pieces that follow in the same array, up to LP_MOST_AHEAD_BYTES. 0 unless
+ * the piece ends at `end`, where its frame's last part does. */
 static size_t bytes_ahead(const struct lp_layout *layout, const struct lp_piece *piece,
                           bool in_input, const char *end)
 {
@@ -40,7 +40,7 @@ static bool pass_over(struct lp_run *run, const struct lp_reducer *reducer,
 
 /* ---- Sending ---- */
 
-/* That of the iovec: 0 unless the step's targets only store the values. */
+/* For the iovec's `transfer_bytes`: 0 unless the step's targets only store the values. */
 static size_t transfer_bytes(const struct lp_wire *wire, const struct lp_layout *layout,
                              const struct lp_step *step)
 {
@@ -59,7 +59,7 @@ static bool is_only_work(const struct lp_schedule *schedule, const struct lp_ste
            schedule->step_count <= 3; /* two may be the token's */
 }
 
-/* Only the input is all there from the start. */
+/* Only from the input: the later pieces of an output may not be there yet. */
 static void offer_ahead(struct lp_wire *wire, const struct lp_layout *layout,
                         const struct lp_piece *piece, int peer, struct lp_iovec *iovec)
 {

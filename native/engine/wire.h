@@ -105,8 +105,7 @@ lpcoll_result lp_wire_commit(struct lp_wire *wire, int peer, const void *message
 lpcoll_result lp_wire_receive(struct lp_wire *wire, int peer, size_t most_bytes,
                               struct lp_bytes *message);
 /* The same for a message that should be one frame of `bytes`, with parts that belong elsewhere.
- * If it is such a one, they go there, and *is_scattered is set. No frame of the peer's may be held.
- */
+ * If it is, they go there and *is_scattered is set. No frame of the peer's may be held. */
 lpcoll_result lp_wire_receive_into(struct lp_wire *wire, int peer, size_t bytes,
                                    struct lp_scatter *scatter, struct lp_bytes *message,
                                    bool *is_scattered);

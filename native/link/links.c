@@ -114,6 +114,7 @@ lpcoll_result lp_links_progress(struct lp_links *links)
     for (int i = 0; i < links->transports.count; i++) {
         struct lp_transport *transport = links->transports.open[i];
         lpcoll_result result = transport->ops->progress(transport);
+        /* Only where peers read this rank's memory can they take ahead. */
         links->are_read |= result == LPCOLL_PENDING && transport->ops->taken_ahead;
         if (result > LPCOLL_PENDING && !failed_in_negotiation(links))
             return result;

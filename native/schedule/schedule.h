@@ -131,7 +131,8 @@ void lp_schedule_send_input(struct lp_schedule *schedule, int shard, int target)
 
 /* Sees to it that a frame goes from each rank to the next. In a collective with a root, that is
  * what makes some rank notice if two ranks both think they are the root, and only send. Where the
- * other steps have no such frame, an empty one travels on one more shard. Call it once shard_count
+ * other steps have no such frame, an empty one travels on one more shard. If all ranks think they
+ * are relays, none sends, and the monitor's questions find the mismatch. Call it once shard_count
  * is set, before any other step. */
 void lp_schedule_token(struct lp_schedule *schedule, int size, bool hears_from_previous,
                        bool sends_to_next);

@@ -83,6 +83,22 @@ def test_every_kind_of_disagreement(transport):
     check_disagreements(transport, list(CASES))
 
 
+def relay_for_the_previous_rank(store, rank, size):
+    comm = join(store, rank, size, "shm")
+    failure = failure_of(comm.broadcast, ones(4_000_000), (rank - 1) % size)
+    store.barrier("failed", rank, size)
+    return failure
+
+
+def test_a_chain_in_which_no_rank_is_the_root():
+    """No rank sends a frame, so none can see a foreign one."""
+    failures = run_ranks(relay_for_the_previous_rank, 3)
+    last_entered = max(failure.began for failure in failures)
+    for error, _, ended in failures:
+        assert isinstance(error, lpcoll.MismatchError)
+        assert ended - last_entered < ERROR_WITHIN
+
+
 def join_as_another_release(store, rank, size):
     ours, theirs = (f"lpcoll {v}".encode() for v in (lpcoll.__version__, "9.9.9"))
     if rank == 1:
