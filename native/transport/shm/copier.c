@@ -4,15 +4,16 @@
 
 #include "base/clock.h"
 
-/* Trials of a way that seems slower may add so much to the time. */
-static const float trials_share = 0.01F;
-enum { LEAST_BYTES_PER_TRIAL_BYTE = 13, MOST_BYTES_PER_TRIAL_BYTE = 101 };
+/* A way that seems slower gets one byte in so many. Primes, so that trials fall on each of a
+ * schedule's steps in turn. The reader's cost changes most, with the array's pages. */
+static const uint64_t bytes_per_trial_byte[LP_COPY_WAYS] = {
+    [LP_COPY_PLAIN] = 127, [LP_COPY_STREAMING] = 127, [LP_COPY_BY_READER] = 31};
 
 /* Streaming also makes the reader go to memory, so where that is not timed it must win clearly. */
 static const float streaming_handicap = 1.4F;
 
 /* Frames also cost what is not timed: their cells and headers, and the waits between them. */
-static const float frames_handicap = 1.2F;
+static const float frames_handicap = 1.3F;
 
 /* ---- Choosing ---- */
 
@@ -59,12 +60,10 @@ static uint8_t take_turn(struct lp_copy_class *class, const size_t bytes_by[LP_C
                          uint8_t usual)
 {
     uint8_t taken = usual;
-    float usual_cost = cost_of(&class->of[usual]);
-    for (uint8_t way = 0; way < LP_COPY_WAYS && usual_cost > 0; way++) {
-        float period = fabsf(cost_of(&class->of[way]) / usual_cost - 1) / trials_share;
-        period = fminf(fmaxf(period, LEAST_BYTES_PER_TRIAL_BYTE), MOST_BYTES_PER_TRIAL_BYTE);
+    for (uint8_t way = 0; way < LP_COPY_WAYS; way++) {
         uint64_t unused_for = class->bytes - class->of[way].last_used;
-        if (way != usual && bytes_by[way] > 0 && unused_for >= (uint64_t)period * bytes_by[way])
+        if (way != usual && bytes_by[way] > 0 &&
+            unused_for >= bytes_per_trial_byte[way] * bytes_by[way])
             taken = way;
     }
     class->bytes += bytes_by[taken];
