@@ -132,9 +132,10 @@ static lpcoll_result on_matched(struct lp_sends *sends, int peer,
     bool receive_was_first = header->count != 0;
     if (request->speculates && receive_was_first)
         request->moved = LP_P2P_SPECULATIVE_BYTES;
-    /* A link that reads ahead needs one copy for all bytes, and these would take two. */
-    sends->to[peer].may_speculate =
-        receive_was_first && !lp_link_reads_ahead(&sends->wire->links.set, peer);
+    /* Other messages use the round trip anyway. And a link that reads ahead needs one copy for all
+     * bytes, where these would take two. */
+    sends->to[peer].may_speculate = receive_was_first && sends->pending->needing[peer] == 1 &&
+                                    !lp_link_reads_ahead(&sends->wire->links.set, peer);
     lp_table_remove(&sends->by_number, &request->entry);
     enter(sends, request, LP_P2P_MOVING);
     return LPCOLL_SUCCESS;

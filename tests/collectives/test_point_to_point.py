@@ -183,7 +183,8 @@ def receives_before_and_after(store, rank, size):
             for turn in (1, 0) if receive_is_first else (0, 1):
                 if rank == turn:
                     request = comm.irecv(x, 0) if rank else comm.isend(x, 1)
-                exchange(comm, 1 - rank)
+                if turn == receive_is_first:
+                    exchange(comm, 1 - rank)  # nothing else is pending when the answer comes
             assert request.stats().bytes_sent == (0 if rank else x.nbytes)
             assert np.array_equal(x, expected)
 
