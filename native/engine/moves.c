@@ -40,13 +40,14 @@ static bool pass_over(struct lp_run *run, const struct lp_reducer *reducer,
 
 /* ---- Sending ---- */
 
-/* That of the iovec: 0 unless the step's targets only store the values. */
+/* That of the iovec. Even in place, a value is overwritten only by a result from ranks that have
+ * got it. */
 static size_t transfer_bytes(const struct lp_wire *wire, const struct lp_layout *layout,
                              const struct lp_step *step)
 {
     const struct lp_call *call = layout->call;
     const struct lp_shard *shard = &layout->shards[step->shard];
-    if (shard->end == shard->begin || (step->role == LP_PARTIAL && call->spec.reduces))
+    if (shard->end == shard->begin)
         return 0;
     size_t bytes = (shard->end - shard->begin) * call->segments[0].value_bytes;
     bool is_crowded = wire->waiter->backoff && wire->waiter->backoff->crowding > 1;
@@ -64,8 +65,9 @@ static void offer_ahead(struct lp_wire *wire, const struct lp_layout *layout,
                         const struct lp_piece *piece, int peer, struct lp_iovec *iovec)
 {
     struct lp_run *run = &wire->memory->runs[peer].out;
-    if (iovec->count == 0 || iovec->transfer_bytes == 0 || run->bytes > 0 || wire->pool ||
-        !lp_link_reads_ahead(wire->links, peer) || !lp_step_sends_input(layout->call, piece->step))
+    if (iovec->count == 0 || iovec->transfer_bytes == 0 || iovec->is_summed || run->bytes > 0 ||
+        wire->pool || !lp_link_reads_ahead(wire->links, peer) ||
+        !lp_step_sends_input(layout->call, piece->step))
         return;
     const struct lp_iovec_part *last = &iovec->at[iovec->count - 1];
     iovec->ahead = bytes_ahead(layout, piece, true, last->source + last->bytes);
@@ -87,6 +89,7 @@ lpcoll_result lp_move_send(struct lp_wire *wire, const struct lp_reducer *reduce
     struct lp_iovec iovec;
     lp_iovec_init(&iovec, transfer_bytes(wire, layout, piece.step));
     lp_reducer_gather(reducer, &piece, &iovec);
+    iovec.is_summed = piece.step->role == LP_PARTIAL && layout->call->spec.reduces;
     iovec.is_one_way = is_only_work(reducer->schedule, piece.step);
     offer_ahead(wire, layout, &piece, peer, &iovec);
     return lp_wire_commit(wire, peer, piece.produced, &iovec);

@@ -25,13 +25,14 @@ struct lp_iovec_part {
 
 struct lp_iovec {
     int count;
-    /* If not 0, the sources stay unchanged until the peer is drained or until unpin(), and the peer
-     * will store them as they are. It is about the size of the transfer that they belong to. */
+    /* If not 0, the sources stay unchanged until the peer has them, or until unpin(). It is about
+     * the size of the transfer that they belong to. */
     size_t transfer_bytes;
     /* The same holds for so many bytes after the last source, which are the next that the peer will
      * store after it. It may take all of them with this frame: see taken_ahead(). */
     size_t ahead;
-    bool is_one_way;                              /* this rank has nothing else to do meanwhile */
+    bool is_summed;  /* the peer works on the values, and does not just store them */
+    bool is_one_way; /* this rank has nothing else to do meanwhile */
     struct lp_iovec_part at[LP_IOVEC_MOST_PARTS]; /* in the frame's order */
 };
 
@@ -40,7 +41,7 @@ static inline void lp_iovec_init(struct lp_iovec *iovec, size_t transfer_bytes)
     iovec->count = 0;
     iovec->transfer_bytes = transfer_bytes;
     iovec->ahead = 0;
-    iovec->is_one_way = false;
+    iovec->is_summed = iovec->is_one_way = false;
 }
 
 static inline bool lp_is_worth_a_part(size_t bytes, int parts_so_far)

@@ -58,7 +58,10 @@ int main(void)
     struct costs middling = {4, 4, 8};
     expect_way(&copier, exchanged, middling, 0, true, "an exchange pays for both copies");
     expect_way(&copier, one_way, middling, peers.votes, false, "one way, they overlap");
-    expect_way(&copier, one_way, (struct costs){4, 0, 0}, 0, false, "to a GPU");
+    expect_way(&copier, one_way, (struct costs){4, 0, 8}, 0, false, "to a GPU");
+    struct lp_iovec summed = {.transfer_bytes = TRANSFER, .is_summed = true};
+    expect_way(&copier, summed, (struct costs){4, 0, 6}, 0, false, "a sum");
+    expect_way(&copier, summed, (struct costs){10, 0, 6}, 0, true, "a sum between sockets");
 
     CHECK(share_read(&copier, exchanged, other_socket, LP_CMA_NEVER, peers.votes) == 0, "never");
     CHECK(share_read(&copier, exchanged, shared_cache, LP_CMA_WHERE_ALLOWED, 0) == 1, "always");

@@ -9,26 +9,31 @@
 static const uint64_t bytes_per_trial_byte[LP_COPY_WAYS] = {
     [LP_COPY_PLAIN] = 127, [LP_COPY_STREAMING] = 127, [LP_COPY_BY_READER] = 31};
 
-/* Streaming also makes the reader go to memory, so where that is not timed it must win clearly. */
-static const float streaming_handicap = 1.4F;
+/* A reader that works on a frame cannot time its reading. With that, a frame costs about so many
+ * times the sender's copy: more if it has to come from memory. */
+static const float untimed_reading[] = {[LP_COPY_PLAIN] = 1.6F, [LP_COPY_STREAMING] = 2.2F};
 
-/* Frames also cost what is not timed: their cells and headers, and the waits between them. */
-static const float frames_handicap = 1.3F;
+/* For what is not timed, as measured in whole calls. Where one read can stand for many frames, they
+ * lose by their cells and headers, and the waits between them. Where it cannot, as in an
+ * all-reduce, reading loses, since the sender goes on to write lines that the reader now has. */
+static const float frames_handicap = 1.3F, reading_handicap = 1.8F;
 
 /* ---- Choosing ---- */
 
-static uint8_t use_of(const struct lp_iovec *iovec)
+static uint8_t use_of(const struct lp_iovec *iovec, size_t bytes)
 {
-    if (iovec->ahead > 0)
-        return iovec->is_one_way ? LP_COPY_ONE_WAY : LP_COPY_EXCHANGED;
-    return iovec->transfer_bytes > 0 ? LP_COPY_STORED : LP_COPY_WORKED_ON;
+    if (iovec->transfer_bytes == 0 || iovec->is_summed)
+        return LP_COPY_WORKED_ON;
+    if (iovec->ahead > 0 && iovec->is_one_way)
+        return LP_COPY_ONE_WAY;
+    return iovec->ahead > 0 || bytes >= iovec->transfer_bytes ? LP_COPY_EXCHANGED : LP_COPY_STORED;
 }
 
-/* Each spans a factor of four, from 256 KiB on. */
+/* Each spans a factor of four, from 64 KiB on. */
 static uint8_t size_of(const struct lp_iovec *iovec)
 {
     uint8_t size = 0;
-    for (size_t limit = (size_t)256 * 1024;
+    for (size_t limit = (size_t)64 * 1024;
          iovec->transfer_bytes >= limit && size + 1 < LP_COPY_SIZES; limit *= 4)
         size++;
     return size;
@@ -103,7 +108,7 @@ struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_i
     size_t bytes_by[LP_COPY_WAYS] = {[LP_COPY_PLAIN] = bytes,
                                      [LP_COPY_STREAMING] = lp_can_stream() ? bytes : 0,
                                      [LP_COPY_BY_READER] = may_refer ? bytes + iovec->ahead : 0};
-    struct lp_copy_choice choice = {.use = use_of(iovec), size_of(iovec), .is_timed = true};
+    struct lp_copy_choice choice = {.use = use_of(iovec, bytes), size_of(iovec), .is_timed = true};
     choice.way = choose_way(copier, choice, bytes_by, peers_votes);
     if (choice.way == LP_COPY_BY_READER)
         return choice;
@@ -118,16 +123,16 @@ struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_i
 
 static float whole_cost(struct lp_copy_choice choice, float read_cost)
 {
-    if (choice.use == LP_COPY_WORKED_ON)
-        return choice.way == LP_COPY_STREAMING ? streaming_handicap * choice.cost : choice.cost;
-    if (choice.way == LP_COPY_BY_READER) /* into the frame, as for a GPU, it only adds a copy */
-        return read_cost > 0 ? read_cost : INFINITY;
+    if (choice.way == LP_COPY_BY_READER)
+        return choice.use < LP_COPY_EXCHANGED ? reading_handicap * read_cost : read_cost;
+    if (read_cost == 0)
+        return choice.cost * untimed_reading[choice.way];
     float longer = fmaxf(choice.cost, read_cost);
-    float shorter = read_cost > 0 ? fminf(choice.cost, read_cost) : choice.cost;
-    if (choice.use == LP_COPY_STORED) /* the reader's copy takes as many frames */
+    float shorter = fminf(choice.cost, read_cost);
+    if (choice.use == LP_COPY_STORED)
         return longer + shorter;
     if (choice.use == LP_COPY_ONE_WAY) /* the two copies overlap, but for the first frame's */
-        shorter /= (float)(2 << 2 * choice.size);
+        shorter /= (float)(1 << 2 * choice.size) / 2;
     return frames_handicap * (longer + shorter);
 }
 

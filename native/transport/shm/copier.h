@@ -21,7 +21,7 @@ enum lp_copy_use {
     LP_COPY_USES
 };
 
-enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_SIZES = 5, LP_COPY_SAMPLES = 3 };
+enum { LP_SMALLEST_TIMED_COPY = 32 * 1024, LP_COPY_SIZES = 6, LP_COPY_SAMPLES = 3 };
 
 /* Zero at first. A cost is in seconds for each byte. */
 struct lp_copier {
@@ -48,8 +48,7 @@ struct lp_copy_choice {
 struct lp_copy_choice lp_copier_fill(struct lp_copier *copier, const struct lp_iovec *iovec,
                                      enum lp_cma cma, uint8_t peers_votes);
 
-/* For a frame that was timed, once it is released. `read_cost` is 0 if the reader did more than
- * store the parts. */
+/* For a frame that was timed, once it is released. `read_cost` is 0 if the reader made no copy. */
 void lp_copier_learn(struct lp_copier *copier, struct lp_copy_choice choice, float read_cost);
 
 #endif

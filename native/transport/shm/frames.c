@@ -187,6 +187,7 @@ static void settle(struct shm *shm, struct peer *peer)
         struct lp_reference *reference = reference_of(cell);
         if (reference && lp_reference_is_refused(reference)) {
             peer->cannot_read = true;
+            peer->copies[peer->settled % CELLS].is_timed = false;
             lp_reference_fill(reference, own_frame(shm, peer, cell));
             wake(peer, &peer->out->receiver_sleeps);
         }
@@ -308,6 +309,23 @@ static lpcoll_result follow_reference(const struct peer *peer, struct arrival ar
     return result;
 }
 
+/* Makes the receiver's copy, and times it for the sender. */
+static lpcoll_result take(struct peer *peer, size_t held, struct arrival arrival,
+                          struct lp_scatter *scatter)
+{
+    double start = arrival.bytes >= LP_SMALLEST_TIMED_COPY ? lp_now() : 0;
+    if (arrival.reference) {
+        LP_TRY(follow_reference(peer, arrival, scatter));
+    } else {
+        lp_scatter_copy(scatter, arrival.frame, 0, arrival.bytes);
+        scatter->ahead = 0;
+    }
+    if (start > 0)
+        peer->read_costs[(peer->received + held) % CELLS] =
+            (float)((lp_now() - start) / (double)(arrival.bytes + scatter->ahead));
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_shm_receive(struct lp_transport *self, int rank, size_t held, const void **frame,
                              size_t *bytes)
 {
@@ -315,7 +333,7 @@ lpcoll_result lp_shm_receive(struct lp_transport *self, int rank, size_t held, c
     struct arrival arrival;
     LP_TRY(find_arrival(shm_of(self), peer, held, &arrival));
     if (arrival.reference)
-        LP_TRY(follow_reference(peer, arrival, &(struct lp_scatter){0}));
+        LP_TRY(take(peer, held, arrival, &(struct lp_scatter){0}));
     *frame = arrival.frame;
     *bytes = arrival.bytes;
     return LPCOLL_SUCCESS;
@@ -336,15 +354,7 @@ lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank, struct lp
     struct peer *peer = shm_of(self)->peer_of[rank];
     struct arrival arrival;
     LP_TRY(find_arrival(shm_of(self), peer, 0, &arrival));
-    double start = arrival.bytes >= LP_SMALLEST_TIMED_COPY ? lp_now() : 0;
-    if (arrival.reference) {
-        LP_TRY(follow_reference(peer, arrival, scatter));
-    } else {
-        lp_scatter_copy(scatter, arrival.frame, 0, arrival.bytes);
-        scatter->ahead = 0;
-    }
-    if (start > 0)
-        peer->read_cost = (float)((lp_now() - start) / (double)(arrival.bytes + scatter->ahead));
+    LP_TRY(take(peer, 0, arrival, scatter));
     *frame = arrival.frame;
     return LPCOLL_SUCCESS;
 }
@@ -352,9 +362,10 @@ lpcoll_result lp_shm_receive_into(struct lp_transport *self, int rank, struct lp
 lpcoll_result lp_shm_release(struct lp_transport *self, int rank)
 {
     struct peer *peer = shm_of(self)->peer_of[rank];
-    atomic_store_explicit(&peer->in->read_costs[peer->received % CELLS], peer->read_cost,
+    size_t place = peer->received % CELLS;
+    atomic_store_explicit(&peer->in->read_costs[place], peer->read_costs[place],
                           memory_order_relaxed);
-    peer->read_cost = 0;
+    peer->read_costs[place] = 0;
     atomic_store(&peer->in->released, ++peer->received);
     wake(peer, &peer->in->sender_sleeps);
     return LPCOLL_SUCCESS;

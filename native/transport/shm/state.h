@@ -65,10 +65,10 @@ struct peer {
     uint64_t settled;    /* no earlier frame refers to this process's memory any more */
     uint64_t referring;  /* nor does this one, or a later one */
     uint64_t received;
-    float read_cost;       /* of the frame that it releases next */
-    pid_t pid;             /* 0 if this rank is not to read its memory */
-    bool cannot_read;      /* this rank's memory */
-    size_t overflow_bytes; /* allocated so far */
+    float read_costs[CELLS]; /* of the frames that it has yet to release */
+    pid_t pid;               /* 0 if this rank is not to read its memory */
+    bool cannot_read;        /* this rank's memory */
+    size_t overflow_bytes;   /* allocated so far */
     struct lp_copier copier;
     struct lp_extent extents[CELLS]; /* the pool space behind each cell of `out`; may be empty */
     struct lp_copy_choice copies[CELLS];
