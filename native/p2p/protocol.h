@@ -42,9 +42,6 @@ enum {
     /* Less than any large message, whose receive thus outlasts its MATCHED; and one TCP packet
      * where the card cuts those up. */
     LP_P2P_SPECULATIVE_BYTES = 63 * 1024,
-    /* After a DATA frame. In an exchange each rank offers more only between its own reads, so each
-     * offer costs as long as the slower of two reads. */
-    LP_P2P_AHEAD_BYTES = 16 * 1024 * 1024,
     LP_P2P_ENVELOPE_COST = 256, /* what an early message takes besides its data */
     /* The least share. The rest of it comes as credit, so ranks may set different bounds. */
     LP_P2P_FIRST_CREDIT = 256 * 1024,

@@ -308,7 +308,7 @@ lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
     struct lp_iovec iovec;
     lp_iovec_init(&iovec, request->moved + left);
     if (!request->array.device_op && lp_link_reads_ahead(&sends->wire->links.set, peer))
-        iovec.ahead = LP_MIN(left - bytes, LP_P2P_AHEAD_BYTES);
+        iovec.ahead = LP_MIN(left - bytes, LP_MOST_AHEAD_BYTES);
     LP_TRY(write_frame(sends, request, header, bytes, &iovec));
     enter(sends, request, left > bytes ? LP_P2P_MOVING : LP_P2P_MOVED);
     sends->to[peer].offered = request;

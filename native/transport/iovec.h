@@ -12,8 +12,9 @@
 /* A frame has at most eight whole tiles that travel as they are. */
 enum { LP_IOVEC_MOST_PARTS = 8, LP_IOVEC_SMALLEST_PART = 8192 };
 
-/* Reading so many takes far longer than asking the kernel to, and too short to delay a signal. */
-enum { LP_MOST_AHEAD_BYTES = 4 * 1024 * 1024 };
+/* In an exchange each rank offers more only between its own reads, so each offer costs as long as
+ * the slower of two. A read of so many is still too short to delay a signal. */
+enum { LP_MOST_AHEAD_BYTES = 16 * 1024 * 1024 };
 
 /* ---- Sending ---- */
 

@@ -12,13 +12,13 @@ import lpcoll
 
 SIZE = 3
 MIB = 2**20
-# Around a frame's parts and a frame, and more than one read's worth that ends within a tile.
+# Around a frame's parts and a frame, and many frames that end within a tile.
 SLICES = [
     (np.float32, 2047),
     (np.float32, 2 * TILE + 1),
     (np.uint8, MIB + 8191),
     (BFLOAT16, MIB // 2 + TILE),
-    (np.float64, MIB // 2 + 5 * TILE + 3),
+    (np.float64, MIB // 8 + 5 * TILE + 3),
 ]
 PR_SET_DUMPABLE = 4
 

@@ -8,7 +8,7 @@
 #include "thread_job.h"
 #include "transport/iovec.h"
 
-enum { SLICE = 2 * LP_MOST_AHEAD_BYTES + 1000003 };
+enum { SLICE = LP_MOST_AHEAD_BYTES + 1000003 };
 
 static _Thread_local size_t reads, bytes_read_in_place;
 static _Thread_local const char *output;
@@ -25,10 +25,10 @@ ssize_t process_vm_readv(pid_t pid, const struct iovec *lvec, unsigned long liov
     return syscall(SYS_process_vm_readv, pid, lvec, liovcnt, rvec, riovcnt, flags);
 }
 
-static void expect_three_reads(const char *what, bool receives)
+static void expect_two_reads(const char *what, bool receives)
 {
     size_t slices = receives ? 1 : 0;
-    CHECK(reads == 3 * slices && bytes_read_in_place == slices * SLICE,
+    CHECK(reads == 2 * slices && bytes_read_in_place == slices * SLICE,
           "%s: %zu reads put %zu bytes in place", what, reads, bytes_read_in_place);
     reads = bytes_read_in_place = 0;
 }
@@ -41,17 +41,20 @@ static void move_slices(struct job *job, lpcoll_comm *comm)
     char *y = calloc(2, SLICE);
     CHECK(x && y, "out of memory");
     output = y;
+    for (size_t i = 0; i < 2 * (size_t)SLICE; i += 1009)
+        x[i] = (char)(i % 251 + 1);
     lpcoll_array array = {x, y, SLICE, LPCOLL_UINT8, NULL, NULL};
     CHECK_OK(lpcoll_allgather(comm, &array, NULL));
-    expect_three_reads("allgather", true);
+    expect_two_reads("allgather", true);
+    CHECK(memcmp(y, x, SLICE) == 0 && memcmp(y + SLICE, x, SLICE) == 0, "the slices differ");
     CHECK_OK(lpcoll_alltoall(comm, &array, NULL, NULL, NULL));
-    expect_three_reads("alltoall", true);
+    expect_two_reads("alltoall", true);
     CHECK_OK(lpcoll_broadcast(comm, &array, 1, NULL));
-    expect_three_reads("broadcast", rank == 0);
+    expect_two_reads("broadcast", rank == 0);
     CHECK_OK(lpcoll_gather(comm, &array, 1, NULL));
-    expect_three_reads("gather", rank == 1);
+    expect_two_reads("gather", rank == 1);
     CHECK_OK(lpcoll_scatter(comm, &array, 0, NULL));
-    expect_three_reads("scatter", rank == 1);
+    expect_two_reads("scatter", rank == 1);
     free(x);
     free(y);
 }
