@@ -76,6 +76,9 @@ lint: build $(VENV)/.extra-dev ## Check style, types, layers and compiler warnin
 	$(call cmake_build,build/lint,-DLPCOLL_TESTS=ON -DLPCOLL_WERROR=ON,all)
 	sed -i -E 's/-fsched[a-z-]+|-mstringop[a-z=-]+//g' build/lint/compile_commands.json  # only GCC's
 	find native -name '*.c' | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/lint
+	printf '%s\n' binding/shortcut/*.c | xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -std=c11 \
+	    -D_GNU_SOURCE -DPy_LIMITED_API=0x030A0000 -Ibinding -Inative -Inative/include \
+	    -isystem "$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 	$(MAKE) lint-mpi
 
 format: $(VENV)/.extra-dev ## Format the C and Python sources

@@ -109,10 +109,12 @@ void lp_move_own(const struct lp_layout *layout, const struct lp_piece *piece)
 {
     int shard = piece->step->shard;
     for (size_t i = 0; i < lp_layout_tile_count(layout, shard, piece->index); i++) {
-        struct lp_task task = lp_task_for(lp_layout_tile(layout, shard, piece->index, i), 0);
-        if (task.input != task.output)
-            lp_copy(task.output, task.input, task.span.count * task.span.segment->value_bytes,
-                    streams(layout, piece->step));
+        struct lp_span span = lp_layout_tile(layout, shard, piece->index, i);
+        const struct lp_segment *segment = span.segment;
+        size_t skipped = span.offset * segment->value_bytes;
+        if (segment->input != segment->output)
+            lp_copy(segment->output + skipped, segment->input + skipped,
+                    span.count * segment->value_bytes, streams(layout, piece->step));
     }
 }
 

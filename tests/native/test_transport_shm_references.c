@@ -59,7 +59,7 @@ static struct attempt attempt_answer(struct rank *self, void *context)
 
 static struct lp_scatter whole_part(size_t room)
 {
-    return (struct lp_scatter){1, room, {{HEAD, PART, targets}}};
+    return (struct lp_scatter){1, room, .at = {{HEAD, PART, targets}}};
 }
 
 /* Rank 1 receives, and both must find that it took so many bytes ahead. */
@@ -98,7 +98,7 @@ static void a_receiver_takes_all_that_is_ahead_or_none(struct rank *self)
         offer(self, values);
         expect_ahead(self, whole_part(AHEAD - 1), 0);
         offer(self, values);
-        expect_ahead(self, (struct lp_scatter){1, AHEAD, {{HEAD + 5, PART - 9, targets}}}, 0);
+        expect_ahead(self, (struct lp_scatter){1, AHEAD, .at = {{HEAD + 5, PART - 9, targets}}}, 0);
         run_transfer(self, 0, 1, round % 2 ? 8 : 5000);
     }
 }

@@ -53,9 +53,9 @@ static float cost_of(const struct lp_copy_costs *costs)
 static uint8_t best_way(const struct lp_copy_class *class, const size_t bytes_by[LP_COPY_WAYS])
 {
     uint8_t best = LP_COPY_PLAIN;
-    for (uint8_t way = 0; way < LP_COPY_WAYS; way++) {
+    for (int way = 0; way < LP_COPY_WAYS; way++) {
         if (bytes_by[way] > 0 && cost_of(&class->of[way]) < cost_of(&class->of[best]))
-            best = way;
+            best = (uint8_t)way;
     }
     return best;
 }
@@ -65,11 +65,11 @@ static uint8_t take_turn(struct lp_copy_class *class, const size_t bytes_by[LP_C
                          uint8_t usual)
 {
     uint8_t taken = usual;
-    for (uint8_t way = 0; way < LP_COPY_WAYS; way++) {
+    for (int way = 0; way < LP_COPY_WAYS; way++) {
         uint64_t unused_for = class->bytes - class->of[way].last_used;
         if (way != usual && bytes_by[way] > 0 &&
             unused_for >= bytes_per_trial_byte[way] * bytes_by[way])
-            taken = way;
+            taken = (uint8_t)way;
     }
     class->bytes += bytes_by[taken];
     class->of[taken].last_used = class->bytes;
