@@ -132,9 +132,10 @@ static lpcoll_result on_matched(struct lp_sends *sends, int peer,
     bool receive_was_first = header->count != 0;
     if (request->speculates && receive_was_first)
         request->moved = LP_P2P_SPECULATIVE_BYTES;
-    /* A link that reads ahead needs one copy for all bytes, and these would take two. */
-    sends->to[peer].may_speculate =
-        receive_was_first && !lp_link_reads_ahead(&sends->wire->links.set, peer);
+    /* Other messages use the round trip anyway. And a link that reads ahead needs one copy for all
+     * bytes, where these would take two. */
+    sends->to[peer].may_speculate = receive_was_first && sends->pending->needing[peer] == 1 &&
+                                    !lp_link_reads_ahead(&sends->wire->links.set, peer);
     lp_table_remove(&sends->by_number, &request->entry);
     enter(sends, request, LP_P2P_MOVING);
     return LPCOLL_SUCCESS;
@@ -307,7 +308,7 @@ lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
     struct lp_iovec iovec;
     lp_iovec_init(&iovec, request->moved + left);
     if (!request->array.device_op && lp_link_reads_ahead(&sends->wire->links.set, peer))
-        iovec.ahead = LP_MIN(left - bytes, LP_P2P_AHEAD_BYTES);
+        iovec.ahead = LP_MIN(left - bytes, LP_MOST_AHEAD_BYTES);
     LP_TRY(write_frame(sends, request, header, bytes, &iovec));
     enter(sends, request, left > bytes ? LP_P2P_MOVING : LP_P2P_MOVED);
     sends->to[peer].offered = request;
