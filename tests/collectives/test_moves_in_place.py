@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from harness import run_ranks
-from oracle import BFLOAT16, TILE, assert_same_bits
+from oracle import ALGORITHMS, BFLOAT16, TILE, assert_same_bits
 
 import lpcoll
 
@@ -66,6 +66,17 @@ def move_a_list(comm):
         assert_same_bits(array, values(i, *shape))
 
 
+def sum_in_place(comm):
+    """No result may overwrite an input that a peer has yet to read."""
+    ramp = np.arange(SIZE * MIB // 4, dtype=np.int32).reshape(SIZE, -1)
+    for algorithm in ALGORITHMS:
+        assert_same_bits(comm.allreduce(ramp * (comm.rank + 1), algorithm=algorithm), ramp * 6)
+    for algorithm in ("direct", "hierarchical"):
+        x = ramp * (comm.rank + 1)
+        comm.reduce_scatter(x, x[comm.rank], algorithm=algorithm)
+        assert_same_bits(x[comm.rank], ramp[comm.rank] * 6)
+
+
 def move_everything(store, rank, size, transport, is_readable=True):
     if not is_readable:
         if os.geteuid() == 0:  # which may read any process
@@ -76,8 +87,7 @@ def move_everything(store, rank, size, transport, is_readable=True):
         sent = [move_slices(comm, *each) for each in SLICES]
         move_uneven_slices(comm)
         move_a_list(comm)
-        total = comm.allreduce(np.arange(MIB, dtype=np.int32) * (rank + 1))
-        assert_same_bits(total, np.arange(MIB, dtype=np.int32) * 6)
+        sum_in_place(comm)
         return sent
 
 
