@@ -67,6 +67,31 @@ def overtake(model, direction, before, during, after):
     assert store.check(["computing", "overtaken"])
 
 
+def gather_within_computing(model):
+    """Have rank 1 both start and finish gathering layer 3 while rank 0 is in layer 2."""
+    from lpcoll.torch._hooks.fsdp import units_of
+
+    store, (unit,) = dist.distributed_c10d._get_default_store(), units_of(model[3])
+    unshard = unit.unshard
+
+    def unshard_late(async_op):
+        if dist.get_rank() == 1:
+            store.wait(["computing"])
+        unshard(async_op)
+
+    def meet(index):
+        if (dist.get_rank(), index) == (0, 2):
+            store.set("computing", "")
+            store.wait(["gathered"])
+        elif index == 2:
+            unit._all_gather_result.all_gather_work.wait()
+            store.set("gathered", "")
+
+    with mock.patch.object(unit, "unshard", unshard_late), while_computing(model, "forward", meet):
+        backward(model, 1)
+    assert store.check(["computing", "gathered"])
+
+
 @pytest.mark.parametrize(
     ("backend", "weight_codec"),
     [("gloo", "int8"), *(pytest.param(b, None, marks=slow) for b in ("gloo", "lpcoll"))],
@@ -76,7 +101,7 @@ def test_weights_and_gradients_travel_while_a_rank_computes(backend, weight_code
     model = deep()
     compress(model, "int8", weight_codec=weight_codec)
     backward(model, 0)  # which shows the order of the units
-    overtake(model, "forward", 1, 2, 3)
+    gather_within_computing(model)
     overtake(model, "backward", 4, 3, 2)
 
 
@@ -193,7 +218,37 @@ def skip_layers_and_change_weights(model):
     return [*seen, model[2].weight]
 
 
+def change_weights_between_layers(model):
+    """As a momentum encoder does, in ways that no version counter sees."""
+
+    def forward(x):
+        x = model[1](model[0](x))
+        model[2].weight.data.mul_(0.5)
+        with torch.no_grad():
+            x = model[2](x)
+            if dist.get_rank() % 2:
+                torch._foreach_mul_([model[3].weight._local_tensor], 0.5)
+        return model[4](model[3](x))
+
+    model.forward = forward
+    with torch.no_grad():
+        return [loss(model, step) for step in range(2)]
+
+
+def consult_a_teacher(model):
+    def forward(x):
+        x = model[0](x)
+        with torch.inference_mode():
+            target = model[1](x)
+        return model[2](x) - target.clone()
+
+    model.forward = forward
+    train(model, range(2))
+    return [local_values(model)]
+
+
 WAYS = [
+    *(change_weights_between_layers, consult_a_teacher),
     *(accumulate, accumulate_without_sync, accumulate_without_all_reduce, clip_and_step),
     *(step_in_backward, use_layers_twice, recompute, skip_layers_and_change_weights),
 ]
@@ -241,7 +296,7 @@ def test_a_compiled_model_overlaps_and_has_the_same_bits():
     train(model, range(2)), train(reference, range(2))
     assert torch.equal(local_values(model), local_values(reference))
     with torch.compiler.set_stance("force_eager"):  # for the hooks of this test
-        overtake(model, "forward", 1, 2, 3)
+        gather_within_computing(model)
 
 
 @slow

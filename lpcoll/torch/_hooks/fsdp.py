@@ -41,13 +41,13 @@ def install(
     steps = Steps(gradients)
     connect = cached_routes(steps, model, sizes, options)
     reductions = fsdp_backward.Reductions()
-    prefetcher_of = functools.cache(lambda group: Prefetcher(model))
+    prefetcher_of = functools.cache(functools.partial(Prefetcher, model))
 
-    def overlap_on_cpu(unit: Any, module: Any, group: dist.ProcessGroup | None) -> None:
-        if group:
+    def overlap_on_cpu(unit: Any, module: Any, among_shards: Route | None) -> None:
+        if among_shards:
             unit.unshard_async_op = True
             state = module._get_fsdp_state()
-            prefetcher_of(group).adopt(unit, lambda: bool(state._states_to_forward_prefetch))
+            prefetcher_of(among_shards).adopt(unit, lambda: bool(state._states_to_forward_prefetch))
         reductions.adopt(unit)
 
     changes: list[Callable[[], None]] = []  # made once no route has refused a codec
@@ -76,7 +76,8 @@ def install(
             changes.append(functools.partial(setattr, unit, "mesh_info", mesh_info))
             changes.append(functools.partial(_unwrap_errors, unit))
         if all(route.overlaps_on_cpu for route in routes):
-            changes.append(functools.partial(overlap_on_cpu, unit, module, group))
+            among_shards = routes[0] if group else None
+            changes.append(functools.partial(overlap_on_cpu, unit, module, among_shards))
         changes.append(functools.partial(steps.end_after, unit, "finalize_backward"))
     for change in changes:
         change()
