@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -247,8 +248,24 @@ def consult_a_teacher(model):
     return [local_values(model)]
 
 
+def use_the_threads_state_in_hooks(model):
+    seen = []
+
+    def hook(_):
+        seen.append(torch.rand(1, 1, generator=torch.manual_seed(0)) @ torch.ones(1, 1))
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: None)
+
+    model[2].set_all_reduce_hook(hook)
+    handle = model[3].weight.register_post_accumulate_grad_hook(hook)
+    with torch.autocast("cpu"):
+        backward(model, 0), backward(model, 1)
+        handle.remove()
+        backward(model, 2)
+    return seen
+
+
 WAYS = [
-    *(change_weights_between_layers, consult_a_teacher),
+    *(change_weights_between_layers, consult_a_teacher, use_the_threads_state_in_hooks),
     *(accumulate, accumulate_without_sync, accumulate_without_all_reduce, clip_and_step),
     *(step_in_backward, use_layers_twice, recompute, skip_layers_and_change_weights),
 ]
@@ -366,7 +383,32 @@ def test_ctrl_c_ends_a_wait_for_gradients():
 
 @slow
 @on_ranks(2)
-def test_a_dispatch_mode_sees_all_of_the_backward_pass():
+def test_ctrl_c_leaves_no_thread_computing():
+    from lpcoll.torch._hooks.coroutines import Coroutine, Threads
+
+    interrupted, ended = threading.Event(), []
+
+    def interrupt(*_):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    def compute():
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupted.wait(10)
+        time.sleep(0.2)
+        ended.append(True)
+
+    signal.signal(signal.SIGINT, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Coroutine(compute, Threads())
+    assert ended
+
+
+@slow
+@pytest.mark.parametrize("transport", ["auto", "process_group"])
+@on_ranks(4)
+def test_one_ranks_dispatch_mode_sees_all_of_the_backward_pass_and_changes_no_order(transport):
     class Counting(torch.utils._python_dispatch.TorchDispatchMode):
         copies = 0
 
@@ -374,11 +416,14 @@ def test_a_dispatch_mode_sees_all_of_the_backward_pass():
             self.copies += "chunk_cat" in str(operator)
             return operator(*arguments, **(keywords or {}))
 
-    model = deep()
-    compress(model, "int8")
-    with Counting() as mode:
+    model, mode = deep(2), Counting()
+    compress(model, "int8", transport=transport)
+    with (
+        while_computing(model, "backward", lambda _: dist.barrier()),  # as in SyncBatchNorm
+        mode if dist.get_rank() == 0 else contextlib.nullcontext(),
+    ):
         backward(model, 0)
-    assert mode.copies == 5
+    assert mode.copies == (5 if dist.get_rank() == 0 else 0)
 
 
 @slow

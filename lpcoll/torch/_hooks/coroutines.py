@@ -5,6 +5,7 @@ races, and what the two do has the same order on every rank.
 """
 
 import contextvars
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,7 @@ class _Report(NamedTuple):
 
     awaited: Any = None
     error: BaseException | None = None
+    call: Callable[[], object] | None = None  # for the caller to make, before it goes on
 
 
 class _Thread(threading.local):
@@ -35,6 +37,17 @@ _thread = _Thread()
 def current() -> "Coroutine | None":
     """Return the coroutine that this thread runs, if any."""
     return _thread.coroutine
+
+
+class OnCallersThread(NamedTuple):
+    """Stands for a user's hook, which a coroutine must not run on its own thread."""
+
+    hook: Callable[..., object]
+
+    def __call__(self, *arguments: Any) -> Any:
+        call = functools.partial(self.hook, *arguments)
+        coroutine = current()
+        return coroutine._ask(_Report(call=call)) if coroutine else call()
 
 
 class Threads:
@@ -83,6 +96,7 @@ class Coroutine:
         self.awaited: Any = None
         self._answers: SimpleQueue[Any] = SimpleQueue()
         self._reports: SimpleQueue[_Report] = SimpleQueue()
+        self._ended = threading.Event()
         jobs, context = threads.borrow(), contextvars.copy_context()
 
         def run() -> None:
@@ -94,17 +108,14 @@ class Coroutine:
             _thread.coroutine = None
             threads.give_back(jobs)
             self._reports.put(report)
+            self._ended.set()
 
         jobs.put(run)
         self._await_report()
 
     def pause(self, awaited: object) -> Any:
         """Within the coroutine: let the caller go on, and return what it gives to `resume`."""
-        self._reports.put(_Report(awaited))
-        answer = self._answers.get()
-        if answer is _Cancelled:
-            raise _Cancelled
-        return answer
+        return self._ask(_Report(awaited))
 
     def resume(self, answer: object) -> None:
         """Run it until it pauses again, or ends."""
@@ -113,16 +124,25 @@ class Coroutine:
         self._await_report()
 
     def cancel(self) -> None:
-        """End one that has paused, without the rest of its work."""
+        """End it at its next pause. A thread still within torch would abort Python's exit."""
         self.awaited = None
         self._answers.put(_Cancelled)
-        self._reports.get()
+        self._ended.wait()
+
+    def _ask(self, report: _Report) -> Any:
+        self._reports.put(report)
+        answer = self._answers.get()
+        if answer is _Cancelled:
+            raise _Cancelled
+        return answer
 
     def _await_report(self) -> None:
         try:
-            self.awaited, error = self._reports.get()
-        except BaseException:  # Ctrl-C: nobody will resume it
-            self._answers.put(_Cancelled)
+            while (report := self._reports.get()).call:
+                self._answers.put(report.call())
+        except BaseException:  # from a hook, or Ctrl-C: nobody will resume it
+            self.cancel()
             raise
-        if error is not None:
-            raise error
+        self.awaited = report.awaited
+        if report.error is not None:
+            raise report.error

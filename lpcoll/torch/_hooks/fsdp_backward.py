@@ -6,15 +6,16 @@ in each collective. FSDP2's own code still does all the arithmetic.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks import coroutines
 from lpcoll.torch._hooks.calls import Call, Outcome
-from lpcoll.torch._hooks.coroutines import Coroutine, Threads
+from lpcoll.torch._hooks.coroutines import Coroutine, OnCallersThread, Threads
 from lpcoll.torch._hooks.gradients import in_backward
 from lpcoll.torch._hooks.routes import Route
 
@@ -32,6 +33,7 @@ class Reductions:
     """The units of one model whose gradients are under way, the oldest first.
 
     Every wait is on the thread of `backward()`, which lets Ctrl-C and lpcoll's errors through.
+    Hooks and dispatch modes may be on one rank only, so they must not decide when a wait comes.
     """
 
     def __init__(self) -> None:
@@ -62,17 +64,16 @@ class Reductions:
         unit.finalize_backward = finish_and_finalize
 
     def _start(self, unit: Any, post_backward: Any) -> None:
-        # A dispatch mode would not see another thread's work.
-        is_inline = not in_backward() or torch._C._len_torch_dispatch_stack()
+        is_inline = not in_backward()
         if is_inline or unit in self._paused:  # a layer that the model uses twice
             self._finish()
         if is_inline or not unit.reduce_grads:
             post_backward()
             return
         older = list(self._paused)
+        _keep_hooks_on_this_thread(unit)
         with torch.profiler.record_function("lpcoll:post_backward"):
-            in_grad_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
-            coroutine = Coroutine(in_grad_mode(post_backward), self._threads)
+            coroutine = Coroutine(_in_this_threads_modes(post_backward), self._threads)
             if coroutine.awaited:
                 self._paused[unit] = coroutine
                 # FSDP2 does not finalize a pass that is not the last of its step.
@@ -102,3 +103,32 @@ class Reductions:
             transfer = coroutine.awaited
             coroutine.cancel()
             transfer.abandon()
+
+
+def _keep_hooks_on_this_thread(unit: Any) -> None:
+    """Users' code may depend on autocast, on autograd's current pass, or on its thread."""
+
+    def kept(hook: Any) -> Any:
+        return hook if hook is None or isinstance(hook, OnCallersThread) else OnCallersThread(hook)
+
+    unit._all_reduce_hook = kept(unit._all_reduce_hook)
+    for parameter in unit.fsdp_params:
+        if hooks := parameter.sharded_param._post_accumulate_grad_hooks:
+            hooks.update({key: kept(hook) for key, hook in hooks.items()})
+
+
+def _in_this_threads_modes(function: Callable[[], object]) -> Callable[[], None]:
+    is_grad_enabled = torch.is_grad_enabled()
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+
+    def call() -> None:
+        for mode in modes:  # entering one again would reset its counts
+            _python_dispatch._push_mode(mode)
+        try:
+            with torch.set_grad_enabled(is_grad_enabled):
+                function()
+        finally:
+            for _ in modes:
+                _python_dispatch._pop_mode()
+
+    return call
