@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -67,6 +68,31 @@ def overtake(model, direction, before, during, after):
     assert store.check(["computing", "overtaken"])
 
 
+def gather_within_computing(model):
+    """Have rank 1 both start and finish gathering layer 3 while rank 0 is in layer 2."""
+    from lpcoll.torch._hooks.fsdp import units_of
+
+    store, (unit,) = dist.distributed_c10d._get_default_store(), units_of(model[3])
+    unshard = unit.unshard
+
+    def unshard_late(async_op):
+        if dist.get_rank() == 1:
+            store.wait(["computing"])
+        unshard(async_op)
+
+    def meet(index):
+        if (dist.get_rank(), index) == (0, 2):
+            store.set("computing", "")
+            store.wait(["gathered"])
+        elif index == 2:
+            unit._all_gather_result.all_gather_work.wait()
+            store.set("gathered", "")
+
+    with mock.patch.object(unit, "unshard", unshard_late), while_computing(model, "forward", meet):
+        backward(model, 1)
+    assert store.check(["computing", "gathered"])
+
+
 @pytest.mark.parametrize(
     ("backend", "weight_codec"),
     [("gloo", "int8"), *(pytest.param(b, None, marks=slow) for b in ("gloo", "lpcoll"))],
@@ -76,7 +102,7 @@ def test_weights_and_gradients_travel_while_a_rank_computes(backend, weight_code
     model = deep()
     compress(model, "int8", weight_codec=weight_codec)
     backward(model, 0)  # which shows the order of the units
-    overtake(model, "forward", 1, 2, 3)
+    gather_within_computing(model)
     overtake(model, "backward", 4, 3, 2)
 
 
@@ -193,7 +219,53 @@ def skip_layers_and_change_weights(model):
     return [*seen, model[2].weight]
 
 
+def change_weights_between_layers(model):
+    """As a momentum encoder does, in ways that no version counter sees."""
+
+    def forward(x):
+        x = model[1](model[0](x))
+        model[2].weight.data.mul_(0.5)
+        with torch.no_grad():
+            x = model[2](x)
+            if dist.get_rank() % 2:
+                torch._foreach_mul_([model[3].weight._local_tensor], 0.5)
+        return model[4](model[3](x))
+
+    model.forward = forward
+    with torch.no_grad():
+        return [loss(model, step) for step in range(2)]
+
+
+def consult_a_teacher(model):
+    def forward(x):
+        x = model[0](x)
+        with torch.inference_mode():
+            target = model[1](x)
+        return model[2](x) - target.clone()
+
+    model.forward = forward
+    train(model, range(2))
+    return [local_values(model)]
+
+
+def use_the_threads_state_in_hooks(model):
+    seen = []
+
+    def hook(_):
+        seen.append(torch.rand(1, 1, generator=torch.manual_seed(0)) @ torch.ones(1, 1))
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: None)
+
+    model[2].set_all_reduce_hook(hook)
+    handle = model[3].weight.register_post_accumulate_grad_hook(hook)
+    with torch.autocast("cpu"):
+        backward(model, 0), backward(model, 1)
+        handle.remove()
+        backward(model, 2)
+    return seen
+
+
 WAYS = [
+    *(change_weights_between_layers, consult_a_teacher, use_the_threads_state_in_hooks),
     *(accumulate, accumulate_without_sync, accumulate_without_all_reduce, clip_and_step),
     *(step_in_backward, use_layers_twice, recompute, skip_layers_and_change_weights),
 ]
@@ -241,7 +313,7 @@ def test_a_compiled_model_overlaps_and_has_the_same_bits():
     train(model, range(2)), train(reference, range(2))
     assert torch.equal(local_values(model), local_values(reference))
     with torch.compiler.set_stance("force_eager"):  # for the hooks of this test
-        overtake(model, "forward", 1, 2, 3)
+        gather_within_computing(model)
 
 
 @slow
@@ -311,7 +383,32 @@ def test_ctrl_c_ends_a_wait_for_gradients():
 
 @slow
 @on_ranks(2)
-def test_a_dispatch_mode_sees_all_of_the_backward_pass():
+def test_ctrl_c_leaves_no_thread_computing():
+    from lpcoll.torch._hooks.coroutines import Coroutine, Threads
+
+    interrupted, ended = threading.Event(), []
+
+    def interrupt(*_):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    def compute():
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupted.wait(10)
+        time.sleep(0.2)
+        ended.append(True)
+
+    signal.signal(signal.SIGINT, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Coroutine(compute, Threads())
+    assert ended
+
+
+@slow
+@pytest.mark.parametrize("transport", ["auto", "process_group"])
+@on_ranks(4)
+def test_one_ranks_dispatch_mode_sees_all_of_the_backward_pass_and_changes_no_order(transport):
     class Counting(torch.utils._python_dispatch.TorchDispatchMode):
         copies = 0
 
@@ -319,11 +416,14 @@ def test_a_dispatch_mode_sees_all_of_the_backward_pass():
             self.copies += "chunk_cat" in str(operator)
             return operator(*arguments, **(keywords or {}))
 
-    model = deep()
-    compress(model, "int8")
-    with Counting() as mode:
+    model, mode = deep(2), Counting()
+    compress(model, "int8", transport=transport)
+    with (
+        while_computing(model, "backward", lambda _: dist.barrier()),  # as in SyncBatchNorm
+        mode if dist.get_rank() == 0 else contextlib.nullcontext(),
+    ):
         backward(model, 0)
-    assert mode.copies == 5
+    assert mode.copies == (5 if dist.get_rank() == 0 else 0)
 
 
 @slow
