@@ -4,6 +4,8 @@
 
 #include "base/clock.h"
 
+enum { SENDS_FOR_EACH_PASS = 16 };
+
 /* One caller's turn. */
 struct caller {
     struct lp_p2p *p2p;
@@ -88,6 +90,7 @@ static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *re
 {
     const struct lp_matching *matching = &p2p->server.matching;
     double now = lp_now();
+    p2p->sends_in_a_row = 0;
     double renewal = lp_lease_renewal(&p2p->leases, p2p->server.turn.lease_until, now,
                                       !lp_p2p_pending_first(&matching->pending));
     if (renewal > 0 && !is_failure(result))
@@ -95,6 +98,18 @@ static void leave_with_lease(struct lp_p2p *p2p, const struct lp_p2p_request *re
     if (renewal > 0 && !is_failure(result))
         result = make_pass(p2p, request);
     leave(p2p, result, lp_lease_grant(&p2p->leases, renewal, matching->is_moving), true);
+}
+
+/* A send that ends at once has read nothing, and leaves that to whoever did before. But the gaps in
+ * a run of them are too short for the p2p thread to get the turn, or a shared processor. */
+static void leave_after_send(struct lp_p2p *p2p, const struct lp_p2p_request *request,
+                             bool has_changed)
+{
+    struct lp_attempt attempt = {0};
+    lpcoll_result result = LPCOLL_SUCCESS;
+    if (++p2p->sends_in_a_row % SENDS_FOR_EACH_PASS == 0)
+        result = serve_request(&(struct caller){p2p, request}, &attempt);
+    leave(p2p, result, 0, has_changed || attempt.progressed || attempt.poll_seconds > 0);
 }
 
 /* ---- Calls ---- */
@@ -129,9 +144,12 @@ void lp_p2p_start(struct lp_p2p *p2p, struct lp_p2p_request *request, bool block
     bool is_alone = TAILQ_EMPTY(&p2p->server.collected) && !p2p->server.matching.is_moving &&
                     p2p->server.matching.sends.unsent == 0;
     lpcoll_result result = lp_p2p_server_start(&p2p->server, request);
-    /* Such a send has read nothing, so it leaves that to whoever did before. */
-    if (is_failure(result) || (request->sends && request->has_ended)) {
-        leave(p2p, result, 0, !is_alone);
+    if (is_failure(result)) {
+        leave(p2p, result, 0, true);
+        return;
+    }
+    if (request->sends && request->has_ended) {
+        leave_after_send(p2p, request, !is_alone);
         return;
     }
     stop_listening(p2p);

@@ -18,6 +18,7 @@ struct lp_p2p {
     struct lp_waiter waiter;
     struct pollfd *events;
     double next_hang_up_check;
+    unsigned sends_in_a_row; /* that have ended at once */
     struct lp_lease_policy leases;
 };
 

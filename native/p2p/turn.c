@@ -161,8 +161,8 @@ void lp_turn_await(struct lp_turn *turn)
     turn->stale_leases = 0;
     while (lp_now() < when_due(turn)) {
         set_timer(turn, when_due(turn));
-        pthread_mutex_unlock(&turn->lock);
         struct pollfd event = lp_turn_event(turn);
+        pthread_mutex_unlock(&turn->lock);
         poll(&event, 1, -1);
         pthread_mutex_lock(&turn->lock);
     }

@@ -1,12 +1,14 @@
 /* Callers and the p2p thread take turns at moving messages. A scenario that loses a hand-over
  * hangs, and ThreadSanitizer finds two threads that serve at once. */
+#include <math.h>
 #include <unistd.h>
 
 #include "api/comm.h"
+#include "base/fd.h"
 #include "base/util.h"
 #include "thread_job.h"
 
-enum { CALLERS = 3, ROUNDS = 150, LARGE = 100000, BACKLOG = 100 };
+enum { CALLERS = 3, ROUNDS = 150, LARGE = 100000, BACKLOG = 100, MOST_CALLS = 30000 };
 
 static const useconds_t lease_microseconds = (useconds_t)(1e6 * LP_LEASE_SECONDS);
 
@@ -173,6 +175,68 @@ static void early_messages_come_during_a_run_of_sends(struct job *job, lpcoll_co
     check_and_free(values, COUNT, 0);
 }
 
+/* ---- A run of calls in whose gaps the p2p thread never gets the turn ---- */
+
+static struct lp_turn *hold_turn(lpcoll_comm *comm)
+{
+    struct lp_turn *turn = &comm->p2p.server.turn;
+    while (!lp_turn_take(turn, LP_TURN_CLAIM))
+        continue;
+    return turn;
+}
+
+/* Returns the thread's timer, which callers can then no longer set. */
+static int shut_out_thread(lpcoll_comm *comm)
+{
+    struct lp_turn *turn = hold_turn(comm);
+    int timer = turn->timer;
+    lp_doorbell_ring(turn->doorbell);
+    while (turn->timer == timer) {
+        usleep(100);
+        pthread_mutex_lock(&turn->lock);
+        if (turn->thread == LP_THREAD_PARKED && isinf(turn->timer_due))
+            turn->timer = -1;
+        pthread_mutex_unlock(&turn->lock);
+    }
+    lp_turn_leave(turn, 0, true);
+    return timer;
+}
+
+static void let_thread_in(lpcoll_comm *comm, int timer)
+{
+    struct lp_turn *turn = &comm->p2p.server.turn;
+    pthread_mutex_lock(&turn->lock);
+    turn->timer = timer;
+    turn->timer_due = INFINITY;
+    pthread_mutex_unlock(&turn->lock);
+    lp_turn_add_sleepers(turn, 0); /* which sets it */
+}
+
+static void a_receive_moves_during_a_run_of_sends(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    int32_t *values = make_message(LARGE, rank == 1 ? 7 : -1);
+    take_lease(comm);
+    if (rank == 0) {
+        lpcoll_request *request = NULL;
+        CHECK_OK(receive_values(comm, values, LARGE, 0, &request));
+        int timer = shut_out_thread(comm);
+        barrier(job);
+        for (int i = 0; request->result == LPCOLL_PENDING; i++) {
+            CHECK(i < MOST_CALLS, "the receive stands still");
+            CHECK_OK(send_values(comm, values, 0, 1, NULL));
+            usleep(lease_microseconds);
+        }
+        let_thread_in(comm, timer);
+        finish(request, false);
+    } else {
+        barrier(job);
+        CHECK_OK(send_values(comm, values, LARGE, 0, NULL));
+    }
+    barrier(job);
+    check_and_free(values, LARGE, 7);
+}
+
 /* ---- The end comes during a caller's turn ---- */
 
 static void *close_soon(void *comm)
@@ -222,6 +286,7 @@ int main(void)
         several_callers,
         requests_move_after_a_run_of_calls,
         early_messages_come_during_a_run_of_sends,
+        a_receive_moves_during_a_run_of_sends,
         close_during_a_receive,
         close_during_a_run_of_calls,
     };
