@@ -1,6 +1,5 @@
 """A caller moves its own messages. What the p2p thread owes the program must hold all the same."""
 
-import os
 import re
 import signal
 import time
@@ -8,17 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fault_tools import (
-    ERROR_WITHIN,
-    TRANSPORTS,
-    failure_of,
-    join,
-    note_time,
-    noted_time,
-    side_by_side,
-)
+from fault_tools import TRANSPORTS, failure_of, join, side_by_side
 from harness import run_ranks
-from messages import exchange, stop
+from messages import exchange
 
 import lpcoll
 
@@ -106,40 +97,6 @@ def loop_of_tests(store, rank, size, transport):
         store.barrier("done", rank, size)
 
 
-def third_closes_during_a_run(store, rank, size, transport):
-    with join(store, rank, size, transport) as comm:
-        if rank != 1:
-            exchange(comm, 2 - rank)
-        if rank == 2:
-            store.get("running")
-            note_time(store, "closed")
-            return
-        if rank == 0:
-            comm.irecv(np.zeros(1), 2)
-            store.set("running", b"")
-        failure = failure_of(ping_pong, comm, 10**9)
-        assert failure.error.rank == 2
-        assert failure.ended - noted_time(store, "closed") < ERROR_WITHIN
-
-
-def third_stops_during_a_run(store, rank, size, transport):
-    with join(store, rank, size, transport, timeout=3 if rank == 0 else 100) as comm:
-        large = np.zeros(100_000)
-        if rank == 2:
-            comm.isend(large, 0, tag=7)
-        if rank != 1:
-            exchange(comm, 2 - rank)
-        if rank == 2:
-            store.set("pid", str(os.getpid()))
-            time.sleep(100)
-        if rank == 0:
-            stop(int(store.get("pid")))
-            comm.irecv(large, 2, tag=7)
-        error = failure_of(ping_pong, comm, 10**9).error
-        assert isinstance(error, lpcoll.TimeoutError)
-        assert error.rank == 2
-
-
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_the_p2p_thread_wakes_for_leases_and_not_for_messages(transport):
     run_ranks(run_of_calls, 2, transport)
@@ -159,11 +116,3 @@ def test_a_signal_handler_ends_a_blocking_receive():
 
 def test_a_loop_of_tests_times_out():
     on_each_transport(loop_of_tests, 2)
-
-
-def test_a_run_of_calls_hides_no_rank_that_has_closed():
-    run_ranks(third_closes_during_a_run, 3, "shm")  # where only its socket tells
-
-
-def test_a_run_of_calls_hides_no_rank_that_has_stopped():
-    run_ranks(third_stops_during_a_run, 3, "shm", killed=[2])

@@ -237,6 +237,80 @@ static void a_receive_moves_during_a_run_of_sends(struct job *job, lpcoll_comm *
     check_and_free(values, LARGE, 7);
 }
 
+/* Rank 0 makes calls that never sleep, until one finds that the thread is needed for its receive
+ * from rank 2. That is then to fail. */
+static void expect_from_run_of_calls(lpcoll_comm *comm, int timer, lpcoll_request *request,
+                                     lpcoll_result expected)
+{
+    static lpcoll_request *others[MOST_CALLS];
+    int count = 0;
+    while (!lp_turn_is_reserved(&comm->p2p.server.turn)) {
+        CHECK(count < MOST_CALLS, "the calls hide rank 2");
+        CHECK_OK(receive_values(comm, &(int32_t){0}, 0, 0, &others[count++]));
+        usleep(lease_microseconds);
+    }
+    let_thread_in(comm, timer);
+    CHECK(lpcoll_request_wait(request) == expected && lpcoll_last_error_rank() == 2, "%s",
+          lpcoll_last_error());
+    lpcoll_request_free(request);
+    while (count > 0)
+        lpcoll_request_free(others[--count]);
+}
+
+/* Rank 0 then has all that rank 2 has sent before. */
+static void greet_from_rank_2(lpcoll_comm *comm)
+{
+    int32_t value = 0;
+    if (lpcoll_comm_rank(comm) == 2)
+        CHECK_OK(lpcoll_send(comm, &value, 1, LPCOLL_INT32, 0, -1, NULL));
+    if (lpcoll_comm_rank(comm) == 0)
+        CHECK_OK(lpcoll_recv(comm, &value, 1, LPCOLL_INT32, 2, -1, NULL, NULL));
+}
+
+static void a_run_of_calls_hides_no_rank_that_has_closed(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    int32_t value = 0;
+    lpcoll_request *request = NULL;
+    int timer = -1;
+    greet_from_rank_2(comm);
+    if (rank == 0) {
+        timer = shut_out_thread(comm);
+        CHECK_OK(lpcoll_recv(comm, &value, 1, LPCOLL_INT32, 2, 0, NULL, &request));
+    }
+    barrier(job);
+    if (rank == 2)
+        lp_comm_close(comm);
+    if (rank == 0)
+        expect_from_run_of_calls(comm, timer, request, LPCOLL_ERROR_PEER);
+    barrier(job);
+}
+
+/* A rank stands still while its turn is held. */
+static void a_run_of_calls_hides_no_rank_that_has_stopped(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    int32_t *values = make_message(LARGE, 0);
+    lpcoll_request *request = NULL;
+    if (rank == 2)
+        CHECK_OK(lpcoll_send(comm, values, LARGE, LPCOLL_INT32, 0, 0, &request));
+    greet_from_rank_2(comm);
+    struct lp_turn *turn = rank == 2 ? hold_turn(comm) : NULL;
+    barrier(job);
+    if (rank == 0) {
+        int timer = shut_out_thread(comm);
+        lp_comm_set_timeout(comm, 0.2);
+        CHECK_OK(lpcoll_recv(comm, values, LARGE, LPCOLL_INT32, 2, 0, NULL, &request));
+        expect_from_run_of_calls(comm, timer, request, LPCOLL_ERROR_TIMEOUT);
+    }
+    barrier(job);
+    if (turn) {
+        lp_turn_leave(turn, 0, true);
+        lpcoll_request_free(request);
+    }
+    free(values);
+}
+
 /* ---- The end comes during a caller's turn ---- */
 
 static void *close_soon(void *comm)
@@ -294,5 +368,8 @@ int main(void)
         for (size_t j = 0; j < LP_LENGTH(scenarios); j++)
             run_job(&(struct job){.transport = transports[i], .scenario = scenarios[j], .size = 2});
     }
+    /* On shm only a socket beside the link tells that a rank has closed. */
+    run_job(&(struct job){"shm", a_run_of_calls_hides_no_rank_that_has_closed, .size = 3});
+    run_job(&(struct job){"shm", a_run_of_calls_hides_no_rank_that_has_stopped, .size = 3});
     return 0;
 }
