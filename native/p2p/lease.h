@@ -7,9 +7,8 @@
 
 /* The longest that a large message stands still after a call. */
 #define LP_LEASE_SECONDS 1e-3
-/* While none is pending, a lease delays only early messages. This one ends after the scheduler's
- * next tick, so its timer needs no interrupt of its own, which takes a virtual machine 10 us. */
-#define LP_IDLE_LEASE_SECONDS 5e-3
+/* While none is pending, a lease delays only early messages. It lasts half to all of this. */
+#define LP_IDLE_LEASE_SECONDS 8e-3
 
 /* All zero at first. */
 struct lp_lease_policy {

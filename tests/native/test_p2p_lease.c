@@ -1,4 +1,6 @@
 /* The policy of leases, on a clock of the test's own. */
+#include <math.h>
+
 #include "check.h"
 #include "p2p/lease.h"
 
@@ -18,6 +20,20 @@ static void a_run_renews_only_now_and_then(void)
               until - now);
     }
     CHECK(renewals <= 201, "%d renewals in the time of 100 leases", renewals);
+}
+
+static void an_idle_lease_ends_just_behind_a_tick(void)
+{
+    const double tick = 1.0 / 250;
+    struct lp_lease_policy policy = {0};
+    double until = 0;
+    for (int call = 0; call < 1000; call++) {
+        double now = 1e6 + call * 0.37e-3;
+        until = fmax(until, lp_lease_renewal(&policy, until, now, true));
+        CHECK(until - now >= tick && until - now < 8.01e-3, "call %d leaves %g", call, until - now);
+        double behind = fmod(until, tick);
+        CHECK(behind > 0.5e-6 && behind < 2e-6, "call %d ends %g behind a tick", call, behind);
+    }
 }
 
 static void moving_messages_are_delayed_once(void)
@@ -49,6 +65,7 @@ static void a_start_does_as_the_last_one_needed(void)
 int main(void)
 {
     a_run_renews_only_now_and_then();
+    an_idle_lease_ends_just_behind_a_tick();
     moving_messages_are_delayed_once();
     a_start_does_as_the_last_one_needed();
     return 0;
