@@ -1,12 +1,14 @@
 /* Callers and the p2p thread take turns at moving messages. A scenario that loses a hand-over
  * hangs, and ThreadSanitizer finds two threads that serve at once. */
+#include <math.h>
 #include <unistd.h>
 
 #include "api/comm.h"
+#include "base/fd.h"
 #include "base/util.h"
 #include "thread_job.h"
 
-enum { CALLERS = 3, ROUNDS = 150, LARGE = 100000, BACKLOG = 100 };
+enum { CALLERS = 3, ROUNDS = 150, LARGE = 100000, BACKLOG = 100, MOST_CALLS = 30000 };
 
 static const useconds_t lease_microseconds = (useconds_t)(1e6 * LP_LEASE_SECONDS);
 
@@ -173,6 +175,142 @@ static void early_messages_come_during_a_run_of_sends(struct job *job, lpcoll_co
     check_and_free(values, COUNT, 0);
 }
 
+/* ---- A run of calls in whose gaps the p2p thread never gets the turn ---- */
+
+static struct lp_turn *hold_turn(lpcoll_comm *comm)
+{
+    struct lp_turn *turn = &comm->p2p.server.turn;
+    while (!lp_turn_take(turn, LP_TURN_CLAIM))
+        continue;
+    return turn;
+}
+
+/* Returns the thread's timer, which callers can then no longer set. */
+static int shut_out_thread(lpcoll_comm *comm)
+{
+    struct lp_turn *turn = hold_turn(comm);
+    int timer = turn->timer;
+    lp_doorbell_ring(turn->doorbell);
+    while (turn->timer == timer) {
+        usleep(100);
+        pthread_mutex_lock(&turn->lock);
+        if (turn->thread == LP_THREAD_PARKED && isinf(turn->timer_due))
+            turn->timer = -1;
+        pthread_mutex_unlock(&turn->lock);
+    }
+    lp_turn_leave(turn, 0, true);
+    return timer;
+}
+
+static void let_thread_in(lpcoll_comm *comm, int timer)
+{
+    struct lp_turn *turn = &comm->p2p.server.turn;
+    pthread_mutex_lock(&turn->lock);
+    turn->timer = timer;
+    turn->timer_due = INFINITY;
+    pthread_mutex_unlock(&turn->lock);
+    lp_turn_add_sleepers(turn, 0); /* which sets it */
+}
+
+static void a_receive_moves_during_a_run_of_sends(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    int32_t *values = make_message(LARGE, rank == 1 ? 7 : -1);
+    take_lease(comm);
+    if (rank == 0) {
+        lpcoll_request *request = NULL;
+        CHECK_OK(receive_values(comm, values, LARGE, 0, &request));
+        int timer = shut_out_thread(comm);
+        barrier(job);
+        for (int i = 0; request->result == LPCOLL_PENDING; i++) {
+            CHECK(i < MOST_CALLS, "the receive stands still");
+            CHECK_OK(send_values(comm, values, 0, 1, NULL));
+            usleep(lease_microseconds);
+        }
+        let_thread_in(comm, timer);
+        finish(request, false);
+    } else {
+        barrier(job);
+        CHECK_OK(send_values(comm, values, LARGE, 0, NULL));
+    }
+    barrier(job);
+    check_and_free(values, LARGE, 7);
+}
+
+/* Rank 0 makes calls that never sleep, until one finds that the thread is needed for its receive
+ * from rank 2. That is then to fail. */
+static void expect_from_run_of_calls(lpcoll_comm *comm, int timer, lpcoll_request *request,
+                                     lpcoll_result expected)
+{
+    static lpcoll_request *others[MOST_CALLS];
+    int count = 0;
+    while (!lp_turn_is_reserved(&comm->p2p.server.turn)) {
+        CHECK(count < MOST_CALLS, "the calls hide rank 2");
+        CHECK_OK(receive_values(comm, &(int32_t){0}, 0, 0, &others[count++]));
+        usleep(lease_microseconds);
+    }
+    let_thread_in(comm, timer);
+    CHECK(lpcoll_request_wait(request) == expected && lpcoll_last_error_rank() == 2, "%s",
+          lpcoll_last_error());
+    lpcoll_request_free(request);
+    while (count > 0)
+        lpcoll_request_free(others[--count]);
+}
+
+/* Rank 0 then has all that rank 2 has sent before. */
+static void greet_from_rank_2(lpcoll_comm *comm)
+{
+    int32_t value = 0;
+    if (lpcoll_comm_rank(comm) == 2)
+        CHECK_OK(lpcoll_send(comm, &value, 1, LPCOLL_INT32, 0, -1, NULL));
+    if (lpcoll_comm_rank(comm) == 0)
+        CHECK_OK(lpcoll_recv(comm, &value, 1, LPCOLL_INT32, 2, -1, NULL, NULL));
+}
+
+static void a_run_of_calls_hides_no_rank_that_has_closed(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    int32_t value = 0;
+    lpcoll_request *request = NULL;
+    int timer = -1;
+    greet_from_rank_2(comm);
+    if (rank == 0) {
+        timer = shut_out_thread(comm);
+        CHECK_OK(lpcoll_recv(comm, &value, 1, LPCOLL_INT32, 2, 0, NULL, &request));
+    }
+    barrier(job);
+    if (rank == 2)
+        lp_comm_close(comm);
+    if (rank == 0)
+        expect_from_run_of_calls(comm, timer, request, LPCOLL_ERROR_PEER);
+    barrier(job);
+}
+
+/* A rank stands still while its turn is held. */
+static void a_run_of_calls_hides_no_rank_that_has_stopped(struct job *job, lpcoll_comm *comm)
+{
+    int rank = lpcoll_comm_rank(comm);
+    int32_t *values = make_message(LARGE, 0);
+    lpcoll_request *request = NULL;
+    if (rank == 2)
+        CHECK_OK(lpcoll_send(comm, values, LARGE, LPCOLL_INT32, 0, 0, &request));
+    greet_from_rank_2(comm);
+    struct lp_turn *turn = rank == 2 ? hold_turn(comm) : NULL;
+    barrier(job);
+    if (rank == 0) {
+        int timer = shut_out_thread(comm);
+        lp_comm_set_timeout(comm, 0.2);
+        CHECK_OK(lpcoll_recv(comm, values, LARGE, LPCOLL_INT32, 2, 0, NULL, &request));
+        expect_from_run_of_calls(comm, timer, request, LPCOLL_ERROR_TIMEOUT);
+    }
+    barrier(job);
+    if (turn) {
+        lp_turn_leave(turn, 0, true);
+        lpcoll_request_free(request);
+    }
+    free(values);
+}
+
 /* ---- The end comes during a caller's turn ---- */
 
 static void *close_soon(void *comm)
@@ -222,6 +360,7 @@ int main(void)
         several_callers,
         requests_move_after_a_run_of_calls,
         early_messages_come_during_a_run_of_sends,
+        a_receive_moves_during_a_run_of_sends,
         close_during_a_receive,
         close_during_a_run_of_calls,
     };
@@ -229,5 +368,8 @@ int main(void)
         for (size_t j = 0; j < LP_LENGTH(scenarios); j++)
             run_job(&(struct job){.transport = transports[i], .scenario = scenarios[j], .size = 2});
     }
+    /* On shm only a socket beside the link tells that a rank has closed. */
+    run_job(&(struct job){"shm", a_run_of_calls_hides_no_rank_that_has_closed, .size = 3});
+    run_job(&(struct job){"shm", a_run_of_calls_hides_no_rank_that_has_stopped, .size = 3});
     return 0;
 }
