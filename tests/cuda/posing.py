@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from torch_ranks import torch
 
 from lpcoll.torch import hook
-from lpcoll.torch._hooks import fsdp
+from lpcoll.torch._hooks import fsdp, routes
 
 
 def note_the_devices_of_futures():
@@ -47,6 +47,11 @@ def pose_fsdp(standin, around=contextlib.nullcontext):
 
         return call
 
+    def create_as_on_a_gpu(route, *arguments, create=routes.Route.__init__):
+        create(route, *arguments)
+        route.overlaps_on_cpu = False
+
+    routes.Route.__init__ = create_as_on_a_gpu
     fsdp._Reduction.reduce = posing(fsdp._Reduction.reduce)
     fsdp._AllGather.__call__ = posing(fsdp._AllGather.__call__)
 
