@@ -307,7 +307,7 @@ lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
     size_t bytes = LP_MIN(left, LP_P2P_DATA_BYTES);
     struct lp_iovec iovec;
     lp_iovec_init(&iovec, request->moved + left);
-    if (!request->array.device_op && lp_link_reads_ahead(&sends->wire->links.set, peer))
+    if (!request->array.device_op)
         iovec.ahead = LP_MIN(left - bytes, LP_MOST_AHEAD_BYTES);
     LP_TRY(write_frame(sends, request, header, bytes, &iovec));
     enter(sends, request, left > bytes ? LP_P2P_MOVING : LP_P2P_MOVED);

@@ -30,7 +30,8 @@ struct lp_iovec {
      * the size of the transfer that they belong to. */
     size_t transfer_bytes;
     /* The same holds for so many bytes after the last source, which are the next that the peer will
-     * store after it. It may take all of them with this frame: see taken_ahead(). */
+     * store after it. It may take all of them with this frame: see taken_ahead(). Or else their
+     * frames follow. */
     size_t ahead;
     bool is_summed;  /* the peer works on the values, and does not just store them */
     bool is_one_way; /* this rank has nothing else to do meanwhile */

@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/socket.h"
 #include "base/util.h"
+#include "transport/batch.h"
 #include "transport/table.h"
 
 enum {
@@ -38,7 +39,8 @@ struct transfer {
     LIST_ENTRY(transfer) link;
     int peer;
     size_t moved;
-    struct packet *packet; /* NULL between frames */
+    struct packet *packet;  /* NULL between frames */
+    struct lp_batch *batch; /* outgoing frames that come before the packet; or NULL */
 };
 
 /* Those that are under way in one direction. */
@@ -50,6 +52,7 @@ struct transfers {
 struct connection {
     int fd;
     struct transfer out, in;
+    bool is_cut_off;     /* frames are missing, so no later one may follow */
     struct packets lent; /* oldest first */
     size_t placed;       /* receive_into() has dealt with so many bytes of the latest frame */
     size_t ahead_bytes;
@@ -133,13 +136,19 @@ static bool has_room(const struct tcp *tcp, const struct transfers *transfers)
     return transfers->count < POOL_PACKETS || tcp->independent_peers;
 }
 
+static void list_transfer(struct transfers *transfers, struct transfer *transfer)
+{
+    LIST_INSERT_HEAD(&transfers->list, transfer, link);
+    transfers->count++;
+}
+
 static void begin_transfer(struct transfers *transfers, struct transfer *transfer,
                            struct packet *packet)
 {
+    if (!transfer->batch)
+        list_transfer(transfers, transfer);
     transfer->packet = packet;
     transfer->moved = 0;
-    LIST_INSERT_HEAD(&transfers->list, transfer, link);
-    transfers->count++;
 }
 
 static struct packet *end_transfer(struct transfers *transfers, struct transfer *transfer)
@@ -149,6 +158,14 @@ static struct packet *end_transfer(struct transfers *transfers, struct transfer 
     LIST_REMOVE(transfer, link);
     transfers->count--;
     return packet;
+}
+
+static void end_batch(struct tcp *tcp, struct transfer *out)
+{
+    free(out->batch);
+    out->batch = NULL;
+    if (!out->packet)
+        end_transfer(&tcp->out, out);
 }
 
 static lpcoll_result tcp_release(struct lp_transport *self, int peer)
@@ -167,6 +184,8 @@ static void tcp_withdraw(struct lp_transport *self, int peer)
 {
     struct tcp *tcp = tcp_of(self);
     struct connection *connection = &tcp->connections[peer];
+    if (connection->out.batch)
+        end_batch(tcp, &connection->out);
     if (connection->out.packet)
         return_packet(tcp, end_transfer(&tcp->out, &connection->out));
     if (connection->in.packet)
@@ -238,12 +257,16 @@ static lpcoll_result tcp_connect(struct lp_transport *self, int peer, const stru
 /* ---- Sending ---- */
 
 /* A full socket is no failure: progress() sends the rest. */
+static lpcoll_result unless_full(const struct tcp *tcp, int peer, ssize_t sent)
+{
+    lpcoll_result result = stalled_or_broken(tcp, peer, sent);
+    return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
+}
+
 static lpcoll_result count_sent(struct tcp *tcp, struct transfer *out, ssize_t sent)
 {
-    if (sent <= 0) {
-        lpcoll_result result = stalled_or_broken(tcp, out->peer, sent);
-        return result == LPCOLL_PENDING ? LPCOLL_SUCCESS : result;
-    }
+    if (sent <= 0)
+        return unless_full(tcp, out->peer, sent);
     out->moved += (size_t)sent;
     if (remaining(out) > 0)
         return LPCOLL_SUCCESS;
@@ -257,28 +280,59 @@ static lpcoll_result count_sent(struct tcp *tcp, struct transfer *out, ssize_t s
 static lpcoll_result send_rest(struct tcp *tcp, struct transfer *out)
 {
     int fd = tcp->connections[out->peer].fd;
+    if (out->batch) {
+        ssize_t sent = lp_batch_send(out->batch, fd);
+        if (sent <= 0)
+            return unless_full(tcp, out->peer, sent);
+        if (lp_batch_is_sent(out->batch))
+            end_batch(tcp, out);
+    }
+    if (out->batch || !out->packet)
+        return LPCOLL_SUCCESS;
     return count_sent(tcp, out, send(fd, position(out), remaining(out), MSG_NOSIGNAL));
 }
 
-static lpcoll_result send_backlog(struct tcp *tcp)
+static bool has_open_batch(const struct transfer *out)
+{
+    return out->batch && !out->batch->has_begun;
+}
+
+static lpcoll_result send_backlog(struct tcp *tcp, bool also_open_batches)
 {
     struct transfer *next = NULL;
     for (struct transfer *out = LIST_FIRST(&tcp->out.list); out; out = next) {
         next = LIST_NEXT(out, link);
-        LP_TRY(send_rest(tcp, out));
+        if (also_open_batches || !has_open_batch(out))
+            LP_TRY(send_rest(tcp, out));
     }
     return LPCOLL_SUCCESS;
 }
 
 static lpcoll_result tcp_progress(struct lp_transport *self)
 {
-    LP_TRY(send_backlog(tcp_of(self)));
+    LP_TRY(send_backlog(tcp_of(self), true));
     return tcp_of(self)->out.count > 0 ? LPCOLL_PENDING : LPCOLL_SUCCESS;
 }
 
 static bool tcp_is_drained(struct lp_transport *self, int peer)
 {
-    return !tcp_of(self)->connections[peer].out.packet;
+    const struct connection *connection = &tcp_of(self)->connections[peer];
+    return !connection->out.packet && !connection->out.batch && !connection->is_cut_off;
+}
+
+static void tcp_unpin(struct lp_transport *self)
+{
+    struct tcp *tcp = tcp_of(self);
+    struct transfer *next = NULL;
+    for (struct transfer *out = LIST_FIRST(&tcp->out.list); out; out = next) {
+        next = LIST_NEXT(out, link);
+        if (!out->batch)
+            continue;
+        tcp->connections[out->peer].is_cut_off = true;
+        end_batch(tcp, out);
+        if (out->packet)
+            return_packet(tcp, end_transfer(&tcp->out, out));
+    }
 }
 
 static lpcoll_result tcp_acquire(struct lp_transport *self, int peer, size_t capacity, void **frame)
@@ -286,12 +340,15 @@ static lpcoll_result tcp_acquire(struct lp_transport *self, int peer, size_t cap
     (void)capacity;
     struct tcp *tcp = tcp_of(self);
     struct transfer *out = &tcp->connections[peer].out;
-    if (!tcp->independent_peers)
-        LP_TRY(send_backlog(tcp));
-    else if (out->packet) /* others that have stopped would cost a system call each */
-        LP_TRY(send_rest(tcp, out));
-    if (out->packet || !has_room(tcp, &tcp->out))
-        return LPCOLL_PENDING;
+    if (!has_open_batch(out)) {
+        if (!tcp->independent_peers)
+            LP_TRY(send_backlog(tcp, !has_room(tcp, &tcp->out)));
+        else if (out->packet ||
+                 out->batch) /* others that have stopped would cost a system call each */
+            LP_TRY(send_rest(tcp, out));
+        if (!tcp_is_drained(self, peer) || !has_room(tcp, &tcp->out))
+            return LPCOLL_PENDING;
+    }
     if (!tcp->next_out)
         LP_TRY(take_packet(tcp, &tcp->next_out));
     *frame = tcp->next_out->frame;
@@ -313,23 +370,41 @@ static lpcoll_result tcp_commit(struct lp_transport *self, int peer, size_t byte
     return send_rest(tcp, begin_sending(tcp, peer, bytes));
 }
 
-/* Only what the socket does not take at once is copied into the packet. */
+/* False if the frame has to go by itself. */
+static bool add_to_batch(struct tcp *tcp, struct transfer *out, size_t bytes,
+                         const struct lp_iovec *iovec)
+{
+    if (!lp_batch_takes(PREFIX_BYTES + bytes, iovec))
+        return false;
+    if (!out->batch && iovec->ahead > 0 && (out->batch = lp_batch_create()))
+        list_transfer(&tcp->out, out);
+    if (!out->batch)
+        return false;
+    tcp->next_out->frame_bytes = bytes;
+    lp_batch_add(out->batch, &tcp->next_out->frame_bytes, PREFIX_BYTES + bytes, iovec);
+    return true;
+}
+
+/* Outside a batch, only what the socket does not take at once is copied into the packet. */
 static lpcoll_result tcp_commit_iovec(struct lp_transport *self, int peer, size_t bytes,
                                       const struct lp_iovec *iovec)
 {
     struct tcp *tcp = tcp_of(self);
-    struct transfer *out = begin_sending(tcp, peer, bytes);
-    struct iovec parts[2 * LP_IOVEC_MOST_PARTS + 1];
-    struct msghdr message = {.msg_iov = parts};
-    char *next = (char *)position(out);
-    char *end = next + remaining(out);
-    for (const struct lp_iovec_part *part = iovec->at; part < iovec->at + iovec->count; part++) {
-        parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(part->place - next)};
-        parts[message.msg_iovlen++] = (struct iovec){(void *)part->source, part->bytes};
-        next = part->place + part->bytes;
+    struct transfer *out = &tcp->connections[peer].out;
+    if (add_to_batch(tcp, out, bytes, iovec)) {
+        bool waits = iovec->ahead > 0 && out->batch->frames < LP_BATCH_FRAMES;
+        return waits ? LPCOLL_SUCCESS : send_rest(tcp, out);
     }
-    parts[message.msg_iovlen++] = (struct iovec){next, (size_t)(end - next)};
+    if (out->batch) {
+        lp_iovec_gather(iovec, NULL);
+        return tcp_commit(self, peer, bytes);
+    }
 
+    begin_sending(tcp, peer, bytes);
+    struct iovec places[LP_FRAME_PLACES];
+    struct msghdr message = {.msg_iov = places,
+                             .msg_iovlen =
+                                 lp_list_sources(position(out), remaining(out), iovec, places)};
     ssize_t sent = sendmsg(tcp->connections[peer].fd, &message, MSG_NOSIGNAL);
     lpcoll_result result = count_sent(tcp, out, sent);
     if (out->packet)
@@ -423,7 +498,7 @@ static lpcoll_result read_rest(struct tcp *tcp, struct transfer *in,
     size_t wanted = remaining(in);
     if (wanted == 0)
         return LPCOLL_SUCCESS;
-    struct iovec places[2 * LP_IOVEC_MOST_PARTS + 2];
+    struct iovec places[LP_FRAME_PLACES + 1];
     struct msghdr message = {.msg_iov = places, .msg_iovlen = list_places(in, scatter, places)};
     places[message.msg_iovlen++] = (struct iovec){connection->ahead, READ_AHEAD_BYTES};
     ssize_t got = recvmsg(connection->fd, &message, 0);
@@ -526,8 +601,9 @@ static void ipoib_describe(FILE *report)
     .sends_on_socket = true, .offer = tcp_offer, .connect = tcp_connect, .withdraw = tcp_withdraw, \
     .close = tcp_close, .acquire = tcp_acquire, .commit = tcp_commit,                              \
     .commit_iovec = tcp_commit_iovec, .receive = tcp_receive, .release = tcp_release,              \
-    .peek = tcp_peek, .receive_into = tcp_receive_into, .progress = tcp_progress,                  \
-    .is_drained = tcp_is_drained, .arm_receive = tcp_arm_receive, .arm_send = tcp_arm_send
+    .unpin = tcp_unpin, .peek = tcp_peek, .receive_into = tcp_receive_into,                        \
+    .progress = tcp_progress, .is_drained = tcp_is_drained, .arm_receive = tcp_arm_receive,        \
+    .arm_send = tcp_arm_send
 
 const struct lp_transport_ops lp_transport_tcp = {
     .name = "tcp",
