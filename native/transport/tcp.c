@@ -52,9 +52,10 @@ struct transfers {
 struct connection {
     int fd;
     struct transfer out, in;
-    bool is_cut_off;     /* frames are missing, so no later one may follow */
-    struct packets lent; /* oldest first */
-    size_t placed;       /* receive_into() has dealt with so many bytes of the latest frame */
+    bool is_cut_off;           /* frames are missing, so no later one may follow */
+    struct packets lent;       /* oldest first */
+    bool is_busy, has_run_dry; /* its latest frame was large; its latest read fell short */
+    size_t placed;             /* receive_into() has dealt with so many bytes of the latest frame */
     size_t ahead_bytes;
     unsigned char ahead[READ_AHEAD_BYTES];
 };
@@ -428,13 +429,24 @@ static bool has_head(const struct connection *connection)
                LP_MIN(length_ahead(connection), LP_FRAME_HEAD_BYTES);
 }
 
+/* A read takes the socket's lock, which the packets of a long transfer need as they come. poll()
+ * does not, but would delay a small frame by a second system call. */
+static bool is_still_empty(const struct connection *connection)
+{
+    return connection->is_busy && connection->has_run_dry &&
+           poll(&(struct pollfd){connection->fd, POLLIN, 0}, 1, 0) == 0;
+}
+
 /* Reads ahead until it has the next frame's length and head. */
 static lpcoll_result read_head(struct tcp *tcp, int peer)
 {
     struct connection *connection = &tcp->connections[peer];
     if (!has_head(connection)) {
+        if (is_still_empty(connection))
+            return LPCOLL_PENDING;
         ssize_t got = recv(connection->fd, connection->ahead + connection->ahead_bytes,
                            READ_AHEAD_BYTES - connection->ahead_bytes, 0);
+        connection->has_run_dry = got <= 0;
         if (got <= 0)
             return stalled_or_broken(tcp, peer, got);
         connection->ahead_bytes += (size_t)got;
@@ -459,6 +471,7 @@ static lpcoll_result begin_packet(struct tcp *tcp, int peer)
     struct packet *packet = NULL;
     LP_TRY(take_packet(tcp, &packet));
     packet->frame_bytes = length_ahead(connection);
+    connection->is_busy = packet->frame_bytes >= LP_IOVEC_SMALLEST_PART;
     begin_transfer(&tcp->in, in, packet);
     size_t taken = LP_MIN(connection->ahead_bytes, remaining(in));
     memcpy(position(in), connection->ahead, taken);
@@ -498,10 +511,13 @@ static lpcoll_result read_rest(struct tcp *tcp, struct transfer *in,
     size_t wanted = remaining(in);
     if (wanted == 0)
         return LPCOLL_SUCCESS;
+    if (is_still_empty(connection))
+        return LPCOLL_PENDING;
     struct iovec places[LP_FRAME_PLACES + 1];
     struct msghdr message = {.msg_iov = places, .msg_iovlen = list_places(in, scatter, places)};
     places[message.msg_iovlen++] = (struct iovec){connection->ahead, READ_AHEAD_BYTES};
     ssize_t got = recvmsg(connection->fd, &message, 0);
+    connection->has_run_dry = got < (ssize_t)wanted;
     if (got <= 0)
         return stalled_or_broken(tcp, in->peer, got);
     size_t taken = LP_MIN((size_t)got, wanted);
