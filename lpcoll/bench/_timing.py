@@ -1,6 +1,7 @@
 """Time the cases at one size. They take turns, so that a noisy moment hits all alike."""
 
 import math
+import random
 import statistics
 import time
 import zlib
@@ -105,7 +106,10 @@ class Measurement:
         batches = [self._calls_per_turn(samples) for samples in warmups]
         rounds: list[list[_Sample]] = []
         while not self._enough(rounds):
-            rounds.append([self._sample(*entry) for entry in zip(cases, batches, strict=True)])
+            # A case finds the caches and the processors as the one before it left them.
+            order = random.Random(len(rounds)).sample(range(len(cases)), len(cases))
+            samples = {index: self._sample(cases[index], batches[index]) for index in order}
+            rounds.append([samples[index] for index in range(len(cases))])
         timed = map(list, zip(*rounds, strict=True))
         return [self._row(*entry) for entry in zip(cases, warmups, timed, strict=True)]
 
