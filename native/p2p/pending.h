@@ -32,6 +32,14 @@ void lp_p2p_pending_set_moved(struct lp_p2p_pending *pending, struct lp_p2p_requ
 /* The oldest that has a peer, or else the oldest; NULL if there is none. */
 struct lp_p2p_request *lp_p2p_pending_first(const struct lp_p2p_pending *pending);
 
+/* For one that has a peer. */
+static inline bool lp_p2p_pending_is_only(const struct lp_p2p_pending *pending,
+                                          const struct lp_p2p_request *request)
+{
+    return TAILQ_FIRST(&pending->named) == request && !TAILQ_NEXT(request, link) &&
+           TAILQ_EMPTY(&pending->from_any);
+}
+
 /* The oldest that needs more of `peer`, or NULL. If there is one, this takes a search. */
 struct lp_p2p_request *lp_p2p_pending_needing(const struct lp_p2p_pending *pending, int peer);
 

@@ -309,6 +309,7 @@ lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
     lp_iovec_init(&iovec, request->moved + left);
     if (!request->array.device_op)
         iovec.ahead = LP_MIN(left - bytes, LP_MOST_AHEAD_BYTES);
+    iovec.is_one_way = lp_p2p_pending_is_only(sends->pending, request);
     LP_TRY(write_frame(sends, request, header, bytes, &iovec));
     enter(sends, request, left > bytes ? LP_P2P_MOVING : LP_P2P_MOVED);
     sends->to[peer].offered = request;

@@ -101,7 +101,8 @@ lpcoll_result lp_p2p_wire_receive_into(struct lp_p2p_wire *wire, int peer,
                                        const struct lp_p2p_header *header, char *target,
                                        uint64_t room, size_t *bytes, bool *progressed)
 {
-    struct lp_scatter scatter = {.count = 1, .ahead = room - *bytes};
+    struct lp_scatter scatter = {
+        .count = 1, .ahead = room - *bytes, .streams = room >= LP_LEAST_STREAMED_BYTES};
     scatter.at[0] = (struct lp_scatter_part){sizeof *header, *bytes, target};
     LP_TRY(lp_p2p_links_receive_into(&wire->links, peer, &scatter, progressed));
     *bytes += scatter.ahead;

@@ -195,6 +195,58 @@ static void an_iovec_arrives_wherever_a_send_stops(struct rank *self)
     run_transfers(self, NULL, 0);
 }
 
+/* ---- Sources that last, which a transport may read late ---- */
+
+enum { LASTING_FRAMES = 150, LASTING_HEAD = 96 };
+
+static char (*lasting_sources)[LP_FRAME_MAX_BYTES];
+
+/* Runs of such frames to each peer by turns, with ordinary ones and small ones among them. */
+static struct attempt attempt_lasting(struct rank *self, void *context)
+{
+    size_t *turn = context;
+    size_t peers = (size_t)self->size - 1;
+    if (*turn == LASTING_FRAMES * peers)
+        return (struct attempt){.finished = try_flush(self)};
+    int peer = 1 + (int)(*turn % peers);
+    uint64_t number = self->sent[peer];
+    struct lp_transport *rail = self->rails[0];
+    size_t bytes = number % 23 == 5 ? 40 : iovec_frame_size(number);
+    void *frame = NULL;
+    if (number % 17 == 0 || self->ops != &lp_transport_tcp)
+        try_flush(self);
+    if ((rail->ops->taken_ahead && !succeeded(rail->ops->taken_ahead(rail, peer, &(size_t){0}))) ||
+        !succeeded(rail->ops->acquire(rail, peer, bytes, &frame)))
+        return (struct attempt){.advanced = false};
+    char *source = lasting_sources[(*turn)++];
+    fill_frame(source, bytes, 0, peer, self->sent[peer]++);
+    size_t head = LP_MIN(number % 29 == 7 ? 5000 : LASTING_HEAD, bytes);
+    memcpy(frame, source, head);
+    struct lp_iovec iovec;
+    lp_iovec_init(&iovec, number % 31 == 3 ? 0 : SIZE_MAX / 8);
+    lp_iovec_add(&iovec, (char *)frame + head, source + head, bytes - head);
+    iovec.ahead = iovec.transfer_bytes > 0 && number % 13 != 12;
+    CHECK_OK(iovec.count > 0 ? rail->ops->commit_iovec(rail, peer, bytes, &iovec)
+                             : rail->ops->commit(rail, peer, bytes));
+    if (iovec.transfer_bytes == 0)
+        memset(source, 0xdd, bytes);
+    return (struct attempt){.advanced = true};
+}
+
+static void lasting_sources_arrive_in_order(struct rank *self)
+{
+    connect_all(self);
+    if (!self->ops->commit_iovec)
+        return;
+    lasting_sources = calloc(LASTING_FRAMES * (size_t)self->size, sizeof *lasting_sources);
+    CHECK(lasting_sources, "no memory");
+    if (self->rank == 0)
+        drive(self, attempt_lasting, &(size_t){0});
+    for (uint64_t i = 0; self->rank > 0 && i < LASTING_FRAMES; i++)
+        run_transfer(self, 0, self->rank, i % 23 == 5 ? 40 : iovec_frame_size(i));
+    free(lasting_sources);
+}
+
 /* ---- What threads need: frames that stay lent, and frames that are filled later ---- */
 
 enum { STREAM_FRAMES = 600, MOST_OPEN = 40 };
@@ -557,6 +609,8 @@ static const struct {
     CASE(every_size_arrives_whole_and_in_order, 7),
     CASE(a_slow_receiver_holds_the_sender_back, 2),
     CASE(an_iovec_arrives_wherever_a_send_stops, 2),
+    CASE(lasting_sources_arrive_in_order, 2),
+    CASE(lasting_sources_arrive_in_order, 7),
     CASE(many_frames_can_be_lent_and_deferred, 2),
     CASE(a_pinned_source_is_reused_once_it_is_read, 2),
     CASE(no_wake_up_is_lost, 2),
