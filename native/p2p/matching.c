@@ -102,7 +102,7 @@ static lpcoll_result read_frame(struct lp_matching *matching, int peer, bool *pr
     /* A read ahead is long. In an exchange, the peer should make its own at the same time. */
     if (data.request && lp_link_reads_ahead(&matching->wire.links.set, peer))
         LP_TRY(lp_matching_write(matching, peer, progressed));
-    if (data.request)
+    if (data.request && lp_receives_may_read(&matching->receives, &data))
         return lp_receives_read_in_place(&matching->receives, &data, progressed);
     struct lp_p2p_message frame = {.sender = peer};
     LP_TRY(lp_p2p_wire_receive(&matching->wire, peer, &frame.header, &frame.body, progressed));
@@ -138,6 +138,8 @@ static lpcoll_result write_messages(struct lp_matching *matching, int peer, bool
     for (int i = 0; i < MOST_FRAMES; i++) {
         lpcoll_result started = lp_sends_start_next(&matching->sends, peer);
         LP_TRY(unless_pending(started));
+        *progressed |= started == LPCOLL_SUCCESS;
+        LP_TRY(lp_sends_await_reader(&matching->sends, peer, progressed));
         lpcoll_result continued = lp_sends_write_data(&matching->sends, peer);
         LP_TRY(unless_pending(continued));
         if (started == LPCOLL_PENDING && continued == LPCOLL_PENDING)

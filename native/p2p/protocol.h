@@ -12,8 +12,8 @@
  * sender uses the round trip: SPECULATIVE follows that envelope with the first bytes. They count if
  * its MATCHED tells the same. Otherwise the receiver drops them, and DATA brings them again.
  *
- * With one DATA frame, a link may read ahead in the sender's array. Both ends then skip those
- * bytes.
+ * With a DATA or SPECULATIVE frame, a link may read ahead in the sender's array. Both ends then
+ * skip those bytes.
  *
  * Out of credit, it sends CREDIT_REQUEST, and starts nothing until CREDIT has brought all that is
  * free. If that is too little, it sends a probe, an envelope of which the receiver keeps nothing.

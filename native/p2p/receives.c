@@ -268,15 +268,28 @@ static lpcoll_result complete_if_full(struct lp_receives *receives, struct lp_p2
     return complete(receives, request);
 }
 
+/* NULL if the bytes of such a frame are to be dropped. */
+static struct lp_p2p_request *find_speculator(const struct lp_receives *receives, int sender,
+                                              const struct lp_p2p_header *header)
+{
+    struct lp_p2p_request *request =
+        lp_p2p_request_find(&receives->by_number, sender, header->number);
+    return request && request->speculates ? request : NULL;
+}
+
+static bool is_first_part(const struct lp_p2p_request *request, size_t bytes)
+{
+    return request->moved == 0 && bytes == LP_P2P_SPECULATIVE_BYTES &&
+           bytes < lp_p2p_request_bytes_left(request);
+}
+
 lpcoll_result lp_receives_on_speculative(struct lp_receives *receives,
                                          const struct lp_p2p_message *data)
 {
-    struct lp_p2p_request *request =
-        lp_p2p_request_find(&receives->by_number, data->sender, data->header.number);
-    if (!request || !request->speculates)
+    struct lp_p2p_request *request = find_speculator(receives, data->sender, &data->header);
+    if (!request)
         return LPCOLL_SUCCESS;
-    if (request->moved > 0 || data->body.size != LP_P2P_SPECULATIVE_BYTES ||
-        data->body.size >= lp_p2p_request_bytes_left(request))
+    if (!is_first_part(request, data->body.size))
         return lp_p2p_malformed(data->sender);
     return lp_p2p_pending_write(request, data->body);
 }
@@ -298,12 +311,21 @@ lpcoll_result lp_receives_peek(struct lp_receives *receives, int peer, struct lp
     if (TAILQ_EMPTY(&receives->from[peer].moving))
         return LPCOLL_SUCCESS;
     LP_TRY(lp_p2p_wire_peek(receives->wire, peer, &data->header, &data->bytes, progressed));
-    if (data->header.kind != LP_P2P_DATA)
-        return LPCOLL_SUCCESS;
-    struct lp_p2p_request *request = find_receiver(receives, peer, &data->header, data->bytes);
-    if (request && !request->array.device_op)
+    struct lp_p2p_request *request = NULL;
+    if (data->header.kind == LP_P2P_DATA)
+        request = find_receiver(receives, peer, &data->header, data->bytes);
+    else if (data->header.kind == LP_P2P_SPECULATIVE &&
+             lp_link_reads_ahead(&receives->wire->links.set, peer))
+        request = find_speculator(receives, peer, &data->header);
+    if (request && !request->array.device_op &&
+        (data->header.kind == LP_P2P_DATA || is_first_part(request, data->bytes)))
         data->request = request;
     return LPCOLL_SUCCESS;
+}
+
+bool lp_receives_may_read(const struct lp_receives *receives, const struct lp_p2p_data *data)
+{
+    return data->header.kind == LP_P2P_DATA || receives->from[data->request->peer].reply_count == 0;
 }
 
 lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, struct lp_p2p_data *data,

@@ -40,17 +40,19 @@ lpcoll_result lp_receives_on_speculative(struct lp_receives *receives,
 lpcoll_result lp_receives_on_data(struct lp_receives *receives, const struct lp_p2p_message *data);
 lpcoll_result lp_receives_on_credit_request(struct lp_receives *receives, int peer);
 
-/* A DATA frame that is still on its link. */
+/* A DATA or SPECULATIVE frame that is still on its link. */
 struct lp_p2p_data {
     struct lp_p2p_request *request; /* NULL if there is none that can be read in place */
     struct lp_p2p_header header;
     size_t bytes;
 };
 
-/* Looks whether the next frame is DATA for an array on the host. LPCOLL_PENDING if it finds that
+/* Looks whether the next frame has bytes for an array on the host. LPCOLL_PENDING if it finds that
  * there is no frame at all. */
 lpcoll_result lp_receives_peek(struct lp_receives *receives, int peer, struct lp_p2p_data *data,
                                bool *progressed);
+/* Not while that could end a receive whose MATCHED has yet to be written. */
+bool lp_receives_may_read(const struct lp_receives *receives, const struct lp_p2p_data *data);
 lpcoll_result lp_receives_read_in_place(struct lp_receives *receives, struct lp_p2p_data *data,
                                         bool *progressed);
 

@@ -11,7 +11,7 @@ struct lp_destination {
     int unanswered_count;
     enum { NOT_REQUESTED, REQUESTED, ANSWERED } more_credit; /* since any was last spent */
     bool may_speculate;
-    /* The bytes after the latest DATA that the peer may read ahead, and whose they are. */
+    /* The bytes after the latest frame that the peer may read ahead, and whose they are. */
     size_t offered_bytes;
     struct lp_p2p_request *offered;
 };
@@ -131,13 +131,11 @@ static lpcoll_result on_matched(struct lp_sends *sends, int peer,
         return lp_p2p_malformed(peer);
     bool receive_was_first = header->count != 0;
     if (request->speculates && receive_was_first)
-        request->moved = LP_P2P_SPECULATIVE_BYTES;
-    /* Other messages use the round trip anyway. And a link that reads ahead needs one copy for all
-     * bytes, where these would take two. */
-    sends->to[peer].may_speculate = receive_was_first && sends->pending->needing[peer] == 1 &&
-                                    !lp_link_reads_ahead(&sends->wire->links.set, peer);
+        request->moved += LP_P2P_SPECULATIVE_BYTES;
+    /* Other messages use the round trip anyway. */
+    sends->to[peer].may_speculate = receive_was_first && sends->pending->needing[peer] == 1;
     lp_table_remove(&sends->by_number, &request->entry);
-    enter(sends, request, LP_P2P_MOVING);
+    enter(sends, request, lp_p2p_request_bytes_left(request) > 0 ? LP_P2P_MOVING : LP_P2P_MOVED);
     return LPCOLL_SUCCESS;
 }
 
@@ -198,6 +196,22 @@ static lpcoll_result write_frame(struct lp_sends *sends, struct lp_p2p_request *
     return lp_p2p_wire_commit(sends->wire, request->peer, bytes, iovec);
 }
 
+/* The next `bytes` of a large message, with an offer of those that follow. */
+static lpcoll_result write_and_offer(struct lp_sends *sends, struct lp_p2p_request *request,
+                                     struct lp_p2p_header header, size_t bytes)
+{
+    uint64_t left = lp_p2p_request_bytes_left(request);
+    struct lp_iovec iovec;
+    lp_iovec_init(&iovec, request->moved + left);
+    if (!request->array.device_op)
+        iovec.ahead = LP_MIN(left - bytes, LP_MOST_AHEAD_BYTES);
+    iovec.is_one_way = lp_p2p_pending_is_only(sends->pending, request);
+    LP_TRY(write_frame(sends, request, header, bytes, &iovec));
+    sends->to[request->peer].offered = request;
+    sends->to[request->peer].offered_bytes = iovec.ahead;
+    return LPCOLL_SUCCESS;
+}
+
 static bool has_credit(const struct lp_sends *sends, const struct lp_p2p_request *request)
 {
     return lp_p2p_cost(lp_p2p_request_bytes_left(request)) <=
@@ -228,7 +242,10 @@ static lpcoll_result speculate(struct lp_sends *sends, struct lp_p2p_request *re
     struct lp_p2p_header header = {LP_P2P_SPECULATIVE, .number = request->number};
     struct lp_iovec iovec;
     lp_iovec_init(&iovec, 0);
-    lpcoll_result result = write_frame(sends, request, header, LP_P2P_SPECULATIVE_BYTES, &iovec);
+    lpcoll_result result =
+        lp_link_reads_ahead(&sends->wire->links.set, request->peer)
+            ? write_and_offer(sends, request, header, LP_P2P_SPECULATIVE_BYTES)
+            : write_frame(sends, request, header, LP_P2P_SPECULATIVE_BYTES, &iovec);
     to->may_speculate = false;
     request->speculates = result == LPCOLL_SUCCESS;
     request->moved = 0; /* until they are known to count */
@@ -305,15 +322,8 @@ lpcoll_result lp_sends_write_data(struct lp_sends *sends, int peer)
     struct lp_p2p_header header = {LP_P2P_DATA, .number = request->number};
     uint64_t left = lp_p2p_request_bytes_left(request);
     size_t bytes = LP_MIN(left, LP_P2P_DATA_BYTES);
-    struct lp_iovec iovec;
-    lp_iovec_init(&iovec, request->moved + left);
-    if (!request->array.device_op)
-        iovec.ahead = LP_MIN(left - bytes, LP_MOST_AHEAD_BYTES);
-    iovec.is_one_way = lp_p2p_pending_is_only(sends->pending, request);
-    LP_TRY(write_frame(sends, request, header, bytes, &iovec));
+    LP_TRY(write_and_offer(sends, request, header, bytes));
     enter(sends, request, left > bytes ? LP_P2P_MOVING : LP_P2P_MOVED);
-    sends->to[peer].offered = request;
-    sends->to[peer].offered_bytes = iovec.ahead;
     return LPCOLL_SUCCESS;
 }
 
@@ -328,7 +338,7 @@ lpcoll_result lp_sends_await_reader(struct lp_sends *sends, int peer, bool *prog
         return lp_p2p_malformed(peer);
     to->offered_bytes = 0;
     to->offered->moved += taken;
-    if (lp_p2p_request_bytes_left(to->offered) == 0)
+    if (lp_p2p_request_bytes_left(to->offered) == 0) /* never before its MATCHED */
         enter(sends, to->offered, LP_P2P_MOVED);
     *progressed = true;
     return LPCOLL_SUCCESS;

@@ -174,11 +174,12 @@ def test_abort_ends_pending_receives_everywhere():
     assert run_ranks(aborts, 2) == [lpcoll.Error, lpcoll.PeerError]
 
 
-def receives_before_and_after(store, rank, size):
+def receives_before_and_after(store, rank, size, transport):
     """A sender guesses from the latest receive whether the next is there already."""
-    with join(store, rank, size, "tcp") as comm:
-        for number, receive_is_first in enumerate([True, True, True, False, True, False, False]):
-            expected = message(0, number, 8193 + number)
+    counts = [8193, 8194, 2**21 + 8064, 2**21 + 8065, 50_000, 8195, 50_001, 8196]
+    with join(store, rank, size, transport) as comm:
+        for number, receive_is_first in enumerate([*[True] * 4, False, True, False, False]):
+            expected = message(0, number, counts[number])
             x = np.zeros_like(expected) if rank else expected
             for turn in (1, 0) if receive_is_first else (0, 1):
                 if rank == turn:
@@ -189,8 +190,9 @@ def receives_before_and_after(store, rank, size):
             assert np.array_equal(x, expected)
 
 
-def test_a_large_message_arrives_whether_its_receive_is_first_or_not():
-    run_ranks(receives_before_and_after, 2)
+@pytest.mark.parametrize(("transport", "cma"), [("tcp", "0"), ("shm", "0"), ("shm", "1")])
+def test_a_large_message_arrives_whether_its_receive_is_first_or_not(transport, cma):
+    run_ranks(receives_before_and_after, 2, transport, env={"LPCOLL_SHM_CMA": cma})
 
 
 FRAME, AHEAD = 128 * 1024, 16 * 2**20
