@@ -1,5 +1,5 @@
 /* What tcp promises beyond the conformance suite: how its peers share its packets. */
-#include "transport/batch.h"
+#include "transport/tcp/batch.h"
 #include "transport_job.h"
 
 enum { STUCK_PEERS = LP_MOST_SEND_EVENTS - 1, RANKS = 2 + STUCK_PEERS };

@@ -2,8 +2,8 @@
  *
  * Each call ends in a short packet, and deals with the acknowledgements that came meanwhile. With
  * one call for each frame, that adds a third to the time of a long transfer. */
-#ifndef LP_TRANSPORT_BATCH_H
-#define LP_TRANSPORT_BATCH_H
+#ifndef LP_TRANSPORT_TCP_BATCH_H
+#define LP_TRANSPORT_TCP_BATCH_H
 
 #include <sys/uio.h>
 

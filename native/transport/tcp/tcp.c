@@ -14,7 +14,7 @@
 #include "base/error.h"
 #include "base/socket.h"
 #include "base/util.h"
-#include "transport/batch.h"
+#include "transport/tcp/batch.h"
 #include "transport/table.h"
 
 enum {

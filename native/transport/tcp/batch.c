@@ -1,4 +1,4 @@
-#include "transport/batch.h"
+#include "transport/tcp/batch.h"
 
 #include <stdlib.h>
 #include <sys/socket.h>
