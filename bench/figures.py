@@ -66,6 +66,11 @@ FIGURES = (
     ),
     Figure("collective_sweep", "python bench/collective_sweep.py", 240),
     Figure(
+        "collective_sweep_reno",
+        "env CONGESTION=reno python bench/collective_sweep.py --layouts tcp --timings single",
+        110,
+    ),
+    Figure(
         "allreduce_runs",
         "python bench/collective_sweep.py --collectives allreduce --layouts host --sizes 32M"
         " --timings single --runs 5",
