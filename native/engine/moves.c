@@ -135,8 +135,9 @@ lpcoll_result lp_move_receive(struct lp_wire *wire, const struct lp_reducer *red
     struct lp_scatter scatter;
     size_t bytes = lp_reducer_scatter(reducer, piece, sizeof(struct lp_stamp), &scatter);
     scatter.streams = streams(reducer->layout, piece->step);
-    /* A long read would keep a relay's targets waiting. */
-    if (scatter.count > 0 && run->bytes == 0 && piece->step->target_count == 0) {
+    /* A sum's pieces come one by one, and a long read would keep a relay's targets waiting. */
+    if (scatter.count > 0 && run->bytes == 0 && !reducer->layout->call->spec.reduces &&
+        piece->step->target_count == 0) {
         const struct lp_scatter_part *last = &scatter.at[scatter.count - 1];
         scatter.ahead = bytes_ahead(reducer->layout, piece, false, last->target + last->bytes);
     }

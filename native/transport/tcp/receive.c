@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 
 static uint64_t length_ahead(const struct connection *connection)
@@ -18,12 +19,19 @@ static bool has_head(const struct connection *connection)
                LP_MIN(length_ahead(connection), LP_FRAME_HEAD_BYTES);
 }
 
-/* A read takes the socket's lock, which the packets of a long transfer need as they come. poll()
- * does not, but would delay a small frame by a second system call. */
-static bool is_still_empty(const struct connection *connection)
+/* To read each packet of a long transfer as it comes takes the socket from the next one, and sends
+ * more acknowledgements. So a read that falls short is followed by a pause, if much more is due. */
+static const double pause_seconds = 25e-6;
+enum { LEAST_DUE_FOR_A_PAUSE = 256 * 1024 };
+
+static void note_read(struct connection *connection, bool fell_short)
 {
-    return connection->is_busy && connection->has_run_dry &&
-           poll(&(struct pollfd){connection->fd, POLLIN, 0}, 1, 0) == 0;
+    connection->pause_until = fell_short && connection->is_much_due ? lp_now() + pause_seconds : 0;
+}
+
+static bool is_pausing(const struct connection *connection)
+{
+    return connection->pause_until > 0 && lp_now() < connection->pause_until;
 }
 
 /* Reads ahead until it has the next frame's length and head. */
@@ -31,11 +39,11 @@ static lpcoll_result read_head(struct tcp *tcp, int peer)
 {
     struct connection *connection = &tcp->connections[peer];
     if (!has_head(connection)) {
-        if (is_still_empty(connection))
+        if (is_pausing(connection))
             return LPCOLL_PENDING;
         ssize_t got = recv(connection->fd, connection->ahead + connection->ahead_bytes,
                            READ_AHEAD_BYTES - connection->ahead_bytes, 0);
-        connection->has_run_dry = got <= 0;
+        note_read(connection, got <= 0);
         if (got <= 0)
             return lp_tcp_stalled_or_broken(tcp, peer, got);
         connection->ahead_bytes += (size_t)got;
@@ -60,7 +68,7 @@ static lpcoll_result begin_packet(struct tcp *tcp, int peer)
     struct packet *packet = NULL;
     LP_TRY(lp_tcp_take_packet(tcp, &packet));
     packet->frame_bytes = length_ahead(connection);
-    connection->is_busy = packet->frame_bytes >= LP_IOVEC_SMALLEST_PART;
+    connection->is_much_due = false;
     lp_tcp_begin_transfer(&tcp->in, in, packet);
     size_t taken = LP_MIN(connection->ahead_bytes, remaining(in));
     memcpy(position(in), connection->ahead, taken);
@@ -100,13 +108,13 @@ static lpcoll_result read_rest(struct tcp *tcp, struct transfer *in,
     size_t wanted = remaining(in);
     if (wanted == 0)
         return LPCOLL_SUCCESS;
-    if (is_still_empty(connection))
+    if (is_pausing(connection))
         return LPCOLL_PENDING;
     struct iovec places[LP_FRAME_PLACES + 1];
     struct msghdr message = {.msg_iov = places, .msg_iovlen = list_places(in, scatter, places)};
     places[message.msg_iovlen++] = (struct iovec){connection->ahead, READ_AHEAD_BYTES};
     ssize_t got = recvmsg(connection->fd, &message, 0);
-    connection->has_run_dry = got < (ssize_t)wanted;
+    note_read(connection, got < (ssize_t)wanted);
     if (got <= 0)
         return lp_tcp_stalled_or_broken(tcp, in->peer, got);
     size_t taken = LP_MIN((size_t)got, wanted);
@@ -163,6 +171,7 @@ lpcoll_result lp_tcp_receive_into(struct lp_transport *self, int peer, struct lp
     if (packet) {
         lp_scatter_copy(scatter, packet->frame, connection->placed, packet->frame_bytes);
     } else {
+        connection->is_much_due = scatter->ahead >= LEAST_DUE_FOR_A_PAUSE;
         lp_scatter_copy(scatter, in->packet->frame, connection->placed, in->moved - PREFIX_BYTES);
         lpcoll_result result = read_rest(tcp_of(self), in, scatter);
         connection->placed = in->moved - PREFIX_BYTES;

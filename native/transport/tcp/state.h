@@ -47,10 +47,11 @@ struct transfers {
 struct connection {
     int fd;
     struct transfer out, in;
-    bool is_cut_off;           /* frames are missing, so no later one may follow */
-    struct packets lent;       /* oldest first */
-    bool is_busy, has_run_dry; /* its latest frame was large; its latest read fell short */
-    size_t placed;             /* receive_into() has dealt with so many bytes of the latest frame */
+    bool is_cut_off;     /* frames are missing, so no later one may follow */
+    struct packets lent; /* oldest first */
+    bool is_much_due;    /* after the latest frame that came */
+    double pause_until;  /* before the next read; or 0 */
+    size_t placed;       /* receive_into() has dealt with so many bytes of the latest frame */
     size_t ahead_bytes;
     unsigned char ahead[READ_AHEAD_BYTES];
 };
