@@ -105,11 +105,11 @@ class Measurement:
         warmups = [[self._sample(case, 1) for _ in range(self._settings.warmup)] for case in cases]
         batches = [self._calls_per_turn(samples) for samples in warmups]
         rounds: list[list[_Sample]] = []
+        order, shuffler = list(range(len(cases))), random.Random(0)
         while not self._enough(rounds):
-            # A case finds the caches and the processors as the one before it left them.
-            order = random.Random(len(rounds)).sample(range(len(cases)), len(cases))
             samples = {index: self._sample(cases[index], batches[index]) for index in order}
             rounds.append([samples[index] for index in range(len(cases))])
+            shuffler.shuffle(order)  # a case finds the caches as the one before it left them
         timed = map(list, zip(*rounds, strict=True))
         return [self._row(*entry) for entry in zip(cases, warmups, timed, strict=True)]
 

@@ -121,6 +121,11 @@ assert main([*flags.split(), "--json", "run.json"]) == 0
 each = {name: [f"{name} barrier"] * 2 + [f"{name} call"] for name in ("lpcoll", "mpi")}
 warm_up = [*each["lpcoll"], *each["mpi"], "mpi barrier"]
 assert events[1:] == [*warm_up, *21 * each["lpcoll"], *21 * each["mpi"], "mpi barrier"], events
+
+events.clear()
+assert main(flags.replace("-n 1", "-n 8").split()) == 0
+calls = [event for event in events if event.endswith("call")][2:]
+assert set(calls[::42]) == {"lpcoll call", "mpi call"}, "one library begins every round"
 """
 
 
