@@ -66,7 +66,6 @@ static void offer_ahead(struct lp_wire *wire, const struct lp_layout *layout,
 {
     struct lp_run *run = &wire->memory->runs[peer].out;
     if (iovec->count == 0 || iovec->transfer_bytes == 0 || iovec->is_summed || run->bytes > 0 ||
-
         !lp_step_sends_input(layout->call, piece->step))
         return;
     const struct lp_iovec_part *last = &iovec->at[iovec->count - 1];
