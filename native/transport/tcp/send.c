@@ -122,7 +122,7 @@ lpcoll_result lp_tcp_commit(struct lp_transport *self, int peer, size_t bytes)
 static bool add_to_batch(struct tcp *tcp, struct transfer *out, size_t bytes,
                          const struct lp_iovec *iovec)
 {
-    if (!lp_batch_takes(PREFIX_BYTES + bytes, iovec))
+    if (!tcp->connections[out->peer].takes_batches || !lp_batch_takes(PREFIX_BYTES + bytes, iovec))
         return false;
     if (!out->batch && iovec->ahead > 0 && (out->batch = lp_batch_create()))
         lp_tcp_list_transfer(&tcp->out, out);

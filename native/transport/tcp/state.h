@@ -47,6 +47,7 @@ struct transfers {
 struct connection {
     int fd;
     struct transfer out, in;
+    bool takes_batches;
     bool is_cut_off;     /* frames are missing, so no later one may follow */
     struct packets lent; /* oldest first */
     bool is_much_due;    /* after the latest frame that came */

@@ -1,5 +1,7 @@
 /* Frames on the pair's TCP connection, each behind its length. `ipoib` is the same transport on a
  * connection that runs over an InfiniBand interface. */
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -63,6 +65,15 @@ static lpcoll_result ipoib_open(const struct lp_transport_config *config,
     return LPCOLL_SUCCESS;
 }
 
+/* BBR takes the first write that outruns it for the link's rate, and from then on paces by a timer.
+ * On a fast link that costs more than batches save. */
+static bool is_paced(int fd)
+{
+    char name[16] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name - 1});
+    return strncmp(name, "bbr", 3) == 0;
+}
+
 static lpcoll_result tcp_offer(struct lp_transport *self, int peer,
                                const struct lp_pair_socket *socket, struct lp_offer *mine)
 {
@@ -72,6 +83,7 @@ static lpcoll_result tcp_offer(struct lp_transport *self, int peer,
                        "the pair is not connected through an InfiniBand interface");
     struct connection *connection = &tcp_of(self)->connections[peer];
     *connection = (struct connection){socket->fd, .out.peer = peer, .in.peer = peer};
+    connection->takes_batches = !is_paced(socket->fd);
     STAILQ_INIT(&connection->lent);
     return LPCOLL_SUCCESS;
 }
