@@ -1,0 +1,44 @@
+"""The codecs that `auto` chooses from, known by their indices, which stored states hold."""
+
+import functools
+import math
+
+import numpy as np
+
+from lpcoll._codec import Codec
+
+# Neighbours differ by 4 to 12% in size. Finer steps would save little, and change more often.
+_WIDTHS = [quarters / 4 for quarters in (*range(8, 24), *range(24, 49, 2))]
+# The two roundings' widths differ by whole bits, which is within 6% of the least error.
+_PAIRS = [
+    (bits, bits + more)
+    for bits in _WIDTHS
+    for more in range(-3, 5)
+    if _WIDTHS[0] <= bits + more <= _WIDTHS[-1]
+]
+
+# Where no pair fits. Unlike `exact` it is measured, so there is a way back from it.
+WIDEST = len(_PAIRS)
+START = _PAIRS.index((10, 10))
+
+
+def _gain(bits: float) -> float:
+    """Return 4 ** -bits. The bits of `pow` differ between C libraries."""
+    halvings, odd = divmod(round(4 * bits), 2)
+    return math.ldexp(math.sqrt(0.5) if odd else 1.0, -halvings)
+
+
+BITS = np.array([(bits + result_bits) / 2 for bits, result_bits in _PAIRS] + [16.25])
+IS_EVEN = np.array([bits == result_bits for bits, result_bits in _PAIRS] + [True])
+# How each rounding's squared error goes with its width, near the width at which it was measured.
+INPUT_GAIN = np.array([_gain(bits) for bits, _ in _PAIRS] + [0.0])
+RESULT_GAIN = np.array([_gain(result_bits) for _, result_bits in _PAIRS] + [0.0])
+
+
+@functools.cache
+def codec_of(choice: int) -> Codec:
+    """Return the codec that an index stands for."""
+    if choice == WIDEST:
+        return Codec("int16")
+    bits, result_bits = _PAIRS[choice]
+    return Codec(f"adaptive:bits={bits}" + f":result_bits={result_bits}" * (result_bits != bits))
