@@ -13,6 +13,7 @@ from lpcoll._arrays import views
 from lpcoll._arrays.slices import Slices
 from lpcoll._arrays.views import AnyArray
 from lpcoll._codec import codec_text
+from lpcoll._measures import Measures, pointer_to
 from lpcoll._operands import Feedback, Operands, WholeArrays, check_pair
 
 
@@ -54,6 +55,8 @@ class Call(NamedTuple):
     tag: int = 0
     send_counts: Sequence[int] | None = None
     recv_counts: Sequence[int] | None = None
+    measures: Measures | None = None
+    """Gains this rank's share once the call has succeeded."""
 
     @property
     def returned(self) -> Any:
@@ -81,6 +84,9 @@ def describe_arrays(group: Group, call: Call) -> tuple[Any, Operands]:
     if call.algorithm is not None:
         arguments.algorithm = algorithm = c_string("algorithm", call.algorithm)
         operands.alive.append(algorithm)
+    if call.measures is not None:
+        arguments.measures = measures = pointer_to(call.measures, operands.count)
+        operands.alive.append(measures)
     arguments.arrays = operands.arrays
     arguments.array_count = operands.count
     return submission, operands

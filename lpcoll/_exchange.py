@@ -16,6 +16,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from _lpcoll import ffi, lib
 
 from lpcoll._arrays.cuda.device_op import lone_options
@@ -25,6 +26,7 @@ from lpcoll._calls import ALLGATHER, ALLREDUCE, COMPARE, REDUCE_SCATTER, Call, K
 from lpcoll._codec import Codec, codec_text
 from lpcoll._communicator import Communicator
 from lpcoll._errors import check
+from lpcoll._measures import Measures, new_measures, pointer_to
 from lpcoll._operands import Codecs, Feedback, Operands
 from lpcoll._request import Request
 from lpcoll._submit import NONBLOCKING, submit
@@ -182,6 +184,7 @@ class Exchange:
             raise ValueError(f"there are {len(nonces)} nonces for {self._count} calls")
         self._parents = plan._slot, plan._exchanger
         self._operands = plan._operands
+        self._arrays = [operands.count for operands in plan._operands]
         self._slot = ffi.gc(ffi.new("struct lp_exchange **"), lib.lp_free_exchange_slot)
         check(lib.lp_exchange_create(plan._slot[0], list(nonces), self._slot))
 
@@ -208,6 +211,10 @@ class Exchange:
 
     def relative_errors(self) -> list[float]:
         """Wait for the phases, and return `Stats.relative_error` for each call."""
-        errors = ffi.new("double[]", self._count)
-        check(lib.lp_exchange_wait(self._slot[0], errors))
-        return list(errors)
+        return [error for error, _ in self.outcomes()]
+
+    def outcomes(self) -> list[tuple[float, Measures]]:
+        """The same, each with this rank's share of the call's measures."""
+        errors, measures = ffi.new("double[]", self._count), new_measures(sum(self._arrays))
+        check(lib.lp_exchange_wait(self._slot[0], errors, pointer_to(measures, len(measures))))
+        return [*zip(errors, np.split(measures, np.cumsum(self._arrays)[:-1]), strict=True)]

@@ -14,6 +14,7 @@ from lpcoll._arrays import views
 from lpcoll._arrays.dtypes import DTYPE_NAMES
 from lpcoll._arrays.host import HostArray
 from lpcoll._atomic import run_all
+from lpcoll._measures import Measures, pointer_to
 from lpcoll._operands import Codecs, Feedback, Operands
 from lpcoll._stats import read_stats
 
@@ -61,6 +62,40 @@ def simulate(
         A new array, or list of arrays, like the first rank's. From `reduce_scatter` its slice j is
         rank j's result. From `allgather` it has one more axis, first, for the ranks.
     """
+    return simulate_measured(
+        None,
+        inputs,
+        codec,
+        algorithm,
+        hosts,
+        call,
+        collective=collective,
+        link=link,
+        op=op,
+        feedback=feedback,
+        accumulate=accumulate,
+        stats=stats,
+        traffic=traffic,
+    )
+
+
+def simulate_measured(
+    measures: Measures | None,
+    inputs: Sequence[Any],
+    codec: Codecs = "exact",
+    algorithm: str = "auto",
+    hosts: Sequence[Hashable] | int | None = None,
+    call: int = 0,
+    *,
+    collective: str = "allreduce",
+    link: str | None = None,
+    op: str = "sum",
+    feedback: Sequence[Feedback] | None = None,
+    accumulate: str = "wide",
+    stats: bool = False,
+    traffic: bool = False,
+) -> Any:
+    """The same, which adds all ranks' shares to `measures`."""
     ranks = _arrays_by_rank(inputs)
     size, count = len(ranks), len(ranks[0])
     _check_collective(collective, inputs, op)
@@ -87,10 +122,12 @@ def simulate(
     if link is None:
         link = os.environ.get("LPCOLL_LINK", "").strip() or None
     name = c_string("algorithm", algorithm)
-    described = (_COLLECTIVES[collective], operands.arrays, count, op_code(op), name)
+    fields = _COLLECTIVES[collective], operands.arrays, count, op_code(op), name
+    described = ffi.new("struct lp_arguments *", fields)
+    described.measures = ffi.NULL if measures is None else pointer_to(measures, count)
     sent = np.zeros((size, size), np.int64) if traffic else None
     arguments = (
-        *(ffi.new("struct lp_arguments *", described), size, _host_ids(hosts, size)),
+        *(described, size, _host_ids(hosts, size)),
         *(c_string("link", link), call, c_string("accumulate", accumulate or "wide")),
         ffi.NULL if sent is None else ffi.from_buffer("uint64_t[]", sent),
     )

@@ -146,8 +146,9 @@ static bool read_collective(struct lp_plain_call *call, PyObject *const *fields,
                             const struct lp_context *context)
 {
     struct lp_arguments *arguments = &call->submission.arguments;
-    if (!is_none(fields[LP_FEEDBACK]) || !read_op(fields[LP_OP], &arguments->op) ||
-        !read_rank(fields[LP_PEER], &arguments->root) || !read_codec(call, fields[LP_CODEC]) ||
+    if (!is_none(fields[LP_FEEDBACK]) || !is_none(fields[LP_MEASURES]) ||
+        !read_op(fields[LP_OP], &arguments->op) || !read_rank(fields[LP_PEER], &arguments->root) ||
+        !read_codec(call, fields[LP_CODEC]) ||
         !read_text(fields[LP_ALGORITHM], &arguments->algorithm))
         return false;
     uint64_t all = (uint64_t)context->topology->size;

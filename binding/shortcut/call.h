@@ -20,6 +20,7 @@ enum lp_field {
     LP_TAG,
     LP_SEND_COUNTS,
     LP_RECV_COUNTS,
+    LP_MEASURES,
     LP_FIELDS
 };
 

@@ -10,6 +10,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.overrides import TorchFunctionMode
 
 from lpcoll._communicator import Communicator
+from lpcoll._measures import new_measures
 from lpcoll.torch._groups import connect
 from lpcoll.torch._hooks.calls import CallStats, Outcome, naming_ranks
 from lpcoll.torch._hooks.counters import Baseline, Counters
@@ -89,7 +90,7 @@ class GradientSums(TorchFunctionMode):  # type: ignore[misc]
         is_coded = stats.bits_per_value != 8 * x.itemsize
         knows_error = dst in (None, ranks[comm.rank])
         self.counters.add(
-            Outcome(lambda: [CallStats(stats.bytes_sent, stats.relative_error)]),
+            Outcome(lambda: [CallStats(stats.bytes_sent, stats.relative_error, new_measures(1))]),
             [Baseline(exact_bytes, is_coded, knows_error)],
         )
         self.calls += 1

@@ -194,6 +194,7 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
         LP_TRY(trim_array(collective, rank == call->root, &array));
         LP_TRY(call->sliced ? add_slices(call, arguments, &array, rank)
                             : add_segment(call, &array, 1, i));
+        call->segments[call->segment_count - 1].array = i;
     }
     return LPCOLL_SUCCESS;
 }
@@ -309,6 +310,8 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
         .nonce = context->nonce,
         .sliced = collective->sliced_algorithm != NULL,
         .uneven = arguments->collective == LP_ALLTOALL,
+        .measuring = arguments->measures != NULL,
+        .measures = arguments->measures,
         .device_op = arguments->device_op,
     };
     LP_TRY(add_arrays(call, arguments, context->rank));

@@ -2,6 +2,7 @@
 #ifndef LP_CALL_CALL_H
 #define LP_CALL_CALL_H
 
+#include "call/measures.h"
 #include "call/segment.h"
 #include "control/signature.h"
 #include "schedule/cost.h"
@@ -32,6 +33,8 @@ struct lp_call {
     bool coded, lossy;    /* in any segment */
     unsigned prepass_ops; /* a bit for the op of each pre-pass, on this rank or another */
     size_t window_tiles;  /* the least that its window holds, once the ranks have agreed */
+    bool measuring;
+    struct lp_measures *measures; /* as in lp_arguments; an exchange keeps its own */
     /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
     struct lp_device_op *device_op;
 };
@@ -59,7 +62,13 @@ struct lp_arguments {
     /* Where each rank's slice is, if the slices do not follow each other in the array. */
     void *const *input_slices, *const *output_slices;
     struct lp_device_op *device_op;
+    struct lp_measures *measures; /* NULL, or one for each array, which the call adds to */
 };
+
+static inline bool lp_is_measured(const struct lp_call *call, const struct lp_segment *segment)
+{
+    return call->measuring && !segment->codec.lossless;
+}
 
 size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);
 

@@ -144,5 +144,6 @@ lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *ar
     segment->wide_bytes = lp_dtype_info(segment->wide)->size;
     segment->headroom = headroom_for(array, spec);
     segment->shift = 0;
+    segment->array = 0;
     return LPCOLL_SUCCESS;
 }

@@ -17,6 +17,7 @@ struct lp_segment {
     double headroom;
     int shift;     /* from the codec's pre-pass, once the ranks have agreed */
     uint64_t salt; /* tells its random numbers from the other segments'; the same at both ends */
+    size_t array;  /* which of the call's arrays it is, or is a slice of */
     /* Where it starts when the call's segments are laid end to end. */
     uint64_t first_value, first_tile;
 };

@@ -28,12 +28,14 @@ static_assert(sizeof(struct staging) <= LP_PASS_SCRATCH_BYTES, "staging must fit
 static lpcoll_result complete(struct lp_codec *codec)
 {
     codec->significant_bits = (int)codec->bits - 1;
+    if (codec->result_bits == codec->bits)
+        codec->result_bits = 0;
     return LPCOLL_SUCCESS;
 }
 
 static size_t bound(const struct lp_codec *codec, size_t count)
 {
-    return lp_adaptive_bound(codec->bits, count);
+    return lp_adaptive_bound(LP_MAX(codec->bits, codec->result_bits), count);
 }
 
 static const void *upcoming(const struct lp_pass *pass, const float *values, size_t half)
@@ -193,7 +195,8 @@ const struct lp_pass_coder lp_adaptive_pass = {bound, encode, decode};
 const struct lp_family lp_adaptive_family = {
     .forms = "adaptive:bits=B (B from 2 to 12)",
     .name = "adaptive",
-    .options = {&lp_bits_option, &lp_rounding_option, &lp_seed_option, &lp_refine_option},
+    .options = {&lp_bits_option, &lp_result_bits_option, &lp_rounding_option, &lp_seed_option,
+                &lp_refine_option},
     .required = &lp_bits_option,
     .complete = complete,
     .tile = &lp_refined_passes,

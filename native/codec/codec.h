@@ -61,7 +61,7 @@ struct lp_codec {
     enum lp_rounding rounding;
     int refine;
     uint64_t seed;
-    double bits; /* bits=, or 0 */
+    double bits, result_bits; /* those options, or 0 */
     /* For options that only one family has. The member follows from the option's kind. */
     union {
         double real;

@@ -20,6 +20,16 @@ const struct lp_option lp_bits_option = {
     .most = 12,
 };
 
+const struct lp_option lp_result_bits_option = {
+    .key = "result_bits",
+    .form = "result_bits=R",
+    .values = "a number from 2 to 12",
+    .field = LP_FIELD(result_bits),
+    .kind = LP_REAL,
+    .least = 2,
+    .most = 12,
+};
+
 const struct lp_option lp_block_option = {
     .key = "block",
     .form = "block=N",

@@ -32,8 +32,8 @@ struct lp_option {
     }
 
 /* Those that several families take. */
-extern const struct lp_option lp_bits_option, lp_block_option, lp_rounding_option, lp_seed_option,
-    lp_refine_option;
+extern const struct lp_option lp_bits_option, lp_result_bits_option, lp_block_option,
+    lp_rounding_option, lp_seed_option, lp_refine_option;
 
 enum { LP_OPTION_VALUE_BYTES = 32 };
 

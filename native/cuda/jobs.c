@@ -1,6 +1,7 @@
 #include "cuda/jobs.h"
 
 #include "cuda/module.h"
+#include "reduce/step_codec.h"
 
 bool lp_jobs_serve(const struct lp_call *call, const struct lp_segment *segment)
 {
@@ -58,6 +59,7 @@ static void load(struct lp_job *job, const struct lp_work *work, const struct lp
         job->input_form = job->native_form;
         job->headroom = (float)task->span.segment->headroom;
         job->flags |= task->residual ? LP_JOB_TAKES_RESIDUAL : 0;
+        job->flags |= lp_is_measured(work->call, task->span.segment) ? LP_JOB_MEASURES_INPUT : 0;
     }
 }
 
@@ -129,6 +131,8 @@ void lp_jobs_add_task(struct lp_job_table *table, const struct lp_work *work,
         job.output_form = LP_FORM_FLOAT32;
     }
     lp_jobs_add(table, job, &task->span.segment->codec, places->sources);
+    struct lp_codec encoder = lp_step_codec(work->call, work->step, task->span.segment);
+    table->jobs[table->job_count - 1].codec.bits = encoder.bits;
 }
 
 /* ---- Launches ---- */
@@ -160,5 +164,6 @@ lpcoll_result lp_job_collect(const struct lp_job_report *report, const struct lp
     task->produced_bytes = report->produced_bytes;
     task->squared_error = report->squared_error;
     task->squared_norm = report->squared_norm;
+    task->squared_input = report->squared_input;
     return LPCOLL_SUCCESS;
 }

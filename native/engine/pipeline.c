@@ -412,6 +412,12 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     lp_layout_init(&pipeline->layout, (struct lp_shard *)memory->tables.start, call, schedule);
     pipeline->order = lp_order_for(schedule, &pipeline->layout, memory->window_bytes);
     pipeline->reducer = (struct lp_reducer){&pipeline->layout, .schedule = schedule};
+    size_t measures_bytes =
+        lp_reducer_measure_count(&pipeline->reducer) * sizeof(struct lp_measures);
+    if (measures_bytes > 0) {
+        LP_TRY(lp_buffer_reserve(&memory->measures, measures_bytes));
+        pipeline->reducer.measures = memset(memory->measures.start, 0, measures_bytes);
+    }
     struct lp_executor *executor = pipeline->executor;
     if (executor->ops->start)
         LP_TRY(executor->ops->start(executor, &pipeline->reducer, pipeline->order.batch));
@@ -453,6 +459,7 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
     struct pollfd events[LP_LINKS_MOST_SENDING_EVENTS + 2];
     LP_TRY(lp_wait(wire->waiter, &ops, &pipeline, events));
     report->relative_error = lp_reducer_relative_error(&pipeline.reducer);
+    lp_reducer_report_measures(&pipeline.reducer);
     return LPCOLL_SUCCESS;
 }
 
@@ -460,6 +467,7 @@ void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)
 {
     free(memory->tables.start);
     free(memory->send_buffers.start);
+    free(memory->measures.start);
     free(memory->wire.runs);
     free(memory->wire.assembly.start);
     *memory = (struct lp_pipeline_memory){0};

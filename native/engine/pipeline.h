@@ -16,6 +16,7 @@ struct lp_pipeline_memory {
     size_t window_bytes;     /* see window.h */
     struct lp_buffer tables; /* the shards, and then each step's place among a slot's buffers */
     struct lp_buffer send_buffers; /* messages that wait to be sent */
+    struct lp_buffer measures;
     struct lp_wire_memory wire;
 };
 

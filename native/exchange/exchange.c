@@ -14,6 +14,7 @@ struct lp_exchange {
     struct lp_gpu_run gpu;
     struct lp_job_report *reports; /* as in lp_phase */
     double *relative_errors;
+    struct lp_measures *measures; /* for the arrays of all calls */
     struct lp_call calls[];
 };
 
@@ -26,16 +27,20 @@ lpcoll_result lp_exchange_create(const struct lp_plan *plan, const uint64_t *non
             return lp_fail_argument("the calls of an exchange have no numbers, so each needs a "
                                     "nonce other than 0");
     }
-    struct lp_exchange *made =
-        lp_allocate(1, sizeof *made + count * (sizeof *made->calls + sizeof(double)));
+    size_t measures_bytes = plan->signature.arrays * sizeof(struct lp_measures);
+    struct lp_exchange *made = lp_allocate(
+        1, sizeof *made + count * (sizeof *made->calls + sizeof(double)) + measures_bytes);
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     made->plan = plan;
     made->is_on_host = plan->device == LP_EXCHANGE_HOST;
     made->relative_errors = (double *)(made->calls + count);
+    struct lp_measures *measures = made->measures = (void *)(made->relative_errors + count);
     for (size_t i = 0; i < count; i++) {
         made->calls[i] = plan->calls[i].call;
         made->calls[i].nonce = nonces[i];
+        made->calls[i].measures = measures;
+        measures += made->calls[i].signature.arrays;
     }
     *exchange = made;
     return LPCOLL_SUCCESS;
@@ -157,6 +162,22 @@ static lpcoll_result collect_call(const struct lp_exchange *exchange, size_t ind
     return LPCOLL_SUCCESS;
 }
 
+/* A tile's report has the sums of all ranks, so it counts for the shard's owner alone. */
+static void measure_call(const struct lp_exchange *exchange, size_t index)
+{
+    const struct lp_call *call = &exchange->calls[index];
+    const size_t *own = exchange->plan->calls[index].first_tile + exchange->plan->exchanger->rank;
+    for (size_t i = own[0]; i < own[1]; i++) {
+        const struct lp_segment *segment = exchange->plan->tiles[i].span.segment;
+        const struct lp_job_report *report = &exchange->reports[i];
+        struct lp_measures of_tile = {report->squared_input, report->sources_error,
+                                      report->squared_error - report->sources_error,
+                                      report->squared_norm};
+        if (lp_is_measured(call, segment))
+            lp_measures_add(&call->measures[segment->array], of_tile);
+    }
+}
+
 static lpcoll_result collect(struct lp_exchange *exchange, bool waits)
 {
     LP_TRY(check_turn(exchange, PHASES));
@@ -167,6 +188,8 @@ static lpcoll_result collect(struct lp_exchange *exchange, bool waits)
         LP_TRY(lp_gpu_run_test(&exchange->gpu, waits ? &waiter : NULL));
     for (size_t i = 0; i < exchange->plan->call_count; i++)
         LP_TRY(collect_call(exchange, i));
+    for (size_t i = 0; i < exchange->plan->call_count; i++)
+        measure_call(exchange, i);
     release_reports(exchange);
     exchange->is_collected = true;
     return LPCOLL_SUCCESS;
@@ -177,9 +200,11 @@ lpcoll_result lp_exchange_test(struct lp_exchange *exchange)
     return share_failure(exchange, collect(exchange, false));
 }
 
-lpcoll_result lp_exchange_wait(struct lp_exchange *exchange, double *relative_errors)
+lpcoll_result lp_exchange_wait(struct lp_exchange *exchange, double *relative_errors,
+                               struct lp_measures *measures)
 {
     LP_TRY(share_failure(exchange, collect(exchange, true)));
     memcpy(relative_errors, exchange->relative_errors, exchange->plan->call_count * sizeof(double));
+    memcpy(measures, exchange->measures, exchange->plan->signature.arrays * sizeof *measures);
     return LPCOLL_SUCCESS;
 }

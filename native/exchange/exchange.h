@@ -28,7 +28,9 @@ lpcoll_result lp_exchange_decode(struct lp_exchange *exchange, uintptr_t rows, u
 /* After the last phase: LPCOLL_PENDING while a GPU is at work. Fails if a payload was malformed. */
 lpcoll_result lp_exchange_test(struct lp_exchange *exchange);
 
-/* Waits for that, and gives each call's lpcoll_stats.relative_error. */
-lpcoll_result lp_exchange_wait(struct lp_exchange *exchange, double *relative_errors);
+/* Waits for that, and gives each call's lpcoll_stats.relative_error, and the measures of all
+ * calls' arrays in turn. */
+lpcoll_result lp_exchange_wait(struct lp_exchange *exchange, double *relative_errors,
+                               struct lp_measures *measures);
 
 #endif

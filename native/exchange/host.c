@@ -31,7 +31,9 @@ static void read_slot(const char *slot, size_t bytes, struct lp_task *task,
     task->received_format = fits ? (enum lp_tile_format)prefix.format : LP_TILE_NATIVE;
 
     so_far->squared_error += report.squared_error;
+    so_far->sources_error += report.sources_error;
     so_far->squared_norm += report.squared_norm;
+    so_far->squared_input += report.squared_input;
     if (report.malformed)
         blame(so_far, report.culprit);
 }
@@ -77,6 +79,7 @@ static void add_source(const struct run *run, int source, struct lp_host_workers
     make_tasks(run, sender);
     lp_thread_pool_run(workers->pool, run->group, &workers->scratch);
     for (size_t i = 0; i < run->group->reduction.task_count; i++) {
+        run->reports[i].squared_input += run->group->tasks[i].squared_input;
         if (run->group->tasks[i].malformed)
             blame(&run->reports[i], sender);
     }
@@ -90,7 +93,8 @@ static void finish_tile(const struct run *run, size_t index)
     if (work->step->role == LP_RELAY)
         return;
     double divisor = lp_final_divisor(work->call, task->span.segment);
-    report->squared_error = task->squared_error + report->squared_error / (divisor * divisor);
+    report->sources_error = report->squared_error / (divisor * divisor);
+    report->squared_error = task->squared_error + report->sources_error;
     report->squared_norm = task->squared_norm;
     report->produced_bytes = (uint32_t)task->produced_bytes;
     report->produced_format = task->produced_format;

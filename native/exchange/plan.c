@@ -4,6 +4,7 @@
 
 #include "call/overlap.h"
 #include "exchange/admission.h"
+#include "reduce/step_codec.h"
 
 _Static_assert(sizeof(struct lp_job_report) % LP_SLOT_ALIGNMENT == 0 &&
                    sizeof(struct lp_tile_prefix) % LP_SLOT_ALIGNMENT == 0,
@@ -27,6 +28,7 @@ static lpcoll_result add_call(struct lp_plan *plan, const struct lp_arguments *a
                                 "and has no choice of algorithm");
     struct lp_context context = {exchanger->rank, &exchanger->topology, .algorithm = &lp_direct};
     LP_TRY(lp_call_init(&planned->call, segments, arguments, &context));
+    planned->call.measuring = true;
     for (size_t i = 0; i < planned->call.segment_count; i++)
         LP_TRY(lp_exchange_check(&planned->call, &segments[i], plan->device));
 
@@ -91,14 +93,15 @@ static lpcoll_result cut_tiles(struct lp_plan *plan)
 /* ---- Slots ---- */
 
 /* Appends a slot to a chunk or a row that ends at *end. */
-static struct lp_exchange_slot append_slot(uint64_t *end, enum lp_role role, struct lp_span span)
+static struct lp_exchange_slot append_slot(uint64_t *end, const struct lp_call *call,
+                                           enum lp_role role, struct lp_span span)
 {
     const struct lp_segment *segment = span.segment;
     struct lp_work work = {.step = &(struct lp_step){.role = role}};
     bool wide = lp_plain_format(&work, segment) == LP_TILE_WIDE;
-    size_t payload = segment->codec.coded
-                         ? lp_codec_bound(&segment->codec, segment->wide, span.count)
-                         : span.count * (wide ? segment->wide_bytes : segment->value_bytes);
+    struct lp_codec codec = lp_step_codec(call, work.step, segment);
+    size_t payload = codec.coded ? lp_codec_bound(&codec, segment->wide, span.count)
+                                 : span.count * (wide ? segment->wide_bytes : segment->value_bytes);
     struct lp_exchange_slot slot = {*end,
                                     sizeof(struct lp_job_report) + lp_tile_record_bytes(payload)};
     *end += slot.bytes;
@@ -118,9 +121,9 @@ static uint64_t place_shard(struct lp_plan *plan, size_t owner)
         for (size_t t = planned->first_tile[owner]; t < planned->first_tile[owner + 1]; t++) {
             struct lp_planned_tile *tile = &plan->tiles[t];
             if (planned->scatters)
-                tile->partial = append_slot(chunk, LP_PARTIAL, tile->span);
+                tile->partial = append_slot(chunk, &planned->call, LP_PARTIAL, tile->span);
             if (planned->gathers || (rounds_result && tile->span.segment->codec.coded))
-                tile->result = append_slot(&row, LP_RESULT, tile->span);
+                tile->result = append_slot(&row, &planned->call, LP_RESULT, tile->span);
             sizes->bytes_sent[i] +=
                 is_own ? (size_of(plan) - 1) * tile->result.bytes : tile->partial.bytes;
         }

@@ -122,6 +122,47 @@ void lp_reduction_forward(const struct lp_reduction *reduction)
         memcpy(piece->produced, piece->received.data, piece->received.size);
 }
 
+/* ---- Measures ---- */
+
+/* A shard's edge may cut a tile in two, so each shard moves the later ones on by one. */
+static struct lp_measures *measures_of(const struct lp_reducer *reducer, int shard, uint64_t tile)
+{
+    return &reducer->measures[reducer->layout->shards[shard].first_tile + (uint64_t)shard + tile];
+}
+
+size_t lp_reducer_measure_count(const struct lp_reducer *reducer)
+{
+    const struct lp_call *call = reducer->layout->call;
+    if (!call->measures || !call->lossy)
+        return 0;
+    const struct lp_segment *last = &call->segments[call->segment_count - 1];
+    uint64_t tiles = last->first_tile + lp_divide_up(last->count, LP_TILE_VALUES);
+    return tiles + (uint64_t)reducer->schedule->shard_count;
+}
+
+void lp_reducer_report_measures(const struct lp_reducer *reducer)
+{
+    const struct lp_layout *layout = reducer->layout;
+    for (int shard = 0; reducer->measures && shard < reducer->schedule->shard_count; shard++) {
+        for (uint64_t tile = 0; tile < layout->shards[shard].tiles; tile++) {
+            size_t array = lp_layout_tile(layout, shard, 0, tile).segment->array;
+            lp_measures_add(&layout->call->measures[array], *measures_of(reducer, shard, tile));
+        }
+    }
+}
+
+static void measure(const struct lp_reduction *reduction, const struct lp_task *task)
+{
+    const struct lp_reducer *reducer = reduction->reducer;
+    const struct lp_work *work = &reduction->work;
+    if (!reducer->measures || work->step->role == LP_RELAY ||
+        !lp_is_measured(work->call, task->span.segment))
+        return;
+    uint64_t tile =
+        reduction->piece.index * reducer->layout->tiles_per_piece + reduction->tasks_collected;
+    lp_measures_add(measures_of(reducer, work->step->shard, tile), lp_task_measures(work, task));
+}
+
 /* ---- A reduction ---- */
 
 void lp_reduction_describe(struct lp_reduction *reduction, struct lp_reducer *reducer,
@@ -198,6 +239,7 @@ lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct 
     struct lp_message *header = &reduction->produced;
     header->squared_error += task->squared_error;
     header->squared_norm += task->squared_norm;
+    measure(reduction, task);
     if (task->produced) {
         char *place = payload_at(reduction->piece.produced, header->bytes);
         if (place != task->produced)

@@ -14,7 +14,15 @@ struct lp_reducer {
     struct lp_adder *adder; /* or NULL */
 
     double carried_error; /* from the earlier sources of the current piece */
+    /* By tile, so that their sum does not depend on the order in which pieces complete. Whoever
+     * runs the call supplies lp_reducer_measure_count() zeros, or NULL if that is 0. */
+    struct lp_measures *measures;
 };
+
+size_t lp_reducer_measure_count(const struct lp_reducer *reducer);
+
+/* Adds them to the call's, once all pieces are complete. */
+void lp_reducer_report_measures(const struct lp_reducer *reducer);
 
 /* A piece's sources come in order, with only steps that have no sources in between. */
 struct lp_piece {

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "codec/arith.h"
 #include "codec/kernels/float_bits.h"
+#include "reduce/step_codec.h"
 
 static const float largest_float16 = 65504;
 
@@ -91,6 +92,8 @@ static const void *load_input(const struct tile *tile)
         convert(tile, segment->value, values, segment->wide, tile->sum);
         values = tile->sum;
     }
+    if (lp_is_measured(tile->work->call, segment))
+        tile->task->squared_input = lp_sum_squares(segment->wide, values, tile->count);
     if (tile->residual) {
         lp_residual_take(segment->wide, values, tile->residual, tile->sum, tile->count);
         values = tile->sum;
@@ -169,13 +172,19 @@ static bool add_payload(const struct tile *tile, const void *left)
 
 /* ---- Giving values out ---- */
 
+static bool is_coarse(const struct lp_call *call, enum lp_role role,
+                      const struct lp_segment *segment)
+{
+    struct lp_codec codec = lp_step_codec(call, &(struct lp_step){.role = role}, segment);
+    return 8 * lp_codec_bound(&codec, LPCOLL_FLOAT32, LP_TILE_VALUES) < 5 * (size_t)LP_TILE_VALUES;
+}
+
 /* A codec this coarse can double a value at each rounding, and so overflow a float16 that the true
  * sum fills only by half. Its results saturate, unless they are too large for that to explain. */
 float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment)
 {
-    const struct lp_codec *codec = &segment->codec;
-    if (segment->value != LPCOLL_FLOAT16 || codec->lossless ||
-        8 * lp_codec_bound(codec, LPCOLL_FLOAT32, LP_TILE_VALUES) >= 5 * (size_t)LP_TILE_VALUES)
+    if (segment->value != LPCOLL_FLOAT16 || segment->codec.lossless ||
+        !(is_coarse(work->call, LP_PARTIAL, segment) || is_coarse(work->call, LP_RESULT, segment)))
         return 0;
     return largest_float16 / 2 * (float)(1 << LP_MIN(work->schedule->roundings, 30));
 }
@@ -244,8 +253,9 @@ static void encode(const struct tile *tile, const void *values)
             stores_halves ? task->output : lp_address_after(task->input, bytes + LP_UPCOMING_BYTES);
     }
     task->produced_format = LP_TILE_CODED;
-    task->produced_bytes = lp_codec_encode(&tile->segment->codec, &coding, values, task->produced,
-                                           &task->squared_error);
+    struct lp_codec codec = lp_step_codec(tile->work->call, tile->work->step, tile->segment);
+    task->produced_bytes =
+        lp_codec_encode(&codec, &coding, values, task->produced, &task->squared_error);
 }
 
 static void keep_residual(const struct tile *tile, const void *values)
@@ -350,8 +360,26 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
 size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)
 {
     const struct lp_segment *segment = task->span.segment;
-    return encodes(work, segment) ? lp_codec_bound(&segment->codec, segment->wide, task->span.count)
-                                  : task->span.count * segment->wide_bytes;
+    if (!encodes(work, segment))
+        return task->span.count * segment->wide_bytes;
+    struct lp_codec codec = lp_step_codec(work->call, work->step, segment);
+    return lp_codec_bound(&codec, segment->wide, task->span.count);
+}
+
+struct lp_measures lp_task_measures(const struct lp_work *work, const struct lp_task *task)
+{
+    struct lp_measures measures = {.input = task->squared_input};
+    /* Where several ranks make the same rounding, one of them counts it. */
+    if (work->step->author != work->schedule->rank)
+        return measures;
+    if (work->step->role == LP_RESULT) {
+        measures.result_error = task->squared_error;
+        measures.result = task->squared_norm;
+    } else {
+        double divisor = lp_final_divisor(work->call, task->span.segment);
+        measures.partial_error = task->squared_error / (divisor * divisor);
+    }
+    return measures;
 }
 
 lpcoll_result lp_refuse_frame(int peer)

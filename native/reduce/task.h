@@ -51,7 +51,7 @@ struct lp_task {
     bool malformed; /* the payload that was received */
     enum lp_tile_format produced_format;
     size_t produced_bytes;
-    double squared_error, squared_norm;
+    double squared_error, squared_norm, squared_input;
 };
 
 /* Tells the random numbers of one rounding of a shard from those of the others. */
@@ -92,6 +92,9 @@ static inline struct lp_task lp_task_for(struct lp_span span, size_t sum_offset)
 }
 
 void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scratch *scratch);
+
+/* What a finished task adds to its array's measures. */
+struct lp_measures lp_task_measures(const struct lp_work *work, const struct lp_task *task);
 
 /* The largest payload that the task makes. */
 size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task);

@@ -97,7 +97,10 @@ static lpcoll_result prepare_rank(struct simulation *simulation, int index)
             return lp_fail_errno("cannot simulate so many ranks");
     }
     simulation->turn_count += (size_t)rank->schedule.step_count;
-    return LPCOLL_SUCCESS;
+    size_t measures = lp_reducer_measure_count(&rank->reducer);
+    if (measures > 0)
+        rank->reducer.measures = lp_allocate(measures, sizeof(struct lp_measures));
+    return measures == 0 || rank->reducer.measures ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
 }
 
 static int by_shard_and_stage(const void *a, const void *b)
@@ -213,12 +216,16 @@ static lpcoll_result run(struct simulation *simulation, struct lp_arguments argu
     for (int i = 0; i < simulation->topology.size; i++)
         LP_TRY(prepare_rank(simulation, i));
     LP_TRY(order_turns(simulation));
-    return take_turns(simulation);
+    LP_TRY(take_turns(simulation));
+    for (int i = 0; i < simulation->topology.size; i++)
+        lp_reducer_report_measures(&simulation->ranks[i].reducer);
+    return LPCOLL_SUCCESS;
 }
 
 static void clean_up(struct simulation *simulation)
 {
     for (int i = 0; simulation->ranks && i < simulation->topology.size; i++) {
+        free(simulation->ranks[i].reducer.measures);
         lp_schedule_free(&simulation->ranks[i].schedule);
         for (int bank = 0; bank < BANKS; bank++)
             free(simulation->ranks[i].buffers[bank]);

@@ -8,6 +8,7 @@ enum { LP_MAX_SIMULATED_RANKS = 1024 };
 
 /* For an all-reduce, a reduce-scatter or an all-gather. The arguments' `arrays` hold `array_count`
  * for each rank, rank after rank; ranks that get the same result name the same outputs.
+ * Their `measures` get the sums over all ranks.
  * `host_ids` may be NULL for one host. `call` counts the communicator's earlier collectives.
  * `accumulate` is "wide", as in a real run, "low" or "kahan". The stats' bytes are the mean over
  * the ranks. `sent` is NULL, or size x size counters that gain what rank i sends to rank j. */

@@ -193,7 +193,7 @@ def test_ranks_that_disagree():
 
 def damage(store, rank, size):
     errors = []
-    for generation, (phase, offset) in enumerate([("reduce", 32), ("reduce", 37), ("decode", 40)]):
+    for generation, (phase, offset) in enumerate([("reduce", 48), ("reduce", 53), ("decode", 56)]):
 
         def spoil(now, data, phase=phase, offset=offset):
             """Rank 0 gets a bad size or format in the first record from rank 2."""

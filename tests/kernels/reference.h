@@ -63,9 +63,10 @@ static inline bool expect_source(const struct trial *trial, uint32_t index, floa
     return true;
 }
 
-static inline struct lp_job_report expect_sources(const struct trial *trial, float *values)
+static inline struct lp_job_report expect_sources(const struct trial *trial, float *values,
+                                                  double squared_input)
 {
-    struct lp_job_report report = {0};
+    struct lp_job_report report = {.squared_input = squared_input};
     for (uint32_t i = 0; i < trial->job.source_count; i++) {
         struct lp_job_report earlier = {0};
         if (trial->sources[i].report)
@@ -75,8 +76,12 @@ static inline struct lp_job_report expect_sources(const struct trial *trial, flo
         if (!expect_source(trial, i, values))
             return (struct lp_job_report){.malformed = true, .culprit = trial->sources[i].sender};
         report.squared_error += earlier.squared_error;
-        if (trial->job.flags & LP_JOB_RELAYS)
+        report.squared_input += earlier.squared_input;
+        report.sources_error = report.squared_error;
+        if (trial->job.flags & LP_JOB_RELAYS) {
+            report.sources_error = earlier.sources_error;
             report.squared_norm = earlier.squared_norm;
+        }
     }
     return report;
 }
@@ -134,11 +139,13 @@ static inline struct lp_job_report expect(const struct trial *trial)
     if (job->input)
         lp_convert(dtypes[job->input_form], on_host(&buffers[INPUT]), LPCOLL_FLOAT32, values,
                    job->count);
+    bool measures = job->flags & LP_JOB_MEASURES_INPUT;
+    double squared_input = measures ? lp_sum_squares(LPCOLL_FLOAT32, values, job->count) : 0;
     if (job->flags & LP_JOB_TAKES_RESIDUAL)
         lp_residual_take(LPCOLL_FLOAT32, values, on_host(&buffers[RESIDUAL]), values, job->count);
     if (job->headroom > 1)
         lp_divide(LPCOLL_FLOAT32, values, job->headroom, values, job->count);
-    struct lp_job_report report = expect_sources(trial, values);
+    struct lp_job_report report = expect_sources(trial, values, squared_input);
     if (report.malformed)
         expect_record(trial, plain, 0, LP_TILE_FORMATS, &report);
     if (report.malformed || is_copy(trial))
@@ -146,6 +153,7 @@ static inline struct lp_job_report expect(const struct trial *trial)
     if (job->divisor != 0) {
         lp_divide(LPCOLL_FLOAT32, values, job->divisor, values, job->count);
         report.squared_error /= (double)job->divisor * job->divisor;
+        report.sources_error = report.squared_error;
     }
     if (job->flags & LP_JOB_MEASURES_NORM)
         report.squared_norm = lp_sum_squares(LPCOLL_FLOAT32, values, job->count);

@@ -40,6 +40,9 @@ static void check_trial(const struct trial *trial)
     }
     CHECK(is_close(got->squared_norm, expected.squared_norm, 1e-12), "%s, %u values: %g, not %g",
           codec, count, got->squared_norm, expected.squared_norm);
+    CHECK(is_close(got->squared_input, expected.squared_input, 1e-12) &&
+              is_close(got->sources_error, expected.sources_error, 1e-12),
+          "%s, %u values", codec, count);
     CHECK(isnan(expected.squared_error) ||
               is_close(got->squared_error, expected.squared_error, 1e-5),
           "%s, %u values: %g, not %g", codec, count, got->squared_error, expected.squared_error);

@@ -251,7 +251,9 @@ static inline void choose_sources(struct trial *trial, uint32_t count)
         struct buffer *buffer = &trial->buffers[SOURCES + i];
         *buffer = record_for(trial, key, i == damaged);
         trial->source_reports[i] = (struct lp_job_report){.squared_error = below(100),
+                                                          .sources_error = below(100),
                                                           .squared_norm = below(100),
+                                                          .squared_input = below(100),
                                                           .malformed = below(60) == 0,
                                                           .culprit = (int32_t)below(100)};
         trial->sources[i] = (struct lp_job_source){
@@ -273,6 +275,7 @@ static inline void choose_terms(struct trial *trial)
         job->headroom = below(2) ? (float)(1 << below(7)) : 0;
         trial->buffers[INPUT] = filled_array(job->input_form, job->count);
         job->flags |= below(3) == 0 ? LP_JOB_TAKES_RESIDUAL : 0;
+        job->flags |= below(2) ? LP_JOB_MEASURES_INPUT : 0;
     }
     if (terms != 1)
         choose_sources(trial, 1 + below(below(16) ? 2 : MOST_SOURCES));

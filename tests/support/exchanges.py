@@ -12,6 +12,7 @@ import numpy as np
 import lpcoll
 from lpcoll import _exchange
 from lpcoll._arrays import views
+from lpcoll._submit import submit_any
 
 TILE = 16384
 BFLOAT16 = ml_dtypes.bfloat16
@@ -137,15 +138,20 @@ def check_against_direct(comm, exchanger, cases, place=HOST, rounds=2):
     plan = exchanger.plan([operands.call(_exchange) for operands in ours])
     for step in range(1, rounds + 1):
         nonces = [step << 32 | index for index in range(len(cases))]
-        errors = carry(comm, plan, nonces, place).relative_errors()
-        for got, expected, nonce, error in zip(ours, theirs, nonces, errors, strict=True):
+        outcomes = carry(comm, plan, nonces, place).outcomes()
+        for got, expected, nonce, outcome in zip(ours, theirs, nonces, outcomes, strict=True):
+            error, measures = outcome
             comm._handle.set_nonce(nonce)
-            expected.call(comm)
+            direct = expected.call(_exchange)._replace(measures=np.zeros_like(measures))
+            submit_any(comm._handle, True, *direct)
             wanted, what = comm.stats().relative_error, (comm.size, step, got.case)
             same = [a == b for a, b in zip(got.bits(place), expected.bits(HOST), strict=True)]
             assert all(same), (what, same)
             both_nan = math.isnan(error) and math.isnan(wanted)
             assert both_nan or math.isclose(error, wanted, rel_tol=1e-5), (what, error, wanted)
+            totals = comm.allreduce(np.stack([measures, direct.measures]), codec="exact")
+            if not got.case.overflows:
+                np.testing.assert_allclose(*totals, rtol=1e-4, err_msg=str(what))
     carried = plan.send_bytes + plan.gathers * (comm.size - 1) * plan.row_bytes
     assert sum(plan.bytes_sent) == carried
 
@@ -167,6 +173,12 @@ PLANS = [
     [Case("allreduce", [Array(9000, "mxfp4:rounding=stochastic", np.complex64, True)])],
     [Case("allreduce", [Array(3, "int8")]), Case("allreduce", [Array(0, "int8")])],
     [Case("allreduce", [Array(0, "int8")])],
+    [
+        Case(
+            "allreduce",
+            [Array(TILE + 300, f"adaptive:bits={b}:result_bits={9 - b}") for b in (3, 6)],
+        )
+    ],
     [
         Case("reduce_scatter", [Array(TILE + 5, "adaptive:bits=3:rounding=dither", feedback=True)]),
         Case("reduce_scatter", [Array(999, "exact", BFLOAT16, True)], "sum", in_place=False),

@@ -10,6 +10,7 @@ from torch import Tensor
 from lpcoll._codec import Codec
 from lpcoll._errors import Error
 from lpcoll._feedback import ErrorFeedback
+from lpcoll._measures import Measures
 
 
 class Call(NamedTuple):
@@ -45,10 +46,11 @@ class Call(NamedTuple):
 
 
 class CallStats(NamedTuple):
-    """Those fields of `Stats` that every transport has."""
+    """Those fields of `Stats` that every transport has, and this rank's share of the measures."""
 
     bytes_sent: int
     relative_error: float
+    measures: Measures
 
 
 class Outcome(NamedTuple):

@@ -161,12 +161,12 @@ class GroupTransport:
 
         def stats() -> list[CallStats]:
             try:
-                errors = exchange.relative_errors()
+                outcomes = exchange.outcomes()
             except Error:
                 with watch.guard():  # the GPU may have been given what an abort left behind
                     raise
             watch.report()
-            return [*map(CallStats, bytes_sent, errors)]
+            return [CallStats(sent, *each) for sent, each in zip(bytes_sent, outcomes, strict=True)]
 
         return self._phases(plan, exchange, calls[0].inputs[0]), Outcome(stats, is_done)
 

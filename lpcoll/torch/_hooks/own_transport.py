@@ -2,13 +2,17 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lpcoll import _exchange
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
+from lpcoll._measures import Measures, new_measures
 from lpcoll._stats import Stats
+from lpcoll._submit import BLOCKING, NONBLOCKING, submit_any
 from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
 
 
@@ -26,15 +30,13 @@ class OwnTransport:
         pass  # they take every codec
 
     def start(self, calls: Sequence[Call]) -> Transfer:
-        requests = []
         with naming_ranks(self._members):
-            for call in calls:
-                self.comm._handle.set_nonce(call.nonce)
-                requests.append(call.apply(getattr(self.comm, f"i{call.collective}")))
+            started = [self._submit(call, NONBLOCKING) for call in calls]
 
         def finish() -> Outcome:
             with naming_ranks(self._members):
-                return _outcome([request.stats() for request in requests])
+                stats = [_call_stats(request.stats(), measures) for request, measures in started]
+            return Outcome(lambda: stats)
 
         return Transfer(finish, abandon=finish)
 
@@ -42,10 +44,16 @@ class OwnTransport:
         stats = []
         with naming_ranks(self._members):
             for call in calls:
-                self.comm._handle.set_nonce(call.nonce)
-                call.apply(getattr(self.comm, call.collective))
-                stats.append(self.comm.stats())
-        return _outcome(stats)
+                _, measures = self._submit(call, BLOCKING)
+                stats.append(_call_stats(self.comm.stats(), measures))
+        return Outcome(lambda: stats)
+
+    def _submit(self, call: Call, blocking: bool) -> tuple[Any, Measures]:
+        described = call.apply(getattr(_exchange, call.collective))
+        measures = new_measures(len(call.inputs))
+        self.comm._handle.set_nonce(call.nonce)
+        described = described._replace(measures=measures)
+        return submit_any(self.comm._handle, blocking, *described), measures
 
     def total(self, count: Tensor) -> Tensor:
         with naming_ranks(self._members):
@@ -55,5 +63,5 @@ class OwnTransport:
         return contextlib.nullcontext()
 
 
-def _outcome(stats: Sequence[Stats]) -> Outcome:
-    return Outcome(lambda: [CallStats(each.bytes_sent, each.relative_error) for each in stats])
+def _call_stats(stats: Stats, measures: Measures) -> CallStats:
+    return CallStats(stats.bytes_sent, stats.relative_error, measures)

@@ -140,7 +140,8 @@ STAGE bool adaptive_fetch(uint64_t address, uint32_t bytes)
 {
     struct lp_adaptive_memory *memory = adaptive_memory();
     const uint8_t *payload = global_memory(address);
-    if (bytes < sizeof memory->header || bytes > lp_adaptive_bound(job_codec()->bits, tile_count()))
+    if (bytes < sizeof memory->header ||
+        bytes > lp_adaptive_bound(job_codec()->most_bits, tile_count()))
         return false;
     block_copy(memory, payload,
                LP_MIN(bytes, sizeof memory->header + sizeof memory->packed_symbols));

@@ -54,6 +54,7 @@ uint32_t lp_cuda_describe_codec(const struct lp_codec *codec, struct lp_job_code
     size_t codes = is_adaptive ? lp_round_up(bound, 16) : LP_TILE_VALUES / 8 * (size_t)codec->width;
     size_t rest = is_adaptive ? sizeof(struct lp_adaptive_memory) : lp_round_up(bound - codes, 16);
     *described = (struct lp_job_codec){.bits = codec->bits,
+                                       .most_bits = LP_MAX(codec->bits, codec->result_bits),
                                        .seed = codec->seed,
                                        .code_capacity = codes,
                                        .family = codec->family->gpu_family,

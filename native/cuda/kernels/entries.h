@@ -26,7 +26,7 @@ LP_INLINE void begin_job(const struct lp_job_list *list)
         ((uint64_t *)&block_memory()->job)[thread_index()] =
             ((const uint64_t *)job)[thread_index()];
     if (thread_index() == 0)
-        block_memory()->report = (struct lp_job_report){0, 0, 0, 0, 0, 0};
+        block_memory()->report = (struct lp_job_report){0, 0, 0, 0, 0, 0, 0, 0};
     sync_block();
 }
 
@@ -43,6 +43,12 @@ LP_INLINE void load_input(const struct lp_job *job)
     if (job->flags & LP_JOB_TAKES_RESIDUAL)
         block_prefetch(job->residual, job->count * sizeof(float));
     load_values(job->input, job->input_form, REPLACE);
+    if (job->flags & LP_JOB_MEASURES_INPUT) {
+        clear_padding();
+        double squared_input = sum_squares();
+        if (thread_index() == 0)
+            block_memory()->report.squared_input = squared_input;
+    }
     if (job->flags & LP_JOB_TAKES_RESIDUAL) {
         load_values(job->residual, LP_FORM_FLOAT32, ADD);
         if (!replaces_residual(job))
@@ -96,15 +102,18 @@ LP_INLINE bool add_sources(const struct lp_job *job, uint64_t list)
         prefetch_later_source(i + 1);
         const struct lp_opened_source *source = &block_memory()->sources[i % LP_SOURCES_AT_ONCE];
         if (thread_index() == 0) {
+            bool relays = job->flags & LP_JOB_RELAYS;
             report->squared_error += source->squared_error;
-            report->squared_norm = job->flags & LP_JOB_RELAYS ? source->squared_norm : 0;
+            report->sources_error = relays ? source->sources_error : report->squared_error;
+            report->squared_norm = relays ? source->squared_norm : 0;
+            report->squared_input += source->squared_input;
         }
         bool is_sound = source->format != LP_TILE_FORMATS &&
                         (only_copies(job) ? copy_payload(job, source)
                                           : add_payload(source, job->input || i ? ADD : REPLACE));
         if (!is_sound) {
             if (thread_index() == 0)
-                *report = (struct lp_job_report){0, 0, 0, 0, true, source->culprit};
+                *report = (struct lp_job_report){0, 0, 0, 0, 0, 0, true, source->culprit};
             return false;
         }
     }
@@ -116,8 +125,9 @@ LP_INLINE bool add_sources(const struct lp_job *job, uint64_t list)
 LP_INLINE void divide_sum(const struct lp_job *job)
 {
     divide_values(job->divisor);
+    struct lp_job_report *report = &block_memory()->report;
     if (thread_index() == 0)
-        block_memory()->report.squared_error /= (double)job->divisor * job->divisor;
+        report->sources_error = report->squared_error /= (double)job->divisor * job->divisor;
 }
 
 /* Returns whether the record carries the payload. Decoding twice costs less than the shared memory

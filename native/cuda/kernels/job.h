@@ -31,11 +31,12 @@ enum {
     LP_JOB_FINISHES = 1 << 3,
     /* Its one source is such a result. Plain values are copied to `output` bit for bit. */
     LP_JOB_RELAYS = 1 << 4,
+    LP_JOB_MEASURES_INPUT = 1 << 5,
 };
 
 /* The fields of lp_codec that kernels need. All are 0 for `exact`. */
 struct lp_job_codec {
-    double bits;
+    double bits, most_bits; /* of the payload that the job makes; of any that it takes */
     uint64_t seed;
     uint32_t code_capacity; /* bytes of shared memory for a tile's codes */
     uint8_t family;         /* an enum lp_gpu_family */
@@ -43,12 +44,15 @@ struct lp_job_codec {
     uint8_t width, mantissa_bits, scaling, rounding;
 };
 
-/* A job writes all of it. It may travel with the job's record, to be a source's `report`. */
+/* A job writes all of it. It may travel with the job's record, to be a source's `report`. A relay
+ * has its source's sums. */
 struct lp_job_report {
     /* Of the job's rounding, plus its sources' reports' over the square of `divisor`. The last
      * digits of both sums differ from the CPU's. */
     double squared_error;
-    double squared_norm;                      /* if it was measured; a relay has its source's */
+    double sources_error;                     /* the second of those two parts */
+    double squared_norm;                      /* if it was measured */
+    double squared_input;                     /* likewise, plus its sources' reports' */
     uint32_t produced_bytes, produced_format; /* as in the record's prefix */
     /* If set, the job stopped at a source, its `output` is as it was, and its record is malformed
      * too. A source whose report is malformed passes on its culprit. */
@@ -72,7 +76,8 @@ struct lp_job {
     uint8_t input_form, native_form, output_form; /* the second is that of LP_TILE_NATIVE */
     struct lp_job_codec codec;
 
-    /* 1. The values are the input, or a sum that an earlier job stored. With
+    /* 1. The values are the input, or a sum that an earlier job stored. LP_JOB_MEASURES_INPUT sums
+     * their squares. With
      * LP_JOB_TAKES_RESIDUAL, the residual is added and cleared. They are divided by `headroom`, a
      * power of two. */
     uint64_t input, residual;

@@ -20,7 +20,7 @@ struct __attribute__((aligned(16))) lp_quad {
 /* A job's source, once its prefix and its report have been read. */
 struct lp_opened_source {
     uint64_t payload, key;
-    double squared_error, squared_norm;
+    double squared_error, sources_error, squared_norm, squared_input;
     uint32_t bytes;
     uint32_t format; /* LP_TILE_FORMATS if it is malformed */
     int32_t culprit;

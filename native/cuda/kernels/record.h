@@ -17,7 +17,7 @@ LP_INLINE unsigned plain_form(unsigned format)
 LP_INLINE struct lp_opened_source open_source(struct lp_job_source source)
 {
     struct lp_tile_prefix prefix = {0, LP_TILE_FORMATS};
-    struct lp_job_report report = {0, 0, 0, 0, 0, 0};
+    struct lp_job_report report = {0, 0, 0, 0, 0, 0, 0, 0};
     if (source.record_bytes >= PREFIX_BYTES)
         prefix = *(const struct lp_tile_prefix *)global_memory(source.record);
     if (source.report)
@@ -28,7 +28,9 @@ LP_INLINE struct lp_opened_source open_source(struct lp_job_source source)
         .payload = source.record + PREFIX_BYTES,
         .key = source.key,
         .squared_error = report.squared_error,
+        .sources_error = report.sources_error,
         .squared_norm = report.squared_norm,
+        .squared_input = report.squared_input,
         .bytes = (uint32_t)prefix.payload_bytes,
         .format = is_sound ? (uint32_t)prefix.format : (uint32_t)LP_TILE_FORMATS,
         .culprit = report.malformed ? report.culprit : source.sender,
