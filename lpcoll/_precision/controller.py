@@ -5,11 +5,14 @@ the width, so its running average predicts what other widths would add. Being me
 whatever the algorithm and the gradient's shape do to the error.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from lpcoll._precision import widths
-from lpcoll._precision.variance import Floats, Sample
+from lpcoll._precision.variance import Floats, Mask, Sample
 
 Indices = NDArray[np.intp]
 
@@ -18,12 +21,16 @@ _MEMORY = 8  # steps, of the running average
 _AIM = 0.85
 # So many steps in a row, this far from the average, are a new phase. The average then starts over.
 _RISE, _RISING_STEPS = 1.5, 2
-_FALL, _FALLING_STEPS = 0.5, 4
+_FALL, _FALLING_STEPS = 0.6, 4
+# A change has the process group's exchange planned anew, so small ones wait and are made together.
+_REVIEW_STEPS = 16
+_URGENT_LOAD, _URGENT_BITS = 1.15, 0.5
 
 # Pairs are for the rounding of inputs, and that of the result.
 _STATE = np.dtype(
     [
         ("choice", np.intp),
+        ("age", np.intp),  # the steps so far
         ("steps", np.intp),  # in the average, up to its memory
         ("demand", np.float64, 2),
         ("error", np.float64, 2),  # the latest, over its gain; it stands in at the widest
@@ -31,6 +38,7 @@ _STATE = np.dtype(
         ("streak_demand", np.float64, 2),  # their sum
     ]
 )
+_FIELDS = _STATE.names or ()
 
 
 class Controller:
@@ -51,11 +59,11 @@ class Controller:
         return int(self._state["choice"][index])
 
     def update(
-        self, indices: Indices, used: Indices, sample: Sample, budget: Floats, is_even: Floats
+        self, indices: Indices, used: Indices, sample: Sample, budget: Floats, rounds_result: Mask
     ) -> None:
         """Learn from a step in which some arrays had the choices `used`, and choose again.
 
-        Where `is_even`, the result is not rounded, so that a width of its own would gain nothing.
+        A result that is not rounded gets no width of its own.
         """
         state = self._state[indices]
         is_adaptive = used != widths.WIDEST
@@ -63,22 +71,21 @@ class Controller:
         errors = np.stack([sample.input_error, sample.result_error], axis=1)
         state["error"][is_adaptive] = errors[is_adaptive] / gains
         _average(state, state["error"] / sample.variance[:, None])
-        state["choice"] = _choose(state, used, budget, is_even)
+        state["age"] += 1
+        state["choice"] = _choose(state, used, budget, rounds_result)
         self._state[indices] = state
 
-    def save(self, index: int) -> list[float]:
+    def save(self, index: int) -> dict[str, Any]:
         """Return an array's state."""
-        return [x for name in _STATE.names or () for x in self._state[name][index].ravel().tolist()]
+        return {field: self._state[field][index].tolist() for field in _FIELDS}
 
-    def load(self, index: int, saved: list[float]) -> None:
-        """Take what `save` returned."""
-        choice, steps, *demand, input_error, result_error, streak, streak_input, streak_result = (
-            saved
-        )
-        if not (0 <= choice <= widths.WIDEST and np.isfinite(saved).all()):
-            raise ValueError("a width or an average is out of range")
-        errors, streak_demand = (input_error, result_error), (streak_input, streak_result)
-        self._state[index] = choice, steps, demand, errors, streak, streak_demand
+    def load(self, index: int, saved: Mapping[str, Any]) -> None:
+        """Take what `save` returned, or raise ValueError."""
+        self.restart(index)
+        for field in _FIELDS:
+            self._state[field][index] = saved[field]
+        if not 0 <= self.choice(index) <= widths.WIDEST or saved["steps"] < 0:
+            raise ValueError("a width or a count is out of range")
 
 
 def _gains(choices: Indices) -> Floats:
@@ -103,15 +110,18 @@ def _average(state: NDArray[np.void], demand: Floats) -> None:
     state["streak"], state["streak_demand"] = streak, streak_demand
 
 
-def _choose(state: NDArray[np.void], used: Indices, budget: Floats, is_even: Floats) -> Indices:
+def _choose(state: NDArray[np.void], used: Indices, budget: Floats, rounds_result: Mask) -> Indices:
     current, demand = state["choice"], state["demand"] / budget[:, None]
     load = demand[:, :1] * widths.INPUT_GAIN + demand[:, 1:] * widths.RESULT_GAIN
     # Far from the measured width the prediction is poor, so one change at most halves it.
     least_bits = np.minimum(widths.BITS[current], widths.BITS[widths.START]) / 2
-    fits = (load <= _AIM) & (widths.BITS >= least_bits[:, None])
-    fits &= widths.IS_EVEN | (is_even[:, None] == 0)
+    fits = (load <= _AIM) & (least_bits[:, None] <= widths.BITS)
+    fits &= widths.IS_EVEN | rounds_result[:, None]
     # The load only breaks ties: widths differ by a quarter of a bit or more.
     best = np.where(fits, widths.BITS + load / 8, np.inf).argmin(axis=1)
-    must_widen = load[np.arange(len(current)), current] > 1
-    may_narrow = (used == current) & (widths.BITS[best] < widths.BITS[current])
+    best[~fits.any(axis=1)] = widths.WIDEST  # a demand that is not finite
+    is_review = state["age"] % _REVIEW_STEPS == 0
+    must_widen = load[np.arange(len(current)), current] > np.where(is_review, 1, _URGENT_LOAD)
+    saving = widths.BITS[current] - widths.BITS[best]
+    may_narrow = (used == current) & np.where(is_review, saving > 0, saving >= _URGENT_BITS)
     return np.where(must_widen | may_narrow, best, current)

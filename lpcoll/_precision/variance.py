@@ -9,12 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lpcoll._measures import INPUT, Measures
+
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-
-# The columns of the core's measures, each a sum of squares.
-INPUTS, INPUT_ERROR, RESULT_ERROR, RESULT = range(4)
-COLUMNS = 4
 
 # The core adds squares in float32, so a smaller spread between the ranks may be its rounding.
 _LEAST_SPREAD = 2.0**-17
@@ -28,30 +26,29 @@ class Sample(NamedTuple):
     nor a spike gives one step more weight than another.
 
     Attributes:
-        is_valid: false where the step overflowed, or had no gradient. The rest is then arbitrary.
         input_error: of rounding inputs and partial sums.
         result_error: of rounding the result.
         mean: the exact mean of the inputs.
         variance: s²/P, which sampling leaves in that mean. Where the ranks do not differ, the
             least that could be measured; with one rank, NaN.
-        is_zeroed: whether most of the gradient was rounded away.
-        is_swamped: whether the error was far larger than the gradient.
+        is_destroyed: whether most of the gradient was rounded away, or the error was far larger.
     """
 
-    is_valid: Mask
     input_error: Floats
     result_error: Floats
     mean: Floats
     variance: Floats
-    is_zeroed: Mask
-    is_swamped: Mask
+    is_destroyed: Mask
+
+    def where(self, is_kept: Mask) -> "Sample":
+        """Return it for some of the arrays."""
+        return Sample._make(column[is_kept] for column in self)
 
 
-def sample_of(sums: Floats, ranks: Floats, values: Floats) -> Sample:
+@np.errstate(all="ignore")
+def sample_of(sums: Measures, ranks: Floats, values: Floats) -> Sample:
     """Interpret the measures of arrays of so many `values`, each averaged over so many `ranks`."""
-    is_valid = np.isfinite(sums).all(axis=1) & (sums[:, INPUTS] > 0)
-    sums = np.where(is_valid[:, None], sums, 1.0)
-    _, input_error, result_error, result = sums.T / (sums[:, INPUTS] / ranks)
+    _, input_error, result_error, result = sums.T / (sums[:, INPUT] / ranks)
     error = input_error + result_error
 
     # The result holds the inputs' errors, whose product with the mean is zero only on average.
@@ -64,5 +61,6 @@ def sample_of(sums: Floats, ranks: Floats, values: Floats) -> Sample:
     unshared = 1 / ranks
     is_zeroed = (error > 0.7 * unshared) & (result - result_error < 0.2 * unshared)
     is_swamped = error > 2 * np.maximum(mean, unshared)
-    mean = np.where(is_zeroed | is_swamped, np.maximum(mean, unshared), mean)
-    return Sample(is_valid, input_error, result_error, mean, variance, is_zeroed, is_swamped)
+    is_destroyed = is_zeroed | is_swamped
+    mean = np.where(is_destroyed, np.maximum(mean, unshared), mean)
+    return Sample(input_error, result_error, mean, variance, is_destroyed)

@@ -1,9 +1,11 @@
 """lpcoll in PyTorch: quantized gradients for DDP and FSDP, and a process group backend."""
 
 from _lpcoll_torch.registry import register_backend as _register_backend
+from lpcoll._precision.report import Report, ReportRow
 from lpcoll.torch import _pickles
 from lpcoll.torch._averager import Averager
 from lpcoll.torch._backend.process_group import create_group as _create_group
+from lpcoll.torch._common.stats import StepStats
 from lpcoll.torch._emulation.layers import (
     EmulatedConv1d,
     EmulatedConv2d,
@@ -30,6 +32,9 @@ __all__ = [
     "HookState",
     "HookStats",
     "Quantizer",
+    "Report",
+    "ReportRow",
+    "StepStats",
     "compress",
     "emulate",
     "hook",

@@ -52,7 +52,7 @@ class Averager:
     ) -> None:
         other_rendezvous = ["mpi_comm"] if process_group is None else []
         check_options(Averager, options, other_rendezvous + keywords_of(Communicator))
-        self._parameters = checked_tensors(parameters)
+        self._parameters = [*checked_tensors(parameters)]
         codec = checked_codec(codec, error_feedback)
         if outer_optimizer is not None and not callable(outer_optimizer):
             raise TypeError(

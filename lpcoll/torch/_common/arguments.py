@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lpcoll._codec import Codec, traits
+from lpcoll._precision.setting import Setting, parse_setting
 
 
 def keywords_of(*functions: Callable[..., Any]) -> list[str]:
@@ -33,10 +34,10 @@ def check_keywords(receiver: str, given: Iterable[str], known: list[str]) -> Non
             raise TypeError(f"{receiver} got an unexpected keyword argument {keyword!r}; {advice}")
 
 
-def checked_codec(codec: str | Codec, error_feedback: bool) -> Codec:
+def checked_codec(codec: str | Setting, error_feedback: bool) -> Setting:
     """Refuse now what the core would otherwise refuse in the middle of a backward pass."""
-    checked = Codec(codec)
-    if error_feedback and traits(checked).bounds_error:
+    checked = parse_setting(codec)
+    if error_feedback and isinstance(checked, Codec) and traits(checked).bounds_error:
         raise ValueError(
             f"codec {checked} bounds the error of each step, which error feedback would break; "
             "use one or the other"
@@ -55,14 +56,26 @@ def checked_count(what: str, value: int) -> int:
     return count
 
 
-def checked_tensors(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Return an argument such as `model.parameters()` as a list."""
+Parameters = Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+
+def checked_tensors(parameters: Parameters) -> dict[torch.Tensor, str]:
+    """Return the tensors of `model.parameters()` or `model.named_parameters()`, with names."""
     advice = "pass model.parameters()"
     if torch.is_tensor(parameters) or not isinstance(parameters, Iterable):
         raise TypeError(f"expected several tensors, not a {type(parameters).__name__}; {advice}")
-    tensors = list(parameters)
+    entries: list[Any] = list(parameters)
+    is_named = all(isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str) for x in entries)
+    tensors = [entry[1] for entry in entries] if is_named else entries
     if not all(torch.is_tensor(tensor) and tensor.is_floating_point() for tensor in tensors):
         raise TypeError(f"parameters must be floating-point tensors; {advice}")
     if not tensors:
         raise ValueError(f"parameters is empty, or an iterator that was used up; {advice}")
-    return list(dict.fromkeys(tensors))
+    names: dict[torch.Tensor, str] = {}
+    taken: set[str] = set()
+    for entry, tensor in zip(entries, tensors, strict=True):
+        if tensor not in names:
+            name = entry[0] if is_named else f"parameter {len(names)}"
+            names[tensor] = f"{name} ({len(names)})" if name in taken else name  # of two models
+            taken.add(name)
+    return names

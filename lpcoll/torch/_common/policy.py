@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from lpcoll._codec import Codec
+from lpcoll._precision.setting import Setting
 from lpcoll.torch._common.arguments import checked_codec
 
 EXACT = Codec("exact")
+EXACT_BELOW = 4096  # values, as under a communicator's default codec
 
 
 def pin_codecs(
@@ -15,11 +17,11 @@ def pin_codecs(
     overrides: Mapping[str, str | Codec],
     exact_below: int,
     error_feedback: bool,
-) -> dict[str, Codec]:
+) -> dict[str, Setting]:
     """Return, by name, the codecs of the parameters that do not follow the model's."""
     if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
         raise TypeError("overrides must map name patterns to codecs, as in {'head.*': 'exact'}")
-    pinned: dict[str, Codec] = {}
+    pinned: dict[str, Setting] = {}
     for pattern, codec in overrides.items():
         names = [name for alias, name in aliases.items() if fnmatchcase(alias, pattern)]
         if not names:

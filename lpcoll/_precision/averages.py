@@ -1,0 +1,71 @@
+"""Running averages of each array's error and variance, which only users see."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lpcoll._precision import widths
+from lpcoll._precision.setting import is_lossless
+from lpcoll._precision.tracked import Use
+from lpcoll._precision.variance import Sample
+
+_MEMORY = 8  # steps
+_HARMFUL_STEPS = 2  # in a row, before a gradient counts as destroyed
+# The columns: three averages, the steps in them, and the latest steps that were harmful.
+_ERROR, _MEAN, _VARIANCE, _STEPS, _HARMFUL = range(5)
+
+
+class Averages:
+    """Arrays are known by their indices. An array's averages start over when its codec is set."""
+
+    def __init__(self) -> None:
+        self._table = np.zeros((0, _HARMFUL + 1))
+        self._subjects: dict[int, object] = {}
+
+    def add(self, uses: Mapping[int, Use], sample: Sample) -> None:
+        """Take in a step, whose `sample` has an element for each of `uses`."""
+        for index, use in uses.items():
+            if not self._is_of(index, use):
+                self.load(index, use, [0] * (_HARMFUL + 1))
+        rows = self._table[[*uses]]
+        error = sample.input_error + sample.result_error
+        figures = np.stack([error, sample.mean, sample.variance], axis=1)
+        rows[:, _STEPS] = np.minimum(rows[:, _STEPS] + 1, _MEMORY)
+        rows[:, :_STEPS] += (figures - rows[:, :_STEPS]) / rows[:, _STEPS, None]
+        rows[:, _HARMFUL] = (rows[:, _HARMFUL] + 1) * sample.is_destroyed
+        self._table[[*uses]] = rows
+
+    def of(self, index: int, use: Use) -> tuple[float, float]:
+        """Return an array's relative error and added variance."""
+        if is_lossless(use.setting):
+            return 0.0, 0.0
+        if not self._is_of(index, use):
+            return math.nan, math.nan
+        error, mean, variance = self._table[index, :_STEPS].tolist()
+        if not error:
+            return 0.0, 0.0
+        return math.sqrt(error / mean) if mean else math.inf, error / variance
+
+    def destroyed(self, uses: Mapping[int, Use]) -> list[int]:
+        """Return the arrays that their codecs in `uses` have been destroying."""
+        indices = np.flatnonzero(self._table[:, _HARMFUL] >= _HARMFUL_STEPS).tolist()
+        return [index for index in indices if self._is_of(index, uses[index])]
+
+    def save(self, index: int, use: Use) -> list[float] | None:
+        """Return an array's averages, if it has any."""
+        return self._table[index].tolist() if self._is_of(index, use) else None
+
+    def load(self, index: int, use: Use, saved: Sequence[float]) -> None:
+        """Take what `save` returned."""
+        if index >= len(self._table):
+            self._table = np.pad(self._table, ((0, index + 1), (0, 0)))
+        self._table[index], self._subjects[index] = saved, _subject(use)
+
+    def _is_of(self, index: int, use: Use) -> bool:
+        return self._subjects.get(index) == _subject(use)
+
+
+def _subject(use: Use) -> object:
+    """The averages go on through `auto`'s changes of width, but for the leap to the widest."""
+    return use.setting, use.choice == widths.WIDEST

@@ -1,0 +1,48 @@
+"""The arrays that a monitor follows, and how they travel."""
+
+from typing import NamedTuple
+
+from lpcoll._codec import Codec
+from lpcoll._precision import widths
+from lpcoll._precision.setting import Setting, bits_per_value
+
+
+class Tracked(NamedTuple):
+    """A parameter's gradient, or its weights.
+
+    Attributes:
+        name: the parameter's.
+        values: in the whole parameter.
+        exact_bits: of a value that travels exact.
+        ranks: how many inputs are averaged by the calls that measure it; 1 for weights.
+        rounds_result: false where only inputs are rounded, as in a reduce-scatter.
+        is_weights: whether it is the weights.
+    """
+
+    name: str
+    values: int
+    exact_bits: int
+    ranks: int
+    rounds_result: bool = True
+    is_weights: bool = False
+
+
+class Use(NamedTuple):
+    """How an array travels in a step. Under `auto`, `choice` is an index in `widths`."""
+
+    setting: Setting
+    choice: int = -1
+
+    @property
+    def is_auto(self) -> bool:
+        return self.choice >= 0
+
+    @property
+    def codec(self) -> Codec:
+        return self.setting if isinstance(self.setting, Codec) else widths.codec_of(self.choice)
+
+    def bits(self, exact_bits: int) -> float:
+        """Return what it sends for each value, of which `exact` would send `exact_bits`."""
+        if self.is_auto:
+            return float(min(widths.BITS[self.choice], exact_bits))
+        return bits_per_value(self.codec, exact_bits)

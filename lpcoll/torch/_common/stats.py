@@ -1,0 +1,16 @@
+"""The statistics of adapters that make one call in each step."""
+
+from dataclasses import dataclass, field
+
+from lpcoll._stats import Stats
+
+
+@dataclass(frozen=True)
+class StepStats(Stats):
+    """The `lpcoll.Stats` of the latest step, and one more figure.
+
+    Attributes:
+        added_variance: the total of `report()`.
+    """
+
+    added_variance: float = field(compare=False)  # an average, which a resumed run may start anew
