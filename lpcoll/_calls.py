@@ -14,7 +14,7 @@ from lpcoll._arrays.slices import Slices
 from lpcoll._arrays.views import AnyArray
 from lpcoll._codec import codec_text
 from lpcoll._measures import Measures, pointer_to
-from lpcoll._operands import Feedback, Operands, WholeArrays, check_pair
+from lpcoll._operands import Feedback, Operands, Packed, PackedArrays, WholeArrays, check_pair
 
 
 class Group(Protocol):
@@ -79,7 +79,7 @@ def describe_arrays(group: Group, call: Call) -> tuple[Any, Operands]:
     arguments = submission.arguments
     arguments.collective = call.kind.collective
     arguments.op = op_code(call.op)
-    describe_kind = _apart if type(call.x) is Slices else call.kind.describe
+    describe_kind = _BY_TYPE.get(type(call.x), call.kind.describe)
     operands = describe_kind(group, call, submission)
     if call.algorithm is not None:
         arguments.algorithm = algorithm = c_string("algorithm", call.algorithm)
@@ -234,6 +234,17 @@ def _apart(group: Group, call: Call, submission: Any) -> Operands:
     return operands
 
 
+def _packed(group: Group, call: Call, submission: Any) -> Operands:
+    """A reduce-scatter or an all-gather of several arrays."""
+    if call.kind not in (REDUCE_SCATTER, ALLGATHER):
+        raise TypeError(f"{call.kind.name} takes no packed arrays")
+    scatters, place = call.kind is REDUCE_SCATTER, (group.rank, group.size)
+    operands = PackedArrays(call.x, call.out, call.codec, call.feedback, place, scatters)
+    setattr(submission.arguments, "input_slices" if scatters else "output_slices", operands.slices)
+    submission.arguments.slice_counts = operands.counts
+    return operands
+
+
 def _send(group: Group, call: Call, submission: Any) -> Operands:
     source = views.anywhere(call.x)
     submission.peer = _rank(group, "dst", call.peer)
@@ -250,6 +261,8 @@ def _recv(group: Group, call: Call, submission: Any) -> Operands:
     operands.scalar_result = partial(operator.getitem, sender, 0)
     return operands
 
+
+_BY_TYPE = {Slices: _apart, Packed: _packed}
 
 BARRIER = Kind(lib.LP_COLLECTIVE, lib.LP_BARRIER, _barrier)
 COMPARE = Kind(lib.LP_COLLECTIVE, lib.LP_BARRIER, _compare)

@@ -3,10 +3,11 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from _lpcoll import ffi, lib
+from numpy.typing import NDArray
 
 from lpcoll._arguments import is_list, one_each
 from lpcoll._arrays import overlap, views
@@ -109,8 +110,27 @@ class Operands:
         count: int | None = None,
     ) -> None:
         """Describe the next array. `source` and `target` are dense; this rank may lack one."""
+        self._hold(source, target)
+        either = source or target
+        assert either is not None
+        self._describe(
+            source.pointer() if source else ffi.NULL,
+            target.pointer() if target else ffi.NULL,
+            either.size if count is None else count,
+            either.dtype,
+            codec,
+        )
+
+    def _describe(
+        self, source: Any, target: Any, count: int, dtype: int, codec: str | Codec | None
+    ) -> None:
         name = ffi.NULL if codec is None else ffi.new("char[]", codec_text(codec))
-        self.alive.append((source, target, name))
+        self.alive.append(name)
+        self.arrays[self._filled] = source, target, count, dtype, name
+        self._filled += 1
+
+    def _hold(self, source: AnyArray | None, target: AnyArray | None) -> None:
+        self.alive.append((source, target))
         for array in (source, target):
             if isinstance(array, DeviceArray):
                 self._device_op_for(array)
@@ -121,16 +141,6 @@ class Operands:
                 f"some arrays are on the host, and some on GPU {self.device_op.device}; those of "
                 "one call must be in one place, so move them or make a call for each place"
             )
-        either = source or target
-        assert either is not None
-        self.arrays[self._filled] = (
-            source.pointer() if source else ffi.NULL,
-            target.pointer() if target else ffi.NULL,
-            either.size if count is None else count,
-            either.dtype,
-            name,
-        )
-        self._filled += 1
 
     def add_feedback(self, feedback: Feedback, first: int, count: int, slices: int = 1) -> None:
         """Give residuals to `count` arrays from the `first`, whose inputs have so many slices."""
@@ -219,6 +229,84 @@ class WholeArrays(Operands):
         copy = None if dense is source else dense
         self.add(dense, dense if source is target is dense else self.stage(target, copy), codec)
         return target
+
+
+class Packed(NamedTuple):
+    """Several arrays, as the `x` of one reduce-scatter or all-gather, whose `out` is then a list.
+
+    The side that has all slices is a buffer with a row for each rank. A row holds that rank's
+    slice of each array in turn, and the other side is one such row. Each array has its own codec,
+    residual and measures, in the order of the buffers.
+
+    Attributes:
+        buffers: dense, and each of one dtype.
+        widths: for each, the elements of its arrays' slices: by array, or by rank and array.
+    """
+
+    buffers: Sequence[Any]
+    widths: Sequence[NDArray[np.int64]]
+
+
+class PackedArrays(Operands):
+    """The operands of a reduce-scatter or, unless it `scatters`, an all-gather of `Packed` arrays.
+
+    Attributes:
+        slices: the address of each slice, by array and rank.
+        counts: their elements, or NULL if each array's are the same for all ranks.
+    """
+
+    def __init__(
+        self,
+        x: Packed,
+        out: Sequence[Any],
+        codec: Codecs,
+        feedback: Feedback,
+        place: tuple[int, int],
+        scatters: bool,
+    ) -> None:
+        super().__init__(sum(widths.shape[-1] for widths in x.widths))
+        rank, size = place
+        codecs = iter(one_each("codec", codec, self.count))
+        addresses, counts = [], []
+        for buffer, result, widths in zip(x.buffers, out, x.widths, strict=True):
+            source, target = views.anywhere(buffer), views.writable_view(result)
+            table = np.broadcast_to(widths, (size, widths.shape[-1]))
+            _check_packed(source, target, table, scatters)
+            self._hold(source, target)
+            offsets = (table.cumsum(axis=1) - table) * source.footprint().itemsize
+            rows, row = (source, target) if scatters else (target, source)
+            starts = np.arange(size)[:, None] * (rows.footprint().nbytes // size) + offsets
+            addresses.append((starts + _address(rows)).T)
+            counts.append(table.T)
+            own = (offsets[rank] + _address(row)).tolist()
+            for address, count in zip(own, table.sum(axis=0).tolist(), strict=True):
+                # The count is that of all slices until the residuals are sized.
+                pointer = ffi.cast("void *", address)
+                self._describe(pointer, pointer, count, source.dtype, next(codecs))
+        self.add_feedback(feedback, 0, self.count)
+        for array in self.arrays:
+            array.count //= size
+
+        self.slices = ffi.from_buffer("void *[]", np.concatenate(addresses).astype(np.uintp, "C"))
+        self.counts = ffi.NULL
+        if any(widths.ndim > 1 for widths in x.widths):
+            self.counts = ffi.from_buffer("uint64_t[]", np.concatenate(counts).astype("u8", "C"))
+
+
+def _address(array: AnyArray) -> int:
+    return int(ffi.cast("uintptr_t", array.pointer()))
+
+
+def _check_packed(
+    source: AnyArray, target: AnyArray, table: NDArray[np.int64], scatters: bool
+) -> None:
+    size = len(table)
+    check_pair(source, target, source.size // size if scatters else source.size * size)
+    width = min(source.size, target.size)
+    if not (source.is_dense and target.is_dense):
+        raise ValueError("packed arrays must be contiguous and aligned")
+    if not table.size or table.min() < 0 or (table.sum(axis=1) != width).any():
+        raise ValueError(f"the widths of packed arrays must fill each row of {width} elements")
 
 
 def _scalar_array(x: Any, op: int | None) -> Any:

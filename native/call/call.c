@@ -42,7 +42,7 @@ size_t lp_call_segment_count(const struct lp_arguments *arguments, int size)
 {
     if (!collectives[arguments->collective].sliced_algorithm)
         return arguments->array_count;
-    return (size_t)size * (arguments->collective == LP_ALLTOALL ? 2 : 1);
+    return (size_t)size * (arguments->collective == LP_ALLTOALL ? 2 : arguments->array_count);
 }
 
 /* ---- Segments ---- */
@@ -65,15 +65,20 @@ static void append(struct lp_call *call, uint64_t identity)
     call->values += segment->count;
 }
 
-static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array, uint64_t slices,
-                                 uint64_t identity)
+static lpcoll_result init_segment(struct lp_call *call, struct lp_segment *segment,
+                                  const lpcoll_array *array, uint64_t slices)
 {
-    struct lp_segment *segment = &call->segments[call->segment_count];
     LP_TRY(lp_segment_init(segment, array, slices, &call->spec));
-    append(call, identity);
     call->coded |= segment->codec.coded;
     call->lossy |= !segment->codec.lossless;
     call->prepass_ops |= prepass_bit(&segment->codec);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result add_segment(struct lp_call *call, const lpcoll_array *array, uint64_t identity)
+{
+    LP_TRY(init_segment(call, &call->segments[call->segment_count], array, 1));
+    append(call, identity);
     return LPCOLL_SUCCESS;
 }
 
@@ -118,29 +123,51 @@ static void *slice_of(const lpcoll_array *array, const void *buffer, enum extent
     return skip(buffer, (uint64_t)slice * array->count, lp_dtype_info(array->dtype)->size);
 }
 
-static lpcoll_result add_slices(struct lp_call *call, const struct lp_arguments *arguments,
-                                const lpcoll_array *array, int rank)
+/* Fills in one array's segment of every shard. */
+static lpcoll_result slice_array(struct lp_call *call, const struct lp_arguments *arguments,
+                                 size_t index, int rank)
 {
     const struct collective *collective = &collectives[arguments->collective];
     int size = call->spec.size;
+    size_t first = index * (size_t)size; /* in the tables of slices */
+    lpcoll_array array = arguments->arrays[index];
+    if (arguments->slice_counts)
+        array.count = arguments->slice_counts[first + (size_t)rank];
+    LP_TRY(trim_array(collective, rank == call->root, &array));
+
+    struct lp_segment next;
+    LP_TRY(init_segment(call, &next, &array, collective->input == OWN_SLICE ? 1 : (uint64_t)size));
+    next.array = index;
     for (int i = 0; i < size; i++) {
-        lpcoll_array slice = *array;
-        slice.input = slice_of(array, array->input, collective->input, i, rank);
-        slice.output = slice_of(array, array->output, collective->output, i, rank);
+        size_t place = first + (size_t)i;
+        uint64_t count = arguments->slice_counts ? arguments->slice_counts[place] : array.count;
+        next.count = next.dtype == lp_dtype_info(next.dtype)->value ? count : 2 * count;
+        next.input = slice_of(&array, array.input, collective->input, i, rank);
+        next.output = slice_of(&array, array.output, collective->output, i, rank);
         if (arguments->input_slices) {
-            slice.input = arguments->input_slices[i];
-            LP_TRY(lp_check_buffer(slice.input, slice.count, slice.dtype, "input"));
+            next.input = arguments->input_slices[place];
+            LP_TRY(lp_check_buffer(next.input, count, array.dtype, "input"));
         }
         if (arguments->output_slices) {
-            slice.output = arguments->output_slices[i];
-            LP_TRY(lp_check_buffer(slice.output, slice.count, slice.dtype, "output"));
+            next.output = arguments->output_slices[place];
+            LP_TRY(lp_check_buffer(next.output, count, array.dtype, "output"));
         }
-        slice.residual = skip(array->residual, call->values, sizeof(float));
-        if (i > 0)
-            repeat_segment(call, &slice, (uint64_t)i);
-        else
-            LP_TRY(
-                add_segment(call, &slice, collective->input == OWN_SLICE ? 1 : (uint64_t)size, 0));
+        call->segments[(size_t)i * arguments->array_count + index] = next;
+        next.residual = skip(next.residual, next.count, sizeof(float));
+    }
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result add_slices(struct lp_call *call, const struct lp_arguments *arguments,
+                                int rank)
+{
+    size_t size = (size_t)call->spec.size;
+    call->segments_per_shard = arguments->array_count;
+    for (size_t index = 0; index < arguments->array_count; index++)
+        LP_TRY(slice_array(call, arguments, index, rank));
+    for (size_t slice = 0; slice < size; slice++) {
+        for (size_t index = 0; index < arguments->array_count; index++)
+            append(call, index * size + slice);
     }
     return LPCOLL_SUCCESS;
 }
@@ -153,6 +180,7 @@ static lpcoll_result add_exchange(struct lp_call *call, const struct lp_argument
     LP_TRY(lp_check_buffer(NULL, 0, array->dtype, "input"));
     size_t element_bytes = lp_dtype_info(array->dtype)->size;
     int size = call->spec.size;
+    call->segments_per_shard = 1;
     lpcoll_array slice = *array;
     for (int receives = 0; receives < 2; receives++) {
         const uint64_t *counts = receives ? arguments->recv_counts : arguments->send_counts;
@@ -171,7 +199,7 @@ static lpcoll_result add_exchange(struct lp_call *call, const struct lp_argument
             if (is_like_last)
                 repeat_segment(call, &slice, identity);
             else
-                LP_TRY(add_segment(call, &slice, 1, identity));
+                LP_TRY(add_segment(call, &slice, identity));
             next = skip(next, slice.count, element_bytes);
         }
     }
@@ -189,12 +217,13 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
     const struct collective *collective = &collectives[arguments->collective];
     if (call->uneven)
         return add_exchange(call, arguments, rank);
+    if (call->sliced)
+        return add_slices(call, arguments, rank);
     for (size_t i = 0; i < arguments->array_count; i++) {
         lpcoll_array array = arguments->arrays[i];
         LP_TRY(trim_array(collective, rank == call->root, &array));
-        LP_TRY(call->sliced ? add_slices(call, arguments, &array, rank)
-                            : add_segment(call, &array, 1, i));
-        call->segments[call->segment_count - 1].array = i;
+        LP_TRY(add_segment(call, &array, i));
+        call->segments[i].array = i;
     }
     return LPCOLL_SUCCESS;
 }
@@ -263,9 +292,14 @@ static void sign(struct lp_call *call, const struct lp_arguments *arguments,
     for (size_t i = 0; i < LP_LENGTH(letters); i++)
         hash = lp_hash(hash, letters[i]);
     for (size_t i = 0; i < arrays; i++) {
-        uint64_t count = call->uneven ? 0 : arguments->arrays[i].count;
+        uint64_t count = call->uneven || arguments->slice_counts ? 0 : arguments->arrays[i].count;
         hash = lp_hash(lp_hash(lp_hash(hash, count), segments[i].dtype), segments[i].codec.digest);
         signature->count += count;
+    }
+    /* Groups that exchange different rows of one buffer compare their calls too. */
+    if (arguments->slice_counts) {
+        signature->count = call->values;
+        hash = lp_hash(hash, call->values);
     }
     signature->hash = hash;
 }

@@ -27,12 +27,13 @@ struct lp_call {
     struct lp_segment *segments;
     size_t segment_count;
     uint64_t values;
-    uint64_t nonce;       /* as in lp_context */
-    bool sliced;          /* each segment is a shard of its own */
-    bool uneven;          /* a segment's count is known only to the two ranks at its ends */
-    bool coded, lossy;    /* in any segment */
-    unsigned prepass_ops; /* a bit for the op of each pre-pass, on this rank or another */
-    size_t window_tiles;  /* the least that its window holds, once the ranks have agreed */
+    uint64_t nonce;            /* as in lp_context */
+    bool sliced;               /* a shard is one rank's slice of every array */
+    size_t segments_per_shard; /* if it is sliced */
+    bool uneven;               /* a segment's count is known only to the two ranks at its ends */
+    bool coded, lossy;         /* in any segment */
+    unsigned prepass_ops;      /* a bit for the op of each pre-pass, on this rank or another */
+    size_t window_tiles;       /* the least that its window holds, once the ranks have agreed */
     bool measuring;
     struct lp_measures *measures; /* as in lp_arguments; an exchange keeps its own */
     /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
@@ -54,13 +55,16 @@ struct lp_context {
 struct lp_arguments {
     enum lp_collective collective;
     const lpcoll_array *arrays;
-    size_t array_count; /* 1 if the collective has slices */
+    size_t array_count; /* 1 for an all-to-all */
     lpcoll_op op;
     const char *algorithm;
     int root;
     const uint64_t *send_counts, *recv_counts;
-    /* Where each rank's slice is, if the slices do not follow each other in the array. */
+    /* Where each slice is, by array and then by rank, if an array's do not follow each other. */
     void *const *input_slices, *const *output_slices;
+    /* With either, their counts, if those differ by rank. All ranks pass the same. A residual has
+     * its array's slices end to end in any case. */
+    const uint64_t *slice_counts;
     struct lp_device_op *device_op;
     struct lp_measures *measures; /* NULL, or one for each array, which the call adds to */
 };

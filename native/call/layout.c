@@ -37,6 +37,12 @@ static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t s
     return even - (even - segment->first_value) % LP_MAX(segment->codec.block, SMALLEST_CUT);
 }
 
+static uint64_t slice_end(const struct lp_call *call, size_t shard)
+{
+    const struct lp_segment *last = &call->segments[(shard + 1) * call->segments_per_shard - 1];
+    return last->first_value + last->count;
+}
+
 /* Returns the most tiles in any shard. */
 static uint64_t cut_shards(struct lp_shard *shards, int count, const struct lp_call *call)
 {
@@ -45,7 +51,7 @@ static uint64_t cut_shards(struct lp_shard *shards, int count, const struct lp_c
     for (int i = 0; i < count; i++) {
         struct lp_shard *shard = &shards[i];
         *shard = (struct lp_shard){.begin = begin};
-        shard->end = call->sliced ? begin + call->segments[i].count
+        shard->end = call->sliced ? slice_end(call, (size_t)i)
                                   : shard_end(call, (uint64_t)i, (uint64_t)count);
         if (shard->end > begin) {
             shard->first_tile = tile_at(call, begin);

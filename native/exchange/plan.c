@@ -207,6 +207,12 @@ static void name_codec(struct lp_plan *plan)
     }
 }
 
+static bool is_widened(const struct lp_segment *segment)
+{
+    return segment->residual && segment->count > 0 && !segment->codec.coded &&
+           segment->value != segment->wide;
+}
+
 static void sign(struct lp_plan *plan)
 {
     struct lp_signature *signature = &plan->signature;
@@ -218,8 +224,12 @@ static void sign(struct lp_plan *plan)
         signature->count += next->count;
     }
     /* A residual makes exact 16-bit values travel wide, and no call's signature knows of it. */
-    for (size_t owner = 0; owner < size_of(plan); owner++)
-        signature->hash = lp_hash(signature->hash, plan->sizes.chunk_bytes[owner]);
+    for (size_t i = 0; i < plan->call_count; i++) {
+        const struct lp_call *call = &plan->calls[i].call;
+        for (size_t j = 0; j < call->segment_count; j++)
+            signature->hash = lp_hash(signature->hash, is_widened(&call->segments[j]));
+    }
+    signature->hash = lp_hash(signature->hash, size_of(plan));
     snprintf(signature->algorithm, sizeof signature->algorithm, "process_group");
     name_codec(plan);
 }

@@ -38,11 +38,6 @@ static bool takes_part(const struct lp_segment *segment, lpcoll_op op)
     return segment->codec.prepass && segment->codec.prepass->op == op;
 }
 
-static size_t array_of(const struct lp_call *call, size_t segment)
-{
-    return call->sliced ? 0 : segment;
-}
-
 lpcoll_result lp_prepass_measure(const struct lp_call *call, lpcoll_op op,
                                  struct lp_executor *executor, struct lp_scratch *scratch,
                                  double *measures)
@@ -59,7 +54,7 @@ lpcoll_result lp_prepass_measure(const struct lp_call *call, lpcoll_op op,
         if (segment->residual)
             LP_TRY(executor->ops->scan(executor, segment->residual, segment->count * sizeof(float),
                                        measure_chunk, &residual));
-        double *measure = &measures[array_of(call, i)];
+        double *measure = &measures[segment->array];
         *measure = join(op, *measure, input.result + residual.result);
     }
     return LPCOLL_SUCCESS;
@@ -73,7 +68,7 @@ void lp_prepass_apply(struct lp_call *call, lpcoll_op op, const double *measures
             continue;
         /* With headroom, neither a partial sum nor the mean exceeds the largest input. */
         bool grows = call->spec.reduces && segment->headroom == 1;
-        segment->shift = segment->codec.prepass->decide(
-            &segment->codec, measures[array_of(call, i)], grows ? call->spec.size : 1);
+        segment->shift = segment->codec.prepass->decide(&segment->codec, measures[segment->array],
+                                                        grows ? call->spec.size : 1);
     }
 }

@@ -12,6 +12,9 @@ import numpy as np
 import lpcoll
 from lpcoll import _exchange
 from lpcoll._arrays import views
+from lpcoll._measures import INPUT, RESULT, RESULT_ERROR, new_measures
+from lpcoll._operands import Packed
+from lpcoll._submit import BLOCKING, submit_any
 from lpcoll._submit import submit_any
 
 TILE = 16384
@@ -195,3 +198,60 @@ PLANS = [
         Case("reduce_scatter", [Array(1001, "int3")]),
     ],
 ]
+
+
+def check_packed(comm, way, hosts=None, place=HOST):
+    """Scatter and gather packed arrays by an algorithm or an "exchange", and check each array."""
+    size, rank, algorithm = comm.size, comm.rank, way.replace("exchange", "direct")
+    codecs = ["int8", "exact", "int4", "adaptive:bits=4", "e4m3"]
+    even = np.array([TILE + 77, 13, 0, 2 * TILE + 5, 999])
+    uneven = np.array([np.roll(even, row) for row in range(size)])
+
+    def run(call):
+        if way == "exchange":
+            plan = _exchange.Exchanger(comm).plan([call])
+            measures = carry(comm, plan, [1], place).outcomes()[0][1]
+        else:
+            measures = new_measures(len(codecs))
+            submit_any(comm._handle, BLOCKING, *call._replace(algorithm=way, measures=measures))
+        return comm.allreduce(measures)
+
+    def alone(inputs, codec, collective, **options):
+        return lpcoll.simulate(inputs, codec, algorithm, hosts, collective=collective, **options)
+
+    def squares(x):
+        return np.square(np.asarray(x, np.float64)).sum()
+
+    for widths, dtype in ((even, np.float32), (uneven, np.float32), (even, BFLOAT16)):
+        table = np.broadcast_to(widths, (size, len(codecs)))
+        ends = table.cumsum(axis=1)
+        inputs = [values(each, size * even.sum(), dtype).reshape(size, -1) for each in range(size)]
+        feedback = [None if codec == "exact" else lpcoll.ErrorFeedback() for codec in codecs]
+        row = place.array(np.ones(even.sum(), dtype))
+        rows = place.array(np.ones_like(inputs[0]))
+        x = Packed([place.array(inputs[rank])], [widths])
+        summed = run(_exchange.reduce_scatter(x, [row], op="avg", codec=codecs, feedback=feedback))
+        gathered = run(_exchange.allgather(Packed([row], [widths]), [rows], codec=codecs))
+        row, rows = place.numpy(row), place.numpy(rows)
+
+        for index, codec in enumerate(codecs):
+            residuals, norms = [], np.zeros(3)
+            for owner in range(size):
+                # A slice's bits do not depend on the others, so any of its size can stand in.
+                columns = slice(ends[owner, index] - table[owner, index], ends[owner, index])
+                slices = [np.tile(each[owner, columns], (size, 1)) for each in inputs]
+                kept = [feedback[index] and lpcoll.ErrorFeedback() for _ in range(size)]
+                mean = alone(slices, codec, "reduce_scatter", op="avg", feedback=kept)[owner]
+                seen = alone([mean] * size, codec, "allgather")[owner]
+                assert owner != rank or row[columns].tobytes() == mean.tobytes(), (way, codec)
+                assert rows[owner, columns].tobytes() == seen.tobytes(), (way, codec)
+                if kept[rank]:
+                    residuals += [np.split(kept[rank].state_dict()["residuals"][0], size)[owner]]
+                error = seen.astype(np.float64) - mean.astype(np.float64)
+                norms += squares([each[0] for each in slices]), squares(mean), squares(error)
+            if codec != "exact":
+                (residual,) = feedback[index].state_dict()["residuals"]
+                assert np.array_equal(residual, np.concatenate(residuals)), (way, codec)
+            if codec != "exact" and dtype is np.float32:
+                found = summed[index, INPUT], summed[index, RESULT], gathered[index, RESULT_ERROR]
+                np.testing.assert_allclose(found, norms, rtol=1e-3, err_msg=f"{way} {codec}")
