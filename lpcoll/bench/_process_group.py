@@ -49,7 +49,8 @@ class OverProcessGroup(Case):
         return partial(self._run, collective.name, x, None if collective.in_place else out)
 
     def _run(self, collective: Any, x: Any, out: Any) -> None:
-        call = calls.Call(collective, "", next(self._nonces), [x], self._codecs, [None], out=out)
+        nonce, outputs = next(self._nonces), [] if out is None else [out]
+        call = calls.Call(collective, "", nonce, [x], self._codecs, [None], outputs=outputs)
         self._latest = call, self._route.run([call])
 
     def barrier(self) -> None:

@@ -69,8 +69,8 @@ class AutoTransport:
         return runs
 
     def _choose(self, call: Call) -> Transport:
-        for codec, x in zip(call.codecs, call.inputs, strict=True):
-            if not self._allows(codec, x.dtype):
+        for codec, dtype in zip(call.codecs, call.dtypes, strict=True):
+            if not self._allows(codec, dtype):
                 if self.size < self._comm.size:
                     self._count(codec, True)  # a rank that has stayed with the group finds out
                 return self._own

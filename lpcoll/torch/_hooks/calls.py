@@ -4,13 +4,18 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lpcoll._codec import Codec
 from lpcoll._errors import Error
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._measures import Measures
+from lpcoll._operands import Packed
+
+Widths = NDArray[np.int64]
 
 
 class Call(NamedTuple):
@@ -20,10 +25,11 @@ class Call(NamedTuple):
         collective: the name of `Communicator`'s method.
         key: names the call from step to step.
         nonce: seeds random rounding.
-        inputs: contiguous tensors. Only an all-reduce has several, and it works in place.
-        codecs: one for each input.
+        inputs: contiguous tensors. An all-reduce works in place.
+        codecs: one for each array.
         feedback: likewise.
-        out: where the other two put their result.
+        outputs: where the other two put the result of each input.
+        widths: cut their inputs into arrays, as in `Packed`. Without them, each is one array.
     """
 
     collective: Literal["allreduce", "reduce_scatter", "allgather"]
@@ -33,16 +39,28 @@ class Call(NamedTuple):
     codecs: list[Codec]
     feedback: list[ErrorFeedback | None]
     op: str = "sum"
-    out: Tensor | None = None
+    outputs: Sequence[Tensor] = ()
+    widths: Sequence[Widths] = ()
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """That of each array."""
+        counts = [widths.shape[-1] for widths in self.widths] or [1] * len(self.inputs)
+        return [x.dtype for x, count in zip(self.inputs, counts, strict=True) for _ in range(count)]
 
     def apply(self, function: Callable[..., Any]) -> Any:
         """Pass it to a function that takes the arguments of `Communicator`'s method."""
         if self.collective == "allreduce":
             return function(self.inputs, op=self.op, codec=self.codecs, feedback=self.feedback)
-        (x,), (codec,), (feedback,) = self.inputs, self.codecs, self.feedback
+        if self.widths:
+            x, out = Packed(self.inputs, self.widths), self.outputs
+            codec, feedback = self.codecs, self.feedback
+        else:
+            (x,), (out,), (codec,) = self.inputs, self.outputs, self.codecs
+            (feedback,) = self.feedback
         if self.collective == "allgather":
-            return function(x, self.out, codec=codec)
-        return function(x, self.out, op=self.op, codec=codec, feedback=feedback)
+            return function(x, out, codec=codec)
+        return function(x, out, op=self.op, codec=codec, feedback=feedback)
 
 
 class CallStats(NamedTuple):

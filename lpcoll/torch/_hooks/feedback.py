@@ -62,6 +62,10 @@ class Feedback:
         self._paid_out.append(self._residuals.pop(key))
         return self._paid_out[-1].feedback
 
+    def take(self, key: str) -> Tensor | None:
+        """The same, to a caller that adds it to a gradient itself."""
+        return self._paid_out[-1].values if self.pay_out(key) else None
+
     def begin_step(self, like: Tensor) -> None:
         """Bring the residuals to the device and the units of this step's gradients."""
         self._peaks, self._cleared = [], False

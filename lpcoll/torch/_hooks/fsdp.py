@@ -4,7 +4,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,12 +15,13 @@ from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.reductions import core_op, premultiplied
 from lpcoll.torch._common.work import Work
-from lpcoll.torch._hooks import fsdp_backward, models
+from lpcoll.torch._hooks import fsdp_backward, models, packed_residuals
 from lpcoll.torch._hooks.calls import Call, Outcome
 from lpcoll.torch._hooks.fsdp_forward import Prefetcher
-from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients
+from lpcoll.torch._hooks.gradients import Gradients
 from lpcoll.torch._hooks.routes import Route
-from lpcoll.torch._hooks.shards import Part, split_row, unpack
+from lpcoll.torch._hooks.shards import Layout
+from lpcoll.torch._hooks.stages import Stage
 from lpcoll.torch._hooks.steps import Steps, cached_routes
 
 _AMONG_REPLICAS = "@replicas"  # marks the residuals of HSDP's all-reduce
@@ -130,25 +131,20 @@ class _Hook:
         """Give FSDP2 a buffer."""
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def count(self, calls: Sequence[Call], outcome: Outcome) -> None:
-        """Add the calls of all its parts to the model's statistics."""
-        self._gradients.counters.add(outcome, [*map(self.route.baseline, calls)])
-
 
 class _Reduction(_Hook):
-    """Reduces a buffer of gradients, with one call for each codec."""
+    """Reduces a buffer of gradients."""
 
-    collective: Literal["allreduce", "reduce_scatter"]
+    scatters: bool
     suffix: str
 
     def __init__(self, shards: Mapping[str, Any], route: Route, steps: Steps, module: Any) -> None:
         super().__init__(shards, route, steps.gradients)
         self._steps = steps
-        self._height = route.size if self.collective == "reduce_scatter" else 1
+        self._stage = Stage(route, steps, self.suffix, self.scatters)
+        self._stage.expect(Layout.side_by_side(self._widths))
         self._can_reduce_unused = hasattr(module, "set_reduce_scatter_unused_params")
         for name, shard in shards.items():
-            size = self._height * self._widths[name]
-            steps.gradients.expect(name + self.suffix, size, route.share)
             if shard.sharded_param.requires_grad:
                 dtype = shard.mp_policy.reduce_dtype or _compute_dtype(shard)
                 steps.gradients.require(name, functools.partial(route.check, dtype=dtype))
@@ -156,47 +152,24 @@ class _Reduction(_Hook):
     def reduce(self, x: Tensor, out: Tensor | None, op: dist.ReduceOp) -> None:
         """Reduce flat `x` into flat `out`, or else in place."""
         self._steps.enter(x)
-        gradients, share = self._gradients, self.route.share
-        rows = x.view(self._height, -1)
-        row = rows if out is None else out.view(1, -1)
-        parts = self._parts(row.numel())
-        arrays = {
-            share.mark(KEY_SEPARATOR.join(name + self.suffix for name in part.names)): (
-                share.of(self._height * part.width),
-                gradients.codec_for(part.names[0]) if part.names else EXACT,
-            )
-            for part in parts
-        }
-        feedback = gradients.feedback_for(arrays, like=x)
-        calls, results = [], []
-        for part, (key, (_, codec)) in zip(parts, arrays.items(), strict=True):
-            packed = part.pack(rows)
-            results.append(packed if out is None else part.room_for(row))
-            calls.append(
-                Call(
-                    self.collective,
-                    key,
-                    gradients.nonce(key),
-                    [packed.view(-1)],
-                    [codec],
-                    [feedback[key]],
-                    core_op(op),
-                    None if out is None else results[-1],
-                )
-            )
-        self.count(calls, fsdp_backward.run(self.route, calls))
-        unpack(parts, results, row)
+        result, gradients = x if out is None else out, self._gradients
+        widths = self._trained(result.numel())
         if gradients.error_feedback:
-            gradients.feedback.note_results([row])
+            for packed in packed_residuals.of_fsdp2(widths, self._stage, gradients.pinned):
+                packed.pay_out(gradients.feedback, x, core_op(op))
+        self._stage.reduce(Layout.side_by_side(widths), x, out, core_op(op), fsdp_backward.run)
+        if gradients.error_feedback:
+            gradients.feedback.note_results([result])
 
-    def _parts(self, width: int) -> list[Part]:
+    def _trained(self, width: int) -> dict[str, int]:
+        """Return the widths of the parameters that fill a row; none if they are not known."""
         trained = {
             name: self._widths[name]
             for name, shard in self._shards.items()
             if shard.sharded_param.requires_grad
         }
         if sum(trained.values()) == width:
-            return split_row(trained, self._gradients.pinned)
+            return trained
         advice = ", or call set_reduce_scatter_unused_params(True)" * self._can_reduce_unused
         warnings.warn(
             f"some of the parameters that are sharded with {next(iter(self._shards))} got no "
@@ -204,11 +177,11 @@ class _Reduction(_Hook):
             f"unused ones{advice}",
             stacklevel=1,
         )
-        return [Part([], [slice(0, width)])]
+        return {}
 
 
 class _ReduceScatter(_Reduction):
-    collective, suffix = "reduce_scatter", ""
+    scatters, suffix = True, ""
 
     def __call__(
         self,
@@ -223,7 +196,7 @@ class _ReduceScatter(_Reduction):
 
 
 class _AllReduce(_Reduction):
-    collective, suffix = "allreduce", _AMONG_REPLICAS
+    scatters, suffix = False, _AMONG_REPLICAS
 
 
 class _Wrapped(BaseException):
@@ -269,12 +242,11 @@ class _AllGather(_Hook):
         self, shards: Mapping[str, Any], route: Route, gradients: Gradients, codec: Codec
     ) -> None:
         super().__init__(shards, route, gradients)
-        exact = {name: EXACT for name in shards if gradients.pinned.get(name) == EXACT}
-        self._parts = split_row(self._widths, exact)
-        self._codecs = [exact.get(part.names[0], codec) for part in self._parts]
-        for name, shard in shards.items():
+        self._layout = Layout.side_by_side(self._widths)
+        self._codecs = [EXACT if gradients.pinned.get(name) == EXACT else codec for name in shards]
+        for shard, each in zip(shards.values(), self._codecs, strict=True):
             if (dtype := _compute_dtype(shard)).is_floating_point and dtype.itemsize > 1:
-                route.transport.check(exact.get(name, codec), dtype)
+                route.transport.check(each, dtype)
 
     def __call__(
         self,
@@ -290,22 +262,24 @@ class _AllGather(_Hook):
             or input_tensor.itemsize == 1
         ):
             return group._allgather_base(output_tensor, input_tensor)
-        row, rows = input_tensor.view(1, -1), output_tensor.view(self.route.size, -1)
-        results, calls = [part.room_for(rows) for part in self._parts], []
-        for part, weight_codec, out in zip(self._parts, self._codecs, results, strict=True):
-            codec = EXACT if self._gradients.warming_up else weight_codec
-            # So the backward pass, and every replica, sees the weights of the forward pass.
-            key = f"weights of {part.names[0]}"
-            nonce = self._gradients.nonce(key)
-            calls.append(Call("allgather", key, nonce, [part.pack(row)], [codec], [None], out=out))
+        gradients, key = self._gradients, f"weights of {self._layout.names[0]}"
+        call = Call(
+            "allgather",
+            key,
+            gradients.nonce(key),  # so both passes, and all replicas, see the same weights
+            [input_tensor],
+            [EXACT] * len(self._codecs) if gradients.warming_up else self._codecs,
+            [None] * len(self._codecs),
+            outputs=[output_tensor],
+            widths=[self._layout.widths],
+        )
 
         def deliver(finish: Callable[[], Outcome]) -> None:
-            self.count(calls, finish())
-            unpack(self._parts, results, rows)
+            gradients.counters.add(finish(), [self.route.baseline(call)])
 
         if async_op and self.route.overlaps_on_cpu:
-            return Work(copies=[functools.partial(deliver, self.route.start(calls).finish)])
-        deliver(functools.partial(self.route.run, calls))
+            return Work(copies=[functools.partial(deliver, self.route.start([call]).finish)])
+        deliver(functools.partial(self.route.run, [call]))
         return None
 
 

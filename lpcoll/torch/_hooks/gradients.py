@@ -41,7 +41,7 @@ def _unmark(key: str) -> tuple[str, Share]:
 
 
 class Gradients:
-    """A key names what is reduced as one array: a parameter, or for FSDP several."""
+    """A key names what is reduced as one array: a parameter, or in earlier states several."""
 
     def __init__(
         self,
@@ -106,13 +106,15 @@ class Gradients:
         """Tell whether a saved residual is of this rank's share. Refuse another model's."""
         whole, share = _unmark(key)
         names = [whole] if whole in self._sizes else whole.split(KEY_SEPARATOR)
+        if any(self._shares.get(name, share) != share for name in names):
+            return False
         needed = share.of(sum(self._sizes.get(name, 0) for name in names))
         if size != needed:
             raise ValueError(
                 f"the state is another model's: it has a residual of {size} values for {key}, "
                 f"and this model has {needed}"
             )
-        return all(self._shares.get(name) == share for name in names)
+        return True
 
     def begin_step(self, like: Tensor) -> None:
         """Begin a step whose gradients are on the device of `like`."""

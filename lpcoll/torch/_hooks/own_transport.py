@@ -50,7 +50,7 @@ class OwnTransport:
 
     def _submit(self, call: Call, blocking: bool) -> tuple[Any, Measures]:
         described = call.apply(getattr(_exchange, call.collective))
-        measures = new_measures(len(call.inputs))
+        measures = new_measures(len(call.codecs))
         self.comm._handle.set_nonce(call.nonce)
         described = described._replace(measures=measures)
         return submit_any(self.comm._handle, blocking, *described), measures

@@ -1,64 +1,50 @@
-"""Finds the parameters within flat buffers of shards, so that each can have its own codec.
+"""Finds the parameters within flat buffers of shards, so that each is an array of its own.
 
 A buffer has one row for each rank, and a row holds that rank's shard of each parameter in turn.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from lpcoll._codec import Codec
 
+class Layout(NamedTuple):
+    """The parameters in one of FSDP's buffers.
 
-@dataclass
-class Part:
-    """The parameters of one of FSDP's buffers that share a codec, and so a call."""
+    Attributes:
+        widths: their values in a row: by parameter, or by row and parameter if the rows differ.
+    """
 
-    names: list[str] = field(default_factory=list)
-    columns: list[slice] = field(default_factory=list)
+    names: list[str]
+    widths: NDArray[np.int64]
 
-    @property
-    def width(self) -> int:
-        """Its values in each row."""
-        return sum(columns.stop - columns.start for columns in self.columns)
+    @classmethod
+    def side_by_side(cls, widths: Mapping[str, int]) -> "Layout":
+        """FSDP2's, in which every row has so many values of each."""
+        return cls([*widths], np.array([*widths.values()], np.int64))
 
-    def pack(self, rows: Tensor) -> Tensor:
-        """Return its columns side by side."""
-        if self.width == rows.shape[1]:
-            return rows
-        return torch.cat([rows[:, columns] for columns in self.columns], dim=1)
+    @classmethod
+    def end_to_end(cls, sizes: Mapping[str, int], height: int) -> "Layout":
+        """FSDP1's, in which whole parameters of these sizes fill one row after the other."""
+        borders = np.cumsum([0, *sizes.values()])
+        width = borders[-1] // height
+        within = borders - width * np.arange(height)[:, None]
+        return cls([*sizes], np.diff(within.clip(0, width)))
 
-    def room_for(self, rows: Tensor) -> Tensor:
-        """Like `pack`, without the values."""
-        return rows if self.width == rows.shape[1] else rows.new_empty(len(rows), self.width)
+    def row(self, rank: int) -> "Layout":
+        """Return the parameters of which one row has values."""
+        widths = self.widths if self.widths.ndim == 1 else self.widths[rank]
+        return self.side_by_side({n: w for n, w in zip(self.names, widths, strict=True) if w})
 
-
-def unpack(parts: Sequence[Part], packed: Sequence[Tensor], rows: Tensor) -> None:
-    """Put the columns of all parts back, in one copy."""
-    if any(values is rows for values in packed):
-        return
-    pieces: dict[int, Tensor] = {}
-    for part, values in zip(parts, packed, strict=True):
-        split = values.split([columns.stop - columns.start for columns in part.columns], dim=1)
-        pieces |= {
-            c.start: piece for c, piece in zip(part.columns, split, strict=True) if piece.numel()
-        }
-    torch.cat([pieces[start] for start in sorted(pieces)], dim=1, out=rows)
-
-
-def split_row(widths: Mapping[str, int], pinned: Mapping[str, Codec]) -> list[Part]:
-    """Group by pinned codec, not by present one, so that residuals outlast a change of codec."""
-    parts: dict[Codec | None, Part] = {}
-    start = 0
-    for name, width in widths.items():
-        part = parts.setdefault(pinned.get(name), Part())
-        part.names.append(name)
-        adjoins = part.columns and part.columns[-1].stop == start
-        part.columns.append(slice(part.columns.pop().start if adjoins else start, start + width))
-        start += width
-    return list(parts.values())
+    def counts(self, ranks: Sequence[int]) -> list[int]:
+        """Return each parameter's values in the rows of some ranks."""
+        is_even = self.widths.ndim == 1
+        counts = self.widths * len(ranks) if is_even else self.widths[list(ranks)].sum(axis=0)
+        return [*map(int, counts)]
 
 
 class Table:
