@@ -16,6 +16,7 @@ from lpcoll.bench._flags import (
     whole_number,
     word,
 )
+from lpcoll.bench._gradients import files_of
 from lpcoll.bench._inputs import Gaussian, Inputs, Recorded, read_tensors
 from lpcoll.bench._simulation import Accuracy, Simulation
 
@@ -23,6 +24,7 @@ _CODECS = "bf16,e4m3,mxfp4,int8,int6,int4,adaptive:bits=8,adaptive:bits=6,adapti
 _ALGORITHMS = ["direct", "ring", "tree", "doubling"]
 _RANKS = [2, 4, 8, 16]
 _GAUSSIAN_COUNT = 1 << 18
+_MOST_USUAL_RANKS = 64
 _MOST_RANKS = 1024
 
 
@@ -31,36 +33,43 @@ def main(arguments: list[str]) -> int:
     flags = _parser().parse_args(arguments)
     if launched_rank() != 0:
         return 0  # one process does it all
-    _output.check_destinations(flags.json, flags.plot, [flags.input, flags.tensors])
+    files = files_of(flags.input or [])
+    _output.check_destinations(flags.json, flags.plot, [*files, flags.tensors])
     if flags.tensors and not flags.input:
         raise UsageError("--tensors describes the rows of --input: give that too")
-    if flags.separate and not flags.tensors:
-        raise UsageError("--separate needs --tensors, to know where each tensor ends")
+    if flags.stacked is not None and not flags.input:
+        raise UsageError("--stacked and --no-stacked describe --input: give that too")
 
     inputs: Inputs = Gaussian()
-    count, rank_counts = _GAUSSIAN_COUNT, sorted(flags.ranks or _RANKS)
-    if flags.input is not None:
-        inputs = recorded = Recorded(flags.input)
-        count = recorded.count
-        if flags.ranks is None:
-            rank_counts = [ranks for ranks in _RANKS if ranks <= max(2, recorded.rows)]
-    tensors = read_tensors(flags.tensors, count) if flags.tensors else []
+    count, rank_counts, tensors = _GAUSSIAN_COUNT, sorted(flags.ranks or _RANKS), []
+    if flags.input:
+        inputs = recorded = Recorded(flags.input, stacked=flags.stacked)
+        count, tensors = recorded.count, recorded.tensors
+        rank_counts = sorted(flags.ranks or _usual_ranks(recorded.rows))
+    if tensors and flags.tensors:
+        raise UsageError(f"{inputs.name} has tensors of its own: leave --tensors out")
+    separate = flags.separate or bool(tensors)
+    if flags.tensors:
+        tensors = read_tensors(flags.tensors, count)
+    if separate and not tensors:
+        raise UsageError("--separate needs --tensors, to know where each tensor ends")
     algorithms = flags.algorithm or _ALGORITHMS + ["hierarchical"] * (flags.ranks_per_host > 1)
     _check_combinations(flags.codec, algorithms)
 
     rows: list[Accuracy] = []
     table = None
     for ranks in rank_counts:
-        simulation = Simulation(inputs, ranks, count, tensors, flags.separate)
+        simulation = Simulation(inputs, ranks, count, tensors, separate)
         if table is None:
-            table = _start_table(inputs, count, rank_counts[-1], flags.codec, bool(tensors))
+            _print_header(inputs, count, rank_counts[-1], simulation)
+            table = _start_table(flags.codec, [name for name, _ in tensors])
         hosts = [rank // flags.ranks_per_host for rank in range(ranks)]
         for algorithm, codec in itertools.product(algorithms, flags.codec):
             rows.append(simulation.measure(codec, algorithm, hosts=hosts))
             table.print(_cells(rows[-1], bool(tensors)))
 
     if flags.json:
-        description = {"input": flags.input, "count": count, "separate": flags.separate}
+        description = {"input": flags.input and inputs.name, "count": count, "separate": separate}
         _output.save_json(flags.json, description | {"ranks_per_host": flags.ranks_per_host}, rows)
     if flags.plot:
         plot(flags.plot, rows, f"Error of all-reduce, input: {inputs.name}")
@@ -73,9 +82,21 @@ def _parser() -> argparse.ArgumentParser:
         "Simulate all-reduce in one process, and measure its error against a float64 sum.",
     )
     add = parser.add_argument
-    add("--input", metavar="FILE", help="a .npy file of shape [ranks, n] (Gaussian)")
-    add("--tensors", metavar="FILE", help="JSON with the tensors in a row, to show the worst one")
-    add("--separate", action="store_true", help="reduce the tensors as a list, not one flat array")
+    add(
+        "--input",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="gradients as .npy, .npz, .pt or .safetensors: a file for each rank, their folder, "
+        "or one file for all ranks (Gaussian)",
+    )
+    add(
+        "--stacked",
+        action=argparse.BooleanOptionalAction,
+        help="whether a file holds several ranks, if its shapes leave that open",
+    )
+    add("--tensors", metavar="FILE", help="JSON that divides a flat row into named tensors")
+    add("--separate", action="store_true", help="reduce those as a list, not as one flat array")
     parser.add_codec_flag(_CODECS)
     add(
         "--algorithm",
@@ -87,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         "--ranks",
         type=list_of(whole_number(2, _MOST_RANKS)),
         metavar="LIST",
-        help=f"numbers of ranks ({','.join(map(str, _RANKS))}, as far as the input has rows)",
+        help=f"numbers of ranks ({','.join(map(str, _RANKS))}, up to and with the input's own)",
     )
     add(
         "--ranks-per-host",
@@ -100,6 +121,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _usual_ranks(rows: int) -> set[int]:
+    own = [rows] if 2 <= rows <= _MOST_USUAL_RANKS else []
+    return {*own, *(ranks for ranks in _RANKS if ranks <= max(2, rows))}
+
+
 def _check_combinations(codecs: Sequence[str], algorithms: Sequence[str]) -> None:
     for codec, algorithm in itertools.product(codecs, algorithms):
         try:
@@ -108,13 +134,29 @@ def _check_combinations(codecs: Sequence[str], algorithms: Sequence[str]) -> Non
             raise UsageError(str(error)) from None
 
 
-def _start_table(
-    inputs: Inputs, count: int, ranks: int, codecs: Sequence[str], tensors: bool
-) -> _output.Table:
+def _print_header(inputs: Inputs, count: int, most_ranks: int, first: Simulation) -> None:
     print(f"# lpcoll {lpcoll.__version__}. Simulated all-reduce of {count} values: {inputs.name}")
     print("# Error: relative, against a float64 sum. Estimate: what stats() says of it.")
-    if isinstance(inputs, Recorded) and ranks > inputs.rows:
+    print("# Added: the squared error, over the variance that sampling already puts in the sum.")
+    if not isinstance(inputs, Recorded):
+        return
+    tensors = f"{len(inputs.tensors)} tensors, reduced as a list" if inputs.tensors else "one array"
+    print(f"# The input has {inputs.rows} rank{'s' * (inputs.rows > 1)}, with {tensors}.")
+    for note in inputs.notes:
+        print(f"# {note}")
+    if most_ranks > inputs.rows:
         print(f"# Beyond rank {inputs.rows - 1} the rows repeat, and so do their rounding errors.")
+        print("# Added variance needs each rank's own gradients, so it is left out there.")
+    if len(first.rows) <= inputs.rows and not any(first.noises):
+        print(
+            f"# The first {len(first.rows)} ranks are identical, so added variance is unknown. "
+            "Under DDP, save the gradients of a backward pass within no_sync()."
+        )
+
+
+def _start_table(codecs: Sequence[str], names: Sequence[str]) -> _output.Table:
+    name = f"<{max(map(len, names), default=0)}"
+    worst = [("worst", ">8"), ("tensor", name), ("most added", ">0"), ("tensor", "<0")]
     return _output.Table(
         [
             ("ranks", ">0"),
@@ -123,17 +165,25 @@ def _start_table(
             ("bits", ">5"),
             ("error", ">8"),
             ("estimate", ">8"),
-            *([("worst", ">8"), ("tensor", "<0")] if tensors else []),
+            ("added", ">9"),
+            *(worst if names else []),
         ]
     )
 
 
 def _cells(row: Accuracy, tensors: bool) -> list[object]:
     cells: list[object] = [row.ranks, row.algorithm, row.codec, f"{row.bits_per_value:.2f}"]
-    cells += [f"{row.error:.2e}", f"{row.estimate:.2e}"]
+    cells += [f"{row.error:.2e}", f"{row.estimate:.2e}", _percent(row.added_variance)]
     if tensors:
         cells += [row.worst_tensor and f"{row.worst_tensor_error:.2e}", row.worst_tensor]
+        cells += [_percent(row.worst_added_variance), row.worst_variance_tensor]
     return cells
+
+
+def _percent(share: float | None) -> str | None:
+    if share is None:
+        return None
+    return f"{share:.0%}" if share >= 1 else f"{100 * share:.3g}%"
 
 
 def plot(path: str, rows: Sequence[Accuracy], title: str) -> None:

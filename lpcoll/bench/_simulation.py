@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 import lpcoll
 from lpcoll.bench._check import energy, relative_error
-from lpcoll.bench._inputs import Floats, Inputs
+from lpcoll.bench._inputs import Floats, Inputs, Recorded
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Accuracy:
     estimate: float
     worst_tensor: str | None
     worst_tensor_error: float | None
+    added_variance: float | None
+    worst_variance_tensor: str | None
+    worst_added_variance: float | None
 
 
 class Simulation:
@@ -48,6 +52,20 @@ class Simulation:
         self._places = [place for _, place in tensors] or [slice(None)]
         self._separate = separate
         self._energies = [energy(self.sum[place]) for place in self._places]
+        # Rows that repeat are no independent samples, and say nothing of the noise.
+        self._sampled = ranks > 1 and not (isinstance(inputs, Recorded) and ranks > inputs.rows)
+
+    @cached_property
+    def noises(self) -> list[float]:
+        """The variance that sampling puts in each tensor of the sum, from how the ranks differ."""
+        if not self._sampled:
+            return [0.0] * len(self._places)
+        ranks = len(self.rows)
+        mean = self.sum / ranks
+        return [
+            sum(energy(row[place] - mean[place]) for row in self.rows) * ranks / (ranks - 1)
+            for place in self._places
+        ]
 
     def reduce(self, codec: str, algorithm: str, **options: Any) -> tuple[Floats, lpcoll.Stats]:
         """Return what lpcoll.simulate makes of the rows, as one array."""
@@ -72,6 +90,15 @@ class Simulation:
             if total > 0
         ]
         worst_error, worst_name = max(per_tensor, default=(None, None))
+        added = [
+            (relative_error(squared_error, noise) ** 2, name)
+            for name, squared_error, noise in zip(
+                self._names, squared_errors, self.noises, strict=False
+            )
+            if noise > 0
+        ]
+        most_added, most_added_name = max(added, default=(None, None))
+        noise = sum(self.noises)
         return Accuracy(
             codec=codec,
             algorithm=algorithm,
@@ -81,4 +108,7 @@ class Simulation:
             estimate=stats.relative_error,
             worst_tensor=worst_name,
             worst_tensor_error=worst_error,
+            added_variance=relative_error(sum(squared_errors), noise) ** 2 if noise else None,
+            worst_variance_tensor=most_added_name,
+            worst_added_variance=most_added,
         )

@@ -176,7 +176,7 @@ def _parser() -> Parser:
     add(
         "--input",
         metavar="FILE",
-        help="a .npy file of shape [ranks, n], which sets the default size (Gaussian)",
+        help="saved gradients, as for `accuracy`, which set the default size (Gaussian)",
     )
     add("--interface", metavar="NAME", help="network interfaces or CIDR ranges for lpcoll")
     add("--counters", metavar="NAME", help="show the bytes that this interface sends per call")

@@ -87,7 +87,10 @@ def test_a_stored_study_of_accuracy_keeps_its_keys_and_values(tmp_path):
     flags = ["--codec", "Int8", "--algorithm", "RING", "--ranks", "2"]
     assert main(["accuracy", *flags, "--json", str(tmp_path / "run.json")]) == 0
     stored, new = (json.loads(p.read_text()) for p in (STORED_STUDY, tmp_path / "run.json"))
-    rows = [pytest.approx(row) for row in stored["rows"]]
+    # Independent standard normal values: the variance of their sum is its energy.
+    added = {"added_variance": pytest.approx(new["rows"][0]["error"] ** 2, rel=0.02)}
+    added |= {"worst_variance_tensor": None, "worst_added_variance": None}
+    rows = [{key: pytest.approx(row[key]) for key in row} | added for row in stored["rows"]]
     assert new == stored | {"lpcoll": lpcoll.__version__, "rows": rows}
 
 
