@@ -4,6 +4,7 @@ from _lpcoll_torch.registry import register_backend as _register_backend
 from lpcoll.torch import _pickles
 from lpcoll.torch._averager import Averager
 from lpcoll.torch._backend.process_group import create_group as _create_group
+from lpcoll.torch._emulation.int8 import int8_matmul
 from lpcoll.torch._emulation.layers import (
     EmulatedConv1d,
     EmulatedConv2d,
@@ -33,6 +34,7 @@ __all__ = [
     "compress",
     "emulate",
     "hook",
+    "int8_matmul",
 ]
 
 for _name in __all__:  # pickles and messages then name the public path

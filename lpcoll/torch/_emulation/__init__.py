@@ -1,1 +1,1 @@
-"""Number formats and many ranks, emulated in one process."""
+"""Number formats and many ranks in one process: emulated, or for int8 on the integer units."""
