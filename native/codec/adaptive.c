@@ -64,17 +64,20 @@ static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pas
                          const float *values, uint8_t *payload, double *squared_error)
 {
     struct staging *staging = pass->scratch;
-    const struct lp_adaptive_plan *plan = &staging->plan;
-    struct lp_adaptive_header header = lp_adaptive_header_of(plan, codec->rounding);
+    struct lp_adaptive_plan *plan = &staging->plan;
     size_t offset = lp_adaptive_codes_offset(plan);
     size_t code_bytes = codec->kernels->adaptive_code_bytes(plan, staging->priorities);
+    struct lp_adaptive_sums sums = codec->kernels->adaptive_encode(
+        plan, staging->symbols, codec->rounding, pass->noise, values, upcoming(pass, values, 1),
+        staging->rotated, payload + offset, code_bytes);
+    plan->gain = lp_adaptive_gain_code(sums);
+    *squared_error += lp_adaptive_error_with_gain(plan, sums);
+
+    struct lp_adaptive_header header = lp_adaptive_header_of(plan);
     codec->kernels->pack(staging->symbols, plan->count, plan->symbol_width,
                          staging->packed_symbols);
     memcpy(payload, &header, sizeof header);
     memcpy(payload + sizeof header, staging->packed_symbols, offset - sizeof header);
-    *squared_error += codec->kernels->adaptive_encode(
-        plan, staging->symbols, codec->rounding, pass->noise, values, upcoming(pass, values, 1),
-        staging->rotated, payload + offset, code_bytes);
     return offset + code_bytes;
 }
 

@@ -3,20 +3,20 @@
 #ifndef LP_CODEC_ADAPTIVE_PLAN_H
 #define LP_CODEC_ADAPTIVE_PLAN_H
 
-#include "codec/kernels/float_bits.h"
-#include "codec/kernels/kernels.h"
+#include "codec/kernels/adaptive_gain.h"
 
 enum {
     LP_BYTES_PER_WIDTH = LP_ADAPTIVE_BLOCK / 8,
     LP_MAX_SYMBOL_WIDTH = 12,
     LP_HEADER_SCALE_BITS = 12,
-    LP_HEADER_LEVEL_BITS = 28,
+    LP_HEADER_LEVEL_BITS = 21,
+    LP_HEADER_LEAST_SHIFT = LP_HEADER_LEVEL_BITS + LP_GAIN_BITS,
 };
 
 struct lp_adaptive_header {
     uint16_t limit;  /* the top half of a float32 whose other bits are all set */
     uint16_t scale;  /* top_scale in LP_HEADER_SCALE_BITS, below symbol_width */
-    uint32_t widths; /* level in LP_HEADER_LEVEL_BITS, below least_width */
+    uint32_t widths; /* level in LP_HEADER_LEVEL_BITS, below gain, below least_width */
 };
 
 LP_INLINE size_t lp_adaptive_bytes_for(double bits, size_t count)
@@ -40,23 +40,21 @@ LP_INLINE size_t lp_adaptive_codes_offset(const struct lp_adaptive_plan *plan)
 }
 
 /* Rotating back can overshoot, and a 16-bit array must not overflow for that. A cut at the peak
- * would bias random rounding, so that is cut only where float16 or bfloat16 ends. */
-LP_INLINE uint16_t lp_adaptive_limit_for(float peak, enum lp_rounding rounding)
+ * would be a bias, so it is only where float16 or bfloat16 ends. */
+LP_INLINE uint16_t lp_adaptive_limit_for(float peak)
 {
     const uint16_t float16_end = 0x477e, bfloat16_end = 0x7f7e;
     uint16_t limit = (uint16_t)(lp_float_bits(peak) >> 16);
-    if (rounding == LP_NEAREST)
-        return limit;
     return peak <= 0x1p15F ? float16_end : LP_MAX(limit, bfloat16_end);
 }
 
-LP_INLINE struct lp_adaptive_header lp_adaptive_header_of(const struct lp_adaptive_plan *plan,
-                                                          enum lp_rounding rounding)
+LP_INLINE struct lp_adaptive_header lp_adaptive_header_of(const struct lp_adaptive_plan *plan)
 {
     return (struct lp_adaptive_header){
-        .limit = lp_adaptive_limit_for(plan->limit, rounding),
+        .limit = lp_adaptive_limit_for(plan->limit),
         .scale = (uint16_t)(plan->top_scale | plan->symbol_width << LP_HEADER_SCALE_BITS),
-        .widths = (uint32_t)(plan->level | plan->least_width << LP_HEADER_LEVEL_BITS),
+        .widths = (uint32_t)(plan->level | plan->gain << LP_HEADER_LEVEL_BITS |
+                             plan->least_width << LP_HEADER_LEAST_SHIFT),
     };
 }
 
@@ -70,7 +68,8 @@ LP_INLINE bool lp_adaptive_read_header(struct lp_adaptive_header header, size_t 
     plan->top_scale = header.scale & ((1 << LP_HEADER_SCALE_BITS) - 1);
     plan->symbol_width = header.scale >> LP_HEADER_SCALE_BITS;
     plan->level = (int32_t)(header.widths & ((1U << LP_HEADER_LEVEL_BITS) - 1));
-    plan->least_width = (int32_t)(header.widths >> LP_HEADER_LEVEL_BITS);
+    plan->gain = (int32_t)(header.widths >> LP_HEADER_LEVEL_BITS & ((1U << LP_GAIN_BITS) - 1));
+    plan->least_width = (int32_t)(header.widths >> LP_HEADER_LEAST_SHIFT);
     return header.limit <= LP_FLOAT_MAX >> 16 &&
            plan->top_scale <= LP_FLOAT_MAX >> LP_SCALE_SHIFT &&
            plan->symbol_width <= LP_MAX_SYMBOL_WIDTH && bytes >= lp_adaptive_codes_offset(plan);

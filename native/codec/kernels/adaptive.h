@@ -24,13 +24,13 @@ LP_INLINE int32_t largest_lane(vint v)
     return largest;
 }
 
-LP_INLINE size_t sum_of_lanes(vint v)
+LP_INLINE int32_t sum_of_lanes(vint v)
 {
     int32_t lanes[LANES], sum = 0;
     store_ints(lanes, v);
     for (size_t i = 0; i < LANES; i++)
         sum += lanes[i];
-    return (size_t)sum;
+    return sum;
 }
 
 /* A cache line for each block, so that memory is busy all the time. */
@@ -102,6 +102,7 @@ static void adaptive_survey(const float *values, const void *upcoming, float *ro
         }
     }
     plan->top_scale = largest_lane(top);
+    plan->gain = 0;
     plan->limit = lp_float_from((uint32_t)largest_lane(limit));
 
     int32_t top_scale = plan->top_scale;
@@ -127,7 +128,7 @@ static size_t adaptive_code_bytes(const struct lp_adaptive_plan *plan, const int
     for (size_t first = 0; first < plan->count; first += LP_GROUP)
         for (size_t i = 0; i < LP_GROUP; i += LANES)
             sums += widths_by(plan, load_ints(priorities + first + i));
-    return sum_of_lanes(sums) * LP_ADAPTIVE_BLOCK / 8;
+    return (size_t)sum_of_lanes(sums) * LP_ADAPTIVE_BLOCK / 8;
 }
 
 struct run {
@@ -153,19 +154,24 @@ LP_INLINE void plan_run(const struct lp_adaptive_plan *plan, const int32_t *symb
     }
     run->start = start;
     run->count = count;
-    run->bytes = sum_of_lanes(widths) * LP_ADAPTIVE_BLOCK / 8;
+    run->bytes = (size_t)sum_of_lanes(widths) * LP_ADAPTIVE_BLOCK / 8;
     run->coded = coded;
     run->rotated = coded & odd;
 }
 
 /* ---- Encoding ---- */
 
+/* For each block of a run. */
+struct factors {
+    float inverses[RUN_BLOCKS], weights[RUN_BLOCKS];
+};
+
 /* Of the blocks of a run from `first` on, which lie in one batch. A block without codes is rounded
  * too, which costs less than a branch: its width is 0, and its error is left out. */
-LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const float *inverses,
+LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const struct factors *factors,
                                  enum lp_rounding rounding, uint64_t noise,
                                  const float *const *sources, const void *upcoming, uint8_t *codes,
-                                 vfloat *squares)
+                                 vfloat *squares, struct adaptive_products *products)
 {
     const struct adaptive_grids *grids = &run->grids[first / LANES];
     size_t lane = first % LANES;
@@ -175,8 +181,9 @@ LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const floa
     {
         size_t at = (run->start + first + i) * LP_ADAPTIVE_BLOCK;
         prefetch_upcoming(upcoming, run->start + first + i);
-        squares[first + i] = adaptive_round_block(grids, lane + i, inverses[first + i], rounding,
-                                                  noise, sources[rotated >> i & 1], at, rounded[i]);
+        squares[first + i] = adaptive_round_block(
+            grids, lane + i, factors->inverses[first + i], factors->weights[first + i], rounding,
+            noise, sources[rotated >> i & 1], at, rounded[i], products);
     }
     prefetch_bytes(codes, PREFETCH_CODE_BYTES);
     prefetch_bytes(codes, PREFETCH_CODE_BYTES + 64);
@@ -189,30 +196,36 @@ LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const floa
     return codes;
 }
 
-LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                                    enum lp_rounding rounding, uint64_t noise, const float *values,
-                                    const void *upcoming, const float *rotated, uint8_t *codes,
-                                    size_t bytes)
+LP_INLINE struct lp_adaptive_sums
+adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                   enum lp_rounding rounding, uint64_t noise, const float *values,
+                   const void *upcoming, const float *rotated, uint8_t *codes, size_t bytes)
 {
     const float *sources[] = {values, rotated};
     struct errors errors = {0};
+    struct lp_adaptive_sums sums = {0};
     size_t used = 0;
     for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
         struct run run;
         plan_run(plan, symbols, rounding, start, &run);
-        float inverses[RUN_BLOCKS];
-        for (size_t i = 0; i < run.count; i += LANES)
-            store(inverses + i, 1 / load(run.grids[i / LANES].step));
+        struct factors factors;
+        for (size_t i = 0; i < run.count; i += LANES) {
+            store(factors.inverses + i, 1 / load(run.grids[i / LANES].step));
+            store(factors.weights + i, adaptive_weights(plan, &run.grids[i / LANES]));
+        }
 
         uint8_t padded[MAX_RUN_BYTES + LP_CODE_SLACK];
         bool has_slack = used + run.bytes + LP_CODE_SLACK <= bytes;
         uint8_t *next = has_slack ? codes + used : padded;
         vfloat squares[RUN_BLOCKS];
+        struct adaptive_products products = {all_ints(0), all_ints(0)};
         NOT_UNROLLED for (size_t i = 0; i < lp_round_up(run.count, LANES); i += PACKED_TOGETHER)
         {
-            next =
-                encode_blocks(&run, i, inverses, rounding, noise, sources, upcoming, next, squares);
+            next = encode_blocks(&run, i, &factors, rounding, noise, sources, upcoming, next,
+                                 squares, &products);
         }
+        sums.xe += sum_of_lanes(products.xe);
+        sums.xx += sum_of_lanes(products.xx);
         if (!has_slack)
             memcpy(codes + used, padded, run.bytes);
         used += run.bytes;
@@ -223,13 +236,15 @@ LP_INLINE double adaptive_encode_as(const struct lp_adaptive_plan *plan, const i
                              from_bits(bits_of(load(grids->step)) & has_codes));
         }
     }
-    return total_error(&errors);
+    sums.squared_error = total_error(&errors);
+    return sums;
 }
 
-static double adaptive_encode(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                              enum lp_rounding rounding, uint64_t noise, const float *values,
-                              const void *upcoming, const float *rotated, uint8_t *codes,
-                              size_t bytes)
+static struct lp_adaptive_sums adaptive_encode(const struct lp_adaptive_plan *plan,
+                                               const int32_t *symbols, enum lp_rounding rounding,
+                                               uint64_t noise, const float *values,
+                                               const void *upcoming, const float *rotated,
+                                               uint8_t *codes, size_t bytes)
 {
     if (rounding == LP_NEAREST)
         return adaptive_encode_as(plan, symbols, LP_NEAREST, noise, values, upcoming, rotated,

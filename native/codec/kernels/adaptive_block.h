@@ -1,8 +1,9 @@
 /* One block of `adaptive`, on a processor or a GPU. It is coded as it is or after a Hadamard
- * rotation, whichever has the lower peak, on a uniform grid with a width of its own. */
+ * rotation, whichever has the lower scale, on a uniform grid with a width of its own. */
 #ifndef LP_CODEC_KERNELS_ADAPTIVE_BLOCK_H
 #define LP_CODEC_KERNELS_ADAPTIVE_BLOCK_H
 
+#include "codec/kernels/adaptive_gain.h"
 #include "codec/kernels/lanes.h"
 
 enum {
@@ -73,7 +74,9 @@ struct adaptive_choice {
 /* How to code blocks whose largest magnitudes have the bits `plain`, and `turned` once rotated. */
 LP_INLINE struct adaptive_choice adaptive_choose(vint plain, vint turned)
 {
-    vint rotates = mask_of(turned < plain) & mask_of(plain < ROTATION_LIMIT);
+    /* At equal scales the rotated block has the finer grid, since it keeps no code for zero. */
+    vint rotates = mask_of((turned - 1) >> LP_SCALE_SHIFT <= (plain - 1) >> LP_SCALE_SHIFT) &
+                   mask_of(plain < ROTATION_LIMIT);
     vint finite = mask_of(plain < LP_FLOAT_INF), coded = finite & mask_of(plain != 0);
     vint scale = ((select_int(rotates, turned, plain) - 1) >> LP_SCALE_SHIFT) + 1;
     scale = min_int(scale, all_ints(LARGEST_SCALE)) & coded;
@@ -145,32 +148,68 @@ LP_INLINE struct adaptive_grids adaptive_grids_at(const struct lp_adaptive_plan 
         reach = select_float(mask_of(width == 1), all_floats(0.71875F), reach);
     }
     vint step = min_int(bits_of(scale * (reach / steps)), all_ints(LP_FLOAT_MAX));
+    step = max_int(step, all_ints(LP_FLOAT_MIN_NORMAL));
+    step = min_int(bits_of(from_bits(step) * lp_adaptive_gain(plan->gain)), all_ints(LP_FLOAT_MAX));
 
     struct adaptive_grids grids;
     store_ints(grids.width, width);
-    store(grids.step, from_bits(max_int(step, all_ints(LP_FLOAT_MIN_NORMAL))));
+    store(grids.step, from_bits(step));
     store(grids.middle, middle);
     store(grids.last, last);
     return grids;
 }
 
-/* Rounds block `lane` of a batch, which starts at position `start`. Returns its squared errors, in
- * steps. */
+/* What a product of two numbers of steps counts in lp_adaptive_sums; 0 without codes. */
+LP_INLINE vfloat adaptive_weights(const struct lp_adaptive_plan *plan,
+                                  const struct adaptive_grids *grids)
+{
+    vint has_codes = mask_of(load_ints(grids->width) > 0);
+    vfloat share = from_bits(bits_of(load(grids->step)) & has_codes) / lp_adaptive_top(plan);
+    return share * share * lp_float_power(LP_GAIN_SUM_SHIFT);
+}
+
+struct adaptive_products {
+    vint xe, xx;
+};
+
+/* The sum of a block's products, spread over the lanes. Only values 16 apart are added as floats,
+ * which any number of lanes does alike. */
+LP_INLINE vint weighted_products(const vfloat *left, const vfloat *right, float weight)
+{
+    vint sums = all_ints(0), counts = mask_of(all_floats(weight) > 0); /* leaves out NaNs */
+    UNROLLED for (size_t i = 0; i < BLOCK_VECTORS / 2; i++)
+    {
+        size_t j = i + BLOCK_VECTORS / 2;
+        vfloat pair = left[i] * right[i] + left[j] * right[j];
+        sums += to_nearest(from_bits(bits_of(pair * weight) & counts));
+    }
+    return sums;
+}
+
+/* Rounds block `lane` of a batch, which starts at position `start`, and adds to `products`. Returns
+ * its squared errors, in steps. */
 LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t lane,
-                                      float inverse, enum lp_rounding rounding, uint64_t noise,
-                                      const float *values, size_t start, vint *codes)
+                                      float inverse, float weight, enum lp_rounding rounding,
+                                      uint64_t noise, const float *values, size_t start,
+                                      vint *codes, struct adaptive_products *products)
 {
     float middle = grids->middle[lane], last = grids->last[lane];
-    vfloat squares[BLOCK_VECTORS];
+    vfloat squares[BLOCK_VECTORS], scaled[BLOCK_VECTORS], errors[BLOCK_VECTORS];
     for (size_t i = 0; i < BLOCK_VECTORS; i++) {
         size_t at = start + i * LANES;
-        vfloat steps = load(values + at) * inverse + middle, random = uniform(noise, at);
+        scaled[i] = load(values + at) * inverse;
+        vfloat steps = scaled[i] + middle, random = uniform(noise, at);
         vfloat within = clamp_positive(steps, last);
         codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
         vfloat error = multiply_add(steps, all_floats(-1), to_float(codes[i]));
         if (rounding == LP_DITHER)
             error += dither_offset(random);
         squares[i] = i ? multiply_add(error, error, squares[i - 1]) : error * error;
+        errors[i] = error;
+    }
+    if (rounding == LP_NEAREST) {
+        products->xe += weighted_products(scaled, errors, weight);
+        products->xx += weighted_products(scaled, scaled, weight);
     }
     return squares[BLOCK_VECTORS - 1];
 }

@@ -47,7 +47,15 @@ struct lp_adaptive_plan {
     int32_t top_scale;
     int32_t symbol_width;
     int32_t level, least_width; /* these give each block's width */
+    int32_t gain;               /* the code of a factor for all steps; 0 stands for 1 */
     float limit;                /* decoded magnitudes are cut off here */
+};
+
+/* Sums over a pass, of the values x and their errors e before any gain. The last two are whole
+ * numbers of a unit that follows from the top scale, so the order of adding cannot change them. */
+struct lp_adaptive_sums {
+    double squared_error;
+    double xe, xx;
 };
 
 struct lp_kernels {
@@ -62,10 +70,11 @@ struct lp_kernels {
     size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *priorities);
     /* These two touch no more than `bytes` of codes. Encoding needs just as many as
      * adaptive_code_bytes says. Decoding returns how many it needs, and stops if that is more. */
-    double (*adaptive_encode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                              enum lp_rounding rounding, uint64_t noise, const float *values,
-                              const void *upcoming, const float *rotated, uint8_t *codes,
-                              size_t bytes);
+    struct lp_adaptive_sums (*adaptive_encode)(const struct lp_adaptive_plan *plan,
+                                               const int32_t *symbols, enum lp_rounding rounding,
+                                               uint64_t noise, const float *values,
+                                               const void *upcoming, const float *rotated,
+                                               uint8_t *codes, size_t bytes);
     size_t (*adaptive_decode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
                               size_t bytes, const float *addend, float *out);

@@ -54,6 +54,7 @@ LP_INLINE void survey(struct lp_adaptive_plan *plan)
             adaptive_choose(plain, batch_peaks(block, 0, LP_ADAPTIVE_BLOCK, LP_ADAPTIVE_BLOCK));
     }
     plan->top_scale = block_max(choice.scale);
+    plan->gain = 0;
     plan->limit = from_bits(block_max(choice.peak));
     int32_t symbol = adaptive_final_symbol(choice.symbol, plan->top_scale);
     adaptive_memory()->symbols[thread_index()] = symbol;
@@ -80,7 +81,7 @@ LP_INLINE void complete_plan(struct lp_adaptive_plan *plan)
         lp_adaptive_fit_size(plan, memory->symbols, job_codec()->bits, tile_count(),
                              warp_code_bytes);
         if (thread_index() == 0)
-            memory->header = lp_adaptive_header_of(plan, job_rounding());
+            memory->header = lp_adaptive_header_of(plan);
         pack_groups(memory->symbols + lane_index() * LP_GROUP, 1, plan->symbol_width,
                     (uint8_t *)(memory->packed_symbols + lane_index() * plan->symbol_width));
     }
@@ -95,25 +96,42 @@ LP_INLINE struct lp_adaptive_plan stored_plan(void)
     return plan;
 }
 
-/* Returns the block's squared error. */
-LP_INLINE double encode_own_block(const struct lp_adaptive_plan *plan, int32_t symbol,
-                                  enum lp_rounding rounding, uint8_t *codes)
+LP_INLINE struct lp_adaptive_sums encode_own_block(const struct lp_adaptive_plan *plan,
+                                                   int32_t symbol, enum lp_rounding rounding,
+                                                   uint8_t *codes)
 {
     struct adaptive_grids grids = adaptive_grids_at(plan, symbol, thread_index(), rounding);
     if (grids.width[0] == 0)
-        return 0;
+        return (struct lp_adaptive_sums){0, 0, 0};
     float inverse = 1 / grids.step[0], block[LP_ADAPTIVE_BLOCK];
     read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
     if (symbol & 1)
         adaptive_rotate(block, block);
     int32_t rounded[LP_ADAPTIVE_BLOCK];
-    float squares =
-        adaptive_round_block(&grids, 0, inverse, rounding,
-                             run_noise(block_memory()->job.key, own_start()), block, 0, rounded);
+    struct adaptive_products products = {0, 0};
+    float squares = adaptive_round_block(&grids, 0, inverse, adaptive_weights(plan, &grids),
+                                         rounding, run_noise(block_memory()->job.key, own_start()),
+                                         block, 0, rounded, &products);
     pack_groups(rounded, LP_ADAPTIVE_BLOCK / LP_GROUP, grids.width[0], codes);
     struct errors errors = {{0}};
     add_batch_errors(&errors, &squares, grids.step[0]);
-    return total_error(&errors);
+    return (struct lp_adaptive_sums){total_error(&errors), (double)products.xe,
+                                     (double)products.xx};
+}
+
+/* Adds the gain to the header. `own` is this thread's share. */
+LP_INLINE void finish_with_gain(struct lp_adaptive_sums own)
+{
+    struct lp_adaptive_sums sums = {block_sum_doubles(own.squared_error), block_sum_doubles(own.xe),
+                                    block_sum_doubles(own.xx)};
+    double squared_error = 0;
+    if (thread_index() == 0) {
+        struct lp_adaptive_plan plan = stored_plan();
+        plan.gain = lp_adaptive_gain_code(sums);
+        adaptive_memory()->header.widths |= (uint32_t)plan.gain << LP_HEADER_LEVEL_BITS;
+        squared_error = lp_adaptive_error_with_gain(&plan, sums);
+    }
+    finish_encoding(squared_error);
 }
 
 STAGE void adaptive_encode(void)
@@ -127,11 +145,14 @@ STAGE void adaptive_encode(void)
     set_payload_bytes(place.total, lp_adaptive_codes_offset(&plan)); /* now, to free registers */
     uint8_t *codes = shared_codes() + place.before;
     /* With the rounding as a variable, sm_120 runs out of registers. */
-    double squared_error =
+    struct lp_adaptive_sums own =
         job_rounding() == LP_NEAREST  ? encode_own_block(&plan, symbol, LP_NEAREST, codes)
         : job_rounding() == LP_DITHER ? encode_own_block(&plan, symbol, LP_DITHER, codes)
                                       : encode_own_block(&plan, symbol, LP_STOCHASTIC, codes);
-    finish_encoding(squared_error);
+    if (job_rounding() == LP_NEAREST)
+        finish_with_gain(own);
+    else
+        finish_encoding(own.squared_error);
 }
 
 /* ---- Decoding ---- */
