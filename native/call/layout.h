@@ -7,6 +7,7 @@
 
 #include "base/util.h"
 #include "call/call.h"
+#include "codec/dealing.h"
 
 /* The sums of one piece's tiles fit into this, and so into a core's cache. */
 enum { LP_ACCUMULATOR_BYTES = 512 * 1024 };
@@ -34,12 +35,17 @@ struct lp_layout {
     size_t rounded_bytes;  /* the same, from a step that is not exact */
 };
 
-/* One tile. */
+/* One tile. If its segment is dealt, positions here and in shards are those of the dealt order. */
 struct lp_span {
     const struct lp_segment *segment;
     uint64_t offset; /* in the segment */
     size_t count;
 };
+
+static inline struct lp_dealing lp_span_dealing(struct lp_span span)
+{
+    return lp_dealing_for(&span.segment->codec, span.segment->count, span.offset);
+}
 
 /* `shards` has room for the schedule's. */
 void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const struct lp_call *call,

@@ -196,6 +196,7 @@ const struct lp_family lp_adaptive_family = {
     .options = {&lp_bits_option, &lp_rounding_option, &lp_seed_option, &lp_refine_option},
     .required = &lp_bits_option,
     .complete = complete,
+    .deals = true,
     .tile = &lp_refined_passes,
     .pass = &lp_adaptive_pass,
     .gpu_family = LP_GPU_ADAPTIVE,

@@ -11,8 +11,7 @@
 struct lp_array_buffers {
     uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
     uint8_t payload[LP_TILE_MAX_BYTES];
-    float widened[LP_TILE_VALUES];  /* a tile of 16-bit floats */
-    double rounded[LP_TILE_VALUES]; /* a tile of any type */
+    double wide[LP_TILE_VALUES], rounded[LP_TILE_VALUES]; /* tiles of any type */
 };
 
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
@@ -52,14 +51,22 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
     };
 }
 
+/* Where a tile starts in its array, in bytes, if the codec can work on it there. */
+static bool is_in_place(const struct lp_array_coder *coder, size_t index, size_t *offset)
+{
+    struct lp_dealing dealing = lp_array_dealing(coder, index);
+    *offset = dealing.first * lp_dtype_info(coder->wide)->size;
+    return !dealing.runs && coder->dtype->value == coder->wide;
+}
+
 static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
 {
-    const void *values = (const char *)input + lp_array_tile_offset(coder, index);
-    if (coder->dtype->value == coder->wide)
-        return values;
-    lp_convert(coder->dtype->value, values, LPCOLL_FLOAT32, coder->buffers->widened,
-               tile_at(coder, index).count);
-    return coder->buffers->widened;
+    size_t offset;
+    if (is_in_place(coder, index, &offset))
+        return (const char *)input + offset;
+    lp_dealing_gather(lp_array_dealing(coder, index), lp_array_tile_values(coder, index),
+                      coder->dtype->value, input, coder->wide, coder->buffers->wide);
+    return coder->buffers->wide;
 }
 
 static int run_prepass(struct lp_array_coder *coder, const void *input)
@@ -103,20 +110,26 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 }
 
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
-                          size_t index, void *out)
+                          size_t index, void *output)
 {
     struct lp_tile tile = tile_at(coder, index);
-    void *wide = coder->dtype->value == tile.wide ? out : coder->buffers->widened;
-    if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, wide))
+    size_t offset;
+    if (is_in_place(coder, index, &offset))
+        return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, (char *)output + offset);
+    if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, coder->buffers->wide))
         return false;
-    lp_convert(tile.wide, wide, coder->dtype->value, out, tile.count);
+    lp_dealing_scatter(lp_array_dealing(coder, index), tile.count, tile.wide, coder->buffers->wide,
+                       coder->dtype->value, output);
     return true;
 }
 
 const void *lp_array_decoded_tile(struct lp_array_coder *coder, size_t bytes, size_t index)
 {
-    lp_array_decode_tile(coder, coder->buffers->payload, bytes, index, coder->buffers->rounded);
-    return coder->buffers->rounded;
+    struct lp_array_buffers *buffers = coder->buffers;
+    struct lp_tile tile = tile_at(coder, index);
+    lp_codec_decode(&coder->codec, &tile, buffers->payload, bytes, NULL, buffers->wide);
+    lp_convert(tile.wide, buffers->wide, coder->dtype->value, buffers->rounded, tile.count);
+    return buffers->rounded;
 }
 
 lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
@@ -138,8 +151,7 @@ lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, l
     for (size_t i = 0; i < coder.tiles; i++) {
         size_t bytes;
         const void *payload = lp_array_encode_tile(&coder, input, i, &bytes);
-        lp_array_decode_tile(&coder, payload, bytes, i,
-                             (char *)output + lp_array_tile_offset(&coder, i));
+        lp_array_decode_tile(&coder, payload, bytes, i, output);
     }
     lp_array_close(&coder);
     return LPCOLL_SUCCESS;

@@ -4,7 +4,7 @@
 
 #include "base/util.h"
 #include "codec/arith.h"
-#include "codec/codec.h"
+#include "codec/dealing.h"
 
 struct lp_array_coder {
     struct lp_codec codec;
@@ -34,12 +34,12 @@ static inline size_t lp_array_tile_values(const struct lp_array_coder *coder, si
     return LP_MIN(coder->values - index * LP_TILE_VALUES, (size_t)LP_TILE_VALUES);
 }
 
-/* These two are in bytes of the array. */
-static inline size_t lp_array_tile_offset(const struct lp_array_coder *coder, size_t index)
+static inline struct lp_dealing lp_array_dealing(const struct lp_array_coder *coder, size_t index)
 {
-    return index * LP_TILE_VALUES * lp_dtype_info(coder->dtype->value)->size;
+    return lp_dealing_for(&coder->codec, coder->values, index * LP_TILE_VALUES);
 }
 
+/* In the array's type. */
 static inline size_t lp_array_tile_bytes(const struct lp_array_coder *coder, size_t index)
 {
     return lp_array_tile_values(coder, index) * lp_dtype_info(coder->dtype->value)->size;
@@ -54,11 +54,12 @@ void lp_array_close(struct lp_array_coder *coder);
 const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input, size_t index,
                                  size_t *bytes);
 
-/* Writes tile `index` to `out`, in the array's type. Returns false if the payload is malformed. */
+/* Writes tile `index` of `output`. Returns false if the payload is malformed. */
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
-                          size_t index, void *out);
+                          size_t index, void *output);
 
-/* The same for the payload that lp_array_encode_tile has just returned, and as long valid. */
+/* Returns what the payload that lp_array_encode_tile has just returned decodes to, in the array's
+ * type. It is valid as long as that. */
 const void *lp_array_decoded_tile(struct lp_array_coder *coder, size_t bytes, size_t index);
 
 #endif

@@ -51,6 +51,7 @@ struct lp_codec {
     uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
     bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
     bool lossless;                    /* the result has the bits that `exact` gives */
+    bool deals;                       /* a tile takes runs from all over its array: dealing.h */
 
     /* The rest is for the families and their kernels. */
     const struct lp_kernels *kernels;

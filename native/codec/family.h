@@ -55,6 +55,7 @@ struct lp_family {
     bool lossless;
     bool any_dtype; /* if not, floats and complex numbers */
     bool any_op;    /* if not, sum and avg */
+    bool deals;     /* its tiles have equal budgets, so arrays are dealt over them */
 
     const struct lp_prepass *prepass;
     const struct lp_tile_coder *tile;

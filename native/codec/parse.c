@@ -109,6 +109,7 @@ static bool match(const struct lp_family *family, const char *name, struct lp_co
         .block = LP_DEFAULT_BLOCK,
         .coded = family != &lp_exact_family,
         .lossless = family->lossless,
+        .deals = family->deals,
         .kernels = lp_kernels(),
     };
     append(codec->name, sizeof codec->name, "%s", name);

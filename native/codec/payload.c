@@ -9,7 +9,7 @@
 #include "codec/checksum.h"
 
 /* A payload has the lowest version that can hold it, so that earlier releases read most. */
-enum { FIRST_VERSION = 1, TAGGED_VERSION = 2, LATEST_VERSION = TAGGED_VERSION };
+enum { FIRST_VERSION = 1, TAGGED_VERSION = 2, DEALT_VERSION = 3, LATEST_VERSION = DEALT_VERSION };
 static const char magic[4] = "LPCQ";
 
 /* Then come the codec's name, the body, and a checksum of all that. */
@@ -89,7 +89,7 @@ static uint8_t *put_tile(uint8_t *at, struct lp_array_coder *coder, const void *
         data = lp_array_decoded_tile(coder, bytes, index);
         bytes = lp_array_tile_bytes(coder, index);
         format = TILE_PLAIN;
-        *version = TAGGED_VERSION;
+        *version = LP_MAX(*version, TAGGED_VERSION);
     }
     struct tile_header header = {.bytes = bytes, .format = format};
     return put(put(at, &header, sizeof header), data, bytes);
@@ -108,7 +108,8 @@ lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtyp
     if (lp_overlap(input, coder.bytes, payload, capacity))
         return lp_fail_argument("the payload must not overlap the input");
 
-    struct header header = {.version = FIRST_VERSION,
+    bool is_dealt = lp_array_dealing(&coder, 0).runs > 0;
+    struct header header = {.version = is_dealt ? DEALT_VERSION : FIRST_VERSION,
                             .dtype = (uint8_t)dtype,
                             .name_bytes = (uint8_t)strlen(coder.codec.name),
                             .count = count};
@@ -210,6 +211,7 @@ static lpcoll_result read_contents(const uint8_t *payload, size_t bytes, struct 
     if (lp_array_describe(&contents->coder, header->count, header->dtype, name) != LPCOLL_SUCCESS)
         return lp_fail_argument("the payload cannot be decoded: %s", lpcoll_last_error());
     contents->coder.shift = header->shift;
+    contents->coder.codec.deals &= header->version >= DEALT_VERSION;
     contents->body = payload + sizeof *header + header->name_bytes;
     if (header->reserved)
         return corrupt("a reserved field is not zero");
@@ -239,11 +241,11 @@ static lpcoll_result decode_tiles(struct contents *contents, void *output)
     for (size_t i = 0; valid && i < coder->tiles; i++) {
         struct tile_header tile = tile_header_at(at);
         at += sizeof tile;
-        void *out = (char *)output + lp_array_tile_offset(coder, i);
         if (tile.format == TILE_PLAIN)
-            memcpy(out, at, tile.bytes);
+            lp_dealing_scatter(lp_array_dealing(coder, i), lp_array_tile_values(coder, i),
+                               coder->dtype->value, at, coder->dtype->value, output);
         else
-            valid = lp_array_decode_tile(coder, at, tile.bytes, i, out);
+            valid = lp_array_decode_tile(coder, at, tile.bytes, i, output);
         at += tile.bytes;
     }
     lp_array_close(coder);

@@ -51,6 +51,7 @@ static void load(struct lp_job *job, const struct lp_work *work, const struct lp
 {
     job->residual = lp_cu_address_of(task->residual);
     if (!work->first) {
+        job->flags |= LP_JOB_LOADS_SUM;
         job->input = sum;
         job->input_form = LP_FORM_FLOAT32;
     } else if (work->step->adds_input) {
@@ -112,6 +113,7 @@ void lp_jobs_add_task(struct lp_job_table *table, const struct lp_work *work,
                       const struct lp_task *task, const struct lp_job_places *places)
 {
     struct lp_job job = {.count = (uint32_t)task->span.count,
+                         .dealing = task->dealing,
                          .native_form = lp_job_form_of(task->span.segment->value),
                          .source_count = (uint32_t)places->source_count,
                          .report = places->report};
@@ -125,6 +127,7 @@ void lp_jobs_add_task(struct lp_job_table *table, const struct lp_work *work,
         job.record_bytes = (uint32_t)places->record_bytes;
     } else {
         load(&job, work, task, places->sum);
+        job.flags |= LP_JOB_STORES_SUM;
         job.output = places->sum;
         job.output_form = LP_FORM_FLOAT32;
     }

@@ -1,5 +1,4 @@
-/* Copies of whole arrays, before or after a call: strided arrays to dense ones and back, and
- * residuals to the device. */
+/* Copies of strided arrays to dense ones and back, and of residuals to the device. */
 #ifndef LP_CUDA_MOVE_H
 #define LP_CUDA_MOVE_H
 
@@ -11,7 +10,7 @@ enum lp_cuda_motion {
     LP_CUDA_CLEAR,    /* dense = 0 */
     LP_CUDA_UPLOAD,   /* dense = other, which is dense and on the host */
     LP_CUDA_DOWNLOAD, /* the reverse */
-    LP_CUDA_GATHER,   /* dense = other, which is strided and on the device */
+    LP_CUDA_GATHER,   /* dense = other, which is strided, and on the device or pinned */
     LP_CUDA_SCATTER,  /* the reverse */
 };
 

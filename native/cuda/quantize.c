@@ -21,10 +21,11 @@ static lpcoll_result round_tiles(struct lp_stream_context *stream,
             struct lp_job job = {
                 .count = (uint32_t)lp_array_tile_values(coder, tile),
                 .flags = LP_JOB_ENCODES | LP_JOB_FINISHES,
-                .input = lp_cu_address_of(input + lp_array_tile_offset(coder, tile)),
+                .dealing = lp_array_dealing(coder, tile),
+                .input = lp_cu_address_of(input),
                 .input_form = form,
                 .key = tile,
-                .output = lp_cu_address_of(output + lp_array_tile_offset(coder, tile)),
+                .output = lp_cu_address_of(output),
                 .output_form = form,
             };
             lp_jobs_add(&table, job, &coder->codec, NULL);

@@ -1,14 +1,17 @@
 #include "cuda/staging.h"
 
+#include "cuda/move.h"
+
 _Static_assert(LP_STAGING_DEPTH + LP_STAGING_PREFETCHED + 2 < LP_CUDA_SLOTS,
                "slots are left for results on their way");
 
 /* ---- Mirrors ---- */
 
-/* Tiles that follow each other in a segment, and so need one copy. In the mirror, as in a call that
- * is in place, the output replaces the input. */
+/* Tiles that follow each other in a segment, and so are copied together. In the mirror they lie one
+ * after another, and the output replaces the input, as in a call that is in place. */
 struct run {
     size_t first, end; /* tasks */
+    size_t count;      /* values */
     size_t value_bytes, residual_bytes;
     char *values, *residuals; /* in the mirror */
 };
@@ -28,17 +31,61 @@ static bool next_run(const struct lp_task_group *group, struct run *run)
     if (run->end == count)
         return false;
     const struct lp_segment *segment = tasks[run->end].span.segment;
-    size_t values = 0;
+    run->count = 0;
     for (run->first = run->end; run->end < count && tasks[run->end].span.segment == segment;
          run->end++)
-        values += tasks[run->end].span.count;
+        run->count += tasks[run->end].span.count;
     bool uses_residual =
         segment->residual && (work->step->adds_input || lp_residual_factor(work, segment) != 0);
     run->values += lp_round_up(run->value_bytes, 64);
     run->residuals += lp_round_up(run->residual_bytes, 64);
-    run->value_bytes = values * segment->value_bytes;
-    run->residual_bytes = uses_residual ? values * sizeof(float) : 0;
+    run->value_bytes = run->count * segment->value_bytes;
+    run->residual_bytes = uses_residual ? run->count * sizeof(float) : 0;
     return true;
+}
+
+enum direction { TO_MIRROR, FROM_MIRROR };
+
+/* How many of the runs at one place in tile after tile, from `index` on, are neighbours in the
+ * array. One strided copy takes them all. */
+static size_t count_neighbours(struct lp_dealing dealing, size_t count, size_t index)
+{
+    struct lp_dealt_values first = lp_dealing_run(dealing, count, index);
+    size_t found = 1;
+    for (; index + found * LP_TILE_RUNS < lp_dealing_run_count(dealing, count); found++) {
+        struct lp_dealt_values next = lp_dealing_run(dealing, count, index + found * LP_TILE_RUNS);
+        if (first.count != LP_RUN_VALUES || next.count != LP_RUN_VALUES ||
+            next.in_array != first.in_array + found * LP_RUN_VALUES)
+            break;
+    }
+    return found;
+}
+
+/* Between the mirror and the `count` values of `array` that start with those of `span`. */
+static lpcoll_result copy(struct lp_stream_context *stream, enum direction direction,
+                          struct lp_span span, size_t count, const void *array, char *mirror,
+                          size_t value_bytes)
+{
+    struct lp_dealing dealing = lp_span_dealing(span);
+    size_t runs = lp_dealing_run_count(dealing, count);
+    for (size_t place = 0; place < LP_MIN(runs, LP_TILE_RUNS); place++) {
+        for (size_t index = place, rows = 0; index < runs; index += rows * LP_TILE_RUNS) {
+            struct lp_dealt_values run = lp_dealing_run(dealing, count, index);
+            rows = count_neighbours(dealing, count, index);
+            struct lp_cuda_move move = {
+                .motion = direction == TO_MIRROR ? LP_CUDA_SCATTER : LP_CUDA_GATHER,
+                .dense = (char *)array + run.in_array * value_bytes,
+                .other = mirror + run.in_tile * value_bytes,
+                .bytes = rows * run.count * value_bytes,
+                .item_bytes = value_bytes,
+                .axes = 2,
+                .shape = {(int64_t)rows, (int64_t)run.count},
+                .strides = {(int64_t)(LP_TILE_VALUES * value_bytes), (int64_t)value_bytes},
+            };
+            LP_TRY(lp_cuda_move(stream, &move, NULL));
+        }
+    }
+    return LPCOLL_SUCCESS;
 }
 
 /* Claims a slot for the mirror, and queues copies into it of what the step will read. */
@@ -52,11 +99,14 @@ static lpcoll_result fetch(struct lp_stream_context *stream, const struct lp_tas
     bool adds_input = group->reduction.work.step->adds_input;
     bool fetches = false;
     for (struct run at = before_first(*mirror); next_run(group, &at);) {
-        const struct lp_task *first = &group->tasks[at.first];
+        struct lp_span first = group->tasks[at.first].span;
+        const struct lp_segment *segment = first.segment;
         if (adds_input)
-            LP_TRY(lp_stream_copy(stream, at.values, first->input, at.value_bytes));
+            LP_TRY(copy(stream, TO_MIRROR, first, at.count, segment->input, at.values,
+                        segment->value_bytes));
         if (at.residual_bytes > 0)
-            LP_TRY(lp_stream_copy(stream, at.residuals, first->residual, at.residual_bytes));
+            LP_TRY(copy(stream, TO_MIRROR, first, at.count, segment->residual, at.residuals,
+                        sizeof(float)));
         fetches |= adds_input || at.residual_bytes > 0;
     }
     return fetches ? lp_slot_mark(stream, *mirror) : LPCOLL_SUCCESS;
@@ -66,9 +116,10 @@ static void point_at_mirror(struct lp_task *tasks, const struct run *run)
 {
     size_t offset = 0;
     for (struct lp_task *task = tasks + run->first; task < tasks + run->end; task++) {
-        task->input = task->output = run->values + offset * task->span.segment->value_bytes;
+        task->input = task->output = run->values;
         if (task->residual)
-            task->residual = (float *)run->residuals + offset;
+            task->residual = (float *)run->residuals;
+        task->dealing = (struct lp_dealing){.first = offset};
         offset += task->span.count;
     }
 }
@@ -79,11 +130,14 @@ static lpcoll_result write_back(struct lp_stream_context *stream, const struct l
     bool stores = group->reduction.work.step->role != LP_PARTIAL;
     bool writes = false;
     for (struct run at = before_first(mirror); next_run(group, &at);) {
-        struct lp_task first = lp_task_for(group->tasks[at.first].span, 0);
+        struct lp_span first = group->tasks[at.first].span;
+        const struct lp_segment *segment = first.segment;
         if (stores)
-            LP_TRY(lp_stream_copy(stream, first.output, at.values, at.value_bytes));
+            LP_TRY(copy(stream, FROM_MIRROR, first, at.count, segment->output, at.values,
+                        segment->value_bytes));
         if (at.residual_bytes > 0)
-            LP_TRY(lp_stream_copy(stream, first.residual, at.residuals, at.residual_bytes));
+            LP_TRY(copy(stream, FROM_MIRROR, first, at.count, segment->residual, at.residuals,
+                        sizeof(float)));
         writes |= stores || at.residual_bytes > 0;
     }
     lp_slot_release(mirror);

@@ -181,7 +181,7 @@ struct lp_task lp_reduction_next_task(struct lp_reduction *reduction)
         take_record(&reduction->unread, &task.received, &task.received_format);
     if (piece->is_scattered &&
         lp_is_worth_a_part(span_bytes(task.span), reduction->parts_scattered)) {
-        task.received.data = task.output;
+        task.received.data = lp_task_output(&task);
         reduction->parts_scattered++;
     }
     if (writes_message(reduction)) {
@@ -313,10 +313,11 @@ size_t lp_reducer_scatter(const struct lp_reducer *reducer, const struct lp_piec
     scatter->streams = false;
     for (size_t i = 0; i < tiles; i++) {
         struct lp_span span = lp_layout_tile(reducer->layout, shard, piece->index, i);
+        struct lp_task task = lp_task_for(span, 0);
         if (lp_is_worth_a_part(span_bytes(span), scatter->count))
             scatter->at[scatter->count++] =
                 (struct lp_scatter_part){offset + bytes + sizeof(struct lp_tile_prefix),
-                                         span_bytes(span), lp_task_for(span, 0).output};
+                                         span_bytes(span), lp_task_output(&task)};
         bytes += lp_tile_record_bytes(span_bytes(span));
     }
     return bytes;

@@ -15,9 +15,9 @@ struct tile {
     struct lp_scratch *scratch;
     const struct lp_segment *segment;
     size_t count;
-    float *residual;
-    bool encodes; /* the step applies a codec to it */
-    void *sum;    /* where its values accumulate */
+    bool encodes;  /* the step applies a codec to it */
+    bool is_dense; /* its values lie in the arrays in one stretch, and as wide ones */
+    void *sum;     /* where its values accumulate */
 };
 
 static bool encodes(const struct lp_work *work, const struct lp_segment *segment)
@@ -35,14 +35,14 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
         .scratch = scratch,
         .segment = segment,
         .count = task->span.count,
-        .residual = task->residual,
         .encodes = encodes(work, segment),
+        .is_dense = !task->dealing.runs && segment->wide == segment->value,
         .sum = scratch->values,
     };
     /* Summing in the output is safe in place too: the input is the first operand, or an earlier
      * step has read it, which the pipeline's may_write_output() waits for. */
-    if (work->step->role == LP_RESULT && !tile.encodes && segment->wide == segment->value)
-        tile.sum = task->output;
+    if (work->step->role == LP_RESULT && !tile.encodes && tile.is_dense)
+        tile.sum = lp_task_output(task);
     else if (work->step->source_count > 1)
         tile.sum = work->sums + task->sum_offset;
     return tile;
@@ -82,17 +82,31 @@ static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, 
 
 /* ---- Taking values in ---- */
 
+/* tile->sum = values + the residual, which becomes 0. */
+static void take_residual(const struct tile *tile, const char *values)
+{
+    const struct lp_task *task = tile->task;
+    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
+        size_t at = run.in_tile * tile->segment->wide_bytes;
+        lp_residual_take(tile->segment->wide, values + at, task->residual + run.in_array,
+                         (char *)tile->sum + at, run.count);
+    }
+}
+
 /* Returns the rank's own contribution as wide values: the input itself, where that will do. */
 static const void *load_input(const struct tile *tile)
 {
     const struct lp_segment *segment = tile->segment;
-    const void *values = tile->task->input;
-    if (segment->value != segment->wide) {
-        convert(tile, segment->value, values, segment->wide, tile->sum);
-        values = tile->sum;
-    }
-    if (tile->residual) {
-        lp_residual_take(segment->wide, values, tile->residual, tile->sum, tile->count);
+    const struct lp_task *task = tile->task;
+    const void *values = tile->sum;
+    if (tile->is_dense)
+        values = task->input + task->dealing.first * segment->value_bytes;
+    else
+        lp_dealing_gather(task->dealing, tile->count, segment->value, task->input, segment->wide,
+                          tile->sum);
+    if (task->residual) {
+        take_residual(tile, values);
         values = tile->sum;
     }
     if (segment->headroom != 1) {
@@ -193,14 +207,13 @@ static const void *saturate_if_coarse(const struct tile *tile, const float *valu
 
 static void store_values(const struct tile *tile, const void *values)
 {
-    convert(tile, tile->segment->wide, saturate_if_coarse(tile, values), tile->segment->value,
-            tile->task->output);
+    lp_dealing_scatter(tile->task->dealing, tile->count, tile->segment->wide,
+                       saturate_if_coarse(tile, values), tile->segment->value, tile->task->output);
 }
 
 static bool store_coded(const struct tile *tile, uint32_t stream, struct lp_bytes payload)
 {
-    const struct lp_segment *segment = tile->segment;
-    void *wide = segment->wide == segment->value ? tile->task->output : tile->scratch->term;
+    void *wide = tile->is_dense ? lp_task_output(tile->task) : tile->scratch->term;
     if (!decode(tile, stream, payload, NULL, wide))
         return false;
     store_values(tile, wide);
@@ -214,8 +227,8 @@ static bool store_received(const struct tile *tile)
         return store_coded(tile, tile->work->received_stream, task->received);
     if (task->received.size != plain_bytes(tile, LP_TILE_NATIVE))
         return false;
-    if (task->received.data != task->output)
-        memcpy(task->output, task->received.data, task->received.size);
+    lpcoll_dtype type = tile->segment->value;
+    lp_dealing_scatter(task->dealing, tile->count, type, task->received.data, type, task->output);
     return true;
 }
 
@@ -236,36 +249,37 @@ static void encode(const struct tile *tile, const void *values)
     struct lp_tile coding = codec_tile(tile, tile->work->stream);
     /* The codec cannot tell where the next tile lies, once this one has been converted or summed.
      */
-    if (tile->work->step->adds_input && task->input) {
-        size_t bytes = tile->count * tile->segment->value_bytes;
-        bool stores_halves = tile->work->step->role == LP_RESULT && bytes <= LP_UPCOMING_BYTES;
-        coding.upcoming[0] = lp_address_after(task->input, bytes);
-        coding.upcoming[1] =
-            stores_halves ? task->output : lp_address_after(task->input, bytes + LP_UPCOMING_BYTES);
-    }
     task->produced_format = LP_TILE_CODED;
     task->produced_bytes = lp_codec_encode(&tile->segment->codec, &coding, values, task->produced,
                                            &task->squared_error);
 }
 
-static void keep_residual(const struct tile *tile, const void *values)
+static void keep_residual(const struct tile *tile, const char *values)
 {
     double factor = lp_residual_factor(tile->work, tile->segment);
     if (factor == 0)
         return;
-    struct lp_bytes payload = {tile->task->produced, tile->task->produced_bytes};
-    void *rounded = tile->scratch->term;
+    const struct lp_task *task = tile->task;
+    struct lp_bytes payload = {task->produced, task->produced_bytes};
+    char *rounded = tile->scratch->term;
     decode(tile, tile->work->stream, payload, NULL, rounded);
-    lp_residual_keep(tile->segment->wide, values, rounded, factor, tile->residual, tile->count);
+    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
+        size_t at = run.in_tile * tile->segment->wide_bytes;
+        lp_residual_keep(tile->segment->wide, values + at, rounded + at, factor,
+                         task->residual + run.in_array, run.count);
+    }
 }
 
-static void produce_plain(const struct tile *tile, lpcoll_dtype type, const void *values)
+static void produce_plain(const struct tile *tile, lpcoll_dtype type, const void *values,
+                          struct lp_dealing dealing)
 {
     struct lp_task *task = tile->task;
     task->produced_format = lp_plain_format(tile->work, tile->segment);
     task->produced_bytes = plain_bytes(tile, task->produced_format);
     bool wide = task->produced_format == LP_TILE_WIDE;
-    convert(tile, type, values, wide ? tile->segment->wide : tile->segment->value, task->produced);
+    lp_dealing_gather(dealing, tile->count, type, values,
+                      wide ? tile->segment->wide : tile->segment->value, task->produced);
 }
 
 bool lp_may_exceed_plain(const struct lp_segment *segment)
@@ -292,7 +306,7 @@ static void finish_partial(const struct tile *tile, const void *values)
         }
         tile->task->squared_error = 0;
     }
-    produce_plain(tile, tile->segment->wide, values);
+    produce_plain(tile, tile->segment->wide, values, (struct lp_dealing){0});
 }
 
 double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment)
@@ -324,7 +338,7 @@ static void finish_result(const struct tile *tile, const void *values)
     }
     /* The stored values are what others would make of the payload. */
     if (task->produced && (!tile->encodes || exceeds_plain(tile)))
-        produce_plain(tile, segment->value, task->output);
+        produce_plain(tile, segment->value, task->output, task->dealing);
 }
 
 /* ---- The task ---- */

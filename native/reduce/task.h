@@ -39,11 +39,12 @@ struct lp_work {
 
 struct lp_task {
     struct lp_span span;
-    const char *input; /* where its tile lies; each may be NULL, as in its segment */
+    const char *input; /* each may be NULL, as in its segment */
     char *output;
     float *residual;
-    size_t sum_offset;        /* among the sums of its piece */
-    struct lp_bytes received; /* its payload from the source */
+    struct lp_dealing dealing; /* where its tile lies in those three */
+    size_t sum_offset;         /* among the sums of its piece */
+    struct lp_bytes received;  /* its payload from the source */
     enum lp_tile_format received_format;
     void *produced; /* where its own payload goes, or NULL */
 
@@ -81,14 +82,20 @@ static inline bool lp_step_makes_message(const struct lp_step *step)
 static inline struct lp_task lp_task_for(struct lp_span span, size_t sum_offset)
 {
     const struct lp_segment *segment = span.segment;
-    size_t skipped = span.offset * segment->value_bytes;
     return (struct lp_task){
         .span = span,
-        .input = segment->input ? segment->input + skipped : NULL,
-        .output = segment->output ? segment->output + skipped : NULL,
-        .residual = segment->residual ? segment->residual + span.offset : NULL,
+        .input = segment->input,
+        .output = segment->output,
+        .residual = segment->residual,
+        .dealing = lp_span_dealing(span),
         .sum_offset = sum_offset,
     };
+}
+
+/* Where its tile starts in the output, which must not be dealt. */
+static inline char *lp_task_output(const struct lp_task *task)
+{
+    return task->output + task->dealing.first * task->span.segment->value_bytes;
 }
 
 void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scratch *scratch);

@@ -25,6 +25,7 @@ LP_INLINE void begin_job(const struct lp_job_list *list)
     if (thread_index() < WORDS)
         ((uint64_t *)&block_memory()->job)[thread_index()] =
             ((const uint64_t *)job)[thread_index()];
+    find_runs(&job->dealing);
     if (thread_index() == 0)
         block_memory()->report = (struct lp_job_report){0, 0, 0, 0, 0, 0};
     sync_block();
@@ -41,10 +42,11 @@ LP_INLINE bool replaces_residual(const struct lp_job *job)
 LP_INLINE void load_input(const struct lp_job *job)
 {
     if (job->flags & LP_JOB_TAKES_RESIDUAL)
-        block_prefetch(job->residual, job->count * sizeof(float));
-    load_values(job->input, job->input_form, REPLACE);
+        prefetch_residual();
+    load_values(job->input, job->flags & LP_JOB_LOADS_SUM ? DENSE : DEALT, job->input_form,
+                REPLACE);
     if (job->flags & LP_JOB_TAKES_RESIDUAL) {
-        load_values(job->residual, LP_FORM_FLOAT32, ADD);
+        load_values(job->residual, DEALT, LP_FORM_FLOAT32, ADD);
         if (!replaces_residual(job))
             clear_residual();
     }
@@ -63,7 +65,7 @@ LP_INLINE bool add_payload(const struct lp_opened_source *source, enum landing l
     }
     if (source->bytes != tile_count() * form_bytes(plain_form(source->format)))
         return false;
-    load_values(source->payload, plain_form(source->format), landing);
+    load_values(source->payload, DENSE, plain_form(source->format), landing);
     return true;
 }
 
@@ -71,8 +73,11 @@ LP_INLINE bool copy_payload(const struct lp_job *job, const struct lp_opened_sou
 {
     if (source->bytes != job->count * form_bytes(job->native_form))
         return false;
-    if (job->output)
-        block_copy(global_memory(job->output), global_memory(source->payload), source->bytes);
+    if (job->output && job->dealing.runs)
+        scatter_bits(job->output, source->payload, job->native_form);
+    else if (job->output)
+        block_copy(global_memory(job->output + job->dealing.first * form_bytes(job->native_form)),
+                   global_memory(source->payload), source->bytes);
     return true;
 }
 
@@ -166,7 +171,7 @@ LP_INLINE void finish_values(const struct lp_job *job)
     if (job->record && !is_coded)
         write_plain_record();
     if (job->output)
-        store_values(job->output, job->output_form);
+        store_values(job->output, job->flags & LP_JOB_STORES_SUM ? DENSE : DEALT, job->output_form);
 }
 
 /* ---- Entries ---- */

@@ -11,6 +11,7 @@
 #include <stdint.h>
 
 #include "call/message.h"
+#include "codec/dealing.h"
 
 #define LP_JOBS_KERNEL "lp_run_jobs"
 enum { LP_JOB_THREADS = 512 };
@@ -31,6 +32,8 @@ enum {
     LP_JOB_FINISHES = 1 << 3,
     /* Its one source is such a result. Plain values are copied to `output` bit for bit. */
     LP_JOB_RELAYS = 1 << 4,
+    LP_JOB_LOADS_SUM = 1 << 6,
+    LP_JOB_STORES_SUM = 1 << 7,
 };
 
 /* The fields of lp_codec that kernels need. All are 0 for `exact`. */
@@ -71,6 +74,9 @@ struct lp_job {
     uint8_t flags;
     uint8_t input_form, native_form, output_form; /* the second is that of LP_TILE_NATIVE */
     struct lp_job_codec codec;
+    /* Where the tile lies in `input`, `residual` and `output`; it starts at a multiple of 4. A sum,
+     * as LP_JOB_LOADS_SUM and LP_JOB_STORES_SUM mark it, is only the tile. */
+    struct lp_dealing dealing;
 
     /* 1. The values are the input, or a sum that an earlier job stored. With
      * LP_JOB_TAKES_RESIDUAL, the residual is added and cleared. They are divided by `headroom`, a

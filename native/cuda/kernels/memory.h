@@ -31,6 +31,7 @@ struct lp_block_memory {
     struct lp_job job;
     struct lp_job_report report; /* only the first thread touches it */
     struct lp_opened_source sources[LP_SOURCES_AT_ONCE];
+    uint32_t runs[LP_MOST_TILE_RUNS]; /* which of its arrays' runs the tile has */
     /* Of the payload that was encoded: its parts at shared_codes() and at after_codes(). */
     uint32_t code_bytes, other_bytes;
     double rounding_error; /* squared; likewise only for the first thread */

@@ -101,7 +101,7 @@ LP_INLINE void write_coded_record(void)
 LP_INLINE void write_plain_record(void)
 {
     const struct lp_job *job = &block_memory()->job;
-    store_values(job->record + PREFIX_BYTES, plain_form(job->plain_format));
+    store_values(job->record + PREFIX_BYTES, DENSE, plain_form(job->plain_format));
     close_record(job->count * form_bytes(plain_form(job->plain_format)), job->plain_format);
 }
 

@@ -91,6 +91,34 @@ LP_INLINE uint16_t narrow(float value, unsigned form, float saturates_to)
                           : lp_to_float16(lp_float_from(LP_FLOAT_NAN));
 }
 
+/* ---- Arrays ---- */
+
+/* The tile's values follow each other at an address, or lie in the array there as it is dealt. */
+enum order { DENSE, DEALT };
+
+/* Each thread finds one of the tile's runs. There is no barrier. */
+LP_INLINE void find_runs(const struct lp_dealing *dealing)
+{
+    if (thread_index() < LP_MOST_TILE_RUNS)
+        block_memory()->runs[thread_index()] =
+            (uint32_t)lp_dealt_run(dealing->runs, dealing->first / LP_RUN_VALUES + thread_index());
+}
+
+/* A tile starts at a whole quad, and a run is many lines long, so a warp still takes whole lines.
+ */
+LP_INLINE uint64_t position_of(uint32_t at, enum order order)
+{
+    const struct lp_block_memory *memory = block_memory();
+    uint32_t in_runs = (uint32_t)memory->job.dealing.first % LP_RUN_VALUES + at;
+    uint64_t run = memory->runs[in_runs / LP_RUN_VALUES];
+    return order == DENSE ? at : run * LP_RUN_VALUES + in_runs % LP_RUN_VALUES;
+}
+
+LP_INLINE uint64_t quad_position(uint32_t index, enum order order)
+{
+    return position_of(4 * index, order) / 4;
+}
+
 /* How many quads of an array can move whole. The values after them move one by one. */
 LP_INLINE uint32_t whole_quads(uint64_t address, unsigned form)
 {
@@ -101,13 +129,15 @@ LP_INLINE uint32_t whole_quads(uint64_t address, unsigned form)
 
 /* All of a thread's loads are under way before the first is used. Beyond the end they repeat the
  * last quad, which is cheaper than a branch. */
-LP_INLINE void load_quads(const uint8_t *array, unsigned form, uint32_t quads, enum landing landing)
+LP_INLINE void load_quads(const uint8_t *array, enum order order, unsigned form, uint32_t quads,
+                          enum landing landing)
 {
     struct lp_quad wide[QUADS_PER_THREAD];
     struct two_words halves[QUADS_PER_THREAD];
     UNROLLED for (uint32_t i = 0; i < QUADS_PER_THREAD; i++)
     {
-        uint32_t index = LP_MIN(thread_index() + i * LP_JOB_THREADS, quads - 1);
+        uint64_t index =
+            quad_position(LP_MIN(thread_index() + i * LP_JOB_THREADS, quads - 1), order);
         if (form == LP_FORM_FLOAT32)
             wide[i] = ((const struct lp_quad *)array)[index];
         else
@@ -126,25 +156,27 @@ LP_INLINE void load_quads(const uint8_t *array, unsigned form, uint32_t quads, e
     }
 }
 
-STAGE void load_values(uint64_t address, unsigned form, enum landing landing)
+STAGE void load_values(uint64_t address, enum order order, unsigned form, enum landing landing)
 {
     const uint8_t *array = global_memory(address);
     uint32_t quads = whole_quads(address, form), count = tile_count();
     if (quads > 0 && form == LP_FORM_FLOAT32)
-        load_quads(array, LP_FORM_FLOAT32, quads, landing);
+        load_quads(array, order, LP_FORM_FLOAT32, quads, landing);
     else if (quads > 0)
-        load_quads(array, form == LP_FORM_FLOAT16 ? LP_FORM_FLOAT16 : LP_FORM_BFLOAT16, quads,
-                   landing);
+        load_quads(array, order, form == LP_FORM_FLOAT16 ? LP_FORM_FLOAT16 : LP_FORM_BFLOAT16,
+                   quads, landing);
     for (uint32_t at = 4 * quads + thread_index(); at < count; at += LP_JOB_THREADS) {
-        float value = form == LP_FORM_FLOAT32 ? ((const float *)array)[at]
-                                              : widen(((const uint16_t *)array)[at], form);
+        uint64_t from = position_of(at, order);
+        float value = form == LP_FORM_FLOAT32 ? ((const float *)array)[from]
+                                              : widen(((const uint16_t *)array)[from], form);
         *tile_value(at) = landing == REPLACE ? value : land(*tile_value(at), value, landing);
     }
     sync_block();
 }
 
 /* With a constant `form`, no value needs a branch. */
-LP_INLINE void store_halves(uint8_t *array, unsigned form, uint32_t quads, float saturates_to)
+LP_INLINE void store_halves(uint8_t *array, enum order order, unsigned form, uint32_t quads,
+                            float saturates_to)
 {
     NOT_UNROLLED for (uint32_t index = thread_index(); index < quads; index += LP_JOB_THREADS)
     {
@@ -154,32 +186,63 @@ LP_INLINE void store_halves(uint8_t *array, unsigned form, uint32_t quads, float
         {
             halves.word[j / 2] |= (uint32_t)narrow(quad.value[j], form, saturates_to) << j % 2 * 16;
         }
-        ((struct two_words *)array)[index] = halves;
+        ((struct two_words *)array)[quad_position(index, order)] = halves;
     }
 }
 
-STAGE void store_values(uint64_t address, unsigned form)
+STAGE void store_values(uint64_t address, enum order order, unsigned form)
 {
     uint8_t *array = global_memory(address);
     uint32_t quads = whole_quads(address, form), count = tile_count();
     float saturates_to = block_memory()->job.saturates_to;
     if (form == LP_FORM_FLOAT32) {
         for (uint32_t index = thread_index(); index < quads; index += LP_JOB_THREADS)
-            ((struct lp_quad *)array)[index] = *tile_quad(index);
+            ((struct lp_quad *)array)[quad_position(index, order)] = *tile_quad(index);
     } else if (form == LP_FORM_FLOAT16) {
-        store_halves(array, LP_FORM_FLOAT16, quads, saturates_to);
+        store_halves(array, order, LP_FORM_FLOAT16, quads, saturates_to);
     } else if (form == LP_FORM_BFLOAT16) {
-        store_halves(array, LP_FORM_BFLOAT16, quads, saturates_to);
+        store_halves(array, order, LP_FORM_BFLOAT16, quads, saturates_to);
     } else {
-        store_halves(array, LP_FORM_BITS16, quads, saturates_to);
+        store_halves(array, order, LP_FORM_BITS16, quads, saturates_to);
     }
     NOT_UNROLLED for (uint32_t at = 4 * quads + thread_index(); at < count; at += LP_JOB_THREADS)
     {
         if (form == LP_FORM_FLOAT32)
-            ((float *)array)[at] = *tile_value(at);
+            ((float *)array)[position_of(at, order)] = *tile_value(at);
         else
-            ((uint16_t *)array)[at] = narrow(*tile_value(at), form, saturates_to);
+            ((uint16_t *)array)[position_of(at, order)] =
+                narrow(*tile_value(at), form, saturates_to);
     }
+}
+
+/* Copies plain values of that form into an array, bit for bit. */
+STAGE void scatter_bits(uint64_t address, uint64_t values, unsigned form)
+{
+    uint8_t *array = global_memory(address);
+    const uint8_t *from = global_memory(values);
+    uint32_t quads = whole_quads(address, form), count = tile_count();
+    NOT_UNROLLED for (uint32_t index = thread_index(); index < quads; index += LP_JOB_THREADS)
+    {
+        uint64_t to = quad_position(index, DEALT);
+        if (form == LP_FORM_FLOAT32)
+            ((struct four_words *)array)[to] = ((const struct four_words *)from)[index];
+        else
+            ((struct two_words *)array)[to] = ((const struct two_words *)from)[index];
+    }
+    NOT_UNROLLED for (uint32_t at = 4 * quads + thread_index(); at < count; at += LP_JOB_THREADS)
+    {
+        if (form == LP_FORM_FLOAT32)
+            ((uint32_t *)array)[position_of(at, DEALT)] = ((const uint32_t *)from)[at];
+        else
+            ((uint16_t *)array)[position_of(at, DEALT)] = ((const uint16_t *)from)[at];
+    }
+}
+
+LP_INLINE void prefetch_residual(void)
+{
+    uint32_t at = thread_index() * (LP_TILE_VALUES / LP_JOB_THREADS); /* a line for each thread */
+    if (at < tile_count())
+        prefetch_line(block_memory()->job.residual + position_of(at, DEALT) * sizeof(float));
 }
 
 STAGE void clear_residual(void)
@@ -187,7 +250,7 @@ STAGE void clear_residual(void)
     float *residual = (float *)global_memory(block_memory()->job.residual);
     uint32_t count = tile_count();
     for (uint32_t at = thread_index(); at < count; at += LP_JOB_THREADS)
-        residual[at] = 0;
+        residual[position_of(at, DEALT)] = 0;
 }
 
 /* The tile holds rounding errors. A residual that the job has taken counts as zeros. */
@@ -203,8 +266,9 @@ STAGE void add_to_residual(void)
         {
             uint32_t index = thread_index() + i * LP_JOB_THREADS;
             struct lp_quad nothing = {{0}};
-            kept[i] =
-                index < quads && !is_taken ? ((const struct lp_quad *)residual)[index] : nothing;
+            kept[i] = index < quads && !is_taken
+                          ? ((const struct lp_quad *)residual)[quad_position(index, DEALT)]
+                          : nothing;
         }
         UNROLLED for (uint32_t i = 0; i < QUADS_PER_THREAD; i++)
         {
@@ -216,12 +280,13 @@ STAGE void add_to_residual(void)
             {
                 kept[i].value[j] = lp_residual_with(kept[i].value[j], errors.value[j], factor);
             }
-            ((struct lp_quad *)residual)[index] = kept[i];
+            ((struct lp_quad *)residual)[quad_position(index, DEALT)] = kept[i];
         }
     }
     NOT_UNROLLED for (uint32_t at = 4 * quads + thread_index(); at < count; at += LP_JOB_THREADS)
     {
-        residual[at] = lp_residual_with(is_taken ? 0 : residual[at], *tile_value(at), factor);
+        float *value = &residual[position_of(at, DEALT)];
+        *value = lp_residual_with(is_taken ? 0 : *value, *tile_value(at), factor);
     }
     sync_block();
 }

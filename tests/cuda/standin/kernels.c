@@ -77,6 +77,22 @@ static size_t bytes_of(const struct lp_job *job, uint8_t form)
     return (size_t)job->count * (form == LP_FORM_FLOAT32 ? 4 : 2);
 }
 
+/* The same for an array, which must reach to the last of the tile's values. */
+static uint64_t translate_array(uint64_t address, const struct lp_job *job, uint8_t form,
+                                bool is_sum, int device, uint64_t *crossed)
+{
+    if (!address)
+        return 0;
+    struct lp_dealing dealing = is_sum ? (struct lp_dealing){0} : job->dealing;
+    uint64_t end = 0;
+    for (size_t i = 0; i < lp_dealing_run_count(dealing, job->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(dealing, job->count, i);
+        end = LP_MAX(end, run.in_array + run.count);
+    }
+    *crossed += is_on_host(address) ? bytes_of(job, form) : 0;
+    return (uintptr_t)reach(address, end * (bytes_of(job, form) / job->count), device);
+}
+
 /* A GPU faults on an access that is not aligned to its size. */
 static uint64_t check_aligned(uint64_t address, size_t alignment, const char *what)
 {
@@ -105,10 +121,12 @@ static struct lp_job translate_job(struct lp_job job, int device)
     uint64_t *in = &counters.bytes_to_device;
     uint64_t *out = &counters.bytes_to_host;
     check_aligned(job.record | job.record_bytes, 16, "a record or its size");
-    job.input = translate(job.input, bytes_of(&job, job.input_form), device, in);
-    job.residual = translate(job.residual, bytes_of(&job, LP_FORM_FLOAT32), device, in);
+    job.input =
+        translate_array(job.input, &job, job.input_form, job.flags & LP_JOB_LOADS_SUM, device, in);
+    job.residual = translate_array(job.residual, &job, LP_FORM_FLOAT32, false, device, in);
     job.record = translate(job.record, job.record_bytes, device, out);
-    job.output = translate(job.output, bytes_of(&job, job.output_form), device, out);
+    job.output = translate_array(job.output, &job, job.output_form, job.flags & LP_JOB_STORES_SUM,
+                                 device, out);
     job.report = translate_report(job.report, device, out);
     return job;
 }

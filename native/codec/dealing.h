@@ -1,0 +1,85 @@
+/* Dealing: the order in which an array's values are cut into tiles, under a codec whose tiles each
+ * have a budget of bits. Every tile gets runs from all over the array, so that all hold about the
+ * same mix of large and small values, and equal budgets act like one for the whole array.
+ *
+ * docs/payload-format.md specifies the order. Processors and GPUs both follow this file. */
+#ifndef LP_CODEC_DEALING_H
+#define LP_CODEC_DEALING_H
+
+#include <assert.h>
+
+#include "codec/codec.h"
+#include "codec/kernels/float_bits.h"
+
+enum {
+    LP_RUN_VALUES = 256,
+    LP_HALVINGS = 6,
+    LP_TILE_RUNS = 1 << LP_HALVINGS,
+    LP_MOST_TILE_RUNS = LP_TILE_RUNS + 1, /* a shard's edge may cut one */
+};
+static_assert(LP_TILE_RUNS * LP_RUN_VALUES == LP_TILE_VALUES, "a tile has a run from each part");
+
+/* Where a tile's values lie in their array. */
+struct lp_dealing {
+    uint64_t runs;  /* the array's whole runs; 0 if it is not dealt */
+    uint64_t first; /* the position of the tile's first value, in the dealt order */
+};
+
+static inline struct lp_dealing lp_dealing_for(const struct lp_codec *codec, uint64_t array_values,
+                                               uint64_t first)
+{
+    bool is_dealt = codec->deals && array_values > LP_TILE_VALUES;
+    return (struct lp_dealing){is_dealt ? array_values / LP_RUN_VALUES : 0, first};
+}
+
+/* Which of an array's `runs` has the place `index` in the dealt order. What follows them stays.
+ *
+ * Even places take the first half of the array and odd ones the second, and so on within each half,
+ * down to LP_TILE_RUNS parts. Thus a tile that is cut short is a fair sample too. Each part starts
+ * at another of its runs, or a tile could lie in the same few columns of a matrix. */
+LP_INLINE uint64_t lp_dealt_run(uint64_t runs, uint64_t index)
+{
+    if (index >= runs)
+        return index;
+    uint64_t part = index % LP_TILE_RUNS, start = 0;
+    UNROLLED for (int level = 0; level < LP_HALVINGS; level++)
+    {
+        uint64_t bit = (uint64_t)1 << level;
+        uint64_t first_half = (runs - part % bit + 2 * bit - 1) / (2 * bit);
+        start += first_half * (part >> level & 1);
+    }
+    uint64_t length = (runs - part + LP_TILE_RUNS - 1) / LP_TILE_RUNS;
+    uint64_t turn = index / LP_TILE_RUNS + part;
+    return start + (turn < length ? turn : turn % length);
+}
+
+/* Values that are neighbours both in their array and in the dealt order. */
+struct lp_dealt_values {
+    uint64_t in_array, in_tile, count;
+};
+
+/* How many of those make up a tile of `count` values. */
+LP_INLINE size_t lp_dealing_run_count(struct lp_dealing dealing, size_t count)
+{
+    return dealing.runs ? lp_divide_up(dealing.first % LP_RUN_VALUES + count, LP_RUN_VALUES) : 1;
+}
+
+static inline struct lp_dealt_values lp_dealing_run(struct lp_dealing dealing, size_t count,
+                                                    size_t index)
+{
+    if (!dealing.runs)
+        return (struct lp_dealt_values){dealing.first, 0, count};
+    uint64_t place = dealing.first / LP_RUN_VALUES + index;
+    uint64_t begin = LP_MAX(place * LP_RUN_VALUES, dealing.first);
+    uint64_t end = LP_MIN((place + 1) * LP_RUN_VALUES, dealing.first + count);
+    uint64_t in_array = lp_dealt_run(dealing.runs, place) * LP_RUN_VALUES + begin % LP_RUN_VALUES;
+    return (struct lp_dealt_values){in_array, begin - dealing.first, end - begin};
+}
+
+/* These copy a tile of `count` values out of its array and into it, and convert as lp_convert. */
+void lp_dealing_gather(struct lp_dealing dealing, size_t count, lpcoll_dtype from,
+                       const void *array, lpcoll_dtype to, void *tile);
+void lp_dealing_scatter(struct lp_dealing dealing, size_t count, lpcoll_dtype from,
+                        const void *tile, lpcoll_dtype to, void *array);
+
+#endif
