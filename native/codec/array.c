@@ -46,6 +46,7 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
         .wide = coder->wide,
         .key = index,
         .shift = coder->shift,
+        .peak = coder->peak,
         .tolerance = coder->codec.tolerance,
         .scratch = coder->buffers->scratch,
     };
@@ -81,6 +82,22 @@ static int run_prepass(struct lp_array_coder *coder, const void *input)
     return prepass->decide(&coder->codec, joined, 1);
 }
 
+static float find_peak(struct lp_array_coder *coder, const void *input)
+{
+    double peak = 0;
+    for (size_t i = 0; i < coder->tiles; i++) {
+        const void *values = wide_values(coder, input, i);
+        size_t count = lp_array_tile_values(coder, i);
+        if (coder->wide == LPCOLL_FLOAT64) {
+            lp_convert(LPCOLL_FLOAT64, values, LPCOLL_FLOAT32, coder->buffers->rounded, count);
+            values = coder->buffers->rounded;
+        }
+        double of_tile = lp_max_finite(LPCOLL_FLOAT32, values, count);
+        peak = LP_MAX(peak, of_tile);
+    }
+    return (float)peak;
+}
+
 lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
 {
     coder->buffers = aligned_alloc(64, sizeof *coder->buffers);
@@ -89,6 +106,8 @@ lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
     coder->callers_mode = lp_float_mode_enter();
     if (input && coder->codec.prepass)
         coder->shift = run_prepass(coder, input);
+    if (input && coder->codec.family->uses_array_peak)
+        coder->peak = find_peak(coder, input);
     return LPCOLL_SUCCESS;
 }
 

@@ -13,7 +13,8 @@ struct lp_array_coder {
     size_t bytes;      /* of the array */
     size_t values;     /* its real values: two per complex element */
     size_t tiles;
-    int shift; /* from the codec's pre-pass */
+    int shift;  /* from the codec's pre-pass */
+    float peak; /* as in lp_tile */
     /* These two are valid from open to close. */
     struct lp_array_buffers *buffers;
     uint64_t callers_mode;
@@ -46,7 +47,7 @@ static inline size_t lp_array_tile_bytes(const struct lp_array_coder *coder, siz
 }
 
 /* The functions below are for coded arrays. Open allocates and sets the float mode. `input` gives
- * the shift, and is NULL when decoding. */
+ * the shift and the peak, and is NULL when decoding. */
 lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input);
 void lp_array_close(struct lp_array_coder *coder);
 

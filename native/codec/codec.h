@@ -29,7 +29,7 @@ enum lp_scaling {
 };
 
 /* Which stages of cuda/kernels/ code a family's tiles. */
-enum lp_gpu_family { LP_GPU_NONE, LP_GPU_INTEGER, LP_GPU_MINIFLOAT, LP_GPU_ADAPTIVE };
+enum lp_gpu_family { LP_GPU_NONE, LP_GPU_INTEGER, LP_GPU_MINIFLOAT, LP_GPU_ADAPTIVE, LP_GPU_NVFP4 };
 
 struct lp_codec;
 
@@ -78,6 +78,7 @@ struct lp_tile {
     lpcoll_dtype wide; /* the values' type: float32, float64 or, if lossless, any real type */
     uint64_t key;      /* selects the random numbers, with the codec's seed */
     int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
+    float peak;        /* see lp_family.uses_array_peak; 0 leaves it to the tile's own values */
     double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
     void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
     /* A hint, when encoding: two stretches of LP_UPCOMING_BYTES that the caller will soon touch,

@@ -12,6 +12,7 @@
     ROW(lp_bf16_family)                                                                            \
     ROW(lp_minifloat_family)                                                                       \
     ROW(lp_microscaling_family)                                                                    \
+    ROW(lp_nvfp4_family)                                                                           \
     ROW(lp_adaptive_family)                                                                        \
     ROW(lp_tolerance_family)
 
@@ -58,6 +59,9 @@ struct lp_family {
     bool deals;     /* its tiles have equal budgets, so arrays are dealt over them */
 
     const struct lp_prepass *prepass;
+    /* In `quantize` and `encode`, lp_tile.peak is the array's largest magnitude that is finite in
+     * float32. Ranks do not agree on one, as they would in a pre-pass. */
+    bool uses_array_peak;
     const struct lp_tile_coder *tile;
     const struct lp_pass_coder *pass; /* for tile coders that build on passes.h */
     enum lp_gpu_family gpu_family;    /* without one, the CPU stands in */

@@ -69,7 +69,7 @@ static const struct lp_hint hints[] = {
      "that is ambiguous: use e4m3, which is more precise, or e5m2, which has more range"},
     {"f*[pt]6",
      "that is ambiguous: use e2m3, which is more precise, or e3m2, which has more range"},
-    {"f*[pt]4", "that is ambiguous: use e2m1, or mxfp4, which is e2m1 in OCP's blocks"},
+    {"f*[pt]4", "that is ambiguous: use e2m1, or mxfp4 in OCP's blocks, or nvfp4 in NVIDIA's"},
     {0},
 };
 

@@ -16,6 +16,7 @@ struct lp_pass lp_tile_pass(const struct lp_codec *codec, const struct lp_tile *
         .count = tile->count,
         .noise = lp_pass_noise(codec->seed, tile->key, index),
         .shift = tile->shift,
+        .peak = index == 0 ? tile->peak : 0,
         .scratch = work->pass,
         .upcoming = {tile->upcoming[0], tile->upcoming[1]},
     };

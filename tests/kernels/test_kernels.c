@@ -134,6 +134,7 @@ int main(int argc, char **argv)
                                          "fp16",
                                          "mxfp8",
                                          "mxfp4",
+                                         "nvfp4",
                                          "adaptive:bits=2",
                                          "adaptive:bits=3.3",
                                          "adaptive:bits=8",

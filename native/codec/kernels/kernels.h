@@ -59,8 +59,8 @@ struct lp_adaptive_sums {
 };
 
 struct lp_kernels {
-    lp_encode_kernel *integer_encode, *minifloat_encode;
-    lp_decode_kernel *integer_decode, *minifloat_decode;
+    lp_encode_kernel *integer_encode, *minifloat_encode, *nvfp4_encode;
+    lp_decode_kernel *integer_decode, *minifloat_decode, *nvfp4_decode;
 
     /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets their
      * symbols and priorities, and the plan's top scale and symbol width. Its limit becomes the

@@ -3,12 +3,15 @@
 #include "codec/kernels/integer.h"
 #include "codec/kernels/loops.h"
 #include "codec/kernels/minifloat.h"
+#include "codec/kernels/nvfp4.h"
 
 const struct lp_kernels KERNELS = {
     .integer_encode = integer_encode,
     .integer_decode = integer_decode,
     .minifloat_encode = minifloat_encode,
     .minifloat_decode = minifloat_decode,
+    .nvfp4_encode = nvfp4_encode,
+    .nvfp4_decode = nvfp4_decode,
     .adaptive_survey = adaptive_survey,
     .adaptive_code_bytes = adaptive_code_bytes,
     .adaptive_encode = adaptive_encode,

@@ -3,6 +3,7 @@
 #define LP_CUDA_KERNELS_FAMILIES_H
 
 #include "cuda/kernels/adaptive.h"
+#include "cuda/kernels/nvfp4.h"
 #include "cuda/kernels/packed.h"
 
 LP_INLINE bool fetch_payload(uint64_t payload, uint32_t bytes)
@@ -12,6 +13,8 @@ LP_INLINE bool fetch_payload(uint64_t payload, uint32_t bytes)
         return integer_fetch(payload, bytes);
     case LP_GPU_MINIFLOAT:
         return minifloat_fetch(payload, bytes);
+    case LP_GPU_NVFP4:
+        return nvfp4_fetch(payload, bytes);
     case LP_GPU_ADAPTIVE:
         return adaptive_fetch(payload, bytes);
     default:
@@ -25,6 +28,8 @@ LP_INLINE void decode_payload(uint64_t key, enum landing landing)
         integer_decode(key, landing);
     else if (job_codec()->family == LP_GPU_MINIFLOAT)
         minifloat_decode(key, landing);
+    else if (job_codec()->family == LP_GPU_NVFP4)
+        nvfp4_decode(key, landing);
     else
         adaptive_decode(key, landing);
 }
@@ -35,6 +40,8 @@ LP_INLINE void encode_payload(void)
         integer_encode();
     else if (job_codec()->family == LP_GPU_MINIFLOAT)
         minifloat_encode();
+    else if (job_codec()->family == LP_GPU_NVFP4)
+        nvfp4_encode();
     else
         adaptive_encode();
 }

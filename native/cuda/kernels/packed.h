@@ -24,9 +24,8 @@ LP_INLINE struct lp_packed_sizes packed_sizes(uint32_t scale_bytes)
     return lp_packed_sizes_of(job_width(), job_block(), scale_bytes, tile_count());
 }
 
-LP_INLINE bool packed_fetch(uint64_t payload, uint32_t bytes, uint32_t scale_bytes)
+LP_INLINE bool packed_fetch(uint64_t payload, uint32_t bytes, struct lp_packed_sizes sizes)
 {
-    struct lp_packed_sizes sizes = packed_sizes(scale_bytes);
     if (bytes != sizes.codes + sizes.scales)
         return false;
     /* A whole tile's scales follow its codes here too, and then one round of loads gets both. */
@@ -111,7 +110,7 @@ LP_INLINE void integer_decode_as(int width, bool dither, uint64_t key, enum land
 
 LP_INLINE bool integer_fetch(uint64_t payload, uint32_t bytes)
 {
-    return packed_fetch(payload, bytes, LP_INTEGER_SCALE_BYTES);
+    return packed_fetch(payload, bytes, packed_sizes(LP_INTEGER_SCALE_BYTES));
 }
 
 /* The common cases get copies in which their parameters are constants. */
@@ -195,7 +194,7 @@ LP_INLINE void minifloat_decode_as(struct minifloat format, uint64_t key, enum l
 
 LP_INLINE bool minifloat_fetch(uint64_t payload, uint32_t bytes)
 {
-    return packed_fetch(payload, bytes, job_format().has_blocks);
+    return packed_fetch(payload, bytes, packed_sizes(job_format().has_blocks));
 }
 
 STAGE void minifloat_encode(void)
