@@ -7,8 +7,10 @@
 
 #include "base/util.h"
 #include "codec/adaptive_plan.h"
+#include "codec/dealing.h"
 
 enum {
+    RUNS_AHEAD = 8, /* how far ahead of itself the decoder prefetches */
     SCALES = 1 << (LP_MAX_SYMBOL_WIDTH - 1),
     MAX_SYMBOL_BYTES = LP_ADAPTIVE_BLOCKS * LP_MAX_SYMBOL_WIDTH / 8,
 };
@@ -18,6 +20,8 @@ struct staging {
     float rotated[LP_TILE_VALUES];
     int32_t symbols[LP_ADAPTIVE_BLOCKS], priorities[LP_ADAPTIVE_BLOCKS];
     struct lp_adaptive_plan plan;
+    struct lp_runs runs[2];                      /* of values that lie in one stretch */
+    const void *const *values, *const *upcoming; /* from the survey to the encoding */
     /* Kernels run past the last symbol, so they get a copy. */
     uint8_t packed_symbols[MAX_SYMBOL_BYTES + LP_CODE_SLACK];
     uint8_t attempt[sizeof(struct lp_adaptive_header) + MAX_SYMBOL_BYTES +
@@ -38,15 +42,14 @@ static size_t bound(const struct lp_codec *codec, size_t count)
     return lp_adaptive_bound(LP_MAX(codec->bits, codec->result_bits), count);
 }
 
-static const void *upcoming(const struct lp_pass *pass, const float *values, size_t half)
+static const void *const *runs_of(const float *values, struct lp_runs *runs)
 {
-    return pass->upcoming[half] ? pass->upcoming[half]
-                                : lp_address_after(values, (2 + half) * LP_UPCOMING_BYTES);
+    lp_dealing_find_runs((struct lp_dealing){0}, values, sizeof *values, runs);
+    return runs->at;
 }
 
-/* Starts the plan. Returns the values, padded to whole groups of blocks. */
-static const float *survey(const struct lp_codec *codec, const struct lp_pass *pass,
-                           const float *values)
+/* Starts the plan, on the values padded to whole groups of blocks. */
+static void survey(const struct lp_codec *codec, const struct lp_pass *pass, const float *values)
 {
     struct staging *staging = pass->scratch;
     size_t padded = lp_round_up(pass->count, LP_GROUP * LP_ADAPTIVE_BLOCK);
@@ -55,22 +58,23 @@ static const float *survey(const struct lp_codec *codec, const struct lp_pass *p
         memset(staging->padded + pass->count, 0, (padded - pass->count) * sizeof(float));
         values = staging->padded;
     }
+    staging->values = pass->runs ? pass->runs : runs_of(values, staging->runs);
+    staging->upcoming = pass->upcoming ? pass->upcoming : staging->values + LP_TILE_RUNS;
     staging->plan.count = lp_divide_up(pass->count, LP_ADAPTIVE_BLOCK);
-    codec->kernels->adaptive_survey(values, upcoming(pass, values, 0), staging->rotated,
+    codec->kernels->adaptive_survey(staging->values, staging->upcoming, staging->rotated,
                                     &staging->plan, staging->symbols, staging->priorities);
-    return values;
 }
 
 /* Carries out the plan. Returns the payload's size. */
-static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pass,
-                         const float *values, uint8_t *payload, double *squared_error)
+static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pass, uint8_t *payload,
+                         double *squared_error)
 {
     struct staging *staging = pass->scratch;
     struct lp_adaptive_plan *plan = &staging->plan;
     size_t offset = lp_adaptive_codes_offset(plan);
     size_t code_bytes = codec->kernels->adaptive_code_bytes(plan, staging->priorities);
     struct lp_adaptive_sums sums = codec->kernels->adaptive_encode(
-        plan, staging->symbols, codec->rounding, pass->noise, values, upcoming(pass, values, 1),
+        plan, staging->symbols, codec->rounding, pass->noise, staging->values, staging->upcoming,
         staging->rotated, payload + offset, code_bytes);
     plan->gain = lp_adaptive_gain_code(sums);
     *squared_error += lp_adaptive_error_with_gain(plan, sums);
@@ -87,10 +91,10 @@ static size_t encode(const struct lp_codec *codec, const struct lp_pass *pass, c
                      uint8_t *payload, double *squared_error)
 {
     struct staging *staging = pass->scratch;
-    values = survey(codec, pass, values);
+    survey(codec, pass, values);
     lp_adaptive_fit_size(&staging->plan, staging->priorities, codec->bits, pass->count,
                          codec->kernels->adaptive_code_bytes);
-    return write_pass(codec, pass, values, payload, squared_error);
+    return write_pass(codec, pass, payload, squared_error);
 }
 
 /* For each depth below the top scale, the sum of the squared scales of the blocks there. */
@@ -140,13 +144,13 @@ struct lp_adaptive_attempt lp_adaptive_attempt(const struct lp_codec *codec,
                                                double goal, int least_width)
 {
     struct staging *staging = pass->scratch;
-    values = survey(codec, pass, values);
+    survey(codec, pass, values);
     staging->plan.least_width = least_width;
     fit_error(&staging->plan, staging->symbols, goal);
     double estimate = 0; /* the caller measures the error itself */
     return (struct lp_adaptive_attempt){
         .payload = staging->attempt,
-        .bytes = write_pass(codec, pass, values, staging->attempt, &estimate),
+        .bytes = write_pass(codec, pass, staging->attempt, &estimate),
         .is_capped = staging->plan.level / LP_LEVELS_PER_BIT > LP_ADAPTIVE_MAX_WIDTH,
     };
 }
@@ -173,6 +177,19 @@ static bool read_plan(const struct lp_codec *codec, const struct lp_pass *pass,
     return true;
 }
 
+static struct lp_adaptive_target target_for(const struct lp_pass *pass, const float *addend,
+                                            float *out)
+{
+    struct staging *staging = pass->scratch;
+    const void *const *first =
+        pass->runs ? pass->runs : runs_of(addend ? addend : out, staging->runs);
+    return (struct lp_adaptive_target){
+        .addend = addend ? first : NULL,
+        .out = addend ? runs_of(out, staging->runs + 1) : first,
+        .upcoming = pass->upcoming ? pass->upcoming : first + RUNS_AHEAD,
+    };
+}
+
 static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
                      const uint8_t *payload, size_t bytes, const float *addend, float *out)
 {
@@ -182,10 +199,11 @@ static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
         return 0;
     size_t offset = lp_adaptive_codes_offset(plan);
     bool is_ragged = pass->count % LP_ADAPTIVE_BLOCK != 0;
-    size_t size =
-        offset + codec->kernels->adaptive_decode(
-                     plan, staging->symbols, codec->rounding, pass->noise, payload + offset,
-                     bytes - offset, is_ragged ? NULL : addend, is_ragged ? staging->padded : out);
+    struct lp_adaptive_target target =
+        is_ragged ? target_for(pass, NULL, staging->padded) : target_for(pass, addend, out);
+    size_t size = offset + codec->kernels->adaptive_decode(plan, staging->symbols, codec->rounding,
+                                                           pass->noise, payload + offset,
+                                                           bytes - offset, &target);
     if (size > bytes)
         return 0;
     if (is_ragged)

@@ -12,6 +12,7 @@ struct lp_array_buffers {
     uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
     uint8_t payload[LP_TILE_MAX_BYTES];
     double wide[LP_TILE_VALUES], rounded[LP_TILE_VALUES]; /* tiles of any type */
+    struct lp_runs runs;
 };
 
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
@@ -51,18 +52,26 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
     };
 }
 
-/* Where a tile starts in its array, in bytes, if the codec can work on it there. */
-static bool is_in_place(const struct lp_array_coder *coder, size_t index, size_t *offset)
+/* True if the codec can work on the tile where it lies, given the array's address plus *offset. */
+static bool point_at(struct lp_array_coder *coder, const void *array, size_t index,
+                     struct lp_tile *tile, size_t *offset)
 {
     struct lp_dealing dealing = lp_array_dealing(coder, index);
-    *offset = dealing.first * lp_dtype_info(coder->wide)->size;
-    return !dealing.runs && coder->dtype->value == coder->wide;
+    lpcoll_dtype value = coder->dtype->value;
+    size_t value_bytes = lp_dtype_info(value)->size;
+    *offset = dealing.runs ? 0 : dealing.first * value_bytes;
+    if (!dealing.runs && value == coder->wide)
+        return true;
+    bool is_lent = lp_codec_takes_runs(&coder->codec, dealing, tile->count, value);
+    lp_tile_point_at(tile, dealing, array, value_bytes, is_lent, &coder->buffers->runs);
+    return is_lent;
 }
 
-static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
+static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index,
+                               struct lp_tile *tile)
 {
     size_t offset;
-    if (is_in_place(coder, index, &offset))
+    if (point_at(coder, input, index, tile, &offset))
         return (const char *)input + offset;
     lp_dealing_gather(lp_array_dealing(coder, index), lp_array_tile_values(coder, index),
                       coder->dtype->value, input, coder->wide, coder->buffers->wide);
@@ -74,8 +83,9 @@ static int run_prepass(struct lp_array_coder *coder, const void *input)
     const struct lp_prepass *prepass = coder->codec.prepass;
     double joined = 0;
     for (size_t i = 0; i < coder->tiles; i++) {
-        const void *values = wide_values(coder, input, i);
-        double measure = prepass->measure(coder->wide, values, tile_at(coder, i).count);
+        struct lp_tile tile = tile_at(coder, i);
+        const void *values = wide_values(coder, input, i, &tile);
+        double measure = prepass->measure(coder->wide, values, tile.count);
         joined = prepass->op == LPCOLL_SUM ? joined + measure : LP_MAX(joined, measure);
     }
     return prepass->decide(&coder->codec, joined, 1);
@@ -104,8 +114,8 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 {
     struct lp_tile tile = tile_at(coder, index);
     double squared_error = 0;
-    *bytes = lp_codec_encode(&coder->codec, &tile, wide_values(coder, input, index),
-                             coder->buffers->payload, &squared_error);
+    const void *values = wide_values(coder, input, index, &tile);
+    *bytes = lp_codec_encode(&coder->codec, &tile, values, coder->buffers->payload, &squared_error);
     return coder->buffers->payload;
 }
 
@@ -114,7 +124,7 @@ bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, siz
 {
     struct lp_tile tile = tile_at(coder, index);
     size_t offset;
-    if (is_in_place(coder, index, &offset))
+    if (point_at(coder, output, index, &tile, &offset))
         return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, (char *)output + offset);
     if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, coder->buffers->wide))
         return false;

@@ -15,6 +15,9 @@ enum {
     LP_TILE_ALLOWANCE = 64,
     LP_CODEC_SCRATCH_BYTES = 4 * 8 * LP_TILE_VALUES,
     LP_CODEC_NAME_BYTES = 112,
+    /* The unit in which an array is dealt over tiles, and in which they are prefetched. */
+    LP_RUN_VALUES = 256,
+    LP_TILE_RUNS = LP_TILE_VALUES / LP_RUN_VALUES,
 };
 
 enum lp_rounding { LP_NEAREST, LP_STOCHASTIC, LP_DITHER };
@@ -80,12 +83,14 @@ struct lp_tile {
     int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
     double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
     void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
-    /* A hint, when encoding: two stretches of LP_UPCOMING_BYTES that the caller will soon touch,
-     * and that need not exist. If NULL, they are the ones that follow the values. */
-    const void *upcoming[2];
+    /* NULL, or where lp_codec_takes_runs allows it, those of an lp_runs. They stand
+     * for `values` when encoding. When decoding they stand for `addend`, or without one for `out`.
+     */
+    const void *const *runs;
+    /* A hint: the addresses of LP_TILE_RUNS runs that the caller will soon touch, and that need not
+     * exist. If NULL, they are those that follow. */
+    const void *const *upcoming;
 };
-
-enum { LP_UPCOMING_BYTES = LP_TILE_VALUES * sizeof(float) / 2 };
 
 /* Also fails if LPCOLL_VECTOR names no path that this processor can run. */
 lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec);

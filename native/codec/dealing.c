@@ -2,6 +2,22 @@
 
 #include "codec/arith.h"
 
+void lp_dealing_find_runs(struct lp_dealing dealing, const void *array, size_t value_bytes,
+                          struct lp_runs *runs)
+{
+    size_t run_bytes = LP_RUN_VALUES * value_bytes;
+    if (!dealing.runs) {
+        for (size_t i = 0; i < LP_LENGTH(runs->at); i++)
+            runs->at[i] = lp_address_after(array, dealing.first * value_bytes + i * run_bytes);
+        return;
+    }
+    for (size_t i = 0; i < LP_TILE_RUNS; i++) {
+        uint64_t run = lp_dealt_run(dealing.runs, dealing.first / LP_RUN_VALUES + i);
+        runs->at[i] = lp_address_after(array, run * run_bytes);
+        runs->at[LP_TILE_RUNS + i] = lp_address_after(array, (run + 1) * run_bytes);
+    }
+}
+
 void lp_dealing_gather(struct lp_dealing dealing, size_t count, lpcoll_dtype from,
                        const void *array, lpcoll_dtype to, void *tile)
 {

@@ -12,12 +12,10 @@
 #include "codec/kernels/float_bits.h"
 
 enum {
-    LP_RUN_VALUES = 256,
     LP_HALVINGS = 6,
-    LP_TILE_RUNS = 1 << LP_HALVINGS,
     LP_MOST_TILE_RUNS = LP_TILE_RUNS + 1, /* a shard's edge may cut one */
 };
-static_assert(LP_TILE_RUNS * LP_RUN_VALUES == LP_TILE_VALUES, "a tile has a run from each part");
+static_assert(1 << LP_HALVINGS == LP_TILE_RUNS, "a tile has a run from each part");
 
 /* Where a tile's values lie in their array. */
 struct lp_dealing {
@@ -74,6 +72,35 @@ static inline struct lp_dealt_values lp_dealing_run(struct lp_dealing dealing, s
     uint64_t end = LP_MIN((place + 1) * LP_RUN_VALUES, dealing.first + count);
     uint64_t in_array = lp_dealt_run(dealing.runs, place) * LP_RUN_VALUES + begin % LP_RUN_VALUES;
     return (struct lp_dealt_values){in_array, begin - dealing.first, end - begin};
+}
+
+/* The addresses of a tile's runs, and then of those that follow each of them, which mostly are the
+ * next tile's. Unless the tile is whole, they are only good as a hint. */
+struct lp_runs {
+    const void *at[2 * LP_TILE_RUNS];
+};
+
+void lp_dealing_find_runs(struct lp_dealing dealing, const void *array, size_t value_bytes,
+                          struct lp_runs *runs);
+
+/* The codec can work on a dealt tile where it lies, through lp_tile.runs, which saves a copy. */
+static inline bool lp_codec_takes_runs(const struct lp_codec *codec, struct lp_dealing dealing,
+                                       size_t count, lpcoll_dtype value)
+{
+    return dealing.runs && dealing.first % LP_RUN_VALUES == 0 && count == LP_TILE_VALUES &&
+           value == LPCOLL_FLOAT32 && !codec->refine && !codec->prepass;
+}
+
+/* Lends the codec the tile in `array`, which lp_codec_takes_runs must allow. Or else has it
+ * prefetch the next tile there, which it cannot find from a copy. `runs` must last as long as
+ * `tile`. */
+static inline void lp_tile_point_at(struct lp_tile *tile, struct lp_dealing dealing,
+                                    const void *array, size_t value_bytes, bool is_lent,
+                                    struct lp_runs *runs)
+{
+    lp_dealing_find_runs(dealing, array, value_bytes, runs);
+    tile->runs = is_lent ? runs->at : NULL;
+    tile->upcoming = is_lent ? NULL : runs->at + LP_TILE_RUNS;
 }
 
 /* These copy a tile of `count` values out of its array and into it, and convert as lp_convert. */

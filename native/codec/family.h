@@ -55,7 +55,7 @@ struct lp_family {
     bool lossless;
     bool any_dtype; /* if not, floats and complex numbers */
     bool any_op;    /* if not, sum and avg */
-    bool deals;     /* its tiles have equal budgets, so arrays are dealt over them */
+    bool deals;     /* its tiles have equal budgets; its passes must honour lp_tile.runs */
 
     const struct lp_prepass *prepass;
     const struct lp_tile_coder *tile;

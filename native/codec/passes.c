@@ -17,7 +17,8 @@ struct lp_pass lp_tile_pass(const struct lp_codec *codec, const struct lp_tile *
         .noise = lp_pass_noise(codec->seed, tile->key, index),
         .shift = tile->shift,
         .scratch = work->pass,
-        .upcoming = {tile->upcoming[0], tile->upcoming[1]},
+        .runs = tile->runs,
+        .upcoming = tile->upcoming,
     };
 }
 

@@ -16,14 +16,34 @@ struct tile {
     struct lp_scratch *scratch;
     const struct lp_segment *segment;
     size_t count;
-    bool encodes;  /* the step applies a codec to it */
-    bool is_dense; /* its values lie in the arrays in one stretch, and as wide ones */
-    void *sum;     /* where its values accumulate */
+    bool encodes;     /* the step applies a codec to it */
+    bool is_dense;    /* its values lie in the arrays in one stretch, and as wide ones */
+    bool lends_input; /* it is dealt, and the codec reads the input where it lies */
+    void *sum;        /* where its values accumulate */
 };
 
 static bool encodes(const struct lp_work *work, const struct lp_segment *segment)
 {
     return !work->step->exact && segment->codec.coded;
+}
+
+static bool takes_runs(const struct lp_task *task)
+{
+    const struct lp_segment *segment = task->span.segment;
+    return lp_codec_takes_runs(&segment->codec, task->dealing, task->span.count, segment->value);
+}
+
+/* Only where the input is used as it stands, by nothing but one encoding or decoding. */
+static bool lends_input(const struct lp_work *work, const struct lp_task *task)
+{
+    const struct lp_segment *segment = task->span.segment;
+    if (!work->first || !work->step->adds_input || !takes_runs(task) || task->residual ||
+        segment->headroom != 1)
+        return false;
+    if (work->step->source_count > 0)
+        return task->received_format == LP_TILE_CODED && !work->adder;
+    return work->step->role == LP_PARTIAL && encodes(work, segment) &&
+           !lp_may_exceed_plain(segment);
 }
 
 static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
@@ -38,6 +58,7 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
         .count = task->span.count,
         .encodes = encodes(work, segment),
         .is_dense = !task->dealing.runs && segment->wide == segment->value,
+        .lends_input = lends_input(work, task),
         .sum = scratch->values,
     };
     /* Summing in the output is safe in place too: the input is the first operand, or an earlier
@@ -72,6 +93,13 @@ static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
     };
 }
 
+static void point_at(const struct tile *tile, const void *array, bool is_lent,
+                     struct lp_tile *coding)
+{
+    lp_tile_point_at(coding, tile->task->dealing, array, tile->segment->value_bytes, is_lent,
+                     &tile->scratch->runs);
+}
+
 static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, lpcoll_dtype to,
                     void *out)
 {
@@ -83,40 +111,47 @@ static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, 
 
 /* ---- Taking values in ---- */
 
-/* tile->sum = values + the residual, which becomes 0. */
-static void take_residual(const struct tile *tile, const char *values)
+/* Returns the run as wide values, which are at `sum` unless the input's own will do. */
+static const void *load_run(const struct tile *tile, struct lp_dealt_values run, void *sum)
 {
-    const struct lp_task *task = tile->task;
-    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
-        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
-        size_t at = run.in_tile * tile->segment->wide_bytes;
-        lp_residual_take(tile->segment->wide, values + at, task->residual + run.in_array,
-                         (char *)tile->sum + at, run.count);
+    const struct lp_segment *segment = tile->segment;
+    struct lp_task *task = tile->task;
+    const void *values = task->input + run.in_array * segment->value_bytes;
+    if (segment->value != segment->wide) {
+        lp_convert(segment->value, values, segment->wide, sum, run.count);
+        values = sum;
     }
+    if (lp_is_measured(tile->work->call, segment))
+        task->squared_input += lp_sum_squares(segment->wide, values, run.count);
+    if (task->residual) {
+        lp_residual_take(segment->wide, values, task->residual + run.in_array, sum, run.count);
+        values = sum;
+    }
+    if (segment->headroom != 1) {
+        lp_divide(segment->wide, values, segment->headroom, sum, run.count);
+        values = sum;
+    }
+    return values;
 }
 
 /* Returns the rank's own contribution as wide values: the input itself, where that will do. */
 static const void *load_input(const struct tile *tile)
 {
     const struct lp_segment *segment = tile->segment;
-    const struct lp_task *task = tile->task;
-    const void *values = tile->sum;
-    if (tile->is_dense)
-        values = task->input + task->dealing.first * segment->value_bytes;
-    else
-        lp_dealing_gather(task->dealing, tile->count, segment->value, task->input, segment->wide,
-                          tile->sum);
-    if (lp_is_measured(tile->work->call, segment))
-        tile->task->squared_input = lp_sum_squares(segment->wide, values, tile->count);
-    if (task->residual) {
-        take_residual(tile, values);
-        values = tile->sum;
+    struct lp_task *task = tile->task;
+    task->squared_input = 0;
+    if (!task->dealing.runs)
+        return load_run(tile, lp_dealing_run(task->dealing, tile->count, 0), tile->sum);
+    if (tile->lends_input && !lp_is_measured(tile->work->call, segment))
+        return task->input;
+    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
+        void *sum = (char *)tile->sum + run.in_tile * segment->wide_bytes;
+        const void *values = load_run(tile, run, sum);
+        if (!tile->lends_input)
+            lp_convert(segment->wide, values, segment->wide, sum, run.count);
     }
-    if (segment->headroom != 1) {
-        lp_divide(segment->wide, values, segment->headroom, tile->sum, tile->count);
-        values = tile->sum;
-    }
-    return values;
+    return tile->lends_input ? task->input : tile->sum;
 }
 
 static size_t plain_bytes(const struct tile *tile, enum lp_tile_format format)
@@ -139,11 +174,10 @@ static const void *widen_payload(const struct tile *tile)
 }
 
 /* out = addend + the decoded values. False if the payload is malformed. */
-static bool decode(const struct tile *tile, uint32_t stream, struct lp_bytes payload,
+static bool decode(const struct tile *tile, struct lp_tile coding, struct lp_bytes payload,
                    const void *addend, void *out)
 {
     const struct lp_codec *codec = &tile->segment->codec;
-    struct lp_tile coding = codec_tile(tile, stream);
     return codec->coded && lp_codec_decode(codec, &coding, payload.data, payload.size, addend, out);
 }
 
@@ -167,11 +201,16 @@ static bool add_payload(const struct tile *tile, const void *left)
     const struct lp_codec *codec = &tile->segment->codec;
     struct lp_adder *adder = codec->lossless ? NULL : work->adder;
     bool coded = task->received_format == LP_TILE_CODED;
-    if (coded && !adder && !codec->lossless) /* in one pass */
-        return decode(tile, work->received_stream, task->received, left, tile->sum);
+    if (coded && !adder && !codec->lossless) { /* in one pass */
+        struct lp_tile coding = codec_tile(tile, work->received_stream);
+        if (work->first && work->step->adds_input && !tile->is_dense)
+            point_at(tile, task->input, tile->lends_input, &coding);
+        return decode(tile, coding, task->received, left, tile->sum);
+    }
 
     const void *term = coded ? tile->scratch->term : widen_payload(tile);
-    if (coded && !decode(tile, work->received_stream, task->received, NULL, tile->scratch->term))
+    if (coded && !decode(tile, codec_tile(tile, work->received_stream), task->received, NULL,
+                         tile->scratch->term))
         return false;
     if (!term)
         return false;
@@ -222,8 +261,15 @@ static void store_values(const struct tile *tile, const void *values)
 
 static bool store_coded(const struct tile *tile, uint32_t stream, struct lp_bytes payload)
 {
-    void *wide = tile->is_dense ? lp_task_output(tile->task) : tile->scratch->term;
-    if (!decode(tile, stream, payload, NULL, wide))
+    struct lp_task *task = tile->task;
+    struct lp_tile coding = codec_tile(tile, stream);
+    if (tile->is_dense)
+        return decode(tile, coding, payload, NULL, lp_task_output(task));
+    point_at(tile, task->output, takes_runs(task), &coding);
+    if (coding.runs)
+        return decode(tile, coding, payload, NULL, task->output);
+    void *wide = tile->scratch->term;
+    if (!decode(tile, coding, payload, NULL, wide))
         return false;
     store_values(tile, wide);
     return true;
@@ -256,8 +302,9 @@ static void encode(const struct tile *tile, const void *values)
 {
     struct lp_task *task = tile->task;
     struct lp_tile coding = codec_tile(tile, tile->work->stream);
-    /* The codec cannot tell where the next tile lies, once this one has been converted or summed.
-     */
+    const struct lp_step *step = tile->work->step;
+    if (tile->work->first && step->adds_input)
+        point_at(tile, task->input, tile->lends_input && step->source_count == 0, &coding);
     task->produced_format = LP_TILE_CODED;
     struct lp_codec codec = lp_step_codec(tile->work->call, tile->work->step, tile->segment);
     task->produced_bytes =
@@ -272,7 +319,7 @@ static void keep_residual(const struct tile *tile, const char *values)
     const struct lp_task *task = tile->task;
     struct lp_bytes payload = {task->produced, task->produced_bytes};
     char *rounded = tile->scratch->term;
-    decode(tile, tile->work->stream, payload, NULL, rounded);
+    decode(tile, codec_tile(tile, tile->work->stream), payload, NULL, rounded);
     for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
         struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
         size_t at = run.in_tile * tile->segment->wide_bytes;

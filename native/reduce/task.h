@@ -16,6 +16,7 @@ struct lp_scratch {
     _Alignas(64) char values[LP_WIDE_TILE_BYTES];
     char term[LP_WIDE_TILE_BYTES];
     char codec[LP_CODEC_SCRATCH_BYTES];
+    struct lp_runs runs;
 };
 
 /* Replaces wide addition, for the simulator's study of narrow accumulators. */

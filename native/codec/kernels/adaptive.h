@@ -33,10 +33,18 @@ LP_INLINE int32_t sum_of_lanes(vint v)
     return sum;
 }
 
-/* A cache line for each block, so that memory is busy all the time. */
-LP_INLINE void prefetch_upcoming(const void *upcoming, size_t block)
+/* `runs` has the address of each LP_RUN_VALUES. */
+LP_INLINE float *block_in(const void *const *runs, size_t block)
 {
-    prefetch_bytes(upcoming, block * (LP_UPCOMING_BYTES / LP_ADAPTIVE_BLOCKS));
+    enum { BLOCKS = LP_RUN_VALUES / LP_ADAPTIVE_BLOCK };
+    return (float *)runs[block / BLOCKS] + block % BLOCKS * LP_ADAPTIVE_BLOCK;
+}
+
+/* A cache line for each block, so that memory is busy all the time. */
+LP_INLINE void prefetch_upcoming(const void *const *upcoming, size_t line)
+{
+    enum { LINE_BYTES = 64, LINES = LP_RUN_VALUES * sizeof(float) / LINE_BYTES };
+    prefetch_bytes(upcoming[line / LINES], line % LINES * LINE_BYTES);
 }
 
 /* ---- Planning ---- */
@@ -76,7 +84,7 @@ LP_INLINE void survey_blocks(const float *values, float *rotated, vfloat *plain,
     }
 }
 
-static void adaptive_survey(const float *values, const void *upcoming, float *rotated,
+static void adaptive_survey(const void *const *values, const void *const *upcoming, float *rotated,
                             struct lp_adaptive_plan *plan, int32_t *symbols, int32_t *priorities)
 {
     size_t padded = lp_round_up(plan->count, LP_GROUP);
@@ -90,7 +98,7 @@ static void adaptive_survey(const float *values, const void *upcoming, float *ro
             {
                 prefetch_upcoming(upcoming, start + i + j);
             }
-            survey_blocks(values + at, rotated + at, plain + i, turned + i);
+            survey_blocks(block_in(values, start + i), rotated + at, plain + i, turned + i);
         }
         for (size_t i = 0; i < count; i += LANES) {
             struct adaptive_choice choice =
@@ -170,20 +178,23 @@ struct factors {
  * too, which costs less than a branch: its width is 0, and its error is left out. */
 LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const struct factors *factors,
                                  enum lp_rounding rounding, uint64_t noise,
-                                 const float *const *sources, const void *upcoming, uint8_t *codes,
-                                 vfloat *squares, struct adaptive_products *products)
+                                 const void *const *values, const float *turned,
+                                 const void *const *upcoming, uint8_t *codes, vfloat *squares,
+                                 struct adaptive_products *products)
 {
     const struct adaptive_grids *grids = &run->grids[first / LANES];
     size_t lane = first % LANES;
     vint rounded[PACKED_TOGETHER][BLOCK_VECTORS];
     uint64_t rotated = run->rotated >> first;
+    size_t start = (run->start + first) * LP_ADAPTIVE_BLOCK;
+    const float *sources[] = {block_in(values, run->start + first), turned + start};
     UNROLLED for (size_t i = 0; i < PACKED_TOGETHER; i++)
     {
-        size_t at = (run->start + first + i) * LP_ADAPTIVE_BLOCK;
-        prefetch_upcoming(upcoming, run->start + first + i);
+        size_t at = i * LP_ADAPTIVE_BLOCK;
+        prefetch_upcoming(upcoming, LP_ADAPTIVE_BLOCKS + run->start + first + i);
         squares[first + i] = adaptive_round_block(
             grids, lane + i, factors->inverses[first + i], factors->weights[first + i], rounding,
-            noise, sources[rotated >> i & 1], at, rounded[i], products);
+            noise, sources[rotated >> i & 1] + at, start + at, rounded[i], products);
     }
     prefetch_bytes(codes, PREFETCH_CODE_BYTES);
     prefetch_bytes(codes, PREFETCH_CODE_BYTES + 64);
@@ -198,10 +209,9 @@ LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const stru
 
 LP_INLINE struct lp_adaptive_sums
 adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                   enum lp_rounding rounding, uint64_t noise, const float *values,
-                   const void *upcoming, const float *rotated, uint8_t *codes, size_t bytes)
+                   enum lp_rounding rounding, uint64_t noise, const void *const *values,
+                   const void *const *upcoming, const float *rotated, uint8_t *codes, size_t bytes)
 {
-    const float *sources[] = {values, rotated};
     struct errors errors = {0};
     struct lp_adaptive_sums sums = {0};
     size_t used = 0;
@@ -221,8 +231,8 @@ adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
         struct adaptive_products products = {all_ints(0), all_ints(0)};
         NOT_UNROLLED for (size_t i = 0; i < lp_round_up(run.count, LANES); i += PACKED_TOGETHER)
         {
-            next = encode_blocks(&run, i, &factors, rounding, noise, sources, upcoming, next,
-                                 squares, &products);
+            next = encode_blocks(&run, i, &factors, rounding, noise, values, rotated, upcoming,
+                                 next, squares, &products);
         }
         sums.xe += sum_of_lanes(products.xe);
         sums.xx += sum_of_lanes(products.xx);
@@ -242,8 +252,8 @@ adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
 
 static struct lp_adaptive_sums adaptive_encode(const struct lp_adaptive_plan *plan,
                                                const int32_t *symbols, enum lp_rounding rounding,
-                                               uint64_t noise, const float *values,
-                                               const void *upcoming, const float *rotated,
+                                               uint64_t noise, const void *const *values,
+                                               const void *const *upcoming, const float *rotated,
                                                uint8_t *codes, size_t bytes)
 {
     if (rounding == LP_NEAREST)
@@ -283,51 +293,67 @@ LP_INLINE void decode_block_of(const struct run *run, size_t block, enum lp_roun
                           (run->start + block) * LP_ADAPTIVE_BLOCK, values);
 }
 
-LP_INLINE const float *prefetch_blocks(const float *values, size_t blocks)
+/* Returns the number of the next block to fetch. */
+LP_INLINE size_t prefetch_blocks(const void *const *upcoming, size_t first, size_t blocks)
 {
-    UNROLLED for (size_t at = 0; at < blocks * LP_ADAPTIVE_BLOCK; at += LP_GROUP)
+    UNROLLED for (size_t i = 0; i < blocks; i++)
     {
-        prefetch(values, RUN_VALUES + at);
+        const float *block = block_in(upcoming, (first + i) % LP_ADAPTIVE_BLOCKS);
+        prefetch(block, 0);
+        prefetch(block, LP_GROUP);
     }
-    return values + blocks * LP_ADAPTIVE_BLOCK;
+    return first + blocks;
 }
 
-/* Takes the blocks by kind, since a branch on each could not be predicted. Meanwhile the next run
- * of the array is fetched. */
+LP_INLINE const float *addend_of(struct lp_adaptive_target target, size_t block)
+{
+    return target.addend ? block_in(target.addend, block) : NULL;
+}
+
+LP_INLINE void deliver_block(const float *values, float limit, struct lp_adaptive_target target,
+                             size_t block)
+{
+    adaptive_deliver(values, limit, addend_of(target, block), block_in(target.out, block), 0);
+}
+
+/* Takes the blocks by kind, since a branch on each could not be predicted. */
 LP_INLINE void decode_run(const struct run *run, const int32_t *symbols, float limit,
                           enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                          const float *addend, float *out)
+                          struct lp_adaptive_target target)
 {
-    const float *cold = addend ? addend : out;
+    size_t fetched = run->start;
     const uint8_t *starts[RUN_BLOCKS];
     find_codes(run, codes, starts);
     for (uint64_t set = ~run->coded & UINT64_MAX >> (RUN_BLOCKS - run->count); set;) {
-        size_t block = take_lowest(&set), at = block * LP_ADAPTIVE_BLOCK;
-        deliver_constant(lp_float_from(symbols[block] == LP_SYMBOL_NAN ? LP_FLOAT_NAN : 0), addend,
-                         out, at, at + LP_ADAPTIVE_BLOCK);
+        size_t block = run->start + take_lowest(&set);
+        fetched = prefetch_blocks(target.upcoming, fetched, 1);
+        deliver_constant(lp_float_from(symbols[block] == LP_SYMBOL_NAN ? LP_FLOAT_NAN : 0),
+                         addend_of(target, block), block_in(target.out, block), 0,
+                         LP_ADAPTIVE_BLOCK);
     }
-    for (uint64_t set = run->coded & ~run->rotated; set; cold = prefetch_blocks(cold, 1)) {
+    for (uint64_t set = run->coded & ~run->rotated; set;) {
         size_t block = take_lowest(&set);
         float values[LP_ADAPTIVE_BLOCK];
         decode_block_of(run, block, rounding, noise, starts, values);
-        adaptive_deliver(values, limit, addend, out, block * LP_ADAPTIVE_BLOCK);
+        deliver_block(values, limit, target, run->start + block);
+        fetched = prefetch_blocks(target.upcoming, fetched, 1);
     }
-    for (uint64_t set = run->rotated; set; cold = prefetch_blocks(cold, set ? 2 : 1)) {
+    for (uint64_t set = run->rotated; set;) {
         size_t first = take_lowest(&set), second = set ? take_lowest(&set) : first;
         float values[2 * LP_ADAPTIVE_BLOCK];
         decode_block_of(run, first, rounding, noise, starts, values);
         decode_block_of(run, second, rounding, noise, starts, values + LP_ADAPTIVE_BLOCK);
         adaptive_rotate_back(values, 2);
-        adaptive_deliver(values, limit, addend, out, first * LP_ADAPTIVE_BLOCK);
+        deliver_block(values, limit, target, run->start + first);
         if (second != first)
-            adaptive_deliver(values + LP_ADAPTIVE_BLOCK, limit, addend, out,
-                             second * LP_ADAPTIVE_BLOCK);
+            deliver_block(values + LP_ADAPTIVE_BLOCK, limit, target, run->start + second);
+        fetched = prefetch_blocks(target.upcoming, fetched, 2);
     }
 }
 
 LP_INLINE size_t adaptive_decode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                                     enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                                    size_t bytes, const float *addend, float *out)
+                                    size_t bytes, struct lp_adaptive_target target)
 {
     size_t used = 0;
     for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
@@ -340,22 +366,21 @@ LP_INLINE size_t adaptive_decode_as(const struct lp_adaptive_plan *plan, const i
         uint8_t padded[MAX_RUN_BYTES + LP_CODE_SLACK];
         if (used + LP_CODE_SLACK > bytes)
             next = memcpy(padded, next, run.bytes);
-        size_t at = start * LP_ADAPTIVE_BLOCK;
-        decode_run(&run, symbols + start, plan->limit, rounding, noise, next,
-                   addend ? addend + at : NULL, out + at);
+        decode_run(&run, symbols, plan->limit, rounding, noise, next, target);
     }
     return used;
 }
 
 static size_t adaptive_decode(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                              size_t bytes, const float *addend, float *out)
+                              size_t bytes, const struct lp_adaptive_target *target)
 {
     if (rounding == LP_DITHER)
-        return adaptive_decode_as(plan, symbols, LP_DITHER, noise, codes, bytes, addend, out);
-    if (addend)
-        return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, addend, out);
-    return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, NULL, out);
+        return adaptive_decode_as(plan, symbols, LP_DITHER, noise, codes, bytes, *target);
+    if (target->addend)
+        return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, *target);
+    struct lp_adaptive_target no_addend = {NULL, target->out, target->upcoming};
+    return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, no_addend);
 }
 
 static void pack(const int32_t *codes, size_t count, int width, uint8_t *bytes)

@@ -197,7 +197,7 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
     vfloat squares[BLOCK_VECTORS], scaled[BLOCK_VECTORS], errors[BLOCK_VECTORS];
     for (size_t i = 0; i < BLOCK_VECTORS; i++) {
         size_t at = start + i * LANES;
-        scaled[i] = load(values + at) * inverse;
+        scaled[i] = load(values + i * LANES) * inverse;
         vfloat steps = scaled[i] + middle, random = uniform(noise, at);
         vfloat within = clamp_positive(steps, last);
         codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);

@@ -58,26 +58,32 @@ struct lp_adaptive_sums {
     double xe, xx;
 };
 
+/* out = addend + the decoded values. Each is the addresses of its runs; `addend` may be NULL. */
+struct lp_adaptive_target {
+    const void *const *addend, *const *out, *const *upcoming;
+};
+
 struct lp_kernels {
     lp_encode_kernel *integer_encode, *minifloat_encode;
     lp_decode_kernel *integer_decode, *minifloat_decode;
 
     /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets their
      * symbols and priorities, and the plan's top scale and symbol width. Its limit becomes the
-     * largest magnitude in the finite blocks. It and the encoding each fetch `upcoming`. */
-    void (*adaptive_survey)(const float *values, const void *upcoming, float *rotated,
+     * largest magnitude in the finite blocks. It and the encoding each fetch half of `upcoming`.
+     * Here values come and go by the addresses of their runs, as in lp_tile. */
+    void (*adaptive_survey)(const void *const *values, const void *const *upcoming, float *rotated,
                             struct lp_adaptive_plan *plan, int32_t *symbols, int32_t *priorities);
     size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *priorities);
     /* These two touch no more than `bytes` of codes. Encoding needs just as many as
      * adaptive_code_bytes says. Decoding returns how many it needs, and stops if that is more. */
     struct lp_adaptive_sums (*adaptive_encode)(const struct lp_adaptive_plan *plan,
                                                const int32_t *symbols, enum lp_rounding rounding,
-                                               uint64_t noise, const float *values,
-                                               const void *upcoming, const float *rotated,
+                                               uint64_t noise, const void *const *values,
+                                               const void *const *upcoming, const float *rotated,
                                                uint8_t *codes, size_t bytes);
     size_t (*adaptive_decode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                               enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                              size_t bytes, const float *addend, float *out);
+                              size_t bytes, const struct lp_adaptive_target *target);
     /* `count` codes of one width below 16, rounded up to whole groups. */
     void (*pack)(const int32_t *codes, size_t count, int width, uint8_t *bytes);
     void (*unpack)(const uint8_t *bytes, size_t count, int width, int32_t *codes);

@@ -13,10 +13,10 @@ enum {
 
 struct lp_pass {
     size_t count;
-    uint64_t noise;          /* the key of its random numbers */
-    int shift;               /* as in lp_tile */
-    void *scratch;           /* LP_PASS_SCRATCH_BYTES on a cache line */
-    const void *upcoming[2]; /* as in lp_tile */
+    uint64_t noise;                            /* the key of its random numbers */
+    int shift;                                 /* as in lp_tile */
+    void *scratch;                             /* LP_PASS_SCRATCH_BYTES on a cache line */
+    const void *const *runs, *const *upcoming; /* as in lp_tile */
 };
 
 /* The noise of pass number `index` of the tile with this key. */
