@@ -20,7 +20,7 @@ struct staging {
     float rotated[LP_TILE_VALUES];
     int32_t symbols[LP_ADAPTIVE_BLOCKS], priorities[LP_ADAPTIVE_BLOCKS];
     struct lp_adaptive_plan plan;
-    struct lp_runs runs[2];                      /* of values that lie in one stretch */
+    struct lp_run_table runs[2];                      /* of values that lie in one stretch */
     const void *const *values, *const *upcoming; /* from the survey to the encoding */
     /* Kernels run past the last symbol, so they get a copy. */
     uint8_t packed_symbols[MAX_SYMBOL_BYTES + LP_CODE_SLACK];
@@ -42,7 +42,7 @@ static size_t bound(const struct lp_codec *codec, size_t count)
     return lp_adaptive_bound(LP_MAX(codec->bits, codec->result_bits), count);
 }
 
-static const void *const *runs_of(const float *values, struct lp_runs *runs)
+static const void *const *runs_of(const float *values, struct lp_run_table *runs)
 {
     lp_dealing_find_runs((struct lp_dealing){0}, values, sizeof *values, runs);
     return runs->at;
@@ -221,6 +221,7 @@ const struct lp_family lp_adaptive_family = {
     .required = &lp_bits_option,
     .complete = complete,
     .deals = true,
+    .payload_version = 3,
     .tile = &lp_refined_passes,
     .pass = &lp_adaptive_pass,
     .gpu_family = LP_GPU_ADAPTIVE,

@@ -12,7 +12,7 @@ struct lp_array_buffers {
     uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
     uint8_t payload[LP_TILE_MAX_BYTES];
     double wide[LP_TILE_VALUES], rounded[LP_TILE_VALUES]; /* tiles of any type */
-    struct lp_runs runs;
+    struct lp_run_table runs;
 };
 
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
@@ -47,33 +47,33 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
         .wide = coder->wide,
         .key = index,
         .shift = coder->shift,
+        .peak = coder->peak,
         .tolerance = coder->codec.tolerance,
         .scratch = coder->buffers->scratch,
     };
 }
 
-/* True if the codec can work on the tile where it lies, given the array's address plus *offset. */
-static bool point_at(struct lp_array_coder *coder, const void *array, size_t index,
-                     struct lp_tile *tile, size_t *offset)
+/* Each tile lies in the array in one stretch, and as wide values. */
+static bool is_dense(const struct lp_array_coder *coder)
+{
+    return !lp_array_dealing(coder, 0).runs && coder->dtype->value == coder->wide;
+}
+
+static void point_at(struct lp_array_coder *coder, const void *array, size_t index,
+                     struct lp_tile *tile)
 {
     struct lp_dealing dealing = lp_array_dealing(coder, index);
     lpcoll_dtype value = coder->dtype->value;
-    size_t value_bytes = lp_dtype_info(value)->size;
-    *offset = dealing.runs ? 0 : dealing.first * value_bytes;
-    if (!dealing.runs && value == coder->wide)
-        return true;
-    bool is_lent = lp_codec_takes_runs(&coder->codec, dealing, tile->count, value);
-    lp_tile_point_at(tile, dealing, array, value_bytes, is_lent, &coder->buffers->runs);
-    return is_lent;
+    lp_tile_point_at(tile, dealing, array, lp_dtype_info(value)->size,
+                     lp_codec_takes_runs(&coder->codec, dealing, tile->count, value), &coder->buffers->runs);
 }
 
-static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index,
-                               struct lp_tile *tile)
+static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
 {
-    size_t offset;
-    if (point_at(coder, input, index, tile, &offset))
-        return (const char *)input + offset;
-    lp_dealing_gather(lp_array_dealing(coder, index), lp_array_tile_values(coder, index),
+    struct lp_dealing dealing = lp_array_dealing(coder, index);
+    if (is_dense(coder))
+        return (const char *)input + dealing.first * lp_dtype_info(coder->wide)->size;
+    lp_dealing_gather(dealing, lp_array_tile_values(coder, index),
                       coder->dtype->value, input, coder->wide, coder->buffers->wide);
     return coder->buffers->wide;
 }
@@ -83,12 +83,27 @@ static int run_prepass(struct lp_array_coder *coder, const void *input)
     const struct lp_prepass *prepass = coder->codec.prepass;
     double joined = 0;
     for (size_t i = 0; i < coder->tiles; i++) {
-        struct lp_tile tile = tile_at(coder, i);
-        const void *values = wide_values(coder, input, i, &tile);
-        double measure = prepass->measure(coder->wide, values, tile.count);
+        const void *values = wide_values(coder, input, i);
+        double measure = prepass->measure(coder->wide, values, tile_at(coder, i).count);
         joined = prepass->op == LPCOLL_SUM ? joined + measure : LP_MAX(joined, measure);
     }
     return prepass->decide(&coder->codec, joined, 1);
+}
+
+static float find_peak(struct lp_array_coder *coder, const void *input)
+{
+    double peak = 0;
+    for (size_t i = 0; i < coder->tiles; i++) {
+        const void *values = wide_values(coder, input, i);
+        size_t count = lp_array_tile_values(coder, i);
+        if (coder->wide == LPCOLL_FLOAT64) {
+            lp_convert(LPCOLL_FLOAT64, values, LPCOLL_FLOAT32, coder->buffers->rounded, count);
+            values = coder->buffers->rounded;
+        }
+        double of_tile = lp_max_finite(LPCOLL_FLOAT32, values, count);
+        peak = LP_MAX(peak, of_tile);
+    }
+    return (float)peak;
 }
 
 lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
@@ -99,6 +114,8 @@ lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
     coder->callers_mode = lp_float_mode_enter();
     if (input && coder->codec.prepass)
         coder->shift = run_prepass(coder, input);
+    if (input && coder->codec.family->uses_array_peak)
+        coder->peak = find_peak(coder, input);
     return LPCOLL_SUCCESS;
 }
 
@@ -114,7 +131,8 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 {
     struct lp_tile tile = tile_at(coder, index);
     double squared_error = 0;
-    const void *values = wide_values(coder, input, index, &tile);
+    point_at(coder, input, index, &tile);
+    const void *values = tile.runs ? input : wide_values(coder, input, index);
     *bytes = lp_codec_encode(&coder->codec, &tile, values, coder->buffers->payload, &squared_error);
     return coder->buffers->payload;
 }
@@ -123,9 +141,13 @@ bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, siz
                           size_t index, void *output)
 {
     struct lp_tile tile = tile_at(coder, index);
-    size_t offset;
-    if (point_at(coder, output, index, &tile, &offset))
+    if (is_dense(coder)) {
+        size_t offset = index * LP_TILE_VALUES * lp_dtype_info(tile.wide)->size;
         return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, (char *)output + offset);
+    }
+    point_at(coder, output, index, &tile);
+    if (tile.runs)
+        return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, output);
     if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, coder->buffers->wide))
         return false;
     lp_dealing_scatter(lp_array_dealing(coder, index), tile.count, tile.wide, coder->buffers->wide,

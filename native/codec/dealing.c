@@ -3,7 +3,7 @@
 #include "codec/arith.h"
 
 void lp_dealing_find_runs(struct lp_dealing dealing, const void *array, size_t value_bytes,
-                          struct lp_runs *runs)
+                          struct lp_run_table *runs)
 {
     size_t run_bytes = LP_RUN_VALUES * value_bytes;
     if (!dealing.runs) {

@@ -76,19 +76,19 @@ static inline struct lp_dealt_values lp_dealing_run(struct lp_dealing dealing, s
 
 /* The addresses of a tile's runs, and then of those that follow each of them, which mostly are the
  * next tile's. Unless the tile is whole, they are only good as a hint. */
-struct lp_runs {
+struct lp_run_table {
     const void *at[2 * LP_TILE_RUNS];
 };
 
 void lp_dealing_find_runs(struct lp_dealing dealing, const void *array, size_t value_bytes,
-                          struct lp_runs *runs);
+                          struct lp_run_table *runs);
 
 /* The codec can work on a dealt tile where it lies, through lp_tile.runs, which saves a copy. */
 static inline bool lp_codec_takes_runs(const struct lp_codec *codec, struct lp_dealing dealing,
                                        size_t count, lpcoll_dtype value)
 {
     return dealing.runs && dealing.first % LP_RUN_VALUES == 0 && count == LP_TILE_VALUES &&
-           value == LPCOLL_FLOAT32 && !codec->refine && !codec->prepass;
+           value == LPCOLL_FLOAT32 && !codec->refine;
 }
 
 /* Lends the codec the tile in `array`, which lp_codec_takes_runs must allow. Or else has it
@@ -96,7 +96,7 @@ static inline bool lp_codec_takes_runs(const struct lp_codec *codec, struct lp_d
  * `tile`. */
 static inline void lp_tile_point_at(struct lp_tile *tile, struct lp_dealing dealing,
                                     const void *array, size_t value_bytes, bool is_lent,
-                                    struct lp_runs *runs)
+                                    struct lp_run_table *runs)
 {
     lp_dealing_find_runs(dealing, array, value_bytes, runs);
     tile->runs = is_lent ? runs->at : NULL;
