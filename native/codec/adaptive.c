@@ -20,7 +20,7 @@ struct staging {
     float rotated[LP_TILE_VALUES];
     int32_t symbols[LP_ADAPTIVE_BLOCKS], priorities[LP_ADAPTIVE_BLOCKS];
     struct lp_adaptive_plan plan;
-    struct lp_run_table runs[2];                      /* of values that lie in one stretch */
+    struct lp_run_table runs[2];                 /* of values that lie in one stretch */
     const void *const *values, *const *upcoming; /* from the survey to the encoding */
     /* Kernels run past the last symbol, so they get a copy. */
     uint8_t packed_symbols[MAX_SYMBOL_BYTES + LP_CODE_SLACK];

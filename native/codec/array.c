@@ -65,7 +65,8 @@ static void point_at(struct lp_array_coder *coder, const void *array, size_t ind
     struct lp_dealing dealing = lp_array_dealing(coder, index);
     lpcoll_dtype value = coder->dtype->value;
     lp_tile_point_at(tile, dealing, array, lp_dtype_info(value)->size,
-                     lp_codec_takes_runs(&coder->codec, dealing, tile->count, value), &coder->buffers->runs);
+                     lp_codec_takes_runs(&coder->codec, dealing, tile->count, value),
+                     &coder->buffers->runs);
 }
 
 static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
@@ -73,8 +74,8 @@ static const void *wide_values(struct lp_array_coder *coder, const void *input, 
     struct lp_dealing dealing = lp_array_dealing(coder, index);
     if (is_dense(coder))
         return (const char *)input + dealing.first * lp_dtype_info(coder->wide)->size;
-    lp_dealing_gather(dealing, lp_array_tile_values(coder, index),
-                      coder->dtype->value, input, coder->wide, coder->buffers->wide);
+    lp_dealing_gather(dealing, lp_array_tile_values(coder, index), coder->dtype->value, input,
+                      coder->wide, coder->buffers->wide);
     return coder->buffers->wide;
 }
 

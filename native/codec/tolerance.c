@@ -215,6 +215,7 @@ const struct lp_family lp_tolerance_family = {
                 &lp_refine_option},
     .required = &tol_option,
     .complete = complete,
+    .payload_version = 3,
     .tile = &tile_coder,
     .pass = &lp_adaptive_pass,
     .speed = {2.6e9, 9.4e9},

@@ -13,11 +13,11 @@ enum {
 
 struct lp_pass {
     size_t count;
-    uint64_t noise;          /* the key of its random numbers */
-    int shift;               /* as in lp_tile */
-    float peak;              /* as in lp_tile, for the first pass; else 0 */
-    float global_scale;      /* nvfp4's, when decoding */
-    void *scratch;           /* LP_PASS_SCRATCH_BYTES on a cache line */
+    uint64_t noise;                            /* the key of its random numbers */
+    int shift;                                 /* as in lp_tile */
+    float peak;                                /* as in lp_tile, for the first pass; else 0 */
+    float global_scale;                        /* nvfp4's, when decoding */
+    void *scratch;                             /* LP_PASS_SCRATCH_BYTES on a cache line */
     const void *const *runs, *const *upcoming; /* as in lp_tile */
 };
 
