@@ -12,6 +12,7 @@ struct lp_array_buffers {
     uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
     uint8_t payload[LP_TILE_MAX_BYTES];
     double wide[LP_TILE_VALUES], rounded[LP_TILE_VALUES]; /* tiles of any type */
+    struct lp_run_table runs;
 };
 
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
@@ -52,21 +53,29 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
     };
 }
 
-/* Where a tile starts in its array, in bytes, if the codec can work on it there. */
-static bool is_in_place(const struct lp_array_coder *coder, size_t index, size_t *offset)
+/* Each tile lies in the array in one stretch, and as wide values. */
+static bool is_dense(const struct lp_array_coder *coder)
+{
+    return !lp_array_dealing(coder, 0).runs && coder->dtype->value == coder->wide;
+}
+
+static void point_at(struct lp_array_coder *coder, const void *array, size_t index,
+                     struct lp_tile *tile)
 {
     struct lp_dealing dealing = lp_array_dealing(coder, index);
-    *offset = dealing.first * lp_dtype_info(coder->wide)->size;
-    return !dealing.runs && coder->dtype->value == coder->wide;
+    lpcoll_dtype value = coder->dtype->value;
+    lp_tile_point_at(tile, dealing, array, lp_dtype_info(value)->size,
+                     lp_codec_takes_runs(&coder->codec, dealing, tile->count, value),
+                     &coder->buffers->runs);
 }
 
 static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
 {
-    size_t offset;
-    if (is_in_place(coder, index, &offset))
-        return (const char *)input + offset;
-    lp_dealing_gather(lp_array_dealing(coder, index), lp_array_tile_values(coder, index),
-                      coder->dtype->value, input, coder->wide, coder->buffers->wide);
+    struct lp_dealing dealing = lp_array_dealing(coder, index);
+    if (is_dense(coder))
+        return (const char *)input + dealing.first * lp_dtype_info(coder->wide)->size;
+    lp_dealing_gather(dealing, lp_array_tile_values(coder, index), coder->dtype->value, input,
+                      coder->wide, coder->buffers->wide);
     return coder->buffers->wide;
 }
 
@@ -123,8 +132,9 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 {
     struct lp_tile tile = tile_at(coder, index);
     double squared_error = 0;
-    *bytes = lp_codec_encode(&coder->codec, &tile, wide_values(coder, input, index),
-                             coder->buffers->payload, &squared_error);
+    point_at(coder, input, index, &tile);
+    const void *values = tile.runs ? input : wide_values(coder, input, index);
+    *bytes = lp_codec_encode(&coder->codec, &tile, values, coder->buffers->payload, &squared_error);
     return coder->buffers->payload;
 }
 
@@ -132,9 +142,13 @@ bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, siz
                           size_t index, void *output)
 {
     struct lp_tile tile = tile_at(coder, index);
-    size_t offset;
-    if (is_in_place(coder, index, &offset))
+    if (is_dense(coder)) {
+        size_t offset = index * LP_TILE_VALUES * lp_dtype_info(tile.wide)->size;
         return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, (char *)output + offset);
+    }
+    point_at(coder, output, index, &tile);
+    if (tile.runs)
+        return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, output);
     if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, coder->buffers->wide))
         return false;
     lp_dealing_scatter(lp_array_dealing(coder, index), tile.count, tile.wide, coder->buffers->wide,

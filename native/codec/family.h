@@ -56,7 +56,9 @@ struct lp_family {
     bool lossless;
     bool any_dtype; /* if not, floats and complex numbers */
     bool any_op;    /* if not, sum and avg */
-    bool deals;     /* its tiles have equal budgets, so arrays are dealt over them */
+    bool deals;     /* its tiles have equal budgets; its passes must honour lp_tile.runs */
+
+    uint16_t payload_version; /* the least that holds its tiles as they are coded now; 0 for any */
 
     const struct lp_prepass *prepass;
     /* In `quantize` and `encode`, lp_tile.peak is the array's largest magnitude that is finite in

@@ -7,6 +7,7 @@
 #include "base/util.h"
 #include "codec/array.h"
 #include "codec/checksum.h"
+#include "codec/family.h"
 
 /* A payload has the lowest version that can hold it, so that earlier releases read most. */
 enum { FIRST_VERSION = 1, TAGGED_VERSION = 2, DEALT_VERSION = 3, LATEST_VERSION = DEALT_VERSION };
@@ -108,8 +109,7 @@ lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtyp
     if (lp_overlap(input, coder.bytes, payload, capacity))
         return lp_fail_argument("the payload must not overlap the input");
 
-    bool is_dealt = lp_array_dealing(&coder, 0).runs > 0;
-    struct header header = {.version = is_dealt ? DEALT_VERSION : FIRST_VERSION,
+    struct header header = {.version = LP_MAX(coder.codec.family->payload_version, FIRST_VERSION),
                             .dtype = (uint8_t)dtype,
                             .name_bytes = (uint8_t)strlen(coder.codec.name),
                             .count = count};
