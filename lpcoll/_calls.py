@@ -123,11 +123,19 @@ def _barrier(group: Group, call: Call, submission: Any) -> Operands:
 
 def _compare(group: Group, call: Call, submission: Any) -> Operands:
     submission.signature = call.x
-    return Operands(0)
+    if call.out is None:
+        return Operands(0)
+    rider = views.writable_view(call.out)
+    return _one_array(rider, rider, rider.size, "exact")
 
 
 def _allreduce(group: Group, call: Call, submission: Any) -> Operands:
     return WholeArrays(call.x, call.out, submission.arguments.op, call.codec, call.feedback)
+
+
+def _with_rider(group: Group, call: Call, submission: Any) -> Operands:
+    submission.arguments.has_rider = True
+    return _allreduce(group, call, submission)
 
 
 def _reduce(group: Group, call: Call, submission: Any) -> Operands:
@@ -266,8 +274,10 @@ _BY_TYPE = {Slices: _apart, Packed: _packed}
 
 BARRIER = Kind(lib.LP_COLLECTIVE, lib.LP_BARRIER, _barrier)
 COMPARE = Kind(lib.LP_COLLECTIVE, lib.LP_BARRIER, _compare)
-"""A barrier that goes by the `lp_signature` in `x`."""
+"""A barrier that goes by the `lp_signature` in `x`, and sums `out` if there is one."""
 ALLREDUCE = Kind(lib.LP_COLLECTIVE, lib.LP_ALLREDUCE, _allreduce, in_place=True)
+WITH_RIDER = Kind(lib.LP_COLLECTIVE, lib.LP_ALLREDUCE, _with_rider, in_place=True)
+"""An all-reduce with `measures`, whose last array does not change the bits of the others."""
 REDUCE = Kind(lib.LP_COLLECTIVE, lib.LP_REDUCE, _reduce, in_place=True)
 BROADCAST = Kind(lib.LP_COLLECTIVE, lib.LP_BROADCAST, _broadcast, in_place=True)
 REDUCE_SCATTER = Kind(lib.LP_COLLECTIVE, lib.LP_REDUCE_SCATTER, _reduce_scatter)

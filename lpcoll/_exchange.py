@@ -142,10 +142,15 @@ class Plan:
         self.bytes_sent: list[int] = ffi.unpack(sizes.bytes_sent, len(calls))
         self.signature: int = lib.lp_plan_hash(self._slot[0])
 
-    def compare(self) -> Request:
-        """Start a collective of the communicator, which fails unless all ranks have this plan."""
+    def compare(self, rider: Measures | None = None) -> Request:
+        """Start a collective of the communicator, which fails unless all ranks have this plan.
+
+        On the way, it sums `rider` in place over all of the communicator's ranks.
+        """
         signature = lib.lp_plan_signature(self._slot[0])
-        return submit(self._exchanger._handle, NONBLOCKING, COMPARE, signature, algorithm="auto")
+        return submit(
+            self._exchanger._handle, NONBLOCKING, COMPARE, signature, rider, algorithm="auto"
+        )
 
     def start(self, nonces: Sequence[int]) -> "Exchange":
         """Return an exchange whose calls round at random by these numbers, of which none is 0."""

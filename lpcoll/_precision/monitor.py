@@ -114,7 +114,7 @@ class Monitor:
         share = new_measures(len(self._tracked))
         with np.errstate(all="ignore"):
             for indices, later, is_sum in step.shares:
-                measures = np.array(later.read())
+                measures = later.read() + new_measures(len(indices))
                 if is_sum:
                     ranks = np.array([[self._tracked[index].ranks] for index in indices])
                     measures[:, INPUT + 1 :] /= ranks * ranks
@@ -227,43 +227,47 @@ class Monitor:
         self._read(wait=True)
         step = self._previous
         shares = dict(zip(sorted(step.uses), self._share(step).tolist(), strict=True))
-        parameters = {
-            self._tracked[index].name: {
+        arrays = [
+            {
+                "name": self._tracked[index].name,
+                "is_weights": self._tracked[index].is_weights,
                 "codec": str(use.setting),
                 "choice": use.choice,
-                "controller": self._controller.save(index),
+                "controller": self._controller.save(index) if use.is_auto else None,
                 "averages": self._averages.save(index, use),
                 "share": shares.get(index),
             }
             for index, use in sorted(self._latest.items())
-            if use.is_auto
-        }
-        return json.dumps({"rank": rank, "size": size, "parameters": parameters})
+        ]
+        return json.dumps({"rank": rank, "size": size, "arrays": arrays})
 
     def restored(self, saved: str | None, rank: int, size: int) -> "Monitor":
         """Return a monitor of the same arrays that goes on from `saved`, or else starts wide."""
         monitor = Monitor(self._fix, self._is_every_rank)
+        monitor._warned = self._warned
         for tracked in self._tracked:
             monitor.track(tracked)
         try:
             state = json.loads(saved) if saved else None
             if state and state["size"] == size:  # other ranks would have another variance
-                monitor._load(state["parameters"], is_own=state["rank"] == rank)
+                for array in state["arrays"]:
+                    monitor._load(array, is_own=state["rank"] == rank)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise ValueError(f"the state of codec auto is damaged: {error!r}") from None
         return monitor
 
-    def _load(self, parameters: Mapping[str, Any], is_own: bool) -> None:
-        for name, saved in parameters.items():
-            if (index := self._indices.get((name, False))) is None:
-                continue
-            use = self._latest[index] = Use(parse_setting(saved["codec"]), int(saved["choice"]))
-            if not (isinstance(use.setting, Auto) and 0 <= use.choice <= widths.WIDEST):
-                raise ValueError("a codec is out of range")
+    def _load(self, saved: Mapping[str, Any], is_own: bool) -> None:
+        index = self._indices.get((saved["name"], saved["is_weights"]))
+        if index is None:
+            return
+        use = self._latest[index] = Use(parse_setting(saved["codec"]), int(saved["choice"]))
+        if isinstance(use.setting, Auto) != use.is_auto or use.choice > widths.WIDEST:
+            raise ValueError("a width is out of range")
+        if use.is_auto:
             self._controller.load(index, saved["controller"])
-            if saved["averages"]:
-                self._averages.load(index, use, saved["averages"])
-            if saved["share"]:
-                share = new_measures(1) + (saved["share"] if is_own else np.nan)
-                self._previous.uses[index] = use
-                self._previous.shares.append(([index], known(share), False))
+        if saved["averages"]:
+            self._averages.load(index, use, saved["averages"])
+        if saved["share"]:
+            share = new_measures(1) + (saved["share"] if is_own else np.nan)
+            self._previous.uses[index] = use
+            self._previous.shares.append(([index], known(share), False))

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from lpcoll._codec import Codec
+from lpcoll._precision.setting import Setting
 
 # Neighbours differ by 4 to 12% in size. Finer steps would save little, and change more often.
 _WIDTHS = [quarters / 4 for quarters in (*range(8, 24), *range(24, 49, 2))]
@@ -42,3 +43,8 @@ def codec_of(choice: int) -> Codec:
         return Codec("int16")
     bits, result_bits = _PAIRS[choice]
     return Codec(f"adaptive:bits={bits}" + f":result_bits={result_bits}" * (result_bits != bits))
+
+
+def first_codec(setting: Setting) -> Codec:
+    """Return the codec that a setting begins with, for checks at set-up."""
+    return setting if isinstance(setting, Codec) else codec_of(START)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "api/comm.h"
+#include "base/util.h"
 
 enum { SEGMENTS_ON_STACK = 16 };
 
@@ -41,8 +42,12 @@ static lpcoll_result start(lpcoll_comm *comm, const struct lp_submission *submis
         LP_TRY(init_p2p(&request->p2p, submission, &comm->context));
     else
         LP_TRY(lp_call_init(&request->call, segments, &submission->arguments, &comm->context));
-    if (!request->is_p2p && submission->signature)
-        request->call.signature = *submission->signature;
+    if (!request->is_p2p && submission->signature) {
+        struct lp_signature *signature = &request->call.signature;
+        uint64_t own_hash = signature->hash;
+        *signature = *submission->signature;
+        signature->hash = lp_hash(signature->hash, own_hash);
+    }
     return lp_queue_submit(&comm->queue, request, blocking);
 }
 

@@ -16,7 +16,7 @@ struct lp_submission {
     int64_t tag;
     int *sender;
 
-    /* If not NULL, ranks compare this in place of the collective's own signature. */
+    /* If not NULL, ranks compare this too, and errors describe the call by it. */
     const struct lp_signature *signature;
 };
 

@@ -225,6 +225,8 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
         LP_TRY(add_segment(call, &array, i));
         call->segments[i].array = i;
     }
+    if (arguments->has_rider)
+        call->rider = &call->segments[call->segment_count - 1];
     return LPCOLL_SUCCESS;
 }
 
@@ -246,7 +248,8 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
     struct lp_workload workload = {0};
     for (size_t i = 0; i < call->segment_count; i++) {
         const struct lp_segment *segment = &call->segments[i];
-        lp_workload_add(&workload, &segment->codec, segment->count, segment->value_bytes);
+        if (segment != call->rider)
+            lp_workload_add(&workload, &segment->codec, segment->count, segment->value_bytes);
     }
     uint64_t bytes = (uint64_t)workload.bytes;
     call->algorithm = context->algorithm;

@@ -35,6 +35,7 @@ struct lp_call {
     unsigned prepass_ops;      /* a bit for the op of each pre-pass, on this rank or another */
     size_t window_tiles;       /* the least that its window holds, once the ranks have agreed */
     bool measuring;
+    const struct lp_segment *rider; /* the last one, or NULL; see lp_arguments */
     struct lp_measures *measures; /* as in lp_arguments; an exchange keeps its own */
     /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
     struct lp_device_op *device_op;
@@ -67,6 +68,9 @@ struct lp_arguments {
     const uint64_t *slice_counts;
     struct lp_device_op *device_op;
     struct lp_measures *measures; /* NULL, or one for each array, which the call adds to */
+    /* The last array of an all-reduce is a few exact values that only travel along. It has no say
+     * in the algorithm, the shards or the error estimate, so the others keep their bits. */
+    bool has_rider;
 };
 
 static inline bool lp_is_measured(const struct lp_call *call, const struct lp_segment *segment)

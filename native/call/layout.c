@@ -26,13 +26,13 @@ static uint64_t tile_at(const struct lp_call *call, uint64_t position)
     return segment->first_tile + (position - segment->first_value) / LP_TILE_VALUES;
 }
 
-/* An even split, moved back to the start of a block. */
+/* An even split, moved back to the start of a block. A rider joins the last shard. */
 static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t shards)
 {
-    uint64_t even =
-        call->values / shards * (shard + 1) + call->values % shards * (shard + 1) / shards;
-    if (even == call->values)
-        return even;
+    uint64_t values = call->rider ? call->rider->first_value : call->values;
+    uint64_t even = values / shards * (shard + 1) + values % shards * (shard + 1) / shards;
+    if (even == values)
+        return call->values;
     const struct lp_segment *segment = find_segment(call, even, false);
     return even - (even - segment->first_value) % LP_MAX(segment->codec.block, SMALLEST_CUT);
 }

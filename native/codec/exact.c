@@ -29,6 +29,9 @@ static const struct lp_tile_coder verbatim = {.bound = bound, .encode = encode, 
 
 static const struct lp_hint hints[] = {
     {"none", "use exact for no compression"},
+    {"auto", "auto follows gradients from step to step, so it is only the codec= of the training "
+             "adapters, such as lpcoll.torch.compress, and of LPCOLL_COMPRESS; here, name one "
+             "such as adaptive:bits=8"},
     {"f*32", "use exact to send values as they are"},
     {0},
 };

@@ -238,7 +238,8 @@ lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct 
         return lp_refuse_frame(sender_of(reduction));
     struct lp_message *header = &reduction->produced;
     header->squared_error += task->squared_error;
-    header->squared_norm += task->squared_norm;
+    if (task->span.segment != reduction->work.call->rider)
+        header->squared_norm += task->squared_norm;
     measure(reduction, task);
     if (task->produced) {
         char *place = payload_at(reduction->piece.produced, header->bytes);

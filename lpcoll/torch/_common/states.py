@@ -17,7 +17,7 @@ def auto_fields(saved: str | None) -> dict[str, Any]:
 
 
 def check_state(state: Any, version: int, *fields: str) -> None:
-    """Refuse what is not a `state_dict` of this format version or an earlier one, with these fields."""
+    """Refuse what is not a `state_dict` of up to this format version, with these fields."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
     if state.get("version", version) not in range(1, version + 1):

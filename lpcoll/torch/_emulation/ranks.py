@@ -10,6 +10,7 @@ from lpcoll._measures import new_measures
 from lpcoll._precision.monitor import Monitor, Tracked, known
 from lpcoll._precision.report import Report
 from lpcoll._precision.setting import Auto, as_users_see, parse_setting
+from lpcoll._precision.widths import first_codec
 from lpcoll._simulate import simulate, simulate_measured
 from lpcoll._stats import Stats
 from lpcoll.torch._common.arguments import Parameters, checked_codec, checked_count, checked_tensors
@@ -59,8 +60,8 @@ class EmulatedRanks:
             "accumulate": accumulate,
             "stats": True,
         }
-        first_codec = self._new_monitor().codec_for(0, self._codec)
-        simulate([torch.zeros(1)] * size, first_codec, **self._options)  # refuses bad options now
+        # This refuses bad options now.
+        simulate([torch.zeros(1)] * size, first_codec(self._codec), **self._options)
         self._monitor = self._new_monitor()
         by_index = dict(enumerate(self._parameters))
         self._residuals = [Residuals(by_index, r, size) for r in range(size) if error_feedback]

@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from lpcoll._precision.monitor import Tracked
 from lpcoll.torch._common.cuda import gpus_of
+from lpcoll.torch._common.rider import Rider
 from lpcoll.torch._hooks.calls import Call, Transfer
 from lpcoll.torch._hooks.counters import Baseline
 from lpcoll.torch._hooks.gradients import Gradients, in_backward
@@ -57,16 +59,21 @@ class BucketReducer:
         self._names = {parameter: name for name, parameter in parameters.items()}
         self._route = route
         self._gradients = gradients
+        self._indices: dict[str, int] = {}  # in the monitor
         for name, parameter in parameters.items():
-            gradients.expect(name, _real_count(parameter), route.share)
+            values, dtype = _real_count(parameter), parameter.dtype.to_real()
+            gradients.expect(name, values, route.share)
+            # Where NCCL sums within hosts first, the variance is measured between the hosts' means.
+            tracked = Tracked(name, values, 8 * dtype.itemsize, route.transport.size)
+            self._indices[name] = gradients.monitor.track(tracked)
             if parameter.requires_grad:
-                dtype = parameter.dtype.to_real()
                 gradients.require(name, functools.partial(route.check, dtype=dtype))
         self._batches: list[list[str]] = []  # known once a step has shown what DDP reduces
 
         self._unstarted: list[int] = []
         self._arrived: dict[str, torch.Tensor] = {}
-        self._transfers: list[tuple[Transfer, list[Baseline]]] = []
+        self._transfers: list[tuple[Transfer, list[Baseline], list[int]]] = []
+        self._rider: Rider | None = None
         self._futures: list[tuple[_BucketFuture, torch.Tensor]] = []
         self._join_factor = 1.0
 
@@ -87,9 +94,9 @@ class BucketReducer:
 
     def _begin_step(self, buffer: torch.Tensor) -> None:
         abandoned, self._transfers = self._transfers, []  # by a backward pass that raised
-        for transfer, _ in abandoned:
+        for transfer, *_ in abandoned:
             transfer.abandon()
-        self._arrived, self._futures = {}, []
+        self._arrived, self._futures, self._rider = {}, [], None
         self._unstarted = list(range(len(self._batches)))
         like = buffer._values() if buffer.is_sparse else buffer
         self._gradients.begin_step(like)
@@ -130,13 +137,22 @@ class BucketReducer:
         ]
         if ready:
             self._unstarted = [index for index in self._unstarted if index not in ready]
-            calls = self._calls([self._batches[index] for index in ready])
-            self._transfers.append((self._route.start(calls), [*map(self._route.baseline, calls)]))
+            batches = [self._batches[index] for index in ready]
+            calls = self._calls(batches)
+            if not self._unstarted:  # by now, a GPU has had most time to finish the previous step
+                self._rider = Rider.of(self._gradients.monitor)
+                calls[-1] = calls[-1]._replace(rider=self._rider)
+            baselines = [*map(self._route.baseline, calls)]
+            indices = [self._indices[name] for names in batches for name in names]
+            self._transfers.append((self._route.start(calls), baselines, indices))
 
     def _calls(self, batches: Sequence[list[str]]) -> list[Call]:
         share, gradients = self._route.share, self._gradients
         arrays = {name: self._arrived.pop(name) for names in batches for name in names}
-        codecs = {name: gradients.codec_for(name) for name in arrays}
+        codecs = {
+            name: gradients.monitor.codec_for(self._indices[name], gradients.setting_for(name))
+            for name in arrays
+        }
         feedback = gradients.feedback_for(
             {share.mark(name): (share.of(x.numel()), codecs[name]) for name, x in arrays.items()},
             like=arrays[batches[0][0]],
@@ -157,8 +173,10 @@ class BucketReducer:
     def _end_step(self) -> None:
         gradients, overflows = self._gradients, None
         transfers, self._transfers = self._transfers, []
-        for transfer, baselines in transfers:
-            gradients.counters.add(transfer.finish(), baselines)
+        for transfer, baselines, indices in transfers:
+            gradients.monitor.record(indices, gradients.counters.add(transfer.finish(), baselines))
+        if self._rider:
+            gradients.monitor.receive(self._rider.sums())
         futures, self._futures = self._futures, []
         if gradients.error_feedback and futures:
             results = [buffer.view(buffer.dtype.to_real()) for _, buffer in futures]

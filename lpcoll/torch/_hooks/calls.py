@@ -14,6 +14,7 @@ from lpcoll._errors import Error
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._measures import Measures
 from lpcoll._operands import Packed
+from lpcoll.torch._common.rider import Rider
 
 Widths = NDArray[np.int64]
 
@@ -30,6 +31,8 @@ class Call(NamedTuple):
         feedback: likewise.
         outputs: where the other two put the result of each input.
         widths: cut their inputs into arrays, as in `Packed`. Without them, each is one array.
+        rider: travels along, in one call of a list at most. On lpcoll's own transports, that must
+            be an all-reduce.
     """
 
     collective: Literal["allreduce", "reduce_scatter", "allgather"]
@@ -41,6 +44,7 @@ class Call(NamedTuple):
     op: str = "sum"
     outputs: Sequence[Tensor] = ()
     widths: Sequence[Widths] = ()
+    rider: Rider | None = None
 
     @property
     def dtypes(self) -> list[torch.dtype]:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lpcoll._codec import Codec
 from lpcoll._errors import MismatchError
+from lpcoll._precision.setting import Setting
 from lpcoll.torch import _groups
 from lpcoll.torch._hooks import backends, local_groups
 from lpcoll.torch._hooks.auto_transport import AutoTransport
@@ -40,7 +40,7 @@ def open_routes(
     *,
     model: torch.nn.Module | None = None,
     sizes: Sequence[int] = (),
-    pinned: Mapping[str, Codec] | None = None,
+    pinned: Mapping[str, Setting] | None = None,
     local_step: bool = True,
 ) -> list[Route]:
     """Connect the ranks of a mesh, and return a route for each of its groups. Collective.

@@ -10,11 +10,15 @@ from torch import Tensor
 
 from lpcoll._codec import Codec, traits
 from lpcoll._feedback import ErrorFeedback
+from lpcoll._precision import widths
+from lpcoll._precision.monitor import Monitor
+from lpcoll._precision.setting import Auto, Setting
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._hooks.counters import Counters
 from lpcoll.torch._hooks.feedback import Feedback
 
 KEY_SEPARATOR = "+"
+_FIX = "use more bits or codec 'auto', or pass overrides={{{name!r}: 'auto'}} for it alone"
 
 
 class Share(NamedTuple):
@@ -45,8 +49,8 @@ class Gradients:
 
     def __init__(
         self,
-        codec: Codec,
-        pinned: dict[str, Codec],
+        codec: Setting,
+        pinned: dict[str, Setting],
         warmup_steps: int,
         error_feedback: bool,
         grad_scaler: Any,
@@ -56,7 +60,7 @@ class Gradients:
         self.error_feedback = error_feedback
         self.steps = 0
         self.feedback = Feedback(grad_scaler)
-        self.counters = Counters()
+        self.counters = Counters(Monitor(_FIX))
         self._warmup_steps = warmup_steps
         self._sizes: dict[str, int] = {}
         self._shares: dict[str, Share] = {}
@@ -67,9 +71,23 @@ class Gradients:
         """Whether this step is still exact."""
         return self.steps < self._warmup_steps
 
-    def codec_for(self, parameter: str) -> Codec:
-        """Return a parameter's codec in this step."""
+    @property
+    def monitor(self) -> Monitor:
+        """Gives the codec that a setting stands for. Loading a state replaces it."""
+        return self.counters.monitor
+
+    @property
+    def has_auto(self) -> bool:
+        """Whether any parameter may be under `auto`."""
+        return any(isinstance(each, Auto) for each in (self.codec, *self.pinned.values()))
+
+    def setting_for(self, parameter: str) -> Setting:
+        """Return a parameter's codec in this step, or `auto`."""
         return EXACT if self.warming_up else self.pinned.get(parameter, self.codec)
+
+    def codec_for(self, parameter: str) -> Codec:
+        """Return the codec of a parameter that the monitor does not track."""
+        return widths.first_codec(self.setting_for(parameter))
 
     def feedback_for(
         self, arrays: Mapping[str, tuple[int, Codec]], like: Tensor
@@ -88,14 +106,14 @@ class Gradients:
     def require(self, parameter: str, check: Callable[[Codec], None]) -> None:
         """Have `check` accept each codec of a parameter, now and whenever the model's changes."""
         self._checks.append((parameter, check))
-        check(self.pinned.get(parameter, self.codec))
+        check(widths.first_codec(self.pinned.get(parameter, self.codec)))
         if self.warming_up:
             check(EXACT)
 
-    def checked(self, codec: Codec) -> Codec:
+    def checked(self, codec: Setting) -> Setting:
         """Return a new codec for the model, unless its routes refuse it."""
         for parameter, check in self._checks:
-            check(self.pinned.get(parameter, codec))
+            check(widths.first_codec(self.pinned.get(parameter, codec)))
         return codec
 
     def expect(self, name: str, size: int, share: Share) -> None:
@@ -118,6 +136,7 @@ class Gradients:
 
     def begin_step(self, like: Tensor) -> None:
         """Begin a step whose gradients are on the device of `like`."""
+        self.monitor.abandon_step()
         if self.error_feedback:
             self.feedback.begin_step(like)
 
@@ -127,6 +146,7 @@ class Gradients:
             self.feedback.end_step(overflows)
         self.counters.end_step()
         self.steps += 1
+        self.monitor.end_step()  # last, since its warning may be an error
 
 
 def in_backward() -> bool:

@@ -168,15 +168,16 @@ class GroupTransport:
             watch.report()
             return [CallStats(sent, *each) for sent, each in zip(bytes_sent, outcomes, strict=True)]
 
-        return self._phases(plan, exchange, calls[0].inputs[0]), Outcome(stats, is_done)
+        return self._phases(plan, exchange, calls), Outcome(stats, is_done)
 
-    def _phases(self, plan: Plan, exchange: Exchange, like: Tensor) -> _Phases:
+    def _phases(self, plan: Plan, exchange: Exchange, calls: Sequence[Call]) -> _Phases:
+        like, riders = calls[0].inputs[0], [call.rider.values for call in calls if call.rider]
         # Each buffer is made and freed on one stream, which by then has waited for the group's.
         stream = cuda.stream_handle(like.device)
         sent = like.new_empty(plan.send_bytes, dtype=torch.uint8)
         received = sent.new_empty(plan.recv_bytes)
         with naming_ranks(self._names):
-            agreement = plan.compare()
+            agreement = plan.compare(*riders)
             exchange.encode(sent.data_ptr(), stream)
             agreement.wait()  # for the others' CPUs; on unequal sizes, a backend hangs or crashes
         if plan.scatters:

@@ -10,9 +10,10 @@ from torch import Tensor
 from lpcoll import _exchange
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
-from lpcoll._measures import Measures, new_measures
+from lpcoll._measures import Measures
 from lpcoll._stats import Stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit_any
+from lpcoll.torch._common.rider import measured
 from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
 
 
@@ -50,9 +51,8 @@ class OwnTransport:
 
     def _submit(self, call: Call, blocking: bool) -> tuple[Any, Measures]:
         described = call.apply(getattr(_exchange, call.collective))
-        measures = new_measures(len(call.codecs))
+        described, measures = measured(described, len(call.codecs), call.rider)
         self.comm._handle.set_nonce(call.nonce)
-        described = described._replace(measures=measures)
         return submit_any(self.comm._handle, blocking, *described), measures
 
     def total(self, count: Tensor) -> Tensor:

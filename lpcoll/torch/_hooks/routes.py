@@ -10,6 +10,7 @@ from torch import Tensor
 from lpcoll._codec import Codec
 from lpcoll.torch._common.cuda import SideStream
 from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._common.rider import Rider
 from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport, Widths
 from lpcoll.torch._hooks.counters import Baseline
 from lpcoll.torch._hooks.gradients import WHOLE, Share
@@ -64,6 +65,7 @@ class _Scattered(NamedTuple):
     tensors: list[Tensor]
     table: Table
     row: Tensor
+    rider: Rider | None
 
 
 class ShardedRoute(Route):
@@ -130,19 +132,29 @@ class ShardedRoute(Route):
         kept = self._rows if keep_rows else {}
         for call in calls:
             shards: dict[int, Tensor] = {}
+            rider = call.rider
             for table in Table.by_dtype(call.inputs, self._local_group.size):
                 rows = table.pack(call.inputs)
                 key = call.key, table.dtype, rows.shape[1]
                 row = kept[key] = self._local_group.reduce_scatter(rows, call.op, kept.get(key))
                 shards |= table.cells(row)
-                scattered.append(_Scattered(call.inputs, table, row))
+                scattered.append(_Scattered(call.inputs, table, row, rider))
+                rider = None
             shard_calls.append(call._replace(inputs=[shards[i] for i in range(len(shards))]))
         return shard_calls, scattered
 
     def _gather(self, outcome: Outcome, scattered: Sequence[_Scattered]) -> Outcome:
-        for tensors, table, row in scattered:
-            table.unpack(self._local_group.allgather(row.to(table.dtype)), tensors)
+        for tensors, table, row, rider in scattered:
+            table.unpack(self._gather_row(row.to(table.dtype), rider), tensors)
         return outcome
+
+    def _gather_row(self, row: Tensor, rider: Rider | None) -> Tensor:
+        """A rider that was among the transport's arrays still lacks the local group's others."""
+        if rider is None or rider.tensor is None:
+            return self._local_group.allgather(row)
+        rows = self._local_group.allgather(torch.cat([row, rider.tensor.view(-1).view(row.dtype)]))
+        rider.tensor = rows[:, len(row) :].flatten().view(torch.float64)
+        return rows[:, : len(row)].contiguous()
 
     def _reduce_scatter(self, calls: Sequence[Call]) -> Outcome:
         shard_calls = []

@@ -9,16 +9,17 @@ import torch.distributed as dist
 
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
+from lpcoll._precision.report import Report
+from lpcoll._precision.setting import Auto, Setting, as_users_see
 from lpcoll.torch._common.arguments import check_options, checked_codec, checked_count, keywords_of
 from lpcoll.torch._common.policy import pin_codecs
-from lpcoll.torch._common.states import check_state
+from lpcoll.torch._common.states import AUTO_VERSION, auto_fields, check_state
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.buckets import BucketReducer
 from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.counters import HookStats
 from lpcoll.torch._hooks.gradients import Gradients
 
-_FORMAT_VERSION = 1
 _FIELDS = ("rank", "size", "steps", "codec", "loss_scale", "residuals")
 
 
@@ -30,7 +31,8 @@ class HookState:
 
     Args:
         model: any that `compress` takes.
-        codec: for the gradients, but for the exceptions that the keywords below make.
+        codec: for the gradients, but for the exceptions that the keywords below make. With
+            "auto", each parameter gets the fewest bits that add 2% to its variance.
         error_feedback: whether to add what one step rounds away to the next.
         overrides: codecs by parameter name, with shell wildcards; the first match counts.
         exact_below: parameters with fewer values stay exact, unless `overrides` names them.
@@ -82,28 +84,35 @@ class HookState:
             self._buckets = BucketReducer(ddp, parameters, route, self._gradients)
 
     @property
-    def codec(self) -> Codec:
-        """The gradients' codec. Set it between steps, to the same on every rank."""
-        return self._gradients.codec
+    def codec(self) -> Codec | str:
+        """The gradients' codec; `auto` is a string. Set it between steps, alike on every rank."""
+        return as_users_see(self._gradients.codec)
 
     @codec.setter
     def codec(self, codec: str | Codec) -> None:
         self._gradients.codec = self._checked(codec)
 
-    def _checked(self, codec: str | Codec) -> Codec:
+    def _checked(self, codec: str | Codec) -> Setting:
         return self._gradients.checked(checked_codec(codec, self._gradients.error_feedback))
 
     def stats(self) -> HookStats:
         """Return this rank's bytes sent and saved, and the latest step's error, once it is done."""
         return self._gradients.counters.stats(self._gradients.steps)
 
+    def report(self) -> Report:
+        """Return each parameter's bits, error and added variance. This is not collective.
+
+        A step's figures reach all ranks with the next step's gradients.
+        """
+        return self._gradients.monitor.report()
+
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of this rank's state. With error feedback, each rank's is different."""
+        """Return a copy of this rank's state. With error feedback or `auto`, each has its own."""
         gradients = self._gradients
         self.stats()  # which raises if the latest step has failed on the GPU
         loss_scale, residuals = gradients.feedback.save()
         return {
-            "version": _FORMAT_VERSION,
+            **auto_fields(gradients.monitor.save(*self._place) if gradients.has_auto else None),
             "rank": self._place[0],
             "size": self._place[1],
             "steps": gradients.steps,
@@ -114,12 +123,15 @@ class HookState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue, with its codec, from a `state_dict` of this or an earlier release."""
-        check_state(state, _FORMAT_VERSION, *_FIELDS)
+        check_state(state, AUTO_VERSION, *_FIELDS)
         gradients = self._gradients
         # All are checked before any is assigned, so that a bad state changes nothing.
         codec, steps = self._checked(state["codec"]), checked_count("steps", state["steps"])
+        monitor = gradients.monitor
+        if gradients.has_auto or isinstance(codec, Auto):  # otherwise no result depends on it
+            monitor = monitor.restored(state.get("auto"), *self._place)
         gradients.feedback.load(float(state["loss_scale"]), self._read_residuals(state))
-        gradients.codec, gradients.steps = codec, steps
+        gradients.codec, gradients.steps, gradients.counters.monitor = codec, steps, monitor
 
     def _read_residuals(self, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if not self._gradients.error_feedback:
