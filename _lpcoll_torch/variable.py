@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lpcoll import Codec
+from lpcoll._precision.setting import as_users_see, parse_setting
 
 
 def switch_on(value: str) -> None:
     """Compress with this codec once there is a process group, or end the process if it is none."""
     try:
-        codec = Codec(value)
+        codec = as_users_see(parse_setting(value))
     except ValueError as error:
         # torch would bury an exception under advice to switch off all its extensions.
         sys.exit(f"lpcoll: LPCOLL_COMPRESS: {error}")

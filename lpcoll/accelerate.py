@@ -29,12 +29,12 @@ def compress(
     Args:
         accelerator: the one that prepared the model.
         model: what `accelerator.prepare` returned.
-        codec: for the gradients.
+        codec: for the gradients; it may be "auto".
         error_feedback: whether to add what one step rounds away to the next.
         **options: keywords of `lpcoll.torch.compress`.
 
     Returns:
-        An object whose `stats()` tell what was saved.
+        An object whose `stats()` tell what was saved, and whose `report()` what that cost.
     """
     check_options(compress, options, compress_keywords())
     if not isinstance(accelerator, Accelerator):

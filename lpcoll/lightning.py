@@ -31,7 +31,7 @@ class Compress(Compression, Callback):  # type: ignore[misc]
     skipped on the CPU.
 
     Args:
-        codec: for the gradients.
+        codec: for the gradients; it may be "auto".
         error_feedback: whether to add what one step rounds away to the next.
         **options: keywords of `lpcoll.torch.compress`.
     """

@@ -7,6 +7,7 @@ t + 1, and their sums decide the codecs of step t + 2.
 import json
 import threading
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -240,6 +241,12 @@ class Monitor:
             for index, use in sorted(self._latest.items())
         ]
         return json.dumps({"rank": rank, "size": size, "arrays": arrays})
+
+    def digest(self) -> int:
+        """Return a number that differs between ranks if they would choose different codecs."""
+        self._read(wait=True)
+        states = [(i, self._controller.save(i)) for i, use in self._latest.items() if use.is_auto]
+        return zlib.crc32(repr((sorted(states), sorted(self._previous.uses))).encode())
 
     def restored(self, saved: str | None, rank: int, size: int) -> "Monitor":
         """Return a monitor of the same arrays that goes on from `saved`, or else starts wide."""

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
+from lpcoll._precision.report import Report
+from lpcoll._precision.setting import as_users_see
 from lpcoll.torch._common.arguments import check_options, checked_codec, keywords_of
 from lpcoll.torch._hooks.compress import compress
 from lpcoll.torch._hooks.counters import HookStats
@@ -31,7 +33,7 @@ class Compression:
     The adapters for Accelerate and Trainer return one, and Lightning's callback is one.
 
     Args:
-        codec: for the gradients.
+        codec: for the gradients; it may be "auto".
         error_feedback: whether to add what one step rounds away to the next.
         **options: keywords of `lpcoll.torch.compress`.
 
@@ -44,7 +46,7 @@ class Compression:
     ) -> None:
         check_options(type(self), options, compress_keywords())
         self.state: HookState | None = None
-        self._codec = checked_codec(codec, error_feedback)
+        self._codec = as_users_see(checked_codec(codec, error_feedback))
         self._error_feedback = error_feedback
         self._options = options
         self._model: weakref.ref[torch.nn.Module] | None = None
@@ -52,6 +54,10 @@ class Compression:
     def stats(self) -> HookStats:
         """Return this rank's bytes sent and saved, and the latest step's error."""
         return self.state.stats() if self.state else HookStats(0, 0, 0, 0.0)
+
+    def report(self) -> Report:
+        """Return each parameter's bits, error and added variance. This is not collective."""
+        return self.state.report() if self.state else Report([])
 
     def _attach(self, model: torch.nn.Module, grad_scaler: Any) -> None:
         """A script that is run in one process, as for debugging, has nothing to compress."""

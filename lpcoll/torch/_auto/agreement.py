@@ -21,7 +21,7 @@ _ADVICE = "give all ranks the same value, on every host"
 class Agreement:
     """Compares this rank's codec with others'. Without a working store there is no telling."""
 
-    def __init__(self, codec: Codec, store: dist.Store | None, rank: int) -> None:
+    def __init__(self, codec: Codec | str, store: dist.Store | None, rank: int) -> None:
         self._codec, self._store, self._rank = str(codec), store, rank
         self._agreeing = {rank}
         if store is not None:

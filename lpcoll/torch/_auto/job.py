@@ -13,7 +13,7 @@ _WITHOUT_STORE = ("mpi", "fake")
 class Job:
     """This process's part in a job under LPCOLL_COMPRESS."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec | str) -> None:
         self.codec = codec
         self.report = Report(codec)
         self.agreement = Agreement(codec, None, 0)

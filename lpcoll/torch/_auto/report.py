@@ -49,7 +49,7 @@ def _is_from_wrapper(kind: type) -> bool:
 class Report:
     """The lines of one process. Most ranks print none."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec | str) -> None:
         self._setting = f"LPCOLL_COMPRESS={codec}"
         self._store: dist.Store | None = None
         self._rank = _launched_rank()
@@ -132,9 +132,11 @@ class Report:
         sent, saved = sum(each.bytes_sent for each in stats), sum(e.bytes_saved for e in stats)
         steps = _count(sum(each.steps for each in stats), "step")
         models = f" of {len(stats)} models" if len(stats) > 1 else ""
+        added = [each.added_variance for each in stats if not math.isnan(each.added_variance)]
+        cost = f"; added variance {'up to ' * (len(added) > 1)}{max(added):.2%}" if added else ""
         return (
             f"saved {_size(saved)} ({saved / max(sent + saved, 1):.0%}): rank {self._rank} sent "
-            f"{_size(sent)} in place of {_size(sent + saved)}, in {steps}{models}"
+            f"{_size(sent)} in place of {_size(sent + saved)}, in {steps}{models}{cost}"
         )
 
 

@@ -8,7 +8,7 @@ from lpcoll.torch._auto.job import Job
 from lpcoll.torch._auto.settings import check_variables
 
 
-def start(codec: Codec) -> Job:
+def start(codec: Codec | str) -> Job:
     """Have every data-parallel model from now on compressed at its first backward pass.
 
     By then the script has set any hook of its own, and all of the model's ranks take part.

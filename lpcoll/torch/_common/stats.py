@@ -1,4 +1,4 @@
-"""The statistics of adapters that make one call in each step."""
+"""The statistics of adapters that have no `HookState`."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from lpcoll._stats import Stats
 
 @dataclass(frozen=True)
 class StepStats(Stats):
-    """The `lpcoll.Stats` of the latest step, and one more figure.
+    """The `lpcoll.Stats` of the latest call, and one more figure.
 
     Attributes:
         added_variance: the total of `report()`.

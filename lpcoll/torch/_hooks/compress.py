@@ -25,7 +25,7 @@ def compress(
     Args:
         model: a `DistributedDataParallel` or `FullyShardedDataParallel` model, or one that
             `fully_shard` or `replicate` was called on.
-        codec: for the gradients.
+        codec: for the gradients; it may be "auto".
         error_feedback: whether to add what one step rounds away to the next.
         weight_codec: for FSDP2's all-gather of the weights. The shards that the optimizer updates
             keep their precision.
