@@ -26,6 +26,7 @@ from lpcoll._precision.variance import Sample, sample_of
 
 __all__ = ["Later", "Monitor", "Tracked", "known"]
 
+_FORMAT_VERSION = 1
 _EXACT = Codec("exact")
 _NAMED = 3  # further parameters, in the warning
 
@@ -240,7 +241,9 @@ class Monitor:
             }
             for index, use in sorted(self._latest.items())
         ]
-        return json.dumps({"rank": rank, "size": size, "arrays": arrays})
+        return json.dumps(
+            {"version": _FORMAT_VERSION, "rank": rank, "size": size, "arrays": arrays}
+        )
 
     def digest(self) -> int:
         """Return a number that differs between ranks if they would choose different codecs."""
@@ -254,13 +257,22 @@ class Monitor:
         monitor._warned = self._warned
         for tracked in self._tracked:
             monitor.track(tracked)
+        if saved is None:
+            return monitor
         try:
-            state = json.loads(saved) if saved else None
-            if state and state["size"] == size:  # other ranks would have another variance
+            state = json.loads(saved)
+            version = state["version"]
+            # Another number of ranks has another variance.
+            if version == _FORMAT_VERSION and state["size"] == size:
                 for array in state["arrays"]:
                     monitor._load(array, is_own=state["rank"] == rank)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise ValueError(f"the state of codec auto is damaged: {error!r}") from None
+        if version != _FORMAT_VERSION:
+            raise ValueError(
+                f"the state of codec auto has format version {version!r}, and this release reads "
+                f"version {_FORMAT_VERSION}; upgrade lpcoll"
+            )
         return monitor
 
     def _load(self, saved: Mapping[str, Any], is_own: bool) -> None:

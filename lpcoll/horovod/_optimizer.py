@@ -16,7 +16,6 @@ from lpcoll.torch._common.arguments import check_options, checked_codec, keyword
 from lpcoll.torch._common.cuda import workplace
 from lpcoll.torch._common.measured import MeasuredSteps, default_codec
 from lpcoll.torch._common.residuals import Residuals
-from lpcoll.torch._common.states import AUTO_VERSION, auto_fields, check_state
 
 _STATE_KEY = "lpcoll"
 _AUTO_KEY = "lpcoll_auto"
@@ -183,7 +182,7 @@ class _Reducer:
         if self._residuals or self._steps.is_auto:
             self._wait()
         if self._steps.is_auto:
-            state[_AUTO_KEY] = auto_fields(self._steps.save())
+            state[_AUTO_KEY] = self._steps.save()
         if self._residuals:
             state[_STATE_KEY] = self._residuals.state_dict()
 
@@ -193,8 +192,6 @@ class _Reducer:
         self._ready.clear()
         self._next_bucket = 0
         self._steps.abandon_step()
-        saved = state.get(_AUTO_KEY, auto_fields(None))
-        check_state(saved, AUTO_VERSION)
-        self._steps.monitor = self._steps.restored(saved.get("auto"))
+        self._steps.monitor = self._steps.restored(state.get(_AUTO_KEY))
         if self._residuals:
             self._residuals = self._residuals.restored(state.get(_STATE_KEY))

@@ -22,8 +22,10 @@ from lpcoll.torch._common.arguments import (
 )
 from lpcoll.torch._common.measured import MeasuredSteps, default_codec
 from lpcoll.torch._common.residuals import Residuals
-from lpcoll.torch._common.states import AUTO_VERSION, auto_fields, check_state
+from lpcoll.torch._common.states import auto_field, check_state
 from lpcoll.torch._common.stats import StepStats
+
+_FORMAT_VERSION = 1
 
 
 class Averager:
@@ -140,7 +142,8 @@ class Averager:
         """Return a copy of the agreed weights, the outer optimizer and this rank's residuals."""
         outer = self._outer_optimizer
         return {
-            **auto_fields(self._rounds.save()),
+            "version": _FORMAT_VERSION,
+            **auto_field(self._rounds.save()),
             "weights": [agreed.clone() for agreed in self._agreed],
             "outer_optimizer": copy.deepcopy(outer.state_dict()) if outer else None,
             "residuals": self._residuals.state_dict() if self._residuals else None,
@@ -151,7 +154,7 @@ class Averager:
 
         The model's own weights are left alone.
         """
-        check_state(state, AUTO_VERSION, "weights", "outer_optimizer", "residuals")
+        check_state(state, _FORMAT_VERSION, "weights", "outer_optimizer", "residuals")
         if [w.shape for w in state["weights"]] != [agreed.shape for agreed in self._agreed]:
             raise ValueError("the state is another model's: the shapes of its weights differ")
         residuals = self._residuals.restored(state["residuals"]) if self._residuals else None

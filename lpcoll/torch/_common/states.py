@@ -3,27 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-AUTO_VERSION = 2
-"""Of an adapter's state that has the field "auto". Version 1 lacks only that."""
-
-
-def auto_fields(saved: str | None) -> dict[str, Any]:
-    """Return an adapter's version and, under `auto`, what its monitor has saved.
-
-    Other states stay as they were: torch.distributed.checkpoint demands a new state's fields of an
-    old checkpoint.
-    """
-    return {"version": 1} if saved is None else {"version": AUTO_VERSION, "auto": saved}
-
 
 def check_state(state: Any, version: int, *fields: str) -> None:
-    """Refuse what is not a `state_dict` of up to this format version, with these fields."""
+    """Refuse what is not a `state_dict` of this format version, with these fields."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
-    if state.get("version", version) not in range(1, version + 1):
+    if state.get("version", version) != version:
         raise ValueError(
             f"the state has format version {state['version']!r}, and this release reads "
-            f"{'up to ' * (version > 1)}version {version}; upgrade lpcoll"
+            f"version {version}; upgrade lpcoll"
         )
     if missing := [field for field in ("version", *fields) if field not in state]:
         raise ValueError(f"state must come from state_dict(); it lacks {', '.join(missing)}")
+
+
+def auto_field(saved: str | None) -> dict[str, str]:
+    """Return the field for what a monitor has saved, which has a format version of its own.
+
+    Only states under `auto` have it: torch.distributed.checkpoint demands all fields of a new state
+    from an old checkpoint.
+    """
+    return {} if saved is None else {"auto": saved}

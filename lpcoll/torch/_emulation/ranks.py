@@ -16,8 +16,10 @@ from lpcoll._stats import Stats
 from lpcoll.torch._common.arguments import Parameters, checked_codec, checked_count, checked_tensors
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.residuals import Residuals
-from lpcoll.torch._common.states import AUTO_VERSION, auto_fields, check_state
+from lpcoll.torch._common.states import auto_field, check_state
 from lpcoll.torch._common.stats import StepStats
+
+_FORMAT_VERSION = 1
 
 
 class EmulatedRanks:
@@ -136,11 +138,16 @@ class EmulatedRanks:
         """Return a copy of the step count, which seeds random rounding, residuals and widths."""
         residuals = [each.state_dict() for each in self._residuals]
         auto = self._monitor.save(0, self._size) if isinstance(self._codec, Auto) else None
-        return {**auto_fields(auto), "steps": self._steps, "residuals": residuals}
+        return {
+            "version": _FORMAT_VERSION,
+            **auto_field(auto),
+            "steps": self._steps,
+            "residuals": residuals,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from what `state_dict` returned, in this or an earlier release."""
-        check_state(state, AUTO_VERSION, "steps", "residuals")
+        check_state(state, _FORMAT_VERSION, "steps", "residuals")
         saved = dict(enumerate(state["residuals"]))
         self._steps, self._monitor, self._residuals = (
             checked_count("steps", state["steps"]),

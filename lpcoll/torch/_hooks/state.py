@@ -13,13 +13,14 @@ from lpcoll._precision.report import Report
 from lpcoll._precision.setting import Auto, Setting, as_users_see
 from lpcoll.torch._common.arguments import check_options, checked_codec, checked_count, keywords_of
 from lpcoll.torch._common.policy import pin_codecs
-from lpcoll.torch._common.states import AUTO_VERSION, auto_fields, check_state
+from lpcoll.torch._common.states import auto_field, check_state
 from lpcoll.torch._hooks import models
 from lpcoll.torch._hooks.buckets import BucketReducer
 from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.counters import HookStats
 from lpcoll.torch._hooks.gradients import Gradients
 
+_FORMAT_VERSION = 1
 _FIELDS = ("rank", "size", "steps", "codec", "loss_scale", "residuals")
 
 
@@ -112,7 +113,8 @@ class HookState:
         self.stats()  # which raises if the latest step has failed on the GPU
         loss_scale, residuals = gradients.feedback.save()
         return {
-            **auto_fields(gradients.monitor.save(*self._place) if gradients.has_auto else None),
+            "version": _FORMAT_VERSION,
+            **auto_field(gradients.monitor.save(*self._place) if gradients.has_auto else None),
             "rank": self._place[0],
             "size": self._place[1],
             "steps": gradients.steps,
@@ -123,7 +125,7 @@ class HookState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue, with its codec, from a `state_dict` of this or an earlier release."""
-        check_state(state, AUTO_VERSION, *_FIELDS)
+        check_state(state, _FORMAT_VERSION, *_FIELDS)
         gradients = self._gradients
         # All are checked before any is assigned, so that a bad state changes nothing.
         codec, steps = self._checked(state["codec"]), checked_count("steps", state["steps"])
