@@ -109,7 +109,8 @@ lpcoll_result lp_cuda_time_kernels(int ordinal, const lpcoll_options *options, c
 
     struct lp_cuda_device *device = NULL;
     void *memory = NULL;
-    size_t table_bytes = lp_job_table_bytes(bench.tiles, bench.tiles);
+    size_t table_bytes =
+        lp_round_up(lp_job_table_bytes(bench.tiles, bench.tiles), sizeof(struct lp_tile_prefix));
     size_t tile_bytes = bench.record_bytes + sizeof(struct lp_job_report);
     LP_TRY(lp_cuda_device_open(ordinal, &device));
     LP_TRY(lp_cuda_allocate(ordinal, table_bytes + bench.tiles * tile_bytes, &memory));

@@ -173,7 +173,7 @@ def failing(store, rank, size, gpu, how):
 
     def spoil(phase, data):
         if (phase, rank) == ("reduce", 0):
-            data[37] = 1  # in the size of the first payload
+            data[53] = 1  # in the size of the first payload
 
     def fail():
         if how == "payload":

@@ -15,7 +15,6 @@ from lpcoll._arrays import views
 from lpcoll._measures import INPUT, RESULT, RESULT_ERROR, new_measures
 from lpcoll._operands import Packed
 from lpcoll._submit import BLOCKING, submit_any
-from lpcoll._submit import submit_any
 
 TILE = 16384
 BFLOAT16 = ml_dtypes.bfloat16
@@ -177,12 +176,6 @@ PLANS = [
     [Case("allreduce", [Array(3, "int8")]), Case("allreduce", [Array(0, "int8")])],
     [Case("allreduce", [Array(0, "int8")])],
     [
-        Case(
-            "allreduce",
-            [Array(TILE + 300, f"adaptive:bits={b}:result_bits={9 - b}") for b in (3, 6)],
-        )
-    ],
-    [
         Case("reduce_scatter", [Array(TILE + 5, "adaptive:bits=3:rounding=dither", feedback=True)]),
         Case("reduce_scatter", [Array(999, "exact", BFLOAT16, True)], "sum", in_place=False),
         Case("reduce_scatter", [Array(999, "int8", np.float16)], in_place=False),
@@ -196,6 +189,12 @@ PLANS = [
         Case("allgather", [Array(1001, "e5m2")], in_place=False),
         Case("allreduce", [Array(7000, "bf16", feedback=True)]),
         Case("reduce_scatter", [Array(1001, "int3")]),
+    ],
+    [
+        Case(
+            "allreduce",
+            [Array(TILE + 300, f"adaptive:bits={b}:result_bits={9 - b}") for b in (3, 6)],
+        )
     ],
 ]
 
