@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "engine/moves.h"
 #include "engine/send_buffers.h"
+#include "engine/window.h"
 
 struct pipeline {
     struct lp_layout layout;
@@ -426,10 +427,6 @@ static lpcoll_result plan(struct pipeline *pipeline, const struct lp_call *call,
     LP_TRY(lp_send_buffers_plan(&pipeline->buffers, &memory->send_buffers));
     pipeline->moves_values = !call->coded && executor->depth == 0;
     struct lp_wire *wire = pipeline->wire;
-    if (!memory->wire.runs)
-        memory->wire.runs = lp_allocate((size_t)wire->links->size, sizeof *memory->wire.runs);
-    if (!memory->wire.runs)
-        return LPCOLL_ERROR_SYSTEM;
     wire->pool = executor->pool;
     wire->has_pinned = !executor->gathers &&
                        lp_pin_messages(wire->links, &pipeline->reducer, &pipeline->buffers.places);
@@ -461,6 +458,13 @@ lpcoll_result lp_pipeline_run(const struct lp_call *call, const struct lp_schedu
     report->relative_error = lp_reducer_relative_error(&pipeline.reducer);
     lp_reducer_report_measures(&pipeline.reducer);
     return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int size)
+{
+    *memory = (struct lp_pipeline_memory){.window_bytes = LP_NARROWEST_WINDOW};
+    memory->wire.runs = lp_allocate((size_t)size, sizeof *memory->wire.runs);
+    return memory->wire.runs ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
 }
 
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory)

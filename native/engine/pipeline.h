@@ -20,6 +20,7 @@ struct lp_pipeline_memory {
     struct lp_wire_memory wire;
 };
 
+lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int size);
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory);
 
 struct lp_pipeline_report {

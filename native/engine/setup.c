@@ -148,7 +148,7 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     engine->backoff.crowding = lp_peers_crowding(&engine->peers);
     LP_TRY(map_hosts(engine));
     LP_TRY(lp_model_init(&engine->model, &engine->topology, engine->options.link));
-    engine->memory.window_bytes = LP_NARROWEST_WINDOW;
+    LP_TRY(lp_pipeline_memory_init(&engine->memory, size));
     LP_TRY(lp_cpu_open(&engine->cpu));
     LP_TRY(lp_monitor_start(&engine->peers, &engine->options, &engine->monitor));
 

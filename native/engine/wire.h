@@ -19,7 +19,7 @@ struct lp_run {
     bool is_offered; /* and the sender has yet to learn them */
 };
 
-/* It outlives a call. All zero at first; free() `runs` and the start of `assembly`. */
+/* It outlives a call, as part of lp_pipeline_memory. */
 struct lp_wire_memory {
     struct lp_runs {
         struct lp_run out, in;

@@ -475,4 +475,20 @@ static inline void run_job(const struct lp_transport_ops *ops, int size,
     run_job_on_rails(ops, size, 1, body);
 }
 
+/* Scales the number of frames. Soft-RoCE is slow, and ipoib is tcp under another name. */
+static inline int effort(const struct lp_transport_ops *ops)
+{
+    if (ops == &lp_transport_ipoib)
+        return 1;
+    return ops == &lp_transport_verbs ? 3 : ops == &lp_transport_shm ? 10 : 5;
+}
+
+/* Seeded; as likely to be tiny, middling or large. */
+static inline size_t random_size(uint64_t seed)
+{
+    static const size_t limits[] = {300, 300, 5000, LP_FRAME_MAX_BYTES};
+    uint64_t random = lp_hash(1, seed);
+    return 1 + (random >> 8) % limits[random % LP_LENGTH(limits)];
+}
+
 #endif
