@@ -25,6 +25,7 @@ _FALL, _FALLING_STEPS = 0.6, 4
 # A change has the process group's exchange planned anew, so small ones wait and are made together.
 _REVIEW_STEPS = 16
 _URGENT_LOAD, _URGENT_BITS = 1.15, 0.5
+_IN_DOUBT = 2.0**-12  # a variance that is too small to measure may be far smaller
 
 # Pairs are for the rounding of inputs, and that of the result.
 _STATE = np.dtype(
@@ -70,7 +71,8 @@ class Controller:
         gains = _gains(used[is_adaptive])
         errors = np.stack([sample.input_error, sample.result_error], axis=1)
         state["error"][is_adaptive] = errors[is_adaptive] / gains
-        _average(state, state["error"] / sample.variance[:, None])
+        variance = sample.variance * np.where(sample.differ, 1, _IN_DOUBT)
+        _average(state, state["error"] / variance[:, None])
         state["age"] += 1
         state["choice"] = _choose(state, used, budget, rounds_result)
         self._state[indices] = state

@@ -68,7 +68,7 @@ def bits_per_value(codec: Codec, exact_bits: int) -> float:
         return math.nan
     count, size = 1 << 24, ffi.new("size_t *")
     check(lib.lpcoll_encode_bound(count, lib.LPCOLL_FLOAT32, codec_text(codec), size))
-    return min(float(8 * size[0] / count), exact_bits)
+    return min(round(float(8 * size[0] / count), 2), exact_bits)  # which drops the headers
 
 
 def as_users_see(setting: Setting) -> Codec | str:

@@ -31,6 +31,7 @@ class Sample(NamedTuple):
         mean: the exact mean of the inputs.
         variance: s²/P, which sampling leaves in that mean. Where the ranks do not differ, the
             least that could be measured; with one rank, NaN.
+        differ: whether the ranks differ measurably.
         is_destroyed: whether most of the gradient was rounded away, or the error was far larger.
     """
 
@@ -38,6 +39,7 @@ class Sample(NamedTuple):
     result_error: Floats
     mean: Floats
     variance: Floats
+    differ: Mask
     is_destroyed: Mask
 
     def where(self, is_kept: Mask) -> "Sample":
@@ -54,7 +56,8 @@ def sample_of(sums: Measures, ranks: Floats, values: Floats) -> Sample:
     # The result holds the inputs' errors, whose product with the mean is zero only on average.
     mean = np.clip(result - input_error, 0, 1)
     doubt = _LEAST_SPREAD + _DEVIATIONS * 2 * np.sqrt(mean * input_error * ranks / values)
-    spread = np.where(1 - mean > doubt, 1 - mean, _LEAST_SPREAD)
+    differ = 1 - mean > doubt
+    spread = np.where(differ, 1 - mean, _LEAST_SPREAD)
     variance = spread / np.where(ranks > 1, ranks - 1, np.nan)
 
     # What is rounded away is missing from `mean` too. Inputs that share nothing have one of 1 / P.
@@ -63,4 +66,4 @@ def sample_of(sums: Measures, ranks: Floats, values: Floats) -> Sample:
     is_swamped = error > 2 * np.maximum(mean, unshared)
     is_destroyed = is_zeroed | is_swamped
     mean = np.where(is_destroyed, np.maximum(mean, unshared), mean)
-    return Sample(input_error, result_error, mean, variance, is_destroyed)
+    return Sample(input_error, result_error, mean, variance, differ, is_destroyed)

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from torch_ranks import dist, on_ranks, torch
 
 from lpcoll.torch._common import cuda
+from lpcoll.torch._common.rider import Rider
 from lpcoll.torch._common.work import Work
-from lpcoll.torch._hooks import group_transport
+from lpcoll.torch._hooks import group_transport, own_transport
 from lpcoll.torch._hooks.calls import Call
 from lpcoll.torch._hooks.carriers import Carrier
 from lpcoll.torch._hooks.local_groups import LocalGroup
@@ -63,23 +65,29 @@ def streams(monkeypatch):
     return Streams(monkeypatch)
 
 
-def test_a_local_groups_steps_neither_read_the_device_nor_hold_up_the_backward_pass(streams):
+def test_a_local_groups_steps_neither_read_the_device_nor_hold_up_the_backward_pass(
+    streams, monkeypatch
+):
     work = SimpleNamespace(wait=streams.noting("waits for NCCL"))
     nccl = SimpleNamespace(
         _reduce_scatter_base=streams.noting("reduce-scatter", work),
         _allgather_base=streams.noting("all-gather", work),
     )
-    request = SimpleNamespace(stats=streams.noting("the CPU waits for lpcoll"))
-    comm = SimpleNamespace(rank=0, size=2, iallreduce=streams.noting("lpcoll", request))
+    stats = SimpleNamespace(bytes_sent=0, relative_error=0)
+    request = SimpleNamespace(stats=streams.noting("the CPU waits for lpcoll", stats))
+    monkeypatch.setattr(own_transport, "submit_any", streams.noting("lpcoll", request))
+    comm = SimpleNamespace(rank=0, size=2)
     comm._handle = SimpleNamespace(set_nonce=lambda nonce: None)
     local_group = LocalGroup(lambda members: nccl, [[0, 1], [2, 3]], 0)
     route = ShardedRoute(OwnTransport(comm, [0, 2]), torch.device("meta"), local_group)
     route._side = cuda.SideStream(GPU)
     # Meta tensors have no values, so reading one on the host fails.
     gradients = [torch.empty(count, dtype=torch.bfloat16, device="meta") for count in (7, 64)]
+    rider = Rider(np.ones((2, 4)))
+    call = Call("allreduce", "key", 1, gradients, ["int8"] * 2, [None] * 2, "avg", rider=rider)
 
     with streams:
-        transfer = route.start([Call("allreduce", "key", 1, gradients, [], [], "avg")])
+        transfer = route.start([call])
         started = streams.take()
         transfer.finish()
     assert {stream for stream, _ in started} == {"side"}

@@ -83,6 +83,18 @@ def test_every_kind_of_model_gets_the_bits_of_compress_and_one_line(backend):
     ]
 
 
+@on_ranks(2)
+def test_auto_gives_the_bits_of_compress_and_the_summary_its_added_variance():
+    model = ddp()
+    state = compress(model, "auto:noise=0.01")
+    expected = train_wide(model, range(5))
+    set_variable("Auto:noise=1%")
+    assert torch.equal(train_wide(ddp(), range(5)), expected)
+    assert "LPCOLL_COMPRESS=auto:noise=0.01 compresses" in lines_of_the_job()[0]
+    (job,) = (each for each in gc.get_objects() if type(each).__name__ == "Job")
+    assert job.report._summary().endswith(f"; added variance {state.stats().added_variance:.2%}")
+
+
 @pytest.mark.torch_slow
 @on_ranks(4)
 def test_hybrid_sharding_and_mixed_precision():

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from mpi4py import MPI
 from stored_states import averager_job, check_sample
+from synthetic_gradients import added_variance
 
 import lpcoll
 from lpcoll.torch import Averager, EmulatedRanks
@@ -43,6 +44,23 @@ def trained(rounds, **options):
 
 def test_exact_is_the_mean_from_the_first_ranks_weights():
     torch.testing.assert_close(trained(3), noise(0) + sum(map(mean_update, range(3))))
+
+
+def test_auto_keeps_the_budget_of_the_differences_and_resumes():
+    def start():
+        weights = torch.nn.Parameter(noise(0))
+        return weights, Averager([("weights", weights)], "auto", error_feedback=False)
+
+    (weights, averager), (copy, resumed) = start(), start()
+    copy.detach().copy_(train(weights, averager, range(3)))
+    resumed.load_state_dict(averager.state_dict())
+    before = train(weights, averager, range(3, 8)).clone()
+    updates = [update(8, rank) for rank in range(SIZE)]
+    added = added_variance(updates, train(weights, averager, [8]) - before)
+    assert 0.008 < added < 0.02
+    assert 0.004 < averager.stats().added_variance == averager.report()[0].added_variance < 0.02
+    assert averager.report()["weights"].bits < 5
+    assert torch.equal(train(copy, resumed, range(3, 9)), weights)
 
 
 def test_differences_keep_the_updates_that_quantized_weights_lose():

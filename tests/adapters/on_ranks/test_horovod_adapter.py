@@ -5,6 +5,7 @@ import horovod.torch as hvd
 import pytest
 import torch
 from stored_states import STATES, check_sample, horovod_job, private_paths
+from synthetic_gradients import VALUES, added_variance, gradient
 from torch import nn
 
 import lpcoll
@@ -256,3 +257,37 @@ def test_what_cannot_work_is_refused_by_name(monkeypatch):
     monkeypatch.setenv("HOROVOD_ELASTIC", "1")
     with pytest.raises(ValueError, match="elastic"):
         trained(lpcoll.horovod.DistributedOptimizer)
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_auto_keeps_its_budget_and_resumes_from_every_ranks_state_or_the_first_ones(op):
+    def start():
+        named = [(name, nn.Parameter(torch.zeros(VALUES))) for name in "ab"]
+        sgd = torch.optim.SGD([p for _, p in named], lr=0.5)
+        return lpcoll.horovod.DistributedOptimizer(sgd, named, op=op, groups=2, codec="auto")
+
+    def steps(optimizer, numbers):
+        a, b = optimizer.param_groups[0]["params"]
+        for step in numbers:
+            optimizer.zero_grad()
+            (a @ gradient(step, RANK) + b @ gradient(step, RANK, 1 / 16)).backward()
+            optimizer.step()
+        return b.grad / (SIZE if op == hvd.Sum else 1)
+
+    optimizer, resumed, from_first = start(), start(), start()
+    steps(optimizer, range(3))
+    resumed.load_state_dict(optimizer.state_dict())
+    if RANK == 0:
+        from_first.load_state_dict(optimizer.state_dict())
+    mean = steps(optimizer, range(3, 9))
+    assert 0.007 < added_variance([gradient(8, r, 1 / 16) for r in range(SIZE)], mean) < 0.02
+    assert optimizer.report()["a"].bits + 1 < optimizer.report()["b"].bits < 8
+    assert 0.004 < optimizer.stats().added_variance < 0.02
+    assert torch.equal(steps(resumed, range(3, 9)), mean)
+    assert_same_on_all_ranks(steps(from_first, [3]))
+    assert from_first.report()["a"].bits == 10
+
+
+def test_allreduce_refuses_auto():
+    with pytest.raises(ValueError, match="training adapters"):
+        lpcoll.horovod.allreduce(torch.ones(3), codec="auto")

@@ -64,6 +64,13 @@ def test_resuming_restores_every_ranks_residuals(train):
         assert not torch.equal(train({"codec": "int4"}, checkpoint)[0], uninterrupted)
 
 
+def test_auto_narrows_reports_and_resumes(train):
+    uninterrupted, compression, checkpoint = train({"codec": "auto"})
+    assert compression.report()["layers.0.weight"].bits < 8
+    assert 0 < compression.stats().added_variance < 0.02
+    assert torch.equal(train({"codec": "auto"}, checkpoint)[0], uninterrupted)
+
+
 def test_the_process_group_has_the_bits_and_checkpoints_of_direct(train):
     expected, _, checkpoint = train(LOSSY | {"algorithm": "direct"})
     for resume_from in (None, checkpoint):

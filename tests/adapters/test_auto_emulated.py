@@ -1,0 +1,255 @@
+"""Codec auto, the report and the warning, on emulated ranks, against float64 references."""
+
+import json
+import math
+import pickle
+import warnings
+from statistics import fmean
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from stored_states import STATES, private_paths  # noqa: E402
+from synthetic_gradients import VALUES, added_variance, gradient, relative_error  # noqa: E402
+
+import lpcoll  # noqa: E402
+from lpcoll.torch import EmulatedRanks  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+class Run:
+    """One parameter, and its codec, bits, added variance and error in each step so far."""
+
+    def __init__(self, codec="auto", size=4, **options):
+        self.weights, self.size = torch.nn.Parameter(torch.zeros(VALUES)), size
+        self.bias = torch.nn.Parameter(torch.zeros(8))
+        named = [("weights", self.weights), ("bias", self.bias)]
+        self.ranks = EmulatedRanks(named, size, codec, **options)
+        self.codecs, self.bits, self.added, self.errors = [], [], [], []
+
+    def step(self, inputs):
+        self.weights.grad = None
+        self.ranks.backward(lambda rank: self.weights @ inputs[rank] + rank * self.bias.sum())
+        row = self.ranks.report()["weights"]
+        self.codecs.append(row.codec)
+        self.bits.append(row.bits)
+        self.added.append(added_variance(inputs, self.weights.grad) if self.size > 1 else 0)
+        self.errors.append(relative_error(inputs, self.weights.grad))
+        return self.weights.grad
+
+    def steps(self, count, scale=1.0, first=None, **shape):
+        first = len(self.bits) if first is None else first
+        for step in range(first, first + count):
+            self.step([scale * gradient(step, rank, **shape) for rank in range(self.size)])
+        return self
+
+
+@pytest.mark.parametrize(
+    ("codec", "budget", "size", "noise", "algorithm"),
+    [
+        ("auto", 0.02, 4, 1, "direct"),
+        ("auto", 0.02, 2, 1, "direct"),
+        ("auto", 0.02, 4, 1 / 16, "direct"),
+        ("auto", 0.02, 16, 1, "ring"),
+        ("auto", 0.02, 16, 1, "tree"),
+        ("auto", 0.02, 6, 1, "doubling"),
+        ("auto:noise=0.001", 0.001, 4, 1, "direct"),
+        (" Auto : Noise = 10% ", 0.1, 4, 1, "direct"),
+    ],
+)
+def test_auto_starts_wide_and_then_uses_most_of_its_budget(codec, budget, size, noise, algorithm):
+    run = Run(codec, size, algorithm=algorithm).steps(22, noise=noise)
+    assert run.bits[0] >= 8
+    assert fmean(run.added) < budget
+    assert 0.5 * budget < fmean(run.added[-4:]) < budget
+    assert run.ranks.report()["weights"].added_variance == pytest.approx(run.added[-1], rel=0.35)
+
+
+def test_with_many_ranks_the_result_gets_more_bits_than_the_inputs():
+    run = Run(size=64, algorithm="direct").steps(8)
+    options = dict(part.split("=") for part in run.codecs[-1].split(":")[1:])
+    assert float(options["result_bits"]) > float(options["bits"])
+    assert 0.01 < run.added[-1] < 0.02
+
+
+def test_auto_follows_the_batch_size_and_widens_sooner_than_it_narrows():
+    run = Run().steps(20).steps(12, noise=1 / 8).steps(12)
+    small, large = run.bits[19], run.bits[31]
+    assert small + 0.5 < large
+    assert run.bits[22] > small
+    assert max(run.added[23:]) < 0.02
+    assert run.bits[35] == large
+    assert run.bits[38] <= small + 0.25
+
+
+def test_steady_gradients_change_their_codec_rarely():
+    assert len(set(Run().steps(50).codecs[18:])) == 1
+
+
+def test_a_loss_scale_changes_no_choice():
+    plain, scaled = Run().steps(12), Run()
+    for exponent in (0, 16, 15, -40, 50, 3):
+        scaled.steps(2, 2.0**exponent)
+    assert scaled.codecs == plain.codecs
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan, 0])
+def test_steps_that_overflow_or_have_no_gradient_are_passed_over(value):
+    run = Run().steps(20)
+    before = run.ranks.report()
+    for _ in range(4):
+        inputs = [gradient(0, rank) * (value != 0) for rank in range(4)]
+        inputs[1][5] = value
+        run.weights.grad = None
+        run.ranks.backward(lambda rank, x=inputs: run.weights @ x[rank] + run.bias.sum())
+        assert run.weights.grad.isfinite().all() == (value == 0)
+    assert run.ranks.report() == before
+
+
+@pytest.mark.parametrize("noise", [0, 1e-6])
+@pytest.mark.parametrize("size", [2, 16])
+def test_ranks_with_the_same_data_get_the_widest_codec_until_they_differ(size, noise):
+    run = Run(size=size).steps(10, noise=noise)
+    assert max(run.errors) < 0.005
+    assert set(run.codecs[2:]) == {"int16"}
+    assert run.ranks.stats().added_variance < 0.02
+    assert run.steps(16).bits[-1] < 5.5
+
+
+def test_one_rank_is_exact_under_auto_and_knows_no_variance_otherwise():
+    run = Run(size=1).steps(3)
+    assert (run.errors, run.ranks.stats().added_variance) == ([0] * 3, 0)
+    run = Run("int4", size=1).steps(3)
+    assert math.isnan(run.ranks.stats().added_variance)
+    assert run.ranks.report()["weights"].error == pytest.approx(fmean(run.errors), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "codec",
+    ["int8", "bf16", "e4m3", "adaptive:bits=3", "adaptive:tol=0.05", "int5:rounding=dither"],
+)
+def test_the_report_has_the_true_figures_of_any_codec(codec):
+    run = Run(codec, algorithm="direct").steps(4)
+    weights, bias = run.ranks.report()
+    assert weights.added_variance == pytest.approx(fmean(run.added), rel=0.1)
+    assert weights.error == pytest.approx(fmean(run.errors), rel=0.05)
+    assert weights.codec == str(lpcoll.Codec(codec))
+    assert bias[:6] == ("bias", 8, "exact", 32, 0, 0)
+    share = VALUES / (VALUES + 8)
+    assert run.ranks.stats().added_variance == pytest.approx(share * weights.added_variance)
+    if "tol" not in codec:
+        assert weights.bits == pytest.approx(run.ranks.stats().bits_per_value, abs=0.1)
+
+
+def test_the_report_is_a_table():
+    run = Run("int8")
+    assert (len(run.ranks.report()), run.ranks.stats().added_variance) == (0, 0)
+    report = run.steps(2).ranks.report()
+    row = report[0]
+    assert "weights" in report
+    assert (report["weights"].name, len(report[:1])) == (row.name, 1)
+    assert str(report) == repr(report)
+    assert str(report).splitlines() == [
+        "parameter  values   bits  error  added variance  codec",
+        f"weights     8,192   8.25  {row.error:.2%}  {'<0.01%':>14}  int8",
+        "bias            8  32.00  0.00%           0.00%  exact",
+        f"total       8,200   8.27  {report.error:.2%}  {'<0.01%':>14}",
+    ]
+    assert pickle.loads(pickle.dumps(report)) == report
+    assert private_paths([report, run.ranks.stats(), run.ranks]) == set()
+    unnamed = EmulatedRanks([run.weights], 2)
+    unnamed.backward(lambda rank: run.weights.sum())
+    assert unnamed.report()[0].name == "parameter 0"
+
+
+@pytest.mark.parametrize(
+    ("codec", "scale", "size", "noise", "algorithm"),
+    [
+        ("e4m3:scale=none", 1e-5, 4, 1, "direct"),
+        ("e4m3:scale=none", 1e-5, 4, 0, "direct"),
+        ("e4m3:scale=none", 1e-5, 1, 1, "direct"),
+        ("e5m2:scale=none", 1e-9, 16, 1, "ring"),
+        ("int2:block=16384:rounding=stochastic", 1, 8, 1, "ring"),
+    ],
+)
+def test_a_codec_that_destroys_a_gradient_is_named_once(codec, scale, size, noise, algorithm):
+    run = Run(codec, size, algorithm=algorithm)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run.steps(6, scale, noise=noise)
+    assert min(run.errors) > 0.95
+    (message,) = (str(each.message) for each in caught)
+    assert f"{lpcoll.Codec(codec)} is destroying the gradient of weights" in message
+    assert "more bits" in message
+    assert run.ranks.report()["weights"].error > 0.8
+
+
+@pytest.mark.parametrize("codec", ["adaptive:bits=2", "int2", "int3:rounding=stochastic", "mxfp4"])
+@pytest.mark.parametrize(("size", "noise"), [(1, 1), (2, 1), (4, 0), (16, 1)])
+def test_a_coarse_codec_that_works_gives_no_warning(codec, size, noise):
+    assert min(Run(codec, size, algorithm="direct").steps(3, noise=noise).errors) > 0.05
+
+
+@pytest.mark.parametrize("error_feedback", [False, True])
+@pytest.mark.parametrize("stop", [1, 4, 15])
+def test_a_run_resumes_bit_for_bit(stop, error_feedback):
+    run = Run(error_feedback=error_feedback).steps(stop)
+    resumed = Run(error_feedback=error_feedback)
+    resumed.ranks.load_state_dict(run.ranks.state_dict())
+    copied = pickle.loads(pickle.dumps(run.ranks))
+    assert copied.state_dict()["auto"] == run.ranks.state_dict()["auto"]
+    for each in (run, resumed):
+        each.steps(5, first=stop, noise=0.5)
+    assert resumed.codecs == run.codecs[stop:]
+    assert torch.equal(resumed.weights.grad, run.weights.grad)
+    assert resumed.ranks.state_dict()["auto"] == run.ranks.state_dict()["auto"]
+
+
+def test_a_stored_state_resumes_and_other_states_start_wide():
+    stored = json.loads((STATES / "auto-v1.json").read_text())
+    run = Run()
+    run.ranks.load_state_dict(stored)
+    assert run.ranks.state_dict() == stored
+    assert run.steps(1).codecs == ["adaptive:bits=3.5"]
+
+    for other, state in ((Run(size=3), stored), (Run(), Run("int4").steps(3).ranks.state_dict())):
+        other.ranks.load_state_dict(state)
+        assert other.steps(1).bits[0] >= 8
+
+
+def test_a_bad_state_is_refused_and_changes_nothing():
+    run = Run().steps(4)
+    state = run.ranks.state_dict()
+    for bad, message in (
+        (state["auto"][:-9], "damaged"),
+        ("[]", "damaged"),
+        (7, "damaged"),
+        (state["auto"].replace('"choice": ', '"choice": 999'), "damaged"),
+        (state["auto"].replace('"version": 1', '"version": 2'), "upgrade lpcoll"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            run.ranks.load_state_dict(state | {"auto": bad, "steps": 9})
+        assert run.ranks.state_dict() == state
+
+
+@pytest.mark.parametrize(
+    "options", ["noise=0", "noise=2", "noise=nan", "noise=-1", "noise", "bits=4", "", "noise=1:a=1"]
+)
+def test_a_bad_option_is_refused(options):
+    with pytest.raises(ValueError, match=r"0\.02"):
+        Run(f"auto:{options}")
+
+
+@pytest.mark.parametrize("codec", ["auto", "AUTO:noise=0.1"])
+def test_where_auto_cannot_apply_the_error_says_where_it_does(codec):
+    x = torch.ones(4)
+    for use in (
+        lambda: lpcoll.Codec(codec),
+        lambda: lpcoll.quantize(x, codec),
+        lambda: lpcoll.simulate([x, x], codec),
+        lambda: lpcoll.torch.Quantizer(codec),
+    ):
+        with pytest.raises(ValueError, match=r"training adapters, such as lpcoll\.torch\.compress"):
+            use()
