@@ -11,8 +11,18 @@ void lp_dealing_find_runs(struct lp_dealing dealing, const void *array, size_t v
             runs->at[i] = lp_address_after(array, dealing.first * value_bytes + i * run_bytes);
         return;
     }
+    /* As lp_dealt_run, but each halving is made only once. */
+    uint64_t starts[LP_TILE_RUNS];
+    starts[0] = 0;
+    UNROLLED for (size_t bit = 1; bit < LP_TILE_RUNS; bit *= 2)
+    {
+        for (size_t part = 0; part < bit; part++)
+            starts[bit + part] = starts[part] + lp_first_half(dealing.runs, part, bit);
+    }
     for (size_t i = 0; i < LP_TILE_RUNS; i++) {
-        uint64_t run = lp_dealt_run(dealing.runs, dealing.first / LP_RUN_VALUES + i);
+        uint64_t run = dealing.first / LP_RUN_VALUES + i;
+        if (run < dealing.runs)
+            run = starts[run % LP_TILE_RUNS] + lp_run_in_part(dealing.runs, run);
         runs->at[i] = lp_address_after(array, run * run_bytes);
         runs->at[LP_TILE_RUNS + i] = lp_address_after(array, (run + 1) * run_bytes);
     }

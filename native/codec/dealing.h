@@ -6,16 +6,10 @@
 #ifndef LP_CODEC_DEALING_H
 #define LP_CODEC_DEALING_H
 
-#include <assert.h>
-
 #include "codec/codec.h"
 #include "codec/kernels/float_bits.h"
 
-enum {
-    LP_HALVINGS = 6,
-    LP_MOST_TILE_RUNS = LP_TILE_RUNS + 1, /* a shard's edge may cut one */
-};
-static_assert(1 << LP_HALVINGS == LP_TILE_RUNS, "a tile has a run from each part");
+enum { LP_MOST_TILE_RUNS = LP_TILE_RUNS + 1 }; /* a shard's edge may cut one */
 
 /* Where a tile's values lie in their array. */
 struct lp_dealing {
@@ -30,25 +24,39 @@ static inline struct lp_dealing lp_dealing_for(const struct lp_codec *codec, uin
     return (struct lp_dealing){is_dealt ? array_values / LP_RUN_VALUES : 0, first};
 }
 
-/* Which of an array's `runs` has the place `index` in the dealt order. What follows them stays.
- *
- * Even places take the first half of the array and odd ones the second, and so on within each half,
- * down to LP_TILE_RUNS parts. Thus a tile that is cut short is a fair sample too. Each part starts
- * at another of its runs, or a tile could lie in the same few columns of a matrix. */
-LP_INLINE uint64_t lp_dealt_run(uint64_t runs, uint64_t index)
+/* Even places in the dealt order take the first half of an array's runs and odd ones the second,
+ * and so on within each half, down to LP_TILE_RUNS parts. Thus a tile that is cut short is a fair
+ * sample too. This is how far the half of the places with `bit` set starts after that of the
+ * others. */
+LP_INLINE uint64_t lp_first_half(uint64_t runs, uint64_t place, uint64_t bit)
 {
-    if (index >= runs)
-        return index;
-    uint64_t part = index % LP_TILE_RUNS, start = 0;
-    UNROLLED for (int level = 0; level < LP_HALVINGS; level++)
+    return (runs - place % bit + 2 * bit - 1) / (2 * bit);
+}
+
+/* Each part starts at another of its runs, or a tile could lie in a few columns of a matrix. */
+LP_INLINE uint64_t lp_run_in_part(uint64_t runs, uint64_t place)
+{
+    uint64_t part = place % LP_TILE_RUNS, skew_bits = 0;
+    UNROLLED for (uint64_t bit = 1; bit < LP_TILE_RUNS; bit *= 2)
     {
-        uint64_t bit = (uint64_t)1 << level;
-        uint64_t first_half = (runs - part % bit + 2 * bit - 1) / (2 * bit);
-        start += first_half * (part >> level & 1);
+        skew_bits |= 2 * bit <= runs / LP_TILE_RUNS ? bit : 0;
     }
-    uint64_t length = (runs - part + LP_TILE_RUNS - 1) / LP_TILE_RUNS;
-    uint64_t turn = index / LP_TILE_RUNS + part;
-    return start + (turn < length ? turn : turn % length);
+    uint64_t length = lp_divide_up(runs - part, LP_TILE_RUNS);
+    uint64_t run = place / LP_TILE_RUNS + (part & skew_bits);
+    return run < length ? run : run - length;
+}
+
+/* Which of an array's `runs` has that place in the dealt order. What follows them stays. */
+LP_INLINE uint64_t lp_dealt_run(uint64_t runs, uint64_t place)
+{
+    if (place >= runs)
+        return place;
+    uint64_t start = 0;
+    UNROLLED for (uint64_t bit = 1; bit < LP_TILE_RUNS; bit *= 2)
+    {
+        start += lp_first_half(runs, place, bit) * (place / bit % 2);
+    }
+    return start + lp_run_in_part(runs, place);
 }
 
 /* Values that are neighbours both in their array and in the dealt order. */
