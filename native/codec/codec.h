@@ -16,7 +16,7 @@ enum {
     LP_CODEC_SCRATCH_BYTES = 4 * 8 * LP_TILE_VALUES,
     LP_CODEC_NAME_BYTES = 112,
     /* The unit in which an array is dealt over tiles, and in which they are prefetched. */
-    LP_RUN_VALUES = 256,
+    LP_RUN_VALUES = 512,
     LP_TILE_RUNS = LP_TILE_VALUES / LP_RUN_VALUES,
 };
 
