@@ -45,10 +45,14 @@ class Codec:
         rounding: str | None = None,
         seed: int | None = None,
         refine: int | None = None,
+        atol: float | None = None,
+        result_bits: float | None = None,
     ) -> None:
         options = (
             _option("bits", bits, numbers.Real),
             _option("tol", tol, numbers.Real),
+            _option("atol", atol, numbers.Real),
+            _option("result_bits", result_bits, numbers.Real),
             _option("block", block, numbers.Integral),
             _option("scale", scale, str),
             _option("rounding", rounding, str),
@@ -72,7 +76,7 @@ class Traits(NamedTuple):
     """What the core says of a codec. Nothing in Python looks into a codec string."""
 
     lossless: bool
-    bounds_error: bool  # of each call, as tol= does
+    bounds_error: bool  # of each call, as tol= and atol= do
     has_prepass: bool  # the ranks agree on a number first, as under scale=aps
     is_random: bool
     significant_bits: int  # b, if Gaussian values lose less than 4 / 2^b; 0 if not known

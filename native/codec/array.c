@@ -49,6 +49,7 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
         .shift = coder->shift,
         .peak = coder->peak,
         .tolerance = coder->codec.tolerance,
+        .dtype = (lpcoll_dtype)(coder->dtype - lp_dtypes),
         .scratch = coder->buffers->scratch,
     };
 }

@@ -50,7 +50,7 @@ struct lp_codec {
     uint64_t digest;                /* a hash of the name */
     const struct lp_family *family;
     const struct lp_prepass *prepass; /* NULL if it needs none */
-    double tolerance;                 /* tol=, or 0 */
+    double tolerance;                 /* tol= or atol=, or 0 */
     uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
     bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
     bool lossless;                    /* the result has the bits that `exact` gives */
@@ -82,8 +82,11 @@ struct lp_tile {
     uint64_t key;      /* selects the random numbers, with the codec's seed */
     int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
     float peak;        /* see lp_family.uses_array_peak; 0 leaves it to the tile's own values */
-    double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
-    void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
+    /* When encoding: under tol=, the most that |error| / |values| may be. Under atol=, the most
+     * that any element's error may be, once the decoded values have become elements of `dtype`. */
+    double tolerance;
+    lpcoll_dtype dtype;
+    void *scratch; /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
     /* NULL, or where lp_codec_takes_runs allows it, those of an lp_run_table. They stand
      * for `values` when encoding. When decoding they stand for `addend`, or without one for `out`.
      */

@@ -14,7 +14,8 @@
     ROW(lp_microscaling_family)                                                                    \
     ROW(lp_nvfp4_family)                                                                           \
     ROW(lp_adaptive_family)                                                                        \
-    ROW(lp_tolerance_family)
+    ROW(lp_tolerance_family)                                                                       \
+    ROW(lp_absolute_family)
 
 enum { LP_MAX_OPTIONS = 8, LP_DEFAULT_BLOCK = 64 };
 
@@ -59,6 +60,7 @@ struct lp_family {
     bool deals;     /* its tiles have equal budgets; its passes must honour lp_tile.runs */
 
     uint16_t payload_version; /* the least that holds its tiles as they are coded now; 0 for any */
+    bool bounds_each_value;   /* its tolerance is an absolute one */
 
     const struct lp_prepass *prepass;
     /* In `quantize` and `encode`, lp_tile.peak is the array's largest magnitude that is finite in

@@ -121,12 +121,12 @@ bool lp_option_read(const struct lp_option *option, const char *text, struct lp_
     return valid;
 }
 
-/* The shortest text that reads back as `number`. */
+/* The shortest text that reads back as `number`, but 100 and not 1e+02. */
 static void write_real(double number, char *text)
 {
     for (int digits = 2; digits <= 17; digits++) {
         snprintf(text, LP_OPTION_VALUE_BYTES, "%.*g", digits, number);
-        if (strtod(text, NULL) == number)
+        if (strtod(text, NULL) == number && (number >= 1e6 || !strchr(text, '+')))
             return;
     }
 }

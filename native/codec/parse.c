@@ -75,9 +75,12 @@ static lpcoll_result refuse_name(const char *name)
 
 static lpcoll_result refuse_key(const struct lp_codec *codec, const char *key)
 {
+    const struct lp_option *required = codec->family->required;
     for (const struct lp_family *const *family = lp_families; *family; family++)
         if (find_option(*family, key))
-            return lp_fail_argument("%s does not take %s=", codec->name, key);
+            return required ? lp_fail_argument("%s with %s= does not take %s=", codec->name,
+                                               required->key, key)
+                            : lp_fail_argument("%s does not take %s=", codec->name, key);
     return lp_fail_argument("there is no option '%s'", key);
 }
 

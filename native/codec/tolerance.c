@@ -2,6 +2,8 @@
  * tolerance. If that would take as many bytes as the values themselves, those are sent.
  *
  * Every decision rests on sums that have the same bits on all vector paths. */
+#include "codec/tolerance.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -38,11 +40,32 @@ struct encoder {
     size_t bytes;
 };
 
-static size_t bound(const struct lp_codec *codec, lpcoll_dtype wide, size_t count)
+/* ---- Exact tiles ---- */
+
+size_t lp_exact_tile_bytes(const struct lp_codec *codec, lpcoll_dtype wide, size_t count)
 {
     (void)codec;
     return 1 + count * lp_dtype_info(wide)->size;
 }
+
+size_t lp_exact_tile_encode(const struct lp_tile *tile, const void *values, uint8_t *payload)
+{
+    payload[0] = 0;
+    lp_deliver(tile->wide, values, NULL, payload + 1, tile->count);
+    return lp_exact_tile_bytes(NULL, tile->wide, tile->count);
+}
+
+bool lp_exact_tile_decode(const struct lp_tile *tile, const uint8_t *payload, size_t bytes,
+                          const void *addend, void *out)
+{
+    if (bytes != lp_exact_tile_bytes(NULL, tile->wide, tile->count) || payload[0] != 0)
+        return false;
+    memcpy(tile->scratch, payload + 1, bytes - 1); /* to align the values */
+    lp_deliver(tile->wide, tile->scratch, addend, out, tile->count);
+    return true;
+}
+
+/* ---- Tiles of passes ---- */
 
 /* On Gaussian values. */
 static size_t expected_bytes(const struct lp_codec *codec, lpcoll_dtype wide, size_t count)
@@ -123,7 +146,7 @@ static bool add_pass(struct encoder *encoder, const void *remainder)
         struct lp_adaptive_attempt attempt = lp_adaptive_attempt(
             codec, &pass, tile->wide == LPCOLL_FLOAT64 ? work->narrow : remainder, goal,
             index == 0 ? FIRST_LEAST_WIDTH : 0);
-        if (start + attempt.bytes >= bound(codec, tile->wide, tile->count))
+        if (start + attempt.bytes >= lp_exact_tile_bytes(codec, tile->wide, tile->count))
             return false;
         memcpy(encoder->payload + start - exponent_bytes(tile),
                &(pass_exponent){(pass_exponent)exponent}, exponent_bytes(tile));
@@ -171,9 +194,7 @@ static size_t encode(const struct lp_codec *codec, const struct lp_tile *tile, c
         *squared_error += encoder.error * unit * unit;
         return encoder.bytes;
     }
-    payload[0] = 0;
-    lp_deliver(tile->wide, values, NULL, payload + 1, tile->count);
-    return bound(codec, tile->wide, tile->count);
+    return lp_exact_tile_encode(tile, values, payload);
 }
 
 static bool decode(const struct lp_codec *codec, const struct lp_tile *tile, const uint8_t *payload,
@@ -183,15 +204,11 @@ static bool decode(const struct lp_codec *codec, const struct lp_tile *tile, con
         return false;
     if (payload[0] > 0)
         return decode_passes(codec, tile, payload, bytes, addend, out);
-    if (bytes != bound(codec, tile->wide, tile->count))
-        return false;
-    struct lp_workspace *work = tile->scratch;
-    memcpy(work->sum, payload + 1, bytes - 1); /* to align the values */
-    lp_deliver(tile->wide, work->sum, addend, out, tile->count);
-    return true;
+    return lp_exact_tile_decode(tile, payload, bytes, addend, out);
 }
 
-static const struct lp_tile_coder tile_coder = {bound, expected_bytes, encode, decode};
+static const struct lp_tile_coder tile_coder = {lp_exact_tile_bytes, expected_bytes, encode,
+                                                decode};
 
 static const struct lp_option tol_option = {
     .key = "tol",

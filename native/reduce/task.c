@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "codec/arith.h"
+#include "codec/family.h"
 #include "codec/kernels/float_bits.h"
 #include "reduce/step_codec.h"
 
@@ -77,18 +78,44 @@ uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uin
                    task->span.offset);
 }
 
+/* Absolute errors add up. A result crosses as many links as all its partial sums do, so the fewest
+ * bits are sent if it gets half of the tolerance. */
+static double absolute_share(const struct lp_work *work, const struct lp_segment *segment)
+{
+    const struct lp_schedule *schedule = work->schedule;
+    double share = segment->codec.tolerance;
+    if (!work->call->spec.reduces)
+        return share;
+    share *= 1 - 0x1p-7; /* sums, and 16-bit results, are rounded with these errors in them */
+    if (schedule->rounds_result && schedule->rounded_partials > 0)
+        share /= 2;
+    if (work->step->role == LP_RESULT)
+        return share;
+    return share / LP_MAX(schedule->rounded_partials, 1) * lp_final_divisor(work->call, segment);
+}
+
+/* With a share of t at each of n roundings, the error is at most (1 + t)^n - 1 of the inputs'
+ * norms, and this t keeps that below the tolerance. */
+static double relative_share(const struct lp_work *work, const struct lp_segment *segment)
+{
+    double tolerance = segment->codec.tolerance;
+    return tolerance / (1 + tolerance) / work->schedule->roundings;
+}
+
 static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
 {
-    /* With a share of t at each of n roundings, the error is at most (1 + t)^n - 1 of the inputs'
-     * norms, and this t keeps that below the tolerance. */
-    double tolerance = tile->segment->codec.tolerance;
-    double share = tolerance / (1 + tolerance) / tile->work->schedule->roundings;
+    const struct lp_work *work = tile->work;
+    const struct lp_segment *segment = tile->segment;
+    bool stays_widened = work->call->spec.reduces && work->step->role == LP_PARTIAL &&
+                         segment->value != segment->wide;
     return (struct lp_tile){
         .count = tile->count,
         .wide = tile->segment->wide,
         .key = lp_task_key(tile->work, tile->task, stream),
         .shift = tile->segment->shift,
-        .tolerance = share,
+        .tolerance = segment->codec.family->bounds_each_value ? absolute_share(work, segment)
+                                                              : relative_share(work, segment),
+        .dtype = stays_widened ? segment->wide : segment->dtype,
         .scratch = tile->scratch->codec,
     };
 }
@@ -233,9 +260,12 @@ static bool is_coarse(const struct lp_call *call, enum lp_role role,
 }
 
 /* A codec this coarse can double a value at each rounding, and so overflow a float16 that the true
- * sum fills only by half. Its results saturate, unless they are too large for that to explain. */
+ * sum fills only by half. Its results saturate, unless they are too large for that to explain.
+ * So do those that only the error which atol= allows may have taken beyond float16's range. */
 float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment)
 {
+    if (segment->value == LPCOLL_FLOAT16 && segment->codec.family->bounds_each_value)
+        return largest_float16 + (float)LP_MIN(segment->codec.tolerance, 0x1p100);
     if (segment->value != LPCOLL_FLOAT16 || segment->codec.lossless ||
         !(is_coarse(work->call, LP_PARTIAL, segment) || is_coarse(work->call, LP_RESULT, segment)))
         return 0;

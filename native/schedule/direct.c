@@ -52,6 +52,7 @@ static void build_allreduce(struct lp_schedule *schedule, const struct lp_topolo
 static void build_reduce_scatter(struct lp_schedule *schedule, const struct lp_topology *topology)
 {
     set_shape(schedule, topology->size, 1);
+    schedule->rounds_result = false;
     send_shards_to_owners(schedule, topology->size);
     add_own_shard(schedule, 1, true);
     lp_schedule_from_others(schedule, topology->size);

@@ -25,6 +25,8 @@ static void doubling_allreduce(struct lp_schedule *schedule, const struct lp_top
     schedule->shard_count = 1;
     schedule->stage_count = levels + 1 + 2 * extra_stages;
     schedule->roundings = size == 1 ? 1 : levels + 2 * extra_stages;
+    schedule->rounded_partials = 2 * (core - 1) + (size - core);
+    schedule->rounds_result = size == 1 || core < size;
     schedule->width = levels + 1;
 
     if (rank >= core) {
@@ -38,7 +40,7 @@ static void doubling_allreduce(struct lp_schedule *schedule, const struct lp_top
         lp_schedule_step(schedule, (struct lp_step){.stage = extra_stages + level,
                                                     .role = last ? LP_RESULT : LP_PARTIAL,
                                                     .adds_input = level == 0,
-                                                    .exact = last && size > 1 && core == size,
+                                                    .exact = last && !schedule->rounds_result,
                                                     .kept = !last});
         lp_schedule_share(schedule, rank & -group);
         if (level > 0) {

@@ -153,6 +153,7 @@ static void hierarchical_allreduce(struct lp_schedule *schedule, const struct lp
     schedule->shard_count = rows * grid.groups.columns;
     schedule->stage_count = 2 * grid.root_stage + 1;
     schedule->roundings = grid.root_stage; /* at each hop up but the first, and at the root */
+    schedule->rounded_partials = topology->host_count - 1;
     schedule->width = schedule->shard_count + groups - 1;
     schedule->mixes_exact = topology->host_count < topology->size || topology->host_count == 1;
     for (int stage = 0; stage < schedule->stage_count; stage++) {

@@ -110,6 +110,8 @@ static void add_steps(const struct builder *builder, struct node *nodes)
     schedule->shard_count = schedule->width = topology->size;
     schedule->stage_count = builder->trees.hops + 1;
     schedule->roundings = builder->sums ? LP_MAX(builder->trees.network_hops, 1) : 1;
+    schedule->rounded_partials = topology->host_count - 1;
+    schedule->rounds_result = !builder->sums;
     schedule->mixes_exact = builder->sums && topology->largest_host > 1;
     for (int owner = 0; owner < topology->size; owner++)
         nodes[owner] = find_node(builder, owner);

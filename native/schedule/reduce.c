@@ -11,6 +11,8 @@ static void build(struct lp_schedule *schedule, int size, int shards)
     schedule->shard_count = shards;
     schedule->stage_count = 3;
     schedule->roundings = 2;
+    schedule->rounded_partials = shards > 1 ? size : size - 1;
+    schedule->rounds_result = false;
     schedule->width = size;
     lp_schedule_token(schedule, size, place == 0, place == size - 1); /* shard 0 always travels */
 

@@ -103,7 +103,11 @@ void lp_schedule_send_input(struct lp_schedule *schedule, int shard, int target)
 lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
                                 const struct lp_topology *topology, int rank, int root)
 {
-    *schedule = (struct lp_schedule){.algorithm = algorithm, .rank = rank, .root = root};
+    *schedule = (struct lp_schedule){.algorithm = algorithm,
+                                     .rank = rank,
+                                     .root = root,
+                                     .rounded_partials = topology->size - 1,
+                                     .rounds_result = true};
     algorithm->build(schedule, topology);
     if (!schedule->out_of_memory)
         return LPCOLL_SUCCESS;

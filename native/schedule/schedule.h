@@ -42,7 +42,11 @@ struct lp_schedule {
     int shard_count;
     int stage_count;
     int roundings; /* the most that any value goes through */
-    int width;     /* about how many messages a rank has in flight for one piece of each shard */
+    /* The roundings whose errors add up in one result of a reduction. A schedule starts with the
+     * usual ones: a partial sum on each rank but one, and then the result. */
+    int rounded_partials;
+    bool rounds_result;
+    int width; /* about how many messages a rank has in flight for one piece of each shard */
     /* If set, step i is in stage i, and a batch of pieces goes through all stages before the next
      * starts. If not, all stages work at once, each on a later batch than the next. */
     bool sequential;

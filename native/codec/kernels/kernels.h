@@ -6,6 +6,7 @@
 #ifndef LP_CODEC_KERNELS_KERNELS_H
 #define LP_CODEC_KERNELS_KERNELS_H
 
+#include "codec/grid.h"
 #include "codec/kernels/pass.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -87,6 +88,15 @@ struct lp_kernels {
     /* `count` codes of one width below 16, rounded up to whole groups. */
     void (*pack)(const int32_t *codes, size_t count, int width, uint8_t *bytes);
     void (*unpack)(const uint8_t *bytes, size_t count, int width, int32_t *codes);
+
+    /* The largest magnitude in each block, which is Inf or NaN if it has one. */
+    void (*grid_peaks)(lpcoll_dtype wide, const void *values, size_t blocks, double *peaks);
+    /* These two take the block at position `start` of their arrays, and need LP_CODE_SLACK. No
+     * value may exceed 2^50 steps. */
+    struct lp_grid_block (*grid_encode)(const struct lp_grid *grid, const void *values,
+                                        size_t start, uint8_t *codes, void *errors);
+    void (*grid_decode)(const struct lp_grid *grid, struct lp_grid_block block,
+                        const uint8_t *codes, size_t start, void *out);
 
     /* As in arith.h, but sum_squares first multiplies each value by `factor`. */
     void (*combine)(lpcoll_dtype dtype, lpcoll_op op, const void *left, const void *right,

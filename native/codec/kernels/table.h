@@ -1,5 +1,6 @@
 /* Compiles every kernel for the including file's instruction set, as the table KERNELS. */
 #include "codec/kernels/adaptive.h"
+#include "codec/kernels/grid.h"
 #include "codec/kernels/integer.h"
 #include "codec/kernels/loops.h"
 #include "codec/kernels/minifloat.h"
@@ -18,6 +19,9 @@ const struct lp_kernels KERNELS = {
     .adaptive_decode = adaptive_decode,
     .pack = pack,
     .unpack = unpack,
+    .grid_peaks = grid_peaks,
+    .grid_encode = grid_encode,
+    .grid_decode = grid_decode,
     .combine = combine,
     .convert = convert,
     .divide = divide,
