@@ -110,9 +110,11 @@ int main(int argc, char **argv)
                                         "e5m2",
                                         "mxfp8",
                                         "mxfp4",
+                                        "nvfp4",
                                         "adaptive:bits=8",
                                         "adaptive:bits=4",
-                                        "adaptive:tol=1e-2"};
+                                        "adaptive:tol=1e-2",
+                                        "adaptive:atol=1e-3"};
     char *end = "";
     long mebibytes = argc > 1 ? strtol(argv[1], &end, 10) : 64;
     if (*end || mebibytes < 1 || mebibytes > 65536)

@@ -26,9 +26,11 @@ CODECS = [
     "e5m2:scale=aps",
     "mxfp8",
     "mxfp4",
+    "nvfp4",
     "adaptive:bits=8",
     "adaptive:bits=4",
     "adaptive:tol=1e-3",
+    "adaptive:atol=1e-3",
 ]
 
 

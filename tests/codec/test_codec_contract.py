@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from lpcoll import encode, quantize
 
 FORMATS = ["bf16", "fp16", "int2", "int4", "int8", "int16", "e4m3", "e5m2", "e2m0", "e8m3", "e7m19"]
-FORMATS += ["mxfp8", "mxfp4", "e5m2:scale=aps", "e3m0:scale=aps", "int4:refine=1"]
+FORMATS += ["mxfp8", "mxfp4", "nvfp4", "e5m2:scale=aps", "e3m0:scale=aps", "int4:refine=1"]
 FORMATS += ["adaptive:bits=2", "adaptive:bits=4.5", "adaptive:bits=8", "adaptive:tol=0.01"]
 RANDOM = [f"{name}:rounding={mode}" for name in FORMATS for mode in ("stochastic", "dither")]
 every_codec = pytest.mark.parametrize("codec", FORMATS + RANDOM)

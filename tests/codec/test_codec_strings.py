@@ -29,6 +29,9 @@ from lpcoll._codec import Traits, reseeded, traits
         ("adaptive:tol=1e-3", "adaptive:tol=0.001"),
         ("adaptive:tol=0.0000000001", "adaptive:tol=1e-10"),
         ("adaptive:refine=0:tol=0.1", "adaptive:tol=0.1"),
+        ("adaptive:atol=1E2:refine=0", "adaptive:atol=100"),
+        ("adaptive:atol=1e300", "adaptive:atol=1e+300"),
+        ("NVFP4:seed=3", "nvfp4"),
         ("INT8", "int8"),
         (" int8\n", "int8"),
         ("Exact", "exact"),
@@ -77,11 +80,17 @@ def test_the_longest_string_is_kept_whole():
         (f"int8:seed={2**64}", "from 0 to 2"),
         ("e8m23:refine=2", "more bits than float64"),
         ("e5m2:scale=aps:block=32", "excludes block="),
-        ("adaptive", "needs bits= or tol="),
+        ("adaptive", "needs bits= or tol= or atol="),
         *[(f"adaptive:bits={bits}", "from 2 to 12") for bits in ("1.9", "13", "nan", "4,5", "")],
         *[(f"adaptive:tol={tol}", "above 0") for tol in ("0", "-1", "1", "inf")],
         ("adaptive:bits=4:tol=0.1", "excludes bits="),
         ("adaptive:tol=0.1:refine=1", "excludes bits= and refine="),
+        *[(f"adaptive:atol={atol}", "finite number above 0") for atol in ("0", "-1", "1e999")],
+        *[(f"adaptive:atol=1:{more}", "excludes bits= and") for more in ("bits=4", "refine=1")],
+        ("adaptive:tol=0.1:atol=1", "adaptive with atol= does not take tol="),
+        ("adaptive:atol=1:result_bits=4", "adaptive with atol= does not take result_bits="),
+        ("int8:atol=1", "int8 does not take atol="),
+        ("nvfp4:block=32", "nvfp4 does not take block="),
         ("int8" + ":" * 5000, "too long"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -98,6 +107,7 @@ def test_a_bad_string_gets_its_reason_and_the_valid_forms(text, reason):
 def test_numbers_survive_the_canonical_string(bits, tol):
     assert float(str(Codec("adaptive", bits=bits)).partition("=")[2]) == bits
     assert float(str(Codec("adaptive", tol=tol)).partition("=")[2]) == tol
+    assert float(str(Codec("adaptive", atol=bits * 1e4)).partition("=")[2]) == bits * 1e4
 
 
 def test_codec_is_an_immutable_value():
@@ -105,6 +115,7 @@ def test_codec_is_an_immutable_value():
     same = Codec(Codec("int4:refine=1:rounding=dither:seed=3"), block=32)
     assert codec == same == pickle.loads(pickle.dumps(codec))
     assert len({codec, same, Codec("int4")}) == 2
+    assert Codec("adaptive", bits=3, result_bits=5) == Codec("adaptive:bits=3:result_bits=5")
     assert repr(Codec("e5m2", scale="aps")) == "Codec('e5m2:scale=aps')"
     with pytest.raises(AttributeError):
         codec.block = 64
@@ -127,6 +138,7 @@ def test_codec_refuses_wrong_types(name, keywords):
         ("e5m2:scale=aps", Traits(False, False, True, False, 3)),
         ("adaptive:bits=4.5", Traits(False, False, False, False, 3)),
         ("adaptive:tol=0.1", Traits(False, True, False, False, 0)),
+        ("adaptive:atol=5", Traits(False, True, False, False, 0)),
     ],
 )
 def test_the_core_describes_a_codec(codec, expected):

@@ -106,6 +106,7 @@ def test_refusals_give_their_reason(alone):
     assert "needs floats" in refusal("int8", "int32", None)
     for codec, words in [
         ("adaptive:tol=0.01", "depends on the values"),
+        ("adaptive:atol=0.01", "depends on the values"),
         ("e4m3:scale=aps", "pre-pass"),
     ]:
         assert words in refusal(codec, "float32", None)

@@ -66,10 +66,13 @@ static void print_hashes(const struct format *format, enum pattern pattern)
                                          "e4m3:scale=none",
                                          "e5m2:scale=aps",
                                          "mxfp4",
+                                         "nvfp4",
                                          "mxfp8",
                                          "adaptive:bits=2",
                                          "adaptive:bits=4.5",
                                          "adaptive:bits=8",
+                                         "adaptive:atol=1e-3",
+                                         "adaptive:atol=1e-7:rounding=dither",
                                          "adaptive:tol=0.1",
                                          "adaptive:tol=1e-4"};
     static const char *const roundings[] = {"nearest", "stochastic", "dither"};

@@ -62,7 +62,7 @@ def test_the_kernels_can_be_switched_off(standin):
 
 def sound_kernels(store, rank, size, gpu):
     comm = connect(store, rank, size)
-    for codec in ("int8", "int4:rounding=dither", "e4m3", "mxfp4", "adaptive:bits=3"):
+    for codec in ("int8", "int4:rounding=dither", "e4m3", "mxfp4", "nvfp4", "adaptive:bits=3"):
         for dtype in (np.float32, np.float16):
             comm.allreduce(gpu.array(values_for(rank, 200, dtype))[::2], codec=codec)
     assert gpu.warnings == []

@@ -124,7 +124,9 @@ static const char *const codecs[] = {
     "e4m3",
     "e3m2:scale=none",
     "mxfp4",
+    "nvfp4",
     "adaptive:bits=4.5",
+    "adaptive:atol=1e-3",
     "adaptive:tol=.1",
     "adaptive:tol=1e-10",
 };

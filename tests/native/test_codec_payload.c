@@ -87,6 +87,8 @@ int main(void)
                                          "int16:block=16:refine=2",
                                          "e8m23:refine=1",
                                          "mxfp4:refine=1",
+                                         "nvfp4:refine=1",
+                                         "adaptive:atol=1e-3",
                                          "adaptive:bits=4.5",
                                          "adaptive:tol=1e-10",
                                          "adaptive:tol=1e-20"};

@@ -86,6 +86,7 @@ def test_errors_limits_and_a_program_with_its_own_lpcoll(mpi):
         ("np.float32([np.nan, *x])", "exact", False, False),
         ("np.float64([np.nan, *x])", "int8", False, False),
         ("x * 1e50", "adaptive:tol=1e-3", True, False),
+        ("x * 1e50", "adaptive:atol=1e47", True, False),
     ],
 )
 def test_what_it_says_of_values_that_no_float_holds(mpi, array, codec, is_compressed, warns):

@@ -7,6 +7,7 @@ from oracle import (
     BFLOAT16,
     CODECS,
     assert_same_bits,
+    assert_within_atol,
     gaussians,
     norm,
     relative_error,
@@ -131,6 +132,7 @@ def test_the_bound_holds(hosts, roundings, kind):
     result = reduce_scatter(inputs, "adaptive:tol=0.1", hosts)
     exact = inputs.astype(np.float64).sum(axis=0)
     assert norm(result - exact) <= 0.1 * sum(norm(x) for x in inputs)
+    assert_within_atol(reduce_scatter(inputs, "adaptive:atol=0.1", hosts), inputs, 0.1)
 
 
 @on_each_layout

@@ -22,6 +22,7 @@ CODECS = {
     "e5m2:scale=none": 0.06,
     "mxfp8": 0.035,
     "mxfp4": 0.13,
+    "nvfp4": 0.1,
     "adaptive:bits=4.5": 0.1,
     "adaptive:tol=1e-3": 1e-3,
 }
@@ -64,6 +65,18 @@ def relative_error(result, inputs, op="sum"):
 def error_bound(codec, size, dtype=np.float32):
     """For Gaussians under any algorithm: no value is rounded more than `size` times."""
     return CODECS[codec] * size**0.5 + float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def assert_within_atol(result, inputs, atol, op="sum"):
+    """Every element of a reduction is within `atol`, beyond the roundings that `exact` has too."""
+    own = ml_dtypes.finfo(result.dtype)
+    sums = np.finfo(np.float32) if own.bits == 16 else own
+    size, divisor = len(inputs), len(inputs) if op == "avg" else 1
+    values = inputs.astype(np.complex128)  # whose sums round too, hence the whole eps
+    exact = values.sum(axis=0) / divisor
+    floor = size * float(sums.eps) * np.abs(values).sum(axis=0) / divisor
+    floor += float(own.eps) / 2 * np.abs(exact) + size * float(own.smallest_subnormal)
+    assert np.all(np.abs(result.astype(np.complex128) - exact) <= atol + floor)
 
 
 def assert_same_bits(actual, expected):
