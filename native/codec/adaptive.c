@@ -61,8 +61,10 @@ static void survey(const struct lp_codec *codec, const struct lp_pass *pass, con
     staging->values = pass->runs ? pass->runs : runs_of(values, staging->runs);
     staging->upcoming = pass->upcoming ? pass->upcoming : staging->values + LP_TILE_RUNS;
     staging->plan.count = lp_divide_up(pass->count, LP_ADAPTIVE_BLOCK);
-    codec->kernels->adaptive_survey(staging->values, staging->upcoming, staging->rotated,
-                                    &staging->plan, staging->symbols, staging->priorities);
+    size_t zeros =
+        codec->kernels->adaptive_survey(staging->values, staging->upcoming, staging->rotated,
+                                        &staging->plan, staging->symbols, staging->priorities);
+    staging->plan.is_dense = lp_adaptive_is_dense(zeros, pass->count);
 }
 
 /* Carries out the plan. Returns the payload's size. */
@@ -76,7 +78,7 @@ static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pas
     struct lp_adaptive_sums sums = codec->kernels->adaptive_encode(
         plan, staging->symbols, codec->rounding, pass->noise, staging->values, staging->upcoming,
         staging->rotated, payload + offset, code_bytes);
-    plan->gain = lp_adaptive_gain_code(sums);
+    plan->gain = codec->bias == LP_BIAS_KEPT ? 0 : lp_adaptive_gain_code(sums);
     *squared_error += lp_adaptive_error_with_gain(plan, sums);
 
     struct lp_adaptive_header header = lp_adaptive_header_of(plan);

@@ -8,13 +8,14 @@
 enum {
     LP_BYTES_PER_WIDTH = LP_ADAPTIVE_BLOCK / 8,
     LP_MAX_SYMBOL_WIDTH = 12,
+    LP_HEADER_DENSE = 1 << 15,
     LP_HEADER_SCALE_BITS = 12,
     LP_HEADER_LEVEL_BITS = 21,
     LP_HEADER_LEAST_SHIFT = LP_HEADER_LEVEL_BITS + LP_GAIN_BITS,
 };
 
 struct lp_adaptive_header {
-    uint16_t limit;  /* the top half of a float32 whose other bits are all set */
+    uint16_t limit;  /* the top half of a float32 whose other bits are set; or LP_HEADER_DENSE */
     uint16_t scale;  /* top_scale in LP_HEADER_SCALE_BITS, below symbol_width */
     uint32_t widths; /* level in LP_HEADER_LEVEL_BITS, below gain, below least_width */
 };
@@ -34,6 +35,13 @@ LP_INLINE size_t lp_adaptive_bound(double bits, size_t count)
     return LP_MIN(generous, lp_adaptive_bytes_for(bits, SMALL_TILE));
 }
 
+/* `zeros` leaves out whole blocks of them. Those that fill up the last block need no code either.
+ */
+LP_INLINE bool lp_adaptive_is_dense(size_t zeros, size_t count)
+{
+    return zeros <= -count % LP_ADAPTIVE_BLOCK;
+}
+
 LP_INLINE size_t lp_adaptive_codes_offset(const struct lp_adaptive_plan *plan)
 {
     return sizeof(struct lp_adaptive_header) + lp_divide_up(plan->count * plan->symbol_width, 8);
@@ -51,7 +59,7 @@ LP_INLINE uint16_t lp_adaptive_limit_for(float peak)
 LP_INLINE struct lp_adaptive_header lp_adaptive_header_of(const struct lp_adaptive_plan *plan)
 {
     return (struct lp_adaptive_header){
-        .limit = lp_adaptive_limit_for(plan->limit),
+        .limit = (uint16_t)(lp_adaptive_limit_for(plan->limit) | plan->is_dense * LP_HEADER_DENSE),
         .scale = (uint16_t)(plan->top_scale | plan->symbol_width << LP_HEADER_SCALE_BITS),
         .widths = (uint32_t)(plan->level | plan->gain << LP_HEADER_LEVEL_BITS |
                              plan->least_width << LP_HEADER_LEAST_SHIFT),
@@ -64,6 +72,8 @@ LP_INLINE bool lp_adaptive_read_header(struct lp_adaptive_header header, size_t 
                                        struct lp_adaptive_plan *plan)
 {
     plan->count = lp_divide_up(count, LP_ADAPTIVE_BLOCK);
+    plan->is_dense = header.limit & LP_HEADER_DENSE;
+    header.limit &= LP_HEADER_DENSE - 1;
     plan->limit = lp_float_from((uint32_t)header.limit << 16 | 0xffff);
     plan->top_scale = header.scale & ((1 << LP_HEADER_SCALE_BITS) - 1);
     plan->symbol_width = header.scale >> LP_HEADER_SCALE_BITS;

@@ -22,6 +22,13 @@ enum {
 
 enum lp_rounding { LP_NEAREST, LP_STOCHASTIC, LP_DITHER };
 
+/* What an encoder that rounds to nearest does about bias. No decoder needs to know. */
+enum lp_bias {
+    LP_BIAS_BY_FORMAT, /* as the format specifies: only `adaptive` has a gain against it */
+    LP_BIAS_AVOIDED,   /* and float formats do as codec/kernels/minifloat_bias.h says */
+    LP_BIAS_KEPT,      /* not even the gain */
+};
+
 /* How the values of a float format are brought into its range. */
 enum lp_scaling {
     LP_SCALE_BLOCK, /* by a power of two per block, with which the largest value fits */
@@ -63,6 +70,7 @@ struct lp_codec {
     int significant_bits; /* b, if Gaussian values lose less than 4 / 2^b; 0 if not known */
     enum lp_scaling scaling;
     enum lp_rounding rounding;
+    enum lp_bias bias;
     int refine;
     uint64_t seed;
     double bits, result_bits; /* those options, or 0 */

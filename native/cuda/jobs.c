@@ -134,8 +134,11 @@ void lp_jobs_add_task(struct lp_job_table *table, const struct lp_work *work,
         job.output_form = LP_FORM_FLOAT32;
     }
     lp_jobs_add(table, job, &task->span.segment->codec, places->sources);
-    struct lp_codec encoder = lp_step_codec(work->call, work->step, task->span.segment);
-    table->jobs[table->job_count - 1].codec.bits = encoder.bits;
+    struct lp_codec encoder = lp_step_codec(work, task->span.segment);
+    struct lp_job_codec *codec = &table->jobs[table->job_count - 1].codec;
+    codec->bits = encoder.bits;
+    codec->rounding = encoder.rounding;
+    codec->bias = encoder.bias;
 }
 
 /* ---- Launches ---- */

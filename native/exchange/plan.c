@@ -99,7 +99,7 @@ static struct lp_exchange_slot append_slot(uint64_t *end, const struct lp_call *
     const struct lp_segment *segment = span.segment;
     struct lp_work work = {.step = &(struct lp_step){.role = role}};
     bool wide = lp_plain_format(&work, segment) == LP_TILE_WIDE;
-    struct lp_codec codec = lp_step_codec(call, work.step, segment);
+    struct lp_codec codec = lp_role_codec(call, role, segment);
     size_t payload = codec.coded ? lp_codec_bound(&codec, segment->wide, span.count)
                                  : span.count * (wide ? segment->wide_bytes : segment->value_bytes);
     struct lp_exchange_slot slot = {*end,

@@ -1,11 +1,60 @@
 #include "reduce/step_codec.h"
 
-struct lp_codec lp_step_codec(const struct lp_call *call, const struct lp_step *step,
+#include "reduce/task.h"
+
+/* One rank shows what the format itself does, and so does the study of narrow accumulators. */
+static bool is_wide_sum(const struct lp_work *work)
+{
+    return work->call->spec.reduces && work->call->spec.size > 1 && !work->adder;
+}
+
+/* Whole bits per value, or 0 under an error bound, which narrows the steps as a chain grows. */
+static int bits_of(const struct lp_codec *codec)
+{
+    return (codec->width ? codec->width : (int)codec->bits) * (codec->refine + 1);
+}
+
+/* Without bias, each rounding adds its error to the sum's norm. After about 4^bits of them that
+ * outgrows the sum, and then grows exponentially: a sum that shrinks is the smaller harm. */
+static bool would_diverge(const struct lp_work *work, const struct lp_codec *codec)
+{
+    int bits = bits_of(codec);
+    return bits > 0 && work->schedule->roundings > 1 << 2 * LP_MIN(bits, 15);
+}
+
+/* A term that is small beside the sum's step is lost when the sum is rounded to nearest again, and
+ * alike on every hop. This many roundings keep the loss within about 2%. */
+static int most_roundings_to_nearest(const struct lp_codec *codec)
+{
+    int significant_bits = codec->significant_bits * (codec->refine + 1);
+    return LP_MAX((1 << LP_MIN(significant_bits, 30)) / 16, 4);
+}
+
+enum lp_rounding lp_schedule_rounding(const struct lp_work *work, const struct lp_codec *codec)
+{
+    /* At 2 bits, random rounding's error is as large as the values. */
+    if (codec->rounding != LP_NEAREST || !is_wide_sum(work) || bits_of(codec) < 3 ||
+        work->schedule->roundings <= most_roundings_to_nearest(codec) || would_diverge(work, codec))
+        return codec->rounding;
+    /* Dither has half the squared error, but moves values that a fixed format holds exactly. */
+    return codec->width ? LP_STOCHASTIC : LP_DITHER;
+}
+
+struct lp_codec lp_role_codec(const struct lp_call *call, enum lp_role role,
                               const struct lp_segment *segment)
 {
     struct lp_codec codec = segment->codec;
-    if (codec.result_bits > 0 && call->spec.reduces && step->role == LP_RESULT)
+    if (codec.result_bits > 0 && call->spec.reduces && role == LP_RESULT)
         codec.bits = codec.result_bits;
     codec.result_bits = 0;
+    return codec;
+}
+
+struct lp_codec lp_step_codec(const struct lp_work *work, const struct lp_segment *segment)
+{
+    struct lp_codec codec = lp_role_codec(work->call, work->step->role, segment);
+    codec.rounding = lp_schedule_rounding(work, &segment->codec);
+    if (is_wide_sum(work))
+        codec.bias = would_diverge(work, &segment->codec) ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
     return codec;
 }

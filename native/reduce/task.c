@@ -204,8 +204,9 @@ static const void *widen_payload(const struct tile *tile)
 static bool decode(const struct tile *tile, struct lp_tile coding, struct lp_bytes payload,
                    const void *addend, void *out)
 {
-    const struct lp_codec *codec = &tile->segment->codec;
-    return codec->coded && lp_codec_decode(codec, &coding, payload.data, payload.size, addend, out);
+    struct lp_codec codec = tile->segment->codec;
+    codec.rounding = lp_schedule_rounding(tile->work, &codec);
+    return codec.coded && lp_codec_decode(&codec, &coding, payload.data, payload.size, addend, out);
 }
 
 static void combine(const struct tile *tile, const void *left, const void *right)
@@ -255,7 +256,7 @@ static bool add_payload(const struct tile *tile, const void *left)
 static bool is_coarse(const struct lp_call *call, enum lp_role role,
                       const struct lp_segment *segment)
 {
-    struct lp_codec codec = lp_step_codec(call, &(struct lp_step){.role = role}, segment);
+    struct lp_codec codec = lp_role_codec(call, role, segment);
     return 8 * lp_codec_bound(&codec, LPCOLL_FLOAT32, LP_TILE_VALUES) < 5 * (size_t)LP_TILE_VALUES;
 }
 
@@ -336,7 +337,7 @@ static void encode(const struct tile *tile, const void *values)
     if (tile->work->first && step->adds_input)
         point_at(tile, task->input, tile->lends_input && step->source_count == 0, &coding);
     task->produced_format = LP_TILE_CODED;
-    struct lp_codec codec = lp_step_codec(tile->work->call, tile->work->step, tile->segment);
+    struct lp_codec codec = lp_step_codec(tile->work, tile->segment);
     task->produced_bytes =
         lp_codec_encode(&codec, &coding, values, task->produced, &task->squared_error);
 }
@@ -453,7 +454,7 @@ size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)
     const struct lp_segment *segment = task->span.segment;
     if (!encodes(work, segment))
         return task->span.count * segment->wide_bytes;
-    struct lp_codec codec = lp_step_codec(work->call, work->step, segment);
+    struct lp_codec codec = lp_role_codec(work->call, work->step->role, segment);
     return lp_codec_bound(&codec, segment->wide, task->span.count);
 }
 

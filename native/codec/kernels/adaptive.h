@@ -15,24 +15,6 @@ enum {
     MAX_RUN_BYTES = RUN_VALUES * LP_ADAPTIVE_MAX_WIDTH / 8,
 };
 
-LP_INLINE int32_t largest_lane(vint v)
-{
-    int32_t lanes[LANES], largest = 0;
-    store_ints(lanes, v);
-    for (size_t i = 0; i < LANES; i++)
-        largest = LP_MAX(largest, lanes[i]);
-    return largest;
-}
-
-LP_INLINE int32_t sum_of_lanes(vint v)
-{
-    int32_t lanes[LANES], sum = 0;
-    store_ints(lanes, v);
-    for (size_t i = 0; i < LANES; i++)
-        sum += lanes[i];
-    return sum;
-}
-
 /* `runs` has the address of each LP_RUN_VALUES. */
 LP_INLINE float *block_in(const void *const *runs, size_t block)
 {
@@ -84,11 +66,13 @@ LP_INLINE void survey_blocks(const float *values, float *rotated, vfloat *plain,
     }
 }
 
-static void adaptive_survey(const void *const *values, const void *const *upcoming, float *rotated,
-                            struct lp_adaptive_plan *plan, int32_t *symbols, int32_t *priorities)
+static size_t adaptive_survey(const void *const *values, const void *const *upcoming,
+                              float *rotated, struct lp_adaptive_plan *plan, int32_t *symbols,
+                              int32_t *priorities)
 {
     size_t padded = lp_round_up(plan->count, LP_GROUP);
     vint top = all_ints(0), limit = all_ints(0), widest = all_ints(0);
+    vint nonzero_values = all_ints(0), nonzero_blocks = all_ints(0);
     for (size_t start = 0; start < padded; start += RUN_BLOCKS) {
         size_t count = LP_MIN(padded - start, (size_t)RUN_BLOCKS);
         vfloat plain[RUN_BLOCKS], turned[RUN_BLOCKS];
@@ -97,6 +81,8 @@ static void adaptive_survey(const void *const *values, const void *const *upcomi
             UNROLLED for (size_t j = 0; j < INTERLEAVED; j++)
             {
                 prefetch_upcoming(upcoming, start + i + j);
+                nonzero_values = adaptive_count_nonzero(
+                    nonzero_values, block_in(values, start + i) + j * LP_ADAPTIVE_BLOCK);
             }
             survey_blocks(block_in(values, start + i), rotated + at, plain + i, turned + i);
         }
@@ -120,8 +106,10 @@ static void adaptive_survey(const void *const *values, const void *const *upcomi
         store_ints(priorities + first,
                    adaptive_ranks(symbol, first) & mask_of(symbol > LP_SYMBOL_NAN));
         widest = max_int(widest, symbol);
+        nonzero_blocks += min_int(symbol, all_ints(1));
     }
     plan->symbol_width = adaptive_symbol_width(largest_lane(widest));
+    return (size_t)sum_of_lanes(nonzero_blocks * LP_ADAPTIVE_BLOCK - nonzero_values);
 }
 
 /* A priority is the block's rank, which exceeds any width, or 0 if it has no codes. */

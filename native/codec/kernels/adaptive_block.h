@@ -85,6 +85,16 @@ LP_INLINE struct adaptive_choice adaptive_choose(vint plain, vint turned)
                                     select_int(coded, symbol, ~finite & LP_SYMBOL_NAN)};
 }
 
+/* Adds to each lane how many of its values in a block are not zero. */
+LP_INLINE vint adaptive_count_nonzero(vint counts, const float *block)
+{
+    UNROLLED for (size_t i = 0; i < LP_ADAPTIVE_BLOCK; i += LANES)
+    {
+        counts += min_int(magnitude_bits(load(block + i)), all_ints(1));
+    }
+    return counts;
+}
+
 LP_INLINE vint adaptive_final_symbol(vint chosen, int32_t top_scale)
 {
     return chosen - (2 * (LARGEST_SCALE - top_scale) & mask_of(chosen > LP_SYMBOL_NAN));
@@ -134,7 +144,8 @@ LP_INLINE struct adaptive_grids adaptive_grids_at(const struct lp_adaptive_plan 
         from_bits(shift_left(min_int(top_bits, all_ints(LARGEST_SCALE)), LP_SCALE_SHIFT));
 
     /* Where it costs little, a block that is not rotated gives up a code to keep its zeros. */
-    vint keeps_zeros = mask_of((symbol & 1) == 0) & mask_of(width >= LEAST_WIDTH_WITH_ZERO);
+    vint keeps_zeros = mask_of((symbol & 1) == 0) & mask_of(width >= LEAST_WIDTH_WITH_ZERO) &
+                       -(int32_t)!plan->is_dense;
     vfloat last = to_float((all_ints(1) << width) - 1 + keeps_zeros), middle = last * 0.5F;
 
     /* Random rounding is unbiased only if the outer codes reach the scale. Rounding to nearest

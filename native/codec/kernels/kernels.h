@@ -49,6 +49,7 @@ struct lp_adaptive_plan {
     int32_t symbol_width;
     int32_t level, least_width; /* these give each block's width */
     int32_t gain;               /* the code of a factor for all steps; 0 stands for 1 */
+    bool is_dense;              /* no block gives up a code to keep its zeros */
     float limit;                /* decoded magnitudes are cut off here */
 };
 
@@ -71,9 +72,11 @@ struct lp_kernels {
     /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets their
      * symbols and priorities, and the plan's top scale and symbol width. Its limit becomes the
      * largest magnitude in the finite blocks. It and the encoding each fetch half of `upcoming`.
-     * Here values come and go by the addresses of their runs, as in lp_tile. */
-    void (*adaptive_survey)(const void *const *values, const void *const *upcoming, float *rotated,
-                            struct lp_adaptive_plan *plan, int32_t *symbols, int32_t *priorities);
+     * Here values come and go by the addresses of their runs, as in lp_tile. Returns the number of
+     * zeros in blocks that have other values too. */
+    size_t (*adaptive_survey)(const void *const *values, const void *const *upcoming,
+                              float *rotated, struct lp_adaptive_plan *plan, int32_t *symbols,
+                              int32_t *priorities);
     size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *priorities);
     /* These two touch no more than `bytes` of codes. Encoding needs just as many as
      * adaptive_code_bytes says. Decoding returns how many it needs, and stops if that is more. */

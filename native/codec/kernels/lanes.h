@@ -73,6 +73,24 @@ LP_INLINE vint lane_numbers(void)
     return load_ints(numbers);
 }
 
+LP_INLINE int32_t largest_lane(vint v)
+{
+    int32_t lanes[LANES], largest = 0;
+    store_ints(lanes, v);
+    for (size_t i = 0; i < LANES; i++)
+        largest = LP_MAX(largest, lanes[i]);
+    return largest;
+}
+
+LP_INLINE int32_t sum_of_lanes(vint v)
+{
+    int32_t lanes[LANES], sum = 0;
+    store_ints(lanes, v);
+    for (size_t i = 0; i < LANES; i++)
+        sum += lanes[i];
+    return sum;
+}
+
 LP_INLINE vint shift_left(vint v, int count)
 {
     return (vint)((vuint)v << count);

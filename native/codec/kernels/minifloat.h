@@ -2,11 +2,34 @@
 #ifndef LP_CODEC_KERNELS_MINIFLOAT_H
 #define LP_CODEC_KERNELS_MINIFLOAT_H
 
-#include "codec/kernels/minifloat_block.h"
+#include "codec/kernels/minifloat_bias.h"
 
-LP_INLINE double minifloat_encode_as(struct minifloat format, size_t block, struct lp_pass pass,
-                                     const float *values, uint8_t *codes, uint8_t *scales)
+static bool sample_is_biased(struct minifloat format, const struct lp_pass *pass,
+                             const float *values)
 {
+    int32_t sample[SAMPLE_GROUPS * LP_GROUP];
+    size_t count = LP_MIN(pass->count, LP_LENGTH(sample));
+    vint peaks = all_ints(0);
+    for (size_t at = 0; at < count; at += LANES) {
+        vint bits = finite_magnitude_bits(
+            load(values + sample_start(at / LP_GROUP, pass->count) + at % LP_GROUP));
+        store_ints(sample + at, bits);
+        peaks = max_int(peaks, bits);
+    }
+    int32_t peak = largest_lane(peaks);
+    struct bias_sums sums = {all_ints(0), all_ints(0), all_ints(0)};
+    for (size_t at = 0; at < count; at += LANES)
+        add_to_sample(&sums, format, pass->shift, load_ints(sample + at), peak);
+    return is_biased(format, sum_of_lanes(sums.xe), sum_of_lanes(sums.xe_squares),
+                     sum_of_lanes(sums.xx));
+}
+
+LP_INLINE double minifloat_encode_as(struct minifloat format, const struct lp_codec *codec,
+                                     struct lp_pass pass, const float *values, uint8_t *codes,
+                                     uint8_t *scales)
+{
+    size_t block = codec->block;
+    format.saturates &= codec->bias != LP_BIAS_AVOIDED;
     struct errors errors = {0};
     for (size_t start = 0; start < pass.count;) {
         vint peak = batch_peaks(values, start, block, pass.count);
@@ -60,7 +83,12 @@ LP_INLINE void minifloat_decode_as(struct minifloat format, size_t block, struct
 static double minifloat_encode(const struct lp_codec *codec, const struct lp_pass *pass,
                                const float *values, uint8_t *codes, uint8_t *scales)
 {
-    return WITH_FORMAT(minifloat_encode_as, codec, codec->block, *pass, values, codes, scales);
+    struct lp_codec chosen = *codec;
+    struct minifloat format =
+        minifloat_of(codec->width, codec->mantissa_bits, codec->scaling, codec->rounding);
+    if (needs_sample(format, codec->bias) && sample_is_biased(format, pass, values))
+        chosen.rounding = LP_STOCHASTIC;
+    return WITH_FORMAT(minifloat_encode_as, &chosen, codec, *pass, values, codes, scales);
 }
 
 static void minifloat_decode(const struct lp_codec *codec, const struct lp_pass *pass,

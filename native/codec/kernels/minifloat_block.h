@@ -15,6 +15,7 @@ struct minifloat {
     enum lp_rounding rounding;
     int bias;
     bool has_blocks;
+    bool saturates;                 /* the peak of a block, by OCP's rule */
     int32_t largest, infinity, nan; /* magnitudes; the last two are the same if it lacks one */
 };
 
@@ -30,6 +31,7 @@ LP_INLINE struct minifloat minifloat_of(int width, int mantissa_bits, enum lp_sc
         .rounding = rounding,
         .bias = (1 << (exponent_bits - 1)) - 1,
         .has_blocks = scaling == LP_SCALE_BLOCK || scaling == LP_SCALE_MX,
+        .saturates = scaling == LP_SCALE_MX,
         .infinity = all_ones >> mantissa_bits << mantissa_bits,
     };
     format.nan = format.infinity | (1 << mantissa_bits >> 1);
@@ -127,7 +129,7 @@ LP_INLINE vint minifloat_scale(struct minifloat format, vint peak)
      * where it would overflow otherwise. */
     int32_t fits = largest & 0x7fffff;
     if (format.rounding == LP_NEAREST)
-        fits += format.scaling == LP_SCALE_MX ? 1 << 23 : 1 << 22 >> format.mantissa_bits;
+        fits += format.saturates ? 1 << 23 : 1 << 22 >> format.mantissa_bits;
     scale -= mask_of((peak & 0x7fffff) > fits) & mask_of(peak < 254 << 23);
     scale = max_int(scale, all_ints(0));
     return select_int(mask_of(peak < LP_FLOAT_INF), scale, all_ints(SCALE_NAN));

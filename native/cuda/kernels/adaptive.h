@@ -44,17 +44,20 @@ LP_INLINE int32_t own_symbol(const struct lp_adaptive_plan *plan)
 LP_INLINE void survey(struct lp_adaptive_plan *plan)
 {
     struct adaptive_choice choice = {0, 0, LP_SYMBOL_ZERO};
+    int32_t zeros = 0;
     plan->count = lp_divide_up(tile_count(), LP_ADAPTIVE_BLOCK);
     if (thread_index() < plan->count) {
         float block[LP_ADAPTIVE_BLOCK];
         read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
         int32_t plain = batch_peaks(block, 0, LP_ADAPTIVE_BLOCK, LP_ADAPTIVE_BLOCK);
+        zeros = plain ? LP_ADAPTIVE_BLOCK - adaptive_count_nonzero(0, block) : 0;
         adaptive_rotate(block, block);
         choice =
             adaptive_choose(plain, batch_peaks(block, 0, LP_ADAPTIVE_BLOCK, LP_ADAPTIVE_BLOCK));
     }
     plan->top_scale = block_max(choice.scale);
     plan->gain = 0;
+    plan->is_dense = lp_adaptive_is_dense(block_running_sum(zeros).total, tile_count());
     plan->limit = from_bits(block_max(choice.peak));
     int32_t symbol = adaptive_final_symbol(choice.symbol, plan->top_scale);
     adaptive_memory()->symbols[thread_index()] = symbol;
@@ -149,7 +152,7 @@ STAGE void adaptive_encode(void)
         job_rounding() == LP_NEAREST  ? encode_own_block(&plan, symbol, LP_NEAREST, codes)
         : job_rounding() == LP_DITHER ? encode_own_block(&plan, symbol, LP_DITHER, codes)
                                       : encode_own_block(&plan, symbol, LP_STOCHASTIC, codes);
-    if (job_rounding() == LP_NEAREST)
+    if (job_rounding() == LP_NEAREST && job_codec()->bias != LP_BIAS_KEPT)
         finish_with_gain(own);
     else
         finish_encoding(own.squared_error);

@@ -62,6 +62,7 @@ uint32_t lp_cuda_describe_codec(const struct lp_codec *codec, struct lp_job_code
                                        .width = codec->width,
                                        .mantissa_bits = codec->mantissa_bits,
                                        .scaling = codec->scaling,
-                                       .rounding = codec->rounding};
+                                       .rounding = codec->rounding,
+                                       .bias = codec->bias};
     return sizeof(struct lp_block_memory) + codes + rest;
 }

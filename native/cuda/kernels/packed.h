@@ -2,8 +2,10 @@
 #ifndef LP_CUDA_KERNELS_PACKED_H
 #define LP_CUDA_KERNELS_PACKED_H
 
+#include <assert.h>
+
 #include "codec/kernels/integer_block.h"
-#include "codec/kernels/minifloat_block.h"
+#include "codec/kernels/minifloat_bias.h"
 #include "codec/packed.h"
 #include "cuda/kernels/payload.h"
 
@@ -197,13 +199,30 @@ LP_INLINE bool minifloat_fetch(uint64_t payload, uint32_t bytes)
     return packed_fetch(payload, bytes, packed_sizes(job_format().has_blocks));
 }
 
+static_assert(SAMPLE_GROUPS * LP_GROUP == LP_JOB_THREADS, "a thread for each value of the sample");
+
+STAGE bool sample_is_biased(void)
+{
+    uint32_t at = sample_start(thread_index() / LP_GROUP, tile_count()) + thread_index() % LP_GROUP;
+    int32_t bits = at < tile_count() ? finite_magnitude_bits(*tile_value(at)) : 0;
+    struct bias_sums own = {0, 0, 0};
+    add_to_sample(&own, job_format(), 0, bits, block_max(bits));
+    int32_t xe = block_running_sum(own.xe).total, xx = block_running_sum(own.xx).total;
+    return is_biased(job_format(), xe, block_running_sum(own.xe_squares).total, xx);
+}
+
 STAGE void minifloat_encode(void)
 {
+    enum lp_bias bias = (enum lp_bias)job_codec()->bias;
+    bool is_random = needs_sample(job_format(), bias) && sample_is_biased();
+    struct minifloat format = job_format();
+    format.saturates &= bias != LP_BIAS_AVOIDED;
+    format.rounding = is_random ? LP_STOCHASTIC : format.rounding;
     struct errors errors = {{0}};
-    if (is_plain_e4m3(job_format()))
+    if (is_plain_e4m3(format))
         minifloat_encode_as(minifloat_of(8, 3, LP_SCALE_BLOCK, LP_NEAREST), &errors);
     else
-        minifloat_encode_as(job_format(), &errors);
+        minifloat_encode_as(format, &errors);
     packed_finish(&errors, job_format().has_blocks);
 }
 
