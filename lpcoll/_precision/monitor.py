@@ -1,0 +1,280 @@
+"""Follows a model's parameters from step to step: their codecs, and what those do to them.
+
+A rank measures only its own share of a step. The shares of step t travel with the gradients of step
+t + 1, and their sums decide the codecs of step t + 2.
+"""
+
+import json
+import threading
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lpcoll._codec import Codec
+from lpcoll._measures import INPUT, Measures, new_measures
+from lpcoll._precision import widths
+from lpcoll._precision.averages import Averages
+from lpcoll._precision.controller import Controller
+from lpcoll._precision.report import Report, ReportRow
+from lpcoll._precision.setting import Auto, Setting, is_lossless, parse_setting
+from lpcoll._precision.tracked import Tracked, Use
+from lpcoll._precision.variance import Sample, sample_of
+
+__all__ = ["Later", "Monitor", "Tracked", "known"]
+
+_EXACT = Codec("exact")
+_NAMED = 3  # further parameters, in the warning
+
+
+class Later(NamedTuple):
+    """Measures that a GPU may still be working on. `read` waits for it."""
+
+    read: Callable[[], Measures]
+    is_done: Callable[[], bool] = lambda: True
+
+
+def known(measures: Measures) -> Later:
+    """Return measures that need no waiting for."""
+    return Later(lambda: measures)
+
+
+class _Step(NamedTuple):
+    """The arrays that a step measures, and this rank's shares: indices, rows, whether of a sum."""
+
+    uses: dict[int, Use]
+    shares: list[tuple[Sequence[int], Later, bool]]
+
+
+class Monitor:
+    """All ranks make the same calls on theirs, but for `report` and `save`.
+
+    Args:
+        fix: how the adapter's users give the parameter `{name}` more bits, for the warning.
+        is_every_rank: whether the shares are whole, as in emulation. The report then has no lag.
+    """
+
+    def __init__(
+        self, fix: str = "use a codec with more bits, or 'auto'", is_every_rank: bool = False
+    ) -> None:
+        self._fix, self._is_every_rank = fix, is_every_rank
+        self._tracked: list[Tracked] = []
+        self._indices: dict[tuple[str, bool], int] = {}
+        self._latest: dict[int, Use] = {}
+        self._controller, self._averages = Controller(), Averages()
+        self._warned: set[Setting] = set()
+        self._current, self._previous = _Step({}, []), _Step({}, [])
+        self._incoming: Later | None = None
+        self._unread: deque[tuple[dict[int, Use], Later]] = deque()
+        self._lock = threading.RLock()  # for a thread that reports while another trains
+
+    def track(self, tracked: Tracked) -> int:
+        """Add an array, or describe one anew. Return the index by which the methods know it."""
+        index = self._indices.setdefault((tracked.name, tracked.is_weights), len(self._tracked))
+        self._tracked[index : index + 1] = [tracked]
+        return index
+
+    # ---- A step ----
+
+    def codec_for(self, index: int, setting: Setting) -> Codec:
+        """Return an array's codec in this step, which then measures it unless it is lossless."""
+        if not isinstance(setting, Auto):
+            use = Use(setting)
+        elif self._tracked[index].ranks == 1:  # no variance can be measured, and nothing is sent
+            use = Use(_EXACT)
+        else:
+            self._read(wait=True)
+            if index not in self._latest or not self._latest[index].is_auto:
+                self._controller.restart(index)
+            use = Use(setting, self._controller.choice(index))
+        self._latest[index] = use
+        if not is_lossless(use.setting):
+            self._current.uses[index] = use
+        return use.codec
+
+    def record(self, indices: Sequence[int], measures: Later, op: str = "avg") -> None:
+        """Add a call's measures, a row for each index, to this rank's share of the step."""
+        self._current.shares.append((indices, measures, op == "sum"))
+
+    def outgoing(self) -> Measures | None:
+        """Return this rank's share of the previous step, for `receive` to get the sum of.
+
+        All ranks get an array of one shape, or None. Only `auto` waits for that step's GPU work.
+        """
+        uses, shares = self._previous
+        if not uses:
+            return None
+        if any(use.is_auto for use in uses.values()) or all(s[1].is_done() for s in shares):
+            return self._share(self._previous)
+        return new_measures(len(uses)) + np.nan  # with which all ranks pass over that step
+
+    def _share(self, step: _Step) -> Measures:
+        share = new_measures(len(self._tracked))
+        with np.errstate(all="ignore"):
+            for indices, later, is_sum in step.shares:
+                measures = later.read() + new_measures(len(indices))
+                if is_sum:
+                    ranks = np.array([[self._tracked[index].ranks] for index in indices])
+                    measures[:, INPUT + 1 :] /= ranks * ranks
+                np.add.at(share, list(indices), measures)
+        return share[sorted(step.uses)]
+
+    def receive(self, sums: Later) -> None:
+        """Take the sum, or the mean, over all ranks of what `outgoing` returned in this step."""
+        self._incoming = sums
+
+    def abandon_step(self) -> None:
+        """Forget a step that did not end, if there is one."""
+        self._current, self._incoming = _Step({}, []), None
+
+    def end_step(self) -> None:
+        """End a step. It warns if a codec has been destroying a gradient."""
+        if self._incoming:
+            self._unread.append((self._previous.uses, self._incoming))
+        step = self._previous = self._current
+        self.abandon_step()
+        self._read(wait=False)
+        if self._is_every_rank and step.uses:
+            self._averages.add(*self._sample(step.uses, self._share(step)))
+        self._warn()
+
+    def _read(self, wait: bool) -> None:
+        if not self._unread or not self._lock.acquire(blocking=wait):
+            return
+        try:
+            while self._unread and (wait or self._unread[0][1].is_done()):
+                uses, sums = self._unread[0]
+                try:
+                    self._learn(*self._sample(uses, sums.read()))
+                finally:  # not sooner, or another thread would find nothing to wait for
+                    self._unread.popleft()
+        finally:
+            self._lock.release()
+
+    def _sample(self, uses: Mapping[int, Use], sums: Measures) -> tuple[dict[int, Use], Sample]:
+        """Leave out the arrays that overflowed, or had no gradient."""
+        sums = sums.reshape(len(uses), -1)
+        is_valid = np.isfinite(sums).all(axis=1) & (sums[:, INPUT] > 0)
+        indices = np.array(sorted(uses))[is_valid].tolist()
+        ranks = np.array([self._tracked[index].ranks for index in indices], float)
+        values = np.array([self._tracked[index].values for index in indices], float)
+        return {index: uses[index] for index in indices}, sample_of(sums[is_valid], ranks, values)
+
+    def _learn(self, uses: Mapping[int, Use], sample: Sample) -> None:
+        if not self._is_every_rank:
+            self._averages.add(uses, sample)
+        budgets = {i: use.setting.noise for i, use in uses.items() if isinstance(use.setting, Auto)}
+        if budgets:
+            self._controller.update(
+                np.array([*budgets]),
+                np.array([uses[index].choice for index in budgets]),
+                sample.where(np.array([index in budgets for index in uses])),
+                np.array([*budgets.values()]),
+                np.array([self._tracked[index].rounds_result for index in budgets]),
+            )
+
+    # ---- What users see ----
+
+    def _warn(self) -> None:
+        destroyed = [
+            index
+            for index in self._averages.destroyed(self._latest)
+            if self._latest[index].setting not in self._warned
+            and not self._tracked[index].is_weights
+        ]
+        if not destroyed:
+            return
+        self._warned |= {self._latest[index].setting for index in destroyed}
+        first, *others = (self._tracked[index].name for index in destroyed)
+        codec, _, error, _ = self._figures(destroyed[0])
+        more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
+        also = f" The same goes for {', '.join(others[:_NAMED])}{more}." * bool(others)
+        warnings.warn(
+            f"lpcoll: codec {codec} is destroying the gradient of {first}: its error is "
+            f"{error:.0%} of that gradient.{also} To fix it, {self._fix.format(name=first)}",
+            stacklevel=2,
+        )
+
+    def report(self, wait: bool = True) -> Report:
+        """Return the figures of the steps whose sums have come; without `wait`, from the GPU."""
+        self._read(wait)
+        rows: dict[str, ReportRow] = {}
+        for index in sorted(self._latest):
+            name, values, *_, is_weights = self._tracked[index]
+            row = rows.get(name, ReportRow(name, values, "", 0.0, 0.0, 0.0))  # as if frozen
+            codec, bits, error, added = self._figures(index)
+            if is_weights:
+                rows[name] = row._replace(weight_codec=codec, weight_bits=bits, weight_error=error)
+            else:
+                rows[name] = row._replace(codec=codec, bits=bits, error=error, added_variance=added)
+        return Report(rows.values())
+
+    def _figures(self, index: int) -> tuple[str, float, float, float]:
+        """Return an array's codec, bits, error and added variance."""
+        use = self._latest[index]
+        bits = use.bits(self._tracked[index].exact_bits)
+        return str(use.codec), bits, *self._averages.of(index, use)
+
+    # ---- Checkpoints ----
+
+    def save(self, rank: int, size: int) -> str:
+        """Return all that later choices depend on.
+
+        It is one string, which torch.distributed.checkpoint does not take apart.
+        """
+        self._read(wait=True)
+        step = self._previous
+        shares = dict(zip(sorted(step.uses), self._share(step).tolist(), strict=True))
+        arrays = [
+            {
+                "name": self._tracked[index].name,
+                "is_weights": self._tracked[index].is_weights,
+                "codec": str(use.setting),
+                "choice": use.choice,
+                "controller": self._controller.save(index) if use.is_auto else None,
+                "averages": self._averages.save(index, use),
+                "share": shares.get(index),
+            }
+            for index, use in sorted(self._latest.items())
+        ]
+        return json.dumps({"rank": rank, "size": size, "arrays": arrays})
+
+    def digest(self) -> int:
+        """Return a number that differs between ranks if they would choose different codecs."""
+        self._read(wait=True)
+        states = [(i, self._controller.save(i)) for i, use in self._latest.items() if use.is_auto]
+        return zlib.crc32(repr((sorted(states), sorted(self._previous.uses))).encode())
+
+    def restored(self, saved: str | None, rank: int, size: int) -> "Monitor":
+        """Return a monitor of the same arrays that goes on from `saved`, or else starts wide."""
+        monitor = Monitor(self._fix, self._is_every_rank)
+        monitor._warned = self._warned
+        for tracked in self._tracked:
+            monitor.track(tracked)
+        try:
+            state = json.loads(saved) if saved else None
+            if state and state["size"] == size:  # other ranks would have another variance
+                for array in state["arrays"]:
+                    monitor._load(array, is_own=state["rank"] == rank)
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"the state of codec auto is damaged: {error!r}") from None
+        return monitor
+
+    def _load(self, saved: Mapping[str, Any], is_own: bool) -> None:
+        index = self._indices.get((saved["name"], saved["is_weights"]))
+        if index is None:
+            return
+        use = self._latest[index] = Use(parse_setting(saved["codec"]), int(saved["choice"]))
+        if isinstance(use.setting, Auto) != use.is_auto or use.choice > widths.WIDEST:
+            raise ValueError("a width is out of range")
+        if use.is_auto:
+            self._controller.load(index, saved["controller"])
+        if saved["averages"]:
+            self._averages.load(index, use, saved["averages"])
+        if saved["share"]:
+            share = new_measures(1) + (saved["share"] if is_own else np.nan)
+            self._previous.uses[index] = use
+            self._previous.shares.append(([index], known(share), False))
