@@ -157,7 +157,7 @@ class _Reduction(_Hook):
         if gradients.error_feedback:
             for packed in packed_residuals.of_fsdp2(widths, self._stage, gradients.pinned):
                 packed.pay_out(gradients.feedback, x, core_op(op))
-        self._stage.reduce(Layout.side_by_side(widths), x, out, core_op(op), fsdp_backward.run)
+        self._stage.reduce(Layout.side_by_side(widths), x, out, core_op(op))
         if gradients.error_feedback:
             gradients.feedback.note_results([result])
 

@@ -126,4 +126,4 @@ class _Reduction:
     def __call__(self, x: Tensor, out: Tensor | None) -> None:
         for packed in self._packed:
             packed.pay_out(self._feedback, x, "avg")
-        self._stage.reduce(self._layout, x, out, "avg", Route.run)
+        self._stage.reduce(self._layout, x, out, "avg")

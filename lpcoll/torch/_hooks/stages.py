@@ -1,11 +1,10 @@
 """One of a sharded model's reductions: the reduce-scatter, or the all-reduce among replicas."""
 
-from collections.abc import Callable, Sequence
-
 from torch import Tensor
 
 from lpcoll.torch._common.policy import EXACT
-from lpcoll.torch._hooks.calls import Call, Outcome
+from lpcoll.torch._hooks import fsdp_backward
+from lpcoll.torch._hooks.calls import Call
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Layout
 from lpcoll.torch._hooks.steps import Steps
@@ -26,22 +25,15 @@ class Stage:
     def expect(self, layout: Layout) -> None:
         """Have saved states bring the residuals of a buffer's parameters."""
         share = self.route.share
-        for name, count in zip(layout.names, self._counts(layout), strict=True):
-            self._gradients.expect(name + self.suffix, count * share.parts, share)
+        for name, size in zip(layout.names, self._sizes(layout), strict=True):
+            self._gradients.expect(name + self.suffix, size, share)
 
-    def reduce(
-        self,
-        layout: Layout,
-        x: Tensor,
-        out: Tensor | None,
-        op: str,
-        run: Callable[[Route, Sequence[Call]], Outcome],
-    ) -> None:
+    def reduce(self, layout: Layout, x: Tensor, out: Tensor | None, op: str) -> None:
         """Reduce flat `x` into flat `out`, or else in place. It is exact if `layout` is empty."""
         gradients, share = self._gradients, self.route.share
         keys = [share.mark(name + self.suffix) for name in layout.names]
         codecs = [*map(gradients.codec_for, layout.names)]
-        arrays = zip(keys, self._counts(layout), codecs, strict=True)
+        arrays = zip(keys, map(share.of, self._sizes(layout)), codecs, strict=True)
         residuals = gradients.feedback_for({k: (n, c) for k, n, c in arrays if n}, like=x)
         if not keys:
             keys, codecs = [""], [EXACT]
@@ -54,10 +46,10 @@ class Stage:
         else:
             widths = [layout.widths]
             call = Call("reduce_scatter", keys[0], nonce, [x], codecs, feedback, op, [out], widths)
-        gradients.counters.add(run(self.route, [call]), [self.route.baseline(call)])
+        gradients.counters.add(fsdp_backward.run(self.route, [call]), [self.route.baseline(call)])
 
-    def _counts(self, layout: Layout) -> list[int]:
-        """Return the values of each parameter that this rank gives to the transport."""
+    def _sizes(self, layout: Layout) -> list[int]:
+        """Return for each parameter the values of which this rank sends its `Share`."""
         if self.scatters:
-            return layout.counts(self.route.members)
-        return [*map(self.route.share.of, layout.counts([0]))]
+            return [count * self.route.share.parts for count in layout.counts(self.route.members)]
+        return layout.counts([0])
