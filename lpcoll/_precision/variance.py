@@ -1,0 +1,66 @@
+"""From one step's measures, summed over the ranks, to errors and sampling variances.
+
+Decisions rest on these numbers, so they come only from operations that IEEE 754 rounds correctly,
+one element at a time. Every machine then gets the same bits.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lpcoll._measures import INPUT, Measures
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+# The core adds squares in float32, so a smaller spread between the ranks may be its rounding.
+_LEAST_SPREAD = 2.0**-17
+_DEVIATIONS = 4
+
+
+class Sample(NamedTuple):
+    """One step, with an element for each array.
+
+    All are squared norms, in units of the mean square of the ranks' inputs. So neither a loss scale
+    nor a spike gives one step more weight than another.
+
+    Attributes:
+        input_error: of rounding inputs and partial sums.
+        result_error: of rounding the result.
+        mean: the exact mean of the inputs.
+        variance: s²/P, which sampling leaves in that mean. Where the ranks do not differ, the
+            least that could be measured; with one rank, NaN.
+        is_destroyed: whether most of the gradient was rounded away, or the error was far larger.
+    """
+
+    input_error: Floats
+    result_error: Floats
+    mean: Floats
+    variance: Floats
+    is_destroyed: Mask
+
+    def where(self, is_kept: Mask) -> "Sample":
+        """Return it for some of the arrays."""
+        return Sample._make(column[is_kept] for column in self)
+
+
+@np.errstate(all="ignore")
+def sample_of(sums: Measures, ranks: Floats, values: Floats) -> Sample:
+    """Interpret the measures of arrays of so many `values`, each averaged over so many `ranks`."""
+    _, input_error, result_error, result = sums.T / (sums[:, INPUT] / ranks)
+    error = input_error + result_error
+
+    # The result holds the inputs' errors, whose product with the mean is zero only on average.
+    mean = np.clip(result - input_error, 0, 1)
+    doubt = _LEAST_SPREAD + _DEVIATIONS * 2 * np.sqrt(mean * input_error * ranks / values)
+    spread = np.where(1 - mean > doubt, 1 - mean, _LEAST_SPREAD)
+    variance = spread / np.where(ranks > 1, ranks - 1, np.nan)
+
+    # What is rounded away is missing from `mean` too. Inputs that share nothing have one of 1 / P.
+    unshared = 1 / ranks
+    is_zeroed = (error > 0.7 * unshared) & (result - result_error < 0.2 * unshared)
+    is_swamped = error > 2 * np.maximum(mean, unshared)
+    is_destroyed = is_zeroed | is_swamped
+    mean = np.where(is_destroyed, np.maximum(mean, unshared), mean)
+    return Sample(input_error, result_error, mean, variance, is_destroyed)
