@@ -11,8 +11,8 @@
 struct lp_array_buffers {
     uint8_t scratch[LP_CODEC_SCRATCH_BYTES];
     uint8_t payload[LP_TILE_MAX_BYTES];
-    float widened[LP_TILE_VALUES];  /* a tile of 16-bit floats */
-    double rounded[LP_TILE_VALUES]; /* a tile of any type */
+    double wide[LP_TILE_VALUES], rounded[LP_TILE_VALUES]; /* tiles of any type */
+    struct lp_run_table runs;
 };
 
 lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lpcoll_dtype dtype,
@@ -47,19 +47,36 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
         .wide = coder->wide,
         .key = index,
         .shift = coder->shift,
+        .peak = coder->peak,
         .tolerance = coder->codec.tolerance,
         .scratch = coder->buffers->scratch,
     };
 }
 
+/* Each tile lies in the array in one stretch, and as wide values. */
+static bool is_dense(const struct lp_array_coder *coder)
+{
+    return !lp_array_dealing(coder, 0).runs && coder->dtype->value == coder->wide;
+}
+
+static void point_at(struct lp_array_coder *coder, const void *array, size_t index,
+                     struct lp_tile *tile)
+{
+    struct lp_dealing dealing = lp_array_dealing(coder, index);
+    lpcoll_dtype value = coder->dtype->value;
+    lp_tile_point_at(tile, dealing, array, lp_dtype_info(value)->size,
+                     lp_codec_takes_runs(&coder->codec, dealing, tile->count, value),
+                     &coder->buffers->runs);
+}
+
 static const void *wide_values(struct lp_array_coder *coder, const void *input, size_t index)
 {
-    const void *values = (const char *)input + lp_array_tile_offset(coder, index);
-    if (coder->dtype->value == coder->wide)
-        return values;
-    lp_convert(coder->dtype->value, values, LPCOLL_FLOAT32, coder->buffers->widened,
-               tile_at(coder, index).count);
-    return coder->buffers->widened;
+    struct lp_dealing dealing = lp_array_dealing(coder, index);
+    if (is_dense(coder))
+        return (const char *)input + dealing.first * lp_dtype_info(coder->wide)->size;
+    lp_dealing_gather(dealing, lp_array_tile_values(coder, index), coder->dtype->value, input,
+                      coder->wide, coder->buffers->wide);
+    return coder->buffers->wide;
 }
 
 static int run_prepass(struct lp_array_coder *coder, const void *input)
@@ -74,6 +91,22 @@ static int run_prepass(struct lp_array_coder *coder, const void *input)
     return prepass->decide(&coder->codec, joined, 1);
 }
 
+static float find_peak(struct lp_array_coder *coder, const void *input)
+{
+    double peak = 0;
+    for (size_t i = 0; i < coder->tiles; i++) {
+        const void *values = wide_values(coder, input, i);
+        size_t count = lp_array_tile_values(coder, i);
+        if (coder->wide == LPCOLL_FLOAT64) {
+            lp_convert(LPCOLL_FLOAT64, values, LPCOLL_FLOAT32, coder->buffers->rounded, count);
+            values = coder->buffers->rounded;
+        }
+        double of_tile = lp_max_finite(LPCOLL_FLOAT32, values, count);
+        peak = LP_MAX(peak, of_tile);
+    }
+    return (float)peak;
+}
+
 lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
 {
     coder->buffers = aligned_alloc(64, sizeof *coder->buffers);
@@ -82,6 +115,8 @@ lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
     coder->callers_mode = lp_float_mode_enter();
     if (input && coder->codec.prepass)
         coder->shift = run_prepass(coder, input);
+    if (input && coder->codec.family->uses_array_peak)
+        coder->peak = find_peak(coder, input);
     return LPCOLL_SUCCESS;
 }
 
@@ -97,26 +132,37 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 {
     struct lp_tile tile = tile_at(coder, index);
     double squared_error = 0;
-    *bytes = lp_codec_encode(&coder->codec, &tile, wide_values(coder, input, index),
-                             coder->buffers->payload, &squared_error);
+    point_at(coder, input, index, &tile);
+    const void *values = tile.runs ? input : wide_values(coder, input, index);
+    *bytes = lp_codec_encode(&coder->codec, &tile, values, coder->buffers->payload, &squared_error);
     return coder->buffers->payload;
 }
 
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
-                          size_t index, void *out)
+                          size_t index, void *output)
 {
     struct lp_tile tile = tile_at(coder, index);
-    void *wide = coder->dtype->value == tile.wide ? out : coder->buffers->widened;
-    if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, wide))
+    if (is_dense(coder)) {
+        size_t offset = index * LP_TILE_VALUES * lp_dtype_info(tile.wide)->size;
+        return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, (char *)output + offset);
+    }
+    point_at(coder, output, index, &tile);
+    if (tile.runs)
+        return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, output);
+    if (!lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, coder->buffers->wide))
         return false;
-    lp_convert(tile.wide, wide, coder->dtype->value, out, tile.count);
+    lp_dealing_scatter(lp_array_dealing(coder, index), tile.count, tile.wide, coder->buffers->wide,
+                       coder->dtype->value, output);
     return true;
 }
 
 const void *lp_array_decoded_tile(struct lp_array_coder *coder, size_t bytes, size_t index)
 {
-    lp_array_decode_tile(coder, coder->buffers->payload, bytes, index, coder->buffers->rounded);
-    return coder->buffers->rounded;
+    struct lp_array_buffers *buffers = coder->buffers;
+    struct lp_tile tile = tile_at(coder, index);
+    lp_codec_decode(&coder->codec, &tile, buffers->payload, bytes, NULL, buffers->wide);
+    lp_convert(tile.wide, buffers->wide, coder->dtype->value, buffers->rounded, tile.count);
+    return buffers->rounded;
 }
 
 lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, lpcoll_dtype dtype,
@@ -138,8 +184,7 @@ lpcoll_result lpcoll_quantize(const void *input, void *output, uint64_t count, l
     for (size_t i = 0; i < coder.tiles; i++) {
         size_t bytes;
         const void *payload = lp_array_encode_tile(&coder, input, i, &bytes);
-        lp_array_decode_tile(&coder, payload, bytes, i,
-                             (char *)output + lp_array_tile_offset(&coder, i));
+        lp_array_decode_tile(&coder, payload, bytes, i, output);
     }
     lp_array_close(&coder);
     return LPCOLL_SUCCESS;

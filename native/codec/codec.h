@@ -15,6 +15,9 @@ enum {
     LP_TILE_ALLOWANCE = 64,
     LP_CODEC_SCRATCH_BYTES = 4 * 8 * LP_TILE_VALUES,
     LP_CODEC_NAME_BYTES = 112,
+    /* The unit in which an array is dealt over tiles, and in which they are prefetched. */
+    LP_RUN_VALUES = 256,
+    LP_TILE_RUNS = LP_TILE_VALUES / LP_RUN_VALUES,
 };
 
 enum lp_rounding { LP_NEAREST, LP_STOCHASTIC, LP_DITHER };
@@ -29,7 +32,7 @@ enum lp_scaling {
 };
 
 /* Which stages of cuda/kernels/ code a family's tiles. */
-enum lp_gpu_family { LP_GPU_NONE, LP_GPU_INTEGER, LP_GPU_MINIFLOAT, LP_GPU_ADAPTIVE };
+enum lp_gpu_family { LP_GPU_NONE, LP_GPU_INTEGER, LP_GPU_MINIFLOAT, LP_GPU_ADAPTIVE, LP_GPU_NVFP4 };
 
 struct lp_codec;
 
@@ -51,6 +54,7 @@ struct lp_codec {
     uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
     bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
     bool lossless;                    /* the result has the bits that `exact` gives */
+    bool deals;                       /* a tile takes runs from all over its array: dealing.h */
 
     /* The rest is for the families and their kernels. */
     const struct lp_kernels *kernels;
@@ -77,14 +81,17 @@ struct lp_tile {
     lpcoll_dtype wide; /* the values' type: float32, float64 or, if lossless, any real type */
     uint64_t key;      /* selects the random numbers, with the codec's seed */
     int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
+    float peak;        /* see lp_family.uses_array_peak; 0 leaves it to the tile's own values */
     double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
     void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
-    /* A hint, when encoding: two stretches of LP_UPCOMING_BYTES that the caller will soon touch,
-     * and that need not exist. If NULL, they are the ones that follow the values. */
-    const void *upcoming[2];
+    /* NULL, or where lp_codec_takes_runs allows it, those of an lp_run_table. They stand
+     * for `values` when encoding. When decoding they stand for `addend`, or without one for `out`.
+     */
+    const void *const *runs;
+    /* A hint: the addresses of LP_TILE_RUNS runs that the caller will soon touch, and that need not
+     * exist. If NULL, they are those that follow. */
+    const void *const *upcoming;
 };
-
-enum { LP_UPCOMING_BYTES = LP_TILE_VALUES * sizeof(float) / 2 };
 
 /* Also fails if LPCOLL_VECTOR names no path that this processor can run. */
 lpcoll_result lp_codec_parse(const char *text, struct lp_codec *codec);

@@ -1,6 +1,7 @@
 #include "cuda/quantize.h"
 
 #include "codec/array.h"
+#include "codec/family.h"
 #include "cuda/approval.h"
 #include "cuda/jobs.h"
 #include "cuda/kernels/catalog.h"
@@ -21,10 +22,11 @@ static lpcoll_result round_tiles(struct lp_stream_context *stream,
             struct lp_job job = {
                 .count = (uint32_t)lp_array_tile_values(coder, tile),
                 .flags = LP_JOB_ENCODES | LP_JOB_FINISHES,
-                .input = lp_cu_address_of(input + lp_array_tile_offset(coder, tile)),
+                .dealing = lp_array_dealing(coder, tile),
+                .input = lp_cu_address_of(input),
                 .input_form = form,
                 .key = tile,
-                .output = lp_cu_address_of(output + lp_array_tile_offset(coder, tile)),
+                .output = lp_cu_address_of(output),
                 .output_form = form,
             };
             lp_jobs_add(&table, job, &coder->codec, NULL);
@@ -45,6 +47,8 @@ lpcoll_result lp_cuda_quantize(struct lp_device_op *device_op, const lpcoll_opti
     *done = false;
     LP_TRY(lp_array_describe(&coder, count, dtype, codec));
     if (!coder.codec.coded || !lp_cuda_serves(&coder.codec, coder.dtype->value))
+        return LPCOLL_SUCCESS;
+    if (coder.codec.family->uses_array_peak && coder.tiles > 1) /* a job sees only its tile */
         return LPCOLL_SUCCESS;
     struct lp_waiter waiter = lp_cuda_lone_waiter(options);
     lpcoll_result result = lp_device_op_begin(device_op, &waiter);

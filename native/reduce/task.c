@@ -16,14 +16,34 @@ struct tile {
     struct lp_scratch *scratch;
     const struct lp_segment *segment;
     size_t count;
-    float *residual;
-    bool encodes; /* the step applies a codec to it */
-    void *sum;    /* where its values accumulate */
+    bool encodes;     /* the step applies a codec to it */
+    bool is_dense;    /* its values lie in the arrays in one stretch, and as wide ones */
+    bool lends_input; /* it is dealt, and the codec reads the input where it lies */
+    void *sum;        /* where its values accumulate */
 };
 
 static bool encodes(const struct lp_work *work, const struct lp_segment *segment)
 {
     return !work->step->exact && segment->codec.coded;
+}
+
+static bool takes_runs(const struct lp_task *task)
+{
+    const struct lp_segment *segment = task->span.segment;
+    return lp_codec_takes_runs(&segment->codec, task->dealing, task->span.count, segment->value);
+}
+
+/* Only where the input is used as it stands, by nothing but one encoding or decoding. */
+static bool lends_input(const struct lp_work *work, const struct lp_task *task)
+{
+    const struct lp_segment *segment = task->span.segment;
+    if (!work->first || !work->step->adds_input || !takes_runs(task) || task->residual ||
+        segment->headroom != 1)
+        return false;
+    if (work->step->source_count > 0)
+        return task->received_format == LP_TILE_CODED && !work->adder;
+    return work->step->role == LP_PARTIAL && encodes(work, segment) &&
+           !lp_may_exceed_plain(segment);
 }
 
 static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
@@ -36,14 +56,15 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
         .scratch = scratch,
         .segment = segment,
         .count = task->span.count,
-        .residual = task->residual,
         .encodes = encodes(work, segment),
+        .is_dense = !task->dealing.runs && segment->wide == segment->value,
+        .lends_input = lends_input(work, task),
         .sum = scratch->values,
     };
     /* Summing in the output is safe in place too: the input is the first operand, or an earlier
      * step has read it, which the pipeline's may_write_output() waits for. */
-    if (work->step->role == LP_RESULT && !tile.encodes && segment->wide == segment->value)
-        tile.sum = task->output;
+    if (work->step->role == LP_RESULT && !tile.encodes && tile.is_dense)
+        tile.sum = lp_task_output(task);
     else if (work->step->source_count > 1)
         tile.sum = work->sums + task->sum_offset;
     return tile;
@@ -72,6 +93,13 @@ static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
     };
 }
 
+static void point_at(const struct tile *tile, const void *array, bool is_lent,
+                     struct lp_tile *coding)
+{
+    lp_tile_point_at(coding, tile->task->dealing, array, tile->segment->value_bytes, is_lent,
+                     &tile->scratch->runs);
+}
+
 static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, lpcoll_dtype to,
                     void *out)
 {
@@ -83,26 +111,47 @@ static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, 
 
 /* ---- Taking values in ---- */
 
+/* Returns the run as wide values, which are at `sum` unless the input's own will do. */
+static const void *load_run(const struct tile *tile, struct lp_dealt_values run, void *sum)
+{
+    const struct lp_segment *segment = tile->segment;
+    struct lp_task *task = tile->task;
+    const void *values = task->input + run.in_array * segment->value_bytes;
+    if (segment->value != segment->wide) {
+        lp_convert(segment->value, values, segment->wide, sum, run.count);
+        values = sum;
+    }
+    if (lp_is_measured(tile->work->call, segment))
+        task->squared_input += lp_sum_squares(segment->wide, values, run.count);
+    if (task->residual) {
+        lp_residual_take(segment->wide, values, task->residual + run.in_array, sum, run.count);
+        values = sum;
+    }
+    if (segment->headroom != 1) {
+        lp_divide(segment->wide, values, segment->headroom, sum, run.count);
+        values = sum;
+    }
+    return values;
+}
+
 /* Returns the rank's own contribution as wide values: the input itself, where that will do. */
 static const void *load_input(const struct tile *tile)
 {
     const struct lp_segment *segment = tile->segment;
-    const void *values = tile->task->input;
-    if (segment->value != segment->wide) {
-        convert(tile, segment->value, values, segment->wide, tile->sum);
-        values = tile->sum;
+    struct lp_task *task = tile->task;
+    task->squared_input = 0;
+    if (!task->dealing.runs)
+        return load_run(tile, lp_dealing_run(task->dealing, tile->count, 0), tile->sum);
+    if (tile->lends_input && !lp_is_measured(tile->work->call, segment))
+        return task->input;
+    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
+        void *sum = (char *)tile->sum + run.in_tile * segment->wide_bytes;
+        const void *values = load_run(tile, run, sum);
+        if (!tile->lends_input)
+            lp_convert(segment->wide, values, segment->wide, sum, run.count);
     }
-    if (lp_is_measured(tile->work->call, segment))
-        tile->task->squared_input = lp_sum_squares(segment->wide, values, tile->count);
-    if (tile->residual) {
-        lp_residual_take(segment->wide, values, tile->residual, tile->sum, tile->count);
-        values = tile->sum;
-    }
-    if (segment->headroom != 1) {
-        lp_divide(segment->wide, values, segment->headroom, tile->sum, tile->count);
-        values = tile->sum;
-    }
-    return values;
+    return tile->lends_input ? task->input : tile->sum;
 }
 
 static size_t plain_bytes(const struct tile *tile, enum lp_tile_format format)
@@ -125,11 +174,10 @@ static const void *widen_payload(const struct tile *tile)
 }
 
 /* out = addend + the decoded values. False if the payload is malformed. */
-static bool decode(const struct tile *tile, uint32_t stream, struct lp_bytes payload,
+static bool decode(const struct tile *tile, struct lp_tile coding, struct lp_bytes payload,
                    const void *addend, void *out)
 {
     const struct lp_codec *codec = &tile->segment->codec;
-    struct lp_tile coding = codec_tile(tile, stream);
     return codec->coded && lp_codec_decode(codec, &coding, payload.data, payload.size, addend, out);
 }
 
@@ -153,11 +201,16 @@ static bool add_payload(const struct tile *tile, const void *left)
     const struct lp_codec *codec = &tile->segment->codec;
     struct lp_adder *adder = codec->lossless ? NULL : work->adder;
     bool coded = task->received_format == LP_TILE_CODED;
-    if (coded && !adder && !codec->lossless) /* in one pass */
-        return decode(tile, work->received_stream, task->received, left, tile->sum);
+    if (coded && !adder && !codec->lossless) { /* in one pass */
+        struct lp_tile coding = codec_tile(tile, work->received_stream);
+        if (work->first && work->step->adds_input && !tile->is_dense)
+            point_at(tile, task->input, tile->lends_input, &coding);
+        return decode(tile, coding, task->received, left, tile->sum);
+    }
 
     const void *term = coded ? tile->scratch->term : widen_payload(tile);
-    if (coded && !decode(tile, work->received_stream, task->received, NULL, tile->scratch->term))
+    if (coded && !decode(tile, codec_tile(tile, work->received_stream), task->received, NULL,
+                         tile->scratch->term))
         return false;
     if (!term)
         return false;
@@ -202,15 +255,21 @@ static const void *saturate_if_coarse(const struct tile *tile, const float *valu
 
 static void store_values(const struct tile *tile, const void *values)
 {
-    convert(tile, tile->segment->wide, saturate_if_coarse(tile, values), tile->segment->value,
-            tile->task->output);
+    lp_dealing_scatter(tile->task->dealing, tile->count, tile->segment->wide,
+                       saturate_if_coarse(tile, values), tile->segment->value, tile->task->output);
 }
 
 static bool store_coded(const struct tile *tile, uint32_t stream, struct lp_bytes payload)
 {
-    const struct lp_segment *segment = tile->segment;
-    void *wide = segment->wide == segment->value ? tile->task->output : tile->scratch->term;
-    if (!decode(tile, stream, payload, NULL, wide))
+    struct lp_task *task = tile->task;
+    struct lp_tile coding = codec_tile(tile, stream);
+    if (tile->is_dense)
+        return decode(tile, coding, payload, NULL, lp_task_output(task));
+    point_at(tile, task->output, takes_runs(task), &coding);
+    if (coding.runs)
+        return decode(tile, coding, payload, NULL, task->output);
+    void *wide = tile->scratch->term;
+    if (!decode(tile, coding, payload, NULL, wide))
         return false;
     store_values(tile, wide);
     return true;
@@ -223,8 +282,8 @@ static bool store_received(const struct tile *tile)
         return store_coded(tile, tile->work->received_stream, task->received);
     if (task->received.size != plain_bytes(tile, LP_TILE_NATIVE))
         return false;
-    if (task->received.data != task->output)
-        memcpy(task->output, task->received.data, task->received.size);
+    lpcoll_dtype type = tile->segment->value;
+    lp_dealing_scatter(task->dealing, tile->count, type, task->received.data, type, task->output);
     return true;
 }
 
@@ -243,39 +302,41 @@ static void encode(const struct tile *tile, const void *values)
 {
     struct lp_task *task = tile->task;
     struct lp_tile coding = codec_tile(tile, tile->work->stream);
-    /* The codec cannot tell where the next tile lies, once this one has been converted or summed.
-     */
-    if (tile->work->step->adds_input && task->input) {
-        size_t bytes = tile->count * tile->segment->value_bytes;
-        bool stores_halves = tile->work->step->role == LP_RESULT && bytes <= LP_UPCOMING_BYTES;
-        coding.upcoming[0] = lp_address_after(task->input, bytes);
-        coding.upcoming[1] =
-            stores_halves ? task->output : lp_address_after(task->input, bytes + LP_UPCOMING_BYTES);
-    }
+    const struct lp_step *step = tile->work->step;
+    if (tile->work->first && step->adds_input)
+        point_at(tile, task->input, tile->lends_input && step->source_count == 0, &coding);
     task->produced_format = LP_TILE_CODED;
     struct lp_codec codec = lp_step_codec(tile->work->call, tile->work->step, tile->segment);
     task->produced_bytes =
         lp_codec_encode(&codec, &coding, values, task->produced, &task->squared_error);
 }
 
-static void keep_residual(const struct tile *tile, const void *values)
+static void keep_residual(const struct tile *tile, const char *values)
 {
     double factor = lp_residual_factor(tile->work, tile->segment);
     if (factor == 0)
         return;
-    struct lp_bytes payload = {tile->task->produced, tile->task->produced_bytes};
-    void *rounded = tile->scratch->term;
-    decode(tile, tile->work->stream, payload, NULL, rounded);
-    lp_residual_keep(tile->segment->wide, values, rounded, factor, tile->residual, tile->count);
+    const struct lp_task *task = tile->task;
+    struct lp_bytes payload = {task->produced, task->produced_bytes};
+    char *rounded = tile->scratch->term;
+    decode(tile, codec_tile(tile, tile->work->stream), payload, NULL, rounded);
+    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
+        size_t at = run.in_tile * tile->segment->wide_bytes;
+        lp_residual_keep(tile->segment->wide, values + at, rounded + at, factor,
+                         task->residual + run.in_array, run.count);
+    }
 }
 
-static void produce_plain(const struct tile *tile, lpcoll_dtype type, const void *values)
+static void produce_plain(const struct tile *tile, lpcoll_dtype type, const void *values,
+                          struct lp_dealing dealing)
 {
     struct lp_task *task = tile->task;
     task->produced_format = lp_plain_format(tile->work, tile->segment);
     task->produced_bytes = plain_bytes(tile, task->produced_format);
     bool wide = task->produced_format == LP_TILE_WIDE;
-    convert(tile, type, values, wide ? tile->segment->wide : tile->segment->value, task->produced);
+    lp_dealing_gather(dealing, tile->count, type, values,
+                      wide ? tile->segment->wide : tile->segment->value, task->produced);
 }
 
 bool lp_may_exceed_plain(const struct lp_segment *segment)
@@ -302,7 +363,7 @@ static void finish_partial(const struct tile *tile, const void *values)
         }
         tile->task->squared_error = 0;
     }
-    produce_plain(tile, tile->segment->wide, values);
+    produce_plain(tile, tile->segment->wide, values, (struct lp_dealing){0});
 }
 
 double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment)
@@ -334,7 +395,7 @@ static void finish_result(const struct tile *tile, const void *values)
     }
     /* The stored values are what others would make of the payload. */
     if (task->produced && (!tile->encodes || exceeds_plain(tile)))
-        produce_plain(tile, segment->value, task->output);
+        produce_plain(tile, segment->value, task->output, task->dealing);
 }
 
 /* ---- The task ---- */
