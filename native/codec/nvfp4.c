@@ -9,6 +9,7 @@
 static bool match(const char *name, struct lp_codec *codec)
 {
     codec->width = LP_NVFP4_WIDTH;
+    codec->mantissa_bits = 1;
     codec->significant_bits = 3;
     codec->block = LP_GROUP;
     return strcmp(name, "nvfp4") == 0;

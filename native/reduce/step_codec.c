@@ -26,6 +26,9 @@ static bool would_diverge(const struct lp_work *work, const struct lp_codec *cod
  * alike on every hop. This many roundings keep the loss within about 2%. */
 static int most_roundings_to_nearest(const struct lp_codec *codec)
 {
+    /* The sums of a few such values are often ties, which go the same way. */
+    if (codec->mantissa_bits > 0 && codec->mantissa_bits <= 2 && !codec->refine)
+        return 2;
     int significant_bits = codec->significant_bits * (codec->refine + 1);
     return LP_MAX((1 << LP_MIN(significant_bits, 30)) / 16, 4);
 }

@@ -61,12 +61,12 @@ LP_INLINE void add_to_sample(struct bias_sums *sums, struct minifloat format, in
     sums->xx += to_nearest(x * x * lp_float_power(SAMPLE_XX_SHIFT));
 }
 
-/* Whether the values grow or shrink by more than 1/256, and by 3.5 standard errors. Powers of two
- * always do: they are too far apart. */
+/* Whether the values grow or shrink by more than 1/256, and by 3.5 standard errors. That is taken
+ * for granted where a format has only powers of two, or only five magnitudes. */
 LP_INLINE bool is_biased(struct minifloat format, int64_t xe, int64_t xe_squares, int64_t xx)
 {
     int64_t change = (xe < 0 ? -xe : xe) << (SAMPLE_XX_SHIFT - SAMPLE_XE_SHIFT + 8);
-    return format.mantissa_bits == 0 ||
+    return format.mantissa_bits == 0 || format.largest <= 5 ||
            (change > xx << format.mantissa_bits && xe * xe > 12 * xe_squares);
 }
 
