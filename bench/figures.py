@@ -92,6 +92,7 @@ FIGURES = (
     Figure("model_prices", "python bench/model_prices.py", 30),
     Figure("cores_needed", "python bench/cores_needed.py", 5),
     Figure("codec_speed", "bench/codec_speed.sh", 20),
+    Figure("int8_matmul", "python bench/int8_matmul.py", 10),
     Figure("prediction", "python bench/prediction_check.py", 130),
     Figure("ddp_step", "python bench/ddp_step.py", 45),
     Figure("fsdp_step", "python bench/fsdp_step.py", 65),

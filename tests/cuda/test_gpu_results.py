@@ -291,7 +291,7 @@ def without_a_network(store, rank, size, gpu):
         return x if isinstance(x, np.ndarray) else gpu.numpy(x)
 
     values = values_for(0, 20 * TILE + 40).reshape(-1, 8)
-    for codec in ("int8:rounding=stochastic", "e5m2:scale=aps", "exact"):
+    for codec in ("int8:rounding=stochastic", "e5m2:scale=aps", "nvfp4", "exact"):
         x = gpu.array(values).T
         expected = lpcoll.quantize(values.T, codec)
         assert_same_bits(read(lpcoll.quantize(x, codec)), expected, codec)

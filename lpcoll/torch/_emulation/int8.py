@@ -105,7 +105,9 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, refine: int) -> torch.Tensor:
     total = left_roots.new_zeros(len(a), b.shape[1])
     pairs = sorted(itertools.product(range(refine + 1), repeat=2), key=sum, reverse=True)
     for (i, j), start in itertools.product(pairs, range(0, len(b), _MOST_TERMS)):
-        left, right = (x[:, start : start + _MOST_TERMS].contiguous() for x in (lefts[i], rights[j]))
+        left, right = (
+            x[:, start : start + _MOST_TERMS].contiguous() for x in (lefts[i], rights[j])
+        )
         sums = torch._int_mm(left, right.T)
         total.add_(sums[: len(a), : b.shape[1]], alpha=_GAIN ** -(i + j))
     # A product of two steps may overflow or vanish where the result does not. Its root cannot.
