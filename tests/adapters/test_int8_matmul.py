@@ -26,6 +26,7 @@ def test_it_is_the_integer_product_of_scaled_rows_and_columns():
 
 @pytest.mark.parametrize("refine", [0, 2])
 def test_every_product_suits_cuda(monkeypatch, refine):
+    int8_matmul(torch.ones(1), torch.ones(1))  # the first call also probes the processor
     calls, multiply = [], torch._int_mm
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: calls.append((a, b)) or multiply(a, b))
     int8_matmul(torch.randn(3, 1).T, torch.randn(3, 5), refine)

@@ -1,6 +1,8 @@
 """`adaptive:atol` keeps its bound on every element of an array, in few bits."""
 
+import io
 import math
+import struct
 from fractions import Fraction
 
 import ml_dtypes
@@ -114,3 +116,38 @@ def test_random_rounding_is_unbiased_even_below_the_bound(rounding):
     result = quantize(x, Codec("adaptive", atol=1, rounding=rounding))
     assert result[:TILE].mean() == pytest.approx(0.3, abs=0.02)
     assert not result[TILE:].any()
+
+
+def decode_by_the_specification(tile, count):
+    """Follow docs/payload-format.md, for a float64 tile under `nearest`."""
+    source = io.BytesIO(tile)
+
+    def stream(length, width):
+        packed = int.from_bytes(source.read(-(-length * width // 8)), "little")
+        return np.array([packed >> i * width & 2**width - 1 for i in range(length)], np.int64)
+
+    def column(length):
+        least, width = struct.unpack("<qB", source.read(9))
+        return (least + stream(length, width)).tolist()
+
+    kind, step = struct.unpack("<Bd", source.read(9))
+    symbols = column(-(-count // 32))
+    bases, blocks = iter(column(sum(symbol >= 2 for symbol in symbols))), []
+    for symbol in symbols:
+        if symbol < 2:
+            blocks.append(np.frombuffer(source.read(256)) if symbol else np.zeros(32))
+            continue
+        width, codes = symbol - 2, np.zeros(32, np.int64)
+        for done in range(0, width, 16):
+            codes += stream(32, min(width - done, 16)) << done
+        blocks.append((next(bases) + codes) * step)
+    assert (kind, source.read()) == (1, b"")
+    return np.concatenate(blocks)[:count]
+
+
+def test_the_specification_describes_the_payload():
+    codec = "adaptive:atol=0.5"
+    x = np.random.default_rng(5).standard_normal(1800) * 2.0 ** (np.arange(1800) // 32 - 4)
+    x[96:128] = -77
+    tile = encode(x, codec)[32 + len(codec) + 4 : -4]
+    assert_same_bits(decode_by_the_specification(tile, x.size), quantize(x, codec))

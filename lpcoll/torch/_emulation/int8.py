@@ -1,5 +1,6 @@
 """Matrix products on the integer units, refined by residual passes as in QuanTensor."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -100,19 +101,29 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor, refine: int) -> torch.Tensor:
-    # Both operands have K innermost, the one layout that cuBLAS takes on every GPU.
     (lefts, left_roots), (rights, right_roots) = _split(a, refine), _split(b.T, refine)
     total = left_roots.new_zeros(len(a), b.shape[1])
     pairs = sorted(itertools.product(range(refine + 1), repeat=2), key=sum, reverse=True)
     for (i, j), start in itertools.product(pairs, range(0, len(b), _MOST_TERMS)):
-        left, right = (
-            x[:, start : start + _MOST_TERMS].contiguous() for x in (lefts[i], rights[j])
-        )
-        sums = torch._int_mm(left, right.T)
+        sums = _integer_product(*(x[:, start : start + _MOST_TERMS] for x in (lefts[i], rights[j])))
         total.add_(sums[: len(a), : b.shape[1]], alpha=_GAIN ** -(i + j))
     # A product of two steps may overflow or vanish where the result does not. Its root cannot.
     roots = left_roots * right_roots.T
     return total.mul_(roots).mul_(roots).to(a.dtype)
+
+
+def _integer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Return `a @ b.T`, exactly. Both have K innermost, the layout that cuBLAS takes on any GPU."""
+    if a.is_cpu and _cpu_saturates():  # then each pair gets one term, and a zero
+        a, b = (torch.stack([x, torch.zeros_like(x)], -1).flatten(1) for x in (a, b))
+    return torch._int_mm(a.contiguous(), b.contiguous().T)
+
+
+@functools.cache
+def _cpu_saturates() -> bool:
+    """Without VNNI, oneDNN adds pairs of terms in 16 bits. ONEDNN_MAX_CPU_ISA can force that."""
+    codes = torch.full((_ALIGNMENT, _ALIGNMENT), _LARGEST_CODE, dtype=torch.int8, device="cpu")
+    return bool(torch._int_mm(codes, codes.T)[0, 0] != _ALIGNMENT * _LARGEST_CODE**2)
 
 
 def _split(x: torch.Tensor, refine: int) -> tuple[list[torch.Tensor], torch.Tensor]:
