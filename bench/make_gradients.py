@@ -20,7 +20,7 @@ import skimage.data
 import torch
 import transformers
 
-RUN = 16384  # lpcoll's tile, so that the codecs see a sample as they would the whole gradient
+RUN = 16384  # lpcoll's tile: whole blocks, and several rows of any matrix
 TOKENS = 64
 PIXELS = 224
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")

@@ -99,8 +99,8 @@ def test_damage_is_refused_and_leaves_out_alone():
 
 def test_a_later_version_is_named():
     payload = bytearray(encode(np.ones(3), "exact"))
-    payload[4] = 3
-    with pytest.raises(ValueError, match=r"format version 3.*newer lpcoll"):
+    payload[4] = 4
+    with pytest.raises(ValueError, match=r"format version 4.*newer lpcoll"):
         decode(payload)
 
 
@@ -131,10 +131,17 @@ def framed(version, dtype, codec, count, body):
 def test_only_a_tile_that_would_grow_is_plain():
     codec, x = "adaptive:tol=1e-05", np.append(np.zeros(16384), sample(float, 500)).astype("f2")
     zeros = encode(x[:16384], codec)
-    assert zeros[4] == 1
     coded = zeros[32 + len(codec) : -4]
     plain = struct.pack("<I", 1 << 24 | 1000) + quantize(x, codec)[16384:].tobytes()
-    assert encode(x, codec) == framed(2, zeros[6], codec, x.size, coded + plain)
+    assert encode(x, codec) == framed(3, zeros[6], codec, x.size, coded + plain)
+
+
+@pytest.mark.parametrize(
+    ("codec", "dtype", "version"),
+    [("int8", "f2", 1), ("int16", "f4", 1), ("int16", "f2", 2), ("adaptive:bits=4", "f4", 3)],
+)
+def test_a_payload_has_the_lowest_version_that_holds_it(codec, dtype, version):
+    assert encode(sample(dtype), codec)[4] == version
 
 
 @pytest.mark.parametrize(
@@ -217,6 +224,6 @@ def test_the_specification_describes_the_payload(bits, seed):
     codec = Codec("adaptive", bits=bits, seed=seed, rounding="dither" if seed else None)
     payload = encode(x, codec)
     body = payload[32 + len(str(codec)) : -4]
-    assert payload == framed(1, 0, str(codec), x.size, body)
+    assert payload == framed(3, 0, str(codec), x.size, body)
     assert struct.unpack_from("<I", body) == (len(body) - 4,)
     assert decode_adaptive_pass(body[4:], x.size, seed).tobytes() == decode(payload).tobytes()

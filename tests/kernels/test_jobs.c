@@ -7,7 +7,7 @@
 #include "kernels/emulator.h"
 #include "native/check.h"
 
-enum { TRIALS = 700, MOST_SOURCES = 3, RANKS = 6 };
+enum { TRIALS = 700, MOST_SOURCES = 3, RANKS = 6, LONGEST = 2 * LP_TILE_VALUES + 1700 };
 
 struct record {
     _Alignas(16) struct lp_tile_prefix prefix;
@@ -15,7 +15,7 @@ struct record {
 };
 
 struct arrays {
-    float input[LP_TILE_VALUES], output[LP_TILE_VALUES], residual[LP_TILE_VALUES];
+    float input[LONGEST], output[LONGEST], residual[LONGEST];
     float sum[LP_TILE_VALUES];
     struct record record;
 };
@@ -23,6 +23,8 @@ struct arrays {
 static struct lp_scratch scratch;
 static struct arrays cpu, gpu;
 static struct record received[MOST_SOURCES];
+static struct lp_span span; /* of the trial */
+static size_t dealt_trials;
 static size_t plain_though_encoded[LP_RELAY]; /* by role */
 
 static uint32_t below(size_t limit)
@@ -37,7 +39,7 @@ static uint32_t below(size_t limit)
 static void fill(void *array, lpcoll_dtype dtype, size_t count)
 {
     static const float scales[] = {1e-40F, 1e-3F, 1, 6e4F};
-    static float values[LP_TILE_VALUES];
+    static float values[LONGEST];
     float scale = ONE_OF(scales);
     for (size_t i = 0; i < count; i++)
         values[i] = ((float)below(1 << 24) / (1 << 23) - 1) * scale;
@@ -50,7 +52,7 @@ static void fill(void *array, lpcoll_dtype dtype, size_t count)
 
 static struct lp_task task_in(struct arrays *arrays, struct lp_segment *segment)
 {
-    struct lp_task task = lp_task_for((struct lp_span){segment, 0, segment->count}, 0);
+    struct lp_task task = lp_task_for(span, 0);
     task.input = (char *)arrays->input;
     task.output = (char *)arrays->output;
     task.residual = segment->residual ? arrays->residual : NULL;
@@ -165,6 +167,18 @@ static void compare(const struct lp_work *work, struct lp_segment *segment)
         segment->codec.coded && !work->step->exact && got.produced_format != LP_TILE_CODED;
 }
 
+/* As a shard's edges may cut it. */
+static struct lp_span any_tile(const struct lp_segment *segment)
+{
+    enum { CUT = 64 };
+    if (segment->count <= LP_TILE_VALUES)
+        return (struct lp_span){segment, 0, segment->count};
+    uint64_t begin = (uint64_t)below(lp_divide_up(segment->count, LP_TILE_VALUES)) * LP_TILE_VALUES;
+    uint64_t end = LP_MIN(begin + LP_TILE_VALUES, segment->count);
+    begin += below(2) ? below((end - begin) / CUT) * CUT : 0;
+    return (struct lp_span){segment, begin, end - begin};
+}
+
 static void run_trial(void)
 {
     static const char *const codecs[] = {"exact", "exact",          "int8", "int2:rounding=dither",
@@ -179,9 +193,15 @@ static void run_trial(void)
     lpcoll_array array = {cpu.input,      cpu.output,
                           ONE_OF(counts), ONE_OF(dtypes),
                           ONE_OF(codecs), reduces && below(2) ? cpu.residual : NULL};
+    if (below(6) == 0) {
+        array.count = LONGEST;
+        array.codec = below(4) ? "adaptive:bits=3" : array.codec;
+    }
     struct lp_segment segment = {0};
     CHECK_OK(lp_segment_init(&segment, &array, 1, &call.spec));
     CHECK(lp_jobs_serve(&call, &segment), "%s", array.codec);
+    span = any_tile(&segment);
+    dealt_trials += lp_span_dealing(span).runs > 0;
     call.lossy = segment.codec.coded || below(2);
 
     struct lp_step step = any_step(&call);
@@ -208,5 +228,6 @@ int main(void)
         run_trial();
     CHECK(plain_though_encoded[LP_PARTIAL] > 0 && plain_though_encoded[LP_RESULT] > 0,
           "too few trials for a tile to travel plain");
+    CHECK(dealt_trials > 0, "too few trials for an array to be dealt");
     return EXIT_SUCCESS;
 }
