@@ -250,6 +250,7 @@ def _packed(group: Group, call: Call, submission: Any) -> Operands:
     operands = PackedArrays(call.x, call.out, call.codec, call.feedback, place, scatters)
     setattr(submission.arguments, "input_slices" if scatters else "output_slices", operands.slices)
     submission.arguments.slice_counts = operands.counts
+    submission.arguments.has_rider = call.x.rider is not None
     return operands
 
 

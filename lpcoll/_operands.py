@@ -232,19 +232,21 @@ class WholeArrays(Operands):
 
 
 class Packed(NamedTuple):
-    """Several arrays, as the `x` of one reduce-scatter or all-gather, whose `out` is then a list.
+    """Several arrays, as the `x` of one reduce-scatter or all-gather.
 
     The side that has all slices is a buffer with a row for each rank. A row holds that rank's
     slice of each array in turn, and the other side is one such row. Each array has its own codec,
-    residual and measures, in the order of the buffers.
+    residual and measures.
 
     Attributes:
-        buffers: dense, and each of one dtype.
-        widths: for each, the elements of its arrays' slices: by array, or by rank and array.
+        buffer: dense, as is the call's `out`.
+        widths: the elements of the arrays' slices: by array, or by rank and array.
+        rider: a small array that a communicator's reduce-scatter all-reduces in place on the way.
     """
 
-    buffers: Sequence[Any]
-    widths: Sequence[NDArray[np.int64]]
+    buffer: Any
+    widths: NDArray[np.int64]
+    rider: Any = None
 
 
 class PackedArrays(Operands):
@@ -258,55 +260,46 @@ class PackedArrays(Operands):
     def __init__(
         self,
         x: Packed,
-        out: Sequence[Any],
+        out: Any,
         codec: Codecs,
         feedback: Feedback,
         place: tuple[int, int],
         scatters: bool,
     ) -> None:
-        super().__init__(sum(widths.shape[-1] for widths in x.widths))
-        rank, size = place
-        codecs = iter(one_each("codec", codec, self.count))
-        addresses, counts = [], []
-        for buffer, result, widths in zip(x.buffers, out, x.widths, strict=True):
-            source, target = views.anywhere(buffer), views.writable_view(result)
-            table = np.broadcast_to(widths, (size, widths.shape[-1]))
-            _check_packed(source, target, table, scatters)
-            self._hold(source, target)
-            offsets = (table.cumsum(axis=1) - table) * source.footprint().itemsize
-            rows, row = (source, target) if scatters else (target, source)
-            starts = np.arange(size)[:, None] * (rows.footprint().nbytes // size) + offsets
-            addresses.append((starts + _address(rows)).T)
-            counts.append(table.T)
-            own = (offsets[rank] + _address(row)).tolist()
-            for address, count in zip(own, table.sum(axis=0).tolist(), strict=True):
-                # The count is that of all slices until the residuals are sized.
-                pointer = ffi.cast("void *", address)
-                self._describe(pointer, pointer, count, source.dtype, next(codecs))
-        self.add_feedback(feedback, 0, self.count)
-        for array in self.arrays:
-            array.count //= size
+        (rank, size), count = place, x.widths.shape[-1]
+        super().__init__(count + (x.rider is not None))
+        source, target = views.anywhere(x.buffer), views.writable_view(out)
+        rows, row = (source, target) if scatters else (target, source)
+        widths = np.broadcast_to(x.widths, (size, count))
+        check_pair(source, target, source.size // size if scatters else source.size * size)
+        if not (source.is_dense and target.is_dense):
+            raise ValueError("packed arrays must be contiguous and aligned")
+        if not count or widths.min() < 0 or (widths.sum(axis=1) != row.size).any():
+            raise ValueError(f"the widths of packed arrays must fill each row of {row.size}")
+        self._hold(source, target)
 
-        self.slices = ffi.from_buffer("void *[]", np.concatenate(addresses).astype(np.uintp, "C"))
+        itemsize = source.footprint().itemsize
+        offsets = (widths.cumsum(axis=1) - widths) * itemsize
+        starts = _address(rows) + np.arange(size) * row.size * itemsize + offsets.T
+        self.slices = ffi.from_buffer("void *[]", starts.astype(np.uintp, "C"))
         self.counts = ffi.NULL
-        if any(widths.ndim > 1 for widths in x.widths):
-            self.counts = ffi.from_buffer("uint64_t[]", np.concatenate(counts).astype("u8", "C"))
+        if x.widths.ndim > 1:
+            self.counts = ffi.from_buffer("uint64_t[]", widths.T.astype(np.uint64, "C"))
+
+        own, totals = (_address(row) + offsets[rank]).tolist(), widths.sum(axis=0).tolist()
+        for address, total, each in zip(own, totals, one_each("codec", codec, count), strict=True):
+            pointer = ffi.cast("void *", address)
+            self._describe(pointer, pointer, total, source.dtype, each)
+        self.add_feedback(feedback, 0, count)
+        for index in range(count):  # the residuals are for all slices, and a count is for one
+            self.arrays[index].count //= size
+        if x.rider is not None:
+            rider = views.writable_view(x.rider)
+            self.add(rider, rider, "exact")
 
 
 def _address(array: AnyArray) -> int:
     return int(ffi.cast("uintptr_t", array.pointer()))
-
-
-def _check_packed(
-    source: AnyArray, target: AnyArray, table: NDArray[np.int64], scatters: bool
-) -> None:
-    size = len(table)
-    check_pair(source, target, source.size // size if scatters else source.size * size)
-    width = min(source.size, target.size)
-    if not (source.is_dense and target.is_dense):
-        raise ValueError("packed arrays must be contiguous and aligned")
-    if not table.size or table.min() < 0 or (table.sum(axis=1) != width).any():
-        raise ValueError(f"the widths of packed arrays must fill each row of {width} elements")
 
 
 def _scalar_array(x: Any, op: int | None) -> Any:

@@ -49,8 +49,7 @@ class OverProcessGroup(Case):
         return partial(self._run, collective.name, x, None if collective.in_place else out)
 
     def _run(self, collective: Any, x: Any, out: Any) -> None:
-        nonce, outputs = next(self._nonces), [] if out is None else [out]
-        call = calls.Call(collective, "", nonce, [x], self._codecs, [None], outputs=outputs)
+        call = calls.Call(collective, "", next(self._nonces), [x], self._codecs, [None], out=out)
         self._latest = call, self._route.run([call])
 
     def barrier(self) -> None:

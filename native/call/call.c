@@ -38,11 +38,17 @@ static const struct collective {
                     .ignores_default_codec = true},
 };
 
+static size_t sliced_arrays(const struct lp_arguments *arguments)
+{
+    return arguments->array_count - arguments->has_rider;
+}
+
 size_t lp_call_segment_count(const struct lp_arguments *arguments, int size)
 {
     if (!collectives[arguments->collective].sliced_algorithm)
         return arguments->array_count;
-    return (size_t)size * (arguments->collective == LP_ALLTOALL ? 2 : arguments->array_count);
+    size_t per_rank = arguments->collective == LP_ALLTOALL ? 2 : sliced_arrays(arguments);
+    return (size_t)size * per_rank + arguments->has_rider;
 }
 
 /* ---- Segments ---- */
@@ -152,7 +158,7 @@ static lpcoll_result slice_array(struct lp_call *call, const struct lp_arguments
             next.output = arguments->output_slices[place];
             LP_TRY(lp_check_buffer(next.output, count, array.dtype, "output"));
         }
-        call->segments[(size_t)i * arguments->array_count + index] = next;
+        call->segments[(size_t)i * call->segments_per_shard + index] = next;
         next.residual = skip(next.residual, next.count, sizeof(float));
     }
     return LPCOLL_SUCCESS;
@@ -162,11 +168,11 @@ static lpcoll_result add_slices(struct lp_call *call, const struct lp_arguments 
                                 int rank)
 {
     size_t size = (size_t)call->spec.size;
-    call->segments_per_shard = arguments->array_count;
-    for (size_t index = 0; index < arguments->array_count; index++)
+    call->segments_per_shard = sliced_arrays(arguments);
+    for (size_t index = 0; index < call->segments_per_shard; index++)
         LP_TRY(slice_array(call, arguments, index, rank));
     for (size_t slice = 0; slice < size; slice++) {
-        for (size_t index = 0; index < arguments->array_count; index++)
+        for (size_t index = 0; index < call->segments_per_shard; index++)
             append(call, index * size + slice);
     }
     return LPCOLL_SUCCESS;
@@ -218,12 +224,12 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
     if (call->uneven)
         return add_exchange(call, arguments, rank);
     if (call->sliced)
-        return add_slices(call, arguments, rank);
-    for (size_t i = 0; i < arguments->array_count; i++) {
+        LP_TRY(add_slices(call, arguments, rank));
+    for (size_t i = call->segments_per_shard; i < arguments->array_count; i++) {
         lpcoll_array array = arguments->arrays[i];
         LP_TRY(trim_array(collective, rank == call->root, &array));
         LP_TRY(add_segment(call, &array, i));
-        call->segments[i].array = i;
+        call->segments[call->segment_count - 1].array = i;
     }
     if (arguments->has_rider)
         call->rider = &call->segments[call->segment_count - 1];
@@ -296,7 +302,9 @@ static void sign(struct lp_call *call, const struct lp_arguments *arguments,
         hash = lp_hash(hash, letters[i]);
     for (size_t i = 0; i < arrays; i++) {
         uint64_t count = call->uneven || arguments->slice_counts ? 0 : arguments->arrays[i].count;
-        hash = lp_hash(lp_hash(lp_hash(hash, count), segments[i].dtype), segments[i].codec.digest);
+        const struct lp_segment *segment =
+            call->rider && i + 1 == arrays ? call->rider : &segments[i];
+        hash = lp_hash(lp_hash(lp_hash(hash, count), segment->dtype), segment->codec.digest);
         signature->count += count;
     }
     /* Groups that exchange different rows of one buffer compare their calls too. */

@@ -36,7 +36,7 @@ struct lp_call {
     size_t window_tiles;       /* the least that its window holds, once the ranks have agreed */
     bool measuring;
     const struct lp_segment *rider; /* the last one, or NULL; see lp_arguments */
-    struct lp_measures *measures; /* as in lp_arguments; an exchange keeps its own */
+    struct lp_measures *measures;   /* as in lp_arguments; an exchange keeps its own */
     /* NULL for the host's arrays. With it, only cuda/ may touch the segments' memory. */
     struct lp_device_op *device_op;
 };
@@ -68,8 +68,9 @@ struct lp_arguments {
     const uint64_t *slice_counts;
     struct lp_device_op *device_op;
     struct lp_measures *measures; /* NULL, or one for each array, which the call adds to */
-    /* The last array of an all-reduce is a few exact values that only travel along. It has no say
-     * in the algorithm, the shards or the error estimate, so the others keep their bits. */
+    /* The last array is a few exact values that are all-reduced on the way, also in a
+     * reduce-scatter. It has no say in the algorithm, the shards or the error estimate, so the
+     * others keep their bits. */
     bool has_rider;
 };
 

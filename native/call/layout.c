@@ -37,10 +37,11 @@ static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t s
     return even - (even - segment->first_value) % LP_MAX(segment->codec.block, SMALLEST_CUT);
 }
 
+/* A rider is a shard of its own, after the slices. */
 static uint64_t slice_end(const struct lp_call *call, size_t shard)
 {
-    const struct lp_segment *last = &call->segments[(shard + 1) * call->segments_per_shard - 1];
-    return last->first_value + last->count;
+    size_t next = (shard + 1) * call->segments_per_shard;
+    return next < call->segment_count ? call->segments[next].first_value : call->values;
 }
 
 /* Returns the most tiles in any shard. */

@@ -29,15 +29,19 @@ static struct lp_wire wire_for(struct lp_engine *engine, struct lp_waiter *waite
 static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_call *call,
                                    struct lp_waiter *waiter, struct lp_schedule **schedule)
 {
+    bool has_rider = call->sliced && call->rider;
     for (int i = 0; i < LP_SCHEDULES_KEPT; i++) {
         *schedule = &engine->schedules[i];
-        if ((*schedule)->algorithm == call->algorithm && (*schedule)->root == call->root)
+        if ((*schedule)->algorithm == call->algorithm && (*schedule)->root == call->root &&
+            (*schedule)->has_rider == has_rider)
             return LPCOLL_SUCCESS;
     }
     *schedule = &engine->schedules[engine->schedules_built++ % LP_SCHEDULES_KEPT];
     lp_schedule_free(*schedule);
     LP_TRY(
         lp_schedule_build(*schedule, call->algorithm, &engine->topology, engine->rank, call->root));
+    if (has_rider)
+        LP_TRY(lp_schedule_add_rider(*schedule, engine->topology.size));
     return lp_connect_peers(&engine->links, *schedule, waiter, &engine->log);
 }
 

@@ -109,11 +109,16 @@ lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_al
                                      .rounded_partials = topology->size - 1,
                                      .rounds_result = true};
     algorithm->build(schedule, topology);
+    return lp_schedule_finish(schedule);
+}
+
+lpcoll_result lp_schedule_finish(struct lp_schedule *schedule)
+{
     if (!schedule->out_of_memory)
         return LPCOLL_SUCCESS;
+    const char *name = schedule->algorithm->name;
     lp_schedule_free(schedule);
-    return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "out of memory for the %s schedule",
-                   algorithm->name);
+    return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "out of memory for the %s schedule", name);
 }
 
 void lp_schedule_free(struct lp_schedule *schedule)

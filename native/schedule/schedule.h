@@ -52,6 +52,7 @@ struct lp_schedule {
     bool sequential;
     bool mixes_exact; /* some messages travel exact under a lossy codec */
     bool has_token;   /* the last shard is empty: see lp_schedule_token */
+    bool has_rider;   /* see lp_schedule_add_rider */
 
     struct lp_step *steps;
     int step_count, step_capacity;
@@ -106,6 +107,13 @@ lpcoll_result lp_algorithm_find(const char *name, const struct lp_algorithm **al
 lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
                                 const struct lp_topology *topology, int rank, int root);
 void lp_schedule_free(struct lp_schedule *schedule);
+
+/* Gives a reduce-scatter's schedule one more shard, which is all-reduced along a tree beside the
+ * slices. A copy in each slice would grow with the ranks, and be added in another order by each. */
+lpcoll_result lp_schedule_add_rider(struct lp_schedule *schedule, int size);
+
+/* After the last step has been added: fails, and frees the schedule, if memory ran out. */
+lpcoll_result lp_schedule_finish(struct lp_schedule *schedule);
 
 static inline int lp_step_source(const struct lp_schedule *schedule, const struct lp_step *step,
                                  int index)

@@ -3,6 +3,7 @@
  *
  * Nodes are numbered in order from 1, which makes the odd ones leaves and a node's lowest set bit
  * the span of its subtrees. */
+#include "base/util.h"
 #include "schedule/schedule.h"
 
 enum { TREES = 2, NO_NODE = 0 };
@@ -47,7 +48,7 @@ static void add_children(struct lp_schedule *schedule, int tree, int node, int s
     }
 }
 
-static void add_tree(struct lp_schedule *schedule, int tree, int size)
+static void add_tree(struct lp_schedule *schedule, int tree, int shard, int size)
 {
     int height = lp_floor_log2(size);
     int node = node_of(tree, schedule->rank, size);
@@ -58,7 +59,7 @@ static void add_tree(struct lp_schedule *schedule, int tree, int size)
         visited = node < visited ? left_child(visited) : right_child(visited, size);
     }
 
-    lp_schedule_step(schedule, (struct lp_step){.shard = tree,
+    lp_schedule_step(schedule, (struct lp_step){.shard = shard,
                                                 .stage = height - depth,
                                                 .role = depth ? LP_PARTIAL : LP_RESULT,
                                                 .adds_input = true});
@@ -66,7 +67,7 @@ static void add_tree(struct lp_schedule *schedule, int tree, int size)
     if (parent != NO_NODE) {
         lp_schedule_to(schedule, rank_of(tree, parent, size));
         lp_schedule_step(
-            schedule, (struct lp_step){.shard = tree, .stage = height + depth, .role = LP_RELAY});
+            schedule, (struct lp_step){.shard = shard, .stage = height + depth, .role = LP_RELAY});
         lp_schedule_from(schedule, rank_of(tree, parent, size));
     }
     add_children(schedule, tree, node, size, lp_schedule_to);
@@ -80,7 +81,16 @@ static void tree_allreduce(struct lp_schedule *schedule, const struct lp_topolog
     schedule->roundings = height + 1;
     schedule->width = 4;
     for (int tree = 0; tree < TREES; tree++)
-        add_tree(schedule, tree, topology->size);
+        add_tree(schedule, tree, tree, topology->size);
+}
+
+/* Its steps come last on every rank, so both sets of messages still fit into one order. */
+lpcoll_result lp_schedule_add_rider(struct lp_schedule *schedule, int size)
+{
+    add_tree(schedule, 0, schedule->shard_count++, size);
+    schedule->stage_count = LP_MAX(schedule->stage_count, 2 * lp_floor_log2(size) + 1);
+    schedule->has_rider = true;
+    return lp_schedule_finish(schedule);
 }
 
 const struct lp_algorithm lp_tree = {.name = "tree", .build = tree_allreduce};

@@ -24,8 +24,8 @@ def test_each_array_has_its_own_codec_residual_and_measures():
 
 
 def scatter(comm, widths, count=12, codec="int8"):
-    x = Packed([np.ones(comm.size * count, np.float32)], [np.array(widths)])
-    call = _exchange.reduce_scatter(x, [np.empty(count, np.float32)], codec=codec)
+    x = Packed(np.ones(comm.size * count, np.float32), np.array(widths))
+    call = _exchange.reduce_scatter(x, np.empty(count, np.float32), codec=codec)
     submit_any(comm._handle, BLOCKING, *call)
 
 

@@ -134,6 +134,7 @@ EXPECTATION(allreduced, everyone(size))
 EXPECTATION(reduced, rank == root ? everyone(size) : 0)
 EXPECTATION(broadcast, mark(root))
 EXPECTATION(reduce_scattered, rank == shard ? everyone(size) : 0)
+EXPECTATION(with_rider, rank == shard || shard == size ? everyone(size) : 0)
 EXPECTATION(allgathered, mark(shard))
 EXPECTATION(gathered, rank == root ? mark(shard) : 0)
 EXPECTATION(scattered, rank == shard ? mark(root) : 0)
@@ -161,17 +162,23 @@ static int check_results(int rank, int size, expectation *expected)
     return roundings;
 }
 
+static void deal_inputs(int rank)
+{
+    struct player *player = &players[rank];
+    player->values = calloc((size_t)player->schedule.step_count, sizeof *player->values);
+    for (int i = 0; i < player->schedule.step_count; i++) {
+        CHECK(step_of(player, i)->stage < player->schedule.stage_count, "%s",
+              player->schedule.algorithm->name);
+        player->values[i].inputs = step_of(player, i)->adds_input ? mark(rank) : 0;
+    }
+}
+
 static void build_all(const struct lp_algorithm *algorithm, const struct lp_topology *topology,
                       int root)
 {
     for (int rank = 0; rank < topology->size; rank++) {
-        struct player *player = &players[rank];
-        CHECK_OK(lp_schedule_build(&player->schedule, algorithm, topology, rank, root));
-        player->values = calloc((size_t)player->schedule.step_count, sizeof *player->values);
-        for (int i = 0; i < player->schedule.step_count; i++) {
-            CHECK(step_of(player, i)->stage < player->schedule.stage_count, "%s", algorithm->name);
-            player->values[i].inputs = step_of(player, i)->adds_input ? mark(rank) : 0;
-        }
+        CHECK_OK(lp_schedule_build(&players[rank].schedule, algorithm, topology, rank, root));
+        deal_inputs(rank);
     }
 }
 
@@ -272,6 +279,19 @@ static int play_slices(const struct lp_topology *topology)
     return peers;
 }
 
+static void play_with_rider(const struct lp_algorithm *algorithm,
+                            const struct lp_topology *topology)
+{
+    build_all(algorithm, topology, 0);
+    for (int rank = 0; rank < topology->size; rank++) {
+        CHECK_OK(lp_schedule_add_rider(&players[rank].schedule, topology->size));
+        players[rank].schedule.roundings = INT32_MAX; /* a rider is exact */
+        free(players[rank].values);
+        deal_inputs(rank);
+    }
+    play_built(topology->size, with_rider);
+}
+
 static void play_all(const struct lp_topology *topology, int root)
 {
     for (int i = 0; i < LP_ALGORITHM_COUNT; i++)
@@ -283,6 +303,8 @@ static void play_all(const struct lp_topology *topology, int root)
     play(&lp_reduce_scatter, topology, 0, reduce_scattered);
     play(&lp_allgather, topology, 0, allgathered);
     play_slices(topology);
+    play_with_rider(&lp_reduce_scatter, topology);
+    play_with_rider(&lp_hierarchical_reduce_scatter, topology);
     play(&lp_alltoall, topology, 0, exchanged);
     play(&lp_gather, topology, root, gathered);
     play(&lp_scatter, topology, root, scattered);

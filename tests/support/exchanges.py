@@ -211,7 +211,7 @@ def check_packed(comm, way, hosts=None, place=HOST):
             plan = _exchange.Exchanger(comm).plan([call])
             measures = carry(comm, plan, [1], place).outcomes()[0][1]
         else:
-            measures = new_measures(len(codecs))
+            measures = new_measures(len(codecs) + (call.x.rider is not None))
             submit_any(comm._handle, BLOCKING, *call._replace(algorithm=way, measures=measures))
         return comm.allreduce(measures)
 
@@ -228,10 +228,16 @@ def check_packed(comm, way, hosts=None, place=HOST):
         feedback = [None if codec == "exact" else lpcoll.ErrorFeedback() for codec in codecs]
         row = place.array(np.ones(even.sum(), dtype))
         rows = place.array(np.ones_like(inputs[0]))
-        x = Packed([place.array(inputs[rank])], [widths])
-        summed = run(_exchange.reduce_scatter(x, [row], op="avg", codec=codecs, feedback=feedback))
-        gathered = run(_exchange.allgather(Packed([row], [widths]), [rows], codec=codecs))
+        shares = [values(each, 70, np.float64) * 1e8**each for each in range(size)]
+        rider = None if way == "exchange" else place.array(shares[rank])
+        x = Packed(place.array(inputs[rank]), widths, rider)
+        summed = run(_exchange.reduce_scatter(x, row, op="avg", codec=codecs, feedback=feedback))
+        gathered = run(_exchange.allgather(Packed(row, widths), rows, codec=codecs))
         row, rows = place.numpy(row), place.numpy(rows)
+        if rider is not None:
+            means = comm.allgather(place.numpy(rider), np.empty((size, 70)))
+            assert (means == means[0]).all()
+            np.testing.assert_allclose(means[0], np.mean(shares, axis=0), rtol=1e-12)
 
         for index, codec in enumerate(codecs):
             residuals, norms = [], np.zeros(3)

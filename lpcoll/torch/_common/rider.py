@@ -1,5 +1,6 @@
 """Takes a step's measures to all ranks, within a call that a later step makes anyway."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lpcoll._calls import WITH_RIDER, Call
 from lpcoll._measures import Measures, new_measures
+from lpcoll._operands import Packed
 from lpcoll._precision.monitor import Later, Monitor, known
 from lpcoll.torch._common.policy import EXACT
 
@@ -26,9 +28,9 @@ class Rider:
         self.tensor: Tensor | None = None
 
     @classmethod
-    def of(cls, monitor: Monitor) -> "Rider | None":
-        """Return what a monitor has to send in this step, if anything."""
-        values = monitor.outgoing()
+    def of(cls, monitor: Monitor, among: Container[int] | None = None) -> "Rider | None":
+        """Return what a monitor has to send in this step, if anything, of all or some arrays."""
+        values = monitor.outgoing(among)
         return None if values is None else cls(values)
 
     def beside(self, like: Tensor) -> Tensor:
@@ -59,9 +61,11 @@ class Rider:
 
 
 def measured(call: Call, arrays: int, rider: Rider | None) -> tuple[Call, Measures]:
-    """Return a call that measures its `arrays`, and where. Only an all-reduce takes a rider."""
+    """Return a call that measures its `arrays`, and where. A rider needs a list, or `Packed`."""
     measures = new_measures(arrays + (rider is not None))
-    if rider is not None:
+    if rider is not None and isinstance(call.x, Packed):
+        call = call._replace(x=call.x._replace(rider=rider.beside(call.x.buffer)))
+    elif rider is not None:
         feedback: Any = call.feedback
         call = call._replace(
             kind=WITH_RIDER,
