@@ -9,7 +9,7 @@ import threading
 import warnings
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,9 @@ from lpcoll._precision.variance import Sample, sample_of
 __all__ = ["Later", "Monitor", "Tracked", "known"]
 
 _EXACT = Codec("exact")
+# A gradient's errors average out over steps, and those of weights do not. This is half their norm.
+_WEIGHTS_HARM = 0.25
+_WEIGHTS_FIX = "give weight_codec more bits, or pass overrides={{{name!r}: 'exact'}} for it alone"
 _NAMED = 3  # further parameters, in the warning
 
 
@@ -65,9 +68,9 @@ class Monitor:
         self._indices: dict[tuple[str, bool], int] = {}
         self._latest: dict[int, Use] = {}
         self._controller, self._averages = Controller(), Averages()
-        self._warned: set[Setting] = set()
+        self._warned: set[tuple[Setting, bool]] = set()
         self._current, self._previous = _Step({}, []), _Step({}, [])
-        self._incoming: Later | None = None
+        self._incoming: list[tuple[dict[int, Use], Later]] = []
         self._unread: deque[tuple[dict[int, Use], Later]] = deque()
         self._lock = threading.RLock()  # for a thread that reports while another trains
 
@@ -99,17 +102,22 @@ class Monitor:
         """Add a call's measures, a row for each index, to this rank's share of the step."""
         self._current.shares.append((indices, measures, op == "sum"))
 
-    def outgoing(self) -> Measures | None:
+    def outgoing(self, among: Container[int] | None = None) -> Measures | None:
         """Return this rank's share of the previous step, for `receive` to get the sum of.
 
         All ranks get an array of one shape, or None. Only `auto` waits for that step's GPU work.
+        `among` picks the arrays of one set of ranks, where a model has several such sets.
         """
-        uses, shares = self._previous
+        uses, shares = step = self._previous_of(among)
         if not uses:
             return None
         if any(use.is_auto for use in uses.values()) or all(s[1].is_done() for s in shares):
-            return self._share(self._previous)
+            return self._share(step)
         return new_measures(len(uses)) + np.nan  # with which all ranks pass over that step
+
+    def _previous_of(self, among: Container[int] | None) -> _Step:
+        uses, shares = self._previous
+        return _Step({i: use for i, use in uses.items() if among is None or i in among}, shares)
 
     def _share(self, step: _Step) -> Measures:
         share = new_measures(len(self._tracked))
@@ -122,24 +130,24 @@ class Monitor:
                 np.add.at(share, list(indices), measures)
         return share[sorted(step.uses)]
 
-    def receive(self, sums: Later) -> None:
+    def receive(self, sums: Later, among: Container[int] | None = None) -> None:
         """Take the sum, or the mean, over all ranks of what `outgoing` returned in this step."""
-        self._incoming = sums
+        self._incoming.append((self._previous_of(among).uses, sums))
 
     def abandon_step(self) -> None:
         """Forget a step that did not end, if there is one."""
-        self._current, self._incoming = _Step({}, []), None
+        self._current, self._incoming = _Step({}, []), []
 
     def end_step(self) -> None:
         """End a step. It warns if a codec has been destroying a gradient."""
-        if self._incoming:
-            self._unread.append((self._previous.uses, self._incoming))
+        self._unread += self._incoming
         step = self._previous = self._current
         self.abandon_step()
         self._read(wait=False)
         if self._is_every_rank and step.uses:
             self._averages.add(*self._sample(step.uses, self._share(step)))
-        self._warn()
+        self._warn(of_weights=False)
+        self._warn(of_weights=True)
 
     def _read(self, wait: bool) -> None:
         if not self._unread or not self._lock.acquire(blocking=wait):
@@ -161,7 +169,10 @@ class Monitor:
         indices = np.array(sorted(uses))[is_valid].tolist()
         ranks = np.array([self._tracked[index].ranks for index in indices], float)
         values = np.array([self._tracked[index].values for index in indices], float)
-        return {index: uses[index] for index in indices}, sample_of(sums[is_valid], ranks, values)
+        sample = sample_of(sums[is_valid], ranks, values)
+        is_weights = np.array([self._tracked[index].is_weights for index in indices], bool)
+        is_destroyed = sample.is_destroyed | is_weights & (sample.result_error > _WEIGHTS_HARM)
+        return {index: uses[index] for index in indices}, sample._replace(is_destroyed=is_destroyed)
 
     def _learn(self, uses: Mapping[int, Use], sample: Sample) -> None:
         if not self._is_every_rank:
@@ -178,23 +189,26 @@ class Monitor:
 
     # ---- What users see ----
 
-    def _warn(self) -> None:
+    def _warn(self, of_weights: bool) -> None:
         destroyed = [
             index
             for index in self._averages.destroyed(self._latest)
-            if self._latest[index].setting not in self._warned
-            and not self._tracked[index].is_weights
+            if (self._latest[index].setting, of_weights) not in self._warned
+            and self._tracked[index].is_weights == of_weights
         ]
         if not destroyed:
             return
-        self._warned |= {self._latest[index].setting for index in destroyed}
+        self._warned |= {(self._latest[index].setting, of_weights) for index in destroyed}
         first, *others = (self._tracked[index].name for index in destroyed)
         codec, _, error, _ = self._figures(destroyed[0])
         more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
         also = f" The same goes for {', '.join(others[:_NAMED])}{more}." * bool(others)
+        harm, fix = f"gradient of {first}: its error is {error:.0%} of that gradient", self._fix
+        if of_weights:
+            harm, fix = f"weights of {first}: their error is {error:.0%}", _WEIGHTS_FIX
         warnings.warn(
-            f"lpcoll: codec {codec} is destroying the gradient of {first}: its error is "
-            f"{error:.0%} of that gradient.{also} To fix it, {self._fix.format(name=first)}",
+            f"lpcoll: codec {codec} is destroying the {harm}.{also} To fix it, "
+            f"{fix.format(name=first)}",
             stacklevel=2,
         )
 

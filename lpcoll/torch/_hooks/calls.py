@@ -16,8 +16,6 @@ from lpcoll._measures import Measures
 from lpcoll._operands import Packed
 from lpcoll.torch._common.rider import Rider
 
-Widths = NDArray[np.int64]
-
 
 class Call(NamedTuple):
     """One collective. Its bits do not depend on the calls that travel with it.
@@ -26,13 +24,13 @@ class Call(NamedTuple):
         collective: the name of `Communicator`'s method.
         key: names the call from step to step.
         nonce: seeds random rounding.
-        inputs: contiguous tensors. An all-reduce works in place.
+        inputs: contiguous tensors. Only an all-reduce has several, and it works in place.
         codecs: one for each array.
         feedback: likewise.
-        outputs: where the other two put the result of each input.
-        widths: cut their inputs into arrays, as in `Packed`. Without them, each is one array.
-        rider: travels along, in one call of a list at most. On lpcoll's own transports, that must
-            be an all-reduce.
+        out: where the other two put their result.
+        widths: cut their input into several arrays, as in `Packed`.
+        rider: travels along, in one call of a list at most: an all-reduce, or a reduce-scatter
+            with `widths`.
     """
 
     collective: Literal["allreduce", "reduce_scatter", "allgather"]
@@ -42,29 +40,27 @@ class Call(NamedTuple):
     codecs: list[Codec]
     feedback: list[ErrorFeedback | None]
     op: str = "sum"
-    outputs: Sequence[Tensor] = ()
-    widths: Sequence[Widths] = ()
+    out: Tensor | None = None
+    widths: NDArray[np.int64] | None = None
     rider: Rider | None = None
 
     @property
     def dtypes(self) -> list[torch.dtype]:
         """That of each array."""
-        counts = [widths.shape[-1] for widths in self.widths] or [1] * len(self.inputs)
-        return [x.dtype for x, count in zip(self.inputs, counts, strict=True) for _ in range(count)]
+        dtypes = [x.dtype for x in self.inputs]
+        return dtypes if self.widths is None else dtypes * self.widths.shape[-1]
 
     def apply(self, function: Callable[..., Any]) -> Any:
         """Pass it to a function that takes the arguments of `Communicator`'s method."""
         if self.collective == "allreduce":
             return function(self.inputs, op=self.op, codec=self.codecs, feedback=self.feedback)
-        if self.widths:
-            x, out = Packed(self.inputs, self.widths), self.outputs
-            codec, feedback = self.codecs, self.feedback
-        else:
-            (x,), (out,), (codec,) = self.inputs, self.outputs, self.codecs
-            (feedback,) = self.feedback
+        arrays: tuple[Any, Any, Any] = self.inputs[0], self.codecs[0], self.feedback[0]
+        if self.widths is not None:
+            arrays = Packed(self.inputs[0], self.widths), self.codecs, self.feedback
+        x, codec, feedback = arrays
         if self.collective == "allgather":
-            return function(x, out, codec=codec)
-        return function(x, out, op=self.op, codec=codec, feedback=feedback)
+            return function(x, self.out, codec=codec)
+        return function(x, self.out, op=self.op, codec=codec, feedback=feedback)
 
 
 class CallStats(NamedTuple):

@@ -19,10 +19,11 @@ from lpcoll.torch._hooks import fsdp_backward, models, packed_residuals
 from lpcoll.torch._hooks.calls import Call, Outcome
 from lpcoll.torch._hooks.fsdp_forward import Prefetcher
 from lpcoll.torch._hooks.gradients import Gradients
+from lpcoll.torch._hooks.meshes import Mesh
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Layout
 from lpcoll.torch._hooks.stages import Stage
-from lpcoll.torch._hooks.steps import Steps, cached_routes
+from lpcoll.torch._hooks.steps import Steps, cached_meshes
 
 _AMONG_REPLICAS = "@replicas"  # marks the residuals of HSDP's all-reduce
 
@@ -40,7 +41,7 @@ def install(
     names = {parameter: name for name, parameter in models.named_parameters(model).items()}
     sizes = [parameter.numel() for parameter in names]
     steps = Steps(gradients)
-    connect = cached_routes(steps, model, sizes, options)
+    connect = cached_meshes(steps, model, sizes, options)
     reductions = fsdp_backward.Reductions()
     prefetcher_of = functools.cache(functools.partial(Prefetcher, model))
 
@@ -58,26 +59,25 @@ def install(
             names.get(_parameter_of(shard), f"unit {number}'s parameter {index}"): shard
             for index, shard in enumerate(unit.fsdp_params)
         }
-        group, replicas = groups_of(unit)
-        routes = connect(unit.device, *filter(None, (group, replicas)))
-        if group:
-            reduce_scatter = _ReduceScatter(shards, routes[0], steps, module)
-            # HSDP that shards within a local group has both steps already; NCCL keeps its own.
-            if not (replicas and routes[0].share.parts == routes[0].size):
-                changes.append(functools.partial(module.set_custom_reduce_scatter, reduce_scatter))
-            if weight_codec is not None:
-                all_gather = _AllGather(shards, routes[0], gradients, weight_codec)
-                changes.append(functools.partial(module.set_custom_all_gather, all_gather))
-        if replicas:
+        mesh, among_shards = connect(unit.device, *groups_of(unit))
+        for name, shard in shards.items():
+            dtype = shard.mp_policy.reduce_dtype or _compute_dtype(shard)
+            mesh.track(name, shard.sharded_param.numel(), dtype)
+        if mesh.scatter:
+            stage = Stage(mesh, mesh.scatter, number, "")
+            reduce_scatter = _ReduceScatter(shards, stage, steps, module)
+            changes.append(functools.partial(module.set_custom_reduce_scatter, reduce_scatter))
+        if among_shards and weight_codec is not None:
+            all_gather = _AllGather(shards, among_shards, mesh, weight_codec)
+            changes.append(functools.partial(module.set_custom_all_gather, all_gather))
+        if mesh.replicas:
             # HSDP's all-reduce has no setter, so the unit gets a group that does it our way.
+            stage = Stage(mesh, mesh.replicas, number, _AMONG_REPLICAS)
             mesh_info = copy.copy(unit.mesh_info)
-            mesh_info.replicate_process_group = _Replicas(
-                _AllReduce(shards, routes[-1], steps, module)
-            )
+            mesh_info.replicate_process_group = _Replicas(_Reduction(shards, stage, steps, module))
             changes.append(functools.partial(setattr, unit, "mesh_info", mesh_info))
             changes.append(functools.partial(_unwrap_errors, unit))
-        if all(route.overlaps_on_cpu for route in routes):
-            among_shards = routes[0] if group else None
+        if all(route.overlaps_on_cpu for route in filter(None, (among_shards, mesh.replicas))):
             changes.append(functools.partial(overlap_on_cpu, unit, module, among_shards))
         changes.append(functools.partial(steps.end_after, unit, "finalize_backward"))
     for change in changes:
@@ -135,19 +135,15 @@ class _Hook:
 class _Reduction(_Hook):
     """Reduces a buffer of gradients."""
 
-    scatters: bool
-    suffix: str
-
-    def __init__(self, shards: Mapping[str, Any], route: Route, steps: Steps, module: Any) -> None:
-        super().__init__(shards, route, steps.gradients)
-        self._steps = steps
-        self._stage = Stage(route, steps, self.suffix, self.scatters)
+    def __init__(self, shards: Mapping[str, Any], stage: Stage, steps: Steps, module: Any) -> None:
+        super().__init__(shards, stage.route, steps.gradients)
+        self._steps, self._stage = steps, stage
         self._stage.expect(Layout.side_by_side(self._widths))
         self._can_reduce_unused = hasattr(module, "set_reduce_scatter_unused_params")
         for name, shard in shards.items():
             if shard.sharded_param.requires_grad:
                 dtype = shard.mp_policy.reduce_dtype or _compute_dtype(shard)
-                steps.gradients.require(name, functools.partial(route.check, dtype=dtype))
+                steps.gradients.require(name, functools.partial(self.route.check, dtype=dtype))
 
     def reduce(self, x: Tensor, out: Tensor | None, op: dist.ReduceOp) -> None:
         """Reduce flat `x` into flat `out`, or else in place."""
@@ -181,8 +177,6 @@ class _Reduction(_Hook):
 
 
 class _ReduceScatter(_Reduction):
-    scatters, suffix = True, ""
-
     def __call__(
         self,
         output_tensor: Tensor,
@@ -193,10 +187,6 @@ class _ReduceScatter(_Reduction):
     ) -> None:
         # FSDP2 waits for nothing that this returns, but for its stream.
         self.reduce(premultiplied(input_tensor, op), output_tensor, op)
-
-
-class _AllReduce(_Reduction):
-    scatters, suffix = False, _AMONG_REPLICAS
 
 
 class _Wrapped(BaseException):
@@ -220,7 +210,7 @@ def _unwrap_errors(unit: Any) -> None:
 class _Replicas(dist.ProcessGroup):  # type: ignore[misc]
     """As much of a process group as HSDP uses."""
 
-    def __init__(self, all_reduce: _AllReduce) -> None:
+    def __init__(self, all_reduce: _Reduction) -> None:
         super().__init__(all_reduce.route.rank, all_reduce.route.size)
         self._all_reduce = all_reduce
 
@@ -238,15 +228,16 @@ class _Replicas(dist.ProcessGroup):  # type: ignore[misc]
 class _AllGather(_Hook):
     """Quantizes the weights of all parameters whose gradients are not pinned to exact."""
 
-    def __init__(
-        self, shards: Mapping[str, Any], route: Route, gradients: Gradients, codec: Codec
-    ) -> None:
-        super().__init__(shards, route, gradients)
-        self._layout = Layout.side_by_side(self._widths)
-        self._codecs = [EXACT if gradients.pinned.get(name) == EXACT else codec for name in shards]
-        for shard, each in zip(shards.values(), self._codecs, strict=True):
-            if (dtype := _compute_dtype(shard)).is_floating_point and dtype.itemsize > 1:
-                route.transport.check(each, dtype)
+    def __init__(self, shards: Mapping[str, Any], route: Route, mesh: Mesh, codec: Codec) -> None:
+        super().__init__(shards, route, mesh.gradients)
+        self._mesh, self._layout = mesh, Layout.side_by_side(self._widths)
+        pinned = mesh.gradients.pinned
+        self._codecs = {name: EXACT if pinned.get(name) == EXACT else codec for name in shards}
+        for name, shard in shards.items():
+            dtype = _compute_dtype(shard)
+            mesh.track(name, shard.sharded_param.numel(), dtype, is_weights=True)
+            if dtype.is_floating_point and dtype.itemsize > 1:
+                route.transport.check(self._codecs[name], dtype)
 
     def __call__(
         self,
@@ -263,19 +254,21 @@ class _AllGather(_Hook):
         ):
             return group._allgather_base(output_tensor, input_tensor)
         gradients, key = self._gradients, f"weights of {self._layout.names[0]}"
+        codecs = dict.fromkeys(self._codecs, EXACT) if gradients.warming_up else self._codecs
         call = Call(
             "allgather",
             key,
             gradients.nonce(key),  # so both passes, and all replicas, see the same weights
             [input_tensor],
-            [EXACT] * len(self._codecs) if gradients.warming_up else self._codecs,
-            [None] * len(self._codecs),
-            outputs=[output_tensor],
-            widths=[self._layout.widths],
+            [*codecs.values()],
+            [None] * len(codecs),
+            out=output_tensor,
+            widths=self._layout.widths,
         )
 
         def deliver(finish: Callable[[], Outcome]) -> None:
-            gradients.counters.add(finish(), [self.route.baseline(call)])
+            measures = gradients.counters.add(finish(), [self.route.baseline(call)])
+            self._mesh.note_gather(self, codecs, measures)
 
         if async_op and self.route.overlaps_on_cpu:
             return Work(copies=[functools.partial(deliver, self.route.start([call]).finish)])

@@ -4,7 +4,7 @@ A unit's gradients lie end to end in one flat buffer, of which each rank owns an
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from torch import Tensor
 from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks import models, packed_residuals
 from lpcoll.torch._hooks.gradients import Gradients
+from lpcoll.torch._hooks.meshes import Mesh
 from lpcoll.torch._hooks.routes import Route
 from lpcoll.torch._hooks.shards import Layout
 from lpcoll.torch._hooks.stages import Stage
-from lpcoll.torch._hooks.steps import Steps, cached_routes
+from lpcoll.torch._hooks.steps import Steps, cached_meshes
 
 _HYBRID = ("HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 _AMONG_REPLICAS = "@run"  # marks the residuals of the all-reduce of a rank's run
@@ -35,14 +36,20 @@ def install(model: torch.nn.Module, gradients: Gradients, options: Mapping[str, 
             "the model has a communication hook already, and FSDP1 takes only one; to change "
             "lpcoll's codec, set state.codec"
         )
-    sizes = list(models.parameters_of(model).sizes.values())
+    sizes = models.parameters_of(model).sizes
     steps = Steps(gradients)
-    connect = cached_routes(steps, model, sizes, options)
+    connect = cached_meshes(steps, model, [*sizes.values()], options)
 
     units = {}  # installed once no route has refused a codec
     for module, prefix, flat in models.flat_parameters(model):
-        routes = connect(module.compute_device, *mesh_of(module))
-        units[module] = _Unit(module, _widths(prefix, flat), routes, steps)
+        groups: list[dist.ProcessGroup | None] = [*mesh_of(module), None]
+        if not module._handle.uses_sharded_strategy:
+            groups = [None, module.process_group]
+        mesh, among_shards = connect(module.compute_device, *groups[:2])
+        widths = _widths(prefix, flat)
+        for name in widths:
+            mesh.track(name, sizes[name], module._handle._reduce_dtype)
+        units[module] = _Unit(module, widths, mesh, among_shards, steps)
     for module in modules:
         module._comm_hook, module._comm_hook_state = hook, units.get(module)
     # Each has one until the first forward pass, and from then on the root's.
@@ -77,29 +84,32 @@ class _Unit:
     """The collectives on one flat gradient."""
 
     def __init__(
-        self, module: Any, widths: dict[str, int], routes: Sequence[Route], steps: Steps
+        self,
+        module: Any,
+        widths: dict[str, int],
+        mesh: Mesh,
+        among_shards: Route | None,
+        steps: Steps,
     ) -> None:
-        self._steps = steps
+        self._steps, self._group = steps, module.process_group
         handle, gradients = module._handle, steps.gradients
         if handle.flat_param.requires_grad:
             for name in widths:
-                for route in routes:
+                for route in filter(None, (among_shards, mesh.replicas)):
                     check = functools.partial(route.check, dtype=handle._reduce_dtype)
                     gradients.require(name, check)
 
-        self._group = module.process_group
         self._scatter: _Reduction | None = None
         self._among_replicas: _Reduction | None = None
         layout = Layout.side_by_side(widths)
-        if handle.uses_sharded_strategy:
-            route = routes[0]
-            widths[next(reversed(widths))] += -sum(widths.values()) % route.size
-            layout = Layout.end_to_end(widths, route.size)
-            if len(routes) == 1 or route.share.parts < route.size:  # as for HSDP under FSDP2
-                self._scatter = _Reduction(layout, Stage(route, steps, "", True), gradients)
-            layout = layout.row(route.rank)
-        if len(routes) > 1 or not handle.uses_sharded_strategy:
-            stage = Stage(routes[-1], steps, _AMONG_REPLICAS, False)
+        if among_shards:
+            widths[next(reversed(widths))] += -sum(widths.values()) % among_shards.size
+            layout = Layout.end_to_end(widths, among_shards.size)
+            if mesh.scatter:
+                self._scatter = _Reduction(layout, Stage(mesh, mesh.scatter, self, ""), gradients)
+            layout = layout.row(among_shards.rank)
+        if mesh.replicas:
+            stage = Stage(mesh, mesh.replicas, self, _AMONG_REPLICAS)
             self._among_replicas = _Reduction(layout, stage, gradients)
 
     def reduce(self, gradient: Tensor, shard: Tensor | None) -> None:

@@ -140,13 +140,17 @@ class Gradients:
         if self.error_feedback:
             self.feedback.begin_step(like)
 
-    def end_step(self, overflows: Tensor | None) -> None:
-        """End a step. Under error feedback, `overflows` is 0 on all ranks or on none."""
+    def end_step(self, overflows: Tensor | None, is_whole: bool = True) -> None:
+        """End a step. Under error feedback, `overflows` is 0 on all ranks or on none.
+
+        Unless it `is_whole`, a later one finishes its reduction, and is measured for both.
+        """
         if overflows is not None:
             self.feedback.end_step(overflows)
         self.counters.end_step()
         self.steps += 1
-        self.monitor.end_step()  # last, since its warning may be an error
+        if is_whole:
+            self.monitor.end_step()  # last, since its warning may be an error
 
 
 def in_backward() -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lpcoll._codec import Codec
+from lpcoll._precision.setting import Setting
 from lpcoll.torch._hooks.feedback import Feedback
 from lpcoll.torch._hooks.gradients import KEY_SEPARATOR, Gradients
 from lpcoll.torch._hooks.routes import Route
@@ -44,8 +44,8 @@ class PackedResidual(NamedTuple):
         x[places] = (x[places] + factor * residual[: len(places)]).to(x.dtype)
 
 
-def _by_codec(widths: Mapping[str, int], pinned: Mapping[str, Codec]) -> list[_Columns]:
-    parts: dict[Codec | None, _Columns] = {}
+def _by_codec(widths: Mapping[str, int], pinned: Mapping[str, Setting]) -> list[_Columns]:
+    parts: dict[Setting | None, _Columns] = {}
     start = 0
     for name, width in widths.items():
         parts.setdefault(pinned.get(name), {})[name] = range(start, start + width)
@@ -54,7 +54,7 @@ def _by_codec(widths: Mapping[str, int], pinned: Mapping[str, Codec]) -> list[_C
 
 
 def of_fsdp2(
-    widths: Mapping[str, int], stage: Stage, pinned: Mapping[str, Codec]
+    widths: Mapping[str, int], stage: Stage, pinned: Mapping[str, Setting]
 ) -> list[PackedResidual]:
     """A key listed the parameters, so one that was alone has kept its residual."""
     return [

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from lpcoll._codec import Codec
 from lpcoll.torch._common.cuda import SideStream
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.rider import Rider
-from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport, Widths
+from lpcoll.torch._hooks.calls import Call, Outcome, Transfer, Transport
 from lpcoll.torch._hooks.counters import Baseline
 from lpcoll.torch._hooks.gradients import WHOLE, Share
 from lpcoll.torch._hooks.local_groups import LocalGroup
@@ -50,11 +49,11 @@ class Route:
     def baseline(self, call: Call) -> Baseline:
         """Tell what an exact, bandwidth-optimal collective would have had the transport send."""
         others = self.transport.size - 1
-        if not call.outputs:
+        if call.out is None:
             mine = sum(self.share.of(x.numel()) * x.itemsize for x in call.inputs)
             exact_bytes = 2 * mine * others // self.transport.size
         else:
-            exact_bytes = min(call.inputs[0].nbytes, call.outputs[0].nbytes) * others
+            exact_bytes = min(call.inputs[0].nbytes, call.out.nbytes) * others
         is_coded = any(codec != EXACT for codec in call.codecs)
         return Baseline(exact_bytes, is_coded, is_gradient=call.collective != "allgather")
 
@@ -159,36 +158,31 @@ class ShardedRoute(Route):
     def _reduce_scatter(self, calls: Sequence[Call]) -> Outcome:
         shard_calls = []
         for call in calls:
-            buffers = [x.view(self.size, -1)[self._ranks_by_place] for x in call.inputs]
-            rows = torch.cat(buffers, dim=1) if len(buffers) > 1 else buffers[0]
+            rows = call.inputs[0].view(self.size, -1)[self._ranks_by_place]
             wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
             local_rows = wide.view(self._local_group.size, -1)
             partial = self._local_group.reduce_scatter(local_rows, call.op)
-            is_direct = len(buffers) == 1 and wide.dtype == rows.dtype
-            outputs = call.outputs if is_direct else [partial.new_empty(rows.shape[1])]
-            widths = self._own_rows(call.widths)
-            shard_calls.append(call._replace(inputs=[partial], outputs=outputs, widths=widths))
+            is_wide = wide.dtype == rows.dtype
+            out = call.out if is_wide else partial.new_empty(rows.shape[1])
+            widths = call.widths
+            if widths is not None and widths.ndim > 1:
+                widths = widths[self.members]
+            shard_calls.append(call._replace(inputs=[partial], out=out, widths=widths))
         outcome = self.transport.run(shard_calls)
         self._local_group.mark(self.device)
         for call, shard_call in zip(calls, shard_calls, strict=True):
-            if call.outputs is not shard_call.outputs:
-                results = shard_call.outputs[0].split([out.numel() for out in call.outputs])
-                for out, result in zip(call.outputs, results, strict=True):
-                    out.view(-1).copy_(result)
+            if call.out is not None and call.out is not shard_call.out:
+                call.out.view(-1).copy_(shard_call.out)
+            if call.rider and call.rider.tensor is not None:  # as in _gather_row
+                call.rider.tensor = self._local_group.allgather(call.rider.tensor)
         return outcome
-
-    def _own_rows(self, tables: Sequence[Widths]) -> list[Widths]:
-        """Return the widths of buffers that lie side by side, in the transport's rows."""
-        if all(widths.ndim == 1 for widths in tables):
-            return [np.concatenate(tables)] if tables else []
-        whole = [np.broadcast_to(widths, (self.size, widths.shape[-1])) for widths in tables]
-        return [np.hstack(whole)[self.members]]
 
     def _allgather(self, calls: Sequence[Call]) -> Outcome:
         across = [c.inputs[0].new_empty(self.transport.size, c.inputs[0].numel()) for c in calls]
         pairs = list(zip(calls, across, strict=True))
-        outcome = self.transport.run([call._replace(outputs=[out]) for call, out in pairs])
+        outcome = self.transport.run([call._replace(out=out) for call, out in pairs])
         for call, out in pairs:
-            rows = call.outputs[0].view(self.size, -1)
+            assert call.out is not None
+            rows = call.out.view(self.size, -1)
             rows[self._ranks_by_place] = self._local_group.allgather(out).view_as(rows)
         return outcome

@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lpcoll.torch import _groups
 from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._hooks.connect import open_routes
 from lpcoll.torch._hooks.gradients import Gradients, in_backward
+from lpcoll.torch._hooks.meshes import Mesh
 from lpcoll.torch._hooks.routes import Route
 
 
@@ -20,6 +22,7 @@ class Steps:
     def __init__(self, gradients: Gradients) -> None:
         self.gradients = gradients
         self.routes: list[Route] = []
+        self.meshes: list[Mesh] = []
         self._like: Tensor | None = None  # on the gradients' device, once a step has begun
 
     def enter(self, gradient: Tensor) -> None:
@@ -55,20 +58,44 @@ class Steps:
             overflows = self.gradients.feedback.overflows(like)
             for route in self.routes:
                 overflows = route.total(overflows)
-        self.gradients.end_step(overflows)
+        is_whole = all(mesh.is_whole() for mesh in self.meshes)
+        for mesh in self.meshes if is_whole else ():
+            mesh.end_step()
+        self.gradients.end_step(overflows, is_whole)
 
 
-def cached_routes(
+def cached_meshes(
     steps: Steps, model: torch.nn.Module, sizes: list[int], options: Mapping[str, Any]
-) -> Callable[..., list[Route]]:
-    """Return a function that opens the routes of a device and a mesh once, for all their units."""
+) -> Callable[..., tuple[Mesh, Route | None]]:
+    """Return a function that connects a unit's ranks, once for all units that have the same.
+
+    It takes a device, the group that shards the unit and that of its replicas, of which one may
+    be None. It returns their mesh, and the route among the shards.
+    """
 
     @functools.cache
-    def connect(device: torch.device, *mesh: dist.ProcessGroup) -> list[Route]:
+    def connect(device: torch.device, *groups: dist.ProcessGroup) -> list[Route]:
         routes = open_routes(
-            mesh, device, options, model=model, sizes=sizes, pinned=steps.gradients.pinned
+            groups, device, options, model=model, sizes=sizes, pinned=steps.gradients.pinned
         )
         steps.routes += routes
         return routes
 
-    return connect
+    @functools.cache
+    def mesh_of(
+        device: torch.device, shards: dist.ProcessGroup | None, replicas: dist.ProcessGroup | None
+    ) -> tuple[Mesh, Route | None]:
+        groups = [*filter(None, (shards, replicas))]
+        routes = connect(device, *groups)
+        scatter = among_shards = routes[0] if shards else None
+        is_regular = True
+        if shards and replicas:
+            shape = tuple(route.share.parts for route in routes)
+            is_regular = len(set(_groups.gather_over(groups, device, shape))) == 1
+            # Shards that are one local group have both steps already; NCCL keeps its own.
+            scatter = None if routes[0].share.parts == routes[0].size else scatter
+        mesh = Mesh(steps.gradients, scatter, routes[-1] if replicas else None, is_regular)
+        steps.meshes.append(mesh)
+        return mesh, among_shards
+
+    return mesh_of
