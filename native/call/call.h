@@ -79,6 +79,12 @@ static inline bool lp_is_measured(const struct lp_call *call, const struct lp_se
     return call->measuring && !segment->codec.lossless;
 }
 
+/* Its partial sums carry sketches. With fewer ranks, errors cannot add up to twice the estimate. */
+static inline bool lp_is_sketched(const struct lp_call *call)
+{
+    return call->lossy && call->spec.reduces && call->spec.size >= 4;
+}
+
 size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);
 
 /* `segments` has room for that many, and must outlive the call. */

@@ -110,8 +110,9 @@ static void size_pieces(struct lp_layout *layout, uint64_t most_tiles, bool mixe
     tiles = layout->call->uneven && layout->call->coded ? 1 : LP_MAX(tiles, 1);
     layout->tiles_per_piece = tiles;
     layout->expected_bytes = message_bytes(tiles, expected);
-    layout->message_bytes = message_bytes(tiles, LP_MAX(tile.largest_payload, uncoded));
-    layout->rounded_bytes = message_bytes(tiles, tile.largest_payload);
+    size_t sketch = lp_is_sketched(layout->call) ? sizeof(struct lp_sketch) : 0;
+    layout->message_bytes = message_bytes(tiles, LP_MAX(tile.largest_payload, uncoded)) + sketch;
+    layout->rounded_bytes = message_bytes(tiles, tile.largest_payload) + sketch;
 }
 
 void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const struct lp_call *call,

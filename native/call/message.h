@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "codec/arith.h"
 
 struct lp_message {
     /* All the rounding errors that went into these values, so the result arrives at every rank
@@ -17,7 +18,14 @@ struct lp_message {
     uint32_t values;
     uint32_t payload_bytes;
     uint64_t shard_values; /* in an alltoall, the signature cannot vouch for this */
-    uint64_t unused;       /* aligns what follows */
+    uint64_t has_sketch;   /* 1 if one follows the records, else 0 */
+};
+
+/* Of one tile of a partial sum, as reduce/sketch.h describes. */
+struct lp_sketch {
+    float sums[LP_SKETCH_SUMS]; /* of the inputs in it, before any rounding */
+    double squared_error;       /* that tile's part of the message's */
+    uint64_t unused;            /* aligns what follows */
 };
 
 static inline size_t lp_message_bytes(const void *message)

@@ -32,6 +32,8 @@ static_assert(sizeof(struct staging) <= LP_PASS_SCRATCH_BYTES, "staging must fit
 static lpcoll_result complete(struct lp_codec *codec)
 {
     codec->significant_bits = (int)codec->bits - 1;
+    /* There the gain would add over a tenth to the squared error, which pays only in a sum. */
+    codec->bias = codec->bits < 3 ? LP_BIAS_KEPT : LP_BIAS_BY_FORMAT;
     if (codec->result_bits == codec->bits)
         codec->result_bits = 0;
     return LPCOLL_SUCCESS;

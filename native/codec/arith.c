@@ -24,6 +24,11 @@ void lp_divide(lpcoll_dtype wide, const void *in, double divisor, void *out, siz
     lp_kernels()->divide(wide, in, divisor, out, count);
 }
 
+void lp_sketch_add(const float *values, size_t count, uint64_t key, float *sums)
+{
+    lp_kernels()->sketch_add(values, count, key, sums);
+}
+
 double lp_sum_squares(lpcoll_dtype wide, const void *values, size_t count)
 {
     return lp_kernels()->sum_squares(wide, values, 1, count);

@@ -17,6 +17,11 @@ void lp_combine(lpcoll_dtype dtype, lpcoll_op op, const void *left, const void *
  * even; what is too large becomes Inf. */
 void lp_convert(lpcoll_dtype from, const void *in, lpcoll_dtype to, void *out, size_t count);
 
+/* Adds each value to one of the sums, with a random sign that follows from `key` and its position.
+ * That is linear, and the sums' squares add up to about those of the values. */
+enum { LP_SKETCH_SUMS = 32 };
+void lp_sketch_add(const float *values, size_t count, uint64_t key, float *sums);
+
 /* The functions below take float32 or float64 values, as `wide` says. */
 
 /* out = in / divisor, correctly rounded, with canonical NaNs. */

@@ -60,6 +60,21 @@ static lpcoll_result refuse_count(const struct lp_reduction *reduction)
                    work->schedule->rank, reduction->produced.shard_values);
 }
 
+/* From the end of what is unread. False if there is no room for one that is said to be there. */
+static bool take_sketch(struct lp_reduction *reduction)
+{
+    struct lp_bytes *unread = &reduction->unread;
+    reduction->sketched.has_sources = reduction->received.has_sketch;
+    if (!reduction->received.has_sketch)
+        return true;
+    if (reduction->sketched_task == SIZE_MAX || unread->size < sizeof(struct lp_sketch))
+        return false;
+    unread->size -= sizeof(struct lp_sketch);
+    memcpy(&reduction->sketched.exact, (const char *)unread->data + unread->size,
+           sizeof(struct lp_sketch));
+    return true;
+}
+
 static lpcoll_result read_received(struct lp_reduction *reduction)
 {
     struct lp_bytes message = reduction->piece.received;
@@ -70,7 +85,7 @@ static lpcoll_result read_received(struct lp_reduction *reduction)
         return refuse_count(reduction);
     reduction->work.received_stream = reduction->received.stream;
     reduction->unread = lp_bytes_after(message, sizeof reduction->received);
-    if (reduction->received.bytes != message.size ||
+    if (reduction->received.bytes != message.size || !take_sketch(reduction) ||
         !has_records(reduction->unread, reduction->task_count))
         return lp_refuse_frame(sender_of(reduction));
     return LPCOLL_SUCCESS;
@@ -163,6 +178,52 @@ static void measure(const struct lp_reduction *reduction, const struct lp_task *
     lp_measures_add(measures_of(reducer, work->step->shard, tile), lp_task_measures(work, task));
 }
 
+/* ---- Sketches ---- */
+
+/* The first of the piece's longest lossy tiles. */
+static size_t choose_sketched_task(const struct lp_reduction *reduction)
+{
+    const struct lp_piece *piece = &reduction->piece;
+    if (!lp_is_sketched(reduction->work.call) || piece->step->role == LP_RELAY)
+        return SIZE_MAX;
+    size_t chosen = SIZE_MAX, most = 0;
+    for (size_t i = 0; i < reduction->task_count && most < LP_TILE_VALUES; i++) {
+        struct lp_span span =
+            lp_layout_tile(reduction->reducer->layout, piece->step->shard, piece->index, i);
+        if (span.count > most && !span.segment->codec.lossless) {
+            chosen = i;
+            most = span.count;
+        }
+    }
+    return chosen;
+}
+
+/* Joins the earlier sources' sketches. Returns whether the step's is now complete. */
+static bool gather_sketch(struct lp_reduction *reduction)
+{
+    struct lp_sketched_tile *own = &reduction->sketched,
+                            *carried = &reduction->reducer->carried_sketch;
+    if (reduction->sketched_task == SIZE_MAX || !own->has_run)
+        return false;
+    if (!reduction->work.first) {
+        lp_sketch_join(&own->exact, &carried->exact);
+        own->has_sources &= carried->has_sources;
+    }
+    if (!reduction->work.last)
+        *carried = *own;
+    return reduction->work.last && own->has_sources;
+}
+
+static void append_sketch(struct lp_reduction *reduction)
+{
+    struct lp_sketch *sketch = &reduction->sketched.exact;
+    struct lp_message *header = &reduction->produced;
+    sketch->squared_error += reduction->sketched.rounding_error;
+    memcpy((char *)reduction->piece.produced + header->bytes, sketch, sizeof *sketch);
+    header->bytes += sizeof *sketch;
+    header->has_sketch = 1;
+}
+
 /* ---- A reduction ---- */
 
 void lp_reduction_describe(struct lp_reduction *reduction, struct lp_reducer *reducer,
@@ -194,6 +255,9 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
     reduction->parts_scattered = 0;
     reduction->reserved = reduction->produced.bytes;
     reduction->inherited_error = 0;
+    reduction->sketched_task = choose_sketched_task(reduction);
+    if (reduction->sketched_task != SIZE_MAX)
+        reduction->sketched = (struct lp_sketched_tile){.has_sources = true};
     if (step->source_count == 0)
         return LPCOLL_SUCCESS;
     LP_TRY(read_received(reduction));
@@ -218,6 +282,7 @@ struct lp_task lp_reduction_next_task(struct lp_reduction *reduction)
     struct lp_task task =
         lp_task_for(lp_layout_tile(layout, piece->step->shard, piece->index, index),
                     index * layout->tile_sum_bytes);
+    task.sketched = index == reduction->sketched_task ? &reduction->sketched : NULL;
     if (piece->step->source_count > 0)
         take_record(&reduction->unread, &task.received, &task.received_format);
     if (piece->is_scattered &&
@@ -260,22 +325,27 @@ static void count_result(const struct lp_reduction *reduction, const struct lp_m
     shard->squared_norm += message->squared_norm;
 }
 
-static double final_divisor(const struct lp_reduction *reduction)
+static double final_divisor(const struct lp_reduction *reduction, size_t task)
 {
     if (reduction->task_count == 0)
         return 1;
     const struct lp_piece *piece = &reduction->piece;
-    struct lp_span first =
-        lp_layout_tile(reduction->reducer->layout, piece->step->shard, piece->index, 0);
-    return lp_final_divisor(reduction->work.call, first.segment);
+    struct lp_span span =
+        lp_layout_tile(reduction->reducer->layout, piece->step->shard, piece->index, task);
+    return lp_final_divisor(reduction->work.call, span.segment);
 }
 
-static void write_header(struct lp_reduction *reduction)
+static void write_header(struct lp_reduction *reduction, bool has_sketch)
 {
     double inherited = reduction->inherited_error;
     bool is_result = reduction->work.step->role == LP_RESULT;
-    double divisor = is_result && inherited != 0 ? final_divisor(reduction) : 1;
+    double divisor = is_result && inherited != 0 ? final_divisor(reduction, 0) : 1;
     reduction->produced.squared_error += inherited / (divisor * divisor);
+    if (has_sketch && is_result)
+        lp_sketch_correct(&reduction->sketched, final_divisor(reduction, reduction->sketched_task),
+                          &reduction->produced);
+    else if (has_sketch && reduction->piece.produced)
+        append_sketch(reduction);
     if (is_result)
         count_result(reduction, &reduction->produced);
     if (reduction->piece.produced)
@@ -291,10 +361,11 @@ void lp_reduction_publish(struct lp_reduction *reduction)
 
 void lp_reduction_close(struct lp_reduction *reduction)
 {
+    bool has_sketch = gather_sketch(reduction);
     if (reduction->work.step->role == LP_RELAY)
         count_result(reduction, &reduction->received);
     else if (reduction->work.last)
-        write_header(reduction);
+        write_header(reduction, has_sketch);
     lp_reduction_publish(reduction);
 }
 

@@ -136,6 +136,17 @@ static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, 
         memcpy(out, in, tile->count * lp_dtype_info(to)->size);
 }
 
+/* `values` are the run's, and wide. */
+static void sketch_run(const struct tile *tile, struct lp_dealt_values run, const void *values,
+                       float *sums)
+{
+    if (tile->segment->wide == LPCOLL_FLOAT64) {
+        lp_convert(LPCOLL_FLOAT64, values, LPCOLL_FLOAT32, tile->scratch->codec, run.count);
+        values = tile->scratch->codec;
+    }
+    lp_sketch_add(values, run.count, lp_hash(tile->task->span.offset, run.in_tile), sums);
+}
+
 /* ---- Taking values in ---- */
 
 /* Returns the run as wide values, which are at `sum` unless the input's own will do. */
@@ -158,6 +169,8 @@ static const void *load_run(const struct tile *tile, struct lp_dealt_values run,
         lp_divide(segment->wide, values, segment->headroom, sum, run.count);
         values = sum;
     }
+    if (task->sketched)
+        sketch_run(tile, run, values, task->sketched->exact.sums);
     return values;
 }
 
@@ -169,7 +182,7 @@ static const void *load_input(const struct tile *tile)
     task->squared_input = 0;
     if (!task->dealing.runs)
         return load_run(tile, lp_dealing_run(task->dealing, tile->count, 0), tile->sum);
-    if (tile->lends_input && !lp_is_measured(tile->work->call, segment))
+    if (tile->lends_input && !task->sketched && !lp_is_measured(tile->work->call, segment))
         return task->input;
     for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
         struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
@@ -402,6 +415,24 @@ double lp_final_divisor(const struct lp_call *call, const struct lp_segment *seg
     return call->spec.op == LPCOLL_AVG ? call->spec.size / segment->headroom : 1;
 }
 
+static void sketch_result(const struct tile *tile, const char *values)
+{
+    const struct lp_task *task = tile->task;
+    if (tile->is_dense) {
+        values = lp_task_output(task);
+    } else if (tile->encodes) {
+        struct lp_bytes payload = {task->produced, task->produced_bytes};
+        decode(tile, codec_tile(tile, tile->work->stream), payload, NULL, tile->scratch->term);
+        values = tile->scratch->term;
+    }
+    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
+        sketch_run(tile, run, values + run.in_tile * tile->segment->wide_bytes,
+                   task->sketched->result);
+    }
+    task->sketched->squared_norm = task->squared_norm;
+}
+
 static void finish_result(const struct tile *tile, const void *values)
 {
     const struct lp_segment *segment = tile->segment;
@@ -424,6 +455,8 @@ static void finish_result(const struct tile *tile, const void *values)
     } else {
         store_values(tile, values);
     }
+    if (task->sketched)
+        sketch_result(tile, values);
     /* The stored values are what others would make of the payload. */
     if (task->produced && (!tile->encodes || exceeds_plain(tile)))
         produce_plain(tile, segment->value, task->output, task->dealing);
@@ -447,6 +480,10 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
     }
     if (work->last && !task->malformed)
         (step->role == LP_RESULT ? finish_result : finish_partial)(&tile, values);
+    if (task->sketched) {
+        task->sketched->rounding_error = task->squared_error;
+        task->sketched->has_run = true;
+    }
 }
 
 size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)

@@ -8,6 +8,7 @@
 #include "base/bytes.h"
 #include "call/layout.h"
 #include "call/message.h"
+#include "reduce/sketch.h"
 
 enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
 
@@ -47,7 +48,8 @@ struct lp_task {
     size_t sum_offset;         /* among the sums of its piece */
     struct lp_bytes received;  /* its payload from the source */
     enum lp_tile_format received_format;
-    void *produced; /* where its own payload goes, or NULL */
+    void *produced;                    /* where its own payload goes, or NULL */
+    struct lp_sketched_tile *sketched; /* NULL for most */
 
     /* The outcome; zero at first. */
     bool malformed; /* the payload that was received */

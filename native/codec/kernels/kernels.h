@@ -107,6 +107,7 @@ struct lp_kernels {
     void (*convert)(lpcoll_dtype from, const void *in, lpcoll_dtype to, void *out, size_t count);
     void (*divide)(lpcoll_dtype wide, const void *in, double divisor, void *out, size_t count);
     double (*sum_squares)(lpcoll_dtype wide, const void *values, double factor, size_t count);
+    void (*sketch_add)(const float *values, size_t count, uint64_t key, float *sums);
     double (*max_finite)(lpcoll_dtype wide, const void *values, size_t count);
     void (*residual_keep)(lpcoll_dtype wide, const void *values, const void *rounded, double factor,
                           float *residual, size_t count);

@@ -5,6 +5,7 @@
 #include "codec/kernels/loops.h"
 #include "codec/kernels/minifloat.h"
 #include "codec/kernels/nvfp4.h"
+#include "codec/kernels/sketch.h"
 
 const struct lp_kernels KERNELS = {
     .integer_encode = integer_encode,
@@ -26,6 +27,7 @@ const struct lp_kernels KERNELS = {
     .convert = convert,
     .divide = divide,
     .sum_squares = sum_squares,
+    .sketch_add = sketch_add,
     .max_finite = max_finite,
     .residual_keep = residual_keep,
     .subtract = subtract,
