@@ -37,10 +37,11 @@ static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t s
     return even - (even - segment->first_value) % LP_MAX(segment->codec.block, SMALLEST_CUT);
 }
 
+/* A rider is a shard of its own, after the slices. */
 static uint64_t slice_end(const struct lp_call *call, size_t shard)
 {
-    const struct lp_segment *last = &call->segments[(shard + 1) * call->segments_per_shard - 1];
-    return last->first_value + last->count;
+    size_t next = (shard + 1) * call->segments_per_shard;
+    return next < call->segment_count ? call->segments[next].first_value : call->values;
 }
 
 /* Returns the most tiles in any shard. */
@@ -109,8 +110,9 @@ static void size_pieces(struct lp_layout *layout, uint64_t most_tiles, bool mixe
     tiles = layout->call->uneven && layout->call->coded ? 1 : LP_MAX(tiles, 1);
     layout->tiles_per_piece = tiles;
     layout->expected_bytes = message_bytes(tiles, expected);
-    layout->message_bytes = message_bytes(tiles, LP_MAX(tile.largest_payload, uncoded));
-    layout->rounded_bytes = message_bytes(tiles, tile.largest_payload);
+    size_t sketch = lp_is_sketched(layout->call) ? sizeof(struct lp_sketch) : 0;
+    layout->message_bytes = message_bytes(tiles, LP_MAX(tile.largest_payload, uncoded)) + sketch;
+    layout->rounded_bytes = message_bytes(tiles, tile.largest_payload) + sketch;
 }
 
 void lp_layout_init(struct lp_layout *layout, struct lp_shard *shards, const struct lp_call *call,

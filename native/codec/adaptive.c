@@ -32,6 +32,8 @@ static_assert(sizeof(struct staging) <= LP_PASS_SCRATCH_BYTES, "staging must fit
 static lpcoll_result complete(struct lp_codec *codec)
 {
     codec->significant_bits = (int)codec->bits - 1;
+    /* There the gain would add over a tenth to the squared error, which pays only in a sum. */
+    codec->bias = codec->bits < 3 ? LP_BIAS_KEPT : LP_BIAS_BY_FORMAT;
     if (codec->result_bits == codec->bits)
         codec->result_bits = 0;
     return LPCOLL_SUCCESS;
@@ -61,8 +63,10 @@ static void survey(const struct lp_codec *codec, const struct lp_pass *pass, con
     staging->values = pass->runs ? pass->runs : runs_of(values, staging->runs);
     staging->upcoming = pass->upcoming ? pass->upcoming : staging->values + LP_TILE_RUNS;
     staging->plan.count = lp_divide_up(pass->count, LP_ADAPTIVE_BLOCK);
-    codec->kernels->adaptive_survey(staging->values, staging->upcoming, staging->rotated,
-                                    &staging->plan, staging->symbols, staging->priorities);
+    size_t zeros =
+        codec->kernels->adaptive_survey(staging->values, staging->upcoming, staging->rotated,
+                                        &staging->plan, staging->symbols, staging->priorities);
+    staging->plan.is_dense = lp_adaptive_is_dense(zeros, pass->count);
 }
 
 /* Carries out the plan. Returns the payload's size. */
@@ -76,7 +80,7 @@ static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pas
     struct lp_adaptive_sums sums = codec->kernels->adaptive_encode(
         plan, staging->symbols, codec->rounding, pass->noise, staging->values, staging->upcoming,
         staging->rotated, payload + offset, code_bytes);
-    plan->gain = lp_adaptive_gain_code(sums);
+    plan->gain = codec->bias == LP_BIAS_KEPT ? 0 : lp_adaptive_gain_code(sums);
     *squared_error += lp_adaptive_error_with_gain(plan, sums);
 
     struct lp_adaptive_header header = lp_adaptive_header_of(plan);

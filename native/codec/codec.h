@@ -16,11 +16,18 @@ enum {
     LP_CODEC_SCRATCH_BYTES = 4 * 8 * LP_TILE_VALUES,
     LP_CODEC_NAME_BYTES = 112,
     /* The unit in which an array is dealt over tiles, and in which they are prefetched. */
-    LP_RUN_VALUES = 256,
+    LP_RUN_VALUES = 512,
     LP_TILE_RUNS = LP_TILE_VALUES / LP_RUN_VALUES,
 };
 
 enum lp_rounding { LP_NEAREST, LP_STOCHASTIC, LP_DITHER };
+
+/* What an encoder that rounds to nearest does about bias. No decoder needs to know. */
+enum lp_bias {
+    LP_BIAS_BY_FORMAT, /* as the format specifies: only `adaptive` has a gain against it */
+    LP_BIAS_AVOIDED,   /* and float formats do as codec/kernels/minifloat_bias.h says */
+    LP_BIAS_KEPT,      /* not even the gain */
+};
 
 /* How the values of a float format are brought into its range. */
 enum lp_scaling {
@@ -50,7 +57,7 @@ struct lp_codec {
     uint64_t digest;                /* a hash of the name */
     const struct lp_family *family;
     const struct lp_prepass *prepass; /* NULL if it needs none */
-    double tolerance;                 /* tol=, or 0 */
+    double tolerance;                 /* tol= or atol=, or 0 */
     uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
     bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
     bool lossless;                    /* the result has the bits that `exact` gives */
@@ -63,6 +70,7 @@ struct lp_codec {
     int significant_bits; /* b, if Gaussian values lose less than 4 / 2^b; 0 if not known */
     enum lp_scaling scaling;
     enum lp_rounding rounding;
+    enum lp_bias bias;
     int refine;
     uint64_t seed;
     double bits, result_bits; /* those options, or 0 */
@@ -82,8 +90,11 @@ struct lp_tile {
     uint64_t key;      /* selects the random numbers, with the codec's seed */
     int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
     float peak;        /* see lp_family.uses_array_peak; 0 leaves it to the tile's own values */
-    double tolerance;  /* tol=, when encoding: the most that |error| / |values| may be */
-    void *scratch;     /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
+    /* When encoding: under tol=, the most that |error| / |values| may be. Under atol=, the most
+     * that any element's error may be, once the decoded values have become elements of `dtype`. */
+    double tolerance;
+    lpcoll_dtype dtype;
+    void *scratch; /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
     /* NULL, or where lp_codec_takes_runs allows it, those of an lp_run_table. They stand
      * for `values` when encoding. When decoding they stand for `addend`, or without one for `out`.
      */

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "codec/arith.h"
+#include "codec/family.h"
 #include "codec/kernels/float_bits.h"
 #include "reduce/step_codec.h"
 
@@ -77,18 +78,44 @@ uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uin
                    task->span.offset);
 }
 
+/* Absolute errors add up. A result crosses as many links as all its partial sums do, so the fewest
+ * bits are sent if it gets half of the tolerance. */
+static double absolute_share(const struct lp_work *work, const struct lp_segment *segment)
+{
+    const struct lp_schedule *schedule = work->schedule;
+    double share = segment->codec.tolerance;
+    if (!work->call->spec.reduces)
+        return share;
+    share *= 1 - 0x1p-7; /* sums, and 16-bit results, are rounded with these errors in them */
+    if (schedule->rounds_result && schedule->rounded_partials > 0)
+        share /= 2;
+    if (work->step->role == LP_RESULT)
+        return share;
+    return share / LP_MAX(schedule->rounded_partials, 1) * lp_final_divisor(work->call, segment);
+}
+
+/* With a share of t at each of n roundings, the error is at most (1 + t)^n - 1 of the inputs'
+ * norms, and this t keeps that below the tolerance. */
+static double relative_share(const struct lp_work *work, const struct lp_segment *segment)
+{
+    double tolerance = segment->codec.tolerance;
+    return tolerance / (1 + tolerance) / work->schedule->roundings;
+}
+
 static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
 {
-    /* With a share of t at each of n roundings, the error is at most (1 + t)^n - 1 of the inputs'
-     * norms, and this t keeps that below the tolerance. */
-    double tolerance = tile->segment->codec.tolerance;
-    double share = tolerance / (1 + tolerance) / tile->work->schedule->roundings;
+    const struct lp_work *work = tile->work;
+    const struct lp_segment *segment = tile->segment;
+    bool stays_widened = work->call->spec.reduces && work->step->role == LP_PARTIAL &&
+                         segment->value != segment->wide;
     return (struct lp_tile){
         .count = tile->count,
         .wide = tile->segment->wide,
         .key = lp_task_key(tile->work, tile->task, stream),
         .shift = tile->segment->shift,
-        .tolerance = share,
+        .tolerance = segment->codec.family->bounds_each_value ? absolute_share(work, segment)
+                                                              : relative_share(work, segment),
+        .dtype = stays_widened ? segment->wide : segment->dtype,
         .scratch = tile->scratch->codec,
     };
 }
@@ -107,6 +134,17 @@ static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, 
         lp_convert(from, in, to, out, tile->count);
     else if (in != out) /* NOLINTNEXTLINE(*NonNullParamChecker): a partial always has a payload */
         memcpy(out, in, tile->count * lp_dtype_info(to)->size);
+}
+
+/* `values` are the run's, and wide. */
+static void sketch_run(const struct tile *tile, struct lp_dealt_values run, const void *values,
+                       float *sums)
+{
+    if (tile->segment->wide == LPCOLL_FLOAT64) {
+        lp_convert(LPCOLL_FLOAT64, values, LPCOLL_FLOAT32, tile->scratch->codec, run.count);
+        values = tile->scratch->codec;
+    }
+    lp_sketch_add(values, run.count, lp_hash(tile->task->span.offset, run.in_tile), sums);
 }
 
 /* ---- Taking values in ---- */
@@ -131,6 +169,8 @@ static const void *load_run(const struct tile *tile, struct lp_dealt_values run,
         lp_divide(segment->wide, values, segment->headroom, sum, run.count);
         values = sum;
     }
+    if (task->sketched)
+        sketch_run(tile, run, values, task->sketched->exact.sums);
     return values;
 }
 
@@ -142,7 +182,7 @@ static const void *load_input(const struct tile *tile)
     task->squared_input = 0;
     if (!task->dealing.runs)
         return load_run(tile, lp_dealing_run(task->dealing, tile->count, 0), tile->sum);
-    if (tile->lends_input && !lp_is_measured(tile->work->call, segment))
+    if (tile->lends_input && !task->sketched && !lp_is_measured(tile->work->call, segment))
         return task->input;
     for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
         struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
@@ -177,8 +217,9 @@ static const void *widen_payload(const struct tile *tile)
 static bool decode(const struct tile *tile, struct lp_tile coding, struct lp_bytes payload,
                    const void *addend, void *out)
 {
-    const struct lp_codec *codec = &tile->segment->codec;
-    return codec->coded && lp_codec_decode(codec, &coding, payload.data, payload.size, addend, out);
+    struct lp_codec codec = tile->segment->codec;
+    codec.rounding = lp_schedule_rounding(tile->work, &codec);
+    return codec.coded && lp_codec_decode(&codec, &coding, payload.data, payload.size, addend, out);
 }
 
 static void combine(const struct tile *tile, const void *left, const void *right)
@@ -228,14 +269,17 @@ static bool add_payload(const struct tile *tile, const void *left)
 static bool is_coarse(const struct lp_call *call, enum lp_role role,
                       const struct lp_segment *segment)
 {
-    struct lp_codec codec = lp_step_codec(call, &(struct lp_step){.role = role}, segment);
+    struct lp_codec codec = lp_role_codec(call, role, segment);
     return 8 * lp_codec_bound(&codec, LPCOLL_FLOAT32, LP_TILE_VALUES) < 5 * (size_t)LP_TILE_VALUES;
 }
 
 /* A codec this coarse can double a value at each rounding, and so overflow a float16 that the true
- * sum fills only by half. Its results saturate, unless they are too large for that to explain. */
+ * sum fills only by half. Its results saturate, unless they are too large for that to explain.
+ * So do those that only the error which atol= allows may have taken beyond float16's range. */
 float lp_saturation_limit(const struct lp_work *work, const struct lp_segment *segment)
 {
+    if (segment->value == LPCOLL_FLOAT16 && segment->codec.family->bounds_each_value)
+        return largest_float16 + (float)LP_MIN(segment->codec.tolerance, 0x1p100);
     if (segment->value != LPCOLL_FLOAT16 || segment->codec.lossless ||
         !(is_coarse(work->call, LP_PARTIAL, segment) || is_coarse(work->call, LP_RESULT, segment)))
         return 0;
@@ -306,7 +350,7 @@ static void encode(const struct tile *tile, const void *values)
     if (tile->work->first && step->adds_input)
         point_at(tile, task->input, tile->lends_input && step->source_count == 0, &coding);
     task->produced_format = LP_TILE_CODED;
-    struct lp_codec codec = lp_step_codec(tile->work->call, tile->work->step, tile->segment);
+    struct lp_codec codec = lp_step_codec(tile->work, tile->segment);
     task->produced_bytes =
         lp_codec_encode(&codec, &coding, values, task->produced, &task->squared_error);
 }
@@ -371,6 +415,24 @@ double lp_final_divisor(const struct lp_call *call, const struct lp_segment *seg
     return call->spec.op == LPCOLL_AVG ? call->spec.size / segment->headroom : 1;
 }
 
+static void sketch_result(const struct tile *tile, const char *values)
+{
+    const struct lp_task *task = tile->task;
+    if (tile->is_dense) {
+        values = lp_task_output(task);
+    } else if (tile->encodes) {
+        struct lp_bytes payload = {task->produced, task->produced_bytes};
+        decode(tile, codec_tile(tile, tile->work->stream), payload, NULL, tile->scratch->term);
+        values = tile->scratch->term;
+    }
+    for (size_t i = 0; i < lp_dealing_run_count(task->dealing, tile->count); i++) {
+        struct lp_dealt_values run = lp_dealing_run(task->dealing, tile->count, i);
+        sketch_run(tile, run, values + run.in_tile * tile->segment->wide_bytes,
+                   task->sketched->result);
+    }
+    task->sketched->squared_norm = task->squared_norm;
+}
+
 static void finish_result(const struct tile *tile, const void *values)
 {
     const struct lp_segment *segment = tile->segment;
@@ -393,6 +455,8 @@ static void finish_result(const struct tile *tile, const void *values)
     } else {
         store_values(tile, values);
     }
+    if (task->sketched)
+        sketch_result(tile, values);
     /* The stored values are what others would make of the payload. */
     if (task->produced && (!tile->encodes || exceeds_plain(tile)))
         produce_plain(tile, segment->value, task->output, task->dealing);
@@ -416,6 +480,10 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
     }
     if (work->last && !task->malformed)
         (step->role == LP_RESULT ? finish_result : finish_partial)(&tile, values);
+    if (task->sketched) {
+        task->sketched->rounding_error = task->squared_error;
+        task->sketched->has_run = true;
+    }
 }
 
 size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)
@@ -423,7 +491,7 @@ size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)
     const struct lp_segment *segment = task->span.segment;
     if (!encodes(work, segment))
         return task->span.count * segment->wide_bytes;
-    struct lp_codec codec = lp_step_codec(work->call, work->step, segment);
+    struct lp_codec codec = lp_role_codec(work->call, work->step->role, segment);
     return lp_codec_bound(&codec, segment->wide, task->span.count);
 }
 

@@ -103,13 +103,22 @@ void lp_schedule_send_input(struct lp_schedule *schedule, int shard, int target)
 lpcoll_result lp_schedule_build(struct lp_schedule *schedule, const struct lp_algorithm *algorithm,
                                 const struct lp_topology *topology, int rank, int root)
 {
-    *schedule = (struct lp_schedule){.algorithm = algorithm, .rank = rank, .root = root};
+    *schedule = (struct lp_schedule){.algorithm = algorithm,
+                                     .rank = rank,
+                                     .root = root,
+                                     .rounded_partials = topology->size - 1,
+                                     .rounds_result = true};
     algorithm->build(schedule, topology);
+    return lp_schedule_finish(schedule);
+}
+
+lpcoll_result lp_schedule_finish(struct lp_schedule *schedule)
+{
     if (!schedule->out_of_memory)
         return LPCOLL_SUCCESS;
+    const char *name = schedule->algorithm->name;
     lp_schedule_free(schedule);
-    return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "out of memory for the %s schedule",
-                   algorithm->name);
+    return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK, "out of memory for the %s schedule", name);
 }
 
 void lp_schedule_free(struct lp_schedule *schedule)

@@ -6,6 +6,7 @@
 #ifndef LP_CODEC_KERNELS_KERNELS_H
 #define LP_CODEC_KERNELS_KERNELS_H
 
+#include "codec/grid.h"
 #include "codec/kernels/pass.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -48,6 +49,7 @@ struct lp_adaptive_plan {
     int32_t symbol_width;
     int32_t level, least_width; /* these give each block's width */
     int32_t gain;               /* the code of a factor for all steps; 0 stands for 1 */
+    bool is_dense;              /* no block gives up a code to keep its zeros */
     float limit;                /* decoded magnitudes are cut off here */
 };
 
@@ -70,9 +72,11 @@ struct lp_kernels {
     /* Rotates plan->count blocks, padded with zeros to whole groups of blocks, and sets their
      * symbols and priorities, and the plan's top scale and symbol width. Its limit becomes the
      * largest magnitude in the finite blocks. It and the encoding each fetch half of `upcoming`.
-     * Here values come and go by the addresses of their runs, as in lp_tile. */
-    void (*adaptive_survey)(const void *const *values, const void *const *upcoming, float *rotated,
-                            struct lp_adaptive_plan *plan, int32_t *symbols, int32_t *priorities);
+     * Here values come and go by the addresses of their runs, as in lp_tile. Returns the number of
+     * zeros in blocks that have other values too. */
+    size_t (*adaptive_survey)(const void *const *values, const void *const *upcoming,
+                              float *rotated, struct lp_adaptive_plan *plan, int32_t *symbols,
+                              int32_t *priorities);
     size_t (*adaptive_code_bytes)(const struct lp_adaptive_plan *plan, const int32_t *priorities);
     /* These two touch no more than `bytes` of codes. Encoding needs just as many as
      * adaptive_code_bytes says. Decoding returns how many it needs, and stops if that is more. */
@@ -88,12 +92,22 @@ struct lp_kernels {
     void (*pack)(const int32_t *codes, size_t count, int width, uint8_t *bytes);
     void (*unpack)(const uint8_t *bytes, size_t count, int width, int32_t *codes);
 
+    /* The largest magnitude in each block, which is Inf or NaN if it has one. */
+    void (*grid_peaks)(lpcoll_dtype wide, const void *values, size_t blocks, double *peaks);
+    /* These two take the block at position `start` of their arrays, and need LP_CODE_SLACK. No
+     * value may exceed 2^50 steps. */
+    struct lp_grid_block (*grid_encode)(const struct lp_grid *grid, const void *values,
+                                        size_t start, uint8_t *codes, void *errors);
+    void (*grid_decode)(const struct lp_grid *grid, struct lp_grid_block block,
+                        const uint8_t *codes, size_t start, void *out);
+
     /* As in arith.h, but sum_squares first multiplies each value by `factor`. */
     void (*combine)(lpcoll_dtype dtype, lpcoll_op op, const void *left, const void *right,
                     void *out, size_t count);
     void (*convert)(lpcoll_dtype from, const void *in, lpcoll_dtype to, void *out, size_t count);
     void (*divide)(lpcoll_dtype wide, const void *in, double divisor, void *out, size_t count);
     double (*sum_squares)(lpcoll_dtype wide, const void *values, double factor, size_t count);
+    void (*sketch_add)(const float *values, size_t count, uint64_t key, float *sums);
     double (*max_finite)(lpcoll_dtype wide, const void *values, size_t count);
     void (*residual_keep)(lpcoll_dtype wide, const void *values, const void *rounded, double factor,
                           float *residual, size_t count);

@@ -1,9 +1,11 @@
 /* Compiles every kernel for the including file's instruction set, as the table KERNELS. */
 #include "codec/kernels/adaptive.h"
+#include "codec/kernels/grid.h"
 #include "codec/kernels/integer.h"
 #include "codec/kernels/loops.h"
 #include "codec/kernels/minifloat.h"
 #include "codec/kernels/nvfp4.h"
+#include "codec/kernels/sketch.h"
 
 const struct lp_kernels KERNELS = {
     .integer_encode = integer_encode,
@@ -18,10 +20,14 @@ const struct lp_kernels KERNELS = {
     .adaptive_decode = adaptive_decode,
     .pack = pack,
     .unpack = unpack,
+    .grid_peaks = grid_peaks,
+    .grid_encode = grid_encode,
+    .grid_decode = grid_decode,
     .combine = combine,
     .convert = convert,
     .divide = divide,
     .sum_squares = sum_squares,
+    .sketch_add = sketch_add,
     .max_finite = max_finite,
     .residual_keep = residual_keep,
     .subtract = subtract,
