@@ -59,12 +59,20 @@ class Monitor:
     Args:
         fix: how the adapter's users give the parameter `{name}` more bits, for the warning.
         is_every_rank: whether the shares are whole, as in emulation. The report then has no lag.
+        error_feedback: whether the gradients have it.
+
+    Attributes:
+        steps: that have ended, including those before a saved state.
     """
 
     def __init__(
-        self, fix: str = "use a codec with more bits, or 'auto'", is_every_rank: bool = False
+        self,
+        fix: str = "use a codec with more bits, or 'auto'",
+        is_every_rank: bool = False,
+        error_feedback: bool = False,
     ) -> None:
-        self._fix, self._is_every_rank = fix, is_every_rank
+        self.steps = 0
+        self._fix, self._is_every_rank, self._error_feedback = fix, is_every_rank, error_feedback
         self._tracked: list[Tracked] = []
         self._indices: dict[tuple[str, bool], int] = {}
         self._latest: dict[int, Use] = {}
@@ -93,11 +101,14 @@ class Monitor:
             self._read(wait=True)
             if index not in self._latest or not self._latest[index].is_auto:
                 self._controller.restart(index)
-            use = Use(setting, self._controller.choice(index))
+            use = self._use(index, setting, self._controller.choice(index))
         self._latest[index] = use
         if not is_lossless(use.setting):
             self._current.uses[index] = use
         return use.codec
+
+    def _use(self, index: int, setting: Setting, choice: int) -> Use:
+        return Use(setting, choice, widths.needs_dither(self._tracked[index].ranks))
 
     def record(self, indices: Sequence[int], measures: Later, op: str = "avg") -> None:
         """Add a call's measures, a row for each index, to this rank's share of the step."""
@@ -141,6 +152,7 @@ class Monitor:
 
     def end_step(self) -> None:
         """End a step. It warns if a codec has been destroying a gradient."""
+        self.steps += 1
         self._unread += self._incoming
         step = self._previous = self._current
         self.abandon_step()
@@ -170,8 +182,8 @@ class Monitor:
         indices = np.array(sorted(uses))[is_valid].tolist()
         ranks = np.array([self._tracked[index].ranks for index in indices], float)
         values = np.array([self._tracked[index].values for index in indices], float)
-        sample = sample_of(sums[is_valid], ranks, values)
         is_weights = np.array([self._tracked[index].is_weights for index in indices], bool)
+        sample = sample_of(sums[is_valid], ranks, values, ~is_weights & self._error_feedback)
         is_destroyed = sample.is_destroyed | is_weights & (sample.result_error > _WEIGHTS_HARM)
         return {index: uses[index] for index in indices}, sample._replace(is_destroyed=is_destroyed)
 
@@ -256,18 +268,24 @@ class Monitor:
             for index, use in sorted(self._latest.items())
         ]
         return json.dumps(
-            {"version": _FORMAT_VERSION, "rank": rank, "size": size, "arrays": arrays}
+            {
+                "version": _FORMAT_VERSION,
+                "rank": rank,
+                "size": size,
+                "steps": self.steps,
+                "arrays": arrays,
+            }
         )
 
     def digest(self) -> int:
         """Return a number that differs between ranks if they would choose different codecs."""
         self._read(wait=True)
         states = [(i, self._controller.save(i)) for i, use in self._latest.items() if use.is_auto]
-        return zlib.crc32(repr((sorted(states), sorted(self._previous.uses))).encode())
+        return zlib.crc32(repr((self.steps, sorted(states), sorted(self._previous.uses))).encode())
 
     def restored(self, saved: str | None, rank: int, size: int) -> "Monitor":
         """Return a monitor of the same arrays that goes on from `saved`, or else starts wide."""
-        monitor = Monitor(self._fix, self._is_every_rank)
+        monitor = Monitor(self._fix, self._is_every_rank, self._error_feedback)
         monitor._warned = self._warned
         for tracked in self._tracked:
             monitor.track(tracked)
@@ -278,6 +296,7 @@ class Monitor:
             version = state["version"]
             # Another number of ranks has another variance.
             if version == _FORMAT_VERSION and state["size"] == size:
+                monitor.steps = int(state["steps"])
                 for array in state["arrays"]:
                     monitor._load(array, is_own=state["rank"] == rank)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
@@ -293,7 +312,8 @@ class Monitor:
         index = self._indices.get((saved["name"], saved["is_weights"]))
         if index is None:
             return
-        use = self._latest[index] = Use(parse_setting(saved["codec"]), int(saved["choice"]))
+        setting, choice = parse_setting(saved["codec"]), int(saved["choice"])
+        use = self._latest[index] = self._use(index, setting, choice)
         if isinstance(use.setting, Auto) != use.is_auto or use.choice > widths.WIDEST:
             raise ValueError("a width is out of range")
         if use.is_auto:

@@ -32,6 +32,7 @@ class Use(NamedTuple):
 
     setting: Setting
     choice: int = -1
+    dithers: bool = False
 
     @property
     def is_auto(self) -> bool:
@@ -39,7 +40,9 @@ class Use(NamedTuple):
 
     @property
     def codec(self) -> Codec:
-        return self.setting if isinstance(self.setting, Codec) else widths.codec_of(self.choice)
+        if isinstance(self.setting, Codec):
+            return self.setting
+        return widths.codec_of(self.choice, self.dithers)
 
     def bits(self, exact_bits: int) -> float:
         """Return what it sends for each value, of which `exact` would send `exact_bits`."""

@@ -48,22 +48,27 @@ class Sample(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def sample_of(sums: Measures, ranks: Floats, values: Floats) -> Sample:
-    """Interpret the measures of arrays of so many `values`, each averaged over so many `ranks`."""
+def sample_of(sums: Measures, ranks: Floats, values: Floats, feeds_back: Mask) -> Sample:
+    """Interpret the measures of arrays of so many `values`, each averaged over so many `ranks`.
+
+    With error feedback, a result also holds the previous step's error, taken to be as large.
+    """
     _, input_error, result_error, result = sums.T / (sums[:, INPUT] / ranks)
-    error = input_error + result_error
+    error, unshared = input_error + result_error, 1 / ranks  # the mean of inputs that share nothing
 
     # The result holds the inputs' errors, whose product with the mean is zero only on average.
-    mean = np.clip(result - input_error, 0, 1)
+    # What is rounded to zero is missing from it instead.
+    least = np.minimum(unshared, result + input_error)
+    mean = np.clip(result - input_error - np.where(feeds_back, error, 0), least, 1)
     doubt = _LEAST_SPREAD + _DEVIATIONS * 2 * np.sqrt(mean * input_error * ranks / values)
     differ = 1 - mean > doubt
     spread = np.where(differ, 1 - mean, _LEAST_SPREAD)
     variance = spread / np.where(ranks > 1, ranks - 1, np.nan)
 
-    # What is rounded away is missing from `mean` too. Inputs that share nothing have one of 1 / P.
-    unshared = 1 / ranks
-    is_zeroed = (error > 0.7 * unshared) & (result - result_error < 0.2 * unshared)
+    has_shrunk = (result < 0.95 * unshared) | (result - result_error < 0.2 * unshared)
+    is_zeroed = has_shrunk & (error > 0.7 * unshared)
     is_swamped = error > 2 * np.maximum(mean, unshared)
-    is_destroyed = is_zeroed | is_swamped
-    mean = np.where(is_destroyed, np.maximum(mean, unshared), mean)
-    return Sample(input_error, result_error, mean, variance, differ, is_destroyed)
+    times = np.where(feeds_back, 2, 1)
+    return Sample(
+        times * input_error, times * result_error, mean, variance, differ, is_zeroed | is_swamped
+    )

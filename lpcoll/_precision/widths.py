@@ -36,13 +36,24 @@ INPUT_GAIN = np.array([_gain(bits) for bits, _ in _PAIRS] + [0.0])
 RESULT_GAIN = np.array([_gain(result_bits) for _, result_bits in _PAIRS] + [0.0])
 
 
+def needs_dither(ranks: int) -> bool:
+    """Tell whether the errors of so many ranks have to be made independent.
+
+    Where ranks have alike values, as in an output layer's rows for rare tokens, rounding to nearest
+    errs alike. The true error is then up to P - 1 times the measured one. Dither costs a sixth of a
+    bit, which a few ranks can do without.
+    """
+    return ranks > 4
+
+
 @functools.cache
-def codec_of(choice: int) -> Codec:
+def codec_of(choice: int, dithers: bool = False) -> Codec:
     """Return the codec that an index stands for."""
     if choice == WIDEST:
         return Codec("int16")
     bits, result_bits = _PAIRS[choice]
-    return Codec(f"adaptive:bits={bits}" + f":result_bits={result_bits}" * (result_bits != bits))
+    name = f"adaptive:bits={bits}" + f":result_bits={result_bits}" * (result_bits != bits)
+    return Codec(name, rounding="dither" if dithers else None)
 
 
 def first_codec(setting: Setting) -> Codec:

@@ -80,7 +80,7 @@ def DistributedOptimizer(
         distributed.communicator = _job.connect(
             process_set, codec=default_codec(setting), **options
         )
-        steps = MeasuredSteps(distributed.communicator, setting, operation)
+        steps = MeasuredSteps(distributed.communicator, setting, operation, error_feedback)
         distributed.stats, distributed.report = steps.stats, steps.report
         reducer = _Reducer(distributed, groups, steps, error_feedback)
         # Its class is made at run time, and recurses for ever if it is subclassed.

@@ -84,7 +84,7 @@ class Averager:
             if process_group is None
             else _groups.connect(process_group, self._parameters[0].device, codec=codec, **options)
         )
-        self._rounds = MeasuredSteps(comm, setting, "avg")
+        self._rounds = MeasuredSteps(comm, setting, "avg", error_feedback)
         for name, agreed in zip(self._names, self._agreed, strict=True):
             self._rounds.track(name, agreed)
         self._communicator = comm

@@ -74,6 +74,21 @@ def test_with_many_ranks_the_result_gets_more_bits_than_the_inputs():
     assert 0.01 < run.added[-1] < 0.02
 
 
+def test_ranks_that_round_alike_keep_the_budget_too():
+    """Most values are nearly the same on all ranks, like an output layer's for rare tokens."""
+    run, noise = Run(size=32, algorithm="direct"), torch.full([VALUES], 0.001)
+    noise[: VALUES // 16] = 1
+    run.steps(10, noise=noise)
+    assert 0.005 < fmean(run.added[-4:]) < 0.02
+
+
+@pytest.mark.parametrize("codec", ["auto", "int5"])
+def test_the_error_that_is_fed_back_counts_too(codec):
+    run = Run(codec, error_feedback=True).steps(24)
+    assert run.ranks.report()[0].added_variance == pytest.approx(fmean(run.added[-8:]), rel=0.15)
+    assert fmean(run.added[-8:]) < 0.02
+
+
 def test_auto_follows_the_batch_size_and_widens_sooner_than_it_narrows():
     run = Run().steps(20).steps(12, noise=1 / 8).steps(12)
     small, large = run.bits[19], run.bits[31]
@@ -170,6 +185,7 @@ def test_the_report_is_a_table():
         ("e4m3:scale=none", 1e-5, 4, 1, "direct"),
         ("e4m3:scale=none", 1e-5, 4, 0, "direct"),
         ("e4m3:scale=none", 1e-5, 1, 1, "direct"),
+        ("e4m3:scale=none", 4e-4, 4, 1, "direct"),  # which spares the largest values
         ("e5m2:scale=none", 1e-9, 16, 1, "ring"),
         ("int2:block=16384:rounding=stochastic", 1, 8, 1, "ring"),
     ],
@@ -179,7 +195,7 @@ def test_a_codec_that_destroys_a_gradient_is_named_once(codec, scale, size, nois
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run.steps(6, scale, noise=noise)
-    assert min(run.errors) > 0.95
+    assert min(run.errors) > 0.9
     (message,) = (str(each.message) for each in caught)
     assert f"{lpcoll.Codec(codec)} is destroying the gradient of weights" in message
     assert "more bits" in message

@@ -1,11 +1,11 @@
 """All-reduces on a communicator that a monitor follows, for adapters that have no routes."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from lpcoll import _exchange
-from lpcoll._calls import Call
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._operands import Feedback
@@ -27,9 +27,9 @@ def default_codec(setting: Setting) -> Codec:
 class MeasuredSteps:
     """Steps of one or more calls. A setting applies where a communicator's default codec would."""
 
-    def __init__(self, comm: Communicator, setting: Setting, op: str) -> None:
+    def __init__(self, comm: Communicator, setting: Setting, op: str, error_feedback: bool) -> None:
         self.is_auto = isinstance(setting, Auto)
-        self.monitor = Monitor()
+        self.monitor = Monitor(error_feedback=error_feedback)
         self._comm, self._op = comm, op
         self._setting = setting if op in ("sum", "avg") else EXACT
         self._rider: Rider | None = None
@@ -42,26 +42,30 @@ class MeasuredSteps:
 
     def run(self, arrays: Mapping[str, Tensor], feedback: Feedback) -> None:
         """Reduce some arrays in place."""
-        submit_any(self._comm._handle, BLOCKING, *self._call(arrays, feedback))
+        self._submit(arrays, feedback, BLOCKING)
 
     def start(self, arrays: Mapping[str, Tensor], feedback: Feedback) -> Request:
         """Start that."""
-        request: Request = submit_any(
-            self._comm._handle, NONBLOCKING, *self._call(arrays, feedback)
-        )
+        request: Request = self._submit(arrays, feedback, NONBLOCKING)
         return request
 
-    def _call(self, arrays: Mapping[str, Tensor], feedback: Feedback) -> Call:
+    def _submit(self, arrays: Mapping[str, Tensor], feedback: Feedback, blocking: bool) -> Any:
         """The previous step's measures ride in a step's first call."""
+        monitor, handle = self.monitor, self._comm._handle
         settings = dict(self.track(name, x) for name, x in arrays.items())
-        codecs = [self.monitor.codec_for(index, setting) for index, setting in settings.items()]
-        rider = Rider.of(self.monitor) if arrays and not self._rider else None
+        codecs = [monitor.codec_for(index, setting) for index, setting in settings.items()]
+        rider = Rider.of(monitor) if arrays and not self._rider else None
         self._rider = self._rider or rider
         call = _exchange.allreduce([*arrays.values()], op=self._op, codec=codecs, feedback=feedback)
         call, measures = measured(call, len(arrays), rider)
         if arrays:
-            self.monitor.record([*settings], known(measures), self._op)
-        return call
+            monitor.record([*settings], known(measures), self._op)
+        try:
+            if self.is_auto:  # for its dither, since a resumed run has other call numbers
+                handle.set_nonce((monitor.steps + 1) << 32 | min(settings, default=0))
+            return submit_any(handle, blocking, *call)
+        finally:
+            handle.set_nonce(0)
 
     def end_step(self) -> None:
         """End a step whose calls are finished."""

@@ -64,14 +64,14 @@ class EmulatedRanks:
         }
         # This refuses bad options now.
         simulate([torch.zeros(1)] * size, first_codec(self._codec), **self._options)
-        self._monitor = self._new_monitor()
         by_index = dict(enumerate(self._parameters))
         self._residuals = [Residuals(by_index, r, size) for r in range(size) if error_feedback]
+        self._monitor = self._new_monitor()
         self._steps = 0
         self._stats = Stats("none", "none", 0, 0.0, 0.0, 0, 0)
 
     def _new_monitor(self) -> Monitor:
-        monitor = Monitor(is_every_rank=True)
+        monitor = Monitor(is_every_rank=True, error_feedback=bool(self._residuals))
         for name, parameter in zip(self._names, self._parameters, strict=True):
             monitor.track(Tracked(name, parameter.numel(), 8 * parameter.itemsize, self._size))
         return monitor

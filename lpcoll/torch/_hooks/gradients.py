@@ -60,7 +60,7 @@ class Gradients:
         self.error_feedback = error_feedback
         self.steps = 0
         self.feedback = Feedback(grad_scaler)
-        self.counters = Counters(Monitor(_FIX))
+        self.counters = Counters(Monitor(_FIX, error_feedback=error_feedback))
         self._warmup_steps = warmup_steps
         self._sizes: dict[str, int] = {}
         self._shares: dict[str, Share] = {}
