@@ -316,5 +316,6 @@ const struct lp_family lp_absolute_family = {
     .complete = complete,
     .bounds_each_value = true,
     .tile = &(const struct lp_tile_coder){lp_exact_tile_bytes, expected_bytes, encode, decode},
-    .speed = {2.6e9, 9.4e9},
+    .speed = {2.6e9, 4.7e9},
+    .measured = {5.7e9, 9e9},
 };

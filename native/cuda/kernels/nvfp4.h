@@ -79,16 +79,19 @@ LP_INLINE void nvfp4_decode_as(enum lp_rounding rounding, uint64_t key, enum lan
 STAGE void nvfp4_encode(void)
 {
     float factor = lp_nvfp4_factor(tile_peak());
-    struct errors errors = {{0}};
-    if (job_rounding() == LP_NEAREST)
-        nvfp4_encode_as(LP_NEAREST, factor, &errors);
-    else
-        nvfp4_encode_as(job_rounding(), factor, &errors);
     if (thread_index() < sizeof(float))
         global_scale_bytes()[thread_index()] =
             (uint8_t)(lp_float_bits(1 / factor) >> 8 * thread_index());
     struct lp_packed_sizes sizes = packed_sizes(LP_NVFP4_SCALE_BYTES);
     set_payload_bytes(sizes.codes, sizes.scales + sizeof(float));
+
+    struct errors errors = {{0}};
+    if (job_rounding() == LP_NEAREST)
+        nvfp4_encode_as(LP_NEAREST, factor, &errors);
+    else if (job_rounding() == LP_STOCHASTIC)
+        nvfp4_encode_as(LP_STOCHASTIC, factor, &errors);
+    else
+        nvfp4_encode_as(LP_DITHER, factor, &errors);
     finish_encoding(total_error(&errors));
 }
 
