@@ -116,7 +116,7 @@ lpcoll_result lp_array_open(struct lp_array_coder *coder, const void *input)
     coder->callers_mode = lp_float_mode_enter();
     if (input && coder->codec.prepass)
         coder->shift = run_prepass(coder, input);
-    if (input && coder->codec.family->uses_array_peak)
+    if (input && coder->codec.uses_array_peak)
         coder->peak = find_peak(coder, input);
     return LPCOLL_SUCCESS;
 }

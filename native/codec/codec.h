@@ -62,6 +62,9 @@ struct lp_codec {
     bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
     bool lossless;                    /* the result has the bits that `exact` gives */
     bool deals;                       /* a tile takes runs from all over its array: dealing.h */
+    /* In `quantize` and `encode`, lp_tile.peak is the array's largest magnitude that is finite in
+     * float32. Ranks do not agree on one, as they would in a pre-pass. */
+    bool uses_array_peak;
 
     /* The rest is for the families and their kernels. */
     const struct lp_kernels *kernels;
@@ -89,7 +92,7 @@ struct lp_tile {
     lpcoll_dtype wide; /* the values' type: float32, float64 or, if lossless, any real type */
     uint64_t key;      /* selects the random numbers, with the codec's seed */
     int shift;         /* from the pre-pass; scale=aps multiplies values by 2^shift */
-    float peak;        /* see lp_family.uses_array_peak; 0 leaves it to the tile's own values */
+    float peak;        /* see uses_array_peak; 0 leaves it to the tile's own values */
     /* When encoding: under tol=, the most that |error| / |values| may be. Under atol=, the most
      * that any element's error may be, once the decoded values have become elements of `dtype`. */
     double tolerance;

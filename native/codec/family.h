@@ -63,9 +63,6 @@ struct lp_family {
     bool bounds_each_value;   /* its tolerance is an absolute one */
 
     const struct lp_prepass *prepass;
-    /* In `quantize` and `encode`, lp_tile.peak is the array's largest magnitude that is finite in
-     * float32. Ranks do not agree on one, as they would in a pre-pass. */
-    bool uses_array_peak;
     const struct lp_tile_coder *tile;
     const struct lp_pass_coder *pass; /* for tile coders that build on passes.h */
     enum lp_gpu_family gpu_family;    /* without one, the CPU stands in */

@@ -12,6 +12,7 @@ static bool match(const char *name, struct lp_codec *codec)
     codec->mantissa_bits = 1;
     codec->significant_bits = 3;
     codec->block = LP_GROUP;
+    codec->uses_array_peak = true;
     return strcmp(name, "nvfp4") == 0;
 }
 
@@ -52,9 +53,9 @@ const struct lp_family lp_nvfp4_family = {
     .forms = "nvfp4",
     .match = match,
     .options = {&lp_rounding_option, &lp_seed_option, &lp_refine_option},
-    .uses_array_peak = true,
     .tile = &lp_refined_passes,
     .pass = &(const struct lp_pass_coder){bound, encode, decode},
     .gpu_family = LP_GPU_NVFP4,
     .speed = {8e9, 13e9},
+    .measured = {8.8e9, 19e9},
 };

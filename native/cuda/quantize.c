@@ -1,7 +1,6 @@
 #include "cuda/quantize.h"
 
 #include "codec/array.h"
-#include "codec/family.h"
 #include "cuda/approval.h"
 #include "cuda/jobs.h"
 #include "cuda/kernels/catalog.h"
@@ -48,7 +47,7 @@ lpcoll_result lp_cuda_quantize(struct lp_device_op *device_op, const lpcoll_opti
     LP_TRY(lp_array_describe(&coder, count, dtype, codec));
     if (!coder.codec.coded || !lp_cuda_serves(&coder.codec, coder.dtype->value))
         return LPCOLL_SUCCESS;
-    if (coder.codec.family->uses_array_peak && coder.tiles > 1) /* a job sees only its tile */
+    if (coder.codec.uses_array_peak && coder.tiles > 1) /* a job sees only its tile */
         return LPCOLL_SUCCESS;
     struct lp_waiter waiter = lp_cuda_lone_waiter(options);
     lpcoll_result result = lp_device_op_begin(device_op, &waiter);
