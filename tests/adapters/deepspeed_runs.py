@@ -73,8 +73,9 @@ def engine_for(stage, zero=None, *, model=network, optimizer=sgd, **config):
     return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
 
 
-def batch(number, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(1000 * number + dist.get_rank())
+def batch(number, dtype=torch.float32, rank=None):
+    rank = dist.get_rank() if rank is None else rank
+    generator = torch.Generator().manual_seed(1000 * number + rank)
     return torch.randn(BATCH, WIDTH, generator=generator).to(dtype)
 
 
@@ -109,6 +110,7 @@ class Run(NamedTuple):
     weights: torch.Tensor
     norm: float
     stats: object
+    report: object
 
 
 def run(engine, steps=3, codec=None):
@@ -116,4 +118,5 @@ def run(engine, steps=3, codec=None):
     before = master_weights(engine)
     losses = train(engine, steps)
     update, norm = master_weights(engine) - before, float(engine.get_global_grad_norm() or 0)
-    return Run(losses, update, weights(engine), norm, compression and compression.stats())
+    figures = (compression.stats(), compression.report()) if compression else (None, None)
+    return Run(losses, update, weights(engine), norm, *figures)

@@ -17,6 +17,7 @@ from deepspeed_runs import (
     adam,
     batch,
     engine_for,
+    master_weights,
     network,
     run,
     sgd,
@@ -25,16 +26,17 @@ from deepspeed_runs import (
     world,
 )
 from torch import nn
-from torch_ranks import identical_on_all_ranks, relative_error
+from torch_ranks import from_all_ranks, identical_on_all_ranks, relative_error
 
 import lpcoll.deepspeed
-from lpcoll.deepspeed import _engine
+from lpcoll.deepspeed import _borders, _engine
 
 pytestmark = pytest.mark.filterwarnings("error:lpcoll")
 
 STAGES = [1, 2, 3]
 STEPS = 3
 VALUES = sum(p.numel() for p in network().parameters())
+LARGE = ["0.weight", "3.weight"]
 BF16 = {"bf16": {"enabled": True}}
 BUSY = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.1}
 
@@ -105,6 +107,7 @@ def test_compressed_gradients_are_close_and_the_ranks_identical(setting):
     assert actual.losses == pytest.approx(expected.losses, rel=1e-2)
     assert actual.stats.steps == STEPS
     assert 1e-3 < actual.stats.relative_error < 3e-2
+    assert [row.name for row in actual.report if 1e-3 < row.error < 3e-2] == LARGE
     itemsize = 2 if "bf16" in setting else 4
     assert saved > 0.6 * (itemsize - 1) * sent
 
@@ -195,11 +198,12 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(stage):
         assert 0 < relative_error(weights(engine), before) < 1
 
 
+@pytest.mark.parametrize("codec", ["int8:rounding=stochastic", "auto"])
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_checkpoint_resumes_to_the_same_bits(stage, tmp_path):
+def test_a_checkpoint_resumes_to_the_same_bits(stage, codec, tmp_path):
     def compressed():
         engine = engine_for(stage, optimizer=adam, **BF16, **BUSY)
-        lpcoll.deepspeed.compress(engine)
+        lpcoll.deepspeed.compress(engine, codec)
         return engine
 
     with world("lpcoll"):
@@ -207,15 +211,86 @@ def test_a_checkpoint_resumes_to_the_same_bits(stage, tmp_path):
         dist.broadcast_object_list(directory)
         first = compressed()
         train(first, 2)
-        first.save_checkpoint(directory[0])
-        expected = train(first, 2), weights(first)
+        first.save_checkpoint(directory[0], None, {"epoch": 7})
+        expected = train(first, 3), weights(first)
         second = compressed()
-        second.load_checkpoint(directory[0])
-        assert train(second, 2) == expected[0]
+        _, client_state = second.load_checkpoint(directory[0])
+        assert client_state["epoch"] == 7
+        assert "lpcoll" not in client_state
+        assert train(second, 3) == expected[0]
         assert torch.equal(weights(second), expected[1])
     files = list(directory[0].rglob("*.pt"))
     assert files
-    assert not any(b"lpcoll" in file.read_bytes() for file in files)
+    assert any(b"lpcoll" in file.read_bytes() for file in files) == (codec == "auto")
+
+
+def true_figures(engine, steps):
+    """Return each weight's relative error and added variance, under SGD with a rate of 1."""
+    plain, size, sums = network().double(), dist.get_world_size(), {}
+    shapes = {name: p.numel() for name, p in plain.named_parameters()}
+    for _ in range(steps):
+        before, own = master_weights(engine).double(), []
+        nn.utils.vector_to_parameters(before.clone(), plain.parameters())
+        for rank in range(size):
+            x = batch(engine.global_steps, rank=rank).double()
+            gradients = torch.autograd.grad(nn.functional.mse_loss(plain(x), x), plain.parameters())
+            own.append(nn.utils.parameters_to_vector(gradients))
+        train(engine, 1)
+        own, result = torch.stack(own), before - master_weights(engine)
+        parts = torch.stack([(result - own.mean(0)) ** 2, own.mean(0) ** 2, own.var(0) / size])
+        for name, part in zip(shapes, parts.split([*shapes.values()], dim=1), strict=True):
+            sums[name] = sums.get(name, 0) + part.sum(1)
+    return {n: (math.sqrt(e / m), float(e / v)) for n, (e, m, v) in sums.items() if n in LARGE}
+
+
+def plain_engine(setting):
+    optimizer = functools.partial(torch.optim.SGD, lr=1.0)
+    return engine_for(**SETTINGS[setting] | {"gradient_clipping": 0.0}, optimizer=optimizer)
+
+
+@pytest.mark.parametrize(
+    "setting", [each for each in SETTINGS if "accumulate" not in each and "bf16" not in each]
+)
+def test_the_report_has_each_parameters_true_error_and_added_variance(setting):
+    with world("lpcoll"):
+        engine = plain_engine(setting)
+        compression = lpcoll.deepspeed.compress(engine, "int4")
+        expected = true_figures(engine, 2)
+        train(engine, 1)
+        report = compression.report()
+        assert all(theirs == report for theirs in from_all_ranks(report))
+    assert [row.name for row in report] == [name for name, _ in network().named_parameters()]
+    assert compression.stats().added_variance == report.added_variance
+    for name, figures in expected.items():
+        assert (report[name].error, report[name].added_variance) == pytest.approx(figures, rel=0.1)
+
+
+@pytest.mark.parametrize("setting", ["2", "2-reduce", "3"])
+def test_auto_narrows_until_it_has_spent_its_budget(setting):
+    with world("lpcoll"):
+        engine = plain_engine(setting)
+        compression = lpcoll.deepspeed.compress(engine, "auto")
+        train(engine, 7)
+        for name, (_, added_variance) in true_figures(engine, 2).items():
+            assert 0.008 < added_variance < 0.024
+            assert compression.report()[name].bits < 5
+
+
+def test_gradients_that_cannot_be_told_apart_share_a_row():
+    with world("lpcoll"), mock.patch.object(_borders, "_ATTRIBUTES", ()):
+        actual = run(engine_for(0), STEPS, "int8")
+    (row,) = actual.report
+    assert (row.name, row.values) == ("(gradients that lpcoll cannot tell apart)", VALUES)
+    assert 1e-3 < row.error < 3e-2
+
+
+def test_it_warns_once_of_a_gradient_that_is_destroyed():
+    with world("lpcoll"):
+        engine = engine_for(3)
+        lpcoll.deepspeed.compress(engine, "e2m1:scale=none")
+        with pytest.warns(UserWarning, match=r"destroying the gradient of 0\.weight") as caught:
+            train(engine, 5)
+    assert sum("lpcoll" in str(each.message) for each in caught) == 1
 
 
 def test_the_stages_of_a_pipeline_compress_within_their_own_groups():
@@ -258,13 +333,14 @@ def test_experts_compress_within_their_own_groups():
 
     def run_on(backend, codec=None):
         with world(backend):
-            return run(engine_for(2, model=Experts, optimizer=optimizer), 1, codec)
+            return run(engine_for(2, model=Experts, optimizer=optimizer), 2, codec)
 
     expected = run_on("gloo").update
     assert relative_error(run_on("lpcoll").update, expected) < 1e-5
     actual = run_on("lpcoll", "int8")
     assert 1e-3 < relative_error(actual.update, expected) < 3e-2
-    assert actual.stats.bytes_saved > 2 * VALUES  # more than all but the experts have
+    assert sum(1e-3 < row.error < 3e-2 for row in actual.report) == 3
+    assert actual.stats.bytes_saved > 2 * 2 * VALUES  # more than all but the experts have
 
 
 def test_another_engine_stays_exact():
