@@ -242,7 +242,7 @@ class Monitor:
     def _figures(self, index: int) -> tuple[str, float, float, float]:
         """Return an array's codec, bits, error and added variance."""
         use = self._latest[index]
-        bits = use.bits(self._tracked[index].exact_bits)
+        bits = use.bits(self._tracked[index])
         return str(use.codec), bits, *self._averages.of(index, use)
 
     # ---- Checkpoints ----

@@ -60,7 +60,7 @@ def is_lossless(setting: Setting) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def bits_per_value(codec: Codec, exact_bits: int) -> float:
+def bits_per_value(codec: Codec, exact_bits: int, rounds_result: bool) -> float:
     """Return a codec's size, or NaN if that depends on the values."""
     if traits(codec).lossless:
         return float(exact_bits)
@@ -68,7 +68,8 @@ def bits_per_value(codec: Codec, exact_bits: int) -> float:
         return math.nan
     count, size = 1 << 24, ffi.new("size_t *")
     check(lib.lpcoll_encode_bound(count, lib.LPCOLL_FLOAT32, codec_text(codec), size))
-    return min(round(float(8 * size[0] / count), 2), exact_bits)  # which drops the headers
+    bits = round(float(8 * size[0] / count), 2)  # which drops the headers
+    return float(min(bits + rounds_result * traits(codec).more_result_bits / 2, exact_bits))
 
 
 def as_users_see(setting: Setting) -> Codec | str:

@@ -44,8 +44,7 @@ class Use(NamedTuple):
             return self.setting
         return widths.codec_of(self.choice, self.dithers)
 
-    def bits(self, exact_bits: int) -> float:
-        """Return what it sends for each value, of which `exact` would send `exact_bits`."""
-        if self.is_auto:
-            return float(min(widths.BITS[self.choice], exact_bits))
-        return bits_per_value(self.codec, exact_bits)
+    def bits(self, tracked: Tracked) -> float:
+        """Return what it sends for each of an array's values."""
+        rounds_result = tracked.rounds_result and not tracked.is_weights
+        return bits_per_value(self.codec, tracked.exact_bits, rounds_result)

@@ -23,6 +23,7 @@ lpcoll_result lp_codec_describe(const char *text, struct lp_codec_traits *traits
         .has_prepass = codec.prepass != NULL,
         .is_random = codec.rounding != LP_NEAREST,
         .significant_bits = codec.significant_bits,
+        .more_result_bits = codec.result_bits > 0 ? codec.result_bits - codec.bits : 0,
     };
     return LPCOLL_SUCCESS;
 }

@@ -12,6 +12,7 @@ lpcoll_result lp_codec_canonical(const char *text, uint64_t seed_mask, char *nam
 struct lp_codec_traits {
     bool lossless, bounds_error, has_prepass, is_random;
     int significant_bits;
+    double more_result_bits;
 };
 
 lpcoll_result lp_codec_describe(const char *text, struct lp_codec_traits *traits);

@@ -143,7 +143,16 @@ def test_one_rank_is_exact_under_auto_and_knows_no_variance_otherwise():
 
 @pytest.mark.parametrize(
     "codec",
-    ["int8", "bf16", "e4m3", "adaptive:bits=3", "adaptive:tol=0.05", "int5:rounding=dither"],
+    [
+        "int8",
+        "bf16",
+        "e4m3",
+        "adaptive:bits=3",
+        "adaptive:bits=3:result_bits=6",
+        "adaptive:bits=6:result_bits=3",
+        "adaptive:tol=0.05",
+        "int5:rounding=dither",
+    ],
 )
 def test_the_report_has_the_true_figures_of_any_codec(codec):
     run = Run(codec, algorithm="direct").steps(4)
