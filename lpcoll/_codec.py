@@ -80,7 +80,7 @@ class Traits(NamedTuple):
     has_prepass: bool  # the ranks agree on a number first, as under scale=aps
     is_random: bool
     significant_bits: int  # b, if Gaussian values lose less than 4 / 2^b; 0 if not known
-    more_result_bits: float  # for the result of a reduction than for its inputs
+    more_result_bits: float = 0  # for the result of a reduction than for its inputs
 
 
 @functools.lru_cache(maxsize=256)

@@ -68,8 +68,9 @@ def bits_per_value(codec: Codec, exact_bits: int, rounds_result: bool) -> float:
         return math.nan
     count, size = 1 << 24, ffi.new("size_t *")
     check(lib.lpcoll_encode_bound(count, lib.LPCOLL_FLOAT32, codec_text(codec), size))
-    bits = round(float(8 * size[0] / count), 2)  # which drops the headers
-    return float(min(bits + rounds_result * traits(codec).more_result_bits / 2, exact_bits))
+    wider = round(float(8 * size[0] / count), 2)  # of the two roundings, less its headers
+    more = traits(codec).more_result_bits
+    return float(min(wider - max(more, 0) + rounds_result * more / 2, exact_bits))
 
 
 def as_users_see(setting: Setting) -> Codec | str:

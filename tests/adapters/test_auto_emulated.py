@@ -130,7 +130,7 @@ def test_ranks_with_the_same_data_get_the_widest_codec_until_they_differ(size, n
     assert max(run.errors) < 0.005
     assert set(run.codecs[2:]) == {"int16"}
     assert run.ranks.stats().added_variance < 0.02
-    assert run.steps(16).bits[-1] < 5.5
+    assert 0.005 < run.steps(12).added[-1] < 0.02
 
 
 def test_one_rank_is_exact_under_auto_and_knows_no_variance_otherwise():

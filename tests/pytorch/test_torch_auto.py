@@ -141,7 +141,7 @@ def test_auto_beside_the_other_options():
     run = Run(" AUTO ", overrides={"steady": "bf16"}, exact_below=0, error_feedback=True)
     assert run.state.codec == "auto"
     report = run.steps(range(6)).reports[-1]
-    assert report["noisy"].bits < 5
+    assert 0.003 < run.added[-1]["noisy"] < 0.02
     assert (report["steady"].codec, report["bias"].codec[:8]) == ("bf16", "adaptive")
     for codec, expected in (("int4", "int4"), ("exact", "exact"), ("auto", "adaptive:bits=10")):
         run.state.codec = codec
