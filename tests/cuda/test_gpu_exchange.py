@@ -18,6 +18,7 @@ from exchanges import (
     buffer,
     carry,
     check_against_direct,
+    check_packed,
     values,
 )
 from gpu_tools import assert_same_bits, connect
@@ -45,6 +46,16 @@ def all_plans(store, rank, size, gpu):
 
 def test_bits_residuals_and_errors_are_those_of_direct(gpu):
     run_ranks(all_plans, 3, gpu)
+
+
+def packed_arrays(store, rank, size, gpu):
+    comm = connect(store, rank, size)
+    for way in ("direct", "exchange"):
+        check_packed(comm, way, place=HOST if rank == 2 else gpu)
+
+
+def test_packed_arrays_have_the_hosts_bits(standin):
+    run_ranks(packed_arrays, 3, standin)
 
 
 def queue_phases(gpu, plan, nonces, buffers):

@@ -225,7 +225,12 @@ def check_packed(comm, way, hosts=None, place=HOST):
         table = np.broadcast_to(widths, (size, len(codecs)))
         ends = table.cumsum(axis=1)
         inputs = [values(each, size * even.sum(), dtype).reshape(size, -1) for each in range(size)]
-        feedback = [None if codec == "exact" else lpcoll.ErrorFeedback() for codec in codecs]
+        feedback = [
+            lpcoll.ErrorFeedback._around(place.array(np.zeros(count, np.float32)))
+            if count and codec != "exact"
+            else None
+            for codec, count in zip(codecs, table.sum(axis=0), strict=True)
+        ]
         row = place.array(np.ones(even.sum(), dtype))
         rows = place.array(np.ones_like(inputs[0]))
         shares = [values(each, 70, np.float64) * 1e8**each for each in range(size)]
@@ -254,7 +259,7 @@ def check_packed(comm, way, hosts=None, place=HOST):
                     residuals += [np.split(kept[rank].state_dict()["residuals"][0], size)[owner]]
                 error = seen.astype(np.float64) - mean.astype(np.float64)
                 norms += squares([each[0] for each in slices]), squares(mean), squares(error)
-            if codec != "exact":
+            if feedback[index]:
                 (residual,) = feedback[index].state_dict()["residuals"]
                 assert np.array_equal(residual, np.concatenate(residuals)), (way, codec)
             if codec != "exact" and dtype is np.float32:
