@@ -135,7 +135,7 @@ class ZeroCompression:
         group, sums = self._engine.seq_data_parallel_group, self._sums
         if path is None:
             return path, client_state
-        mine = {"auto": None, "measured": ()}
+        mine: dict[str, Any] = {"auto": None, "measured": ()}
         if state := client_state.pop(_STATE_KEY, None):
             check_state(state, _STATE_VERSION, "ranks")
             mine = state["ranks"][group.rank()] if len(state["ranks"]) == group.size() else mine

@@ -109,8 +109,8 @@ def test_a_unit_costs_no_more_whatever_its_parameters(standin, replicas):
 
     costs = meter.stalled_step(model, scaler)
     gathers, reductions = costs[:3], costs[3:]
-    # torch packs each codec's parameters, unpacks all, and looks for an overflow.
-    assert gathers == [Cost(2, [ALLGATHER], 2 + 1)] * 3
-    expected = [Cost(2, [ALLTOALL], 3 + 2), Cost(3, [ALLTOALL, ALLGATHER], 3 + 2)][:replicas] * 3
+    # torch only looks for an overflow.
+    assert gathers == [Cost(2, [ALLGATHER], 0)] * 3
+    expected = [Cost(2, [ALLTOALL], 1), Cost(3, [ALLTOALL, ALLGATHER], 1)][:replicas] * 3
     assert reductions[0][:2] == expected[0][:2]  # it also scales the residuals
     assert reductions[1:] == expected[1:]

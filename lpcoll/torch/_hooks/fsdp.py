@@ -232,12 +232,13 @@ class _AllGather(_Hook):
         super().__init__(shards, route, mesh.gradients)
         self._mesh, self._layout = mesh, Layout.side_by_side(self._widths)
         pinned = mesh.gradients.pinned
-        self._codecs = {name: EXACT if pinned.get(name) == EXACT else codec for name in shards}
-        for name, shard in shards.items():
+        self._codecs = [EXACT if pinned.get(name) == EXACT else codec for name in shards]
+        self._indices = []
+        for (name, shard), each in zip(shards.items(), self._codecs, strict=True):
             dtype = _compute_dtype(shard)
-            mesh.track(name, shard.sharded_param.numel(), dtype, is_weights=True)
+            self._indices.append(mesh.track_weights(name, shard.sharded_param.numel(), dtype, each))
             if dtype.is_floating_point and dtype.itemsize > 1:
-                route.transport.check(self._codecs[name], dtype)
+                route.transport.check(each, dtype)
 
     def __call__(
         self,
@@ -254,13 +255,13 @@ class _AllGather(_Hook):
         ):
             return group._allgather_base(output_tensor, input_tensor)
         gradients, key = self._gradients, f"weights of {self._layout.names[0]}"
-        codecs = dict.fromkeys(self._codecs, EXACT) if gradients.warming_up else self._codecs
+        codecs = [EXACT] * len(self._codecs) if gradients.warming_up else self._codecs
         call = Call(
             "allgather",
             key,
             gradients.nonce(key),  # so both passes, and all replicas, see the same weights
             [input_tensor],
-            [*codecs.values()],
+            codecs,
             [None] * len(codecs),
             out=output_tensor,
             widths=self._layout.widths,
@@ -268,7 +269,7 @@ class _AllGather(_Hook):
 
         def deliver(finish: Callable[[], Outcome]) -> None:
             measures = gradients.counters.add(finish(), [self.route.baseline(call)])
-            self._mesh.note_gather(self, codecs, measures)
+            self._mesh.note_gather(self._indices, measures)
 
         if async_op and self.route.overlaps_on_cpu:
             return Work(copies=[functools.partial(deliver, self.route.start([call]).finish)])

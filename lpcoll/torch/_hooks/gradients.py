@@ -85,10 +85,6 @@ class Gradients:
         """Return a parameter's codec in this step, or `auto`."""
         return EXACT if self.warming_up else self.pinned.get(parameter, self.codec)
 
-    def codec_for(self, parameter: str) -> Codec:
-        """Return the codec of a parameter that the monitor does not track."""
-        return widths.first_codec(self.setting_for(parameter))
-
     def feedback_for(
         self, arrays: Mapping[str, tuple[int, Codec]], like: Tensor
     ) -> dict[str, ErrorFeedback | None]:

@@ -14,7 +14,7 @@ from lpcoll._codec import Codec
 from lpcoll._measures import INPUT, PARTIAL_ERROR, RESULT, Measures
 from lpcoll._precision import widths
 from lpcoll._precision.monitor import Later, Tracked
-from lpcoll._precision.setting import Setting
+from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.rider import Rider
 from lpcoll.torch._hooks.gradients import Gradients
 from lpcoll.torch._hooks.routes import Route
@@ -40,19 +40,29 @@ class Mesh:
     ) -> None:
         self.gradients, self.scatter, self.replicas = gradients, scatter, replicas
         self._measured = [*filter(None, (scatter if is_regular else None, replicas))]
-        self._indices: dict[tuple[str, bool], int] = {}  # in the monitor
-        self._weights: dict[Hashable, tuple[dict[int, Setting], Later | None]] = {}
+        self._arrays: set[int] = set()  # by their indices in the monitor
+        self._indices: dict[str, int] = {}  # of the gradients
+        self._weight_codecs: dict[int, Codec] = {}
+        self._gathered: dict[tuple[int, ...], Later] = {}
         self._scattered: dict[Hashable, list[tuple[list[int], Later]]] = {}
         self._unridden = list(self._measured)
         self._sums: Later | None = None  # over the stages that a rider has been through
         self._has_scattered = self._has_allreduced = False
 
-    def track(self, name: str, values: int, dtype: torch.dtype, is_weights: bool = False) -> None:
-        """Follow a parameter's gradient or its weights, which travel as `dtype`."""
-        ranks = 1 if is_weights else self._samples()
+    def track(self, name: str, values: int, dtype: torch.dtype) -> None:
+        """Follow a parameter's gradient, which travels as `dtype`."""
         rounds_result = self.replicas is not None
-        tracked = Tracked(name, values, 8 * dtype.itemsize, ranks, rounds_result, is_weights)
-        self._indices[name, is_weights] = self.gradients.monitor.track(tracked)
+        tracked = Tracked(name, values, 8 * dtype.itemsize, self._samples(), rounds_result)
+        self._indices[name] = self.gradients.monitor.track(tracked)
+        self._arrays.add(self._indices[name])
+
+    def track_weights(self, name: str, values: int, dtype: torch.dtype, codec: Codec) -> int:
+        """The same for its weights. Return their index, for `note_gather`."""
+        tracked = Tracked(name, values, 8 * dtype.itemsize, ranks=1, is_weights=True)
+        index = self.gradients.monitor.track(tracked)
+        self._weight_codecs[index] = codec
+        self._arrays.add(index)
+        return index
 
     def _samples(self) -> int:
         """One more than the degrees of freedom that the measured stages give the variance."""
@@ -67,7 +77,7 @@ class Mesh:
         settings = map(self.gradients.setting_for, names)
         if route not in self._measured:
             return [*map(widths.first_codec, settings)]
-        indices = [self._indices[name, False] for name in names]
+        indices = [self._indices[name] for name in names]
         return [*map(self.gradients.monitor.codec_for, indices, settings)]
 
     def rider_for(self, route: Route) -> Rider | None:
@@ -76,7 +86,7 @@ class Mesh:
             return None
         if route is self._measured[0]:
             self._unridden.pop(0)
-            return Rider.of(self.gradients.monitor, set(self._indices.values()))
+            return Rider.of(self.gradients.monitor, self._arrays)
         if self._sums is None:
             return None
         self._unridden.pop(0)
@@ -96,13 +106,11 @@ class Mesh:
         self._has_scattered |= route is self.scatter
         self._has_allreduced |= route is self.replicas
         if rider:
-            sums = rider.sums()
-            if route is not self._measured[0]:
-                sums = Later(lambda read=sums.read: _number_of(read(), route.size), sums.is_done)
-            self._sums = sums
+            is_first = route is self._measured[0]
+            self._sums = rider.sums() if is_first else _numbers_of(rider.sums(), route.size)
         if not names or route not in self._measured:
             return
-        monitor, indices = self.gradients.monitor, [self._indices[name, False] for name in names]
+        monitor, indices = self.gradients.monitor, [self._indices[name] for name in names]
         if len(self._measured) == 1:
             monitor.record(indices, measures, op)
             return
@@ -135,12 +143,9 @@ class Mesh:
             matrix[INPUT, INPUT] = samples / groups / (local**2 if op == "sum" else 1)
         return matrix
 
-    def note_gather(
-        self, unit: Hashable, settings: dict[str, Codec], measures: Later | None
-    ) -> None:
-        """Take a unit's weights' codecs and measures. Only the last before a step's end count."""
-        uses: dict[int, Setting] = {self._indices[n, True]: s for n, s in settings.items()}
-        self._weights[unit] = uses, measures
+    def note_gather(self, indices: Sequence[int], measures: Later) -> None:
+        """Take the measures of a unit's weights. Only the last before a step's end count."""
+        self._gathered[tuple(indices)] = measures
 
     # ---- A step ----
 
@@ -151,14 +156,13 @@ class Mesh:
     def end_step(self) -> None:
         """Give the monitor the weights' measures, and the sums of the step before."""
         monitor = self.gradients.monitor
-        for unit, (uses, measures) in self._weights.items():
-            for index, setting in uses.items():
-                monitor.codec_for(index, setting)
-            if measures:
-                monitor.record([*uses], measures)
-            self._weights[unit] = uses, None
+        # All of them, whichever this rank has gathered: the riders must have one shape.
+        for index, codec in self._weight_codecs.items():
+            monitor.codec_for(index, EXACT if self.gradients.warming_up else codec)
+        while self._gathered:
+            monitor.record(*self._gathered.popitem())
         if self._sums and not self._unridden:
-            monitor.receive(self._sums, set(self._indices.values()))
+            monitor.receive(self._sums, self._arrays)
         self._unridden, self._sums = list(self._measured), None
         self._has_scattered = self._has_allreduced = False
 
@@ -181,7 +185,11 @@ def _digits_of(values: Measures) -> Measures:
     return np.concatenate([*digits, np.ones_like(values[:1])])
 
 
-@np.errstate(all="ignore")
-def _number_of(sums: Measures, addends: int) -> Measures:
-    digits = np.split(np.rint(sums[:-1] * (addends / sums[-1])), len(_UNITS))
-    return np.asarray(sum(digit * unit for digit, unit in zip(digits, _UNITS, strict=True)))
+def _numbers_of(digit_sums: Later, addends: int) -> Later:
+    @np.errstate(all="ignore")
+    def read() -> Measures:
+        sums = digit_sums.read()
+        digits = np.split(np.rint(sums[:-1] * (addends / sums[-1])), len(_UNITS))
+        return np.asarray(sum(digit * unit for digit, unit in zip(digits, _UNITS, strict=True)))
+
+    return Later(read, digit_sums.is_done)
