@@ -25,6 +25,9 @@ _FALL, _FALLING_STEPS = 0.6, 4
 # A change has the process group's exchange planned anew, so small ones wait and are made together.
 _REVIEW_STEPS = 16
 _URGENT_LOAD, _URGENT_BITS = 1.15, 0.5
+# Spikes and trends outrun any average. What they add beyond nearly the budget is a debt, in steps'
+# budgets, and so much of it halves the budget until it is repaid.
+_DEBT_FROM, _HALVING_DEBT, _MOST_DEBT = 0.9, 24, 168
 _IN_DOUBT = 2.0**-12  # a variance that is too small to measure may be far smaller
 
 # Pairs are for the rounding of inputs, and that of the result.
@@ -35,6 +38,7 @@ _STATE = np.dtype(
         ("steps", np.intp),  # in the average, up to its memory
         ("demand", np.float64, 2),
         ("error", np.float64, 2),  # the latest, over its gain; it stands in at the widest
+        ("debt", np.float64),
         ("streak", np.intp),  # the latest steps that were far above the average, or if < 0 below
         ("streak_demand", np.float64, 2),  # their sum
     ]
@@ -73,6 +77,11 @@ class Controller:
         state["error"][is_adaptive] = errors[is_adaptive] / gains
         variance = sample.variance * np.where(sample.differ, 1, _IN_DOUBT)
         _average(state, state["error"] / variance[:, None])
+        load = np.where(sample.differ, (errors[:, 0] + errors[:, 1]) / variance / budget, 0)
+        state["debt"] = np.clip(
+            state["debt"] + np.minimum(load, _HALVING_DEBT) - _DEBT_FROM, 0, _MOST_DEBT
+        )
+        budget = budget / (1 + state["debt"] / _HALVING_DEBT)
         state["age"] += 1
         state["choice"] = _choose(state, used, budget, rounds_result)
         self._state[indices] = state

@@ -108,7 +108,7 @@ class Monitor:
         return use.codec
 
     def _use(self, index: int, setting: Setting, choice: int) -> Use:
-        return Use(setting, choice, widths.needs_dither(self._tracked[index].ranks))
+        return Use(setting, choice, widths.needs_dither(choice, self._tracked[index].ranks))
 
     def record(self, indices: Sequence[int], measures: Later, op: str = "avg") -> None:
         """Add a call's measures, a row for each index, to this rank's share of the step."""
@@ -313,9 +313,10 @@ class Monitor:
         if index is None:
             return
         setting, choice = parse_setting(saved["codec"]), int(saved["choice"])
-        use = self._latest[index] = self._use(index, setting, choice)
-        if isinstance(use.setting, Auto) != use.is_auto or use.choice > widths.WIDEST:
+        if isinstance(setting, Auto) != (0 <= choice <= widths.WIDEST):
             raise ValueError("a width is out of range")
+        use = self._use(index, setting, choice) if isinstance(setting, Auto) else Use(setting)
+        self._latest[index] = use
         if use.is_auto:
             self._controller.load(index, saved["controller"])
         if saved["averages"]:

@@ -36,14 +36,14 @@ INPUT_GAIN = np.array([_gain(bits) for bits, _ in _PAIRS] + [0.0])
 RESULT_GAIN = np.array([_gain(result_bits) for _, result_bits in _PAIRS] + [0.0])
 
 
-def needs_dither(ranks: int) -> bool:
+def needs_dither(choice: int, ranks: int) -> bool:
     """Tell whether the errors of so many ranks have to be made independent.
 
     Where ranks have alike values, as in an output layer's rows for rare tokens, rounding to nearest
     errs alike. The true error is then up to P - 1 times the measured one. Dither costs a sixth of a
-    bit, which a few ranks can do without.
+    bit, so a few ranks take it only where they share much, which is when the result gets more bits.
     """
-    return ranks > 4
+    return ranks > 4 or (ranks > 2 and bool(RESULT_GAIN[choice] < INPUT_GAIN[choice]))
 
 
 @functools.cache

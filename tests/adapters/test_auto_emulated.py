@@ -74,11 +74,12 @@ def test_with_many_ranks_the_result_gets_more_bits_than_the_inputs():
     assert 0.01 < run.added[-1] < 0.02
 
 
-def test_ranks_that_round_alike_keep_the_budget_too():
+@pytest.mark.parametrize("size", [4, 32])
+def test_ranks_that_round_alike_keep_the_budget_too(size):
     """Most values are nearly the same on all ranks, like an output layer's for rare tokens."""
-    run, noise = Run(size=32, algorithm="direct"), torch.full([VALUES], 0.001)
+    run, noise = Run(size=size, algorithm="direct"), torch.full([VALUES], 0.001)
     noise[: VALUES // 16] = 1
-    run.steps(10, noise=noise)
+    run.steps(10, noise=noise, signal=0.5)
     assert 0.005 < fmean(run.added[-4:]) < 0.02
 
 
@@ -95,8 +96,16 @@ def test_auto_follows_the_batch_size_and_widens_sooner_than_it_narrows():
     assert small + 0.5 < large
     assert run.bits[22] > small
     assert max(run.added[23:]) < 0.02
-    assert run.bits[35] == large
-    assert run.bits[38] <= small + 0.25
+    assert run.bits[35] >= large - 0.25
+    assert run.bits[38] <= small + 0.5 < large
+
+
+@pytest.mark.parametrize("noise", [lambda t: 0.1 if t % 10 == 9 else 1, lambda t: 0.975**t])
+def test_spikes_and_trends_keep_the_budget_in_the_mean(noise):
+    run = Run(size=2)
+    for step in range(160):
+        run.steps(1, noise=noise(step))
+    assert 0.01 < fmean(run.added[-80:]) < 0.02
 
 
 def test_steady_gradients_change_their_codec_rarely():
