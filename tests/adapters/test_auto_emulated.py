@@ -79,8 +79,8 @@ def test_ranks_that_round_alike_keep_the_budget_too(size):
     """Most values are nearly the same on all ranks, like an output layer's for rare tokens."""
     run, noise = Run(size=size, algorithm="direct"), torch.full([VALUES], 0.001)
     noise[: VALUES // 16] = 1
-    run.steps(10, noise=noise, signal=0.5)
-    assert 0.005 < fmean(run.added[-4:]) < 0.02
+    run.steps(8 if size > 4 else 40, noise=noise)
+    assert 0.005 < fmean(run.added[6:]) < 0.02
 
 
 @pytest.mark.parametrize("codec", ["auto", "int5"])

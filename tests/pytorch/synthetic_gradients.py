@@ -1,19 +1,24 @@
 """Gradients with a known signal and noise, and what a reduction did to them, from float64."""
 
+import functools
+
 import torch
 
 VALUES = 8192
 
 
+@functools.lru_cache(maxsize=512)
+def _normal(values, *key):
+    return torch.randn(values, generator=torch.Generator().manual_seed(hash(key) % 2**32))
+
+
 def gradient(step, rank, noise=1.0, signal=0.3, values=VALUES, seed=0):
     """All ranks share the signal. Runs of values differ in size, as a real gradient's do."""
 
-    def normal(*key):
-        generator = torch.Generator().manual_seed(hash((seed, *key)) % 2**32)
-        return torch.randn(values, generator=generator)
-
     sizes = 0.5 ** (torch.arange(values) // 256 % 4)
-    return sizes * (signal * normal(step) + noise * normal(step, rank))
+    return sizes * (
+        signal * _normal(values, seed, step) + noise * _normal(values, seed, step, rank)
+    )
 
 
 def added_variance(inputs, mean):

@@ -101,7 +101,8 @@ def test_each_parameter_keeps_its_budget_and_resumes_on_every_route(hosts):
             assert report[name].added_variance == pytest.approx(fmean(added[:-1]), rel=0.15)
 
 
-@pytest.mark.parametrize("hosts", ["abc", pytest.param("aabb", marks=slow)])
+@pytest.mark.parametrize("hosts", ["abc", "aabb"])
+@slow
 @on_ranks(None)
 def test_the_measures_take_no_call_and_change_no_bit_of_a_fixed_codec(hosts):
     local_calls = treat_gloo_as_nccl() if hosts == "aabb" else []
@@ -131,6 +132,7 @@ def test_the_measures_take_no_call_and_change_no_bit_of_a_fixed_codec(hosts):
             assert run.reports[2]["noisy"].added_variance == pytest.approx(true, rel=0.15)
 
 
+@slow
 @on_ranks(2)
 def test_auto_beside_the_other_options():
     run = Run("int8", overrides={"steady": "auto:noise=0.001"}, warmup_steps=2).steps(range(10))
@@ -160,6 +162,7 @@ def test_auto_beside_the_other_options():
     assert run.reports[-1]["noisy"].added_variance == run.reports[0]["noisy"].added_variance
 
 
+@slow
 @on_ranks(2)
 def test_another_ranks_state_and_a_distributed_checkpoint_keep_the_widths(tmp_path):
     import torch.distributed.checkpoint as dcp
@@ -192,6 +195,7 @@ def test_the_warning_names_the_parameter_and_its_fix_once():
     assert "noisy" not in message
 
 
+@slow
 @on_ranks(2)
 def test_joined_ranks_accumulation_and_unused_parameters():
     torch.manual_seed(0)

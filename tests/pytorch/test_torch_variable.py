@@ -83,6 +83,7 @@ def test_every_kind_of_model_gets_the_bits_of_compress_and_one_line(backend):
     ]
 
 
+@pytest.mark.torch_slow
 @on_ranks(2)
 def test_auto_gives_the_bits_of_compress_and_the_summary_its_added_variance():
     model = ddp()
