@@ -13,7 +13,7 @@ from lpcoll._arrays.dtypes import REDUCIBLE
 
 ALGORITHMS = ["ring", "tree", "direct", "doubling", "hierarchical"]
 ON_KERNELS = ["int8", "int4:rounding=stochastic", "e4m3", "adaptive:bits=4.5"]
-STAGED = ["exact", "e5m2:scale=aps", "int4:refine=1"]
+STAGED = ["exact", "e5m2:scale=aps", "int4:refine=1", "adaptive:bits=3:refine=1"]
 
 
 class Twins:
@@ -74,6 +74,7 @@ def many_pieces(store, rank, size, gpu, eager):
     for codec, algorithm, tiles in [
         *(("exact", algorithm, 90) for algorithm in ALGORITHMS),
         ("int4:refine=1", "direct", 290),
+        ("adaptive:bits=3:refine=1", "direct", 37),
         ("e5m2:scale=aps", "ring", 50),
         ("bf16", "direct", 150),
     ]:
@@ -125,7 +126,9 @@ def other_collectives(store, rank, size, gpu, codec):
     assert_same_state(*feedback.values())
 
 
-@pytest.mark.parametrize("codec", ["exact", "int8:rounding=dither", "e4m3:scale=aps"])
+@pytest.mark.parametrize(
+    "codec", ["exact", "int8:rounding=dither", "e4m3:scale=aps", "adaptive:bits=4"]
+)
 def test_every_collective(gpu, codec):
     run_ranks(other_collectives, 3, gpu, codec)
 
