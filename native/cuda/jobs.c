@@ -114,7 +114,7 @@ void lp_jobs_add(struct lp_job_table *table, struct lp_job job, const struct lp_
 void lp_jobs_add_task(struct lp_job_table *table, const struct lp_work *work,
                       const struct lp_task *task, const struct lp_job_places *places)
 {
-    struct lp_job job = {.count = (uint32_t)task->span.count,
+    struct lp_job job = {.count = (uint16_t)task->span.count,
                          .dealing = task->dealing,
                          .native_form = lp_job_form_of(task->span.segment->value),
                          .source_count = (uint32_t)places->source_count,

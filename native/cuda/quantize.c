@@ -20,7 +20,7 @@ static lpcoll_result round_tiles(struct lp_stream_context *stream,
         struct lp_job_table table = lp_job_table_in(slot->memory, count);
         for (size_t tile = first; tile < first + count; tile++) {
             struct lp_job job = {
-                .count = (uint32_t)lp_array_tile_values(coder, tile),
+                .count = (uint16_t)lp_array_tile_values(coder, tile),
                 .flags = LP_JOB_ENCODES | LP_JOB_FINISHES,
                 .dealing = lp_array_dealing(coder, tile),
                 .input = lp_cu_address_of(input),

@@ -9,38 +9,38 @@ _Static_assert(LP_STAGING_DEPTH + LP_STAGING_PREFETCHED + 2 < LP_CUDA_SLOTS,
 
 /* Tiles that follow each other in a segment, and so are copied together. In the mirror they lie one
  * after another, and the output replaces the input, as in a call that is in place. */
-struct run {
+struct stretch {
     size_t first, end; /* tasks */
     size_t count;      /* values */
     size_t value_bytes, residual_bytes;
     char *values, *residuals; /* in the mirror */
 };
 
-static struct run before_first(const struct lp_cuda_slot *mirror)
+static struct stretch before_first(const struct lp_cuda_slot *mirror)
 {
-    return (struct run){.values = mirror->memory,
-                        .residuals = mirror->memory + LP_ACCUMULATOR_BYTES};
+    return (struct stretch){.values = mirror->memory,
+                            .residuals = mirror->memory + LP_ACCUMULATOR_BYTES};
 }
 
 /* False after the last. Its residual has no bytes unless the step uses it. */
-static bool next_run(const struct lp_task_group *group, struct run *run)
+static bool next_stretch(const struct lp_task_group *group, struct stretch *stretch)
 {
     const struct lp_work *work = &group->reduction.work;
     const struct lp_task *tasks = group->tasks;
     size_t count = group->reduction.task_count;
-    if (run->end == count)
+    if (stretch->end == count)
         return false;
-    const struct lp_segment *segment = tasks[run->end].span.segment;
-    run->count = 0;
-    for (run->first = run->end; run->end < count && tasks[run->end].span.segment == segment;
-         run->end++)
-        run->count += tasks[run->end].span.count;
+    const struct lp_segment *segment = tasks[stretch->end].span.segment;
+    stretch->count = 0;
+    for (stretch->first = stretch->end;
+         stretch->end < count && tasks[stretch->end].span.segment == segment; stretch->end++)
+        stretch->count += tasks[stretch->end].span.count;
     bool uses_residual =
         segment->residual && (work->step->adds_input || lp_residual_factor(work, segment) != 0);
-    run->values += lp_round_up(run->value_bytes, 64);
-    run->residuals += lp_round_up(run->residual_bytes, 64);
-    run->value_bytes = run->count * segment->value_bytes;
-    run->residual_bytes = uses_residual ? run->count * sizeof(float) : 0;
+    stretch->values += lp_round_up(stretch->value_bytes, 64);
+    stretch->residuals += lp_round_up(stretch->residual_bytes, 64);
+    stretch->value_bytes = stretch->count * segment->value_bytes;
+    stretch->residual_bytes = uses_residual ? stretch->count * sizeof(float) : 0;
     return true;
 }
 
@@ -61,6 +61,27 @@ static size_t count_neighbours(struct lp_dealing dealing, size_t count, size_t i
     return found;
 }
 
+static lpcoll_result copy_rows(struct lp_stream_context *stream, enum direction direction,
+                               char *array, char *mirror, size_t rows, size_t row_values,
+                               size_t value_bytes)
+{
+    size_t bytes = rows * row_values * value_bytes;
+    if (rows == 1)
+        return direction == TO_MIRROR ? lp_stream_copy(stream, mirror, array, bytes)
+                                      : lp_stream_copy(stream, array, mirror, bytes);
+    struct lp_cuda_move move = {
+        .motion = direction == TO_MIRROR ? LP_CUDA_SCATTER : LP_CUDA_GATHER,
+        .dense = array,
+        .other = mirror,
+        .bytes = bytes,
+        .item_bytes = value_bytes,
+        .axes = 2,
+        .shape = {(int64_t)rows, (int64_t)row_values},
+        .strides = {(int64_t)(LP_TILE_VALUES * value_bytes), (int64_t)value_bytes},
+    };
+    return lp_cuda_move(stream, &move, NULL);
+}
+
 /* Between the mirror and the `count` values of `array` that start with those of `span`. */
 static lpcoll_result copy(struct lp_stream_context *stream, enum direction direction,
                           struct lp_span span, size_t count, const void *array, char *mirror,
@@ -72,17 +93,8 @@ static lpcoll_result copy(struct lp_stream_context *stream, enum direction direc
         for (size_t index = place, rows = 0; index < runs; index += rows * LP_TILE_RUNS) {
             struct lp_dealt_values run = lp_dealing_run(dealing, count, index);
             rows = count_neighbours(dealing, count, index);
-            struct lp_cuda_move move = {
-                .motion = direction == TO_MIRROR ? LP_CUDA_SCATTER : LP_CUDA_GATHER,
-                .dense = (char *)array + run.in_array * value_bytes,
-                .other = mirror + run.in_tile * value_bytes,
-                .bytes = rows * run.count * value_bytes,
-                .item_bytes = value_bytes,
-                .axes = 2,
-                .shape = {(int64_t)rows, (int64_t)run.count},
-                .strides = {(int64_t)(LP_TILE_VALUES * value_bytes), (int64_t)value_bytes},
-            };
-            LP_TRY(lp_cuda_move(stream, &move, NULL));
+            LP_TRY(copy_rows(stream, direction, (char *)array + run.in_array * value_bytes,
+                             mirror + run.in_tile * value_bytes, rows, run.count, value_bytes));
         }
     }
     return LPCOLL_SUCCESS;
@@ -98,7 +110,7 @@ static lpcoll_result fetch(struct lp_stream_context *stream, const struct lp_tas
     *mirror = lp_slot_claim(&stream->copies);
     bool adds_input = group->reduction.work.step->adds_input;
     bool fetches = false;
-    for (struct run at = before_first(*mirror); next_run(group, &at);) {
+    for (struct stretch at = before_first(*mirror); next_stretch(group, &at);) {
         struct lp_span first = group->tasks[at.first].span;
         const struct lp_segment *segment = first.segment;
         if (adds_input)
@@ -112,13 +124,13 @@ static lpcoll_result fetch(struct lp_stream_context *stream, const struct lp_tas
     return fetches ? lp_slot_mark(stream, *mirror) : LPCOLL_SUCCESS;
 }
 
-static void point_at_mirror(struct lp_task *tasks, const struct run *run)
+static void point_at_mirror(struct lp_task *tasks, const struct stretch *stretch)
 {
     size_t offset = 0;
-    for (struct lp_task *task = tasks + run->first; task < tasks + run->end; task++) {
-        task->input = task->output = run->values;
+    for (struct lp_task *task = tasks + stretch->first; task < tasks + stretch->end; task++) {
+        task->input = task->output = stretch->values;
         if (task->residual)
-            task->residual = (float *)run->residuals;
+            task->residual = (float *)stretch->residuals;
         task->dealing = (struct lp_dealing){.first = offset};
         offset += task->span.count;
     }
@@ -129,7 +141,7 @@ static lpcoll_result write_back(struct lp_stream_context *stream, const struct l
 {
     bool stores = group->reduction.work.step->role != LP_PARTIAL;
     bool writes = false;
-    for (struct run at = before_first(mirror); next_run(group, &at);) {
+    for (struct stretch at = before_first(mirror); next_stretch(group, &at);) {
         struct lp_span first = group->tasks[at.first].span;
         const struct lp_segment *segment = first.segment;
         if (stores)
@@ -147,7 +159,7 @@ static lpcoll_result write_back(struct lp_stream_context *stream, const struct l
 static lpcoll_result run_tasks(const struct lp_staging *staging, struct lp_staged_piece *entry)
 {
     struct lp_task_group *group = &entry->group;
-    for (struct run at = before_first(entry->mirror); next_run(group, &at);)
+    for (struct stretch at = before_first(entry->mirror); next_stretch(group, &at);)
         point_at_mirror(group->tasks, &at);
     lp_thread_pool_run(staging->cpu->pool, group, &staging->cpu->memory->scratch);
     return group->reduction.work.last ? write_back(staging->stream, group, entry->mirror)

@@ -31,7 +31,7 @@ static void add_job(struct lp_job_table *table, const struct bench *bench, enum 
         .record_bytes = (uint32_t)bench->record_bytes,
     };
     struct lp_job job = {
-        .count = (uint32_t)LP_MIN(bench->count - offset, LP_TILE_VALUES),
+        .count = (uint16_t)LP_MIN(bench->count - offset, LP_TILE_VALUES),
         .input = trial == DECODE ? 0 : lp_cu_address_of(bench->values + offset),
         .report = lp_cu_address_of(&bench->reports[tile]),
     };

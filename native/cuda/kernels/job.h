@@ -74,9 +74,10 @@ struct lp_job_source {
 /* `input` may equal `output` if their forms are the same; nothing else that a launch writes may
  * overlap what it reads or writes. */
 struct lp_job {
-    uint32_t count; /* 1 to LP_TILE_VALUES */
+    uint16_t count; /* 1 to LP_TILE_VALUES */
     uint8_t flags;
     uint8_t input_form, native_form, output_form; /* the second is that of LP_TILE_NATIVE */
+    uint8_t plain_format;                         /* LP_TILE_NATIVE or LP_TILE_WIDE */
     struct lp_job_codec codec;
     /* Where the tile lies in `input`, `residual` and `output`; it starts at a multiple of 4. A sum,
      * as LP_JOB_LOADS_SUM and LP_JOB_STORES_SUM mark it, is only the tile. */
@@ -109,12 +110,11 @@ struct lp_job {
      *    `record_bytes`. */
     uint64_t record;
     uint32_t record_bytes;
-    uint32_t plain_format; /* LP_TILE_NATIVE or LP_TILE_WIDE */
 
     /* 6. They are stored. Magnitudes above float16's largest, up to `saturates_to`, become that
      *    largest: here, and in a plain record. */
-    uint64_t output;
     float saturates_to; /* 0 for none */
+    uint64_t output;
 
     uint64_t report;
 };
