@@ -22,7 +22,7 @@ static bool is_significant(double ratio, double freedom)
     double excess = ratio - 1;
     if (excess > 0) /* ln r <= (r - 1) / sqrt(r) */
         return freedom * excess * (1 - 1 / sqrt(ratio)) > 16;
-    return freedom > LP_SKETCH_SUMS / 2 && ratio < 0.25;
+    return freedom > LP_SKETCH_SUMS / 2 && ratio < 0.3;
 }
 
 void lp_sketch_correct(const struct lp_sketched_tile *tile, double divisor,

@@ -185,7 +185,9 @@ static void run_trial(void)
                                          "int16", "int16:block=16", "e4m3", "adaptive:bits=3"};
     static const lpcoll_dtype dtypes[] = {LPCOLL_FLOAT32, LPCOLL_FLOAT16, LPCOLL_BFLOAT16};
     static const uint32_t counts[] = {1, 37, 300, 1001, 2500, 2500, LP_TILE_VALUES};
-    static const struct lp_schedule schedule = {.roundings = 2};
+    /* Longer chains round at random, and the longest not even with a gain. */
+    static const int roundings[] = {2, 2, 40, 1000};
+    struct lp_schedule schedule = {.roundings = ONE_OF(roundings)};
     bool reduces = below(5);
     struct lp_call call = {
         .spec = {reduces, reduces && below(2) ? LPCOLL_AVG : LPCOLL_SUM, .size = RANKS},
