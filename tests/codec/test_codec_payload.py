@@ -194,7 +194,9 @@ def rotate_back(y):
 def decode_adaptive_pass(data, count, seed):
     """`seed` is None for rounding to nearest, and otherwise that of the dither."""
     limit, scales, widths = struct.unpack_from("<HHI", data)
-    top, level, least_width = scales % 2**12, widths % 2**28, widths >> 28
+    top, level, least_width = scales % 2**12, widths % 2**21, widths >> 28
+    limit, dense = limit % 2**15, limit >> 15
+    gain = np.float32(1 + (-1) ** (widths >> 27 & 1) * (widths >> 21 & 63) ** 2 / 2**14)
     symbols, data = read_stream(data[8:], -(-count // 32), scales >> 12)
     blocks = np.zeros((len(symbols), 32), np.float32)
     offsets = blocks.copy() if seed is None else dither(seed, blocks.size).reshape(-1, 32)
@@ -205,10 +207,10 @@ def decode_adaptive_pass(data, count, seed):
         rotated, depth = symbol % 2, symbol // 2 - 1
         width = min(max((level - 512 * depth - b) // 4096, least_width), 16)
         codes, data = read_stream(data, 32, width)
-        middle = (2**width - 1) / 2 - (0.5 if not rotated and width >= 4 else 0)
+        middle = (2**width - 1) / 2 - (0.5 if not (rotated or dense) and width >= 4 else 0)
         reach = {1: 46, 2: 54, 3: 60, 4: 63}.get(width, 64) / 64
         factor = reach / (middle + 0.5) if seed is None else 1 / middle
-        step = from_bits(top - depth << 20) * np.float32(factor)
+        step = from_bits(top - depth << 20) * np.float32(factor) * gain
         y = (np.float32(codes) - np.float32(middle) + offsets[b]) * step
         blocks[b] = rotate_back(y) if rotated else y
     assert not data
@@ -218,8 +220,12 @@ def decode_adaptive_pass(data, count, seed):
 
 @pytest.mark.parametrize("seed", [None, 77])
 @pytest.mark.parametrize("bits", [2, 4.5, 12])
-def test_the_specification_describes_the_payload(bits, seed):
+@pytest.mark.parametrize("values", ["dense", "with a zero", "alike"])
+def test_the_specification_describes_the_payload(values, bits, seed):
     x = sample(np.float32, 3001) * np.geomspace(1e-3, 1, 3001, dtype=np.float32)
+    if values == "alike":  # they round up, so that the gain is below 1
+        x[:] = 1.01
+    x[7] *= values != "with a zero"
     x[64:128], x[500] = 0, np.inf
     codec = Codec("adaptive", bits=bits, seed=seed, rounding="dither" if seed else None)
     payload = encode(x, codec)

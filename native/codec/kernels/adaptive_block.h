@@ -183,18 +183,10 @@ struct adaptive_products {
     vint xe, xx;
 };
 
-/* The sum of a block's products, spread over the lanes. Only values 16 apart are added as floats,
- * which any number of lanes does alike. */
-LP_INLINE vint weighted_products(const vfloat *left, const vfloat *right, float weight)
+/* 0 where the weight is, even for a NaN. */
+LP_INLINE vint weighted(vfloat products, float weight)
 {
-    vint sums = all_ints(0), counts = mask_of(all_floats(weight) > 0); /* leaves out NaNs */
-    UNROLLED for (size_t i = 0; i < BLOCK_VECTORS / 2; i++)
-    {
-        size_t j = i + BLOCK_VECTORS / 2;
-        vfloat pair = left[i] * right[i] + left[j] * right[j];
-        sums += to_nearest(from_bits(bits_of(pair * weight) & counts));
-    }
-    return sums;
+    return to_nearest(from_bits(bits_of(products * weight) & mask_of(all_floats(weight) > 0)));
 }
 
 /* Rounds block `lane` of a batch, which starts at position `start`, and adds to `products`. Returns
@@ -205,24 +197,29 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
                                       vint *codes, struct adaptive_products *products)
 {
     float middle = grids->middle[lane], last = grids->last[lane];
-    vfloat squares[BLOCK_VECTORS], scaled[BLOCK_VECTORS], errors[BLOCK_VECTORS];
-    for (size_t i = 0; i < BLOCK_VECTORS; i++) {
-        size_t at = start + i * LANES;
-        scaled[i] = load(values + i * LANES) * inverse;
-        vfloat steps = scaled[i] + middle, random = uniform(noise, at);
-        vfloat within = clamp_positive(steps, last);
-        codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
-        vfloat error = multiply_add(steps, all_floats(-1), to_float(codes[i]));
-        if (rounding == LP_DITHER)
-            error += dither_offset(random);
-        squares[i] = i ? multiply_add(error, error, squares[i - 1]) : error * error;
-        errors[i] = error;
+    vfloat squares = all_floats(0);
+    /* Only products that are 16 values apart are added as floats, as any number of lanes can. */
+    UNROLLED for (size_t first = 0; first < BLOCK_VECTORS / 2; first++)
+    {
+        vfloat x[2], e[2];
+        UNROLLED for (size_t half = 0; half < 2; half++)
+        {
+            size_t i = first + half * (BLOCK_VECTORS / 2), at = start + i * LANES;
+            x[half] = load(values + at) * inverse;
+            vfloat steps = x[half] + middle, random = uniform(noise, at);
+            vfloat within = clamp_positive(steps, last);
+            codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
+            e[half] = multiply_add(steps, all_floats(-1), to_float(codes[i]));
+            if (rounding == LP_DITHER)
+                e[half] += dither_offset(random);
+            squares = i ? multiply_add(e[half], e[half], squares) : e[half] * e[half];
+        }
+        if (rounding == LP_NEAREST) {
+            products->xe += weighted(x[0] * e[0] + x[1] * e[1], weight);
+            products->xx += weighted(x[0] * x[0] + x[1] * x[1], weight);
+        }
     }
-    if (rounding == LP_NEAREST) {
-        products->xe += weighted_products(scaled, errors, weight);
-        products->xx += weighted_products(scaled, scaled, weight);
-    }
-    return squares[BLOCK_VECTORS - 1];
+    return squares;
 }
 
 /* The values of block `lane` of a batch, which starts at position `start`, as they were coded. */

@@ -21,9 +21,10 @@ struct bias_sums {
     vint xe, xe_squares, xx;
 };
 
+/* Below 4 bits, random rounding's error would be as large as the values. */
 LP_INLINE bool needs_sample(struct minifloat format, enum lp_bias bias)
 {
-    return bias == LP_BIAS_AVOIDED && format.rounding == LP_NEAREST &&
+    return bias == LP_BIAS_AVOIDED && format.rounding == LP_NEAREST && format.width >= 4 &&
            format.mantissa_bits <= MOST_BIASED_MANTISSA;
 }
 
