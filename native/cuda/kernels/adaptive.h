@@ -99,42 +99,35 @@ LP_INLINE struct lp_adaptive_plan stored_plan(void)
     return plan;
 }
 
-LP_INLINE struct lp_adaptive_sums encode_own_block(const struct lp_adaptive_plan *plan,
-                                                   int32_t symbol, enum lp_rounding rounding,
-                                                   uint8_t *codes)
+/* Returns the block's squared error, in steps. */
+LP_INLINE float round_own_block(const struct lp_adaptive_plan *plan,
+                                const struct adaptive_grids *grids, int32_t symbol,
+                                enum lp_rounding rounding, int32_t *rounded,
+                                struct adaptive_products *products)
 {
-    struct adaptive_grids grids = adaptive_grids_at(plan, symbol, thread_index(), rounding);
-    if (grids.width[0] == 0)
-        return (struct lp_adaptive_sums){0, 0, 0};
-    float inverse = 1 / grids.step[0], block[LP_ADAPTIVE_BLOCK];
+    float block[LP_ADAPTIVE_BLOCK];
     read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
     if (symbol & 1)
         adaptive_rotate(block, block);
+    return adaptive_round_block(grids, 0, 1 / grids->step[0], adaptive_weights(plan, grids),
+                                rounding, run_noise(block_memory()->job.key, own_start()), block, 0,
+                                rounded, products);
+}
+
+/* Returns the block's squared error. */
+LP_INLINE double encode_own_block(const struct lp_adaptive_plan *plan, int32_t symbol,
+                                  enum lp_rounding rounding, uint8_t *codes)
+{
+    struct adaptive_grids grids = adaptive_grids_at(plan, symbol, thread_index(), rounding);
+    if (grids.width[0] == 0)
+        return 0;
     int32_t rounded[LP_ADAPTIVE_BLOCK];
-    struct adaptive_products products = {0, 0};
-    float squares = adaptive_round_block(&grids, 0, inverse, adaptive_weights(plan, &grids),
-                                         rounding, run_noise(block_memory()->job.key, own_start()),
-                                         block, 0, rounded, &products);
+    struct adaptive_products unused = {0, 0};
+    float squares = round_own_block(plan, &grids, symbol, rounding, rounded, &unused);
     pack_groups(rounded, LP_ADAPTIVE_BLOCK / LP_GROUP, grids.width[0], codes);
     struct errors errors = {{0}};
     add_batch_errors(&errors, &squares, grids.step[0]);
-    return (struct lp_adaptive_sums){total_error(&errors), (double)products.xe,
-                                     (double)products.xx};
-}
-
-/* Adds the gain to the header. `own` is this thread's share. */
-LP_INLINE void finish_with_gain(struct lp_adaptive_sums own)
-{
-    struct lp_adaptive_sums sums = {block_sum_doubles(own.squared_error), block_sum_doubles(own.xe),
-                                    block_sum_doubles(own.xx)};
-    double squared_error = 0;
-    if (thread_index() == 0) {
-        struct lp_adaptive_plan plan = stored_plan();
-        plan.gain = lp_adaptive_gain_code(sums);
-        adaptive_memory()->header.widths |= (uint32_t)plan.gain << LP_HEADER_LEVEL_BITS;
-        squared_error = lp_adaptive_error_with_gain(&plan, sums);
-    }
-    finish_encoding(squared_error);
+    return total_error(&errors);
 }
 
 STAGE void adaptive_encode(void)
@@ -148,14 +141,34 @@ STAGE void adaptive_encode(void)
     set_payload_bytes(place.total, lp_adaptive_codes_offset(&plan)); /* now, to free registers */
     uint8_t *codes = shared_codes() + place.before;
     /* With the rounding as a variable, sm_120 runs out of registers. */
-    struct lp_adaptive_sums own =
+    double squared_error =
         job_rounding() == LP_NEAREST  ? encode_own_block(&plan, symbol, LP_NEAREST, codes)
         : job_rounding() == LP_DITHER ? encode_own_block(&plan, symbol, LP_DITHER, codes)
                                       : encode_own_block(&plan, symbol, LP_STOCHASTIC, codes);
-    if (job_rounding() == LP_NEAREST && job_codec()->bias != LP_BIAS_KEPT)
-        finish_with_gain(own);
-    else
-        finish_encoding(own.squared_error);
+    finish_encoding(squared_error);
+}
+
+/* Completes the header of what was encoded. This rounds the values again, since the registers do
+ * not hold both the codes and the sums. */
+STAGE void adaptive_add_gain(void)
+{
+    if (job_rounding() != LP_NEAREST || job_codec()->bias == LP_BIAS_KEPT)
+        return;
+    struct lp_adaptive_plan plan = stored_plan();
+    int32_t symbol = own_symbol(&plan), unused[LP_ADAPTIVE_BLOCK];
+    struct adaptive_grids grids = adaptive_grids_at(&plan, symbol, thread_index(), LP_NEAREST);
+    struct adaptive_products own = {0, 0};
+    if (grids.width[0] > 0)
+        round_own_block(&plan, &grids, symbol, LP_NEAREST, unused, &own);
+    double xe = block_sum_doubles(own.xe), xx = block_sum_doubles(own.xx);
+    if (thread_index() == 0) {
+        struct lp_adaptive_sums sums = {block_memory()->rounding_error, xe, xx};
+        plan = stored_plan();
+        plan.gain = lp_adaptive_gain_code(sums);
+        adaptive_memory()->header.widths |= (uint32_t)plan.gain << LP_HEADER_LEVEL_BITS;
+        block_memory()->rounding_error = lp_adaptive_error_with_gain(&plan, sums);
+    }
+    sync_block();
 }
 
 /* ---- Decoding ---- */

@@ -36,6 +36,8 @@ LP_INLINE void decode_payload(uint64_t key, enum landing landing)
 
 LP_INLINE void encode_payload(void)
 {
+    if (job_codec()->family == LP_GPU_MINIFLOAT)
+        minifloat_choose_rounding();
     if (job_codec()->family == LP_GPU_INTEGER)
         integer_encode();
     else if (job_codec()->family == LP_GPU_MINIFLOAT)
@@ -44,6 +46,8 @@ LP_INLINE void encode_payload(void)
         nvfp4_encode();
     else
         adaptive_encode();
+    if (job_codec()->family == LP_GPU_ADAPTIVE)
+        adaptive_add_gain();
 }
 
 /* Which of the payload's two parts comes first. */

@@ -201,23 +201,27 @@ LP_INLINE bool minifloat_fetch(uint64_t payload, uint32_t bytes)
 
 static_assert(SAMPLE_GROUPS * LP_GROUP == LP_JOB_THREADS, "a thread for each value of the sample");
 
-STAGE bool sample_is_biased(void)
+/* Where the job is to avoid a bias, and the tile would have one, makes its rounding random. That
+ * decodes as rounding to nearest does. */
+STAGE void minifloat_choose_rounding(void)
 {
+    if (!needs_sample(job_format(), (enum lp_bias)job_codec()->bias))
+        return;
     uint32_t at = sample_start(thread_index() / LP_GROUP, tile_count()) + thread_index() % LP_GROUP;
     int32_t bits = at < tile_count() ? finite_magnitude_bits(*tile_value(at)) : 0;
     struct bias_sums own = {0, 0, 0};
     add_to_sample(&own, job_format(), 0, bits, block_max(bits));
     int32_t xe = block_running_sum(own.xe).total, xx = block_running_sum(own.xx).total;
-    return is_biased(job_format(), xe, block_running_sum(own.xe_squares).total, xx);
+    int32_t xe_squares = block_running_sum(own.xe_squares).total;
+    if (thread_index() == 0 && is_biased(job_format(), xe, xe_squares, xx))
+        block_memory()->job.codec.rounding = LP_STOCHASTIC;
+    sync_block();
 }
 
 STAGE void minifloat_encode(void)
 {
-    enum lp_bias bias = (enum lp_bias)job_codec()->bias;
-    bool is_random = needs_sample(job_format(), bias) && sample_is_biased();
     struct minifloat format = job_format();
-    format.saturates &= bias != LP_BIAS_AVOIDED;
-    format.rounding = is_random ? LP_STOCHASTIC : format.rounding;
+    format.saturates &= job_codec()->bias != LP_BIAS_AVOIDED;
     struct errors errors = {{0}};
     if (is_plain_e4m3(format))
         minifloat_encode_as(minifloat_of(8, 3, LP_SCALE_BLOCK, LP_NEAREST), &errors);
