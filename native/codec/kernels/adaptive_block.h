@@ -189,8 +189,8 @@ LP_INLINE vint weighted(vfloat products, float weight)
     return to_nearest(from_bits(bits_of(products * weight) & mask_of(all_floats(weight) > 0)));
 }
 
-/* Rounds block `lane` of a batch, which starts at position `start`, and adds to `products`. Returns
- * its squared errors, in steps. */
+/* Rounds block `lane` of a batch, which is at `values` and starts at position `start`, and adds to
+ * `products`. Returns its squared errors, in steps. */
 LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t lane,
                                       float inverse, float weight, enum lp_rounding rounding,
                                       uint64_t noise, const float *values, size_t start,
@@ -205,7 +205,7 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
         UNROLLED for (size_t half = 0; half < 2; half++)
         {
             size_t i = first + half * (BLOCK_VECTORS / 2), at = start + i * LANES;
-            x[half] = load(values + at) * inverse;
+            x[half] = load(values + i * LANES) * inverse;
             vfloat steps = x[half] + middle, random = uniform(noise, at);
             vfloat within = clamp_positive(steps, last);
             codes[i] = rounding == LP_NEAREST ? to_nearest(within) : to_stochastic(within, random);
