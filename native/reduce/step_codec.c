@@ -1,7 +1,5 @@
 #include "reduce/step_codec.h"
 
-#include "reduce/task.h"
-
 /* One rank shows what the format itself does, and so does the study of narrow accumulators. */
 static bool is_wide_sum(const struct lp_work *work)
 {

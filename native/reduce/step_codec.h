@@ -2,9 +2,7 @@
 #ifndef LP_REDUCE_STEP_CODEC_H
 #define LP_REDUCE_STEP_CODEC_H
 
-#include "call/call.h"
-
-struct lp_work;
+#include "reduce/work.h"
 
 /* The codec with which a step encodes. The segment's own bounds its payloads, and decodes them
  * under lp_schedule_rounding(). */

@@ -9,6 +9,7 @@
 #include "call/layout.h"
 #include "call/message.h"
 #include "reduce/sketch.h"
+#include "reduce/work.h"
 
 enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
 
@@ -26,17 +27,6 @@ struct lp_adder {
      * `offset` is where the tile's sum lies among those of its piece. */
     void (*add)(struct lp_adder *self, const struct lp_codec *codec, const struct lp_tile *tile,
                 size_t offset, bool first, const void *left, const void *term, void *sum);
-};
-
-/* What the tasks of a piece have in common, at one source of a step. */
-struct lp_work {
-    const struct lp_call *call;
-    const struct lp_schedule *schedule;
-    const struct lp_step *step;
-    bool first, last;                 /* of the step's sources; both, if it has none */
-    uint32_t received_stream, stream; /* of that source's message, and of the one produced */
-    char *sums;                       /* these last from one source to the next */
-    struct lp_adder *adder;           /* or NULL */
 };
 
 struct lp_task {

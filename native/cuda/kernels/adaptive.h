@@ -44,20 +44,18 @@ LP_INLINE int32_t own_symbol(const struct lp_adaptive_plan *plan)
 LP_INLINE void survey(struct lp_adaptive_plan *plan)
 {
     struct adaptive_choice choice = {0, 0, LP_SYMBOL_ZERO};
-    int32_t zeros = 0;
     plan->count = lp_divide_up(tile_count(), LP_ADAPTIVE_BLOCK);
     if (thread_index() < plan->count) {
         float block[LP_ADAPTIVE_BLOCK];
         read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
         int32_t plain = batch_peaks(block, 0, LP_ADAPTIVE_BLOCK, LP_ADAPTIVE_BLOCK);
-        zeros = plain ? LP_ADAPTIVE_BLOCK - adaptive_count_nonzero(0, block) : 0;
         adaptive_rotate(block, block);
         choice =
             adaptive_choose(plain, batch_peaks(block, 0, LP_ADAPTIVE_BLOCK, LP_ADAPTIVE_BLOCK));
     }
     plan->top_scale = block_max(choice.scale);
     plan->gain = 0;
-    plan->is_dense = lp_adaptive_is_dense(block_running_sum(zeros).total, tile_count());
+    plan->is_dense = false; /* store_density() knows */
     plan->limit = from_bits(block_max(choice.peak));
     int32_t symbol = adaptive_final_symbol(choice.symbol, plan->top_scale);
     adaptive_memory()->symbols[thread_index()] = symbol;
@@ -105,13 +103,15 @@ LP_INLINE float round_own_block(const struct lp_adaptive_plan *plan,
                                 enum lp_rounding rounding, int32_t *rounded,
                                 struct adaptive_products *products)
 {
+    /* A division is a call, which must not come while the block fills the registers. */
+    float inverse = 1 / grids->step[0], weight = adaptive_weights(plan, grids);
     float block[LP_ADAPTIVE_BLOCK];
     read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
     if (symbol & 1)
         adaptive_rotate(block, block);
-    return adaptive_round_block(grids, 0, 1 / grids->step[0], adaptive_weights(plan, grids),
-                                rounding, run_noise(block_memory()->job.key, own_start()), block, 0,
-                                rounded, products);
+    return adaptive_round_block(grids, 0, inverse, weight, rounding,
+                                run_noise(block_memory()->job.key, own_start()), block, 0, rounded,
+                                products);
 }
 
 /* Returns the block's squared error. */
@@ -130,12 +130,31 @@ LP_INLINE double encode_own_block(const struct lp_adaptive_plan *plan, int32_t s
     return total_error(&errors);
 }
 
-STAGE void adaptive_encode(void)
+STAGE void store_plan(void)
 {
     struct lp_adaptive_plan plan;
     survey(&plan);
     complete_plan(&plan);
-    plan = stored_plan();
+}
+
+STAGE void store_density(void)
+{
+    int32_t nonzero = 0;
+    if (own_start() < tile_count()) {
+        float block[LP_ADAPTIVE_BLOCK];
+        read_run(own_start(), LP_ADAPTIVE_BLOCK, block);
+        nonzero = adaptive_count_nonzero(0, block);
+    }
+    int32_t zeros = block_running_sum(nonzero ? LP_ADAPTIVE_BLOCK - nonzero : 0).total;
+    if (thread_index() == 0 && lp_adaptive_is_dense(zeros, tile_count()))
+        adaptive_memory()->header.limit |= LP_HEADER_DENSE;
+    sync_block();
+}
+
+STAGE void store_codes(void)
+{
+    struct lp_adaptive_plan plan = stored_plan();
+    plan.gain = 0; /* as a constant */
     int32_t symbol = own_symbol(&plan);
     struct running_sum place = place_codes(&plan, symbol);
     set_payload_bytes(place.total, lp_adaptive_codes_offset(&plan)); /* now, to free registers */
@@ -148,18 +167,18 @@ STAGE void adaptive_encode(void)
     finish_encoding(squared_error);
 }
 
-/* Completes the header of what was encoded. This rounds the values again, since the registers do
+/* This rounds the values again, since the registers do
  * not hold both the codes and the sums. */
-STAGE void adaptive_add_gain(void)
+STAGE void store_gain(void)
 {
     if (job_rounding() != LP_NEAREST || job_codec()->bias == LP_BIAS_KEPT)
         return;
     struct lp_adaptive_plan plan = stored_plan();
+    plan.gain = 0;
     int32_t symbol = own_symbol(&plan), unused[LP_ADAPTIVE_BLOCK];
     struct adaptive_grids grids = adaptive_grids_at(&plan, symbol, thread_index(), LP_NEAREST);
     struct adaptive_products own = {0, 0};
-    if (grids.width[0] > 0)
-        round_own_block(&plan, &grids, symbol, LP_NEAREST, unused, &own);
+    round_own_block(&plan, &grids, symbol, LP_NEAREST, unused, &own);
     double xe = block_sum_doubles(own.xe), xx = block_sum_doubles(own.xx);
     if (thread_index() == 0) {
         struct lp_adaptive_sums sums = {block_memory()->rounding_error, xe, xx};
@@ -169,6 +188,15 @@ STAGE void adaptive_add_gain(void)
         block_memory()->rounding_error = lp_adaptive_error_with_gain(&plan, sums);
     }
     sync_block();
+}
+
+/* In fewer stages it runs out of registers. */
+LP_INLINE void adaptive_encode(void)
+{
+    store_plan();
+    store_density();
+    store_codes();
+    store_gain();
 }
 
 /* ---- Decoding ---- */

@@ -46,8 +46,6 @@ LP_INLINE void encode_payload(void)
         nvfp4_encode();
     else
         adaptive_encode();
-    if (job_codec()->family == LP_GPU_ADAPTIVE)
-        adaptive_add_gain();
 }
 
 /* Which of the payload's two parts comes first. */
