@@ -19,7 +19,7 @@ void lp_convert(lpcoll_dtype from, const void *in, lpcoll_dtype to, void *out, s
 
 /* Adds each value to one of the sums, with a random sign that follows from `key` and its position.
  * That is linear, and the sums' squares add up to about those of the values. */
-enum { LP_SKETCH_SUMS = 32 };
+enum { LP_SKETCH_SUMS = 64 };
 void lp_sketch_add(const float *values, size_t count, uint64_t key, float *sums);
 
 /* The functions below take float32 or float64 values, as `wide` says. */

@@ -14,15 +14,16 @@ void lp_sketch_join(struct lp_sketch *sketch, const struct lp_sketch *other)
     sketch->squared_error += other->squared_error;
 }
 
-/* Whether independent errors would give this ratio less than once in 10,000 times. It is then about
- * a chi-square variable over its degrees of freedom, which are few where a few errors dominate.
- * This is Chernoff's bound, without the logarithm, whose last bits vary between machines. */
+/* Whether independent errors would give this ratio less than once in a million times. It is then
+ * about a chi-square variable over its degrees of freedom, which are few where a few errors
+ * dominate. This is Chernoff's bound, without the logarithm, whose last bits vary between machines.
+ */
 static bool is_significant(double ratio, double freedom)
 {
     double excess = ratio - 1;
     if (excess > 0) /* ln r <= (r - 1) / sqrt(r) */
-        return freedom * excess * (1 - 1 / sqrt(ratio)) > 16;
-    return freedom > LP_SKETCH_SUMS / 2 && ratio < 0.3;
+        return freedom * excess * (1 - 1 / sqrt(ratio)) > 28;
+    return freedom > LP_SKETCH_SUMS / 2 && ratio < 0.33;
 }
 
 void lp_sketch_correct(const struct lp_sketched_tile *tile, double divisor,

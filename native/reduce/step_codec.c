@@ -1,5 +1,7 @@
 #include "reduce/step_codec.h"
 
+#include "base/util.h"
+
 /* One rank shows what the format itself does, and so does the study of narrow accumulators. */
 static bool is_wide_sum(const struct lp_work *work)
 {

@@ -1,0 +1,135 @@
+"""Sums of a signal that all ranks share: they keep their size, and the estimate sees their error."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from harness import run_ranks
+
+import lpcoll
+
+COUNT = 16384
+ALGORITHMS = ["direct", "hierarchical", "tree", "doubling", "ring"]
+CODECS = ["adaptive:bits=4", "adaptive:bits=8", "adaptive:tol=0.1", "int4", "int8", "bf16"]
+CODECS += ["e4m3", "e5m2:scale=none", "e4m3:scale=aps", "e2m1", "mxfp8", "mxfp4", "nvfp4"]
+
+
+@functools.cache
+def normal(seed):
+    return np.random.default_rng(seed).standard_normal(COUNT, np.float32)
+
+
+def signals(size):
+    yield "1.06", [np.full(COUNT, 1.06, np.float32)] * size
+    yield "1.9", [np.full(COUNT, 1.9, np.float32)] * size
+    yield "the same", [normal(0)] * size
+    yield "with noise", [normal(0) + normal(1 + rank) for rank in range(size)]
+
+
+def slope(result, exact):
+    return result.astype(float) @ exact / (exact @ exact)
+
+
+def error(result, exact):
+    return np.linalg.norm(result.astype(float) - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(("size", "op"), [(7, "sum"), (64, "avg")])
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_slope_is_within_2_percent(codec, size, op):
+    for name, inputs in signals(size):
+        exact = np.sum(inputs, 0, float) / (size if op == "avg" else 1)
+        for algorithm in ALGORITHMS:
+            result = lpcoll.simulate(inputs, codec, algorithm, hosts=size // 3, op=op)
+            assert slope(result, exact) == pytest.approx(1, abs=0.02), (name, algorithm)
+
+
+@pytest.mark.parametrize("codec", ["adaptive:bits=3", "adaptive:bits=4", "e3m0", "e4m3", "mxfp4"])
+@pytest.mark.parametrize("algorithm", ["direct", "hierarchical"])
+def test_a_reduce_scatter_has_no_bias_and_knows_its_error(codec, algorithm):
+    for name, inputs in signals(16):
+        exact = np.sum(inputs, 0, float)
+        result, stats = lpcoll.simulate(
+            inputs, codec, algorithm, hosts=8, collective="reduce_scatter", stats=True
+        )
+        assert slope(result, exact) == pytest.approx(1, abs=0.02), name
+        assert 0.5 < stats.relative_error / error(result, exact) < 2, name
+
+
+def test_the_int8_mean_of_equal_values_on_a_long_ring():
+    result = lpcoll.simulate([np.ones(COUNT, np.float32)] * 500, "int8", "ring", op="avg")
+    assert result.mean() == pytest.approx(1, abs=0.005)
+
+
+@pytest.mark.parametrize("codec", ["adaptive:bits=4", "int4", "int8", "bf16"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_estimate_is_within_a_factor_of_2_on_256_ranks(codec, algorithm):
+    nearly = [normal(0) + normal(1 + rank % 64) / 100 for rank in range(256)]
+    for inputs in ([normal(0)] * 256, nearly):
+        result, stats = lpcoll.simulate(inputs, codec, algorithm, hosts=32, stats=True)
+        assert 0.5 < stats.relative_error / error(result, np.sum(inputs, 0, float)) < 2
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_estimate_sees_multiples_of_one_array(dtype):
+    # With powers of two between them, every rank makes the same errors, at its own scale.
+    inputs = [(np.tile(normal(0), 5) * 2 ** (rank % 2)).astype(dtype) for rank in range(16)]
+    for codec in ("int4", "adaptive:bits=6"):
+        result, stats = lpcoll.simulate(inputs, codec, "direct", op="avg", stats=True)
+        assert 0.7 < stats.relative_error / error(result, np.mean(inputs, 0, float)) < 1.4
+
+
+def test_random_rounding_keeps_what_a_format_holds_exactly():
+    small = np.random.default_rng(0).integers(-3, 4, (64, COUNT)).astype(np.float32)
+    assert np.array_equal(lpcoll.simulate(list(small), "bf16", "ring"), small.sum(0))
+    small[0, ::64] = 127  # makes each block's step 1
+    first = [small[0]] + [np.zeros(COUNT, np.float32)] * 63
+    assert np.array_equal(lpcoll.simulate(first, "int8", "ring"), small[0])
+
+
+def test_a_float_format_rounds_to_nearest_where_that_has_no_bias():
+    x, zeros = normal(0), np.zeros(COUNT, np.float32)
+    nearest = lpcoll.quantize(x, "e4m3")
+    assert np.array_equal(lpcoll.simulate([x, zeros], "e4m3", "direct"), nearest)
+
+
+def test_two_bits_on_a_long_ring_do_not_diverge():
+    inputs = [normal(0)] * 256
+    assert error(lpcoll.simulate(inputs, "adaptive:bits=2", "ring"), 256.0 * normal(0)) < 1.1
+
+
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_adaptive_has_a_gain_of_1(bits):
+    weights = (normal(0) / 50).astype(ml_dtypes.bfloat16).astype(np.float32)
+    for x in (normal(0), weights, np.full(COUNT, 1.3, np.float32)):
+        found = slope(lpcoll.quantize(x, f"adaptive:bits={bits}"), x.astype(float))
+        assert found == pytest.approx(1, abs=0.05 / 2**bits)
+
+
+CASES = [("adaptive:bits=4", "ring"), ("int4", "direct"), ("e4m3", "doubling"), ("int8", "tree")]
+
+
+def long_signal():
+    return np.tile(normal(0), 60) * np.linspace(1, 2, 60 * COUNT, dtype=np.float32)
+
+
+def reduce_the_signal(store, rank, size):
+    x, outcomes = long_signal(), []
+    with lpcoll.Communicator.from_store(store, rank, size, threads=1 + rank % 2) as comm:
+        for codec, algorithm in CASES:
+            result = comm.allreduce(x.copy(), codec=codec, algorithm=algorithm)
+            outcomes.append((result[::97].tobytes(), comm.stats().relative_error))
+        at_root = comm.reduce(np.full(COUNT, 1.06, np.float32), 0, codec="mxfp4")
+    return outcomes, at_root.mean()
+
+
+def test_real_ranks_round_and_estimate_as_simulated():
+    by_rank = run_ranks(reduce_the_signal, 5)
+    assert by_rank[0][1] == pytest.approx(5 * 1.06, rel=0.02)
+    assert all(outcomes == by_rank[0][0] for outcomes, _ in by_rank)
+    for call, (case, (bits, estimate)) in enumerate(zip(CASES, by_rank[0][0], strict=True)):
+        result, stats = lpcoll.simulate([long_signal()] * 5, *case, call=call, stats=True)
+        assert bits == result[::97].tobytes()
+        assert estimate == pytest.approx(stats.relative_error)
+        assert 0.6 < estimate / error(result, 5.0 * long_signal()) < 1.5
