@@ -1,6 +1,6 @@
 #include "reduce/step_codec.h"
 
-#include "reduce/task.h"
+#include "base/util.h"
 
 /* One rank shows what the format itself does, and so does the study of narrow accumulators. */
 static bool is_wide_sum(const struct lp_work *work)

@@ -36,6 +36,8 @@ LP_INLINE void decode_payload(uint64_t key, enum landing landing)
 
 LP_INLINE void encode_payload(void)
 {
+    if (job_codec()->family == LP_GPU_MINIFLOAT)
+        minifloat_choose_rounding();
     if (job_codec()->family == LP_GPU_INTEGER)
         integer_encode();
     else if (job_codec()->family == LP_GPU_MINIFLOAT)
