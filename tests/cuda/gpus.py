@@ -256,7 +256,7 @@ class StandIn(GPU):
 
         def current_stream(device=None):
             index = getattr(device, "index", device) or 0
-            passed = SimpleNamespace(query=lambda: True)
+            passed = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
             stream = self.side_streams.get(index, 0)
             return SimpleNamespace(cuda_stream=stream, record_event=lambda: passed)
 

@@ -82,6 +82,23 @@ def test_fsdp_gives_the_cpus_bits(standin, replicas, way):
     assert standin.counters().launches > 0
 
 
+@ways
+@on_ranks(4)
+def test_hsdp_chooses_and_reports_as_on_the_cpu(standin, way):
+    def report(way):
+        model = sharded(2)
+        state = compress(model, "auto", weight_codec="int8", **way)
+        train(model, range(5))
+        return state.report()
+
+    standin.switches.eager = True
+    expected = report(DIRECT)
+    pose_fsdp(standin)
+    for row, wanted in zip(report(way), expected, strict=True):
+        assert row == pytest.approx(wanted, rel=1e-3)
+    assert expected["0.weight"].bits < 10
+
+
 @on_ranks(2, backend="lpcoll")
 def test_the_backend_gives_the_cpus_results(standin):
     def results(place):

@@ -35,8 +35,8 @@ class Rider:
 
     def beside(self, like: Tensor) -> Tensor:
         """Return the values as an array for a call on the device of `like`."""
-        self.tensor = torch.from_numpy(self.values).to(like.device, non_blocking=True)
-        return self.tensor
+        self.tensor = like.new_empty(self.values.shape, dtype=torch.float64)
+        return self.tensor.copy_(torch.from_numpy(self.values), non_blocking=True)
 
     def sums(self) -> Later:
         """Return the result, for which the current stream must have waited. The CPU does not."""
