@@ -57,7 +57,9 @@ def test_ddp_gives_the_cpus_bits_and_states_pass_between_them(standin, hosts, wa
     cpu_state.load_state_dict(saved[1])
     train_both(range(3, 5))
     for model, state in ((on_cpu, cpu_state), (on_gpu, gpu_state)):
-        check_one_inf_skips_one_step(model, model.module[1], state, partial(values_of, model))
+        # This has a far lower loss scale, of which the residuals are not told.
+        with pytest.warns(UserWarning, match="destroying the gradient"):
+            check_one_inf_skips_one_step(model, model.module[1], state, partial(values_of, model))
     assert torch.equal(values_of(on_gpu), values_of(on_cpu))
 
 
@@ -95,7 +97,9 @@ def test_hsdp_chooses_and_reports_as_on_the_cpu(standin, way):
     expected = report(DIRECT)
     pose_fsdp(standin)
     for row, wanted in zip(report(way), expected, strict=True):
-        assert row == pytest.approx(wanted, rel=1e-3)
+        assert (row.codec, row.weight_codec) == (wanted.codec, wanted.weight_codec)
+        for figure in ("error", "added_variance", "weight_error"):
+            assert getattr(row, figure) == pytest.approx(getattr(wanted, figure), rel=1e-3)
     assert expected["0.weight"].bits < 10
 
 
