@@ -144,9 +144,8 @@ def test_the_same_for_sums_accumulation_and_bfloat16():
     check(model, 0.15, passes=3, before=model.set_requires_all_reduce)
 
 
-@pytest.mark.parametrize(
-    "kind", ["fsdp", *(pytest.param(k, marks=slow) for k in ("hsdp", "fsdp1"))]
-)
+@slow
+@pytest.mark.parametrize("kind", ["fsdp", "hsdp", "fsdp1"])
 @on_ranks(4)
 def test_auto_narrows_until_it_has_spent_its_budget(kind):
     model = WRAPPERS[kind]()
