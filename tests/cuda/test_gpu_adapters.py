@@ -57,7 +57,9 @@ def test_ddp_gives_the_cpus_bits_and_states_pass_between_them(standin, hosts, wa
     cpu_state.load_state_dict(saved[1])
     train_both(range(3, 5))
     for model, state in ((on_cpu, cpu_state), (on_gpu, gpu_state)):
-        check_one_inf_skips_one_step(model, model.module[1], state, partial(values_of, model))
+        # This has a far lower loss scale, of which the residuals are not told.
+        with pytest.warns(UserWarning, match="destroying the gradient"):
+            check_one_inf_skips_one_step(model, model.module[1], state, partial(values_of, model))
     assert torch.equal(values_of(on_gpu), values_of(on_cpu))
 
 
@@ -80,6 +82,25 @@ def test_fsdp_gives_the_cpus_bits(standin, replicas, way):
     pose_fsdp(standin)
     assert torch.equal(trained(way), expected)
     assert standin.counters().launches > 0
+
+
+@ways
+@on_ranks(4)
+def test_hsdp_chooses_and_reports_as_on_the_cpu(standin, way):
+    def report(way):
+        model = sharded(2)
+        state = compress(model, "auto", weight_codec="int8", **way)
+        train(model, range(5))
+        return state.report()
+
+    standin.switches.eager = True
+    expected = report(DIRECT)
+    pose_fsdp(standin)
+    for row, wanted in zip(report(way), expected, strict=True):
+        assert (row.codec, row.weight_codec) == (wanted.codec, wanted.weight_codec)
+        for figure in ("error", "added_variance", "weight_error"):
+            assert getattr(row, figure) == pytest.approx(getattr(wanted, figure), rel=1e-3)
+    assert expected["0.weight"].bits < 10
 
 
 @on_ranks(2, backend="lpcoll")
