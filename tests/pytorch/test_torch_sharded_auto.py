@@ -241,13 +241,10 @@ def test_units_that_skip_steps_or_have_other_meshes():
     assert reports[0]["1.0.weight"][:6] != reports[2]["1.0.weight"][:6]
 
 
-@slow
-@pytest.mark.parametrize("hosts_of_ranks", ["aabb", "aabc"])
-@on_ranks(4)
-def test_replicas_agree_where_nccl_scatters_for_all_or_some(hosts_of_ranks):
+def pose_as_hosts(host_of):
+    """Each group's ranks get the local groups that these labels would give them."""
     treat_gloo_as_nccl()
-    divide, host_of = local_groups.divide, dict(enumerate(hosts_of_ranks))
-    form = local_groups._form
+    divide, form = local_groups.divide, local_groups._form
 
     def form_by_label(group, *arguments):
         labels = [host_of[rank] for rank in dist.get_process_group_ranks(group)]
@@ -255,6 +252,40 @@ def test_replicas_agree_where_nccl_scatters_for_all_or_some(hosts_of_ranks):
         return form(group, *arguments)
 
     local_groups._form = form_by_label
+
+
+@slow
+@on_ranks(4)
+def test_the_report_is_true_where_nccl_sums_the_replicas():
+    pose_as_hosts("abab")
+    for transport, sums in (("auto", False), ("tcp", True)):
+        model = WRAPPERS["hsdp"]()
+        for module in (model[1], model):
+            module.set_force_sum_reduction_for_comms(sums)
+        state = compress(model, "int4", transport=transport)
+        expected = true_figures(model, range(3))
+        true_figures(model, [3])
+        check_report(state, expected, 0.15)
+
+
+@slow
+@on_ranks(4)
+def test_an_overflow_is_passed_over():
+    model = WRAPPERS["hsdp"]()
+    state = compress(model, "auto")
+    for number in range(8):
+        model.zero_grad()
+        overflows = (number, dist.get_rank()) == (2, 1)
+        (loss(model, number) * (math.inf if overflows else 2.0 ** (4 * number))).backward()
+    assert all(state.report()[name].bits < 5 for name in WEIGHTS)
+    assert 0 < state.stats().added_variance < 0.02
+
+
+@slow
+@pytest.mark.parametrize("host_of", ["aabb", "aabc"])
+@on_ranks(4)
+def test_replicas_agree_where_nccl_scatters_for_all_or_some(host_of):
+    pose_as_hosts(host_of)
     model = WRAPPERS["hsdp"]()
     state = compress(model, "auto")
     for number in range(8):
