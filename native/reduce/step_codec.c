@@ -33,6 +33,13 @@ static int most_roundings_to_nearest(const struct lp_codec *codec)
     return LP_MAX((1 << LP_MIN(significant_bits, 30)) / 16, 4);
 }
 
+/* A sum of only rounded values is often a tie, and a coarse format has too few of those for the
+ * even and the odd ones to cancel. */
+static bool meets_ties(const struct lp_step *step, const struct lp_codec *codec)
+{
+    return !step->adds_input && codec->width >= 4 && codec->significant_bits <= 3 && !codec->refine;
+}
+
 enum lp_rounding lp_schedule_rounding(const struct lp_work *work, const struct lp_codec *codec)
 {
     /* At 2 bits, random rounding's error is as large as the values. */
@@ -57,7 +64,10 @@ struct lp_codec lp_step_codec(const struct lp_work *work, const struct lp_segmen
 {
     struct lp_codec codec = lp_role_codec(work->call, work->step->role, segment);
     codec.rounding = lp_schedule_rounding(work, &segment->codec);
-    if (is_wide_sum(work))
-        codec.bias = would_diverge(work, &segment->codec) ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
+    if (!is_wide_sum(work))
+        return codec;
+    codec.bias = would_diverge(work, &segment->codec) ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
+    if (codec.rounding == LP_NEAREST && meets_ties(work->step, &codec))
+        codec.rounding = LP_STOCHASTIC; /* which decodes alike */
     return codec;
 }

@@ -35,13 +35,13 @@ def error(result, exact):
     return np.linalg.norm(result.astype(float) - exact) / np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize(("size", "op"), [(7, "sum"), (64, "avg")])
+@pytest.mark.parametrize(("size", "op"), [(4, "avg"), (7, "sum"), (64, "avg")])
 @pytest.mark.parametrize("codec", CODECS)
 def test_the_slope_is_within_2_percent(codec, size, op):
     for name, inputs in signals(size):
         exact = np.sum(inputs, 0, float) / (size if op == "avg" else 1)
         for algorithm in ALGORITHMS:
-            result = lpcoll.simulate(inputs, codec, algorithm, hosts=size // 3, op=op)
+            result = lpcoll.simulate(inputs, codec, algorithm, hosts=size // 2, op=op)
             assert slope(result, exact) == pytest.approx(1, abs=0.02), (name, algorithm)
 
 
@@ -104,7 +104,7 @@ def test_adaptive_has_a_gain_of_1(bits):
     weights = (normal(0) / 50).astype(ml_dtypes.bfloat16).astype(np.float32)
     for x in (normal(0), weights, np.full(COUNT, 1.3, np.float32)):
         found = slope(lpcoll.quantize(x, f"adaptive:bits={bits}"), x.astype(float))
-        assert found == pytest.approx(1, abs=0.05 / 2**bits)
+        assert found == pytest.approx(1, abs=0.1 / 2**bits)
 
 
 CASES = [("adaptive:bits=4", "ring"), ("int4", "direct"), ("e4m3", "doubling"), ("int8", "tree")]

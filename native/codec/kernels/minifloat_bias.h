@@ -48,8 +48,9 @@ LP_INLINE void add_to_sample(struct bias_sums *sums, struct minifloat format, in
 {
     format.saturates = false;
     vint scale = format.has_blocks ? minifloat_scale(format, bits) : all_ints(SCALE_BIAS - shift);
-    vint scaled = min_int(bits_of(from_bits(bits) * from_e8m0(2 * SCALE_BIAS - scale)),
-                          all_ints(minifloat_limit(format, shift)));
+    vfloat inverse = from_e8m0(2 * SCALE_BIAS - scale) * minifloat_compensation(format);
+    vint scaled =
+        min_int(bits_of(from_bits(bits) * inverse), all_ints(minifloat_limit(format, shift)));
     vfloat rounded = minifloat_quantize(format, scaled, all_floats(0)).value * from_e8m0(scale);
 
     float per_unit = lp_float_power(126 - (peak >> 23));

@@ -135,6 +135,15 @@ LP_INLINE vint minifloat_scale(struct minifloat format, vint peak)
     return select_int(mask_of(peak < LP_FLOAT_INF), scale, all_ints(SCALE_NAN));
 }
 
+/* What values are multiplied by before they are rounded. To nearest, E2M1 loses 1% of bell-shaped
+ * values, since the wide cells round more of them down than up. Exact ones stay within their cells.
+ */
+LP_INLINE float minifloat_compensation(struct minifloat format)
+{
+    bool is_e2m1 = format.scaling == LP_SCALE_MX && format.width == 4;
+    return is_e2m1 && !format.saturates && format.rounding == LP_NEAREST ? 1 + 0x1p-7F : 1;
+}
+
 LP_INLINE vfloat from_e8m0(vint scale)
 {
     return from_bits(max_int(shift_left(scale, 23), all_ints(LP_FLOAT_MIN_NORMAL / 2)));
@@ -167,7 +176,7 @@ LP_INLINE vfloat minifloat_prepare(struct minifloat format, vint peak, int shift
     store_ints(batch->peak, peak);
     store_ints(batch->stored, scale);
     store(batch->scale, from_e8m0(scale));
-    store(batch->inverse, from_e8m0(2 * SCALE_BIAS - scale));
+    store(batch->inverse, from_e8m0(2 * SCALE_BIAS - scale) * minifloat_compensation(format));
     store(batch->per_unit, from_e8m0(2 * SCALE_BIAS - unit));
     return from_e8m0(unit);
 }

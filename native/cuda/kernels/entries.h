@@ -135,13 +135,18 @@ LP_INLINE void divide_sum(const struct lp_job *job)
         report->sources_error = report->squared_error /= (double)job->divisor * job->divisor;
 }
 
+LP_INLINE bool payload_fits(const struct lp_job *job)
+{
+    return block_memory()->code_bytes + block_memory()->other_bytes <= job->most_coded_bytes;
+}
+
 /* Returns whether the record carries the payload. Decoding twice costs less than the shared memory
  * for a second tile would. */
 LP_INLINE bool round_values(const struct lp_job *job)
 {
     struct lp_block_memory *memory = block_memory();
     encode_payload();
-    bool fits = memory->code_bytes + memory->other_bytes <= job->most_coded_bytes;
+    bool fits = payload_fits(job);
     if (!fits && !(job->flags & LP_JOB_FINISHES)) {
         if (replaces_residual(job))
             clear_residual();
@@ -162,6 +167,7 @@ LP_INLINE bool round_values(const struct lp_job *job)
     }
     if (thread_index() == 0)
         memory->report.squared_error += memory->rounding_error;
+    fits = payload_fits(job); /* again, since no register is left to keep it through a decoding */
     if (job->output || !fits)
         decode_payload(job->key, REPLACE);
     return fits;
