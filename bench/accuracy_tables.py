@@ -166,6 +166,25 @@ def estimate() -> str:
     return markdown(["Codec", *titles], lines)
 
 
+def bias() -> str:
+    """The slope and the estimate on 64 ranks that share a signal."""
+    signal, *noise = np.random.default_rng(0).standard_normal((65, 1 << 16), np.float32)
+    inputs = {"The signal": [signal] * 64, "Plus as much noise": [signal + n for n in noise]}
+    names = ("direct", "tree", "ring")
+    lines = []
+    for (label, rows), codec in itertools.product(
+        inputs.items(), ("adaptive:bits=4", "int4", "mxfp4", "nvfp4", "e4m3", "int8")
+    ):
+        exact = np.sum(rows, axis=0, dtype=np.float64)
+        lines.append([label, f"`{codec}`"])
+        for name in names:
+            result, stats = lpcoll.simulate(rows, codec, name, stats=True)
+            error = relative_error(energy(result - exact), energy(exact))
+            slope = result @ exact / energy(exact)
+            lines[-1].append(f"{slope:.3f}, {stats.relative_error / error:.2f}")
+    return markdown(["Each rank has", "Codec", *(f"`{name}`" for name in names)], lines, 2)
+
+
 def averaging() -> str:
     """The error of the mean of 200 calls on one input."""
     data = sample()
@@ -274,6 +293,7 @@ TABLES = (
     scale,
     tolerance,
     estimate,
+    bias,
     averaging,
     refinement,
     aps,

@@ -106,6 +106,7 @@ FIGURES = (
     accuracy("scale", 300),
     accuracy("tolerance", 5),
     accuracy("estimate", 5),
+    accuracy("bias", 5),
     accuracy("averaging", 10),
     accuracy("refinement", 5),
     accuracy("aps", 100),
