@@ -30,7 +30,9 @@ static int most_roundings_to_nearest(const struct lp_codec *codec)
     if (codec->mantissa_bits > 0 && codec->mantissa_bits <= 2 && !codec->refine)
         return 2;
     int significant_bits = codec->significant_bits * (codec->refine + 1);
-    return LP_MAX((1 << LP_MIN(significant_bits, 30)) / 16, 4);
+    /* An integer's step grows with its block's peak, and takes the other values along. */
+    int least = codec->width && !codec->mantissa_bits ? 8 : 4;
+    return LP_MAX((1 << LP_MIN(significant_bits, 30)) / 16, least);
 }
 
 /* A sum of only rounded values is often a tie, and a coarse format has too few of those for the

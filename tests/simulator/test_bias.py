@@ -1,4 +1,4 @@
-"""Sums of a signal that all ranks share: they keep their size, and the estimate sees their error."""
+"""Sums of a signal that all ranks share keep their size, and the estimate sees their error."""
 
 import functools
 

@@ -197,8 +197,10 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
                                       vint *codes, struct adaptive_products *products)
 {
     float middle = grids->middle[lane], last = grids->last[lane];
-    vfloat squares = all_floats(0);
-    /* Only products that are 16 values apart are added as floats, as any number of lanes can. */
+    vfloat squares[BLOCK_VECTORS / 2];
+    /* Floats are added 16 values apart, and the squares then 8 apart and so on, as fold_each() goes
+     * on to do. So any number of lanes gives the same sums, of which a gain may cancel nearly all.
+     */
     UNROLLED for (size_t first = 0; first < BLOCK_VECTORS / 2; first++)
     {
         vfloat x[2], e[2];
@@ -212,14 +214,21 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
             e[half] = multiply_add(steps, all_floats(-1), to_float(codes[i]));
             if (rounding == LP_DITHER)
                 e[half] += dither_offset(random);
-            squares = i ? multiply_add(e[half], e[half], squares) : e[half] * e[half];
         }
+        squares[first] = e[0] * e[0] + e[1] * e[1];
         if (rounding == LP_NEAREST) {
             products->xe += weighted(x[0] * e[0] + x[1] * e[1], weight);
             products->xx += weighted(x[0] * x[0] + x[1] * x[1], weight);
         }
     }
-    return squares;
+    UNROLLED for (size_t stride = BLOCK_VECTORS / 4; stride > 0; stride /= 2)
+    {
+        UNROLLED for (size_t i = 0; i < stride; i++)
+        {
+            squares[i] += squares[i + stride];
+        }
+    }
+    return squares[0];
 }
 
 /* The values of block `lane` of a batch, which starts at position `start`, as they were coded. */

@@ -13,13 +13,23 @@ enum {
 /* `count` is a multiple of LP_SKETCH_SUMS, up to SKETCH_STRIDE. */
 LP_INLINE void sketch_rows(const float *values, size_t count, uint64_t key, size_t at, float *sums)
 {
-    UNROLLED for (size_t i = 0; i < LP_SKETCH_SUMS; i += LANES)
+    vint signs[LP_SKETCH_SUMS / LANES];
+    vfloat totals[LP_SKETCH_SUMS / LANES];
+    UNROLLED for (size_t i = 0; i < LP_LENGTH(totals); i++)
     {
-        vint signs = shift_left(to_truncated(uniform(key, at + i) * 0x1p24F), 8);
-        vfloat sum = all_floats(0);
-        for (size_t row = 0; row < count; row += LP_SKETCH_SUMS, signs = shift_left(signs, 1))
-            sum += flip_signs(load(values + row + i), signs);
-        store(sums + i, load(sums + i) + sum);
+        signs[i] = shift_left(to_truncated(uniform(key, at + i * LANES) * 0x1p24F), 8);
+        totals[i] = load(sums + i * LANES);
+    }
+    for (size_t row = 0; row < count; row += LP_SKETCH_SUMS) {
+        UNROLLED for (size_t i = 0; i < LP_LENGTH(totals); i++)
+        {
+            totals[i] += flip_signs(load(values + row + i * LANES), signs[i]);
+            signs[i] = shift_left(signs[i], 1);
+        }
+    }
+    UNROLLED for (size_t i = 0; i < LP_LENGTH(totals); i++)
+    {
+        store(sums + i * LANES, totals[i]);
     }
 }
 
