@@ -189,6 +189,14 @@ LP_INLINE vint weighted(vfloat products, float weight)
     return to_nearest(from_bits(bits_of(products * weight) & mask_of(all_floats(weight) > 0)));
 }
 
+LP_INLINE void add_upper_half(vfloat *vectors, int half)
+{
+    UNROLLED for (int i = 0; i < half; i++)
+    {
+        vectors[i] += vectors[i + half];
+    }
+}
+
 /* Rounds block `lane` of a batch, which is at `values` and starts at position `start`, and adds to
  * `products`. Returns its squared errors, in steps. */
 LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t lane,
@@ -201,8 +209,11 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
     /* Floats are added 16 values apart, and the squares then 8 apart and so on, as fold_each() goes
      * on to do. So any number of lanes gives the same sums, of which a gain may cancel nearly all.
      */
-    UNROLLED for (size_t first = 0; first < BLOCK_VECTORS / 2; first++)
+    UNROLLED for (size_t pair = 0; pair < BLOCK_VECTORS / 2; pair++)
     {
+        /* With its bits reversed, a GPU can add each square soon, and so free its register. */
+        size_t first =
+            LANES > 1 ? pair : (pair & 1) << 3 | (pair & 2) << 1 | (pair & 4) >> 1 | pair >> 3;
         vfloat x[2], e[2];
         UNROLLED for (size_t half = 0; half < 2; half++)
         {
@@ -216,18 +227,19 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
                 e[half] += dither_offset(random);
         }
         squares[first] = e[0] * e[0] + e[1] * e[1];
+        if (rounding != LP_NEAREST && pair > 0) /* without a gain, any order will do */
+            squares[0] += squares[first];
         if (rounding == LP_NEAREST) {
             products->xe += weighted(x[0] * e[0] + x[1] * e[1], weight);
             products->xx += weighted(x[0] * x[0] + x[1] * x[1], weight);
         }
     }
-    UNROLLED for (size_t stride = BLOCK_VECTORS / 4; stride > 0; stride /= 2)
-    {
-        UNROLLED for (size_t i = 0; i < stride; i++)
-        {
-            squares[i] += squares[i + stride];
-        }
-    }
+    if (rounding != LP_NEAREST)
+        return squares[0];
+    add_upper_half(squares, BLOCK_VECTORS / 4);
+    add_upper_half(squares, BLOCK_VECTORS / 8);
+    add_upper_half(squares, BLOCK_VECTORS / 16);
+    add_upper_half(squares, BLOCK_VECTORS / 32);
     return squares[0];
 }
 
