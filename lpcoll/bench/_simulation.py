@@ -90,15 +90,16 @@ class Simulation:
             if total > 0
         ]
         worst_error, worst_name = max(per_tensor, default=(None, None))
-        added = [
-            (relative_error(squared_error, noise) ** 2, name)
-            for name, squared_error, noise in zip(
-                self._names, squared_errors, self.noises, strict=False
-            )
+        added = {
+            index: relative_error(squared_errors[index], noise) ** 2
+            for index, noise in enumerate(self.noises)
             if noise > 0
-        ]
-        most_added, most_added_name = max(added, default=(None, None))
-        noise = sum(self.noises)
+        }
+        # As in stats(), tensors count by their sizes, since Adam scales small gradients up.
+        sizes = [self.sum[self._places[index]].size for index in added]
+        mean_added = float(np.average([*added.values()], weights=sizes)) if added else None
+        named = [(added[i], name) for i, name in enumerate(self._names) if i in added]
+        most_added, most_added_name = max(named, default=(None, None))
         return Accuracy(
             codec=codec,
             algorithm=algorithm,
@@ -108,7 +109,7 @@ class Simulation:
             estimate=stats.relative_error,
             worst_tensor=worst_name,
             worst_tensor_error=worst_error,
-            added_variance=relative_error(sum(squared_errors), noise) ** 2 if noise else None,
+            added_variance=mean_added,
             worst_variance_tensor=most_added_name,
             worst_added_variance=most_added,
         )

@@ -55,7 +55,8 @@ def assert_is_of(row, ranks):
     energy = sum(np.sum(x.sum(0) ** 2) for x in stacks)
     assert row["ranks"] == len(ranks)
     assert row["error"] == pytest.approx(np.sqrt(errors.sum() / energy))
-    assert row["added_variance"] == pytest.approx(errors.sum() / noises.sum())
+    sizes = [y.size for y in results]
+    assert row["added_variance"] == pytest.approx(np.average(errors / noises, weights=sizes))
     if len(stacks) > 1:
         assert row["worst_added_variance"] == pytest.approx(max(errors / noises))
 
