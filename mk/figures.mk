@@ -13,5 +13,4 @@ list-figures: ## List the figures, with their commands and durations
 # PyTorch has Gloo. The rest are the models and data of the accuracy and convergence studies.
 $(VENV)/.figures: mk/figures.mk mk/adapters.mk | $(VENV)/.created
 	$(PIP) $(ADAPTER_TORCH) $(filter transformers==%,$(TRAINERS)) scikit-image
-	$(PIP) --no-deps $(MNIST)
 	@touch $@

@@ -4,6 +4,6 @@ set -eu
 here=$(dirname "$0")
 results=$(mktemp)
 trap 'rm -f "$results"' EXIT
-torchrun --standalone --nproc-per-node 4 "$here/run.py" "$results" >&2
+python "$here/run.py" "$results" >&2
 python "$here/report.py" "$results" "$@"
 cat "$results" >"$here/results.jsonl"

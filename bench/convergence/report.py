@@ -1,98 +1,177 @@
-"""Prints the convergence study's tables, and plots it. Fails if a codec misses its target."""
+"""Prints the convergence study's tables, and plots it. Fails if `auto` misses a target."""
 
 import argparse
 import json
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-Runs = dict[int, dict[str, Any]]  # by seed
+Runs = list[dict[str, Any]]  # one for each seed
 Settings = dict[str, Runs]
 
-TITLES = {"cnn": "CNN, SGD", "transformer": "Transformer, AdamW"}
-# These must end within TOLERANCE of exact's mean loss, or within its spread over seeds.
-TARGETS = ("adaptive:bits=8", "adaptive:bits=4 + feedback")
-TOLERANCE = 0.005
+TITLES = {"scratch": "From scratch", "fine-tuning": "Fine-tuning"}
+CONDITIONS = {
+    "scratch": "From scratch",
+    "fine-tuning": "Fine-tuning",
+    "large-batch": "16 times the batch",
+    "many-ranks": "64 ranks",
+}
+BUDGET = 0.02  # auto's added variance
+TOLERANCE = 0.005  # of its loss, in the tasks of TITLES
+MOST_BITS = 4.5  # from scratch
+_LEAST_PLOTTED = 2e-5  # added variance; less is drawn at this
 
 
 def read(path: Path) -> dict[str, Settings]:
-    tasks: dict[str, Settings] = defaultdict(lambda: defaultdict(dict))
-    for run in map(json.loads, path.read_text().splitlines()):
-        tasks[run["task"]][run["setting"]][run["seed"]] = run
-    for task, settings in tasks.items():
-        if any(runs.keys() != settings.get("exact", {}).keys() for runs in settings.values()):
-            sys.exit(f"every setting of {task} must have run with the same seeds as exact")
-    return tasks
+    """Give each run its `change`: its loss against that of the exact run with the same seed."""
+    runs = sorted(map(json.loads, path.read_text().splitlines()), key=lambda run: run["seed"])
+    exact = {(run["task"], run["seed"]): run["loss"] for run in runs if run["setting"] == "exact"}
+    tasks: dict[str, Settings] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        if (run["task"], run["seed"]) not in exact:
+            sys.exit(f"{run['task']} has no exact run with seed {run['seed']} to compare with")
+        run["change"] = run["loss"] / exact[run["task"], run["seed"]] - 1
+        tasks[run["task"]][run["setting"]].append(run)
+    return dict(tasks)
 
 
 def average(runs: Runs, key: str) -> float:
-    return float(mean(run[key] for run in runs.values()))
+    return float(mean(run[key] for run in runs))
 
 
-def spread(runs: Runs) -> float:
-    losses: list[float] = [run["loss"] for run in runs.values()]
-    return max(losses) - min(losses)
+def in_order(settings: Settings) -> list[tuple[str, Runs]]:
+    """Sort by added variance, with the runs that do not measure it last."""
+
+    def key(item: tuple[str, Runs]) -> tuple[bool, float, str]:
+        setting, runs = item
+        is_measured = "added_variance" in runs[0]
+        return not is_measured, average(runs, "added_variance") if is_measured else 0, setting
+
+    return sorted(settings.items(), key=key)
 
 
-def changes(runs: Runs, exact: Runs) -> list[float]:
-    """Return each seed's loss in percent above that of the exact run with the same seed."""
-    return [100 * (runs[seed]["loss"] / exact[seed]["loss"] - 1) for seed in exact]
+def as_code(setting: str) -> str:
+    return re.sub(r"^[a-z][^\s,]*", r"`\g<0>`", setting)
 
 
-def print_table(task: str, settings: Settings) -> None:
-    exact = settings["exact"]
-    print(f"### {TITLES[task]}\n")
-    print("| Setting | kB a step | Loss | Spread | Against exact | By seed, % | Accuracy |")
-    print("|---|--:|--:|--:|--:|---|--:|")
-    for setting, runs in settings.items():
-        cells = (
-            re.sub(r"^[a-z]\S*", r"`\g<0>`", setting),  # codecs are set as code
-            f"{average(runs, 'bytes_per_step') / 1000:.0f}",
-            f"{average(runs, 'loss'):.4f}",
-            f"{spread(runs):.4f}",
-            f"{average(runs, 'loss') / average(exact, 'loss') - 1:+.2%}"
-            if runs is not exact
-            else "",
-            ", ".join(f"{change:+.2f}" for change in changes(runs, exact) if runs is not exact),
-            f"{average(runs, 'accuracy'):.1%}",
-        )
+def percent(runs: Runs, key: str) -> str:
+    if key not in runs[0]:
+        return ""
+    share = average(runs, key)
+    return "<0.01%" if 0 < share < 1e-4 else format(share, ".2%" if share < 0.1 else ".0%")
+
+
+def print_table(title: str, header: str, alignments: str, rows: Iterable[Iterable[str]]) -> None:
+    print(f"### {title}\n\n{header}\n{alignments}")
+    for cells in rows:
         print("|", " | ".join(cells), "|")
     print()
 
 
+def loss_rows(settings: Settings) -> Iterator[list[str]]:
+    for setting, runs in in_order(settings):
+        changes = [
+            f"{average(runs, 'change'):+.2%}",
+            ", ".join(f"{100 * run['change']:+.2f}" for run in runs),
+        ]
+        yield [
+            as_code(setting),
+            f"{average(runs, 'bits'):.2f}",
+            percent(runs, "added_variance"),
+            f"{average(runs, 'loss'):.4f}",
+            *(["", ""] if setting == "exact" else changes),
+        ]
+
+
+def budget_rows(tasks: dict[str, Settings]) -> Iterator[list[str]]:
+    keys = ("late_added_variance", "late_reported_added_variance", "late_worst_added_variance")
+    for task, title in CONDITIONS.items():
+        for setting in ("auto", "adaptive:bits=4"):
+            if runs := tasks.get(task, {}).get(setting):
+                yield [
+                    *(title, as_code(setting), f"{average(runs, 'late_bits'):.2f}"),
+                    *(percent(runs, key) for key in keys),
+                    f"{average(runs, 'change'):+.2%}",
+                ]
+
+
+def print_tables(tasks: dict[str, Settings]) -> None:
+    for task in (task for task in TITLES if task in tasks):
+        header = "| Setting | Bits | Added variance | Loss | Against exact | By seed, % |"
+        print_table(TITLES[task], header, "|---|--:|--:|--:|--:|---|", loss_rows(tasks[task]))
+    print_table(
+        "The budget, in the second half of each run",
+        "| Task | Codec | Bits | Added variance | As reported | Worst tensor | Against exact |",
+        "|---|---|--:|--:|--:|--:|--:|",
+        budget_rows(tasks),
+    )
+    runs = [run for settings in tasks.values() for each in settings.values() for run in each]
+    minutes = sum(run["seconds"] for run in runs) / 60
+    print(f"These {len(runs)} runs took {minutes:.0f} minutes of processor time.")
+
+
+def plot_task(axes: Axes, settings: Settings) -> None:
+    def point(runs: Runs) -> tuple[float, float]:
+        added = max(average(runs, "added_variance"), _LEAST_PLOTTED)
+        return 100 * added, 100 * average(runs, "change")
+
+    measured = {s: runs for s, runs in in_order(settings) if "added_variance" in runs[0]}
+    if yardstick := [point(runs) for s, runs in measured.items() if s.startswith("exact,")]:
+        label = "exact, with a smaller batch"
+        axes.plot(*zip(*yardstick, strict=True), "x--", color="gray", label=label)
+    codecs = {s: runs for s, runs in measured.items() if not s.startswith("exact")}
+    for index, (setting, runs) in enumerate(codecs.items()):
+        x, y = point(runs)
+        changes = [100 * run["change"] for run in runs]
+        colour = "black" if setting == "auto" else f"C{index % 10}"
+        axes.plot([x, x], [min(changes), max(changes)], color=colour, linewidth=1)
+        marker, size = ("*", 12) if setting == "auto" else ("os^D"[index % 4], 6)
+        label = f"{setting} ({average(runs, 'bits'):.1f} bits)"
+        axes.plot(x, y, marker, color=colour, markersize=size, label=label)
+    axes.axvline(100 * BUDGET, color="tab:green", linestyle=":")
+    axes.set_xscale("log")
+    axes.set_yscale("symlog", linthresh=1)
+    axes.set_yticks([t for t in (-0.5, 0, 0.5, 1, 2, 5, 10, 20) if t < axes.get_ylim()[1]])
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel="Added variance, %", ylabel="Validation loss above exact's, %")
+    axes.grid(alpha=0.25)
+    axes.legend(loc="upper left", fontsize="small")
+
+
 def plot(tasks: dict[str, Settings], path: Path) -> None:
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
-    panels = figure.subplots(1, len(tasks), squeeze=False)[0]
-    for axes, (task, settings) in zip(panels, tasks.items(), strict=True):
-        exact = settings["exact"]
-        labels = []
-        for row, setting in enumerate(name for name in settings if name != "exact"):
-            runs = settings[setting]
-            colour = "tab:gray" if setting.startswith("PyTorch") else "tab:blue"
-            axes.plot(changes(runs, exact), [row] * len(runs), "o-", color=colour, alpha=0.7)
-            share = average(runs, "bytes_per_step") / average(exact, "bytes_per_step")
-            labels.append(f"{setting} ({share:.0%})")
-        axes.axvspan(-100 * TOLERANCE, 100 * TOLERANCE, color="tab:green", alpha=0.2, linewidth=0)
-        axes.set_yticks(range(len(labels)), labels)
-        axes.invert_yaxis()
-        axes.grid(alpha=0.25)
-        axes.set(title=TITLES[task], xlabel="Validation loss above exact's, %")
+    shown = [task for task in TITLES if task in tasks]
+    figure = Figure(figsize=(12, 5.6), layout="constrained")
+    for axes, task in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        axes.set_title(TITLES[task])
+        plot_task(axes, tasks[task])
     figure.supxlabel(
-        f"One dot a seed. The band is ±{TOLERANCE:.1%}. In brackets: bytes, against exact's.",
+        "Bars span the seeds. The dotted line is auto's budget. Loss is linear up to 1%. "
+        f"Added variance below {_LEAST_PLOTTED:.3%} is drawn there.",
         fontsize="medium",
     )
     figure.savefig(path, dpi=100)
 
 
-def missed_targets(settings: Settings) -> list[str]:
-    exact = average(settings["exact"], "loss")
-    limit = exact + max(TOLERANCE * exact, spread(settings["exact"]))
-    return [t for t in TARGETS if t in settings and not average(settings[t], "loss") <= limit]
+def missed_targets(tasks: dict[str, Settings]) -> Iterator[str]:
+    for task, settings in tasks.items():
+        limits = {"late_added_variance": BUDGET}
+        if task in TITLES:
+            limits["change"] = TOLERANCE
+        if task == "scratch":
+            limits["bits"] = MOST_BITS
+        for key, limit in limits.items():
+            if "auto" in settings and not (figure := average(settings["auto"], key)) <= limit:
+                yield f"auto's {key} on {task} is {figure:.4f}, above {limit}"
 
 
 def main() -> None:
@@ -101,12 +180,11 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="where to write a picture")
     arguments = parser.parse_args()
     tasks = read(arguments.results)
-    for task, settings in tasks.items():
-        print_table(task, settings)
+    print_tables(tasks)
     if arguments.plot:
         plot(tasks, arguments.plot)
-    if missed := [f"{t} on {task}" for task in tasks for t in missed_targets(tasks[task])]:
-        sys.exit(f"missed the target: {', '.join(missed)}")
+    if missed := list(missed_targets(tasks)):
+        sys.exit("\n".join(missed))
 
 
 if __name__ == "__main__":

@@ -69,12 +69,31 @@ def test_lightning_accepts_the_callback_under_both_its_names(package):
 
 def test_the_convergence_study_runs_and_resumes(tmp_path):
     results = tmp_path / "results.jsonl"
-    results.write_text('{"task": "transformer", "setting": "exact", "seed": 0}\n')
-    choice = ("--tasks", "transformer", "--seeds", 0, "--settings", "exact", "adaptive:bits=8")
-    under_torchrun(2, STUDY / "run.py", results, *choice)
-    _, new = map(json.loads, results.read_text().splitlines())
-    assert new["loss"] < 2.3  # guessing among its characters gives 4.6
-    assert new["bytes_per_step"] < 150_000  # its gradients have 460,000
+    results.write_text('{"task": "scratch", "setting": "exact", "seed": 0}\n')
+    choice = ("--tasks", "scratch", "--seeds", "0", "--steps", "32", "--settings", "exact")
+    settings = ("int4", "exact, 1/2 of the batch", "int4 under DDP")
+    output_of(run(sys.executable, STUDY / "run.py", results, *choice, *settings, timeout=DEADLINE))
+    _, emulated, halved, real = map(json.loads, results.read_text().splitlines())
+    assert emulated["loss"] < 3  # guessing among its characters gives 4.6
+    assert real["loss"] == pytest.approx(emulated["loss"], rel=0.003)
+    assert halved["loss"] > emulated["loss"]
+    assert [real["bits"], emulated["bits"]] == pytest.approx([4.3, 4.3], abs=0.05)
+    # The study measures it from the ranks' gradients, and lpcoll from its roundings.
+    measured, reported = (emulated[f"late_{x}added_variance"] for x in ("", "reported_"))
+    assert measured > 0.01
+    assert reported == pytest.approx(measured, rel=0.3)
+
+
+def test_the_study_fails_where_auto_misses_a_target(tmp_path):
+    runs = [json.loads(line) for line in (STUDY / "results.jsonl").read_text().splitlines()]
+    for each in runs:
+        if each["setting"] == "auto":
+            each |= {"loss": each["loss"] * 1.01, "bits": 4.6, "late_added_variance": 0.021}
+    (tmp_path / "worse.jsonl").write_text("\n".join(map(json.dumps, runs)))
+    done = run(sys.executable, STUDY / "report.py", tmp_path / "worse.jsonl")
+    assert done.returncode == 1
+    for miss in ("change on fine-tuning", "bits on scratch", "late_added_variance on many-ranks"):
+        assert miss in done.stderr
 
 
 def test_the_published_tables_are_those_of_the_recorded_runs():
