@@ -35,7 +35,10 @@ PLAN = (
     (
         "fine-tuning",
         (0, 1),
-        ("exact", "auto", "int12", "adaptive:bits=2", "nvfp4", "exact, 1/2 of the batch"),
+        (
+            *("exact", "auto", "int12", "adaptive:bits=4", "adaptive:bits=2", "nvfp4"),
+            "exact, 1/2 of the batch",
+        ),
     ),
     ("large-batch", (0,), ("exact", "auto", "adaptive:bits=4")),
     ("many-ranks", (0,), ("exact", "auto", "adaptive:bits=4")),
