@@ -77,10 +77,11 @@ static size_t write_pass(const struct lp_codec *codec, const struct lp_pass *pas
     struct lp_adaptive_plan *plan = &staging->plan;
     size_t offset = lp_adaptive_codes_offset(plan);
     size_t code_bytes = codec->kernels->adaptive_code_bytes(plan, staging->priorities);
+    bool has_gain = lp_adaptive_has_gain(codec->bits, codec->rounding, codec->bias);
     struct lp_adaptive_sums sums = codec->kernels->adaptive_encode(
-        plan, staging->symbols, codec->rounding, pass->noise, staging->values, staging->upcoming,
-        staging->rotated, payload + offset, code_bytes);
-    plan->gain = codec->bias == LP_BIAS_KEPT ? 0 : lp_adaptive_gain_code(sums);
+        plan, staging->symbols, codec->rounding, has_gain, pass->noise, staging->values,
+        staging->upcoming, staging->rotated, payload + offset, code_bytes);
+    plan->gain = has_gain ? lp_adaptive_gain_code(sums) : 0;
     *squared_error += lp_adaptive_error_with_gain(plan, sums);
 
     struct lp_adaptive_header header = lp_adaptive_header_of(plan);

@@ -13,6 +13,7 @@ ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "sm_120"]
 INEXACT = re.compile(
     r"\b(?:fma\.\S+|mad\.\S*f\d\d|(?:add|sub|mul)\.f\d\d|\w+\S*\.(?:ftz|approx|full)\b\S*)"
 )
+FUSED_EVERYWHERE = re.compile(r"fma\.rn\.f32 .*// on purpose")  # fused_multiply_add in lanes.h
 
 
 def faults_in_report(report: str, architectures: list[str]) -> Iterator[str]:
@@ -32,7 +33,7 @@ def faults_in_report(report: str, architectures: list[str]) -> Iterator[str]:
 def faults_in_ptx(ptx: str) -> Iterator[str]:
     if "mul.rn.f32" not in ptx:
         yield "the PTX has no arithmetic to check"
-    for instruction in sorted(set(INEXACT.findall(ptx))):
+    for instruction in sorted(set(INEXACT.findall(FUSED_EVERYWHERE.sub("", ptx)))):
         yield f"{instruction} need not round as a processor does"
 
 

@@ -99,12 +99,19 @@ def test_two_bits_on_a_long_ring_do_not_diverge():
     assert error(lpcoll.simulate(inputs, "adaptive:bits=2", "ring"), 256.0 * normal(0)) < 1.1
 
 
-@pytest.mark.parametrize("bits", [3, 4, 8])
+@pytest.mark.parametrize("bits", [3, 4, 7.5])
 def test_adaptive_has_a_gain_of_1(bits):
     weights = (normal(0) / 50).astype(ml_dtypes.bfloat16).astype(np.float32)
     for x in (normal(0), weights, np.full(COUNT, 1.3, np.float32)):
         found = slope(lpcoll.quantize(x, f"adaptive:bits={bits}"), x.astype(float))
         assert found == pytest.approx(1, abs=0.1 / 2**bits)
+
+
+@pytest.mark.parametrize(("size", "algorithm"), [(8, "ring"), (16, "tree"), (16, "direct")])
+def test_8_bits_need_no_gain(size, algorithm):
+    for value in np.linspace(1, 2, 50, dtype=np.float32):
+        result = lpcoll.simulate([np.full(1024, value)] * size, "adaptive:bits=8", algorithm)
+        assert result.mean() == pytest.approx(size * value, rel=0.02), value
 
 
 CASES = [("adaptive:bits=4", "ring"), ("int4", "direct"), ("e4m3", "doubling"), ("int8", "tree")]

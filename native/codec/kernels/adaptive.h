@@ -22,11 +22,15 @@ LP_INLINE float *block_in(const void *const *runs, size_t block)
     return (float *)runs[block / BLOCKS] + block % BLOCKS * LP_ADAPTIVE_BLOCK;
 }
 
-/* A cache line for each block, so that memory is busy all the time. */
-LP_INLINE void prefetch_upcoming(const void *const *upcoming, size_t line)
+/* A cache line for each block, so that memory is busy all the time. `lines` divides `first`. */
+LP_INLINE void prefetch_upcoming(const void *const *upcoming, size_t first, size_t lines)
 {
     enum { LINE_BYTES = 64, LINES = LP_RUN_VALUES * sizeof(float) / LINE_BYTES };
-    prefetch_bytes(upcoming[line / LINES], line % LINES * LINE_BYTES);
+    const void *start = lp_address_after(upcoming[first / LINES], first % LINES * LINE_BYTES);
+    UNROLLED for (size_t i = 0; i < lines; i++)
+    {
+        prefetch_bytes(start, i * LINE_BYTES);
+    }
 }
 
 /* ---- Planning ---- */
@@ -41,14 +45,17 @@ LP_INLINE vfloat lane_peaks(const vfloat *block)
     return from_bits(peaks);
 }
 
-/* Rotates INTERLEAVED blocks, and gives the peaks in each lane before and after. */
-LP_INLINE void survey_blocks(const float *values, float *rotated, vfloat *plain, vfloat *turned)
+/* Rotates INTERLEAVED blocks, and gives the peaks in each lane before and after. Lowers `least` to
+ * the bits of the smallest magnitudes. */
+LP_INLINE void survey_blocks(const float *values, float *rotated, vfloat *plain, vfloat *turned,
+                             vint *least)
 {
     /* One transform is a long chain of dependent steps, so several go side by side. */
     vfloat vectors[INTERLEAVED * BLOCK_VECTORS];
     UNROLLED for (size_t i = 0; i < LP_LENGTH(vectors); i++)
     {
         vectors[i] = load(values + i * LANES);
+        *least = min_int(*least, magnitude_bits(vectors[i]));
     }
     UNROLLED for (size_t i = 0; i < INTERLEAVED; i++)
     {
@@ -66,25 +73,35 @@ LP_INLINE void survey_blocks(const float *values, float *rotated, vfloat *plain,
     }
 }
 
+/* In the blocks that have other values too. It stops once there are a block's worth. */
+LP_INLINE size_t count_zeros(const void *const *values, const int32_t *symbols, size_t blocks)
+{
+    size_t zeros = 0;
+    for (size_t first = 0; first < blocks && zeros < LP_ADAPTIVE_BLOCK; first += LP_GROUP) {
+        vint nonzero = all_ints(0);
+        for (size_t i = first; i < first + LP_GROUP; i++) {
+            nonzero = adaptive_count_nonzero(nonzero, block_in(values, i));
+            zeros += symbols[i] == LP_SYMBOL_ZERO ? 0 : LP_ADAPTIVE_BLOCK;
+        }
+        zeros -= (size_t)sum_of_lanes(nonzero);
+    }
+    return zeros;
+}
+
 static size_t adaptive_survey(const void *const *values, const void *const *upcoming,
                               float *rotated, struct lp_adaptive_plan *plan, int32_t *symbols,
                               int32_t *priorities)
 {
     size_t padded = lp_round_up(plan->count, LP_GROUP);
     vint top = all_ints(0), limit = all_ints(0), widest = all_ints(0);
-    vint nonzero_values = all_ints(0), nonzero_blocks = all_ints(0);
+    vint least = all_ints(1);
     for (size_t start = 0; start < padded; start += RUN_BLOCKS) {
         size_t count = LP_MIN(padded - start, (size_t)RUN_BLOCKS);
         vfloat plain[RUN_BLOCKS], turned[RUN_BLOCKS];
         for (size_t i = 0; i < count; i += INTERLEAVED) {
             size_t at = (start + i) * LP_ADAPTIVE_BLOCK;
-            UNROLLED for (size_t j = 0; j < INTERLEAVED; j++)
-            {
-                prefetch_upcoming(upcoming, start + i + j);
-                nonzero_values = adaptive_count_nonzero(
-                    nonzero_values, block_in(values, start + i) + j * LP_ADAPTIVE_BLOCK);
-            }
-            survey_blocks(block_in(values, start + i), rotated + at, plain + i, turned + i);
+            prefetch_upcoming(upcoming, start + i, INTERLEAVED);
+            survey_blocks(block_in(values, start + i), rotated + at, plain + i, turned + i, &least);
         }
         for (size_t i = 0; i < count; i += LANES) {
             struct adaptive_choice choice =
@@ -106,10 +123,9 @@ static size_t adaptive_survey(const void *const *values, const void *const *upco
         store_ints(priorities + first,
                    adaptive_ranks(symbol, first) & mask_of(symbol > LP_SYMBOL_NAN));
         widest = max_int(widest, symbol);
-        nonzero_blocks += min_int(symbol, all_ints(1));
     }
     plan->symbol_width = adaptive_symbol_width(largest_lane(widest));
-    return (size_t)sum_of_lanes(nonzero_blocks * LP_ADAPTIVE_BLOCK - nonzero_values);
+    return sum_of_lanes(least) == LANES ? 0 : count_zeros(values, symbols, padded);
 }
 
 /* A priority is the block's rank, which exceeds any width, or 0 if it has no codes. */
@@ -160,10 +176,11 @@ LP_INLINE void plan_run(const struct lp_adaptive_plan *plan, const int32_t *symb
 /* For each block of a run. */
 struct factors {
     float inverses[RUN_BLOCKS], weights[RUN_BLOCKS];
+    int32_t sources[RUN_BLOCKS]; /* 0 if it has no codes, 1 if it is plain, 2 if rotated */
 };
 
-/* Of the blocks of a run from `first` on, which lie in one batch. A block without codes is rounded
- * too, which costs less than a branch: its width is 0, and its error is left out. */
+/* Of the blocks of a run from `first` on, which lie in one batch. For a block without codes, zeros
+ * are rounded to a width of 0, which costs less than a branch. */
 LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const struct factors *factors,
                                  enum lp_rounding rounding, uint64_t noise,
                                  const void *const *values, const float *turned,
@@ -173,16 +190,16 @@ LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const stru
     const struct adaptive_grids *grids = &run->grids[first / LANES];
     size_t lane = first % LANES;
     vint rounded[PACKED_TOGETHER][BLOCK_VECTORS];
-    uint64_t rotated = run->rotated >> first;
+    static const float zeros[PACKED_TOGETHER * LP_ADAPTIVE_BLOCK];
     size_t start = (run->start + first) * LP_ADAPTIVE_BLOCK;
-    const float *sources[] = {block_in(values, run->start + first), turned + start};
+    const float *sources[] = {zeros, block_in(values, run->start + first), turned + start};
+    prefetch_upcoming(upcoming, LP_ADAPTIVE_BLOCKS + run->start + first, PACKED_TOGETHER);
     UNROLLED for (size_t i = 0; i < PACKED_TOGETHER; i++)
     {
         size_t at = i * LP_ADAPTIVE_BLOCK;
-        prefetch_upcoming(upcoming, LP_ADAPTIVE_BLOCKS + run->start + first + i);
         squares[first + i] = adaptive_round_block(
             grids, lane + i, factors->inverses[first + i], factors->weights[first + i], rounding,
-            noise, sources[rotated >> i & 1] + at, start + at, rounded[i], products);
+            noise, sources[factors->sources[first + i]] + at, start + at, rounded[i], products);
     }
     prefetch_bytes(codes, PREFETCH_CODE_BYTES);
     prefetch_bytes(codes, PREFETCH_CODE_BYTES + 64);
@@ -197,8 +214,9 @@ LP_INLINE uint8_t *encode_blocks(const struct run *run, size_t first, const stru
 
 LP_INLINE struct lp_adaptive_sums
 adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
-                   enum lp_rounding rounding, uint64_t noise, const void *const *values,
-                   const void *const *upcoming, const float *rotated, uint8_t *codes, size_t bytes)
+                   enum lp_rounding rounding, bool has_gain, uint64_t noise,
+                   const void *const *values, const void *const *upcoming, const float *rotated,
+                   uint8_t *codes, size_t bytes)
 {
     struct errors errors = {0};
     struct lp_adaptive_sums sums = {0};
@@ -208,22 +226,25 @@ adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
         plan_run(plan, symbols, rounding, start, &run);
         struct factors factors;
         for (size_t i = 0; i < run.count; i += LANES) {
-            store(factors.inverses + i, 1 / load(run.grids[i / LANES].step));
-            store(factors.weights + i, adaptive_weights(plan, &run.grids[i / LANES]));
+            const struct adaptive_grids *grids = &run.grids[i / LANES];
+            store(factors.inverses + i, 1 / load(grids->step));
+            store(factors.weights + i, has_gain ? adaptive_weights(plan, grids) : all_floats(0));
+            vint source = 1 + (load_ints(symbols + start + i) & 1);
+            store_ints(factors.sources + i, source & mask_of(load_ints(grids->width) > 0));
         }
 
         uint8_t padded[MAX_RUN_BYTES + LP_CODE_SLACK];
         bool has_slack = used + run.bytes + LP_CODE_SLACK <= bytes;
         uint8_t *next = has_slack ? codes + used : padded;
         vfloat squares[RUN_BLOCKS];
-        struct adaptive_products products = {all_ints(0), all_ints(0)};
+        struct adaptive_products products = {0};
         NOT_UNROLLED for (size_t i = 0; i < lp_round_up(run.count, LANES); i += PACKED_TOGETHER)
         {
             next = encode_blocks(&run, i, &factors, rounding, noise, values, rotated, upcoming,
-                                 next, squares, &products);
+                                 next, squares, has_gain ? &products : NULL);
         }
-        sums.xe += sum_of_lanes(products.xe);
-        sums.xx += sum_of_lanes(products.xx);
+        sums.xe += sum_of_lanes((vint)products.xe);
+        sums.xx += sum_of_lanes((vint)products.xx);
         if (!has_slack)
             memcpy(codes + used, padded, run.bytes);
         used += run.bytes;
@@ -238,17 +259,19 @@ adaptive_encode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
     return sums;
 }
 
-static struct lp_adaptive_sums adaptive_encode(const struct lp_adaptive_plan *plan,
-                                               const int32_t *symbols, enum lp_rounding rounding,
-                                               uint64_t noise, const void *const *values,
-                                               const void *const *upcoming, const float *rotated,
-                                               uint8_t *codes, size_t bytes)
+static struct lp_adaptive_sums
+adaptive_encode(const struct lp_adaptive_plan *plan, const int32_t *symbols,
+                enum lp_rounding rounding, bool has_gain, uint64_t noise, const void *const *values,
+                const void *const *upcoming, const float *rotated, uint8_t *codes, size_t bytes)
 {
-    if (rounding == LP_NEAREST)
-        return adaptive_encode_as(plan, symbols, LP_NEAREST, noise, values, upcoming, rotated,
+    if (has_gain)
+        return adaptive_encode_as(plan, symbols, LP_NEAREST, true, noise, values, upcoming, rotated,
                                   codes, bytes);
-    return adaptive_encode_as(plan, symbols, rounding, noise, values, upcoming, rotated, codes,
-                              bytes);
+    if (rounding == LP_NEAREST)
+        return adaptive_encode_as(plan, symbols, LP_NEAREST, false, noise, values, upcoming,
+                                  rotated, codes, bytes);
+    return adaptive_encode_as(plan, symbols, rounding, false, noise, values, upcoming, rotated,
+                              codes, bytes);
 }
 
 /* ---- Decoding ---- */
@@ -281,67 +304,73 @@ LP_INLINE void decode_block_of(const struct run *run, size_t block, enum lp_roun
                           (run->start + block) * LP_ADAPTIVE_BLOCK, values);
 }
 
-/* Returns the number of the next block to fetch. */
-LP_INLINE size_t prefetch_blocks(const void *const *upcoming, size_t first, size_t blocks)
+/* The address of each block of a run, since decoding takes them out of order. */
+LP_INLINE void find_blocks(const void *const *runs, size_t start, float **blocks)
 {
-    UNROLLED for (size_t i = 0; i < blocks; i++)
+    enum { BLOCKS = LP_RUN_VALUES / LP_ADAPTIVE_BLOCK };
+    UNROLLED for (size_t first = 0; first < RUN_BLOCKS; first += BLOCKS)
     {
-        const float *block = block_in(upcoming, (first + i) % LP_ADAPTIVE_BLOCKS);
-        prefetch(block, 0);
-        prefetch(block, LP_GROUP);
+        const void *values = runs[(start + first) / BLOCKS];
+        UNROLLED for (size_t i = 0; i < BLOCKS; i++)
+        {
+            blocks[first + i] =
+                (float *)lp_address_after(values, i * LP_ADAPTIVE_BLOCK * sizeof(float));
+        }
     }
-    return first + blocks;
 }
 
-LP_INLINE const float *addend_of(struct lp_adaptive_target target, size_t block)
+/* Returns the next block to fetch. */
+LP_INLINE float *const *prefetch_block(float *const *block)
 {
-    return target.addend ? block_in(target.addend, block) : NULL;
-}
-
-LP_INLINE void deliver_block(const float *values, float limit, struct lp_adaptive_target target,
-                             size_t block)
-{
-    adaptive_deliver(values, limit, addend_of(target, block), block_in(target.out, block), 0);
+    prefetch(*block, 0);
+    prefetch(*block, LP_GROUP);
+    return block + 1;
 }
 
 /* Takes the blocks by kind, since a branch on each could not be predicted. */
 LP_INLINE void decode_run(const struct run *run, const int32_t *symbols, float limit,
                           enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                          struct lp_adaptive_target target)
+                          struct lp_adaptive_target target, bool adds)
 {
-    size_t fetched = run->start;
     const uint8_t *starts[RUN_BLOCKS];
+    float *addends[RUN_BLOCKS], *outs[RUN_BLOCKS], *upcoming[RUN_BLOCKS];
     find_codes(run, codes, starts);
+    if (adds)
+        find_blocks(target.addend, run->start, addends);
+    find_blocks(target.out, run->start, outs);
+    find_blocks(target.upcoming, run->start, upcoming);
+    float *const *cold = upcoming;
     for (uint64_t set = ~run->coded & UINT64_MAX >> (RUN_BLOCKS - run->count); set;) {
-        size_t block = run->start + take_lowest(&set);
-        fetched = prefetch_blocks(target.upcoming, fetched, 1);
-        deliver_constant(lp_float_from(symbols[block] == LP_SYMBOL_NAN ? LP_FLOAT_NAN : 0),
-                         addend_of(target, block), block_in(target.out, block), 0,
-                         LP_ADAPTIVE_BLOCK);
+        size_t block = take_lowest(&set);
+        bool is_nan = symbols[run->start + block] == LP_SYMBOL_NAN;
+        deliver_constant(lp_float_from(is_nan ? LP_FLOAT_NAN : 0), adds ? addends[block] : NULL,
+                         outs[block], 0, LP_ADAPTIVE_BLOCK);
+        cold = prefetch_block(cold);
     }
-    for (uint64_t set = run->coded & ~run->rotated; set;) {
+    for (uint64_t set = run->coded & ~run->rotated; set; cold = prefetch_block(cold)) {
         size_t block = take_lowest(&set);
         float values[LP_ADAPTIVE_BLOCK];
         decode_block_of(run, block, rounding, noise, starts, values);
-        deliver_block(values, limit, target, run->start + block);
-        fetched = prefetch_blocks(target.upcoming, fetched, 1);
+        adaptive_deliver(values, limit, adds ? addends[block] : NULL, outs[block], 0);
     }
-    for (uint64_t set = run->rotated; set;) {
+    for (uint64_t set = run->rotated; set; cold = prefetch_block(cold)) {
         size_t first = take_lowest(&set), second = set ? take_lowest(&set) : first;
         float values[2 * LP_ADAPTIVE_BLOCK];
         decode_block_of(run, first, rounding, noise, starts, values);
         decode_block_of(run, second, rounding, noise, starts, values + LP_ADAPTIVE_BLOCK);
         adaptive_rotate_back(values, 2);
-        deliver_block(values, limit, target, run->start + first);
-        if (second != first)
-            deliver_block(values + LP_ADAPTIVE_BLOCK, limit, target, run->start + second);
-        fetched = prefetch_blocks(target.upcoming, fetched, 2);
+        adaptive_deliver(values, limit, adds ? addends[first] : NULL, outs[first], 0);
+        if (second != first) {
+            adaptive_deliver(values + LP_ADAPTIVE_BLOCK, limit, adds ? addends[second] : NULL,
+                             outs[second], 0);
+            cold = prefetch_block(cold);
+        }
     }
 }
 
 LP_INLINE size_t adaptive_decode_as(const struct lp_adaptive_plan *plan, const int32_t *symbols,
                                     enum lp_rounding rounding, uint64_t noise, const uint8_t *codes,
-                                    size_t bytes, struct lp_adaptive_target target)
+                                    size_t bytes, struct lp_adaptive_target target, bool adds)
 {
     size_t used = 0;
     for (size_t start = 0; start < plan->count; start += RUN_BLOCKS) {
@@ -354,7 +383,7 @@ LP_INLINE size_t adaptive_decode_as(const struct lp_adaptive_plan *plan, const i
         uint8_t padded[MAX_RUN_BYTES + LP_CODE_SLACK];
         if (used + LP_CODE_SLACK > bytes)
             next = memcpy(padded, next, run.bytes);
-        decode_run(&run, symbols, plan->limit, rounding, noise, next, target);
+        decode_run(&run, symbols, plan->limit, rounding, noise, next, target, adds);
     }
     return used;
 }
@@ -364,11 +393,11 @@ static size_t adaptive_decode(const struct lp_adaptive_plan *plan, const int32_t
                               size_t bytes, const struct lp_adaptive_target *target)
 {
     if (rounding == LP_DITHER)
-        return adaptive_decode_as(plan, symbols, LP_DITHER, noise, codes, bytes, *target);
+        return adaptive_decode_as(plan, symbols, LP_DITHER, noise, codes, bytes, *target,
+                                  target->addend);
     if (target->addend)
-        return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, *target);
-    struct lp_adaptive_target no_addend = {NULL, target->out, target->upcoming};
-    return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, no_addend);
+        return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, *target, true);
+    return adaptive_decode_as(plan, symbols, rounding, noise, codes, bytes, *target, false);
 }
 
 static void pack(const int32_t *codes, size_t count, int width, uint8_t *bytes)

@@ -180,13 +180,20 @@ LP_INLINE vfloat adaptive_weights(const struct lp_adaptive_plan *plan,
 }
 
 struct adaptive_products {
-    vint xe, xx;
+    vuint xe, xx;
 };
 
-/* 0 where the weight is, even for a NaN. */
-LP_INLINE vint weighted(vfloat products, float weight)
+/* Adds the nearest whole number to the weighted products: the last bits of a float that large. */
+LP_INLINE void add_weighted(vuint *sums, vfloat products, float weight)
 {
-    return to_nearest(from_bits(bits_of(products * weight) & mask_of(all_floats(weight) > 0)));
+    vfloat offset = all_floats(0x1.8p23F);
+    *sums += (vuint)bits_of(fused_multiply_add(products, all_floats(weight), offset));
+    *sums -= (vuint)bits_of(offset);
+}
+
+LP_INLINE vfloat dot_of_two(const vfloat *a, const vfloat *b)
+{
+    return fused_multiply_add(a[0], b[0], a[1] * b[1]);
 }
 
 LP_INLINE void add_upper_half(vfloat *vectors, int half)
@@ -197,8 +204,8 @@ LP_INLINE void add_upper_half(vfloat *vectors, int half)
     }
 }
 
-/* Rounds block `lane` of a batch, which is at `values` and starts at position `start`, and adds to
- * `products`. Returns its squared errors, in steps. */
+/* Rounds block `lane` of a batch, which is at `values` and starts at position `start`. For a gain
+ * it adds to `products`, which are otherwise NULL. Returns its squared errors, in steps. */
 LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t lane,
                                       float inverse, float weight, enum lp_rounding rounding,
                                       uint64_t noise, const float *values, size_t start,
@@ -226,15 +233,16 @@ LP_INLINE vfloat adaptive_round_block(const struct adaptive_grids *grids, size_t
             if (rounding == LP_DITHER)
                 e[half] += dither_offset(random);
         }
-        squares[first] = e[0] * e[0] + e[1] * e[1];
-        if (rounding != LP_NEAREST && pair > 0) /* without a gain, any order will do */
-            squares[0] += squares[first];
-        if (rounding == LP_NEAREST) {
-            products->xe += weighted(x[0] * e[0] + x[1] * e[1], weight);
-            products->xx += weighted(x[0] * x[0] + x[1] * x[1], weight);
+        if (products) {
+            squares[first] = dot_of_two(e, e);
+            add_weighted(&products->xe, dot_of_two(x, e), weight);
+            add_weighted(&products->xx, dot_of_two(x, x), weight);
+        } else { /* any order will do */
+            squares[0] = pair > 0 ? multiply_add(e[0], e[0], squares[0]) : e[0] * e[0];
+            squares[0] = multiply_add(e[1], e[1], squares[0]);
         }
     }
-    if (rounding != LP_NEAREST)
+    if (!products)
         return squares[0];
     add_upper_half(squares, BLOCK_VECTORS / 4);
     add_upper_half(squares, BLOCK_VECTORS / 8);

@@ -17,6 +17,14 @@ enum {
     LP_GAIN_SUM_SHIFT = 19,
 };
 
+/* From 8 bits on even equal values stay within about 1%, and the sums would take a seventh of the
+ * encoder's time.
+ * `bits` is 0 under an error bound. */
+LP_INLINE bool lp_adaptive_has_gain(double bits, enum lp_rounding rounding, enum lp_bias bias)
+{
+    return rounding == LP_NEAREST && bias != LP_BIAS_KEPT && bits < 8;
+}
+
 LP_INLINE float lp_adaptive_gain(int32_t code)
 {
     int32_t magnitude = code & (LP_GAIN_SIGN - 1);

@@ -73,7 +73,8 @@ struct lp_kernels {
      * symbols and priorities, and the plan's top scale and symbol width. Its limit becomes the
      * largest magnitude in the finite blocks. It and the encoding each fetch half of `upcoming`.
      * Here values come and go by the addresses of their runs, as in lp_tile. Returns the number of
-     * zeros in blocks that have other values too. */
+     * zeros in blocks that have other values too, or any from a block's worth up if there are more.
+     */
     size_t (*adaptive_survey)(const void *const *values, const void *const *upcoming,
                               float *rotated, struct lp_adaptive_plan *plan, int32_t *symbols,
                               int32_t *priorities);
@@ -82,7 +83,8 @@ struct lp_kernels {
      * adaptive_code_bytes says. Decoding returns how many it needs, and stops if that is more. */
     struct lp_adaptive_sums (*adaptive_encode)(const struct lp_adaptive_plan *plan,
                                                const int32_t *symbols, enum lp_rounding rounding,
-                                               uint64_t noise, const void *const *values,
+                                               bool has_gain, uint64_t noise,
+                                               const void *const *values,
                                                const void *const *upcoming, const float *rotated,
                                                uint8_t *codes, size_t bytes);
     size_t (*adaptive_decode)(const struct lp_adaptive_plan *plan, const int32_t *symbols,

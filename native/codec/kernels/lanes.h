@@ -9,7 +9,7 @@
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
  *   load_float16, store_float16             conversions from and to memory
  *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0
- *   multiply_add(a, b, c)                   fused or not: for exact products, and error estimates
+ *   multiply_add(a, b, c)                   fused if LANES > 1: for exact products, and estimates
  *   swap_lanes(v, stride)                   lane i takes lane i ^ stride
  *   transpose_pair(a, b, stride)            see fold_each()
  *   pack_groups, unpack_group               codes of up to 16 bits, laid out as in bit_stream.h
@@ -89,6 +89,24 @@ LP_INLINE int32_t sum_of_lanes(vint v)
     for (size_t i = 0; i < LANES; i++)
         sum += lanes[i];
     return sum;
+}
+
+/* With the same bits everywhere. */
+LP_INLINE vfloat fused_multiply_add(vfloat a, vfloat b, vfloat c)
+{
+#ifdef __CUDACC__
+    /* Marked, since tests/kernels/check_compiled.py refuses those that the compiler makes. */
+    asm("fma.rn.f32 %0, %1, %2, %0; // on purpose" : "+f"(c) : "f"(a), "f"(b));
+    return c;
+#else
+    if (LANES > 1)
+        return multiply_add(a, b, c);
+    float x[LANES], y[LANES], z[LANES];
+    store(x, a);
+    store(y, b);
+    store(z, c);
+    return all_floats(__builtin_fmaf(x[0], y[0], z[0]));
+#endif
 }
 
 LP_INLINE vint shift_left(vint v, int count)

@@ -122,8 +122,9 @@ LP_INLINE double encode_own_block(const struct lp_adaptive_plan *plan, int32_t s
     if (grids.width[0] == 0)
         return 0;
     int32_t rounded[LP_ADAPTIVE_BLOCK];
-    struct adaptive_products unused = {0, 0};
-    float squares = round_own_block(plan, &grids, symbol, rounding, rounded, &unused);
+    struct adaptive_products unused = {0, 0}; /* a gain needs the squares in their order */
+    float squares = round_own_block(plan, &grids, symbol, rounding, rounded,
+                                    rounding == LP_NEAREST ? &unused : NULL);
     pack_groups(rounded, LP_ADAPTIVE_BLOCK / LP_GROUP, grids.width[0], codes);
     struct errors errors = {{0}};
     add_batch_errors(&errors, &squares, grids.step[0]);
@@ -167,11 +168,10 @@ STAGE void store_codes(void)
     finish_encoding(squared_error);
 }
 
-/* This rounds the values again, since the registers do
- * not hold both the codes and the sums. */
+/* This rounds the values again, since the registers do not hold both the codes and the sums. */
 STAGE void store_gain(void)
 {
-    if (job_rounding() != LP_NEAREST || job_codec()->bias == LP_BIAS_KEPT)
+    if (!lp_adaptive_has_gain(job_codec()->bits, job_rounding(), (enum lp_bias)job_codec()->bias))
         return;
     struct lp_adaptive_plan plan = stored_plan();
     plan.gain = 0;
@@ -179,7 +179,9 @@ STAGE void store_gain(void)
     struct adaptive_grids grids = adaptive_grids_at(&plan, symbol, thread_index(), LP_NEAREST);
     struct adaptive_products own = {0, 0};
     round_own_block(&plan, &grids, symbol, LP_NEAREST, unused, &own);
-    double xe = block_sum_doubles(own.xe), xx = block_sum_doubles(own.xx);
+    int32_t has_codes = mask_of(symbol > LP_SYMBOL_NAN);
+    double xe = block_sum_doubles((int32_t)own.xe & has_codes);
+    double xx = block_sum_doubles((int32_t)own.xx & has_codes);
     if (thread_index() == 0) {
         struct lp_adaptive_sums sums = {block_memory()->rounding_error, xe, xx};
         plan = stored_plan();
