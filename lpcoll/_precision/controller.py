@@ -28,6 +28,9 @@ _URGENT_LOAD, _URGENT_BITS = 1.15, 0.5
 # Spikes and trends outrun any average. What they add beyond nearly the budget is a debt, in steps'
 # budgets, and so much of it halves the budget until it is repaid.
 _DEBT_FROM, _HALVING_DEBT, _MOST_DEBT = 0.9, 24, 168
+# Below these bits, small blocks get a single one. They add little to a tensor's variance, but Adam
+# scales them up, as in an embedding's rare rows. So it takes the budget that 3 bits usually need.
+_LEAST_BITS, _BUDGET_FOR_FEWER = 3, 0.05
 _IN_DOUBT = 2.0**-12  # a variance that is too small to measure may be far smaller
 
 # Pairs are for the rounding of inputs, and that of the result.
@@ -128,6 +131,7 @@ def _choose(state: NDArray[np.void], used: Indices, budget: Floats, rounds_resul
     least_bits = np.minimum(widths.BITS[current], widths.BITS[widths.START]) / 2
     fits = (load <= _AIM) & (least_bits[:, None] <= widths.BITS)
     fits &= widths.IS_EVEN | rounds_result[:, None]
+    fits &= (widths.LESSER_BITS >= _LEAST_BITS) | (budget[:, None] >= _BUDGET_FOR_FEWER)
     # The load only breaks ties: widths differ by a quarter of a bit or more.
     best = np.where(fits, widths.BITS + load / 8, np.inf).argmin(axis=1)
     best[~fits.any(axis=1)] = widths.WIDEST  # a demand that is not finite

@@ -30,6 +30,7 @@ def _gain(bits: float) -> float:
 
 
 BITS = np.array([(bits + result_bits) / 2 for bits, result_bits in _PAIRS] + [16.25])
+LESSER_BITS = np.array([min(pair) for pair in _PAIRS] + [16.25])
 IS_EVEN = np.array([bits == result_bits for bits, result_bits in _PAIRS] + [True])
 # How each rounding's squared error goes with its width, near the width at which it was measured.
 INPUT_GAIN = np.array([_gain(bits) for bits, _ in _PAIRS] + [0.0])

@@ -67,6 +67,15 @@ def test_auto_starts_wide_and_then_uses_most_of_its_budget(codec, budget, size, 
     assert run.ranks.report()["weights"].added_variance == pytest.approx(run.added[-1], rel=0.35)
 
 
+@pytest.mark.parametrize(("codec", "least"), [("auto", 3), ("auto:noise=0.05", 2)])
+def test_small_rows_keep_two_bits_under_a_small_budget(codec, least):
+    """One row holds nearly all of the variance, as a common token's does in an embedding."""
+    noise = torch.full([VALUES], 0.001)
+    noise[:128] = 1
+    run = Run(codec).steps(20, noise=noise, signal=0)
+    assert run.codecs[-1] == f"adaptive:bits={least}"
+
+
 def test_with_many_ranks_the_result_gets_more_bits_than_the_inputs():
     run = Run(size=64, algorithm="direct").steps(8)
     options = dict(part.split("=") for part in run.codecs[-1].split(":")[1:])
