@@ -18,11 +18,11 @@ import emulated
 import torch
 from tasks import TASKS
 
-# Rows of a task, its seeds and its settings.
+# Rows of a task, its seeds and its settings. From scratch, seeds 0 to 2 served to tune auto.
 PLAN = (
     (
         "scratch",
-        (0, 1, 2),
+        (3, 4, 5),
         (
             *("exact", "auto", "int12", "adaptive:bits=8", "int8"),
             *("adaptive:bits=4", "adaptive:bits=3", "adaptive:bits=2", "adaptive:tol=0.3"),
@@ -31,7 +31,7 @@ PLAN = (
             *(f"exact, {share} of the batch" for share in ("7/8", "3/4", "1/2")),
         ),
     ),
-    ("scratch", (0,), [s + ddp.SUFFIX for s in ("auto", "PyTorch bf16", "PyTorch PowerSGD")]),
+    ("scratch", (3,), [s + ddp.SUFFIX for s in ("auto", "PyTorch bf16", "PyTorch PowerSGD")]),
     (
         "fine-tuning",
         (0, 1),
