@@ -11,7 +11,8 @@ class ReportRow(NamedTuple):
     Attributes:
         name: the parameter's.
         values: how many it has.
-        codec: of its gradient, in the latest step. Under `auto`, the one that was chosen.
+        codec: of its gradient, in the latest step. Under `auto`, the one that was chosen. It is
+            empty if only the weights are sent, as for a frozen parameter.
         bits: that this codec sends for each value.
         error: the norm of the averaged gradient's error, over that of the gradient.
         added_variance: the squared error, over the variance that sampling leaves in the averaged
@@ -37,7 +38,7 @@ class Report(Sequence[ReportRow]):
     """A row for each parameter, by position or by name. It prints as a table.
 
     Errors and variances are running averages over about eight steps. The totals are means over all
-    values, of the rows in which the figure is known.
+    values that are sent, of the rows in which the figure is known.
     """
 
     def __init__(self, rows: Iterable[ReportRow]) -> None:
@@ -59,11 +60,12 @@ class Report(Sequence[ReportRow]):
         return self._mean("added_variance")
 
     def _mean(self, field: str) -> float:
-        figures = [(row.values, getattr(row, field)) for row in self._rows]
-        known = [(values, figure) for values, figure in figures if not math.isnan(figure)]
-        if len(known) < len(figures) and (field == "bits" or not any(x for _, x in known)):
-            return math.nan  # the exact parameters alone would say that all is well
-        return math.fsum(n * x for n, x in known) / max(sum(n for n, _ in known), 1)
+        of_weights = field.startswith("weight")
+        rows = [row for row in self._rows if (row.weight_codec if of_weights else row.codec)]
+        figures = [getattr(row, field) for row in rows]
+        if field.endswith("bits") and any(map(math.isnan, figures)):
+            return math.nan  # the known ones are those of exact parameters
+        return mean_by_values([row.values for row in rows], figures)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -107,6 +109,14 @@ class Report(Sequence[ReportRow]):
             "  ".join([name.ljust(room[0]), *map(str.rjust, figures, room[1:]), codec]).rstrip()
             for name, *figures, codec in lines
         )
+
+
+def mean_by_values(values: Sequence[int], figures: Sequence[float]) -> float:
+    """Return the mean of the figures that are known, for parameters of so many values."""
+    known = [(n, x) for n, x in zip(values, figures, strict=True) if not math.isnan(x)]
+    if len(known) < len(figures) and not any(x for _, x in known):
+        return math.nan  # the exact parameters alone would say that all is well
+    return math.fsum([n * x for n, x in known]) / max(sum([n for n, _ in known]), 1)
 
 
 def _cells(row: ReportRow) -> list[str]:

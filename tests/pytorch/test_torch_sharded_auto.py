@@ -329,6 +329,27 @@ def test_the_report_covers_the_weights_and_warns_once_of_what_is_destroyed():
 
 @slow
 @on_ranks(2)
+def test_frozen_and_exact_parameters_do_not_flatter_the_totals():
+    reports = []
+    for weight_codec in (None, "bf16", "adaptive:tol=0.001"):
+        plain = network()
+        plain[1].requires_grad_(False)
+        model = sharded(1, plain)
+        state = compress(model, "int4", weight_codec=weight_codec)
+        for number in range(3):
+            loss(model, number).backward()
+        reports.append(state.report())
+        assert state.stats().added_variance == reports[-1].added_variance
+    alone, beside_weights, unknown_bits = reports
+    assert len(alone) < len(beside_weights)
+    for total in ("bits", "error", "added_variance"):
+        assert getattr(beside_weights, total) == pytest.approx(getattr(alone, total), rel=0.05)
+    *_, weight_bits, _ = str(unknown_bits).splitlines()[-1].split()
+    assert weight_bits == "-"
+
+
+@slow
+@on_ranks(2)
 def test_a_destroyed_gradient_is_named_within_its_unit():
     for kind in ("fsdp", "fsdp1"):
         model = WRAPPERS[kind]()
