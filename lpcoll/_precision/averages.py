@@ -1,12 +1,10 @@
 """Running averages of each array's error and variance, which only users see."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from lpcoll._precision import widths
-from lpcoll._precision.setting import is_lossless
 from lpcoll._precision.tracked import Use
 from lpcoll._precision.variance import Sample
 
@@ -21,31 +19,33 @@ class Averages:
 
     def __init__(self) -> None:
         self._table = np.zeros((0, _HARMFUL + 1))
-        self._subjects: dict[int, object] = {}
+        self._uses: dict[int, Use] = {}  # with which each array's averages began
 
     def add(self, uses: Mapping[int, Use], sample: Sample) -> None:
         """Take in a step, whose `sample` has an element for each of `uses`."""
         for index, use in uses.items():
             if not self._is_of(index, use):
                 self.load(index, use, [0] * (_HARMFUL + 1))
-        rows = self._table[[*uses]]
+        indices = np.fromiter(uses, np.intp)
+        rows = self._table[indices]
         error = sample.input_error + sample.result_error
         figures = np.stack([error, sample.mean, sample.variance], axis=1)
         rows[:, _STEPS] = np.minimum(rows[:, _STEPS] + 1, _MEMORY)
         rows[:, :_STEPS] += (figures - rows[:, :_STEPS]) / rows[:, _STEPS, None]
         rows[:, _HARMFUL] = (rows[:, _HARMFUL] + 1) * sample.is_destroyed
-        self._table[[*uses]] = rows
+        self._table[indices] = rows
 
-    def of(self, index: int, use: Use) -> tuple[float, float]:
-        """Return an array's relative error and added variance."""
-        if is_lossless(use.setting):
-            return 0.0, 0.0
-        if not self._is_of(index, use):
-            return math.nan, math.nan
-        error, mean, variance = self._table[index, :_STEPS].tolist()
-        if not error:
-            return 0.0, 0.0
-        return math.sqrt(error / mean) if mean else math.inf, error / variance
+    @np.errstate(all="ignore")
+    def of(self, uses: Mapping[int, Use]) -> tuple[list[float], list[float]]:
+        """Return some arrays' relative errors, and their added variances."""
+        is_known = np.array([self._is_of(index, use) for index, use in uses.items()], bool)
+        rows = np.full((len(uses), _STEPS), np.nan)
+        rows[is_known] = self._table[np.fromiter(uses, np.intp)[is_known], :_STEPS]
+        error, mean, variance = rows.T
+        figures = np.stack([np.sqrt(error / mean), error / variance])
+        figures[:, (error == 0) | np.array([use.is_lossless for use in uses.values()], bool)] = 0
+        errors, added_variances = figures.tolist()
+        return errors, added_variances
 
     def destroyed(self, uses: Mapping[int, Use]) -> list[int]:
         """Return the arrays that their codecs in `uses` have been destroying."""
@@ -60,12 +60,13 @@ class Averages:
         """Take what `save` returned."""
         if index >= len(self._table):
             self._table = np.pad(self._table, ((0, index + 1), (0, 0)))
-        self._table[index], self._subjects[index] = saved, _subject(use)
+        self._table[index], self._uses[index] = saved, use
 
     def _is_of(self, index: int, use: Use) -> bool:
-        return self._subjects.get(index) == _subject(use)
-
-
-def _subject(use: Use) -> object:
-    """The averages go on through `auto`'s changes of width, but for the leap to the widest."""
-    return use.setting, use.choice == widths.WIDEST
+        """The averages go on through `auto`'s changes of width, but for the leap to the widest."""
+        known = self._uses.get(index)
+        return known is use or (
+            known is not None
+            and (known.setting is use.setting or known.setting == use.setting)
+            and (known.choice == widths.WIDEST) == (use.choice == widths.WIDEST)
+        )

@@ -19,15 +19,15 @@ from lpcoll._measures import INPUT, Measures, new_measures
 from lpcoll._precision import widths
 from lpcoll._precision.averages import Averages
 from lpcoll._precision.controller import Controller
-from lpcoll._precision.report import Report, ReportRow
-from lpcoll._precision.setting import Auto, Setting, is_lossless, parse_setting
+from lpcoll._precision.report import Report, ReportRow, mean_by_values
+from lpcoll._precision.setting import Auto, Setting, parse_setting
 from lpcoll._precision.tracked import Tracked, Use
 from lpcoll._precision.variance import Sample, sample_of
 
 __all__ = ["Later", "Monitor", "Tracked", "known"]
 
 _FORMAT_VERSION = 1
-_EXACT = Codec("exact")
+_EXACT = Use.fixed(Codec("exact"))
 # A gradient's errors average out over steps, and those of weights do not. This is half their norm.
 _WEIGHTS_HARM = 0.25
 _WEIGHTS_FIX = "give weight_codec more bits, or pass overrides={{{name!r}: 'exact'}} for it alone"
@@ -93,22 +93,23 @@ class Monitor:
 
     def codec_for(self, index: int, setting: Setting) -> Codec:
         """Return an array's codec in this step, which then measures it unless it is lossless."""
-        if not isinstance(setting, Auto):
-            use = Use(setting)
-        elif self._tracked[index].ranks == 1:  # no variance can be measured, and nothing is sent
-            use = Use(_EXACT)
-        else:
-            self._read(wait=True)
-            if index not in self._latest or not self._latest[index].is_auto:
-                self._controller.restart(index)
-            use = self._use(index, setting, self._controller.choice(index))
-        self._latest[index] = use
-        if not is_lossless(use.setting):
+        use = self._latest.get(index)
+        if isinstance(setting, Auto):
+            use = self._latest[index] = self._choose(index, setting)
+        elif use is None or use.setting is not setting:  # in most steps, a model's are all the same
+            use = self._latest[index] = Use.fixed(setting)
+        if not use.is_lossless:
             self._current.uses[index] = use
         return use.codec
 
-    def _use(self, index: int, setting: Setting, choice: int) -> Use:
-        return Use(setting, choice, widths.needs_dither(choice, self._tracked[index].ranks))
+    def _choose(self, index: int, setting: Auto) -> Use:
+        ranks = self._tracked[index].ranks
+        if ranks == 1:  # no variance can be measured, and nothing is sent
+            return _EXACT
+        self._read(wait=True)
+        if not self._latest.get(index, _EXACT).is_auto:
+            self._controller.restart(index)
+        return Use.chosen(setting, self._controller.choice(index), ranks)
 
     def record(self, indices: Sequence[int], measures: Later, op: str = "avg") -> None:
         """Add a call's measures, a row for each index, to this rank's share of the step."""
@@ -128,8 +129,10 @@ class Monitor:
         return new_measures(len(uses)) + np.nan  # with which all ranks pass over that step
 
     def _previous_of(self, among: Container[int] | None) -> _Step:
+        if among is None:
+            return self._previous
         uses, shares = self._previous
-        return _Step({i: use for i, use in uses.items() if among is None or i in among}, shares)
+        return _Step({index: use for index, use in uses.items() if index in among}, shares)
 
     def _share(self, step: _Step) -> Measures:
         share = new_measures(len(self._tracked))
@@ -180,9 +183,10 @@ class Monitor:
         sums = sums.reshape(len(uses), -1)
         is_valid = np.isfinite(sums).all(axis=1) & (sums[:, INPUT] > 0)
         indices = np.array(sorted(uses))[is_valid].tolist()
-        ranks = np.array([self._tracked[index].ranks for index in indices], float)
-        values = np.array([self._tracked[index].values for index in indices], float)
-        is_weights = np.array([self._tracked[index].is_weights for index in indices], bool)
+        tracked = [self._tracked[index] for index in indices]
+        ranks = np.array([each.ranks for each in tracked], float)
+        values = np.array([each.values for each in tracked], float)
+        is_weights = np.array([each.is_weights for each in tracked], bool)
         sample = sample_of(sums[is_valid], ranks, values, ~is_weights & self._error_feedback)
         is_destroyed = sample.is_destroyed | is_weights & (sample.result_error > _WEIGHTS_HARM)
         return {index: uses[index] for index in indices}, sample._replace(is_destroyed=is_destroyed)
@@ -213,7 +217,8 @@ class Monitor:
             return
         self._warned |= {(self._latest[index].setting, of_weights) for index in destroyed}
         first, *others = (self._tracked[index].name for index in destroyed)
-        codec, _, error, _ = self._figures(destroyed[0])
+        use = self._latest[destroyed[0]]
+        codec, ((error,), _) = use.codec, self._averages.of({destroyed[0]: use})
         more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
         also = f" The same goes for {', '.join(others[:_NAMED])}{more}." * bool(others)
         harm, fix = f"gradient of {first}: its error is {error:.0%} of that gradient", self._fix
@@ -225,25 +230,30 @@ class Monitor:
             stacklevel=2,
         )
 
-    def report(self, wait: bool = True) -> Report:
-        """Return the figures of the steps whose sums have come; without `wait`, from the GPU."""
-        self._read(wait)
+    def report(self) -> Report:
+        """Return the figures of the steps whose sums have come."""
+        self._read(wait=True)
+        uses = {index: self._latest[index] for index in sorted(self._latest)}
         rows: dict[str, ReportRow] = {}
-        for index in sorted(self._latest):
-            name, values, *_, is_weights = self._tracked[index]
-            row = rows.get(name, ReportRow(name, values, "", 0.0, 0.0, 0.0))  # as if frozen
-            codec, bits, error, added = self._figures(index)
-            if is_weights:
+        for (index, use), error, added in zip(uses.items(), *self._averages.of(uses), strict=True):
+            tracked = self._tracked[index]
+            name, codec, bits = tracked.name, str(use.codec), use.bits(tracked)
+            row = rows.get(name) or ReportRow(name, tracked.values, "", 0.0, 0.0, 0.0)  # if frozen
+            if tracked.is_weights:
                 rows[name] = row._replace(weight_codec=codec, weight_bits=bits, weight_error=error)
             else:
                 rows[name] = row._replace(codec=codec, bits=bits, error=error, added_variance=added)
         return Report(rows.values())
 
-    def _figures(self, index: int) -> tuple[str, float, float, float]:
-        """Return an array's codec, bits, error and added variance."""
-        use = self._latest[index]
-        bits = use.bits(self._tracked[index])
-        return str(use.codec), bits, *self._averages.of(index, use)
+    def added_variance(self, wait: bool = True) -> float:
+        """Return that total of the report, quickly enough for a script to log it in every step.
+
+        Without `wait`, it leaves out the sums that are still on a GPU.
+        """
+        self._read(wait)
+        uses = {i: use for i, use in self._latest.copy().items() if not self._tracked[i].is_weights}
+        _, added = self._averages.of(uses)
+        return mean_by_values([self._tracked[index].values for index in uses], added)
 
     # ---- Checkpoints ----
 
@@ -315,7 +325,10 @@ class Monitor:
         setting, choice = parse_setting(saved["codec"]), int(saved["choice"])
         if isinstance(setting, Auto) != (0 <= choice <= widths.WIDEST):
             raise ValueError("a width is out of range")
-        use = self._use(index, setting, choice) if isinstance(setting, Auto) else Use(setting)
+        if isinstance(setting, Auto):
+            use = Use.chosen(setting, choice, self._tracked[index].ranks)
+        else:
+            use = Use.fixed(setting)
         self._latest[index] = use
         if use.is_auto:
             self._controller.load(index, saved["controller"])

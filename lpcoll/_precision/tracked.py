@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lpcoll._codec import Codec
 from lpcoll._precision import widths
-from lpcoll._precision.setting import Setting, bits_per_value
+from lpcoll._precision.setting import Auto, Setting, bits_per_value, is_lossless
 
 
 class Tracked(NamedTuple):
@@ -31,18 +31,24 @@ class Use(NamedTuple):
     """How an array travels in a step. Under `auto`, `choice` is an index in `widths`."""
 
     setting: Setting
+    codec: Codec
+    is_lossless: bool = False
     choice: int = -1
-    dithers: bool = False
+
+    @classmethod
+    def fixed(cls, codec: Codec) -> "Use":
+        """Return that of a codec that the user has named."""
+        return cls(codec, codec, is_lossless(codec))
+
+    @classmethod
+    def chosen(cls, setting: Auto, choice: int, ranks: int) -> "Use":
+        """Return that of `auto`'s choice, on so many ranks."""
+        codec = widths.codec_of(choice, widths.needs_dither(choice, ranks))
+        return cls(setting, codec, choice=choice)
 
     @property
     def is_auto(self) -> bool:
         return self.choice >= 0
-
-    @property
-    def codec(self) -> Codec:
-        if isinstance(self.setting, Codec):
-            return self.setting
-        return widths.codec_of(self.choice, self.dithers)
 
     def bits(self, tracked: Tracked) -> float:
         """Return what it sends for each of an array's values."""

@@ -176,6 +176,14 @@ def test_the_report_has_the_true_figures_of_any_codec(codec):
         assert weights.bits == pytest.approx(run.ranks.stats().bits_per_value, abs=0.1)
 
 
+def test_stats_makes_no_report(monkeypatch):
+    """Scripts log it in every step, and a row for each parameter takes milliseconds."""
+    run = Run("int4").steps(3)
+    expected = run.ranks.report().added_variance
+    monkeypatch.delattr(lpcoll.torch.ReportRow, "__new__")
+    assert run.ranks.stats().added_variance == expected > 0
+
+
 def test_the_report_is_a_table():
     run = Run("int8")
     assert (len(run.ranks.report()), run.ranks.stats().added_variance) == (0, 0)

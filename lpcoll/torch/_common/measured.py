@@ -85,7 +85,7 @@ class MeasuredSteps:
 
     def stats(self) -> StepStats:
         """Return `Communicator.stats` for the latest call, and the added variance."""
-        return StepStats(**vars(self._comm.stats()), added_variance=self.report().added_variance)
+        return StepStats(**vars(self._comm.stats()), added_variance=self.monitor.added_variance())
 
     def save(self) -> str | None:
         """Return what `auto` needs to go on."""

@@ -128,7 +128,7 @@ class EmulatedRanks:
 
     def stats(self) -> StepStats:
         """Return the statistics of the latest step, in which bytes are the mean over the ranks."""
-        return StepStats(**vars(self._stats), added_variance=self.report().added_variance)
+        return StepStats(**vars(self._stats), added_variance=self._monitor.added_variance())
 
     def report(self) -> Report:
         """Return each parameter's bits, error and added variance."""

@@ -89,7 +89,7 @@ class Counters:
     def stats(self, steps: int, wait: bool = True) -> HookStats:
         """Return the figures as users see them; without `wait`, of the calls that are done."""
         self._read(wait)
-        added_variance = self.monitor.report(wait).added_variance
+        added_variance = self.monitor.added_variance(wait)
         return HookStats(steps, self._sent, self._saved, self._latest_error, added_variance)
 
     def _read(self, wait: bool, until: Sequence[Measures] = ()) -> None:
