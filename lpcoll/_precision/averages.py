@@ -21,8 +21,12 @@ class Averages:
         self._table = np.zeros((0, _HARMFUL + 1))
         self._uses: dict[int, Use] = {}  # with which each array's averages began
 
-    def add(self, uses: Mapping[int, Use], sample: Sample) -> None:
-        """Take in a step, whose `sample` has an element for each of `uses`."""
+    @np.errstate(all="ignore")
+    def add(self, uses: Mapping[int, Use], sample: Sample) -> dict[int, float]:
+        """Take in a step, whose `sample` has an element for each of `uses`.
+
+        Return the arrays that count as destroyed, with their relative errors in this step.
+        """
         for index, use in uses.items():
             if not self._is_of(index, use):
                 self.load(index, use, [0] * (_HARMFUL + 1))
@@ -34,6 +38,9 @@ class Averages:
         rows[:, :_STEPS] += (figures - rows[:, :_STEPS]) / rows[:, _STEPS, None]
         rows[:, _HARMFUL] = (rows[:, _HARMFUL] + 1) * sample.is_destroyed
         self._table[indices] = rows
+        is_destroyed = rows[:, _HARMFUL] >= _HARMFUL_STEPS
+        errors = np.sqrt(error / sample.mean)[is_destroyed]
+        return dict(zip(indices[is_destroyed].tolist(), errors.tolist(), strict=True))
 
     @np.errstate(all="ignore")
     def of(self, uses: Mapping[int, Use]) -> tuple[list[float], list[float]]:
@@ -46,11 +53,6 @@ class Averages:
         figures[:, (error == 0) | np.array([use.is_lossless for use in uses.values()], bool)] = 0
         errors, added_variances = figures.tolist()
         return errors, added_variances
-
-    def destroyed(self, uses: Mapping[int, Use]) -> list[int]:
-        """Return the arrays that their codecs in `uses` have been destroying."""
-        indices = np.flatnonzero(self._table[:, _HARMFUL] >= _HARMFUL_STEPS).tolist()
-        return [index for index in indices if self._is_of(index, uses[index])]
 
     def save(self, index: int, use: Use) -> list[float] | None:
         """Return an array's averages, if it has any."""

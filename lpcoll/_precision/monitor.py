@@ -6,7 +6,6 @@ t + 1, and their sums decide the codecs of step t + 2.
 
 import json
 import threading
-import warnings
 import zlib
 from collections import deque
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 from lpcoll._codec import Codec
 from lpcoll._measures import INPUT, Measures, new_measures
 from lpcoll._precision import widths
+from lpcoll._precision.alarm import Alarm, Harm
 from lpcoll._precision.averages import Averages
 from lpcoll._precision.controller import Controller
 from lpcoll._precision.report import Report, ReportRow, mean_by_values
@@ -28,10 +28,6 @@ __all__ = ["Later", "Monitor", "Tracked", "known"]
 
 _FORMAT_VERSION = 1
 _EXACT = Use.fixed(Codec("exact"))
-# A gradient's errors average out over steps, and those of weights do not. This is half their norm.
-_WEIGHTS_HARM = 0.25
-_WEIGHTS_FIX = "give weight_codec more bits, or pass overrides={{{name!r}: 'exact'}} for it alone"
-_NAMED = 3  # further parameters, in the warning
 
 
 class Later(NamedTuple):
@@ -57,7 +53,7 @@ class Monitor:
     """All ranks make the same calls on theirs, but for `report` and `save`.
 
     Args:
-        fix: how the adapter's users give the parameter `{name}` more bits, for the warning.
+        alarm: if the adapter has a fix of its own to name.
         is_every_rank: whether the shares are whole, as in emulation. The report then has no lag.
         error_feedback: whether the gradients have it.
 
@@ -67,17 +63,17 @@ class Monitor:
 
     def __init__(
         self,
-        fix: str = "use a codec with more bits, or 'auto'",
+        alarm: Alarm | None = None,
         is_every_rank: bool = False,
         error_feedback: bool = False,
     ) -> None:
         self.steps = 0
-        self._fix, self._is_every_rank, self._error_feedback = fix, is_every_rank, error_feedback
+        self._alarm = alarm or Alarm()
+        self._is_every_rank, self._error_feedback = is_every_rank, error_feedback
         self._tracked: list[Tracked] = []
         self._indices: dict[tuple[str, bool], int] = {}
         self._latest: dict[int, Use] = {}
         self._controller, self._averages = Controller(), Averages()
-        self._warned: set[tuple[Setting, bool]] = set()
         self._current, self._previous = _Step({}, []), _Step({}, [])
         self._incoming: list[tuple[dict[int, Use], Later]] = []
         self._unread: deque[tuple[dict[int, Use], Later]] = deque()
@@ -161,9 +157,8 @@ class Monitor:
         self.abandon_step()
         self._read(wait=False)
         if self._is_every_rank and step.uses:
-            self._averages.add(*self._sample(step.uses, self._share(step)))
-        self._warn(of_weights=False)
-        self._warn(of_weights=True)
+            self._average(*self._sample(step.uses, self._share(step)))
+        self._alarm.warn()
 
     def _read(self, wait: bool) -> None:
         if not self._unread or not self._lock.acquire(blocking=wait):
@@ -187,13 +182,16 @@ class Monitor:
         ranks = np.array([each.ranks for each in tracked], float)
         values = np.array([each.values for each in tracked], float)
         is_weights = np.array([each.is_weights for each in tracked], bool)
-        sample = sample_of(sums[is_valid], ranks, values, ~is_weights & self._error_feedback)
-        is_destroyed = sample.is_destroyed | is_weights & (sample.result_error > _WEIGHTS_HARM)
-        return {index: uses[index] for index in indices}, sample._replace(is_destroyed=is_destroyed)
+        sample = sample_of(sums[is_valid], ranks, values, is_weights, self._error_feedback)
+        return {index: uses[index] for index in indices}, sample
+
+    def _average(self, uses: Mapping[int, Use], sample: Sample) -> None:
+        destroyed = self._averages.add(uses, sample)
+        self._alarm.note([Harm(self._tracked[i], uses[i], error) for i, error in destroyed.items()])
 
     def _learn(self, uses: Mapping[int, Use], sample: Sample) -> None:
         if not self._is_every_rank:
-            self._averages.add(uses, sample)
+            self._average(uses, sample)
         budgets = {i: use.setting.noise for i, use in uses.items() if isinstance(use.setting, Auto)}
         if budgets:
             self._controller.update(
@@ -205,30 +203,6 @@ class Monitor:
             )
 
     # ---- What users see ----
-
-    def _warn(self, of_weights: bool) -> None:
-        destroyed = [
-            index
-            for index in self._averages.destroyed(self._latest)
-            if (self._latest[index].setting, of_weights) not in self._warned
-            and self._tracked[index].is_weights == of_weights
-        ]
-        if not destroyed:
-            return
-        self._warned |= {(self._latest[index].setting, of_weights) for index in destroyed}
-        first, *others = (self._tracked[index].name for index in destroyed)
-        use = self._latest[destroyed[0]]
-        codec, ((error,), _) = use.codec, self._averages.of({destroyed[0]: use})
-        more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
-        also = f" The same goes for {', '.join(others[:_NAMED])}{more}." * bool(others)
-        harm, fix = f"gradient of {first}: its error is {error:.0%} of that gradient", self._fix
-        if of_weights:
-            harm, fix = f"weights of {first}: their error is {error:.0%}", _WEIGHTS_FIX
-        warnings.warn(
-            f"lpcoll: codec {codec} is destroying the {harm}.{also} To fix it, "
-            f"{fix.format(name=first)}",
-            stacklevel=2,
-        )
 
     def report(self) -> Report:
         """Return the figures of the steps whose sums have come."""
@@ -295,8 +269,7 @@ class Monitor:
 
     def restored(self, saved: str | None, rank: int, size: int) -> "Monitor":
         """Return a monitor of the same arrays that goes on from `saved`, or else starts wide."""
-        monitor = Monitor(self._fix, self._is_every_rank, self._error_feedback)
-        monitor._warned = self._warned
+        monitor = Monitor(self._alarm, self._is_every_rank, self._error_feedback)
         for tracked in self._tracked:
             monitor.track(tracked)
         if saved is None:

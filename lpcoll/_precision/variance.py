@@ -17,6 +17,8 @@ Mask = NDArray[np.bool_]
 # The core adds squares in float32, so a smaller spread between the ranks may be its rounding.
 _LEAST_SPREAD = 2.0**-17
 _DEVIATIONS = 4
+# A gradient's errors average out over steps, and those of weights do not. This is half their norm.
+_WEIGHTS_HARM = 0.25
 
 
 class Sample(NamedTuple):
@@ -48,11 +50,14 @@ class Sample(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def sample_of(sums: Measures, ranks: Floats, values: Floats, feeds_back: Mask) -> Sample:
+def sample_of(
+    sums: Measures, ranks: Floats, values: Floats, is_weights: Mask, error_feedback: bool
+) -> Sample:
     """Interpret the measures of arrays of so many `values`, each averaged over so many `ranks`.
 
     With error feedback, a result also holds the previous step's error, taken to be as large.
     """
+    feeds_back = ~is_weights & error_feedback
     _, input_error, result_error, result = sums.T / (sums[:, INPUT] / ranks)
     error, unshared = input_error + result_error, 1 / ranks  # the mean of inputs that share nothing
 
@@ -67,7 +72,7 @@ def sample_of(sums: Measures, ranks: Floats, values: Floats, feeds_back: Mask) -
 
     has_shrunk = (result < 0.95 * unshared) | (result - result_error < 0.2 * unshared)
     is_zeroed = has_shrunk & (error > 0.7 * unshared)
-    is_swamped = error > 2 * np.maximum(mean, unshared)
+    is_swamped = error > np.where(is_weights, _WEIGHTS_HARM, 2 * np.maximum(mean, unshared))
     times = np.where(feeds_back, 2, 1)
     return Sample(
         times * input_error, times * result_error, mean, variance, differ, is_zeroed | is_swamped

@@ -18,13 +18,12 @@ from lpcoll._precision.monitor import Tracked
 from lpcoll._precision.setting import Setting
 from lpcoll._submit import BLOCKING, submit_any
 from lpcoll.deepspeed._borders import Pieces, size_of
-from lpcoll.torch._common.policy import EXACT
+from lpcoll.torch._common.policy import EXACT, EXACT_BELOW
 from lpcoll.torch._common.rider import Rider, measured
 from lpcoll.torch._groups import connect
 from lpcoll.torch._hooks.calls import CallStats, Outcome, naming_ranks
 from lpcoll.torch._hooks.counters import Baseline, Counters
 
-_EXACT_BELOW = 4096  # values in a parameter, as for `lpcoll.torch.compress`
 _UNNAMED = "(gradients that lpcoll cannot tell apart)"
 
 _COLLECTIVES = {
@@ -157,6 +156,6 @@ class GradientSums(TorchFunctionMode):  # type: ignore[misc]
             values = x.numel() if parameter is None else size_of(parameter)
             tracked = Tracked(name, values, 8 * x.itemsize, ranks, kind is ALLREDUCE)
             indices.append(monitor.track(tracked))
-            setting = EXACT if values < _EXACT_BELOW else self._setting
+            setting = EXACT if values < EXACT_BELOW else self._setting
             codecs.append(monitor.codec_for(indices[-1], setting))
         return [count for _, count in pieces], indices, codecs

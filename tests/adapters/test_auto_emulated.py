@@ -228,6 +228,26 @@ def test_a_codec_that_destroys_a_gradient_is_named_once(codec, scale, size, nois
     assert run.ranks.report()["weights"].error > 0.8
 
 
+def test_the_warning_has_the_error_of_now_and_not_that_of_the_healthy_steps_before():
+    run = Run("e4m3:scale=none").steps(10)
+    with pytest.warns(UserWarning, match="its error is 100% of that gradient"):
+        run.steps(2, 1e-9)
+
+
+def test_one_warning_lists_all_that_a_codec_destroys():
+    weights = {f"p{i}": torch.nn.Parameter(torch.zeros(VALUES)) for i in range(7)}
+    ranks = EmulatedRanks(weights.items(), 2, "fp16:scale=none")
+
+    def loss(rank):
+        scales = [1] + [1e-12] * 6
+        return sum(s * w @ gradient(0, rank) for s, w in zip(scales, weights.values(), strict=True))
+
+    ranks.backward(loss)
+    with pytest.warns(UserWarning, match=r"of p1: .* The same goes for p2, p3, p4 and 2 more\."):
+        ranks.backward(loss)
+    ranks.backward(loss)
+
+
 @pytest.mark.parametrize("codec", ["adaptive:bits=2", "int2", "int3:rounding=stochastic", "mxfp4"])
 @pytest.mark.parametrize(("size", "noise"), [(1, 1), (2, 1), (4, 0), (16, 1)])
 def test_a_coarse_codec_that_works_gives_no_warning(codec, size, noise):

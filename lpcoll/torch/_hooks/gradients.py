@@ -11,6 +11,7 @@ from torch import Tensor
 from lpcoll._codec import Codec, traits
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._precision import widths
+from lpcoll._precision.alarm import Alarm
 from lpcoll._precision.monitor import Monitor
 from lpcoll._precision.setting import Auto, Setting
 from lpcoll.torch._common.policy import EXACT
@@ -60,7 +61,7 @@ class Gradients:
         self.error_feedback = error_feedback
         self.steps = 0
         self.feedback = Feedback(grad_scaler)
-        self.counters = Counters(Monitor(_FIX, error_feedback=error_feedback))
+        self.counters = Counters(Monitor(Alarm(_FIX), error_feedback=error_feedback))
         self._warmup_steps = warmup_steps
         self._sizes: dict[str, int] = {}
         self._shares: dict[str, Share] = {}
