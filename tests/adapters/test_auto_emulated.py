@@ -14,6 +14,7 @@ from stored_states import STATES, private_paths  # noqa: E402
 from synthetic_gradients import VALUES, added_variance, gradient, relative_error  # noqa: E402
 
 import lpcoll  # noqa: E402
+from lpcoll._precision.monitor import Monitor  # noqa: E402
 from lpcoll.torch import EmulatedRanks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -108,6 +109,13 @@ def test_spikes_and_trends_keep_the_budget_in_the_mean(noise):
     assert 0.01 < fmean(run.added[-80:]) < 0.02
 
 
+@pytest.mark.parametrize(("size", "share"), [(2, 4), (4, 8)])
+def test_a_gradient_that_is_mostly_zeros_keeps_the_budget_in_the_mean(size, share):
+    """Its bits go to the other values, so its error is far steeper in the width than predicted."""
+    run = Run(size=size).steps(100, torch.arange(VALUES) < VALUES // share, noise=1 / 16)
+    assert 0.01 < fmean(run.added) < 0.02
+
+
 def test_steady_gradients_change_their_codec_rarely():
     assert len(set(Run().steps(50).codecs[18:])) == 1
 
@@ -180,7 +188,7 @@ def test_stats_makes_no_report(monkeypatch):
     """Scripts log it in every step, and a row for each parameter takes milliseconds."""
     run = Run("int4").steps(3)
     expected = run.ranks.report().added_variance
-    monkeypatch.delattr(lpcoll.torch.ReportRow, "__new__")
+    monkeypatch.delattr(Monitor, "report")
     assert run.ranks.stats().added_variance == expected > 0
 
 

@@ -183,6 +183,18 @@ def test_another_ranks_state_and_a_distributed_checkpoint_keep_the_widths(tmp_pa
     assert first.steps([0]).reports[-1]["noisy"].bits == 10
 
 
+@slow
+@on_ranks(2)
+def test_a_state_that_only_one_rank_has_loaded_is_an_error_on_all():
+    state = Run().steps(range(4)).state.state_dict()
+    for way in (GROUP, DIRECT):
+        run = Run(**way)
+        if dist.get_rank() == 0:
+            run.state.load_state_dict(state)
+        with pytest.raises(lpcoll.MismatchError):
+            run.steps([4])
+
+
 @on_ranks(2)
 def test_the_warning_names_the_parameter_and_its_fix_once():
     run = Run("int8", overrides={"steady": "e4m3:scale=none"})

@@ -33,7 +33,7 @@ class HookState:
     Args:
         model: any that `compress` takes.
         codec: for the gradients, but for the exceptions that the keywords below make. With
-            "auto", each parameter gets the fewest bits that add 2% to its variance.
+            "auto", each parameter gets the fewest bits that add at most 2% to its variance.
         error_feedback: whether to add what one step rounds away to the next.
         overrides: codecs by parameter name, with shell wildcards; the first match counts.
         exact_below: parameters with fewer values stay exact, unless `overrides` names them.
