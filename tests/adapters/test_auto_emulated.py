@@ -14,6 +14,7 @@ from stored_states import STATES, private_paths  # noqa: E402
 from synthetic_gradients import VALUES, added_variance, gradient, relative_error  # noqa: E402
 
 import lpcoll  # noqa: E402
+from lpcoll._precision.monitor import Monitor  # noqa: E402
 from lpcoll.torch import EmulatedRanks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -117,6 +118,13 @@ def test_spikes_and_trends_keep_the_budget_in_the_mean(noise):
     assert 0.01 < fmean(run.added[-80:]) < 0.02
 
 
+@pytest.mark.parametrize(("size", "share"), [(2, 4), (4, 8)])
+def test_a_gradient_that_is_mostly_zeros_keeps_the_budget_in_the_mean(size, share):
+    """Its bits go to the other values, so its error is far steeper in the width than predicted."""
+    run = Run(size=size).steps(100, torch.arange(VALUES) < VALUES // share, noise=1 / 16)
+    assert 0.01 < fmean(run.added) < 0.02
+
+
 def test_steady_gradients_change_their_codec_rarely():
     assert len(set(Run().steps(50).codecs[18:])) == 1
 
@@ -185,6 +193,14 @@ def test_the_report_has_the_true_figures_of_any_codec(codec):
         assert weights.bits == pytest.approx(run.ranks.stats().bits_per_value, abs=0.1)
 
 
+def test_stats_makes_no_report(monkeypatch):
+    """Scripts log it in every step, and a row for each parameter takes milliseconds."""
+    run = Run("int4").steps(3)
+    expected = run.ranks.report().added_variance
+    monkeypatch.delattr(Monitor, "report")
+    assert run.ranks.stats().added_variance == expected > 0
+
+
 def test_the_report_is_a_table():
     run = Run("int8")
     assert (len(run.ranks.report()), run.ranks.stats().added_variance) == (0, 0)
@@ -227,6 +243,26 @@ def test_a_codec_that_destroys_a_gradient_is_named_once(codec, scale, size, nois
     assert f"{lpcoll.Codec(codec)} is destroying the gradient of weights" in message
     assert "more bits" in message
     assert run.ranks.report()["weights"].error > 0.8
+
+
+def test_the_warning_has_the_error_of_now_and_not_that_of_the_healthy_steps_before():
+    run = Run("e4m3:scale=none").steps(10)
+    with pytest.warns(UserWarning, match="its error is 100% of that gradient"):
+        run.steps(2, 1e-9)
+
+
+def test_one_warning_lists_all_that_a_codec_destroys():
+    weights = {f"p{i}": torch.nn.Parameter(torch.zeros(VALUES)) for i in range(7)}
+    ranks = EmulatedRanks(weights.items(), 2, "fp16:scale=none")
+
+    def loss(rank):
+        scales = [1] + [1e-12] * 6
+        return sum(s * w @ gradient(0, rank) for s, w in zip(scales, weights.values(), strict=True))
+
+    ranks.backward(loss)
+    with pytest.warns(UserWarning, match=r"of p1: .* The same goes for p2, p3, p4 and 2 more\."):
+        ranks.backward(loss)
+    ranks.backward(loss)
 
 
 @pytest.mark.parametrize("codec", ["adaptive:bits=2", "int2", "int3:rounding=stochastic", "mxfp4"])
