@@ -175,7 +175,7 @@ def bias() -> str:
     for (label, rows), codec in itertools.product(
         inputs.items(), ("adaptive:bits=4", "int4", "mxfp4", "nvfp4", "e4m3", "int8")
     ):
-        exact = np.sum(rows, axis=0, dtype=np.float64)
+        exact = np.stack(rows).sum(axis=0, dtype=np.float64)
         lines.append([label, f"`{codec}`"])
         for name in names:
             result, stats = lpcoll.simulate(rows, codec, name, stats=True)

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import ddp
 import emulated
 import torch
+import under_ddp
 from tasks import TASKS
 
 # Rows of a task, its seeds and its settings. From scratch, seeds 0 to 2 served to tune auto.
@@ -31,7 +31,7 @@ PLAN = (
             *(f"exact, {share} of the batch" for share in ("7/8", "3/4", "1/2")),
         ),
     ),
-    ("scratch", (3,), [s + ddp.SUFFIX for s in ("auto", "PyTorch bf16", "PyTorch PowerSGD")]),
+    ("scratch", (3,), [s + under_ddp.SUFFIX for s in ("auto", "PyTorch bf16", "PyTorch PowerSGD")]),
     (
         "fine-tuning",
         (0, 1),
@@ -74,8 +74,8 @@ def main() -> None:
             continue
         start, task = processor_seconds(), TASKS[name]()
         steps = arguments.steps or task.steps
-        if setting.endswith(ddp.SUFFIX):
-            result = ddp.train(name, steps, setting, seed)
+        if setting.endswith(under_ddp.SUFFIX):
+            result = under_ddp.train(name, steps, setting, seed)
         else:
             result = emulated.train(replace(task, steps=steps), setting, seed)
         result["seconds"] = round(processor_seconds() - start, 1)
