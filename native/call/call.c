@@ -292,7 +292,11 @@ static void sign(struct lp_call *call, const struct lp_arguments *arguments,
     COPY_NAME(signature->algorithm, call->algorithm->name);
     if (arrays > 0) {
         COPY_NAME(signature->dtype, lp_dtype_info(segments->dtype)->name);
-        COPY_NAME(signature->codec, segments->codec.name);
+        /* A model's list often starts with a small array, which stays exact. */
+        size_t named = 0;
+        while (named + 1 < arrays - (call->rider ? 1 : 0) && !segments[named].codec.coded)
+            named++;
+        COPY_NAME(signature->codec, segments[named].codec.name);
     }
 
     uint64_t hash = lp_hash(lp_hash(arguments->collective, arguments->op), (uint64_t)call->root);

@@ -17,7 +17,7 @@ def warnings_of(store, rank, size, codec, count, link, most_calls):
     x = gaussians(1, count)[0]
     with lpcoll.Communicator.from_store(store, rank, size, link=link, threads=1) as comm:
         for _ in range(most_calls):
-            comm.allreduce(x.copy(), codec=codec)
+            comm.allreduce([x[:8].copy(), x.copy()], codec=["exact", codec])
             if comm.allreduce(np.array([len(warnings)]))[0]:
                 break
         with comm.split(0) as another:
