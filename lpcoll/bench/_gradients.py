@@ -19,7 +19,11 @@ Tensors = dict[str, Array | None]  # by name, with "/" between the keys of neste
 _GRADIENTS_KEY = re.compile(r"(grad|gradient)s?(/|$)", re.IGNORECASE)
 _CHECKPOINT_KEY = re.compile(r"(optimizer|state_dict|\w+_state_dict)/")
 _RANK_LABEL = re.compile(r"(?:^|[/._-])(?:rank|worker)[ _=-]?(\d+)(?=$|[/._:-])", re.IGNORECASE)
-_FIRST_INDEX = re.compile(r"^(?:[^/]*(?:rank|grad)[^/]*/)?(\d+)(?=$|/)", re.IGNORECASE)
+# Layers have some of these names too, so they count only as a whole key, and the outermost one.
+_SAMPLE_WORD = r"(?:r|g|gpu|device|node|replica|client|grad|gradient|(?:micro)?batch|step|sample)"
+_FIRST_INDEX = re.compile(
+    rf"^(?:[^/]*(?:rank|grad)[^/]*/|{_SAMPLE_WORD}(?:e?s)?[ _=:/-]?)?(\d+)(?=$|/)", re.IGNORECASE
+)
 _LAST_INDEX = re.compile(r"/(\d+)$")
 _NARROWEST_LAYER = 32  # a shorter first axis that all tensors share is taken to be the ranks
 
@@ -123,7 +127,7 @@ def _split(path: str, tensors: Tensors, stacked: bool | None, notes: list[str]) 
     """Return each rank's tensors, of a file that may hold any number of ranks."""
     arrays = {name: x for name, x in _sized(tensors).items() if x.ndim} or _sized(tensors)
     ranks = _by_label(tensors, arrays, _RANK_LABEL)
-    if ranks is None and not all(map(str.isdecimal, arrays)):
+    if ranks is None and not all(map(_FIRST_INDEX.fullmatch, arrays)):
         ranks = _by_label(tensors, arrays, _FIRST_INDEX) or _by_label(tensors, arrays, _LAST_INDEX)
     elif ranks is None and len({x.shape for x in arrays.values()}) == 1 < len(arrays):
         ranks = _by_label(tensors, arrays, _FIRST_INDEX)  # a list of unlike arrays is one rank's

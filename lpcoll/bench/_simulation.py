@@ -11,6 +11,9 @@ import lpcoll
 from lpcoll.bench._check import energy, relative_error
 from lpcoll.bench._inputs import Floats, Inputs, Recorded
 
+# Ranks whose variance is a smaller share of their mean's square differ only by float32's rounding.
+_LEAST_SPREAD = 1e-10
+
 
 @dataclass(frozen=True)
 class Accuracy:
@@ -62,9 +65,13 @@ class Simulation:
             return [0.0] * len(self._places)
         ranks = len(self.rows)
         mean = self.sum / ranks
-        return [
+        noises = [
             sum(energy(row[place] - mean[place]) for row in self.rows) * ranks / (ranks - 1)
             for place in self._places
+        ]
+        return [
+            noise if noise * ranks > _LEAST_SPREAD * total else 0.0
+            for noise, total in zip(noises, self._energies, strict=True)
         ]
 
     def reduce(self, codec: str, algorithm: str, **options: Any) -> tuple[Floats, lpcoll.Stats]:

@@ -104,7 +104,10 @@ def test_a_file_for_each_rank(save, suffix, dtype):
         assert_is_of(last_row(*inputs), RANKS)
 
 
-@pytest.mark.parametrize("pattern", ["rank{}/{}", "Rank_{}.{}", "{1}.rank{0}", "{}/{}", "{1}/{0}"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["rank{}/{}", "Rank_{}.{}", "{1}.rank{0}", "{}/{}", "{1}/{0}", "gpu{}/{}", "batches/{}/{}"],
+)
 def test_ranks_in_the_names(pattern):
     savez("all.npz", labelled(pattern) | {"loss": np.array(2.5)})
     row = last_row("all.npz")
@@ -130,6 +133,7 @@ def test_tensors_stacked_by_rank():
         lambda file: np.savez(file, *ROWS),
         lambda file: np.savez_compressed(file, gradients=ROWS, weights=ROWS + 1),
         lambda file: np.savez(file, **{f"rank{rank}": row for rank, row in enumerate(ROWS)}),
+        lambda file: np.savez(file, **{f"grad_{rank}": row for rank, row in enumerate(ROWS)}),
     ],
 )
 def test_flat_rows_under_any_name(save):
@@ -159,6 +163,18 @@ def test_added_variance_needs_ranks_that_differ(ranks, cause, capsys):
     assert row["error"] > 0
     assert row["added_variance"] is row["worst_added_variance"] is None
     assert cause in capsys.readouterr().out
+
+
+def test_a_tensor_that_differs_only_by_rounding_does_not_swamp_added_variance():
+    shared = np.linspace(1, 2, 48, dtype=np.float32)
+    ranks = [each | {"z": shared + np.float32(rank * 2e-7)} for rank, each in enumerate(RANKS)]
+    with_it = last_row(*each_rank(savez, ".npz", ranks))["added_variance"]
+    assert with_it == pytest.approx(last_row(*each_rank(savez, ".npz"))["added_variance"], rel=0.2)
+
+
+def test_numbered_arrays_of_different_shapes_are_one_ranks_tensors():
+    savez("one.npz", {f"grad_{n}": x for n, x in enumerate(RANKS[0].values())})
+    assert last_row("one.npz")["worst_tensor"].startswith("grad_")
 
 
 def test_equal_layers_of_one_rank_are_not_taken_for_ranks():
