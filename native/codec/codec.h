@@ -22,10 +22,10 @@ enum {
 
 enum lp_rounding { LP_NEAREST, LP_STOCHASTIC, LP_DITHER };
 
-/* What an encoder that rounds to nearest does about bias. No decoder needs to know. */
+/* What an encoder does about bias, if no random rounding was named. No decoder needs to know. */
 enum lp_bias {
     LP_BIAS_BY_FORMAT, /* as the format specifies: only `adaptive` has a gain against it */
-    LP_BIAS_AVOIDED,   /* and float formats do as codec/kernels/minifloat_bias.h says */
+    LP_BIAS_AVOIDED,   /* and fixed formats act where kernels/sample.h finds one */
     LP_BIAS_KEPT,      /* not even the gain */
 };
 

@@ -43,6 +43,21 @@ size_t lp_tile_decode_pass(const struct lp_codec *codec, const struct lp_tile *t
     return size;
 }
 
+/* A later pass takes up a fixed format's bias, so only the last needs a remedy. From int4 on, what
+ * is left for that is too small to need a gain. */
+static struct lp_codec pass_codec(const struct lp_codec *codec, int index)
+{
+    struct lp_codec of_pass = *codec;
+    bool is_fine_integer = !codec->mantissa_bits && codec->significant_bits >= 3;
+    bool is_spared =
+        index < codec->refine || (index > 0 && is_fine_integer && codec->rounding == LP_NEAREST);
+    if (is_spared && codec->width && codec->bias == LP_BIAS_AVOIDED) {
+        of_pass.rounding = codec->rounding == LP_STOCHASTIC ? LP_NEAREST : codec->rounding;
+        of_pass.bias = LP_BIAS_BY_FORMAT;
+    }
+    return of_pass;
+}
+
 static size_t encode(const struct lp_codec *codec, const struct lp_tile *tile, const void *values,
                      uint8_t *payload, double *squared_error)
 {
@@ -58,7 +73,8 @@ static size_t encode(const struct lp_codec *codec, const struct lp_tile *tile, c
             error = codec->kernels->narrow_scaled(remainder, 1, work->narrow, tile->count);
             remainder = work->narrow;
         }
-        size_t size = codec->family->pass->encode(codec, &pass, remainder, start, &error);
+        struct lp_codec of_pass = pass_codec(codec, index);
+        size_t size = codec->family->pass->encode(&of_pass, &pass, remainder, start, &error);
         bytes += size;
         if (index < codec->refine || is_measured) {
             lp_tile_decode_pass(codec, tile, index, 1, start, size, index ? work->sum : NULL,

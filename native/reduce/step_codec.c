@@ -28,7 +28,7 @@ static int most_roundings_to_nearest(const struct lp_codec *codec)
 {
     /* The sums of a few such values are often ties, which go the same way. */
     if (codec->mantissa_bits > 0 && codec->mantissa_bits <= 2 && !codec->refine)
-        return 2;
+        return codec->significant_bits;
     int significant_bits = codec->significant_bits * (codec->refine + 1);
     /* An integer's step grows with its block's peak, and takes the other values along. */
     int least = codec->width && !codec->mantissa_bits ? 8 : 4;
@@ -36,10 +36,17 @@ static int most_roundings_to_nearest(const struct lp_codec *codec)
 }
 
 /* A sum of only rounded values is often a tie, and a coarse format has too few of those for the
- * even and the odd ones to cancel. */
-static bool meets_ties(const struct lp_step *step, const struct lp_codec *codec)
+ * even and the odd ones to cancel. Under mxfp4, so is three times a value. */
+static bool meets_ties(const struct lp_work *work, const struct lp_codec *codec)
 {
-    return !step->adds_input && codec->width >= 4 && codec->significant_bits <= 3 && !codec->refine;
+    if (codec->width < 4 || codec->significant_bits > 3 || codec->refine)
+        return false;
+    if (work->step->role != LP_RESULT)
+        return !work->step->adds_input;
+    if (codec->scaling == LP_SCALE_MX && work->schedule->roundings > 2)
+        return true;
+    /* nvfp4's result comes from unequal parts, so its scales are no multiples of theirs. */
+    return !work->step->adds_input && !codec->uses_array_peak;
 }
 
 enum lp_rounding lp_schedule_rounding(const struct lp_work *work, const struct lp_codec *codec)
@@ -66,10 +73,10 @@ struct lp_codec lp_step_codec(const struct lp_work *work, const struct lp_segmen
 {
     struct lp_codec codec = lp_role_codec(work->call, work->step->role, segment);
     codec.rounding = lp_schedule_rounding(work, &segment->codec);
-    if (!is_wide_sum(work))
+    if (!is_wide_sum(work) || segment->codec.rounding != LP_NEAREST)
         return codec;
     codec.bias = would_diverge(work, &segment->codec) ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
-    if (codec.rounding == LP_NEAREST && meets_ties(work->step, &codec))
+    if (codec.rounding == LP_NEAREST && meets_ties(work, &codec))
         codec.rounding = LP_STOCHASTIC; /* which decodes alike */
     return codec;
 }

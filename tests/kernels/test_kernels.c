@@ -122,6 +122,7 @@ int main(int argc, char **argv)
     static const char *const common[] = {"int8", "int4", "e4m3", "adaptive:bits=4.5"};
     static const char *const others[] = {"int2",
                                          "int3:block=16",
+                                         "int5:block=256",
                                          "int7:block=512",
                                          "int12:block=32",
                                          "int16:block=16",

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import run_ranks
+from oracle import error_bound
 
 import lpcoll
 
@@ -13,6 +14,7 @@ COUNT = 16384
 ALGORITHMS = ["direct", "hierarchical", "tree", "doubling", "ring"]
 CODECS = ["adaptive:bits=4", "adaptive:bits=8", "adaptive:tol=0.1", "int4", "int8", "bf16"]
 CODECS += ["e4m3", "e5m2:scale=none", "e4m3:scale=aps", "e2m1", "mxfp8", "mxfp4", "nvfp4"]
+CODECS += ["e3m0:refine=1"]
 
 
 @functools.cache
@@ -45,6 +47,50 @@ def test_the_slope_is_within_2_percent(codec, size, op):
             assert slope(result, exact) == pytest.approx(1, abs=0.02), (name, algorithm)
 
 
+def awkward_signals(size):
+    yield "an offset", [1 + normal(1 + rank) / 10 for rank in range(size)]
+    levels = np.where(np.arange(COUNT) % 15, 0.7 * np.sign(normal(0)), 1).astype(np.float32)
+    yield "two levels", [levels] * size
+
+
+@pytest.mark.parametrize("codec", ["int4", "int5", "int6", "int4:block=16", "nvfp4", "mxfp4"])
+def test_values_that_all_round_one_way(codec):
+    for size, algorithm in [(64, "direct"), (16, "hierarchical"), (8, "doubling"), (3, "ring")]:
+        for name, inputs in awkward_signals(size):
+            exact = np.sum(inputs, 0, float)
+            result, stats = lpcoll.simulate(inputs, codec, algorithm, hosts=size // 2, stats=True)
+            assert slope(result, exact) == pytest.approx(1, abs=0.02), (name, algorithm)
+            assert 0.4 < stats.relative_error / error(result, exact) < 2.5, (name, algorithm)
+
+
+@pytest.mark.parametrize(("codec", "spacing"), [("int4", 64), ("int4:block=1024", 4096)])
+def test_a_gain_makes_up_for_what_is_lost_beside_outliers(codec, spacing):
+    x = np.where(np.arange(COUNT) % spacing, normal(0), 25 if spacing == 64 else 12)
+    result, stats = lpcoll.simulate([x, 0 * x], codec, "direct", stats=True)
+    assert slope(result, x) == pytest.approx(1, abs=0.005)
+    assert error(result, x) < 1.1 * error(lpcoll.quantize(x, codec), x)
+    assert stats.relative_error == pytest.approx(error(result, x), rel=0.1)
+
+
+@pytest.mark.parametrize("codec", ["mxfp4", "nvfp4"])
+def test_three_roundings_of_4_bit_floats(codec):
+    heavy = np.random.default_rng(0).standard_t(3, 4 * COUNT).astype(np.float32)
+    assert slope(lpcoll.simulate([heavy] * 3, codec, "ring"), 3.0 * heavy) > 0.98
+    inputs = [normal(rank) for rank in range(3)]
+    exact = np.sum(inputs, 0, float)
+    assert error(lpcoll.simulate(inputs, codec, "ring"), exact) < error_bound(codec, 3)
+
+
+def test_a_few_large_terms_do_not_hide_an_underflow():
+    x = (
+        (np.random.default_rng(0).standard_t(1.5, COUNT) * 1e-6)
+        .astype(np.float32)
+        .clip(-5e-4, 5e-4)
+    )
+    result = lpcoll.simulate([x] * 64, "e4m3:scale=none", "direct")
+    assert slope(result, 64.0 * x) == pytest.approx(1, abs=0.1)
+
+
 @pytest.mark.parametrize("codec", ["adaptive:bits=3", "adaptive:bits=4", "e3m0", "e4m3", "mxfp4"])
 @pytest.mark.parametrize("algorithm", ["direct", "hierarchical"])
 def test_a_reduce_scatter_has_no_bias_and_knows_its_error(codec, algorithm):
@@ -58,8 +104,11 @@ def test_a_reduce_scatter_has_no_bias_and_knows_its_error(codec, algorithm):
 
 
 def test_the_int8_mean_of_equal_values_on_a_long_ring():
-    result = lpcoll.simulate([np.ones(COUNT, np.float32)] * 500, "int8", "ring", op="avg")
-    assert result.mean() == pytest.approx(1, abs=0.005)
+    for value in (1, 1.06):
+        result = lpcoll.simulate(
+            [np.full(COUNT, value, np.float32)] * 500, "int8", "ring", op="avg"
+        )
+        assert result.mean() == pytest.approx(value, abs=0.005)
 
 
 @pytest.mark.parametrize("codec", ["adaptive:bits=4", "int4", "int8", "bf16"])
@@ -86,6 +135,24 @@ def test_random_rounding_keeps_what_a_format_holds_exactly():
     small[0, ::64] = 127  # makes each block's step 1
     first = [small[0]] + [np.zeros(COUNT, np.float32)] * 63
     assert np.array_equal(lpcoll.simulate(first, "int8", "ring"), small[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("codec", ["int3", "int4", "int8", "int4:refine=1"])
+def test_random_rounding_keeps_sums_of_ones_and_masks(codec, dtype):
+    mask = (normal(0)[:1000] > 0).astype(dtype)
+    for x in (np.ones(1000, dtype), mask, (3 - 6 * mask).astype(dtype)):
+        assert np.array_equal(lpcoll.simulate([x] * 32, codec, "ring"), 32 * x)
+        assert np.array_equal(lpcoll.simulate([x] + [0 * x] * 31, codec, "ring"), x)
+
+
+def test_only_the_last_pass_of_a_refinement_rounds_at_random():
+    inputs = [normal(rank) for rank in range(32)]
+    chosen, named = (
+        error(lpcoll.simulate(inputs, f"int4:refine=1{option}", "ring"), np.sum(inputs, 0, float))
+        for option in ("", ":rounding=stochastic")
+    )
+    assert chosen < 0.7 * named
 
 
 def test_a_float_format_rounds_to_nearest_where_that_has_no_bias():

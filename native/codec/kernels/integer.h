@@ -2,18 +2,48 @@
 #ifndef LP_CODEC_KERNELS_INTEGER_H
 #define LP_CODEC_KERNELS_INTEGER_H
 
-#include "codec/kernels/integer_block.h"
+#include "codec/kernels/integer_bias.h"
+
+static bool integer_sample_is_biased(size_t block, int width, size_t count, const float *values)
+{
+    struct sample sample;
+    take_sample(values, count, block, &sample);
+    struct bias_sums sums = {all_ints(0), all_ints(0), all_ints(0)};
+    for (size_t at = 0; at < sample.count; at += LANES)
+        integer_add_to_sample(&sums, width, load(sample.values + at), sample.peaks[at / LP_GROUP]);
+    return integer_is_biased(width, totals_of_lanes(sums));
+}
+
+LP_INLINE int32_t step_with_gain(const float *values, size_t start, size_t end, int32_t step,
+                                 float inverse, int width, size_t block)
+{
+    struct gain_sums sums = {all_ints(0), all_ints(0)};
+    for (size_t at = start; at < end; at += LANES)
+        add_to_gain(&sums, integer_steps(load(values + at) * inverse, step != LP_FLOAT_NAN, width),
+                    width, (uint32_t)block);
+    return integer_step_with_gain(step, width, sum_of_lanes(sums.xc), sum_of_lanes(sums.xe));
+}
+
+LP_INLINE bool is_flat(const float *values, size_t start, size_t end, int32_t peak)
+{
+    vint uneven = all_ints(0);
+    for (size_t at = start; at < end; at += LANES)
+        uneven = max_int(uneven, unevenness(load(values + at), peak));
+    return largest_lane(uneven) == 0;
+}
 
 LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rounding,
-                                   struct lp_pass pass, const float *values, uint8_t *codes,
-                                   uint8_t *scales)
+                                   enum integer_remedy remedy, struct lp_pass pass,
+                                   const float *values, uint8_t *codes, uint8_t *scales)
 {
     struct errors errors = {0};
     for (size_t start = 0; start < pass.count;) {
-        vint step = integer_step(batch_peaks(values, start, block, pass.count), width, rounding);
+        vint peak = batch_peaks(values, start, block, pass.count);
+        vint step = integer_step(peak, width, rounding);
         vfloat unit = integer_unit(step), squares[LANES];
-        int32_t steps[LANES];
+        int32_t peaks[LANES], steps[LANES];
         float inverses[LANES];
+        store_ints(peaks, peak);
         store_ints(steps, step);
         store(inverses, 1 / unit);
         for (size_t lane = 0; lane < LANES; lane++, start += block) {
@@ -21,10 +51,23 @@ LP_INLINE double integer_encode_as(size_t block, int width, enum lp_rounding rou
             squares[lane] = all_floats(0);
             if (start >= end)
                 continue;
-            memcpy(scales, &(uint16_t){(uint16_t)(steps[lane] >> 16)}, 2);
+            int32_t stored = remedy == KEEPING_FLAT_BLOCKS ? flat_step(peaks[lane], width) : 0;
+            if (stored && is_flat(values, start, end, peaks[lane])) {
+                integer_encode_block(values, start, end, stored,
+                                     1 / lp_float_from((uint32_t)stored), 1, width, LP_NEAREST, 0,
+                                     codes);
+            } else {
+                float inverse = inverses[lane], gain = 1;
+                stored = steps[lane];
+                if (remedy == WITH_GAINS) {
+                    stored = step_with_gain(values, start, end, stored, inverse, width, block);
+                    gain = lp_float_from((uint32_t)stored) * inverse;
+                }
+                squares[lane] = integer_encode_block(values, start, end, stored, inverse, gain,
+                                                     width, rounding, pass.noise, codes);
+            }
+            memcpy(scales, &(uint16_t){(uint16_t)(stored >> 16)}, 2);
             scales += 2;
-            squares[lane] = integer_encode_block(values, start, end, steps[lane], inverses[lane],
-                                                 width, rounding, pass.noise, codes);
         }
         add_batch_errors(&errors, squares, unit);
     }
@@ -48,12 +91,18 @@ static double integer_encode(const struct lp_codec *codec, const struct lp_pass 
                              const float *values, uint8_t *codes, uint8_t *scales)
 {
     size_t block = codec->block;
-    if (codec->rounding != LP_NEAREST)
-        return integer_encode_as(block, codec->width, codec->rounding, *pass, values, codes,
+    int width = codec->width;
+    enum integer_remedy remedy =
+        integer_remedy_for(width, codec->block, codec->rounding, codec->bias);
+    if (remedy == WITH_GAINS && !always_has_gains(width, block) &&
+        !integer_sample_is_biased(block, width, pass->count, values))
+        remedy = NO_REMEDY;
+    if (codec->rounding != LP_NEAREST || remedy != NO_REMEDY)
+        return integer_encode_as(block, width, codec->rounding, remedy, *pass, values, codes,
                                  scales);
-    if (codec->width == 8)
-        return integer_encode_as(block, 8, LP_NEAREST, *pass, values, codes, scales);
-    return integer_encode_as(block, codec->width, LP_NEAREST, *pass, values, codes, scales);
+    if (width == 8)
+        return integer_encode_as(block, 8, LP_NEAREST, NO_REMEDY, *pass, values, codes, scales);
+    return integer_encode_as(block, width, LP_NEAREST, NO_REMEDY, *pass, values, codes, scales);
 }
 
 static void integer_decode(const struct lp_codec *codec, const struct lp_pass *pass,

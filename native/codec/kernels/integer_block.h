@@ -29,10 +29,11 @@ LP_INLINE vfloat integer_unit(vint step)
     return select_float(usable, from_bits(step), all_floats(1));
 }
 
-/* Encodes the values from `start` to `end`. Returns their squared errors, in steps. */
+/* Encodes the values from `start` to `end`. Returns their squared errors, in steps, if the step
+ * that is stored is `gain` times as large. */
 LP_INLINE vfloat integer_encode_block(const float *values, size_t start, size_t end, int32_t step,
-                                      float inverse, int width, enum lp_rounding rounding,
-                                      uint64_t noise, uint8_t *codes)
+                                      float inverse, float gain, int width,
+                                      enum lp_rounding rounding, uint64_t noise, uint8_t *codes)
 {
     float top = (float)((1 << (width - 1)) - 1);
     vfloat squares = all_floats(0);
@@ -47,7 +48,7 @@ LP_INLINE vfloat integer_encode_block(const float *values, size_t start, size_t 
             vfloat steps = load(values + at) * inverse, random = uniform(noise, at);
             vint code = rounding == LP_NEAREST ? to_nearest(clamp(steps, top))
                                                : to_stochastic(clamp(steps, top), random);
-            vfloat error = to_float(code) - steps;
+            vfloat error = to_float(code) * gain - steps;
             if (rounding == LP_DITHER)
                 error += dither_offset(random);
             squares += error * error;

@@ -4,24 +4,24 @@
 
 #include "codec/kernels/minifloat_bias.h"
 
-static bool sample_is_biased(struct minifloat format, const struct lp_pass *pass,
-                             const float *values)
+static bool minifloat_sample_is_biased(struct minifloat format, size_t block,
+                                       const struct lp_pass *pass, const float *values)
 {
-    int32_t sample[SAMPLE_GROUPS * LP_GROUP];
-    size_t count = LP_MIN(pass->count, LP_LENGTH(sample));
-    vint peaks = all_ints(0);
-    for (size_t at = 0; at < count; at += LANES) {
-        vint bits = finite_magnitude_bits(
-            load(values + sample_start(at / LP_GROUP, pass->count) + at % LP_GROUP));
-        store_ints(sample + at, bits);
-        peaks = max_int(peaks, bits);
+    struct sample sample;
+    take_sample(values, pass->count, block, &sample);
+    int32_t bits[LP_LENGTH(sample.values)];
+    vint largest = all_ints(0);
+    for (size_t at = 0; at < sample.count; at += LANES) {
+        store_ints(bits + at, minifloat_sampled_bits(format, load(sample.values + at),
+                                                     sample.peaks[at / LP_GROUP]));
+        largest = max_int(largest, load_ints(bits + at));
     }
-    int32_t peak = largest_lane(peaks);
+    int32_t top = largest_lane(largest);
     struct bias_sums sums = {all_ints(0), all_ints(0), all_ints(0)};
-    for (size_t at = 0; at < count; at += LANES)
-        add_to_sample(&sums, format, pass->shift, load_ints(sample + at), peak);
-    return is_biased(format, sum_of_lanes(sums.xe), sum_of_lanes(sums.xe_squares),
-                     sum_of_lanes(sums.xx));
+    for (size_t at = 0; at < sample.count; at += LANES)
+        minifloat_add_to_sample(&sums, format, pass->shift, load_ints(bits + at),
+                                sample.peaks[at / LP_GROUP], top);
+    return minifloat_is_biased(format, totals_of_lanes(sums));
 }
 
 LP_INLINE double minifloat_encode_as(struct minifloat format, const struct lp_codec *codec,
@@ -86,7 +86,8 @@ static double minifloat_encode(const struct lp_codec *codec, const struct lp_pas
     struct lp_codec chosen = *codec;
     struct minifloat format =
         minifloat_of(codec->width, codec->mantissa_bits, codec->scaling, codec->rounding);
-    if (needs_sample(format, codec->bias) && sample_is_biased(format, pass, values))
+    if (minifloat_needs_sample(format, codec->bias) &&
+        minifloat_sample_is_biased(format, codec->block, pass, values))
         chosen.rounding = LP_STOCHASTIC;
     return WITH_FORMAT(minifloat_encode_as, &chosen, codec, *pass, values, codes, scales);
 }

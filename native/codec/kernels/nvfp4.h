@@ -38,12 +38,33 @@ LP_INLINE void nvfp4_decode_as(enum lp_rounding rounding, struct lp_pass pass, c
                            start, addend, out);
 }
 
+static bool nvfp4_sample_is_biased(const struct lp_pass *pass, const float *values)
+{
+    struct sample sample;
+    take_sample(values, pass->count, LP_GROUP, &sample);
+    struct bias_sums sums = {all_ints(0), all_ints(0), all_ints(0)};
+    for (size_t first = 0; first * LP_GROUP < sample.count; first += LANES) {
+        struct minifloat_batch batch;
+        nvfp4_prepare(load_ints(sample.peaks + first), lp_nvfp4_factor(pass->peak), LP_NEAREST,
+                      &batch);
+        size_t end = LP_MIN((first + LANES) * LP_GROUP, sample.count);
+        for (size_t at = first * LP_GROUP; at < end; at += LANES)
+            nvfp4_add_to_sample(&sums, finite_magnitude_bits(load(sample.values + at)),
+                                batch.inverse[at / LP_GROUP - first]);
+    }
+    return nvfp4_is_biased(totals_of_lanes(sums));
+}
+
 static double nvfp4_encode(const struct lp_codec *codec, const struct lp_pass *pass,
                            const float *values, uint8_t *codes, uint8_t *scales)
 {
-    if (codec->rounding == LP_NEAREST)
+    enum lp_rounding rounding = codec->rounding;
+    if (rounding == LP_NEAREST && codec->bias == LP_BIAS_AVOIDED &&
+        nvfp4_sample_is_biased(pass, values))
+        rounding = LP_STOCHASTIC;
+    if (rounding == LP_NEAREST)
         return nvfp4_encode_as(LP_NEAREST, *pass, values, codes, scales);
-    return nvfp4_encode_as(codec->rounding, *pass, values, codes, scales);
+    return nvfp4_encode_as(rounding, *pass, values, codes, scales);
 }
 
 static void nvfp4_decode(const struct lp_codec *codec, const struct lp_pass *pass,

@@ -5,9 +5,10 @@
 #define LP_CODEC_KERNELS_NVFP4_BLOCK_H
 
 #include "codec/kernels/minifloat_block.h"
+#include "codec/kernels/sample.h"
 #include "codec/nvfp4.h"
 
-enum { NVFP4_SCALE_NAN = 0x7f };
+enum { NVFP4_SCALE_NAN = 0x7f, NVFP4_PRECISION = 2 };
 
 LP_INLINE struct minifloat nvfp4_elements(enum lp_rounding rounding)
 {
@@ -50,6 +51,20 @@ LP_INLINE vfloat nvfp4_prepare(vint peak, float factor, enum lp_rounding roundin
     store(batch->inverse, select_float(mask_of(unit > 0), at_most(1 / unit, FLT_MAX), unit));
     store(batch->per_unit, from_e8m0(2 * SCALE_BIAS - error_unit));
     return from_e8m0(error_unit);
+}
+
+/* `bits` are finite magnitudes of a block, and `inverse` is what nvfp4_prepare() gave it. */
+LP_INLINE void nvfp4_add_to_sample(struct bias_sums *sums, vint bits, float inverse)
+{
+    vfloat x = at_most(from_bits(bits) * inverse, 8);
+    struct rounded nearest =
+        minifloat_quantize(nvfp4_elements(LP_NEAREST), bits_of(at_most(x, 6)), all_floats(0));
+    add_to_sample(sums, NVFP4_PRECISION, x / 8, (nearest.value - x) / 8);
+}
+
+LP_INLINE bool nvfp4_is_biased(struct bias_totals totals)
+{
+    return shows_bias(totals, NVFP4_PRECISION, 12);
 }
 
 /* Encodes the block at `start`, as block `lane` of the batch. Returns its squared errors. */

@@ -36,8 +36,13 @@ LP_INLINE void decode_payload(uint64_t key, enum landing landing)
 
 LP_INLINE void encode_payload(void)
 {
-    if (job_codec()->family == LP_GPU_MINIFLOAT)
+    if (job_codec()->family == LP_GPU_INTEGER)
+        integer_choose_remedy();
+    else if (job_codec()->family == LP_GPU_MINIFLOAT)
         minifloat_choose_rounding();
+    else if (job_codec()->family == LP_GPU_NVFP4)
+        nvfp4_choose_rounding();
+
     if (job_codec()->family == LP_GPU_INTEGER)
         integer_encode();
     else if (job_codec()->family == LP_GPU_MINIFLOAT)

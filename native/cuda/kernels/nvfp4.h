@@ -76,6 +76,19 @@ LP_INLINE void nvfp4_decode_as(enum lp_rounding rounding, uint64_t key, enum lan
     }
 }
 
+STAGE void nvfp4_choose_rounding(void)
+{
+    if (job_rounding() != LP_NEAREST || job_codec()->bias != LP_BIAS_AVOIDED)
+        return;
+    float factor = lp_nvfp4_factor(tile_peak());
+    struct minifloat_batch batch;
+    nvfp4_prepare(sampled_peak(), factor, LP_NEAREST, &batch);
+    struct bias_sums own = {0, 0, 0};
+    nvfp4_add_to_sample(&own, finite_magnitude_bits(value_or_zero(sampled_position())),
+                        batch.inverse[0]);
+    round_at_random_if(nvfp4_is_biased(totals_of_threads(own)));
+}
+
 STAGE void nvfp4_encode(void)
 {
     float factor = lp_nvfp4_factor(tile_peak());

@@ -4,7 +4,7 @@
 
 #include <assert.h>
 
-#include "codec/kernels/integer_block.h"
+#include "codec/kernels/integer_bias.h"
 #include "codec/kernels/minifloat_bias.h"
 #include "codec/packed.h"
 #include "cuda/kernels/payload.h"
@@ -56,20 +56,73 @@ LP_INLINE bool warp_has_values(uint32_t start)
     return start - lane_index() * LP_GROUP < tile_count();
 }
 
+/* Over each run of `threads`, a power of two. The whole warp must call these. */
+LP_INLINE int32_t largest_of_threads(int32_t value, uint32_t threads)
+{
+    for (uint32_t distance = 1; distance < threads; distance *= 2)
+        value = max_int(value, warp_read(value, lane_index() ^ distance));
+    return value;
+}
+
+LP_INLINE int32_t sum_of_threads(int32_t value, uint32_t threads)
+{
+    for (uint32_t distance = 1; distance < threads; distance *= 2)
+        value += warp_read(value, lane_index() ^ distance);
+    return value;
+}
+
 /* Reads the group at `start`, if the tile has it. Returns the bits of the largest magnitude in its
  * block. The whole warp must call it. */
 LP_INLINE int32_t read_group(uint32_t start, float *group)
 {
     read_run(start, LP_GROUP, group);
     int32_t peak = start < tile_count() ? batch_peaks(group, 0, LP_GROUP, LP_GROUP) : 0;
-    for (uint32_t distance = 1; distance < job_block() / LP_GROUP; distance *= 2)
-        peak = max_int(peak, warp_read(peak, lane_index() ^ distance));
-    return peak;
+    return largest_of_threads(peak, job_block() / LP_GROUP);
 }
 
 LP_INLINE bool starts_block(uint32_t start)
 {
     return start % job_block() == 0;
+}
+
+/* ---- The sample ---- */
+
+static_assert(SAMPLE_GROUPS * LP_GROUP == LP_JOB_THREADS, "a thread for each value of the sample");
+
+LP_INLINE uint32_t sampled_position(void)
+{
+    return sample_start(thread_index() / LP_GROUP, tile_count()) + thread_index() % LP_GROUP;
+}
+
+LP_INLINE float value_or_zero(uint32_t at)
+{
+    return at < tile_count() ? *tile_value(at) : 0;
+}
+
+/* The bits of the largest magnitude in the block of the thread's value. All must call it. */
+LP_INLINE int32_t sampled_peak(void)
+{
+    uint32_t first = sampled_position() / job_block() * job_block() + thread_index() % LP_GROUP;
+    int32_t peak = 0;
+    NOT_UNROLLED for (uint32_t at = first; at < first + job_block(); at += LP_GROUP)
+    {
+        peak = max_int(peak, magnitude_bits(value_or_zero(at)));
+    }
+    return largest_of_threads(peak, LP_GROUP);
+}
+
+LP_INLINE struct bias_totals totals_of_threads(struct bias_sums own)
+{
+    int32_t xe = block_running_sum(own.xe).total, xx = block_running_sum(own.xx).total;
+    return (struct bias_totals){xe, block_running_sum(own.xe_squares).total, xx};
+}
+
+/* Random rounding decodes as rounding to nearest does. All threads must call it. */
+LP_INLINE void round_at_random_if(bool is_biased)
+{
+    if (thread_index() == 0 && is_biased)
+        block_memory()->job.codec.rounding = LP_STOCHASTIC;
+    sync_block();
 }
 
 /* ---- Integers ---- */
@@ -79,22 +132,73 @@ LP_INLINE uint16_t *integer_scale_at(uint32_t start)
     return (uint16_t *)after_codes() + start / job_block();
 }
 
-LP_INLINE void integer_encode_as(int width, enum lp_rounding rounding, struct errors *errors)
+LP_INLINE enum integer_remedy job_remedy(void)
+{
+    return integer_remedy_for(job_width(), job_block(), job_rounding(),
+                              (enum lp_bias)job_codec()->bias);
+}
+
+/* Leaves the job its gains only if the tile would have a bias. */
+STAGE void integer_choose_remedy(void)
+{
+    if (job_remedy() != WITH_GAINS || always_has_gains(job_width(), job_block()))
+        return;
+    struct bias_sums own = {0, 0, 0};
+    integer_add_to_sample(&own, job_width(), value_or_zero(sampled_position()), sampled_peak());
+    bool is_biased = integer_is_biased(job_width(), totals_of_threads(own));
+    if (thread_index() == 0 && !is_biased)
+        block_memory()->job.codec.bias = LP_BIAS_BY_FORMAT;
+    sync_block();
+}
+
+/* For the block of the group at `start`. The whole warp must call these. */
+LP_INLINE int32_t step_with_gain(uint32_t start, const float *group, int32_t step, int width)
+{
+    struct gain_sums sums = {0, 0};
+    float inverse = 1 / integer_unit(step);
+    UNROLLED for (int i = 0; i < LP_GROUP; i++)
+    {
+        float value = start < tile_count() ? group[i] : 0;
+        add_to_gain(&sums, integer_steps(value * inverse, step != LP_FLOAT_NAN, width), width,
+                    job_block());
+    }
+    int32_t xc = sum_of_threads(sums.xc, job_block() / LP_GROUP);
+    return integer_step_with_gain(step, width, xc, sum_of_threads(sums.xe, job_block() / LP_GROUP));
+}
+
+LP_INLINE bool is_flat(uint32_t start, const float *group, int32_t peak)
+{
+    int32_t uneven = 0;
+    UNROLLED for (int i = 0; i < LP_GROUP; i++)
+    {
+        uneven = max_int(uneven, unevenness(group[i], peak));
+    }
+    return largest_of_threads(start < tile_count() ? uneven : 0, job_block() / LP_GROUP) == 0;
+}
+
+LP_INLINE void integer_encode_as(int width, enum lp_rounding rounding, enum integer_remedy remedy,
+                                 struct errors *errors)
 {
     NOT_UNROLLED for (uint32_t start = thread_index() * LP_GROUP; warp_has_values(start);
                       start += ROUND_VALUES)
     {
         float group[LP_GROUP];
-        int32_t step = integer_step(read_group(start, group), width, rounding);
+        int32_t peak = read_group(start, group), step = integer_step(peak, width, rounding);
+        bool is_exact =
+            remedy == KEEPING_FLAT_BLOCKS && is_flat(start, group, peak) && flat_step(peak, width);
+        step = is_exact ? flat_step(peak, width) : step;
+        int32_t stored = remedy == WITH_GAINS ? step_with_gain(start, group, step, width) : step;
         if (start >= tile_count())
             continue;
         if (starts_block(start))
-            *integer_scale_at(start) = (uint16_t)(step >> 16);
-        float unit = integer_unit(step);
-        float squares = integer_encode_block(group, 0, LP_GROUP, step, 1 / unit, width, rounding,
-                                             run_noise(block_memory()->job.key, start),
-                                             group_codes(start, width));
-        add_batch_errors(errors, &squares, unit);
+            *integer_scale_at(start) = (uint16_t)(stored >> 16);
+        float unit = integer_unit(step), inverse = 1 / unit;
+        float gain = remedy == WITH_GAINS ? from_bits(stored) * inverse : 1;
+        float squares = integer_encode_block(
+            group, 0, LP_GROUP, step, inverse, gain, width, is_exact ? LP_NEAREST : rounding,
+            run_noise(block_memory()->job.key, start), group_codes(start, width));
+        if (!is_exact)
+            add_batch_errors(errors, &squares, unit);
     }
 }
 
@@ -119,12 +223,13 @@ LP_INLINE bool integer_fetch(uint64_t payload, uint32_t bytes)
 STAGE void integer_encode(void)
 {
     struct errors errors = {{0}};
-    if (job_rounding() == LP_NEAREST && job_width() == 8)
-        integer_encode_as(8, LP_NEAREST, &errors);
-    else if (job_rounding() == LP_NEAREST && job_width() == 4)
-        integer_encode_as(4, LP_NEAREST, &errors);
+    bool is_plain = job_rounding() == LP_NEAREST && job_remedy() == NO_REMEDY;
+    if (is_plain && job_width() == 8)
+        integer_encode_as(8, LP_NEAREST, NO_REMEDY, &errors);
+    else if (is_plain && job_width() == 4)
+        integer_encode_as(4, LP_NEAREST, NO_REMEDY, &errors);
     else
-        integer_encode_as(job_width(), job_rounding(), &errors);
+        integer_encode_as(job_width(), job_rounding(), job_remedy(), &errors);
     packed_finish(&errors, LP_INTEGER_SCALE_BYTES);
 }
 
@@ -199,23 +304,16 @@ LP_INLINE bool minifloat_fetch(uint64_t payload, uint32_t bytes)
     return packed_fetch(payload, bytes, packed_sizes(job_format().has_blocks));
 }
 
-static_assert(SAMPLE_GROUPS * LP_GROUP == LP_JOB_THREADS, "a thread for each value of the sample");
-
-/* Where the job is to avoid a bias, and the tile would have one, makes its rounding random. That
- * decodes as rounding to nearest does. */
 STAGE void minifloat_choose_rounding(void)
 {
-    if (!needs_sample(job_format(), (enum lp_bias)job_codec()->bias))
+    if (!minifloat_needs_sample(job_format(), (enum lp_bias)job_codec()->bias))
         return;
-    uint32_t at = sample_start(thread_index() / LP_GROUP, tile_count()) + thread_index() % LP_GROUP;
-    int32_t bits = at < tile_count() ? finite_magnitude_bits(*tile_value(at)) : 0;
+    int32_t peak = sampled_peak();
+    int32_t bits = minifloat_sampled_bits(job_format(), value_or_zero(sampled_position()), peak);
     struct bias_sums own = {0, 0, 0};
-    add_to_sample(&own, job_format(), 0, bits, block_max(bits));
-    int32_t xe = block_running_sum(own.xe).total, xx = block_running_sum(own.xx).total;
-    int32_t xe_squares = block_running_sum(own.xe_squares).total;
-    if (thread_index() == 0 && is_biased(job_format(), xe, xe_squares, xx))
-        block_memory()->job.codec.rounding = LP_STOCHASTIC;
-    sync_block();
+    minifloat_add_to_sample(&own, job_format(), 0, bits, peak, block_max(bits));
+    struct minifloat format = job_format();
+    round_at_random_if(minifloat_is_biased(format, totals_of_threads(own)));
 }
 
 STAGE void minifloat_encode(void)
