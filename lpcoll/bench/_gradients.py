@@ -17,13 +17,14 @@ Array = NDArray[Any]
 Tensors = dict[str, Array | None]  # by name, with "/" between the keys of nested dicts and lists
 
 _GRADIENTS_KEY = re.compile(r"(grad|gradient)s?(/|$)", re.IGNORECASE)
+_INNER_GRADIENTS_KEY = re.compile(r"[/._](grad|gradient)s?(/|$)", re.IGNORECASE)
 _CHECKPOINT_KEY = re.compile(r"(optimizer|state_dict|\w+_state_dict)/")
 _RANK_LABEL = re.compile(r"(?:^|[/._-])(?:rank|worker)[ _=-]?(\d+)(?=$|[/._:-])", re.IGNORECASE)
 # Layers have some of these names too, so they count only as a whole key, and the outermost one.
 _SAMPLE_WORD = r"(?:r|g|gpu|device|node|replica|client|grad|gradient|(?:micro)?batch|step|sample)"
-_FIRST_INDEX = re.compile(
-    rf"^(?:[^/]*(?:rank|grad)[^/]*/|{_SAMPLE_WORD}(?:e?s)?[ _=:/-]?)?(\d+)(?=$|/)", re.IGNORECASE
-)
+_BEFORE_KEY = rf"(?:[^/]*(?:rank|grad)[^/]*/|{_SAMPLE_WORD}(?:e?s)?[ _=:/-]?)?(?=\d+(?:$|/))"
+_BEFORE_PREFIX = r"(?:gpu|replica|(?:micro)?batch)[_-]?(?=\d+[._])"  # as in gpu0.weight
+_FIRST_INDEX = re.compile(rf"^(?:{_BEFORE_KEY}|{_BEFORE_PREFIX})(\d+)", re.IGNORECASE)
 _LAST_INDEX = re.compile(r"/(\d+)$")
 _NARROWEST_LAYER = 32  # a shorter first axis that all tensors share is taken to be the ranks
 
@@ -61,7 +62,10 @@ def read(paths: Sequence[str], stacked: bool | None = None) -> Gradients:
     for path in paths:
         content = _files.load(path, notes)
         if isinstance(content, np.ndarray) and len(paths) == 1 and stacked is not False:
-            return Gradients(_rows_of_array(path, content), [], notes)
+            rows = _rows_of_array(path, content)
+            if stacked is None and len(rows) >= _NARROWEST_LAYER:
+                _note_stacked(len(rows), notes)
+            return Gradients(rows, [], notes)
         tensors = _floats(path, content, notes)
         found = [tensors] if stacked is False else _split(path, tensors, stacked, notes)
         for rank, each in enumerate(found):
@@ -100,10 +104,13 @@ def _floats(path: str, content: Any, notes: list[str]) -> Tensors:
     """Return what can be gradients, without the counters and the like that are saved with them."""
     leaves = dict(_leaves(content))
     names = [name for name in leaves if _GRADIENTS_KEY.match(name)]
-    if not names and any(map(_CHECKPOINT_KEY.match, leaves)):
+    inner = [name for name in leaves if _INNER_GRADIENTS_KEY.search(name)]
+    if not any(np.ndim(leaves[name]) for name in inner):
+        inner = []  # such as max_grad
+    if not names and not inner and any(map(_CHECKPOINT_KEY.match, leaves)):
         raise UsageError(f"{path} is a checkpoint of weights: save each parameter's .grad instead")
     tensors: Tensors = {}
-    for name in names or leaves:
+    for name in names or inner or leaves:
         array = leaves[name]
         if array is not None and array.dtype.kind == "c":
             raise UsageError(f"{name} in {path} is complex: save its real and imaginary parts")
@@ -144,6 +151,8 @@ def _split(path: str, tensors: Tensors, stacked: bool | None, notes: list[str]) 
         )
     if not _is_stacked(path, list(arrays.values()), stacked):
         return [tensors]
+    if stacked is None:
+        _note_stacked(len(next(iter(arrays.values()))), notes)
     _note_left_out([name for name in _sized(tensors) if name not in arrays], notes)
     return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
 
@@ -217,6 +226,12 @@ def _joined(ranks: Mapping[str, Tensors], notes: list[str]) -> Gradients:
 def _note_left_out(names: Sequence[str], notes: list[str]) -> None:
     if names:
         notes.append(f"Left out, as no rank's gradient: {_some(names)}.")
+
+
+def _note_stacked(ranks: int, notes: list[str]) -> None:
+    notes.append(
+        f"The first axis is read as {ranks} ranks. If the file holds one, give --no-stacked."
+    )
 
 
 def _some(names: Sequence[str]) -> str:

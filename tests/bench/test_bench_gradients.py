@@ -106,13 +106,53 @@ def test_a_file_for_each_rank(save, suffix, dtype):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["rank{}/{}", "Rank_{}.{}", "{1}.rank{0}", "{}/{}", "{1}/{0}", "gpu{}/{}", "batches/{}/{}"],
+    [
+        "rank{}/{}",
+        "Rank_{}.{}",
+        "{1}.rank{0}",
+        "{}/{}",
+        "{1}/{0}",
+        "gpu{}/{}",
+        "batches/{}/{}",
+        "batch{}.{}",
+        "gpu{}_{}",
+    ],
 )
 def test_ranks_in_the_names(pattern):
     savez("all.npz", labelled(pattern) | {"loss": np.array(2.5)})
     row = last_row("all.npz")
     assert_is_of(row, RANKS)
     assert row["worst_variance_tensor"] == "0.bias"
+
+
+@pytest.mark.parametrize(
+    ("weight", "gradient"),
+    [("{}", "{}.grad"), ("{}/weight", "{}/grad"), ("params/{}", "named_grads/{}")],
+)
+def test_weights_beside_the_gradients_are_left_out(weight, gradient, capsys):
+    ranks = [
+        {gradient.format(name): x for name, x in each.items()}
+        | {weight.format(name): x + 9 for name, x in RANKS[0].items()}
+        for each in RANKS
+    ]
+    assert_is_of(last_row(*each_rank(savez, ".npz", ranks)), RANKS)
+    assert f"Left out, as no rank's gradient: {weight.format('0.bias')}" in capsys.readouterr().out
+
+
+def test_a_number_named_like_a_gradient_hides_no_tensor():
+    savez("all.npz", labelled("rank{}/{}") | {"max_grad": np.array(2.5)})
+    assert_is_of(last_row("all.npz"), RANKS)
+
+
+@pytest.mark.parametrize("rows", [8, 40])
+def test_a_guess_at_the_first_axis_is_named(rows, capsys):
+    matrix = np.random.default_rng(0).standard_normal((rows, 256), np.float32)
+    with open("saved", "wb") as file:
+        np.savez(file, a=matrix, b=matrix) if rows == 8 else np.save(file, matrix)
+    last_row("saved")
+    assert f"read as {rows} ranks. If the file holds one" in capsys.readouterr().out
+    last_row("saved", "--stacked")
+    assert "--no-stacked" not in capsys.readouterr().out
 
 
 def test_tensors_stacked_by_rank():
