@@ -109,6 +109,7 @@ def test_bad_arguments():
         ((x.numpy(), x), TypeError, "a must be a tensor of .* not ndarray"),
         ((x, x.to(torch.int8)), TypeError, "quantizes itself, not torch.int8"),
         ((x, x.cfloat()), TypeError, "not torch.complex64"),
+        ((x, x.to_sparse()), TypeError, "b must be dense"),
         ((x, x, 1.0), TypeError, "refine must be an integer"),
         ((x, x, -1), ValueError, "from 0 to 7"),
         ((x, x, 8), ValueError, "from 0 to 7"),

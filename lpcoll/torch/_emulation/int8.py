@@ -31,7 +31,7 @@ def int8_matmul(a: torch.Tensor, b: torch.Tensor, refine: int = 0) -> torch.Tens
             up to the dtype's precision. It takes (refine + 1)² integer products.
 
     Raises:
-        TypeError: an operand is not a tensor of floats, or `refine` is not an integer.
+        TypeError: an operand is not a dense tensor of floats, or `refine` is not an integer.
         ValueError: the shapes or devices do not suit, or `refine` is out of range.
     """
     _check(a, b, refine)
@@ -53,6 +53,8 @@ def _check(a: torch.Tensor, b: torch.Tensor, refine: int) -> None:
                 f"{name} must be a tensor of float16, bfloat16, float32 or float64, which "
                 f"int8_matmul quantizes itself, not {given}"
             )
+        if x.layout != torch.strided:
+            raise TypeError(f"{name} must be dense, not {x.layout}: pass {name}.to_dense()")
     if not isinstance(refine, numbers.Integral) or isinstance(refine, bool):
         raise TypeError(f"refine must be an integer, not {type(refine).__name__}")
     if not 0 <= refine <= _MOST_REFINE:
