@@ -26,6 +26,14 @@ static uint64_t tile_at(const struct lp_call *call, uint64_t position)
     return segment->first_tile + (position - segment->first_value) / LP_TILE_VALUES;
 }
 
+/* The nearest position that cuts no tile shorter than LP_SHORTEST_DEALT_TILE off a whole one. */
+static uint64_t avoid_short_tiles(uint64_t position)
+{
+    enum { SHORTEST = LP_SHORTEST_DEALT_TILE };
+    bool is_near_edge = (position + SHORTEST) % LP_TILE_VALUES < 2 * (uint64_t)SHORTEST;
+    return is_near_edge ? (position + SHORTEST / 2) / SHORTEST * SHORTEST : position;
+}
+
 /* An even split, moved back to the start of a block. A rider joins the last shard. */
 static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t shards)
 {
@@ -34,7 +42,12 @@ static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t s
     if (even == values)
         return call->values;
     const struct lp_segment *segment = find_segment(call, even, false);
-    return even - (even - segment->first_value) % LP_MAX(segment->codec.block, SMALLEST_CUT);
+    uint64_t end = even - segment->first_value;
+    end -= end % LP_MAX(segment->codec.block, SMALLEST_CUT);
+    /* Shorter shards would become uneven. */
+    if (segment->codec.deals && values / shards >= LP_TILE_VALUES / 2)
+        end = LP_MIN(avoid_short_tiles(end), segment->count);
+    return segment->first_value + end;
 }
 
 /* A rider is a shard of its own, after the slices. */

@@ -11,9 +11,13 @@
 
 enum { LP_MOST_TILE_RUNS = LP_TILE_RUNS + 1 }; /* a shard's edge may cut one */
 
+/* A shorter tile has no quiet run to take bits from, and one large run in it would make most of the
+ * array's error. So none is dealt, and shards avoid cutting one off. */
+enum { LP_SHORTEST_DEALT_TILE = 2 * LP_RUN_VALUES };
+
 /* Where a tile's values lie in their array. */
 struct lp_dealing {
-    uint64_t runs;  /* the array's whole runs; 0 if it is not dealt */
+    uint64_t runs;  /* those of the array that are dealt; 0 if none is */
     uint64_t first; /* the position of the tile's first value, in the dealt order */
 };
 
@@ -21,7 +25,9 @@ static inline struct lp_dealing lp_dealing_for(const struct lp_codec *codec, uin
                                                uint64_t first)
 {
     bool is_dealt = codec->deals && array_values > LP_TILE_VALUES;
-    return (struct lp_dealing){is_dealt ? array_values / LP_RUN_VALUES : 0, first};
+    uint64_t last_tile = array_values % LP_TILE_VALUES;
+    uint64_t staying = last_tile < LP_SHORTEST_DEALT_TILE ? last_tile : 0;
+    return (struct lp_dealing){is_dealt ? (array_values - staying) / LP_RUN_VALUES : 0, first};
 }
 
 /* Even places in the dealt order take the first half of an array's runs and odd ones the second,

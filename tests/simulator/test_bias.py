@@ -81,6 +81,14 @@ def test_three_roundings_of_4_bit_floats(codec):
     assert error(lpcoll.simulate(inputs, codec, "ring"), exact) < error_bound(codec, 3)
 
 
+@pytest.mark.parametrize("codec", ["e2m5", "e2m6", "e3m2"])
+def test_values_of_a_few_subnormal_steps(codec):
+    """APS's headroom for 64 ranks leaves them there, and their errors are of both signs."""
+    x = np.random.default_rng(0).uniform(0, 1, COUNT).astype(np.float32)
+    result = lpcoll.simulate([x] * 64, f"{codec}:scale=aps", "direct")
+    assert slope(result, 64.0 * x) == pytest.approx(1, abs=0.01)
+
+
 def test_a_few_large_terms_do_not_hide_an_underflow():
     x = (
         (np.random.default_rng(0).standard_t(1.5, COUNT) * 1e-6)

@@ -18,6 +18,7 @@ DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64, np.complex64]
 
 def dealt_order(count):
     runs = count // RUN if count > TILE else 0
+    runs -= runs % 32 == 1
     order = []
     for place in range(runs):
         start, length = 0, runs
@@ -73,7 +74,10 @@ def gain_from_dealing(inputs):
 # ---- The order ----
 
 
-@pytest.mark.parametrize("count", [TILE, TILE + 1, 20_011, 2 * TILE, 100_003, 33 * TILE + 700])
+@pytest.mark.parametrize(
+    "count",
+    [TILE, TILE + 1, 20_011, 2 * TILE, 100_003, 33 * TILE + 700, 33 * TILE + 1024],
+)
 def test_payloads_follow_the_specification(count):
     x = gradient(0, count)
     head = 32 + len(CODEC)
@@ -151,6 +155,17 @@ def test_bits_go_to_the_part_with_the_energy(quarter, ranks, count):
     assert gain_from_dealing(inputs) < 0.2
 
 
+@pytest.mark.parametrize("extra", [-900, -256, 256, 512, 768, 1024, 1536, 2048])
+@pytest.mark.parametrize(("tiles", "most"), [(4, 1), (16, 0.3)])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_no_short_tile_starves_a_large_run(is_first, tiles, most, extra):
+    """These sizes leave a short tile at the array's end, or would at a shard's edge."""
+    count = tiles * TILE + extra
+    inputs = np.random.default_rng(0).standard_normal((4, count), np.float32)
+    inputs[:, slice(count // 10) if is_first else slice(-count // 10, None)] *= 100
+    assert gain_from_dealing(inputs) < most
+
+
 def test_a_transformers_gradients_gain():
     inputs = np.load(ROOT / "tests/data/distilgpt2-gradients.npy")[:4]
     assert error(lpcoll.simulate(list(inputs), CODEC, "direct"), inputs) < 0.95 * 0.0157
@@ -182,6 +197,13 @@ def test_links_carry_equal_loads_within_the_bound():
     links = sent[~np.eye(4, dtype=bool)]
     assert links.max() < 1.001 * links.min()
     assert 3.99 < stats.bits_per_value <= 4
+
+
+@pytest.mark.parametrize("count", [16 * TILE + 700, 16 * TILE - 2000, 300_007])
+def test_links_stay_about_even_where_a_shards_edge_moves(count):
+    inputs = [gradient(rank, count) for rank in range(4)]
+    links = lpcoll.simulate(inputs, CODEC, "direct", traffic=True)[1][~np.eye(4, dtype=bool)]
+    assert links.max() < 1.02 * links.min()
 
 
 def test_special_blocks_stay_to_themselves():

@@ -40,14 +40,15 @@ LP_INLINE void minifloat_add_to_sample(struct bias_sums *sums, struct minifloat 
 }
 
 /* A bias is taken for granted where a format has only powers of two, or only five magnitudes. A
- * loss beyond any rounding of a normal number is no chance either: it comes from underflow. */
+ * loss beyond any rounding of a normal number is no chance either: it comes from underflow. So do
+ * errors whose squares are that large, and their signs may have cancelled only by being clamped. */
 LP_INLINE bool minifloat_is_biased(struct minifloat format, struct bias_totals totals)
 {
     int precision = format.mantissa_bits;
     /* With one mantissa bit, 3.5 standard errors would be 2%. */
     bool is_shown = shows_bias(totals, precision, precision == 1 ? 4 : 12);
     return precision == 0 || format.largest <= 5 || is_shown ||
-           changes_by(totals, precision, precision + 1);
+           changes_by(totals, precision, precision + 1) || totals.xe_squares > totals.xx;
 }
 
 #endif
