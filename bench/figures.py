@@ -114,8 +114,8 @@ FIGURES = (
     Figure(
         "convergence",
         "bench/convergence/publish.sh",
-        900,
-        "Validation loss of each setting against exact training",
+        2000,
+        "Validation loss against added variance, for each codec",
         show_command=False,
     ),
 )
