@@ -23,7 +23,7 @@ static bool is_significant(double ratio, double freedom)
     double excess = ratio - 1;
     if (excess > 0) /* ln r <= (r - 1) / sqrt(r) */
         return freedom * excess * (1 - 1 / sqrt(ratio)) > 28;
-    return freedom > LP_SKETCH_SUMS / 2 && ratio < 0.33;
+    return 2 * freedom > LP_SKETCH_SUMS && ratio < 0.33;
 }
 
 void lp_sketch_correct(const struct lp_sketched_tile *tile, double divisor,
