@@ -74,6 +74,7 @@ struct lp_codec {
     enum lp_scaling scaling;
     enum lp_rounding rounding;
     enum lp_bias bias;
+    int log2_terms; /* of the sum whose bias is avoided, rounded up */
     int refine;
     uint64_t seed;
     double bits, result_bits; /* those options, or 0 */

@@ -139,6 +139,7 @@ void lp_jobs_add_task(struct lp_job_table *table, const struct lp_work *work,
     codec->bits = encoder.bits;
     codec->rounding = encoder.rounding;
     codec->bias = encoder.bias;
+    codec->log2_terms = encoder.log2_terms;
 }
 
 /* ---- Launches ---- */

@@ -76,6 +76,7 @@ struct lp_codec lp_step_codec(const struct lp_work *work, const struct lp_segmen
     if (!is_wide_sum(work) || segment->codec.rounding != LP_NEAREST)
         return codec;
     codec.bias = would_diverge(work, &segment->codec) ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
+    codec.log2_terms = 32 - __builtin_clz((unsigned)work->call->spec.size - 1);
     if (codec.rounding == LP_NEAREST && meets_ties(work, &codec))
         codec.rounding = LP_STOCHASTIC; /* which decodes alike */
     return codec;

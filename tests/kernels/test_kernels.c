@@ -64,6 +64,7 @@ static void test_codec(const char *text, int launches)
         struct lp_job_table table = lp_job_table_in(memory, JOBS);
         uint32_t other = previous.family && launch % 2 ? below(JOBS) : JOBS;
         codec.bias = below(LP_BIAS_KEPT + 1);
+        codec.log2_terms = below(11);
         for (uint32_t i = 0; i < JOBS; i++) {
             choose_trial(&trials[i], i == other ? &previous : &codec);
             lp_jobs_add(&table, trials[i].job, trials[i].codec, trials[i].sources);

@@ -153,6 +153,7 @@ static void check_tile(struct lp_codec codec, lpcoll_dtype wide, enum pattern pa
                            .tolerance = codec.tolerance,
                            .scratch = guarded(SCRATCH, LP_CODEC_SCRATCH_BYTES)};
     codec.bias = next_random() % (LP_BIAS_KEPT + 1);
+    codec.log2_terms = next_random() % 11;
     if (codec.prepass)
         tile.shift = codec.prepass->decide(&codec, codec.prepass->measure(wide, values, count), 1);
     for (size_t i = 0; i < path_count; i++) {

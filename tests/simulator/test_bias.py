@@ -99,6 +99,17 @@ def test_a_few_large_terms_do_not_hide_an_underflow():
     assert slope(result, 64.0 * x) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("op", ["sum", "avg"])
+@pytest.mark.parametrize("size", [4, 5, 64])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_underflow_is_not_made_up_for_by_a_far_larger_error(algorithm, size, op):
+    for exponent in range(-30, -5):
+        x = np.ldexp(normal(0), exponent)
+        result = lpcoll.simulate([x] * size, "e4m3:scale=none", algorithm, hosts=size // 2, op=op)
+        assert error(result, x * (size if op == "sum" else 1.0)) < 4, exponent
+        assert exponent > -23 or not result.any()
+
+
 @pytest.mark.parametrize("codec", ["adaptive:bits=3", "adaptive:bits=4", "e3m0", "e4m3", "mxfp4"])
 @pytest.mark.parametrize("algorithm", ["direct", "hierarchical"])
 def test_a_reduce_scatter_has_no_bias_and_knows_its_error(codec, algorithm):

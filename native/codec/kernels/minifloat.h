@@ -29,7 +29,8 @@ LP_INLINE double minifloat_encode_as(struct minifloat format, const struct lp_co
                                      uint8_t *scales)
 {
     size_t block = codec->block;
-    format.saturates &= codec->bias != LP_BIAS_AVOIDED;
+    if (codec->bias == LP_BIAS_AVOIDED)
+        format = minifloat_in_sum(format, codec->log2_terms);
     struct errors errors = {0};
     for (size_t start = 0; start < pass.count;) {
         vint peak = batch_peaks(values, start, block, pass.count);

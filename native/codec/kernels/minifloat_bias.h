@@ -8,6 +8,18 @@
 
 enum { MOST_BIASED_MANTISSA = 6 }; /* bits; with more, no value is off by 0.4% */
 
+/* The format as a sum of up to 2^log2_terms terms uses it. With no scale per block, a term may be
+ * any distance below the least step. Where all terms together would not reach an eighth of that,
+ * the error of an unbiased sum would be many times the sum, so the term becomes zero. */
+LP_INLINE struct minifloat minifloat_in_sum(struct minifloat format, int log2_terms)
+{
+    format.saturates = false;
+    int log2_least_step = 1 - format.bias - format.mantissa_bits;
+    if (!format.has_blocks)
+        format.flushes_below = LP_MAX(127 + log2_least_step - 3 - log2_terms, 0) << 23;
+    return format;
+}
+
 /* Below 4 bits, random rounding's error would be as large as the values. */
 LP_INLINE bool minifloat_needs_sample(struct minifloat format, enum lp_bias bias)
 {

@@ -17,6 +17,7 @@ struct minifloat {
     bool has_blocks;
     bool saturates;                 /* the peak of a block, by OCP's rule */
     int32_t largest, infinity, nan; /* magnitudes; the last two are the same if it lacks one */
+    int32_t flushes_below;          /* float32 bits, under which random rounding gives zero too */
 };
 
 LP_INLINE struct minifloat minifloat_of(int width, int mantissa_bits, enum lp_scaling scaling,
@@ -199,6 +200,8 @@ LP_INLINE vfloat minifloat_encode_block(struct minifloat format, struct lp_pass 
             size_t at = first + i * LANES;
             vfloat value = load(values + at), random = uniform(pass.noise, at);
             vint scaled = min_int(magnitude_bits(value * inverse), limit);
+            if (format.rounding != LP_NEAREST)
+                scaled &= mask_of(scaled >= format.flushes_below);
             struct rounded rounded = minifloat_quantize(format, scaled, random);
             vint code = rounded.code;
             vfloat error = (rounded.value * scale - magnitude(value)) * per_unit;

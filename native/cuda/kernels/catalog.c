@@ -63,6 +63,7 @@ uint32_t lp_cuda_describe_codec(const struct lp_codec *codec, struct lp_job_code
                                        .mantissa_bits = codec->mantissa_bits,
                                        .scaling = codec->scaling,
                                        .rounding = codec->rounding,
-                                       .bias = codec->bias};
+                                       .bias = codec->bias,
+                                       .log2_terms = codec->log2_terms};
     return sizeof(struct lp_block_memory) + codes + rest;
 }

@@ -44,7 +44,7 @@ struct lp_job_codec {
     uint32_t code_capacity; /* bytes of shared memory for a tile's codes */
     uint8_t family;         /* an enum lp_gpu_family */
     uint8_t block_shift;    /* a block has 2^block_shift values */
-    uint8_t width, mantissa_bits, scaling, rounding, bias;
+    uint8_t width, mantissa_bits, scaling, rounding, bias, log2_terms;
 };
 
 /* A job writes all of it. It may travel with the job's record, to be a source's `report`. A relay

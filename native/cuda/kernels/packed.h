@@ -319,7 +319,8 @@ STAGE void minifloat_choose_rounding(void)
 STAGE void minifloat_encode(void)
 {
     struct minifloat format = job_format();
-    format.saturates &= job_codec()->bias != LP_BIAS_AVOIDED;
+    if (job_codec()->bias == LP_BIAS_AVOIDED)
+        format = minifloat_in_sum(format, job_codec()->log2_terms);
     struct errors errors = {{0}};
     if (is_plain_e4m3(format))
         minifloat_encode_as(minifloat_of(8, 3, LP_SCALE_BLOCK, LP_NEAREST), &errors);
