@@ -1,5 +1,7 @@
 """Sphinx's settings. `make docs` builds from the repository's root, so README.md is a page too."""
 
+from sphinx.application import Sphinx
+
 import lpcoll
 
 project = "lpcoll"
@@ -32,3 +34,12 @@ breathe_domain_by_extension = {"h": "c"}
 html_theme = "furo"
 html_title = f"lpcoll {release}"
 html_show_copyright = False
+
+
+def skip_tuple_fields(app: object, what: str, name: str, member: object, *_: object) -> bool | None:
+    """A named tuple's own docstring describes its fields."""
+    return (member.__doc__ or "").startswith("Alias for field number") or None
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("autodoc-skip-member", skip_tuple_fields)
