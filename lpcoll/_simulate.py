@@ -48,7 +48,7 @@ def simulate(
         algorithm: as for `allreduce`.
         hosts: each rank's host, as any labels; or a number of hosts, to be filled evenly in rank
             order. By default all ranks share one.
-        call: how many collectives the communicator has made before; it seeds random rounding.
+        call: how many collectives the communicator has made before; it seeds a named `rounding`.
         collective: "allreduce", or "reduce_scatter" or "allgather", which take no lists.
         link: as for `Communicator`; it matters only to "auto".
         op: as for `allreduce`.

@@ -20,7 +20,15 @@ enum {
     LP_TILE_RUNS = LP_TILE_VALUES / LP_RUN_VALUES,
 };
 
-enum lp_rounding { LP_NEAREST, LP_STOCHASTIC, LP_DITHER };
+enum lp_rounding {
+    LP_NEAREST,
+    LP_STOCHASTIC,
+    LP_DITHER,
+    /* No option names it: a sum in a fixed format takes it against bias. Its key is the same in
+     * every call, so its random numbers depend on the values too. Otherwise each position would
+     * lean the same way in every step of training. */
+    LP_STOCHASTIC_BY_VALUE,
+};
 
 /* What an encoder does about bias, if no random rounding was named. No decoder needs to know. */
 enum lp_bias {

@@ -52,7 +52,7 @@ static struct lp_codec pass_codec(const struct lp_codec *codec, int index)
     bool is_spared =
         index < codec->refine || (index > 0 && is_fine_integer && codec->rounding == LP_NEAREST);
     if (is_spared && codec->width && codec->bias == LP_BIAS_AVOIDED) {
-        of_pass.rounding = codec->rounding == LP_STOCHASTIC ? LP_NEAREST : codec->rounding;
+        of_pass.rounding = codec->rounding == LP_STOCHASTIC_BY_VALUE ? LP_NEAREST : codec->rounding;
         of_pass.bias = LP_BIAS_BY_FORMAT;
     }
     return of_pass;

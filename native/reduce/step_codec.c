@@ -56,7 +56,7 @@ enum lp_rounding lp_schedule_rounding(const struct lp_work *work, const struct l
         work->schedule->roundings <= most_roundings_to_nearest(codec) || would_diverge(work, codec))
         return codec->rounding;
     /* Dither has half the squared error, but moves values that a fixed format holds exactly. */
-    return codec->width ? LP_STOCHASTIC : LP_DITHER;
+    return codec->width ? LP_STOCHASTIC_BY_VALUE : LP_DITHER;
 }
 
 struct lp_codec lp_role_codec(const struct lp_call *call, enum lp_role role,
@@ -78,6 +78,6 @@ struct lp_codec lp_step_codec(const struct lp_work *work, const struct lp_segmen
     codec.bias = would_diverge(work, &segment->codec) ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
     codec.log2_terms = 32 - __builtin_clz((unsigned)work->call->spec.size - 1);
     if (codec.rounding == LP_NEAREST && meets_ties(work, &codec))
-        codec.rounding = LP_STOCHASTIC; /* which decodes alike */
+        codec.rounding = LP_STOCHASTIC_BY_VALUE; /* which decodes alike */
     return codec;
 }

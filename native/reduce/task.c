@@ -74,6 +74,9 @@ static struct tile tile_for(const struct lp_work *work, struct lp_task *task,
 uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uint32_t stream)
 {
     uint64_t nonce = work->call->nonce ? work->call->nonce : work->call->signature.call;
+    /* Unless random rounding was asked for, equal calls give equal bits. */
+    if (task->span.segment->codec.rounding == LP_NEAREST)
+        nonce = 0;
     return lp_hash(lp_hash(lp_hash(lp_hash(0, nonce), stream), task->span.segment->salt),
                    task->span.offset);
 }

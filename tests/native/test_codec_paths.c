@@ -154,6 +154,8 @@ static void check_tile(struct lp_codec codec, lpcoll_dtype wide, enum pattern pa
                            .scratch = guarded(SCRATCH, LP_CODEC_SCRATCH_BYTES)};
     codec.bias = next_random() % (LP_BIAS_KEPT + 1);
     codec.log2_terms = next_random() % 11;
+    if (codec.rounding == LP_STOCHASTIC && codec.width && next_random() % 2)
+        codec.rounding = LP_STOCHASTIC_BY_VALUE;
     if (codec.prepass)
         tile.shift = codec.prepass->decide(&codec, codec.prepass->measure(wide, values, count), 1);
     for (size_t i = 0; i < path_count; i++) {

@@ -180,6 +180,25 @@ def test_a_float_format_rounds_to_nearest_where_that_has_no_bias():
     assert np.array_equal(lpcoll.simulate([x, zeros], "e4m3", "direct"), nearest)
 
 
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("codec", CODECS)
+def test_equal_calls_give_equal_bits_unless_random_rounding_is_named(codec, algorithm):
+    inputs = [normal(0)] * 20
+    first, later = (lpcoll.simulate(inputs, codec, algorithm, 10, call) for call in (0, 7))
+    assert first.tobytes() == later.tobytes()
+
+
+@pytest.mark.parametrize("codec", ["adaptive:bits=4", "int4", "int8", "bf16", "e4m3", "nvfp4"])
+def test_no_position_leans_the_same_way_in_every_step(codec):
+    generator, errors = np.random.default_rng(0), []
+    for step in range(100):
+        inputs = generator.standard_normal((20, 2048), np.float32)
+        result = lpcoll.simulate(list(inputs), codec, "ring", call=step)
+        errors.append(result - inputs.sum(0, float))
+    # Independent errors would give 0.1.
+    assert np.mean(errors, 0).std() / np.std(errors) < 0.12
+
+
 def test_two_bits_on_a_long_ring_do_not_diverge():
     inputs = [normal(0)] * 256
     assert error(lpcoll.simulate(inputs, "adaptive:bits=2", "ring"), 256.0 * normal(0)) < 1.1
@@ -221,8 +240,8 @@ def test_real_ranks_round_and_estimate_as_simulated():
     by_rank = run_ranks(reduce_the_signal, 5)
     assert by_rank[0][1] == pytest.approx(5 * 1.06, rel=0.02)
     assert all(outcomes == by_rank[0][0] for outcomes, _ in by_rank)
-    for call, (case, (bits, estimate)) in enumerate(zip(CASES, by_rank[0][0], strict=True)):
-        result, stats = lpcoll.simulate([long_signal()] * 5, *case, call=call, stats=True)
+    for case, (bits, estimate) in zip(CASES, by_rank[0][0], strict=True):
+        result, stats = lpcoll.simulate([long_signal()] * 5, *case, stats=True)
         assert bits == result[::97].tobytes()
         assert estimate == pytest.approx(stats.relative_error)
         assert 0.6 < estimate / error(result, 5.0 * long_signal()) < 1.5

@@ -22,7 +22,7 @@ LP_INLINE enum integer_remedy integer_remedy_for(int width, uint32_t block,
 {
     if (bias != LP_BIAS_AVOIDED || rounding == LP_DITHER)
         return NO_REMEDY;
-    if (rounding == LP_STOCHASTIC)
+    if (rounding == LP_STOCHASTIC_BY_VALUE)
         return KEEPING_FLAT_BLOCKS;
     /* What rounds to zero is about block / 4^width of a block's energy, at most. */
     bool is_coarse = width <= 6 || (width <= 8 && block * 128 >= 1U << 2 * width);

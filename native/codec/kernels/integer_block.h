@@ -45,7 +45,8 @@ LP_INLINE vfloat integer_encode_block(const float *values, size_t start, size_t 
         vint group[GROUP_VECTORS];
         for (size_t i = 0; i < GROUP_VECTORS; i++) {
             size_t at = first + i * LANES;
-            vfloat steps = load(values + at) * inverse, random = uniform(noise, at);
+            vfloat value = load(values + at), steps = value * inverse;
+            vfloat random = uniform_for(rounding, noise, at, value);
             vint code = rounding == LP_NEAREST ? to_nearest(clamp(steps, top))
                                                : to_stochastic(clamp(steps, top), random);
             vfloat error = to_float(code) * gain - steps;

@@ -260,13 +260,26 @@ LP_INLINE void deliver_constant(float value, const float *addend, float *out, si
         deliver(all_floats(value), addend, out, at);
 }
 
-/* Numbers in [0, 1) for the positions from `at` on. Each depends on the key and position alone. */
-LP_INLINE vfloat uniform(uint64_t key, size_t at)
+/* Numbers in [0, 1) for the positions from `at` on. Each depends on the key, its position and its
+ * lane of `salt` alone. */
+LP_INLINE vfloat salted_uniform(uint64_t key, size_t at, vint salt)
 {
     vuint hash = ((vuint)lane_numbers() + (uint32_t)(key + at)) * 0x9e3779b1U;
-    hash = (hash ^ (hash >> 16) ^ (uint32_t)(key >> 32)) * 0x85ebca6bU;
+    hash = (hash ^ (hash >> 16) ^ (uint32_t)(key >> 32) ^ (vuint)salt) * 0x85ebca6bU;
     hash = (hash ^ (hash >> 13)) * 0xc2b2ae35U;
     return to_float((vint)(hash >> 8)) * 0x1p-24F;
+}
+
+LP_INLINE vfloat uniform(uint64_t key, size_t at)
+{
+    return salted_uniform(key, at, all_ints(0));
+}
+
+/* The numbers with which an encoder rounds `values`. */
+LP_INLINE vfloat uniform_for(enum lp_rounding rounding, uint64_t key, size_t at, vfloat values)
+{
+    return salted_uniform(key, at,
+                          bits_of(values) & -(int32_t)(rounding == LP_STOCHASTIC_BY_VALUE));
 }
 
 /* The key under which position 0 gets the number of position `start`, and so on. */

@@ -89,7 +89,7 @@ static double minifloat_encode(const struct lp_codec *codec, const struct lp_pas
         minifloat_of(codec->width, codec->mantissa_bits, codec->scaling, codec->rounding);
     if (minifloat_needs_sample(format, codec->bias) &&
         minifloat_sample_is_biased(format, codec->block, pass, values))
-        chosen.rounding = LP_STOCHASTIC;
+        chosen.rounding = LP_STOCHASTIC_BY_VALUE;
     return WITH_FORMAT(minifloat_encode_as, &chosen, codec, *pass, values, codes, scales);
 }
 

@@ -198,7 +198,8 @@ LP_INLINE vfloat minifloat_encode_block(struct minifloat format, struct lp_pass 
         vint group[GROUP_VECTORS];
         for (size_t i = 0; i < GROUP_VECTORS; i++) {
             size_t at = first + i * LANES;
-            vfloat value = load(values + at), random = uniform(pass.noise, at);
+            vfloat value = load(values + at);
+            vfloat random = uniform_for(format.rounding, pass.noise, at, value);
             vint scaled = min_int(magnitude_bits(value * inverse), limit);
             if (format.rounding != LP_NEAREST)
                 scaled &= mask_of(scaled >= format.flushes_below);

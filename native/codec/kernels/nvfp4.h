@@ -61,7 +61,7 @@ static double nvfp4_encode(const struct lp_codec *codec, const struct lp_pass *p
     enum lp_rounding rounding = codec->rounding;
     if (rounding == LP_NEAREST && codec->bias == LP_BIAS_AVOIDED &&
         nvfp4_sample_is_biased(pass, values))
-        rounding = LP_STOCHASTIC;
+        rounding = LP_STOCHASTIC_BY_VALUE;
     if (rounding == LP_NEAREST)
         return nvfp4_encode_as(LP_NEAREST, *pass, values, codes, scales);
     return nvfp4_encode_as(rounding, *pass, values, codes, scales);

@@ -121,7 +121,7 @@ LP_INLINE struct bias_totals totals_of_threads(struct bias_sums own)
 LP_INLINE void round_at_random_if(bool is_biased)
 {
     if (thread_index() == 0 && is_biased)
-        block_memory()->job.codec.rounding = LP_STOCHASTIC;
+        block_memory()->job.codec.rounding = LP_STOCHASTIC_BY_VALUE;
     sync_block();
 }
 
