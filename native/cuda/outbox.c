@@ -157,6 +157,7 @@ static lpcoll_result complete(struct lp_outbox_entry *entry, char *message)
             record += lp_job_record_bytes(work, task);
         }
         LP_TRY(lp_reduction_collect(reduction, task));
+        lp_reduction_measure(reduction, i, task);
     }
     lp_reduction_close(reduction);
     return LPCOLL_SUCCESS;

@@ -166,15 +166,15 @@ void lp_reducer_report_measures(const struct lp_reducer *reducer)
     }
 }
 
-static void measure(const struct lp_reduction *reduction, const struct lp_task *task)
+void lp_reduction_measure(const struct lp_reduction *reduction, size_t index,
+                          const struct lp_task *task)
 {
     const struct lp_reducer *reducer = reduction->reducer;
     const struct lp_work *work = &reduction->work;
     if (!reducer->measures || work->step->role == LP_RELAY ||
         !lp_is_measured(work->call, task->span.segment))
         return;
-    uint64_t tile =
-        reduction->piece.index * reducer->layout->tiles_per_piece + reduction->tasks_collected;
+    uint64_t tile = reduction->piece.index * reducer->layout->tiles_per_piece + index;
     lp_measures_add(measures_of(reducer, work->step->shard, tile), lp_task_measures(work, task));
 }
 
@@ -305,7 +305,6 @@ lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct 
     header->squared_error += task->squared_error;
     if (task->span.segment != reduction->work.call->rider)
         header->squared_norm += task->squared_norm;
-    measure(reduction, task);
     if (task->produced) {
         char *place = payload_at(reduction->piece.produced, header->bytes);
         if (place != task->produced)
@@ -379,6 +378,7 @@ lpcoll_result lp_reducer_run(struct lp_reducer *reducer, const struct lp_piece *
         struct lp_task task = lp_reduction_next_task(&reduction);
         lp_task_run(&reduction.work, &task, &memory->scratch);
         LP_TRY(lp_reduction_collect(&reduction, &task));
+        lp_reduction_measure(&reduction, i, &task);
     }
     lp_reduction_close(&reduction);
     return LPCOLL_SUCCESS;

@@ -74,6 +74,12 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
 struct lp_task lp_reduction_next_task(struct lp_reduction *reduction);
 lpcoll_result lp_reduction_collect(struct lp_reduction *reduction, const struct lp_task *task);
 
+/* Adds the outcome of task `index` to the reducer's measures. Only on the thread that runs the
+ * call: a piece's sources share those, and after a failure the reducer is gone before the pool is
+ * idle. */
+void lp_reduction_measure(const struct lp_reduction *reduction, size_t index,
+                          const struct lp_task *task);
+
 /* Completes the message, and publishes it. Only a piece's last source needs this. */
 void lp_reduction_close(struct lp_reduction *reduction);
 

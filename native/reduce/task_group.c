@@ -48,6 +48,8 @@ lpcoll_result lp_task_group_close(struct lp_task_group *group)
 {
     for (size_t i = group->reduction.tasks_collected; i < group->reduction.task_count; i++)
         LP_TRY(lp_reduction_collect(&group->reduction, &group->tasks[i]));
+    for (size_t i = 0; i < group->reduction.task_count; i++)
+        lp_reduction_measure(&group->reduction, i, &group->tasks[i]);
     lp_reduction_close(&group->reduction);
     return LPCOLL_SUCCESS;
 }
