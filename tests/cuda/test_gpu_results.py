@@ -14,6 +14,7 @@ from lpcoll._arrays.dtypes import REDUCIBLE
 ALGORITHMS = ["ring", "tree", "direct", "doubling", "hierarchical"]
 ON_KERNELS = ["int8", "int4:rounding=stochastic", "e4m3", "adaptive:bits=4.5"]
 STAGED = ["exact", "e5m2:scale=aps", "int4:refine=1", "adaptive:bits=3:refine=1"]
+SKETCH_BYTES = 272  # of struct lp_sketch
 
 
 class Twins:
@@ -23,8 +24,11 @@ class Twins:
         self.gpu, self.on_gpu = gpu, on_gpu
         self.comms = [connect(store, rank, size, generation=i, **options) for i in range(2)]
 
-    def check(self, call, *arrays, what=""):
-        """`call(comm, *arrays)` may change any of them."""
+    def check(self, call, *arrays, what="", lacks_sketches=False):
+        """`call(comm, *arrays)` may change any of them.
+
+        From four ranks on, the host's lossy sums carry sketches, which kernels do not make.
+        """
         host = [array.copy() for array in arrays]
         device = [self.gpu.array(array) if self.on_gpu else array.copy() for array in arrays]
         call(self.comms[0], *device)
@@ -33,7 +37,10 @@ class Twins:
             assert_same_bits(self.gpu.numpy(got) if self.on_gpu else got, expected, what)
         got, expected = (comm.stats() for comm in self.comms)
         assert self.gpu.warnings == []
-        assert got.bytes_sent == expected.bytes_sent
+        assert got.bits_per_value == expected.bits_per_value
+        sketches, rest = divmod(expected.bytes_sent - got.bytes_sent, SKETCH_BYTES)
+        assert rest == 0
+        assert 0 < sketches <= got.bytes_sent // TILE if lacks_sketches else sketches == 0
         assert got.relative_error == pytest.approx(expected.relative_error, 1e-3, nan_ok=True)
 
 
@@ -147,7 +154,9 @@ def hierarchical_slices(store, rank, size, gpu):
             comm.allgather(x[own], x, codec=codec)
 
         for call in (scatter, scatter, gather):
-            twins.check(call, values_for(rank, size * count, dtype), what=(codec, call))
+            lacks = call is scatter and codec not in STAGED
+            x = values_for(rank, size * count, dtype)
+            twins.check(call, x, what=(codec, call), lacks_sketches=lacks)
         assert_same_state(*feedback.values(), codec)
 
 
