@@ -101,8 +101,12 @@ STAGE void nvfp4_encode(void)
     struct errors errors = {{0}};
     if (job_rounding() == LP_NEAREST)
         nvfp4_encode_as(LP_NEAREST, factor, &errors);
+    else if (job_rounding() == LP_STOCHASTIC)
+        nvfp4_encode_as(LP_STOCHASTIC, factor, &errors);
+    else if (job_rounding() == LP_STOCHASTIC_BY_VALUE)
+        nvfp4_encode_as(LP_STOCHASTIC_BY_VALUE, factor, &errors);
     else
-        nvfp4_encode_as(job_rounding(), factor, &errors);
+        nvfp4_encode_as(LP_DITHER, factor, &errors);
     finish_encoding(total_error(&errors));
 }
 
