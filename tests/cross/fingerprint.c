@@ -72,7 +72,7 @@ static void print_hashes(const struct format *format, enum pattern pattern)
                                          "adaptive:bits=4.5",
                                          "adaptive:bits=8",
                                          "adaptive:atol=1e-3",
-                                         "adaptive:atol=1e-7:rounding=dither",
+                                         "adaptive:atol=1e-7",
                                          "adaptive:tol=0.1",
                                          "adaptive:tol=1e-4"};
     static const char *const roundings[] = {"nearest", "stochastic", "dither"};
