@@ -348,9 +348,7 @@ def test_a_lost_peer_is_named_by_its_rank_in_the_group():
     state = compress(model, transport="tcp")
     output = loss(model, 0)
     if dist.get_rank() == 3:  # after its local group's step, and before that between hosts
-        state._buckets._route.transport.comm.iallreduce = lambda *_, **__: os.kill(
-            os.getpid(), signal.SIGKILL
-        )
+        state._buckets._route.transport.start = lambda _: os.kill(os.getpid(), signal.SIGKILL)
     if dist.get_rank() != 1:
         with contextlib.suppress(RuntimeError):  # Gloo reports a lost rank, where NCCL would wait
             output.backward()
