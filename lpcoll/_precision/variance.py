@@ -34,7 +34,7 @@ class Sample(NamedTuple):
         variance: s²/P, which sampling leaves in that mean. Where the ranks do not differ, the
             least that could be measured; with one rank, NaN.
         differ: whether the ranks differ measurably.
-        is_destroyed: whether most of the gradient was rounded away, or the error was far larger.
+        is_destroyed: whether most of the gradient was rounded away, or drowned in error.
     """
 
     input_error: Floats
@@ -51,7 +51,12 @@ class Sample(NamedTuple):
 
 @np.errstate(all="ignore")
 def sample_of(
-    sums: Measures, ranks: Floats, values: Floats, is_weights: Mask, error_feedback: bool
+    sums: Measures,
+    ranks: Floats,
+    values: Floats,
+    is_weights: Mask,
+    significant_bits: Floats,
+    error_feedback: bool,
 ) -> Sample:
     """Interpret the measures of arrays of so many `values`, each averaged over so many `ranks`.
 
@@ -72,7 +77,9 @@ def sample_of(
 
     has_shrunk = (result < 0.95 * unshared) | (result - result_error < 0.2 * unshared)
     is_zeroed = has_shrunk & (error > 0.7 * unshared)
-    is_swamped = error > np.where(is_weights, _WEIGHTS_HARM, 2 * np.maximum(mean, unshared))
+    # An error as large as the gradient is normal under int2. Under a finer codec, it is underflow.
+    most_error = np.where(significant_bits >= 3, 0.7, 2) * np.maximum(mean, unshared)
+    is_swamped = error > np.where(is_weights, _WEIGHTS_HARM, most_error)
     times = np.where(feeds_back, 2, 1)
     return Sample(
         times * input_error, times * result_error, mean, variance, differ, is_zeroed | is_swamped

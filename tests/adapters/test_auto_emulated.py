@@ -245,6 +245,20 @@ def test_a_codec_that_destroys_a_gradient_is_named_once(codec, scale, size, nois
     assert run.ranks.report()["weights"].error > 0.8
 
 
+@pytest.mark.parametrize("size", [2, 4, 16])
+def test_underflow_is_named_whether_it_gives_zeros_or_noise(size):
+    named = 0
+    for exponent in range(-15, -2):
+        run = Run("e4m3:scale=none", size, algorithm="direct")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run.steps(3, 2.0**exponent, noise=1)
+        if min(run.errors) > 0.9 or max(run.errors) < 0.75:
+            assert len(caught) == (run.errors[0] > 0.9), (exponent, run.errors)
+        named += len(caught)
+    assert 0 < named < 13
+
+
 def test_the_warning_has_the_error_of_now_and_not_that_of_the_healthy_steps_before():
     run = Run("e4m3:scale=none").steps(10)
     with pytest.warns(UserWarning, match="its error is 100% of that gradient"):
