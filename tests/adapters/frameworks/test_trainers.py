@@ -44,7 +44,8 @@ def test_the_variable_equals_each_adapter_under_accelerate_launch(tmp_path):
     )
     assert first == "compresses the gradients of Network (DDP) on 2 ranks"
     assert second == "leaves Network (DDP) as it is: the script compresses it itself"
-    assert re.fullmatch(r"saved .* \(8\d%\): rank 0 sent .* in 12 steps of 3 models", last)
+    saved = r"saved .* \(8\d%\): rank 0 sent .* in 12 steps of 3 models"
+    assert re.fullmatch(saved + r"; added variance up to \d\.\d+%", last)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
@@ -58,7 +59,9 @@ def test_the_variable_under_lightnings_own_launchers(strategy, tmp_path):
     )
     first, last = lines_under_the_variable(script)
     assert first == "compresses the gradients of Identity (DDP) on 2 ranks"
-    assert re.fullmatch(r"saved .* \(8\d%\): rank 0 sent .* in 16 steps", last)
+    assert re.fullmatch(
+        r"saved .* \(8\d%\): rank 0 sent .* in 16 steps; added variance \d\.\d+%", last
+    )
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
