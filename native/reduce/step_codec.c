@@ -59,6 +59,13 @@ enum lp_rounding lp_schedule_rounding(const struct lp_work *work, const struct l
     return codec->width ? LP_STOCHASTIC_BY_VALUE : LP_DITHER;
 }
 
+/* The next call then makes up for a bias. Only some ranks may have a residual, so this must not
+ * decide a rounding that several make alike; one that adds the rank's own input is never such. */
+static bool is_fed_back(const struct lp_work *work, const struct lp_segment *segment)
+{
+    return segment->residual && work->step->adds_input;
+}
+
 struct lp_codec lp_role_codec(const struct lp_call *call, enum lp_role role,
                               const struct lp_segment *segment)
 {
@@ -75,7 +82,10 @@ struct lp_codec lp_step_codec(const struct lp_work *work, const struct lp_segmen
     codec.rounding = lp_schedule_rounding(work, &segment->codec);
     if (!is_wide_sum(work) || segment->codec.rounding != LP_NEAREST)
         return codec;
-    codec.bias = would_diverge(work, &segment->codec) ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
+    bool diverges = would_diverge(work, &segment->codec);
+    if (!diverges && codec.width && codec.rounding == LP_NEAREST && is_fed_back(work, segment))
+        return codec;
+    codec.bias = diverges ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
     codec.log2_terms = 32 - __builtin_clz((unsigned)work->call->spec.size - 1);
     if (codec.rounding == LP_NEAREST && meets_ties(work, &codec))
         codec.rounding = LP_STOCHASTIC_BY_VALUE; /* which decodes alike */

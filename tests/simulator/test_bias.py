@@ -199,6 +199,34 @@ def test_no_position_leans_the_same_way_in_every_step(codec):
     assert np.mean(errors, 0).std() / np.std(errors) < 0.12
 
 
+@pytest.mark.parametrize("codec", ["int4", "e5m2", "mxfp4", "nvfp4"])
+def test_error_feedback_takes_the_place_of_a_remedy(codec):
+    x = np.where(np.arange(COUNT) % 16, np.float32(1.06), np.float32(1.9))
+    feedback = [lpcoll.ErrorFeedback() for _ in range(2)]
+    sums = [lpcoll.simulate([x, 0 * x], codec, "direct", feedback=feedback) for _ in range(50)]
+    assert np.array_equal(sums[0], lpcoll.quantize(x, codec))
+    assert slope(np.mean(sums, 0), x) == pytest.approx(1, abs=0.005)
+
+
+def sum_with_feedback_on_one_rank(store, rank, size):
+    with lpcoll.Communicator.from_store(store, rank, size) as comm:
+        return [
+            comm.allreduce(
+                np.full(COUNT, 1.06 + rank, np.float32),
+                codec="mxfp4",
+                algorithm=algorithm,
+                feedback=lpcoll.ErrorFeedback() if rank == 1 else None,
+            ).tobytes()
+            for algorithm in ALGORITHMS
+        ]
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_ranks_get_the_same_bits_if_only_one_has_feedback(size):
+    first, *others = run_ranks(sum_with_feedback_on_one_rank, size)
+    assert others == [first] * (size - 1)
+
+
 def test_two_bits_on_a_long_ring_do_not_diverge():
     inputs = [normal(0)] * 256
     assert error(lpcoll.simulate(inputs, "adaptive:bits=2", "ring"), 256.0 * normal(0)) < 1.1
