@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpcoll._codec import Codec, traits
+from lpcoll._codec import Codec
 from lpcoll._measures import INPUT, Measures, new_measures
 from lpcoll._precision import widths
 from lpcoll._precision.alarm import Alarm, Harm
@@ -182,8 +182,10 @@ class Monitor:
         ranks = np.array([each.ranks for each in tracked], float)
         values = np.array([each.values for each in tracked], float)
         is_weights = np.array([each.is_weights for each in tracked], bool)
-        bits = np.array([traits(uses[index].codec).significant_bits for index in indices], float)
-        sample = sample_of(sums[is_valid], ranks, values, is_weights, bits, self._error_feedback)
+        is_coarse = np.array([uses[index].is_coarse for index in indices], bool)
+        sample = sample_of(
+            sums[is_valid], ranks, values, is_weights, is_coarse, self._error_feedback
+        )
         return {index: uses[index] for index in indices}, sample
 
     def _average(self, uses: Mapping[int, Use], sample: Sample) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lpcoll._codec import Codec
+from lpcoll._codec import Codec, traits
 from lpcoll._precision import widths
 from lpcoll._precision.setting import Auto, Setting, bits_per_value, is_lossless
 
@@ -49,6 +49,11 @@ class Use(NamedTuple):
     @property
     def is_auto(self) -> bool:
         return self.choice >= 0
+
+    @property
+    def is_coarse(self) -> bool:
+        codec = traits(self.codec)
+        return codec.significant_bits < 3 and not codec.bounds_error
 
     def bits(self, tracked: Tracked) -> float:
         """Return what it sends for each of an array's values."""

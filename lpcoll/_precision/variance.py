@@ -55,7 +55,7 @@ def sample_of(
     ranks: Floats,
     values: Floats,
     is_weights: Mask,
-    significant_bits: Floats,
+    is_coarse: Mask,
     error_feedback: bool,
 ) -> Sample:
     """Interpret the measures of arrays of so many `values`, each averaged over so many `ranks`.
@@ -77,8 +77,8 @@ def sample_of(
 
     has_shrunk = (result < 0.95 * unshared) | (result - result_error < 0.2 * unshared)
     is_zeroed = has_shrunk & (error > 0.7 * unshared)
-    # An error as large as the gradient is normal under int2. Under a finer codec, it is underflow.
-    most_error = np.where(significant_bits >= 3, 0.7, 2) * np.maximum(mean, unshared)
+    # An error as large as the gradient is normal only under the likes of int2.
+    most_error = np.where(is_coarse, 2, 0.7) * np.maximum(mean, unshared)
     is_swamped = error > np.where(is_weights, _WEIGHTS_HARM, most_error)
     times = np.where(feeds_back, 2, 1)
     return Sample(

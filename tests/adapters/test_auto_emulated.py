@@ -230,6 +230,7 @@ def test_the_report_is_a_table():
         ("e4m3:scale=none", 1e-5, 1, 1, "direct"),
         ("e4m3:scale=none", 4e-4, 4, 1, "direct"),  # which spares the largest values
         ("e5m2:scale=none", 1e-9, 16, 1, "ring"),
+        ("adaptive:atol=0.2", 0.1, 4, 1, "direct"),
         ("int2:block=16384:rounding=stochastic", 1, 8, 1, "ring"),
     ],
 )

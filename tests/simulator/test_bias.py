@@ -188,11 +188,22 @@ def test_equal_calls_give_equal_bits_unless_random_rounding_is_named(codec, algo
     assert first.tobytes() == later.tobytes()
 
 
-@pytest.mark.parametrize("codec", ["adaptive:bits=4", "int4", "int8", "bf16", "e4m3", "nvfp4"])
-def test_no_position_leans_the_same_way_in_every_step(codec):
+@pytest.mark.parametrize(
+    ("codec", "lasting"),
+    [
+        ("adaptive:bits=4", 0),
+        ("adaptive:bits=4:rounding=dither", 3),
+        ("int4", 3),
+        ("int8", 3),
+        ("bf16", 3),
+        ("e4m3", 3),
+        ("nvfp4", 3),
+    ],
+)
+def test_no_position_leans_the_same_way_in_every_step(codec, lasting):
     generator, errors = np.random.default_rng(0), []
     for step in range(100):
-        inputs = generator.standard_normal((20, 2048), np.float32)
+        inputs = generator.standard_normal((20, 2048), np.float32) + lasting * normal(0)[:2048]
         result = lpcoll.simulate(list(inputs), codec, "ring", call=step)
         errors.append(result - inputs.sum(0, float))
     # Independent errors would give 0.1.
