@@ -238,6 +238,13 @@ def test_ranks_get_the_same_bits_if_only_one_has_feedback(size):
     assert others == [first] * (size - 1)
 
 
+@pytest.mark.parametrize("size", [5, 6, 7, 8])
+def test_a_ring_of_mxfp4_keeps_constants(size):
+    for value in np.linspace(1, 2, 17, dtype=np.float32):
+        result = lpcoll.simulate([np.full(COUNT, value)] * size, "mxfp4", "ring")
+        assert result.mean() == pytest.approx(size * value, rel=0.012), value
+
+
 def test_two_bits_on_a_long_ring_do_not_diverge():
     inputs = [normal(0)] * 256
     assert error(lpcoll.simulate(inputs, "adaptive:bits=2", "ring"), 256.0 * normal(0)) < 1.1

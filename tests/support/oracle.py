@@ -26,6 +26,8 @@ CODECS = {
     "adaptive:bits=4.5": 0.1,
     "adaptive:tol=1e-3": 1e-3,
 }
+# In chains of over three roundings these round at random, or a shared signal would shrink.
+AT_RANDOM = {"mxfp4": 0.135, "nvfp4": 0.125}
 SCALED_CODECS = tuple(codec for codec in CODECS if "scale=none" not in codec)
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -64,7 +66,8 @@ def relative_error(result, inputs, op="sum"):
 
 def error_bound(codec, size, dtype=np.float32):
     """For Gaussians under any algorithm: no value is rounded more than `size` times."""
-    return CODECS[codec] * size**0.5 + float(ml_dtypes.finfo(dtype).eps) / 2
+    one = AT_RANDOM.get(codec, CODECS[codec]) if size > 3 else CODECS[codec]
+    return one * size**0.5 + float(ml_dtypes.finfo(dtype).eps) / 2
 
 
 def assert_within_atol(result, inputs, atol, op="sum"):
