@@ -22,7 +22,10 @@ def swap_messages(comm):
 def list_connections(store, rank, size, transport, options):
     comm = join(store, rank, size, transport, **options)
     swap_messages(comm)
-    found = connections()
+    # Both ranks may have dialled, and the spare connection closes a moment later.
+    deadline = time.monotonic() + 5
+    while len(found := connections()) > 3 and time.monotonic() < deadline:
+        time.sleep(0.01)
     store.barrier("listed", rank, size)
     return found
 
