@@ -371,3 +371,8 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
     sign(call, arguments, segments, arguments->array_count);
     return LPCOLL_SUCCESS;
 }
+
+double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment)
+{
+    return call->spec.op == LPCOLL_AVG ? call->spec.size / segment->headroom : 1;
+}

@@ -85,6 +85,9 @@ static inline bool lp_is_sketched(const struct lp_call *call)
     return call->lossy && call->spec.reduces && call->spec.size >= 4;
 }
 
+/* What a finished sum is divided by. */
+double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment);
+
 size_t lp_call_segment_count(const struct lp_arguments *arguments, int size);
 
 /* `segments` has room for that many, and must outlive the call. */

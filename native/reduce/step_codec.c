@@ -1,6 +1,7 @@
 #include "reduce/step_codec.h"
 
 #include "base/util.h"
+#include "codec/family.h"
 
 /* One rank shows what the format itself does, and so does the study of narrow accumulators. */
 static bool is_wide_sum(const struct lp_work *work)
@@ -86,8 +87,38 @@ struct lp_codec lp_step_codec(const struct lp_work *work, const struct lp_segmen
     if (!diverges && codec.width && codec.rounding == LP_NEAREST && is_fed_back(work, segment))
         return codec;
     codec.bias = diverges ? LP_BIAS_KEPT : LP_BIAS_AVOIDED;
-    codec.log2_terms = 32 - __builtin_clz((unsigned)work->call->spec.size - 1);
+    codec.log2_terms = lp_floor_log2(work->call->spec.size - 1) + 1;
     if (codec.rounding == LP_NEAREST && meets_ties(work, &codec))
         codec.rounding = LP_STOCHASTIC_BY_VALUE; /* which decodes alike */
     return codec;
+}
+
+/* Absolute errors add up. A result crosses as many links as all its partial sums do, so the fewest
+ * bits are sent if it gets half of the tolerance. */
+static double absolute_share(const struct lp_work *work, const struct lp_segment *segment)
+{
+    const struct lp_schedule *schedule = work->schedule;
+    double share = segment->codec.tolerance;
+    if (!work->call->spec.reduces)
+        return share;
+    share *= 1 - 0x1p-7; /* sums, and 16-bit results, are rounded with these errors in them */
+    if (schedule->rounds_result && schedule->rounded_partials > 0)
+        share /= 2;
+    if (work->step->role == LP_RESULT)
+        return share;
+    return share / LP_MAX(schedule->rounded_partials, 1) * lp_final_divisor(work->call, segment);
+}
+
+/* With a share of t at each of n roundings, the error is at most (1 + t)^n - 1 of the inputs'
+ * norms, and this t keeps that below the tolerance. */
+static double relative_share(const struct lp_work *work, const struct lp_segment *segment)
+{
+    double tolerance = segment->codec.tolerance;
+    return tolerance / (1 + tolerance) / work->schedule->roundings;
+}
+
+double lp_step_tolerance(const struct lp_work *work, const struct lp_segment *segment)
+{
+    return segment->codec.family->bounds_each_value ? absolute_share(work, segment)
+                                                    : relative_share(work, segment);
 }

@@ -15,4 +15,7 @@ struct lp_codec lp_role_codec(const struct lp_call *call, enum lp_role role,
 /* The rounding of a segment's codec, at all steps of the schedule and on all ranks. */
 enum lp_rounding lp_schedule_rounding(const struct lp_work *work, const struct lp_codec *codec);
 
+/* The step's share of tol= or atol=. */
+double lp_step_tolerance(const struct lp_work *work, const struct lp_segment *segment);
+
 #endif

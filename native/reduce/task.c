@@ -81,30 +81,6 @@ uint64_t lp_task_key(const struct lp_work *work, const struct lp_task *task, uin
                    task->span.offset);
 }
 
-/* Absolute errors add up. A result crosses as many links as all its partial sums do, so the fewest
- * bits are sent if it gets half of the tolerance. */
-static double absolute_share(const struct lp_work *work, const struct lp_segment *segment)
-{
-    const struct lp_schedule *schedule = work->schedule;
-    double share = segment->codec.tolerance;
-    if (!work->call->spec.reduces)
-        return share;
-    share *= 1 - 0x1p-7; /* sums, and 16-bit results, are rounded with these errors in them */
-    if (schedule->rounds_result && schedule->rounded_partials > 0)
-        share /= 2;
-    if (work->step->role == LP_RESULT)
-        return share;
-    return share / LP_MAX(schedule->rounded_partials, 1) * lp_final_divisor(work->call, segment);
-}
-
-/* With a share of t at each of n roundings, the error is at most (1 + t)^n - 1 of the inputs'
- * norms, and this t keeps that below the tolerance. */
-static double relative_share(const struct lp_work *work, const struct lp_segment *segment)
-{
-    double tolerance = segment->codec.tolerance;
-    return tolerance / (1 + tolerance) / work->schedule->roundings;
-}
-
 static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
 {
     const struct lp_work *work = tile->work;
@@ -116,8 +92,7 @@ static struct lp_tile codec_tile(const struct tile *tile, uint32_t stream)
         .wide = tile->segment->wide,
         .key = lp_task_key(tile->work, tile->task, stream),
         .shift = tile->segment->shift,
-        .tolerance = segment->codec.family->bounds_each_value ? absolute_share(work, segment)
-                                                              : relative_share(work, segment),
+        .tolerance = lp_step_tolerance(work, segment),
         .dtype = stays_widened ? segment->wide : segment->dtype,
         .scratch = tile->scratch->codec,
     };
@@ -411,11 +386,6 @@ static void finish_partial(const struct tile *tile, const void *values)
         tile->task->squared_error = 0;
     }
     produce_plain(tile, tile->segment->wide, values, (struct lp_dealing){0});
-}
-
-double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment)
-{
-    return call->spec.op == LPCOLL_AVG ? call->spec.size / segment->headroom : 1;
 }
 
 static void sketch_result(const struct tile *tile, const char *values)

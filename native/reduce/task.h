@@ -125,7 +125,4 @@ static inline enum lp_tile_format lp_plain_format(const struct lp_work *work,
 /* Its codec is so wide that some tiles may have to travel plain. */
 bool lp_may_exceed_plain(const struct lp_segment *segment);
 
-/* What a finished sum is divided by. */
-double lp_final_divisor(const struct lp_call *call, const struct lp_segment *segment);
-
 #endif
