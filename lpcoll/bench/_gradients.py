@@ -105,7 +105,7 @@ def _floats(path: str, content: Any, notes: list[str]) -> Tensors:
     leaves = dict(_leaves(content))
     names = [name for name in leaves if _GRADIENTS_KEY.match(name)]
     inner = [name for name in leaves if _INNER_GRADIENTS_KEY.search(name)]
-    if not any(name in inner and x.ndim for name, x in _sized(leaves).items()):
+    if not any(x.ndim for x in _sized({name: leaves[name] for name in inner}).values()):
         inner = []  # such as max_grad
     if not names and not inner and any(map(_CHECKPOINT_KEY.match, leaves)):
         raise UsageError(f"{path} is a checkpoint of weights: save each parameter's .grad instead")
