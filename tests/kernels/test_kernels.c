@@ -59,12 +59,15 @@ static void test_codec(const char *text, int launches)
     CHECK(lp_cuda_serves(&codec, ONE_OF(dtypes)), "%s is not served", text);
     void *memory = malloc(lp_job_table_bytes(JOBS, JOBS * MOST_SOURCES));
     CHECK(memory, "out of memory");
+    bool is_fixed_and_stochastic = codec.width && codec.rounding == LP_STOCHASTIC;
     for (int launch = 0; launch < launches; launch++) {
         static struct trial trials[JOBS];
         struct lp_job_table table = lp_job_table_in(memory, JOBS);
         uint32_t other = previous.family && launch % 2 ? below(JOBS) : JOBS;
         codec.bias = below(LP_BIAS_KEPT + 1);
         codec.log2_terms = below(11);
+        if (is_fixed_and_stochastic)
+            codec.rounding = below(2) ? LP_STOCHASTIC : LP_STOCHASTIC_BY_VALUE;
         for (uint32_t i = 0; i < JOBS; i++) {
             choose_trial(&trials[i], i == other ? &previous : &codec);
             lp_jobs_add(&table, trials[i].job, trials[i].codec, trials[i].sources);
