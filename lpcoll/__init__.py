@@ -10,7 +10,7 @@ from lpcoll._errors import Error, MismatchError, PeerError, TimeoutError
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._request import Request
 from lpcoll._simulate import simulate
-from lpcoll._stats import Stats
+from lpcoll._stats import PeerStats, Stats
 
 __version__: str = _ffi.string(_lib.lpcoll_version()).decode()
 
@@ -21,6 +21,7 @@ __all__ = [
     "ErrorFeedback",
     "MismatchError",
     "PeerError",
+    "PeerStats",
     "Request",
     "Stats",
     "TimeoutError",

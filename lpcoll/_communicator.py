@@ -30,7 +30,7 @@ from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle
 from lpcoll._operands import Codecs, Feedback
 from lpcoll._request import Request
-from lpcoll._stats import Stats, read_stats
+from lpcoll._stats import PeerStats, Stats, read_peer_stats, read_stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit
 
 
@@ -474,6 +474,10 @@ class Communicator:
     def stats(self) -> Stats:
         """Return the statistics of the latest collective that finished, with the totals so far."""
         return read_stats(partial(lib.lpcoll_comm_stats, self._handle.comm))
+
+    def peer_stats(self) -> list[PeerStats]:
+        """Return this rank's totals so far for each peer, by rank. Safe from any thread."""
+        return [read_peer_stats(self._handle.comm, peer) for peer in range(self.size)]
 
     def abort(self) -> None:
         """Fail all pending and later calls, on every rank. Safe from any thread."""

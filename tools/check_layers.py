@@ -17,7 +17,7 @@ LAYERS = [
     ["engine"],
     ["cuda"],
     ["reduce"],
-    ["call"],
+    ["call", "telemetry"],
     ["link"],
     ["control"],
     ["bootstrap"],

@@ -44,7 +44,16 @@
     X(lpcoll_stats, bits_per_value, 32)                                                            \
     X(lpcoll_stats, relative_error, 40)                                                            \
     X(lpcoll_stats, calls, 48)                                                                     \
-    X(lpcoll_stats, total_bytes_sent, 56)
+    X(lpcoll_stats, total_bytes_sent, 56)                                                          \
+    X(lpcoll_stats, seconds, 64)                                                                   \
+    X(lpcoll_stats, wait_seconds, 72)                                                              \
+    X(lpcoll_stats, codec_seconds, 80)
+
+#define PEER_STATS_FIELDS(X)                                                                       \
+    X(lpcoll_peer_stats, size, 0)                                                                  \
+    X(lpcoll_peer_stats, transport, 8)                                                             \
+    X(lpcoll_peer_stats, bytes_sent, 16)                                                           \
+    X(lpcoll_peer_stats, wait_seconds, 24)
 /* clang-format on */
 
 #if UINTPTR_MAX == UINT64_MAX
@@ -53,6 +62,7 @@
 ARRAY_FIELDS(PIN)
 OPTIONS_FIELDS(PIN)
 STATS_FIELDS(PIN)
+PEER_STATS_FIELDS(PIN)
 static_assert(sizeof(lpcoll_array) == 48, "lpcoll_array has no size field, so it cannot grow");
 #endif
 
@@ -92,6 +102,20 @@ lpcoll_result lp_abi_write_stats(lpcoll_stats *given, lpcoll_stats stats)
     stats.size = given->size;
     if (stats.size < sizeof stats && !is_older_size(stats.size, offsets, LP_LENGTH(offsets)))
         return lp_fail_argument("stats.size is not set (it is %zu); start from LPCOLL_STATS_INIT",
+                                stats.size);
+    memcpy(given, &stats, LP_MIN(stats.size, sizeof stats));
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_abi_write_peer_stats(lpcoll_peer_stats *given, lpcoll_peer_stats stats)
+{
+    static const size_t offsets[] = {PEER_STATS_FIELDS(OFFSET)};
+    if (!given)
+        return lp_fail_argument("stats is NULL");
+    stats.size = given->size;
+    if (stats.size < sizeof stats && !is_older_size(stats.size, offsets, LP_LENGTH(offsets)))
+        return lp_fail_argument("stats.size is not set (it is %zu); start from "
+                                "LPCOLL_PEER_STATS_INIT",
                                 stats.size);
     memcpy(given, &stats, LP_MIN(stats.size, sizeof stats));
     return LPCOLL_SUCCESS;

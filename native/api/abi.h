@@ -12,5 +12,6 @@ lpcoll_result lp_abi_read_options(const lpcoll_options *given, lpcoll_options *o
 
 /* `given->size` stays as it is. */
 lpcoll_result lp_abi_write_stats(lpcoll_stats *given, lpcoll_stats stats);
+lpcoll_result lp_abi_write_peer_stats(lpcoll_peer_stats *given, lpcoll_peer_stats stats);
 
 #endif

@@ -149,6 +149,15 @@ static lpcoll_result enqueue(struct lp_queue *queue, lpcoll_request *request)
     return LPCOLL_SUCCESS;
 }
 
+static void admit_p2p(struct lp_queue *queue, lpcoll_request *request, bool blocking)
+{
+    const struct lp_p2p_request *p2p = &request->p2p;
+    request->timer.message = (struct lp_traced_message){0, p2p->sends, p2p->peer, p2p->tag,
+                                                        lp_p2p_request_bytes_left(p2p)};
+    lp_message_timer_start(&request->timer, &queue->engine->telemetry, blocking);
+    queue->p2p_count++;
+}
+
 static lpcoll_result start(struct lp_queue *queue, lpcoll_request *request, bool blocking)
 {
     LP_TRY(check_usable(queue));
@@ -156,7 +165,7 @@ static lpcoll_result start(struct lp_queue *queue, lpcoll_request *request, bool
     request->is_awaited = false;
     atomic_init(&request->result, LPCOLL_PENDING);
     if (request->is_p2p)
-        queue->p2p_count++;
+        admit_p2p(queue, request, blocking);
     else if (blocking && is_idle(queue))
         run(queue, request, true);
     else
@@ -177,6 +186,8 @@ void lp_queue_finish_p2p(void *context, struct lp_p2p_request *p2p, lpcoll_resul
         .bytes_sent = p2p->sends ? p2p->moved : 0,
     };
     pthread_mutex_lock(&queue->lock);
+    lp_message_timer_stop(&request->timer, &queue->engine->telemetry, p2p->peer,
+                          result == LPCOLL_SUCCESS ? &request->stats : NULL);
     finish(queue, request, result);
     pthread_mutex_unlock(&queue->lock);
 }
@@ -227,6 +238,8 @@ static lpcoll_result sleep_until_finished(struct lp_queue *queue, lpcoll_request
             abort_for(queue, lpcoll_last_error());
         pthread_mutex_lock(&queue->lock);
         result = await(queue, request);
+        if (request->is_p2p && request->result == LPCOLL_PENDING)
+            lp_message_timer_note_stall(&request->timer, &queue->engine->telemetry);
         pthread_mutex_unlock(&queue->lock);
     }
     return result;
@@ -237,6 +250,7 @@ static lpcoll_result wait_until_finished(struct lp_queue *queue, lpcoll_request 
 {
     if (!request->is_p2p)
         return sleep_until_finished(queue, request);
+    lp_message_timer_await(&request->timer);
     lp_p2p_begin_sleep(queue->p2p);
     back_off(queue, request);
     lpcoll_result result = sleep_until_finished(queue, request);
@@ -269,8 +283,10 @@ lpcoll_result lp_queue_wait(lpcoll_request *request)
     if (request->result == LPCOLL_PENDING) {
         if (lp_queue_is_inherited(request->queue))
             return refuse_child();
-        if (request->is_p2p)
+        if (request->is_p2p) {
+            lp_message_timer_await(&request->timer);
             lp_p2p_serve(request->queue->p2p, &request->p2p);
+        }
     }
     return wait_for_result(request);
 }

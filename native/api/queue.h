@@ -12,6 +12,7 @@
 
 #include "engine/engine.h"
 #include "p2p/progress.h"
+#include "telemetry/message_timer.h"
 
 struct lpcoll_request {
     TAILQ_ENTRY(lpcoll_request) link;
@@ -20,7 +21,10 @@ struct lpcoll_request {
     bool is_awaited; /* a thread has slept for it */
     union {
         struct lp_call call;
-        struct lp_p2p_request p2p;
+        struct {
+            struct lp_p2p_request p2p;
+            struct lp_message_timer timer;
+        };
     };
     _Atomic lpcoll_result result; /* LPCOLL_PENDING until then */
     lpcoll_stats stats;           /* if it succeeded */

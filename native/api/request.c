@@ -34,3 +34,14 @@ lpcoll_result lpcoll_request_stats(lpcoll_request *request, lpcoll_stats *stats)
     LP_TRY(lpcoll_request_test(request));
     return lp_abi_write_stats(stats, request->stats);
 }
+
+lpcoll_result lpcoll_comm_peer_stats(lpcoll_comm *comm, int peer, lpcoll_peer_stats *stats)
+{
+    if (!comm)
+        return lp_fail_argument("comm is NULL");
+    int size = comm->engine.topology.size;
+    if (peer < 0 || peer >= size)
+        return lp_fail_argument("peer is %d; it must be a rank from 0 to %d", peer, size - 1);
+    return lp_abi_write_peer_stats(stats,
+                                   lp_peer_counters_read(&comm->engine.telemetry.peers[peer]));
+}

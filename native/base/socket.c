@@ -6,6 +6,7 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <poll.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
@@ -57,6 +58,22 @@ bool lp_socket_has_unacknowledged(int fd)
 {
     int bytes = 0;
     return ioctl(fd, SIOCOUTQ, &bytes) == 0 && bytes > 0;
+}
+
+uint64_t lp_socket_delivered(int fd, bool *is_busy)
+{
+    /* Linux 5.4 added tcpi_snd_wnd, so older headers lack it, and older kernels leave it 0. */
+    enum { SEND_WINDOW_WORD = 57, DELAYED_SEGMENTS = 2 };
+    union {
+        struct tcp_info info;
+        uint32_t words[SEND_WINDOW_WORD + 1];
+    } state;
+    memset(&state, 0, sizeof state);
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &state, &(socklen_t){sizeof state});
+    const struct tcp_info *info = &state.info;
+    bool has_room = state.words[SEND_WINDOW_WORD] > (info->tcpi_unacked + 1) * info->tcpi_snd_mss;
+    *is_busy = info->tcpi_unacked > DELAYED_SEGMENTS || (info->tcpi_notsent_bytes > 0 && has_room);
+    return info->tcpi_bytes_acked;
 }
 
 bool lp_socket_is_exhausted(int fd)

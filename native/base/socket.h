@@ -23,6 +23,10 @@ uint32_t lp_socket_packets_received(int fd);
 /* Whether it has sent bytes that were not acknowledged. A reset leaves that as it was. */
 bool lp_socket_has_unacknowledged(int fd);
 
+/* How many bytes the other host has acknowledged. *is_busy tells whether more are on their way, or
+ * would be if the network allowed: a full receiver does not count, nor an ack that it delays. */
+uint64_t lp_socket_delivered(int fd, bool *is_busy);
+
 /* Whether the connection has ended, and all that it brought has been read. */
 bool lp_socket_is_exhausted(int fd);
 

@@ -16,7 +16,7 @@ _Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "its size may n
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
 /* Raise it with any change to what travels between ranks. */
-enum { PROTOCOL = 3 };
+enum { PROTOCOL = 4 };
 
 static void identify_host(union lp_peer_info *info)
 {
@@ -52,12 +52,13 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
     lp_float_mode_leave(callers_mode);
     LP_TRY(parsed);
 
-    struct lp_secret secrets[3];
+    struct lp_secret secrets[4];
     if (getrandom(secrets, sizeof secrets, 0) != sizeof secrets)
         return lp_fail_errno("cannot make the job's secret");
     info->name = secrets[0];
     info->answer = secrets[1];
     info->key = secrets[2];
+    memcpy(&info->id, &secrets[3], sizeof info->id);
 
     /* A lone rank needs no network, but a mistaken option should not wait for the big run. */
     bool has_network_option = options->network_interface || options->advertise || options->ports;

@@ -22,6 +22,7 @@ union lp_peer_info {
         uint64_t stack;   /* the machine and the network namespace */
         /* For the handshake, in order: each is shown only to one who has shown the one before. */
         struct lp_secret name, answer, key;
+        uint32_t id; /* random, and no secret; rank 0's names the communicator in traces */
         struct lp_addresses addresses;
         struct lp_network network;
         struct lp_cpus cpus;

@@ -55,14 +55,14 @@ static const struct lp_notice *find_fatal_notice(const struct lp_monitor *monito
                                                  bool for_p2p)
 {
     const struct lp_gossip *gossip = &monitor->gossip;
-    if (lp_notice_ends_call(&gossip->failure, gossip->call))
+    if (lp_notice_ends_call(&gossip->failure, gossip->recorder.call))
         return &gossip->failure;
     /* A message belongs to no call, so once it has stalled, a later call's failure ends it too. */
     if (for_p2p && stalled && lp_notice_is_set(&gossip->failure))
         return &gossip->failure;
     if (stalled && lp_notice_is_set(known_loss(monitor)))
         return known_loss(monitor);
-    if (lp_notice_ends_call(&gossip->departure, gossip->call))
+    if (lp_notice_ends_call(&gossip->departure, gossip->recorder.call))
         return &gossip->departure;
     return NULL;
 }
@@ -114,11 +114,12 @@ void lp_failure_advance(struct lp_monitor *monitor, double *seconds)
 
 /* ---- From any thread ---- */
 
-lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature)
+lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature,
+                               double now)
 {
     pthread_mutex_lock(&monitor->lock);
     if (monitor->failure.code == LPCOLL_SUCCESS)
-        lp_gossip_enter(&monitor->gossip, signature);
+        lp_gossip_enter(&monitor->gossip, signature, now);
     lpcoll_result result = check_notices(monitor, 0, false);
     pthread_mutex_unlock(&monitor->lock);
     return result;

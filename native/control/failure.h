@@ -11,7 +11,8 @@ struct lp_monitor;
 /* ---- From any thread ---- */
 
 /* Fails if the communicator has, or if it is known that this call cannot succeed. */
-lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature);
+lpcoll_result lp_monitor_enter(struct lp_monitor *monitor, const struct lp_signature *signature,
+                               double now);
 
 /* As lp_monitor_enter, within a call that has made no progress for so many seconds. Cheap while all
  * is well.

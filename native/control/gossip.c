@@ -15,15 +15,17 @@ static const struct lp_suspect nobody = {.rank = LP_NO_RANK};
 lpcoll_result lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
                              struct lp_gossip_listener listener)
 {
-    *gossip = (struct lp_gossip){rank, size, listener, .suspect = nobody};
+    *gossip = (struct lp_gossip){rank, size, listener, .suspect = nobody, .survey = {rank, size}};
     TAILQ_INIT(&gossip->neighbours);
-    strcpy(gossip->history[0].collective, "set-up");
+    lp_recorder_init(&gossip->recorder);
+    lp_clock_sync_init(&gossip->clock, rank);
     return lp_reachability_init(&gossip->reachability, rank, size);
 }
 
 void lp_gossip_free(struct lp_gossip *gossip)
 {
     lp_reachability_free(&gossip->reachability);
+    lp_survey_free(&gossip->survey);
 }
 
 /* ---- Sending ---- */
@@ -35,6 +37,20 @@ static struct lp_notice *known_notice(struct lp_gossip *gossip, enum lp_control_
     return kind == LP_DEPARTURE ? &gossip->departure : &gossip->loss;
 }
 
+static void send_status(const struct lp_gossip *gossip, struct lp_neighbour *neighbour,
+                        enum lp_control_kind kind)
+{
+    const struct lp_recorder *recorder = &gossip->recorder;
+    uint64_t differs_in = neighbour->gossip.differs_in;
+    const struct lp_signature *signature =
+        differs_in ? lp_recorder_find(recorder, differs_in) : NULL;
+    struct lp_status status = {
+        *(signature ? signature : lp_recorder_find(recorder, recorder->call)),
+        .suspect = gossip->suspect};
+    lp_recorder_summarize(recorder, &status.sequence);
+    lp_neighbour_send(neighbour, kind, &status, sizeof status);
+}
+
 /* A message is made only when the socket has room, so a neighbour that is stopped costs nothing. */
 static void send_due(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
 {
@@ -42,10 +58,8 @@ static void send_due(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
     while (lp_neighbour_flush(neighbour) && *due) {
         enum lp_control_kind kind = __builtin_ctz(*due);
         *due &= *due - 1;
-        struct lp_status status = {gossip->history[gossip->call % LP_CALLS_REMEMBERED],
-                                   gossip->suspect};
         if (kind == LP_PING || kind == LP_ACK)
-            lp_neighbour_send(neighbour, kind, &status, sizeof status);
+            send_status(gossip, neighbour, kind);
         else if (kind >= LP_EPOCHS)
             lp_neighbour_send(neighbour, kind,
                               gossip->reachability.epochs +
@@ -187,23 +201,16 @@ void lp_gossip_request_dial(struct lp_gossip *gossip, int peer, int channel)
 
 /* ---- Comparing calls ---- */
 
-void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature)
+void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature, double now)
 {
-    gossip->call = signature->call;
-    gossip->history[signature->call % LP_CALLS_REMEMBERED] = *signature;
-    gossip->suspect = nobody;
-}
-
-/* NULL if this rank has not made that call yet, or made it long ago. */
-static const struct lp_signature *find_signature(const struct lp_gossip *gossip, uint64_t call)
-{
-    const struct lp_signature *signature = &gossip->history[call % LP_CALLS_REMEMBERED];
-    return signature->call == call ? signature : NULL;
+    lp_recorder_enter(&gossip->recorder, signature, now);
+    gossip->suspect.rank = LP_NO_RANK;
+    gossip->suspect.silent = false;
 }
 
 static void compare(struct lp_gossip *gossip, int rank, const struct lp_signature *theirs)
 {
-    const struct lp_signature *mine = find_signature(gossip, theirs->call);
+    const struct lp_signature *mine = lp_recorder_find(&gossip->recorder, theirs->call);
     if (!mine || mine->hash == theirs->hash)
         return;
     struct lp_notice failure = {.error = {.code = LPCOLL_ERROR_MISMATCH, .rank = rank},
@@ -212,13 +219,15 @@ static void compare(struct lp_gossip *gossip, int rank, const struct lp_signatur
                                 .other_rank = gossip->rank};
     lp_signature_contrast(rank, theirs, gossip->rank, mine, failure.error.message,
                           sizeof failure.error.message);
+    lp_recorder_explain_mismatch(&gossip->recorder, gossip->rank, rank, theirs,
+                                 failure.error.message, sizeof failure.error.message);
     lp_gossip_report_failure(gossip, &failure);
 }
 
 struct lp_error lp_gossip_error(const struct lp_gossip *gossip, const struct lp_notice *notice)
 {
     struct lp_error error = notice->error;
-    const struct lp_signature *mine = find_signature(gossip, notice->from_call);
+    const struct lp_signature *mine = lp_recorder_find(&gossip->recorder, notice->from_call);
     bool is_blamed = error.rank == gossip->rank || (mine && mine->hash == notice->blamed_hash);
     if (error.code == LPCOLL_ERROR_MISMATCH && is_blamed)
         error.rank = notice->other_rank;
@@ -235,7 +244,7 @@ static struct lp_suspect suspect_through(const struct lp_gossip *gossip,
         return nobody;
     if (link->unanswered >= SILENT_AFTER_ROUNDS)
         return (struct lp_suspect){.rank = neighbour->rank, .silent = true};
-    if (neighbour->fd < 0 || link->pinged_in != gossip->call)
+    if (neighbour->fd < 0 || link->pinged_in != gossip->recorder.call)
         return nobody;
 
     /* A neighbour that is itself waiting for someone is not to blame. */
@@ -244,8 +253,9 @@ static struct lp_suspect suspect_through(const struct lp_gossip *gossip,
         theirs.hops++;
         return theirs;
     }
-    if (link->unanswered == 0 && link->status.signature.call < gossip->call)
-        return (struct lp_suspect){.rank = neighbour->rank};
+    const struct lp_position *position = &link->status.sequence.position;
+    if (link->unanswered == 0 && position->call < gossip->recorder.call)
+        return (struct lp_suspect){.rank = neighbour->rank, .position = *position};
     return nobody;
 }
 
@@ -261,7 +271,7 @@ void lp_gossip_ping(struct lp_gossip *gossip)
     }
     TAILQ_FOREACH (neighbour, &gossip->neighbours, link) {
         if (neighbour->gossip.unanswered++ == 0) {
-            neighbour->gossip.pinged_in = gossip->call;
+            neighbour->gossip.pinged_in = gossip->recorder.call;
             tell(gossip, neighbour, LP_PING);
         }
     }
@@ -280,7 +290,13 @@ static bool handle_status(struct lp_gossip *gossip, struct lp_neighbour *neighbo
     if (!is_rank(gossip, status->suspect.rank))
         return false;
     lp_signature_terminate(&status->signature);
-    compare(gossip, neighbour->rank, &status->signature);
+    status->sequence.position.awaits[LP_ACTIVITY_BYTES - 1] = '\0';
+    status->suspect.position.awaits[LP_ACTIVITY_BYTES - 1] = '\0';
+    /* If they parted before the call that a ping shows, the ack lets its sender say how. */
+    uint64_t differs_in = lp_recorder_first_difference(&gossip->recorder, &status->sequence);
+    neighbour->gossip.differs_in = differs_in;
+    if (kind == LP_ACK || differs_in == 0 || differs_in == status->signature.call)
+        compare(gossip, neighbour->rank, &status->signature);
     if (kind == LP_PING) {
         tell(gossip, neighbour, LP_ACK);
     } else {
@@ -333,6 +349,17 @@ static bool handle_message(struct lp_gossip *gossip, struct lp_neighbour *neighb
         return true;
     case LP_DIAL_REQUEST:
         return handle_dial_request(gossip, neighbour->rank, message->dial_request);
+    case LP_SURVEY:
+        lp_survey_begin(&gossip->survey, message->surveyed_call);
+        return true;
+    case LP_REPORT:
+        return lp_survey_add(&gossip->survey, &message->report);
+    case LP_CLOCK_QUESTION:
+        lp_clock_sync_answer(&gossip->clock, neighbour, message->clock);
+        return true;
+    case LP_CLOCK_ANSWER:
+        lp_clock_sync_take(&gossip->clock, message->clock);
+        return true;
     default:
         if (message->kind - LP_EPOCHS >= lp_divide_up((uint64_t)gossip->size, LP_PAGE_RANKS))
             return false;
@@ -352,4 +379,13 @@ void lp_gossip_serve(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
         }
     }
     send_due(gossip, neighbour);
+}
+
+void lp_gossip_serve_tree(struct lp_gossip *gossip, double *seconds)
+{
+    struct lp_neighbour *neighbour = NULL;
+    TAILQ_FOREACH (neighbour, &gossip->neighbours, link) {
+        lp_survey_serve(&gossip->survey, neighbour);
+        lp_clock_sync_serve(&gossip->clock, neighbour, seconds);
+    }
 }

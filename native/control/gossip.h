@@ -1,19 +1,18 @@
 /* The protocol on the control links.
  *
  * Rank r is linked to r +- 1, 2, 4, ..., so a notice reaches everyone within a few hops, and still
- * does with several ranks gone. Links carry no message while all is well. A rank that has waited
- * pings its neighbours, to learn which call they are in: if any two ranks differ, some two
- * neighbours do. What a rank knows only grows, and a new connection starts with all of it, so
- * nothing is lost with an old one.
+ * does with several ranks gone. While all is well, links carry only surveys and, for a trace, the
+ * time. A rank that has waited pings its neighbours, to compare their latest calls: if any two
+ * ranks differ, some two neighbours do. What a rank knows only grows, and a new connection starts
+ * with all of it, so nothing is lost with an old one.
  *
  * Nothing here blocks or locks; the monitor serializes access. */
 #ifndef LP_CONTROL_GOSSIP_H
 #define LP_CONTROL_GOSSIP_H
 
-#include "control/neighbour.h"
+#include "control/clock_sync.h"
 #include "control/reachability.h"
-
-enum { LP_CALLS_REMEMBERED = 64 };
+#include "control/survey.h"
 
 struct lp_gossip_listener {
     void (*dial_requested)(void *context, int peer, int channel);
@@ -26,9 +25,10 @@ struct lp_gossip {
     struct lp_gossip_listener listener;
     struct lp_neighbours neighbours;
 
-    uint64_t call; /* the latest that this rank has entered */
-    struct lp_signature history[LP_CALLS_REMEMBERED];
+    struct lp_recorder recorder;
     struct lp_suspect suspect;
+    struct lp_survey survey;
+    struct lp_clock_sync clock;
 
     /* Of each of these two, the one that ends the earliest call. */
     struct lp_notice failure;
@@ -54,7 +54,10 @@ void lp_gossip_greet(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
 /* Handles what has come, and sends what is due. */
 void lp_gossip_serve(struct lp_gossip *gossip, struct lp_neighbour *neighbour);
 
-void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature);
+/* Follows that, once all links are served. Lowers *seconds to when it must run again. */
+void lp_gossip_serve_tree(struct lp_gossip *gossip, double *seconds);
+
+void lp_gossip_enter(struct lp_gossip *gossip, const struct lp_signature *signature, double now);
 
 /* One round of pings; updates the suspect from the acks so far. */
 void lp_gossip_ping(struct lp_gossip *gossip);

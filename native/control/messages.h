@@ -5,7 +5,8 @@
 #include <stdbool.h>
 
 #include "base/error.h"
-#include "control/signature.h"
+#include "control/recorder.h"
+#include "control/report.h"
 
 /* In the order in which they are sent, where several are due. */
 enum lp_control_kind {
@@ -16,6 +17,10 @@ enum lp_control_kind {
     LP_PING,
     LP_ACK,
     LP_DIAL_REQUEST,
+    LP_SURVEY,
+    LP_REPORT,
+    LP_CLOCK_QUESTION,
+    LP_CLOCK_ANSWER,
     LP_EPOCHS, /* of the first page; those of the others follow */
 };
 
@@ -43,10 +48,14 @@ struct lp_suspect {
     int32_t rank;   /* or LP_NO_RANK */
     uint8_t silent; /* it does not answer; otherwise it has not made the call */
     uint8_t hops;   /* how far the suspicion has come; the limit on it ends a stale one */
+    struct lp_position position; /* unless it is silent */
 };
 
 struct lp_status {
-    struct lp_signature signature; /* of the latest call that the rank has entered */
+    /* Of the first call in which the rank knows that it differs from the receiver; else of the
+     * latest that it has entered. */
+    struct lp_signature signature;
+    struct lp_sequence sequence;
     struct lp_suspect suspect;
 };
 
@@ -83,6 +92,12 @@ struct lp_dial_request {
     int32_t hops;
 };
 
+/* See clock_sync.h. */
+struct lp_clock_reading {
+    double asked_at;          /* by the asker's clock */
+    double time, uncertainty; /* rank 0's, as the answerer knows it */
+};
+
 struct lp_control_message {
     uint32_t kind;
     union {
@@ -91,6 +106,9 @@ struct lp_control_message {
         struct lp_absences absences;
         struct lp_epochs epochs;
         struct lp_dial_request dial_request;
+        uint64_t surveyed_call;
+        struct lp_report report;
+        struct lp_clock_reading clock;
     };
 };
 

@@ -71,6 +71,7 @@ static double advance(struct lp_monitor *monitor)
     TAILQ_FOREACH (neighbour, &gossip->neighbours, link)
         lp_gossip_serve(gossip, neighbour);
     fail_unless(monitor, lp_liveness_advance(&monitor->liveness, &seconds));
+    lp_gossip_serve_tree(gossip, &seconds);
     lp_sockets_advance(&monitor->sockets);
     lp_connector_start_attempts(monitor->connector);
     spread_changes(monitor, &seconds);
@@ -299,8 +300,9 @@ int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel
 
 /* ---- Calls ---- */
 
-void lp_monitor_finish(struct lp_monitor *monitor)
+void lp_monitor_finish(struct lp_monitor *monitor, double now)
 {
+    atomic_store_explicit(&monitor->gossip.recorder.finished_at, now, memory_order_relaxed);
     atomic_fetch_add(&monitor->unfinished, 1);
 }
 
@@ -358,4 +360,59 @@ struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor)
     struct lp_suspect suspect = monitor->gossip.suspect;
     pthread_mutex_unlock(&monitor->lock);
     return suspect;
+}
+
+/* ---- The flight recorder ---- */
+
+void lp_monitor_note_message(struct lp_monitor *monitor, const char *description)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lp_recorder_note_message(&monitor->gossip.recorder, description);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void lp_monitor_explain_stall(struct lp_monitor *monitor, const struct lp_suspect *suspect,
+                              char *text, size_t bytes)
+{
+    bool has_position = suspect->rank != LP_NO_RANK && !suspect->silent;
+    pthread_mutex_lock(&monitor->lock);
+    lp_recorder_explain_stall(&monitor->gossip.recorder, monitor->gossip.rank, suspect->rank,
+                              has_position ? &suspect->position : NULL, text, bytes);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+/* ---- Surveys and clocks ---- */
+
+const struct lp_survey *lp_monitor_survey(const struct lp_monitor *monitor)
+{
+    return &monitor->gossip.survey;
+}
+
+void lp_monitor_begin_survey(struct lp_monitor *monitor, uint64_t call)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lp_survey_begin(&monitor->gossip.survey, call);
+    lp_doorbell_ring(monitor->thread_doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void lp_monitor_report(struct lp_monitor *monitor, const struct lp_report *report)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lp_survey_add(&monitor->gossip.survey, report);
+    if (monitor->gossip.rank != 0)
+        lp_doorbell_ring(monitor->thread_doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+struct lp_clock_offset lp_monitor_clock_offset(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    struct lp_clock_sync *sync = &monitor->gossip.clock;
+    lp_clock_sync_renew(sync);
+    if (sync->questions_left > 0)
+        lp_doorbell_ring(monitor->thread_doorbell);
+    struct lp_clock_offset offset = sync->offset;
+    pthread_mutex_unlock(&monitor->lock);
+    return offset;
 }

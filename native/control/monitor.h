@@ -45,7 +45,7 @@ int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel
 /* ---- Calls ---- */
 
 /* Ends the call that lp_monitor_enter began. */
-void lp_monitor_finish(struct lp_monitor *monitor);
+void lp_monitor_finish(struct lp_monitor *monitor, double now);
 
 /* A count that rises while collectives move, and with each that finishes. */
 void lp_monitor_note_progress(struct lp_monitor *monitor);
@@ -67,5 +67,24 @@ bool lp_monitor_is_alone(struct lp_monitor *monitor);
 
 /* Pings the neighbours to compare calls; returns who, by their earlier acks, is holding up. */
 struct lp_suspect lp_monitor_ask(struct lp_monitor *monitor);
+
+/* ---- The flight recorder ---- */
+
+/* As lp_recorder_note_message. */
+void lp_monitor_note_message(struct lp_monitor *monitor, const char *description);
+
+/* Appends this rank's latest calls to the message in `text`, and where the suspect is. */
+void lp_monitor_explain_stall(struct lp_monitor *monitor, const struct lp_suspect *suspect,
+                              char *text, size_t bytes);
+
+/* ---- Surveys and clocks ---- */
+
+/* For the members that need no lock. Once it is complete, its reports stay until the next. */
+const struct lp_survey *lp_monitor_survey(const struct lp_monitor *monitor);
+void lp_monitor_begin_survey(struct lp_monitor *monitor, uint64_t call);
+void lp_monitor_report(struct lp_monitor *monitor, const struct lp_report *report);
+
+/* As far as it is known. Asking keeps it up to date. */
+struct lp_clock_offset lp_monitor_clock_offset(struct lp_monitor *monitor);
 
 #endif

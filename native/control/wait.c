@@ -21,12 +21,17 @@ static const double verdict_seconds = 1.8; /* more, while a rank may soon count 
 static const double poll_spin_seconds = 100e-6;
 static const double pause_share = 1.0 / 16;
 
+/* Before this, a backoff only spins, so the next attempt follows at once. */
+static const double spin_only_seconds = 2e-6;
+
 enum { ATTEMPTS_BETWEEN_CHECKS = 32 };
 
 /* The time since the latest progress. */
 struct stall {
     unsigned attempts;     /* if 0, the rest is not set */
     double since, lasted;  /* by lp_now(), for the pauses */
+    double until;          /* the end of the latest pause */
+    int peer;              /* as in lp_pause */
     double began, seconds; /* in running time, from the first sleep on, for the deadlines */
     double next_question;
     bool warned;
@@ -181,8 +186,12 @@ static lpcoll_result check_deadline(struct wait *wait)
     explain_stall(wait, &error);
     if (!wait->waiter->monitor) /* so the timeout is the one that was given */
         return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s", error.message);
-    return lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s; the timeout is %g s",
-                   error.message, timeout);
+    lp_fail(LPCOLL_ERROR_TIMEOUT, error.rank, "timed out: %s; the timeout is %g s", error.message,
+            timeout);
+    error = *lp_error_last();
+    lp_monitor_explain_stall(wait->waiter->monitor, &wait->stall.suspect, error.message,
+                             sizeof error.message);
+    return lp_error_raise(&error);
 }
 
 /* ---- Sleeping ---- */
@@ -192,6 +201,8 @@ static double sleep_seconds(const struct wait *wait)
     double seconds = wait->waiter->interruptible ? LP_INTERRUPT_SECONDS : INFINITY;
     if (!wait->attempt.untimed)
         seconds = LP_MIN(LP_INTERRUPT_SECONDS, timeout_of(wait->waiter) / 20);
+    if (wait->attempt.longest_sleep > 0)
+        seconds = LP_MIN(seconds, wait->attempt.longest_sleep);
     if (wait->attempt.poll_seconds == 0)
         return seconds;
     double pause = wait->stall.lasted < poll_spin_seconds ? 0 : pause_share * wait->stall.lasted;
@@ -212,6 +223,7 @@ static void sleep_on(struct wait *wait, struct lp_events events)
     if (wait->ops->unlock)
         wait->ops->unlock(wait->context);
     int ready = ppoll(events.at, events.count + 1, isinf(seconds) ? NULL : &limit, NULL);
+    wait->stall.until = lp_now();
     if (wait->ops->relock) /* first, or the ring might be one that another thread needs */
         wait->ops->relock(wait->context);
     if (ready > 0 && doorbell->revents)
@@ -246,19 +258,44 @@ static lpcoll_result arm_and_sleep(struct wait *wait, struct lp_events *events)
     return LPCOLL_PENDING;
 }
 
+/* Most stalls are over too soon to afford clearing the whole. */
+static void begin_stall(struct stall *stall, double now)
+{
+    stall->since = now;
+    stall->began = stall->seconds = stall->next_question = 0;
+    stall->warned = false;
+    stall->suspect.rank = LP_NO_RANK;
+    stall->suspect.silent = false;
+}
+
+static void end_stall(struct wait *wait)
+{
+    struct stall *stall = &wait->stall;
+    const struct lp_waiter *waiter = wait->waiter;
+    if (stall->attempts > 0 && waiter->on_pause)
+        waiter->on_pause(waiter->observer,
+                         (struct lp_pause){stall->since, stall->until, stall->peer});
+    stall->attempts = 0;
+}
+
 static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
 {
     struct stall *stall = &wait->stall;
     double now = lp_now();
     if (stall->attempts == 0)
-        *stall = (struct stall){.since = now, .suspect = {.rank = LP_NO_RANK}};
+        begin_stall(stall, now);
     stall->lasted = now - stall->since;
+    stall->until = now;
+    stall->peer = wait->attempt.local_work ? LP_NO_RANK : wait->attempt.peer;
     unsigned earlier_attempts = stall->attempts;
     stall->attempts += stall->attempts < UINT_MAX;
     struct lp_backoff *backoff = wait->waiter->backoff;
     if (backoff &&
-        lp_backoff_wait(backoff, stall->lasted, earlier_attempts, wait->attempt.peer_is_reading))
+        lp_backoff_wait(backoff, stall->lasted, earlier_attempts, wait->attempt.peer_is_reading)) {
+        if (backoff->crowding > 1 || stall->lasted >= spin_only_seconds)
+            stall->until = lp_now();
         return LPCOLL_PENDING;
+    }
 
     struct pollfd only_doorbell;
     struct lp_events events = {room ? room : &only_doorbell, 0};
@@ -271,11 +308,18 @@ static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
 lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, void *context,
                       struct pollfd *events)
 {
-    struct wait wait = {waiter, ops, .context = context};
+    struct wait wait;
+    wait.waiter = waiter;
+    wait.ops = ops;
+    wait.context = context;
+    wait.until = wait.stall.began = 0;
+    wait.stall.attempts = 0;
     for (unsigned steps = 0;;) {
         lpcoll_result result = attempt(&wait);
         if (result == LPCOLL_PENDING && !wait.attempt.progressed)
             result = pause_stalled(&wait, events);
+        if (result != LPCOLL_PENDING || wait.attempt.progressed)
+            end_stall(&wait);
         if (result != LPCOLL_PENDING)
             return result;
         if ((steps > 1 || wait.until > 0) && seconds_left(&wait) == 0)
@@ -285,7 +329,6 @@ lpcoll_result lp_wait(struct lp_waiter *waiter, const struct lp_wait_ops *ops, v
         bool is_check_due = ++steps % ATTEMPTS_BETWEEN_CHECKS == 0;
         if (waiter->signature && (is_check_due || wait.stall.began > 0))
             lp_monitor_note_progress(waiter->monitor);
-        wait.stall.attempts = 0;
         wait.stall.began = 0;
         if (is_check_due) {
             LP_TRY(check_news(&wait, 0));

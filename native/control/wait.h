@@ -17,6 +17,12 @@
 /* After how many seconds without progress a wait is worth a warning. */
 double lp_warning_seconds(double timeout);
 
+/* A time in which a wait made no progress. */
+struct lp_pause {
+    double since, until;
+    int peer; /* that it awaited last; LP_NO_RANK for work of this rank's own */
+};
+
 /* Who waits. One may serve many waits, also one within another. */
 struct lp_waiter {
     const lpcoll_options *options;
@@ -29,6 +35,9 @@ struct lp_waiter {
     double outage_seconds;
     /* If not 0, a wait returns LPCOLL_PENDING after about so long. */
     double longest_seconds;
+    /* Optional. Is told of each pause, once it is over. */
+    void (*on_pause)(void *observer, struct lp_pause pause);
+    void *observer;
 
     double next_interrupt_check; /* 0 at first */
 };
@@ -44,6 +53,7 @@ struct lp_attempt {
     /* If no descriptor will tell when to try again, the longest pause between attempts. Pauses
      * start short, and grow with the wait. */
     double poll_seconds;
+    double longest_sleep; /* or 0; it does not affect the pauses before a sleep */
 };
 
 struct lp_events {

@@ -42,20 +42,13 @@ static lpcoll_result find_schedule(struct lp_engine *engine, const struct lp_cal
         lp_schedule_build(*schedule, call->algorithm, &engine->topology, engine->rank, call->root));
     if (has_rider)
         LP_TRY(lp_schedule_add_rider(*schedule, engine->topology.size));
-    return lp_connect_peers(&engine->links, *schedule, waiter, &engine->log);
-}
-
-static lpcoll_result run_schedule(struct lp_engine *engine, const struct lp_call *call,
-                                  struct lp_executor *executor, struct lp_wire *wire,
-                                  struct lp_pipeline_report *report)
-{
-    struct lp_schedule *schedule = NULL;
-    LP_TRY(find_schedule(engine, call, wire->waiter, &schedule));
-    return lp_pipeline_run(call, schedule, executor, wire, &engine->memory, report);
+    LP_TRY(lp_connect_peers(&engine->links, *schedule, waiter, &engine->log));
+    lp_telemetry_note_links(&engine->telemetry);
+    return LPCOLL_SUCCESS;
 }
 
 lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter, double *numbers,
-                              size_t count, lpcoll_op op, uint64_t *bytes_sent)
+                              size_t count, lpcoll_op op, struct lp_wire *counted)
 {
     lpcoll_array array = {NULL, NULL, count, LPCOLL_FLOAT64, NULL, NULL};
     array.input = array.output = numbers;
@@ -66,9 +59,13 @@ lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter
     struct lp_segment segment;
     LP_TRY(lp_call_init(&call, &segment, &arguments, &context));
     struct lp_wire wire = wire_for(engine, waiter);
-    LP_TRY(
-        run_schedule(engine, &call, engine->cpu.executor, &wire, &(struct lp_pipeline_report){0}));
-    *bytes_sent += wire.traffic.bytes;
+    wire.peers = counted ? counted->peers : NULL;
+    struct lp_schedule *schedule = NULL;
+    LP_TRY(find_schedule(engine, &call, waiter, &schedule));
+    LP_TRY(lp_pipeline_run(&call, schedule, engine->cpu.executor, &wire, &engine->memory,
+                           &(struct lp_pipeline_report){0}));
+    if (counted)
+        counted->traffic.bytes += wire.traffic.bytes;
     return LPCOLL_SUCCESS;
 }
 
@@ -79,10 +76,12 @@ static lpcoll_result run_prepass(struct lp_engine *engine, struct lp_call *call,
     double *measures = lp_allocate(count, sizeof *measures);
     if (!measures)
         return LPCOLL_ERROR_SYSTEM;
+    double start = lp_now();
     lpcoll_result result =
         lp_prepass_measure(call, op, executor, &engine->cpu.memory->scratch, measures);
+    lp_telemetry_note_codec(&engine->telemetry, start, lp_now());
     if (result == LPCOLL_SUCCESS)
-        result = lp_engine_agree(engine, wire->waiter, measures, count, op, &wire->traffic.bytes);
+        result = lp_engine_agree(engine, wire->waiter, measures, count, op, wire);
     if (result == LPCOLL_SUCCESS)
         lp_prepass_apply(call, op, measures);
     free(measures);
@@ -94,7 +93,7 @@ static lpcoll_result agree_on_window(struct lp_engine *engine, struct lp_call *c
                                      const struct lp_executor *executor, struct lp_waiter *waiter)
 {
     double tiles = executor->gathers ? LP_GATHERING_WINDOW_TILES : 0;
-    LP_TRY(lp_engine_agree(engine, waiter, &tiles, 1, LPCOLL_MAX, &(uint64_t){0}));
+    LP_TRY(lp_engine_agree(engine, waiter, &tiles, 1, LPCOLL_MAX, NULL));
     if (tiles > 0)
         call->window_tiles = LP_GATHERING_WINDOW_TILES;
     return LPCOLL_SUCCESS;
@@ -107,6 +106,8 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
     const struct lp_executor_ops *ops = executor->ops;
     if (ops->begin)
         LP_TRY(ops->begin(executor, call, wire->waiter));
+    if (call->device_op)
+        lp_telemetry_note_arrival(&engine->telemetry);
     for (lpcoll_op op = LPCOLL_SUM; call->prepass_ops >> op; op++) {
         if (call->prepass_ops >> op & 1)
             LP_TRY(run_prepass(engine, call, op, executor, wire));
@@ -114,7 +115,11 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
     call->window_tiles = call->coded ? engine->pool_window_tiles : 0;
     if (lp_window_may_widen(call, engine->memory.window_bytes))
         LP_TRY(agree_on_window(engine, call, executor, wire->waiter));
-    LP_TRY(run_schedule(engine, call, executor, wire, report));
+    struct lp_schedule *schedule = NULL;
+    LP_TRY(find_schedule(engine, call, wire->waiter, &schedule));
+    report->codec_timer = call->coded ? &engine->telemetry : NULL;
+    report->sampler = lp_telemetry_sampler(&engine->telemetry, schedule);
+    LP_TRY(lp_pipeline_run(call, schedule, executor, wire, &engine->memory, report));
     return ops->finish ? ops->finish(executor) : LPCOLL_SUCCESS;
 }
 
@@ -122,7 +127,7 @@ static lpcoll_result execute(struct lp_engine *engine, struct lp_call *call,
                              struct lp_executor *executor, struct lp_wire *wire,
                              struct lp_pipeline_report *report)
 {
-    LP_TRY(lp_monitor_enter(engine->monitor, &call->signature));
+    LP_TRY(lp_monitor_enter(engine->monitor, &call->signature, engine->telemetry.start));
     uint64_t callers_mode = lp_float_mode_enter();
     lpcoll_result result = run_phases(engine, call, executor, wire, report);
     lp_float_mode_leave(callers_mode);
@@ -173,19 +178,21 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
     if (!executor)
         return lp_monitor_fail(engine->monitor);
     struct lp_waiter waiter = lp_engine_waiter(engine, &call->signature, on_callers_thread);
+    waiter.on_pause = lp_telemetry_note_pause;
+    waiter.observer = &engine->telemetry;
     struct lp_wire wire = wire_for(engine, &waiter);
-    struct lp_pipeline_report report = {.is_timed = watches_speed(engine, call)};
-    double start = report.is_timed ? lp_now() : 0;
+    wire.peers = engine->telemetry.peers;
+    struct lp_pipeline_report report = {0};
+    lp_telemetry_begin(&engine->telemetry, &call->signature, lp_now());
     lpcoll_result result = execute(engine, call, executor, &wire, &report);
     if (result != LPCOLL_SUCCESS) {
         executor->ops->clear_residuals(call);
+        lp_telemetry_fail(&engine->telemetry, call->signature.call);
         return result;
     }
 
-    lp_monitor_finish(engine->monitor);
-    if (report.is_timed)
-        note_speed(engine, call, &wire.traffic,
-                   (struct lp_call_times){lp_now() - start, .busy = report.busy_seconds});
+    double end = lp_now();
+    lp_monitor_finish(engine->monitor, end);
     engine->bytes_sent += wire.traffic.bytes;
     *stats = (lpcoll_stats){
         .size = sizeof *stats,
@@ -197,5 +204,9 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
         .calls = ++engine->calls,
         .total_bytes_sent = engine->bytes_sent,
     };
+    lp_telemetry_end(&engine->telemetry, stats, end);
+    if (watches_speed(engine, call))
+        note_speed(engine, call, &wire.traffic,
+                   (struct lp_call_times){stats->seconds, .busy = stats->codec_seconds});
     return LPCOLL_SUCCESS;
 }

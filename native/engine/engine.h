@@ -19,6 +19,7 @@ struct lp_engine {
     struct lp_links links;
     struct lp_backoff backoff;
     struct lp_engine_log log;
+    struct lp_telemetry telemetry;
 
     struct lp_schedule schedules[LP_SCHEDULES_KEPT];
     unsigned schedules_built;
@@ -42,8 +43,9 @@ lpcoll_result lp_engine_run(struct lp_engine *engine, struct lp_call *call, bool
 struct lp_waiter lp_engine_waiter(struct lp_engine *engine, const struct lp_signature *signature,
                                   bool on_callers_thread);
 
-/* An exact all-reduce in place, as a part of the waiter's call. Adds to *bytes_sent. */
+/* An exact all-reduce in place, as a part of the waiter's call. Unless `counted` is NULL, its
+ * bytes count as that wire's. */
 lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter, double *numbers,
-                              size_t count, lpcoll_op op, uint64_t *bytes_sent);
+                              size_t count, lpcoll_op op, struct lp_wire *counted);
 
 #endif

@@ -77,7 +77,7 @@ static bool is_reusable(struct pipeline *pipeline, struct lp_send_buffer *buffer
 static void stop_clock_if_idle(struct pipeline *pipeline)
 {
     if (pipeline->busy_since > 0 && lp_executor_is_idle(pipeline->executor)) {
-        pipeline->report->busy_seconds += lp_now() - pipeline->busy_since;
+        lp_telemetry_note_codec(pipeline->report->codec_timer, pipeline->busy_since, lp_now());
         pipeline->busy_since = 0;
     }
 }
@@ -95,7 +95,7 @@ static lpcoll_result submit(struct pipeline *pipeline, struct lp_piece *piece,
         piece->produced = buffer->room;
         piece->published = &buffer->message;
     }
-    if (pipeline->report->is_timed && lp_executor_is_idle(executor))
+    if (pipeline->report->codec_timer && lp_executor_is_idle(executor))
         pipeline->busy_since = lp_now();
     LP_TRY(executor->ops->submit(executor, &pipeline->reducer, piece));
     stop_clock_if_idle(pipeline);
@@ -383,6 +383,8 @@ static lpcoll_result attempt_step(void *context, struct lp_attempt *attempt)
     attempt->peer_is_reading = lp_links_are_read(pipeline->wire->links);
     if (done && drained == LPCOLL_PENDING)
         attempt->peer = first_undrained(pipeline);
+    if (pipeline->report->sampler)
+        attempt->longest_sleep = lp_sampler_sample(pipeline->report->sampler);
     return done || drained != LPCOLL_SUCCESS ? drained : LPCOLL_PENDING;
 }
 

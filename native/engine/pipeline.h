@@ -24,9 +24,11 @@ lpcoll_result lp_pipeline_memory_init(struct lp_pipeline_memory *memory, int siz
 void lp_pipeline_memory_free(struct lp_pipeline_memory *memory);
 
 struct lp_pipeline_report {
-    bool is_timed; /* set by the caller */
+    /* Set by the caller, or NULL. The first is told whenever the executor has had pieces. */
+    struct lp_telemetry *codec_timer;
+    struct lp_sampler *sampler;
+
     double relative_error;
-    double busy_seconds; /* in which the executor had a piece, if it is timed */
 };
 
 /* After a failure, pieces may be in flight until the executor's end(). */

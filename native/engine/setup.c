@@ -60,7 +60,7 @@ static lpcoll_result agree_on_link(struct lp_engine *engine, struct lp_waiter *w
                                    double findings[FINDINGS])
 {
     find_own(engine, findings);
-    LP_TRY(lp_engine_agree(engine, waiter, findings, FINDINGS, LPCOLL_MAX, &(uint64_t){0}));
+    LP_TRY(lp_engine_agree(engine, waiter, findings, FINDINGS, LPCOLL_MAX, NULL));
     const struct lp_network *network = &engine->model.network;
     engine->memory.window_bytes =
         lp_window_bytes(network, findings[ROUND_TRIP], findings[FOUND_RATE]);
@@ -105,7 +105,7 @@ static lpcoll_result connect_ranks(struct lp_engine *engine, struct lp_waiter *w
     if (engine->topology.host_count > 1)
         LP_TRY(agree_on_link(engine, waiter, findings));
     else if (engine->topology.size > LP_MOST_RANKS_FULLY_CONNECTED)
-        LP_TRY(lp_engine_agree(engine, waiter, &(double){0}, 1, LPCOLL_MAX, &(uint64_t){0}));
+        LP_TRY(lp_engine_agree(engine, waiter, &(double){0}, 1, LPCOLL_MAX, NULL));
     return take_threads(engine, findings);
 }
 
@@ -142,6 +142,7 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
 {
     engine->rank = rank;
     allow_descriptors();
+    LP_TRY(lp_telemetry_init(&engine->telemetry, rank, size));
     LP_TRY(lp_peers_exchange(&engine->peers, rank, size, &engine->options, allgather, context));
     engine->log = (struct lp_engine_log){&engine->options, .peers = &engine->peers};
     lp_log_addresses(&engine->log);
@@ -155,14 +156,17 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     static const struct lp_signature set_up = {.collective = "set-up"};
     struct lp_waiter waiter = lp_engine_waiter(engine, &set_up, true);
     waiter.outage_seconds = outage_seconds;
-    if (connect_ranks(engine, &waiter) != LPCOLL_SUCCESS)
+    if (connect_ranks(engine, &waiter) != LPCOLL_SUCCESS ||
+        lp_telemetry_open(&engine->telemetry, &engine->links, &engine->topology, &waiter) !=
+            LPCOLL_SUCCESS)
         return fail_and_linger(&waiter);
-    lp_monitor_finish(engine->monitor);
+    lp_monitor_finish(engine->monitor, lp_now());
     return LPCOLL_SUCCESS;
 }
 
 void lp_engine_close(struct lp_engine *engine)
 {
+    lp_telemetry_close(&engine->telemetry);
     lp_links_close(&engine->links);
     if (engine->monitor)
         lp_monitor_stop(engine->monitor);
@@ -179,5 +183,6 @@ void lp_engine_close(struct lp_engine *engine)
 void lp_engine_free(struct lp_engine *engine)
 {
     lp_monitor_destroy(engine->monitor);
+    lp_telemetry_free(&engine->telemetry);
     lp_topology_free(&engine->topology);
 }

@@ -33,12 +33,15 @@ static inline void lp_counters_add(struct lp_counters *counters, const void *mes
     counters->payload_bytes += header.payload_bytes;
 }
 
-static inline void lp_traffic_count_sent(struct lp_traffic *traffic, const void *message,
-                                         bool between_hosts)
+/* Returns its bytes on the link. */
+static inline uint64_t lp_traffic_count_sent(struct lp_traffic *traffic, const void *message,
+                                             bool between_hosts)
 {
     lp_counters_add(between_hosts ? &traffic->between_hosts : &traffic->within_host, message);
     size_t bytes = lp_message_bytes(message);
-    traffic->bytes += bytes + lp_divide_up(bytes, LP_FRAME_BODY_BYTES) * sizeof(struct lp_stamp);
+    bytes += lp_divide_up(bytes, LP_FRAME_BODY_BYTES) * sizeof(struct lp_stamp);
+    traffic->bytes += bytes;
+    return bytes;
 }
 
 /* Of what it sent between hosts, where the codec matters; else within its host; else received. */

@@ -20,8 +20,10 @@ static struct lp_stamp own_stamp(const struct lp_wire *wire)
 void lp_wire_count_sent(struct lp_wire *wire, int peer, const void *message)
 {
     wire->kinds |= wire->links->to[peer].kind;
-    lp_traffic_count_sent(&wire->traffic, message,
-                          wire->host_of[peer] != wire->host_of[wire->waiter->rank]);
+    bool between_hosts = wire->host_of[peer] != wire->host_of[wire->waiter->rank];
+    uint64_t bytes = lp_traffic_count_sent(&wire->traffic, message, between_hosts);
+    if (wire->peers)
+        lp_count_bytes(&wire->peers[peer].collectives, bytes);
 }
 
 static bool defers(const struct lp_wire *wire, int peer)

@@ -11,6 +11,7 @@
 #include "engine/copies.h"
 #include "engine/traffic.h"
 #include "reduce/executor.h"
+#include "telemetry/telemetry.h"
 
 /* Later pieces of a step that a receiver has taken ahead (moves.h). None is left after a call. */
 struct lp_run {
@@ -39,6 +40,7 @@ struct lp_wire {
     const int *host_of;
     struct lp_waiter *waiter;
     struct lp_wire_memory *memory;
+    struct lp_peer_counters *peers; /* NULL for traffic that is lpcoll's own */
 
     /* Zero at first. */
     struct lp_thread_pool *pool; /* if set, it copies messages into frames where it can */

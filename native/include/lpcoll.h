@@ -5,7 +5,7 @@
  * lpcoll_last_error().
  *
  * A program keeps working with later libraries, without being compiled again. Enum values never
- * change. lpcoll_options and lpcoll_stats begin with their size, which their `_INIT` macros set,
+ * change. lpcoll_options and the statistics begin with their size, which their `_INIT` macros set,
  * and grow only at the end. The library accepts the size of every earlier release: it gives the
  * options that the program lacks their defaults, and writes only the statistics that it has.
  * It ignores the fields of a later release. A size of 0, or one that ends within a field, is an
@@ -319,6 +319,12 @@ typedef struct lpcoll_stats {
     double relative_error;     /**< estimate of |result - exact| / |exact|, in the 2-norm */
     uint64_t calls;            /**< finished on the communicator, up to and including this one */
     uint64_t total_bytes_sent; /**< by those calls */
+    double seconds;            /**< from its start, after any calls before it, to its end */
+    /** Of those, waiting for peers: for them to come, or for the network. */
+    double wait_seconds;
+    /** Of those, encoding, adding and decoding; 0 with no codec. With threads or a GPU, that may
+     * overlap the wait. */
+    double codec_seconds;
 } lpcoll_stats;
 
 /* clang-format off */
@@ -331,6 +337,22 @@ lpcoll_result lpcoll_comm_stats(lpcoll_comm *comm, lpcoll_stats *stats);
 
 /** LPCOLL_PENDING until the call has finished. */
 lpcoll_result lpcoll_request_stats(lpcoll_request *request, lpcoll_stats *stats);
+
+/** This rank's totals for one peer, over all collectives, sends and receives. */
+typedef struct lpcoll_peer_stats {
+    size_t size;           /**< set by LPCOLL_PEER_STATS_INIT */
+    const char *transport; /**< static; "none" for this rank, and until the pair has connected */
+    uint64_t bytes_sent;   /**< to that peer */
+    double wait_seconds;   /**< for that peer, which may itself have been waiting for another */
+} lpcoll_peer_stats;
+
+/* clang-format off */
+/** Initializes an lpcoll_peer_stats, for the library to fill. */
+#define LPCOLL_PEER_STATS_INIT {.size = sizeof(lpcoll_peer_stats)}
+/* clang-format on */
+
+/** Safe from any thread, also during a call. */
+lpcoll_result lpcoll_comm_peer_stats(lpcoll_comm *comm, int peer, lpcoll_peer_stats *stats);
 
 /** @} */
 /** @defgroup codecs Codecs without a network

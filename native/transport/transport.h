@@ -171,6 +171,10 @@ struct lp_transport_ops {
     /* Whether every frame committed to `peer` will arrive with no further call on this rank. */
     bool (*is_drained)(struct lp_transport *self, int peer);
 
+    /* Optional. The bytes that the peer's host has acknowledged so far. *is_busy tells whether more
+     * are held up by the network, and not by the peer. */
+    uint64_t (*delivered)(struct lp_transport *self, int peer, bool *is_busy);
+
     /* What to sleep on. The engine arms, tries everything once more, sleeps in poll() and disarms.
      * This fills one event, after which receive(peer) may succeed. */
     lpcoll_result (*arm_receive)(struct lp_transport *self, int peer, struct pollfd *event);

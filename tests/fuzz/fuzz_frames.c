@@ -215,7 +215,7 @@ static void fuzz_gossip(struct input *input)
     TAILQ_INSERT_TAIL(&gossip.neighbours, &neighbour, link);
     lp_neighbour_attach(&neighbour, ends[0], 1);
     lp_gossip_greet(&gossip, &neighbour);
-    lp_gossip_enter(&gossip, &(struct lp_signature){.call = 1, .hash = 1});
+    lp_gossip_enter(&gossip, &(struct lp_signature){.call = 1, .hash = 1}, 1);
     while (input->size > 0) {
         struct lp_control_message message;
         memset(&message, take(input) % 2 ? 0xff : 0, sizeof message);
@@ -223,6 +223,7 @@ static void fuzz_gossip(struct input *input)
         damage(input, &message, sizeof message, take(input) % 16);
         CHECK(write(ends[1], &message, sizeof message) == sizeof message, "the socket is full");
         lp_gossip_serve(&gossip, &neighbour);
+        lp_gossip_serve_tree(&gossip, &(double){1});
         lp_gossip_ping(&gossip);
         lp_gossip_spread_changes(&gossip);
         struct lp_error error = lp_gossip_error(&gossip, &gossip.failure);

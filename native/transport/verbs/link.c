@@ -413,8 +413,11 @@ void lp_verbs_link_complete(struct lp_verbs_link *link, const struct lp_ibv_wc *
         return;
     }
     link->sends_in_flight--;
-    if (work == SEND_FRAME)
-        free_frame(link, frame_at(link, link->out.completed++));
+    if (work == SEND_FRAME) {
+        struct lp_verbs_frame *frame = frame_at(link, link->out.completed++);
+        link->out.completed_bytes += frame->extent.bytes;
+        free_frame(link, frame);
+    }
 }
 
 void lp_verbs_link_grant(struct lp_verbs_link *link, int slot)

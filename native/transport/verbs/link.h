@@ -43,6 +43,7 @@ _Static_assert(sizeof(struct lp_verbs_offer) <= LP_OFFER_BYTES, "an offer fits")
 struct lp_verbs_send_state {
     struct lp_verbs_frame *frames; /* as many as the link's depth */
     uint64_t deferred, committed, posted, completed;
+    uint64_t completed_bytes;
     int reading;        /* how many of them have parts in the caller's arrays */
     uint64_t requested; /* frames from `posted` up to here are large, and their slots requested */
     uint8_t grants[LP_VERBS_GRANT_RING];

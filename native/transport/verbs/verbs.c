@@ -410,6 +410,14 @@ static bool verbs_is_drained(struct lp_transport *self, int rank)
     return !verbs_of(self)->peers[rank].unsettled;
 }
 
+/* A frame is posted only once the peer has room for it. */
+static uint64_t verbs_delivered(struct lp_transport *self, int rank, bool *is_busy)
+{
+    const struct lp_verbs_send_state *out = &verbs_of(self)->peers[rank].link.out;
+    *is_busy = out->completed < out->posted;
+    return out->completed_bytes;
+}
+
 /* ---- Sending from the caller's arrays ---- */
 
 static void verbs_pin(struct lp_transport *self, const void *memory, size_t bytes, size_t traffic)
@@ -499,6 +507,7 @@ const struct lp_transport_ops lp_transport_verbs = {
     .commit_deferred = verbs_commit_deferred,
     .progress = verbs_progress,
     .is_drained = verbs_is_drained,
+    .delivered = verbs_delivered,
     .arm_receive = verbs_arm_receive,
     .arm_send = verbs_arm_send,
     .disarm = verbs_disarm,

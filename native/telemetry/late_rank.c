@@ -1,0 +1,141 @@
+#include "telemetry/late_rank.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/util.h"
+
+/* Less is what healthy processors and GPUs differ by. */
+static const double least_share = 0.1, least_seconds = 0.01;
+/* A job whose ranks take turns at being last raises a false alarm once in 2^15 surveys. */
+static const double enough_evidence = 15;
+/* For a rank that is away so many times as long as the others. */
+static const double plain_factor = 4, plain_evidence = 4;
+
+enum { LEAST_TIMES = 4 };
+
+lpcoll_result lp_late_ranks_init(struct lp_late_ranks *late, int size, bool is_crowded)
+{
+    *late = (struct lp_late_ranks){size, .is_crowded = is_crowded};
+    late->of = lp_allocate((size_t)size, sizeof *late->of);
+    late->scratch = lp_allocate((size_t)size, sizeof *late->scratch);
+    return late->of && late->scratch ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
+}
+
+void lp_late_ranks_free(struct lp_late_ranks *late)
+{
+    free(late->of);
+    free(late->scratch);
+    *late = (struct lp_late_ranks){0};
+}
+
+/* Since the survey before. */
+static struct lp_time_totals change(const struct lp_late_ranks *late,
+                                    const struct lp_report *report)
+{
+    const struct lp_time_totals *now = &report->totals, *then = &late->of[report->rank].totals;
+    return (struct lp_time_totals){now->elapsed - then->elapsed, now->away - then->away,
+                                   now->own - then->own, now->waited - then->waited};
+}
+
+static int by_value(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Of two in the middle, it takes the one of a rank that was in time. */
+static struct lp_time_totals median_change(struct lp_late_ranks *late,
+                                           const struct lp_report *reports)
+{
+    double medians[4];
+    for (size_t field = 0; field < LP_LENGTH(medians); field++) {
+        for (int i = 0; i < late->size; i++) {
+            struct lp_time_totals each = change(late, &reports[i]);
+            late->scratch[i] = (double[]){each.elapsed, each.away, each.own, -each.waited}[field];
+        }
+        qsort(late->scratch, (size_t)late->size, sizeof *late->scratch, by_value);
+        medians[field] = late->scratch[(late->size - 1) / 2];
+    }
+    return (struct lp_time_totals){medians[0], medians[1], medians[2], -medians[3]};
+}
+
+/* For how long a rank has kept the usual one waiting. */
+static double excess_of(const struct lp_late_ranks *late, struct lp_time_totals own,
+                        struct lp_time_totals usual)
+{
+    double excess = LP_MIN(LP_MIN(own.away - usual.away, own.own - usual.own), usual.waited);
+    bool matters = excess >= LP_MAX(least_seconds, least_share * usual.elapsed);
+    return matters && (!late->is_crowded || own.own >= 2 * usual.own) ? excess : 0;
+}
+
+/* Returns how many ranks are among the latest. The others' excess is 0. */
+static int find_latest(struct lp_late_ranks *late, const struct lp_report *reports,
+                       struct lp_time_totals usual)
+{
+    double most = 0;
+    for (int i = 0; i < late->size; i++) {
+        late->of[reports[i].rank].excess = excess_of(late, change(late, &reports[i]), usual);
+        most = LP_MAX(most, late->of[reports[i].rank].excess);
+    }
+    int count = 0;
+    for (struct lp_rank_times *rank = late->of; rank < late->of + late->size; rank++) {
+        rank->excess = rank->excess >= most / 2 ? rank->excess : 0;
+        count += rank->excess > 0;
+    }
+    return count;
+}
+
+/* A step may have many calls, and be late in one. So a survey in which nobody is late ends nothing,
+ * until the share of the time has become small. */
+static void update(struct lp_late_ranks *late, const struct lp_report *report,
+                   struct lp_time_totals usual, int latest_count)
+{
+    struct lp_rank_times *rank = &late->of[report->rank];
+    struct lp_lateness *lateness = &rank->lateness;
+    lateness->elapsed += usual.elapsed;
+    lateness->calls += report->call - late->call;
+    if (rank->excess > 0) {
+        double evidence = log2((double)late->size / latest_count);
+        bool is_plain = change(late, report).own >= plain_factor * usual.own;
+        lateness->evidence += is_plain ? LP_MAX(evidence, plain_evidence) : evidence;
+        lateness->seconds += rank->excess;
+        lateness->times++;
+    }
+    if ((latest_count > 0 && rank->excess == 0) ||
+        lateness->seconds < least_share * lateness->elapsed)
+        *lateness = (struct lp_lateness){0};
+    rank->totals = report->totals;
+}
+
+static struct lp_late_rank name_latest(struct lp_late_ranks *late)
+{
+    struct lp_late_rank found = {.rank = LP_NO_RANK};
+    for (int rank = 0; rank < late->size; rank++) {
+        const struct lp_lateness *lateness = &late->of[rank].lateness;
+        if (late->of[rank].was_named || lateness->times < LEAST_TIMES ||
+            lateness->evidence < enough_evidence)
+            continue;
+        late->of[rank].was_named = true;
+        found.others += found.rank != LP_NO_RANK;
+        if (lateness->seconds > found.lateness.seconds) {
+            found.rank = rank;
+            found.lateness = *lateness;
+        }
+    }
+    return found;
+}
+
+struct lp_late_rank lp_late_ranks_judge(struct lp_late_ranks *late, const struct lp_report *reports)
+{
+    for (int i = 0; i < late->size; i++) {
+        if (!(reports[i].totals.elapsed > 0)) /* the next survey will cover this one's time too */
+            return (struct lp_late_rank){.rank = LP_NO_RANK};
+    }
+    struct lp_time_totals usual = median_change(late, reports);
+    int latest_count = find_latest(late, reports, usual);
+    for (int i = 0; i < late->size; i++)
+        update(late, &reports[i], usual, latest_count);
+    late->call = reports->call;
+    return name_latest(late);
+}
