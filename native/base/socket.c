@@ -60,10 +60,10 @@ bool lp_socket_has_unacknowledged(int fd)
     return ioctl(fd, SIOCOUTQ, &bytes) == 0 && bytes > 0;
 }
 
-uint64_t lp_socket_delivered(int fd, bool *is_busy)
+struct lp_delivery lp_socket_delivery(int fd)
 {
     /* Linux 5.4 added tcpi_snd_wnd, so older headers lack it, and older kernels leave it 0. */
-    enum { SEND_WINDOW_WORD = 57, DELAYED_SEGMENTS = 2 };
+    enum { SEND_WINDOW_WORD = 57, TAIL_SEGMENTS = 2 };
     union {
         struct tcp_info info;
         uint32_t words[SEND_WINDOW_WORD + 1];
@@ -72,8 +72,10 @@ uint64_t lp_socket_delivered(int fd, bool *is_busy)
     getsockopt(fd, IPPROTO_TCP, TCP_INFO, &state, &(socklen_t){sizeof state});
     const struct tcp_info *info = &state.info;
     bool has_room = state.words[SEND_WINDOW_WORD] > (info->tcpi_unacked + 1) * info->tcpi_snd_mss;
-    *is_busy = info->tcpi_unacked > DELAYED_SEGMENTS || (info->tcpi_notsent_bytes > 0 && has_room);
-    return info->tcpi_bytes_acked;
+    uint32_t segments = info->tcpi_unacked > TAIL_SEGMENTS ? info->tcpi_unacked - TAIL_SEGMENTS : 0;
+    uint64_t left =
+        (uint64_t)segments * info->tcpi_snd_mss + (has_room ? info->tcpi_notsent_bytes : 0);
+    return (struct lp_delivery){info->tcpi_bytes_acked, left > 0, info->tcpi_bytes_acked + left};
 }
 
 bool lp_socket_is_exhausted(int fd)

@@ -23,9 +23,16 @@ uint32_t lp_socket_packets_received(int fd);
 /* Whether it has sent bytes that were not acknowledged. A reset leaves that as it was. */
 bool lp_socket_has_unacknowledged(int fd);
 
-/* How many bytes the other host has acknowledged. *is_busy tells whether more are on their way, or
- * would be if the network allowed: a full receiver does not count, nor an ack that it delays. */
-uint64_t lp_socket_delivered(int fd, bool *is_busy);
+/* How far the bytes that were sent have come. */
+struct lp_delivery {
+    uint64_t bytes; /* that the other host has acknowledged */
+    bool is_busy;   /* more are on their way, or held up by the network and not by the receiver */
+    /* An ack that brings `bytes` to this is for all that is left, and may have been delayed; or 0.
+     */
+    uint64_t last_ack;
+};
+
+struct lp_delivery lp_socket_delivery(int fd);
 
 /* Whether the connection has ended, and all that it brought has been read. */
 bool lp_socket_is_exhausted(int fd);

@@ -7,7 +7,8 @@
 
 enum { QUESTIONS = 6 };
 
-static const double renewal_seconds = 10; /* in which clocks drift apart by about 0.1 ms */
+static const double renewal_seconds = 10;
+static const double drift = 50e-6; /* of two clocks, at the most */
 static const double retry_seconds = 0.005;
 static const double lost_answer_seconds = 5;
 static const double longest_good_round_trip = 0.005; /* above it, one answer does for a start */
@@ -26,7 +27,9 @@ void lp_clock_sync_renew(struct lp_clock_sync *sync)
         return;
     sync->questions_left = QUESTIONS;
     sync->next_question = 0;
-    sync->best = unknown;
+    /* Busy links may give no better answers than idle ones did. */
+    sync->best = sync->offset;
+    sync->best.uncertainty += drift * (lp_now() - sync->found_at);
 }
 
 void lp_clock_sync_answer(struct lp_clock_sync *sync, struct lp_neighbour *neighbour,

@@ -1,17 +1,12 @@
-/* Finds the offset of this rank's clock to rank 0's, for traces.
+/* Finds the offset of this rank's clock to rank 0's.
  *
  * A rank asks its parent in the tree for the time, several times, and goes by the quickest answer.
  * That is right to within half of its round trip. A parent that is asked asks its own, so ranks
- * need not agree on who traces. */
+ * need not agree on who asks. */
 #ifndef LP_CONTROL_CLOCK_SYNC_H
 #define LP_CONTROL_CLOCK_SYNC_H
 
 #include "control/neighbour.h"
-
-struct lp_clock_offset {
-    double seconds;     /* to add to lp_now(), for rank 0's time */
-    double uncertainty; /* infinite while it is unknown */
-};
 
 struct lp_clock_sync {
     int rank;

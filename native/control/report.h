@@ -4,14 +4,20 @@
 
 #include <stdint.h>
 
-enum { LP_REPORT_LINKS = 48 };
+enum { LP_REPORT_LINKS = 47 };
+
+struct lp_clock_offset {
+    double seconds;     /* to add to lp_now(), for rank 0's time */
+    double uncertainty; /* infinite while it is unknown */
+};
 
 /* Seconds since set-up, as of the end of a call. */
 struct lp_time_totals {
     double elapsed;
-    double away;   /* between calls, or waiting for its GPU to come to one */
-    double own;    /* of those, the ones in which it waited in no other call of lpcoll's */
-    double waited; /* for peers, in calls */
+    double away;       /* between calls, or waiting for its GPU to come to one */
+    double own;        /* of those, the ones in which it waited in no other call of lpcoll's */
+    double waited;     /* for peers, in calls */
+    uint64_t arrivals; /* the sum of the times at which it came to them: nanoseconds, modulo 2^64 */
 };
 
 /* What samples have shown of the link to a peer. A link is busy while bytes are on their way. */
@@ -29,7 +35,8 @@ struct lp_report {
     int32_t rank;
     int32_t process_id;
     struct lp_time_totals totals; /* all zero if the rank no longer knows them for that call */
-    float sampled;                /* the seconds that the samples cover */
+    struct lp_clock_offset clock;
+    float sampled; /* the seconds that the samples cover */
     uint16_t link_count;
     uint16_t omits_links; /* it has more than fit */
     struct lp_link_sample links[LP_REPORT_LINKS];

@@ -28,10 +28,9 @@ enum { ATTEMPTS_BETWEEN_CHECKS = 32 };
 
 /* The time since the latest progress. */
 struct stall {
-    unsigned attempts;     /* if 0, the rest is not set */
-    double since, lasted;  /* by lp_now(), for the pauses */
-    double until;          /* the end of the latest pause */
-    int peer;              /* as in lp_pause */
+    unsigned attempts;    /* if 0, the rest is not set */
+    double since, lasted; /* by lp_now(), for the pauses */
+    struct lp_pause untold;
     double began, seconds; /* in running time, from the first sleep on, for the deadlines */
     double next_question;
     bool warned;
@@ -209,6 +208,16 @@ static double sleep_seconds(const struct wait *wait)
     return LP_MIN(seconds, LP_MIN(pause, wait->attempt.poll_seconds));
 }
 
+/* It comes before the next attempt, whose work is no part of the pause. */
+static void tell_pause(struct wait *wait, double until)
+{
+    struct lp_pause *pause = &wait->stall.untold;
+    pause->until = until;
+    if (wait->waiter->on_pause && until > pause->since)
+        wait->waiter->on_pause(wait->waiter->observer, *pause);
+    pause->since = until;
+}
+
 static void sleep_on(struct wait *wait, struct lp_events events)
 {
     /* A wait for local work may be within another, for which the doorbell is meant. */
@@ -223,9 +232,9 @@ static void sleep_on(struct wait *wait, struct lp_events events)
     if (wait->ops->unlock)
         wait->ops->unlock(wait->context);
     int ready = ppoll(events.at, events.count + 1, isinf(seconds) ? NULL : &limit, NULL);
-    wait->stall.until = lp_now();
     if (wait->ops->relock) /* first, or the ring might be one that another thread needs */
         wait->ops->relock(wait->context);
+    tell_pause(wait, lp_now());
     if (ready > 0 && doorbell->revents)
         lp_doorbell_clear(doorbell->fd);
 }
@@ -261,7 +270,7 @@ static lpcoll_result arm_and_sleep(struct wait *wait, struct lp_events *events)
 /* Most stalls are over too soon to afford clearing the whole. */
 static void begin_stall(struct stall *stall, double now)
 {
-    stall->since = now;
+    stall->since = stall->untold.since = now;
     stall->began = stall->seconds = stall->next_question = 0;
     stall->warned = false;
     stall->suspect.rank = LP_NO_RANK;
@@ -270,12 +279,9 @@ static void begin_stall(struct stall *stall, double now)
 
 static void end_stall(struct wait *wait)
 {
-    struct stall *stall = &wait->stall;
-    const struct lp_waiter *waiter = wait->waiter;
-    if (stall->attempts > 0 && waiter->on_pause)
-        waiter->on_pause(waiter->observer,
-                         (struct lp_pause){stall->since, stall->until, stall->peer});
-    stall->attempts = 0;
+    if (wait->stall.attempts > 0)
+        tell_pause(wait, wait->stall.untold.until);
+    wait->stall.attempts = 0;
 }
 
 static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
@@ -285,15 +291,15 @@ static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
     if (stall->attempts == 0)
         begin_stall(stall, now);
     stall->lasted = now - stall->since;
-    stall->until = now;
-    stall->peer = wait->attempt.local_work ? LP_NO_RANK : wait->attempt.peer;
+    stall->untold.until = now;
+    stall->untold.peer = wait->attempt.local_work ? LP_NO_RANK : wait->attempt.peer;
     unsigned earlier_attempts = stall->attempts;
     stall->attempts += stall->attempts < UINT_MAX;
     struct lp_backoff *backoff = wait->waiter->backoff;
     if (backoff &&
         lp_backoff_wait(backoff, stall->lasted, earlier_attempts, wait->attempt.peer_is_reading)) {
         if (backoff->crowding > 1 || stall->lasted >= spin_only_seconds)
-            stall->until = lp_now();
+            tell_pause(wait, lp_now());
         return LPCOLL_PENDING;
     }
 

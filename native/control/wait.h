@@ -35,7 +35,7 @@ struct lp_waiter {
     double outage_seconds;
     /* If not 0, a wait returns LPCOLL_PENDING after about so long. */
     double longest_seconds;
-    /* Optional. Is told of each pause, once it is over. */
+    /* Optional. Is told of the pauses, a few short ones at a time. */
     void (*on_pause)(void *observer, struct lp_pause pause);
     void *observer;
 

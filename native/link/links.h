@@ -206,12 +206,12 @@ static inline bool lp_link_is_drained(const struct lp_links *links, int peer)
     return transport->ops->is_drained(transport, peer);
 }
 
-/* 0 and not busy, if the transport cannot tell. */
-static inline uint64_t lp_link_delivered(const struct lp_links *links, int peer, bool *is_busy)
+/* All zero if the transport cannot tell. */
+static inline struct lp_delivery lp_link_delivery(const struct lp_links *links, int peer)
 {
     struct lp_transport *transport = links->to[peer].transport;
-    *is_busy = false;
-    return transport->ops->delivered ? transport->ops->delivered(transport, peer, is_busy) : 0;
+    return transport->ops->delivery ? transport->ops->delivery(transport, peer)
+                                    : (struct lp_delivery){0};
 }
 
 /* The string is static. */

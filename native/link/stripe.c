@@ -100,17 +100,17 @@ static bool is_reading(struct lp_transport *self, int peer, const void *memory, 
     return false;
 }
 
-static uint64_t delivered(struct lp_transport *self, int peer, bool *is_busy)
+static struct lp_delivery delivery(struct lp_transport *self, int peer)
 {
     struct stripe *stripe = stripe_of(self);
-    uint64_t bytes = 0;
-    *is_busy = false;
+    struct lp_delivery all = {0};
     for (struct lp_transport **rail = stripe->rails; rail < stripe->rails + stripe->count; rail++) {
-        bool is_rail_busy = false;
-        bytes += (*rail)->ops->delivered(*rail, peer, &is_rail_busy);
-        *is_busy |= is_rail_busy;
+        struct lp_delivery one = (*rail)->ops->delivery(*rail, peer);
+        all.bytes += one.bytes;
+        all.is_busy |= one.is_busy;
+        all.last_ack += one.last_ack;
     }
-    return bytes;
+    return all;
 }
 
 static bool is_drained(struct lp_transport *self, int peer)
@@ -213,7 +213,7 @@ struct lp_transport *lp_stripe_create(const struct lp_rail *rails, int count)
         .commit_deferred = own->defer ? commit_deferred : NULL,
         .is_reading = own->is_reading ? is_reading : NULL,
         .is_drained = is_drained,
-        .delivered = own->delivered ? delivered : NULL,
+        .delivery = own->delivery ? delivery : NULL,
         .receive = receive,
         .release = release,
         .peek = own->peek ? peek : NULL,

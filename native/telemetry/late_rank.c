@@ -13,6 +13,8 @@ static const double enough_evidence = 15;
 /* For a rank that is away so many times as long as the others. */
 static const double plain_factor = 4, plain_evidence = 4;
 
+static const double most_drift = 0.5e-3; /* since a clock's offset was found */
+
 enum { LEAST_TIMES = 4 };
 
 lpcoll_result lp_late_ranks_init(struct lp_late_ranks *late, int size, bool is_crowded)
@@ -30,13 +32,28 @@ void lp_late_ranks_free(struct lp_late_ranks *late)
     *late = (struct lp_late_ranks){0};
 }
 
-/* Since the survey before. */
-static struct lp_time_totals change(const struct lp_late_ranks *late,
-                                    const struct lp_report *report)
+/* A rank's seconds since the survey before. */
+struct change {
+    double elapsed, away, own, waited;
+    double soonest, latest; /* bounds on the sum of its arrivals, less that of rank 0 */
+};
+
+static uint64_t arrivals_of(const struct lp_late_ranks *late, const struct lp_report *report)
+{
+    return report->totals.arrivals - late->of[report->rank].totals.arrivals;
+}
+
+static struct change change_of(const struct lp_late_ranks *late, const struct lp_report *report)
 {
     const struct lp_time_totals *now = &report->totals, *then = &late->of[report->rank].totals;
-    return (struct lp_time_totals){now->elapsed - then->elapsed, now->away - then->away,
-                                   now->own - then->own, now->waited - then->waited};
+    uint64_t calls = report->call - late->call;
+    uint64_t offsets = calls * (uint64_t)llround(1e9 * report->clock.seconds);
+    double arrivals =
+        1e-9 * (double)(int64_t)(arrivals_of(late, report) + offsets - late->first_arrivals);
+    double doubt = (double)calls * (report->clock.uncertainty + most_drift);
+    return (struct change){
+        now->elapsed - then->elapsed, now->away - then->away, now->own - then->own,
+        now->waited - then->waited,   arrivals - doubt,       arrivals + doubt};
 }
 
 static int by_value(const void *a, const void *b)
@@ -45,37 +62,37 @@ static int by_value(const void *a, const void *b)
 }
 
 /* Of two in the middle, it takes the one of a rank that was in time. */
-static struct lp_time_totals median_change(struct lp_late_ranks *late,
-                                           const struct lp_report *reports)
+static struct change median_change(struct lp_late_ranks *late, const struct lp_report *reports)
 {
-    double medians[4];
+    double medians[5];
     for (size_t field = 0; field < LP_LENGTH(medians); field++) {
         for (int i = 0; i < late->size; i++) {
-            struct lp_time_totals each = change(late, &reports[i]);
-            late->scratch[i] = (double[]){each.elapsed, each.away, each.own, -each.waited}[field];
+            struct change each = change_of(late, &reports[i]);
+            late->scratch[i] =
+                (double[]){each.elapsed, each.away, each.own, -each.waited, each.soonest}[field];
         }
         qsort(late->scratch, (size_t)late->size, sizeof *late->scratch, by_value);
         medians[field] = late->scratch[(late->size - 1) / 2];
     }
-    return (struct lp_time_totals){medians[0], medians[1], medians[2], -medians[3]};
+    return (struct change){medians[0], medians[1], medians[2], -medians[3], .soonest = medians[4]};
 }
 
 /* For how long a rank has kept the usual one waiting. */
-static double excess_of(const struct lp_late_ranks *late, struct lp_time_totals own,
-                        struct lp_time_totals usual)
+static double excess_of(const struct lp_late_ranks *late, struct change own, struct change usual)
 {
-    double excess = LP_MIN(LP_MIN(own.away - usual.away, own.own - usual.own), usual.waited);
+    double excess = LP_MIN(own.away - usual.away, own.own - usual.own);
+    excess = LP_MIN(excess, LP_MIN(own.latest - usual.soonest, usual.waited));
     bool matters = excess >= LP_MAX(least_seconds, least_share * usual.elapsed);
     return matters && (!late->is_crowded || own.own >= 2 * usual.own) ? excess : 0;
 }
 
 /* Returns how many ranks are among the latest. The others' excess is 0. */
 static int find_latest(struct lp_late_ranks *late, const struct lp_report *reports,
-                       struct lp_time_totals usual)
+                       struct change usual)
 {
     double most = 0;
     for (int i = 0; i < late->size; i++) {
-        late->of[reports[i].rank].excess = excess_of(late, change(late, &reports[i]), usual);
+        late->of[reports[i].rank].excess = excess_of(late, change_of(late, &reports[i]), usual);
         most = LP_MAX(most, late->of[reports[i].rank].excess);
     }
     int count = 0;
@@ -88,8 +105,8 @@ static int find_latest(struct lp_late_ranks *late, const struct lp_report *repor
 
 /* A step may have many calls, and be late in one. So a survey in which nobody is late ends nothing,
  * until the share of the time has become small. */
-static void update(struct lp_late_ranks *late, const struct lp_report *report,
-                   struct lp_time_totals usual, int latest_count)
+static void update(struct lp_late_ranks *late, const struct lp_report *report, struct change usual,
+                   int latest_count)
 {
     struct lp_rank_times *rank = &late->of[report->rank];
     struct lp_lateness *lateness = &rank->lateness;
@@ -97,7 +114,7 @@ static void update(struct lp_late_ranks *late, const struct lp_report *report,
     lateness->calls += report->call - late->call;
     if (rank->excess > 0) {
         double evidence = log2((double)late->size / latest_count);
-        bool is_plain = change(late, report).own >= plain_factor * usual.own;
+        bool is_plain = change_of(late, report).own >= plain_factor * usual.own;
         lateness->evidence += is_plain ? LP_MAX(evidence, plain_evidence) : evidence;
         lateness->seconds += rank->excess;
         lateness->times++;
@@ -131,8 +148,10 @@ struct lp_late_rank lp_late_ranks_judge(struct lp_late_ranks *late, const struct
     for (int i = 0; i < late->size; i++) {
         if (!(reports[i].totals.elapsed > 0)) /* the next survey will cover this one's time too */
             return (struct lp_late_rank){.rank = LP_NO_RANK};
+        if (reports[i].rank == 0)
+            late->first_arrivals = arrivals_of(late, &reports[i]);
     }
-    struct lp_time_totals usual = median_change(late, reports);
+    struct change usual = median_change(late, reports);
     int latest_count = find_latest(late, reports, usual);
     for (int i = 0; i < late->size; i++)
         update(late, &reports[i], usual, latest_count);

@@ -2,7 +2,8 @@
  *
  * Between the ends of two calls, the same time passes on every rank. One that was away for longer
  * than the others has come late. One that only passed the wait on spent it within a call, and so
- * does one whose link is slow. No clocks are compared. */
+ * does one whose link is slow. Clocks serve only to clear a rank that has left a call early, as a
+ * root does, and then waited for the others in another library. */
 #ifndef LP_TELEMETRY_LATE_RANK_H
 #define LP_TELEMETRY_LATE_RANK_H
 
@@ -21,8 +22,9 @@ struct lp_lateness {
 
 struct lp_late_ranks {
     int size;
-    bool is_crowded; /* ranks share processors, so some always lag */
-    uint64_t call;
+    bool is_crowded;         /* ranks share processors, so some always lag */
+    uint64_t call;           /* of the survey before */
+    uint64_t first_arrivals; /* rank 0's, since then */
     struct lp_rank_times {
         struct lp_time_totals totals;
         double excess; /* in the latest survey */

@@ -34,9 +34,9 @@ static void watch(struct lp_sampler *sampler, int peer)
     if (link->schedule == sampler->schedules)
         return;
     link->schedule = sampler->schedules;
-    link->delivered = lp_link_delivered(sampler->links, peer, &link->is_busy);
-    link->in_call = (struct lp_link_sample){.peer = peer};
-    sampler->busy_count += link->is_busy;
+    link->latest = lp_link_delivery(sampler->links, peer);
+    link->since_ack = link->in_call = (struct lp_link_sample){.peer = peer};
+    sampler->busy_count += link->latest.is_busy;
     sampler->peers[sampler->peer_count++] = peer;
 }
 
@@ -63,31 +63,50 @@ bool lp_sampler_begin(struct lp_sampler *sampler, const struct lp_schedule *sche
     return true;
 }
 
+static void add_sample(struct lp_link_sample *sum, const struct lp_link_sample *part)
+{
+    *sum = (struct lp_link_sample){part->peer, sum->bytes + part->bytes, sum->busy + part->busy,
+                                   sum->least_share + part->least_share,
+                                   sum->most_share + part->most_share};
+}
+
 /* What happened between two samples is not known, so the interval gives two bounds. */
+static void add_interval(struct lp_sampled_link *link, float seconds, float share)
+{
+    struct lp_link_sample *sample = &link->since_ack;
+    /* TCP holds an ack back for up to 40 ms, while the receiver reads nothing and nothing follows.
+     */
+    bool may_be_delayed = sample->busy > 0 && link->before.last_ack > 0 &&
+                          link->latest.bytes >= link->before.last_ack;
+    if (link->before.is_busy && link->latest.is_busy) {
+        sample->busy += seconds;
+        sample->least_share += share;
+    }
+    if (link->before.is_busy || link->latest.is_busy)
+        sample->most_share += share;
+    sample->bytes = (float)(link->latest.bytes - link->before.bytes);
+    if (sample->bytes > 0 && !may_be_delayed)
+        add_sample(&link->in_call, sample);
+    if (sample->bytes > 0)
+        *sample = (struct lp_link_sample){.peer = sample->peer};
+}
+
 static void take_sample(struct lp_sampler *sampler, double now)
 {
     int at_both_ends = 0, at_either_end = 0;
     sampler->busy_count = 0;
     for (int i = 0; i < sampler->peer_count; i++) {
         struct lp_sampled_link *link = &sampler->by_peer[sampler->peers[i]];
-        link->was_busy = link->is_busy;
-        uint64_t delivered = lp_link_delivered(sampler->links, sampler->peers[i], &link->is_busy);
-        link->in_call.bytes += (float)(delivered - link->delivered);
-        link->delivered = delivered;
-        at_both_ends += link->was_busy && link->is_busy;
-        at_either_end += link->was_busy || link->is_busy;
-        sampler->busy_count += link->is_busy;
+        link->before = link->latest;
+        link->latest = lp_link_delivery(sampler->links, sampler->peers[i]);
+        at_both_ends += link->before.is_busy && link->latest.is_busy;
+        at_either_end += link->before.is_busy || link->latest.is_busy;
+        sampler->busy_count += link->latest.is_busy;
     }
     float seconds = (float)(now - sampler->latest);
-    for (int i = 0; i < sampler->peer_count; i++) {
-        struct lp_sampled_link *link = &sampler->by_peer[sampler->peers[i]];
-        if (link->was_busy && link->is_busy) {
-            link->in_call.busy += seconds;
-            link->in_call.least_share += seconds / (float)at_either_end;
-        }
-        if (link->was_busy || link->is_busy)
-            link->in_call.most_share += seconds / (float)at_either_end;
-    }
+    for (int i = 0; i < sampler->peer_count; i++)
+        add_interval(&sampler->by_peer[sampler->peers[i]], seconds,
+                     seconds / (float)LP_MAX(at_either_end, 1));
     sampler->latest = now;
     if (at_both_ends != at_either_end)
         sampler->changed_at = now;
@@ -110,11 +129,7 @@ void lp_sampler_end(struct lp_sampler *sampler)
     sampler->unreported_seconds += sampler->latest - sampler->began;
     for (int i = 0; i < sampler->peer_count; i++) {
         struct lp_sampled_link *link = &sampler->by_peer[sampler->peers[i]];
-        link->unreported.peer = link->in_call.peer;
-        link->unreported.bytes += link->in_call.bytes;
-        link->unreported.busy += link->in_call.busy;
-        link->unreported.least_share += link->in_call.least_share;
-        link->unreported.most_share += link->in_call.most_share;
+        add_sample(&link->unreported, &link->in_call);
     }
 }
 
@@ -123,7 +138,7 @@ void lp_sampler_report(struct lp_sampler *sampler, struct lp_report *report)
     report->sampled = (float)sampler->unreported_seconds;
     for (int peer = 0; sampler->unreported_seconds > 0 && peer < sampler->links->size; peer++) {
         struct lp_link_sample *sample = &sampler->by_peer[peer].unreported;
-        if (sample->bytes == 0 && sample->busy == 0)
+        if (sample->bytes == 0)
             continue;
         if (report->link_count < LP_REPORT_LINKS)
             report->links[report->link_count++] = *sample;

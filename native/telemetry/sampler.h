@@ -11,11 +11,10 @@
 #include "schedule/schedule.h"
 
 struct lp_sampled_link {
-    uint64_t schedule; /* the latest that has used it, by the sampler's count */
-    uint64_t delivered;
+    uint64_t schedule;    /* the latest that has used it, by the sampler's count */
     uint64_t sent_before; /* the call; for the trace */
-    bool was_busy, is_busy;
-    struct lp_link_sample in_call, unreported;
+    struct lp_delivery before, latest;
+    struct lp_link_sample since_ack, in_call, unreported;
 };
 
 struct lp_sampler {

@@ -31,7 +31,7 @@ static void add_link(struct port *port, const struct lp_link_measure *link, int 
     bool is_first = port->bytes == 0 && port->busy == 0;
     port->partner = is_first || port->partner == partner ? partner : SEVERAL_HOSTS;
     port->bytes += link->bytes;
-    port->busy = LP_MAX(port->busy, link->busy);
+    port->busy = LP_MAX(port->busy, link->is_read_late ? 0 : link->busy);
 }
 
 /* A sender is as fast as its best link, since the others may be held up at their far ends. */
@@ -120,7 +120,7 @@ static struct lp_slow_link examine(const struct evidence *evidence, int host)
     double in_rate = judges_in ? 8 * in->bytes / in->busy : INFINITY;
     found.sends_slowly = least_contrast * out_rate < found.usual_rate;
     found.receives_slowly = least_contrast * in_rate < found.usual_rate;
-    found.rate = LP_MIN(out_rate, in_rate);
+    found.rate = LP_MAX(found.sends_slowly ? out_rate : 0, found.receives_slowly ? in_rate : 0);
     return found;
 }
 

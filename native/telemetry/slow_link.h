@@ -8,6 +8,7 @@
 /* An lp_link_sample, with both its ends. */
 struct lp_link_measure {
     int sender, from_host, to_host;
+    bool is_read_late; /* its receiver came late, so its acks may have too */
     double bytes, busy, least_share, most_share;
 };
 

@@ -18,8 +18,9 @@ static const char advice[] = "To see where the time goes, set LPCOLL_TRACE to a 
 
 lpcoll_result lp_stragglers_init(struct lp_stragglers *stragglers)
 {
-    stragglers->was_named = lp_allocate((size_t)stragglers->topology->host_count, sizeof(bool));
-    if (!stragglers->was_named)
+    stragglers->hosts =
+        lp_allocate((size_t)stragglers->topology->host_count, sizeof *stragglers->hosts);
+    if (!stragglers->hosts)
         return LPCOLL_ERROR_SYSTEM;
     stragglers->next_survey = shortest_period;
     return lp_late_ranks_init(&stragglers->late, stragglers->peers->size,
@@ -29,17 +30,27 @@ lpcoll_result lp_stragglers_init(struct lp_stragglers *stragglers)
 void lp_stragglers_free(struct lp_stragglers *stragglers)
 {
     lp_late_ranks_free(&stragglers->late);
-    free(stragglers->was_named);
-    stragglers->was_named = NULL;
+    free(stragglers->hosts);
+    stragglers->hosts = NULL;
 }
 
 /* ---- Late ranks ---- */
 
-static void judge_ranks(struct lp_stragglers *stragglers, const struct lp_report *reports)
+/* Other libraries wait for a slow link too, and that makes the ranks behind it late. */
+static bool is_behind_suspect_link(const struct lp_stragglers *stragglers, struct lp_late_rank late)
 {
-    struct lp_late_rank late = lp_late_ranks_judge(&stragglers->late, reports);
-    if (late.rank == LP_NO_RANK)
+    uint64_t suspected_in =
+        stragglers->hosts[stragglers->topology->host_of[late.rank]].suspected_in;
+    return suspected_in > 0 && suspected_in + late.lateness.calls > stragglers->named_call;
+}
+
+static void warn_of_rank(struct lp_stragglers *stragglers, struct lp_late_rank late,
+                         const struct lp_report *reports)
+{
+    if (is_behind_suspect_link(stragglers, late)) {
+        stragglers->late.of[late.rank].was_named = false;
         return;
+    }
     while (reports->rank != late.rank)
         reports++;
     char others[64] = "";
@@ -58,9 +69,10 @@ static void judge_ranks(struct lp_stragglers *stragglers, const struct lp_report
 
 /* ---- Slow links ---- */
 
-static struct lp_slow_link find_slow_link(const struct lp_topology *topology,
+static struct lp_slow_link find_slow_link(const struct lp_stragglers *stragglers,
                                           const struct lp_report *reports)
 {
+    const struct lp_topology *topology = stragglers->topology;
     size_t count = 0;
     for (int i = 0; i < topology->size; i++)
         count += reports[i].link_count;
@@ -77,9 +89,15 @@ static struct lp_slow_link find_slow_link(const struct lp_topology *topology,
              link < report->links + report->link_count; link++) {
             int from = topology->host_of[report->rank], to = topology->host_of[link->peer];
             if (from != to)
-                links[count++] = (struct lp_link_measure){
-                    report->rank,    from, to, link->bytes, link->busy, link->least_share,
-                    link->most_share};
+                links[count++] =
+                    (struct lp_link_measure){report->rank,
+                                             from,
+                                             to,
+                                             stragglers->late.of[link->peer].excess > 0,
+                                             link->bytes,
+                                             link->busy,
+                                             link->least_share,
+                                             link->most_share};
         }
     }
     struct lp_slow_link found =
@@ -130,24 +148,29 @@ static bool involves(const struct lp_slow_link *slow, int host)
 
 static void judge_links(struct lp_stragglers *stragglers, const struct lp_report *reports)
 {
-    struct lp_slow_link slow = find_slow_link(stragglers->topology, reports);
+    struct lp_slow_link slow = find_slow_link(stragglers, reports);
     if (!slow.is_judged)
         return;
+    if (slow.host < 0) {
+        stragglers->suspected_times -= stragglers->suspected_times > 0;
+        return;
+    }
+    stragglers->hosts[slow.host].suspected_in = stragglers->named_call;
     struct lp_slow_link *suspect = &stragglers->suspect;
     bool is_again = stragglers->suspected_times > 0 &&
                     (involves(suspect, slow.host) || involves(suspect, slow.other_host));
-    stragglers->suspected_times = is_again ? stragglers->suspected_times + 1 : slow.host >= 0;
-    if (!is_again || slow.other_host < 0 ||
-        suspect->other_host >= 0) /* a host says more than a pair */
-        *suspect = slow;
+    stragglers->suspected_times =
+        is_again ? LP_MIN(stragglers->suspected_times + 1, LEAST_SLOW_SURVEYS) : 1;
+    if (!is_again || slow.other_host < 0 || suspect->other_host >= 0)
+        *suspect = slow; /* but a host says more than a pair */
     if (stragglers->suspected_times < LEAST_SLOW_SURVEYS)
         return;
-    bool *was_named = stragglers->was_named;
-    if (!was_named[suspect->host] && (suspect->other_host < 0 || !was_named[suspect->other_host]))
+    bool *first = &stragglers->hosts[suspect->host].was_named;
+    bool *second =
+        suspect->other_host < 0 ? first : &stragglers->hosts[suspect->other_host].was_named;
+    if (!*first && !*second)
         warn_of_link(stragglers, suspect);
-    was_named[suspect->host] = true;
-    if (suspect->other_host >= 0)
-        was_named[suspect->other_host] = true;
+    *first = *second = true;
 }
 
 /* ---- Surveys ---- */
@@ -156,8 +179,10 @@ void lp_stragglers_advance(struct lp_stragglers *stragglers, uint64_t call, doub
 {
     const struct lp_survey *survey = lp_monitor_survey(stragglers->monitor);
     if (stragglers->is_open && survey->is_complete) {
-        judge_ranks(stragglers, survey->reports);
+        struct lp_late_rank late = lp_late_ranks_judge(&stragglers->late, survey->reports);
         judge_links(stragglers, survey->reports);
+        if (late.rank != LP_NO_RANK)
+            warn_of_rank(stragglers, late, survey->reports);
     } else if (stragglers->is_open && (elapsed < stragglers->asked_at + lost_survey_seconds ||
                                        call < stragglers->named_call + 2)) {
         return;

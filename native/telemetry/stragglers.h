@@ -21,7 +21,10 @@ struct lp_stragglers {
     struct lp_late_ranks late;
     struct lp_slow_link suspect;
     int suspected_times;
-    bool *was_named; /* by host */
+    struct lp_host_record {
+        uint64_t suspected_in; /* the latest survey's call, or 0 */
+        bool was_named;
+    } * hosts;
 };
 
 /* The first four members are set. Free it even after a failure. */

@@ -109,6 +109,7 @@ void lp_telemetry_begin(struct lp_telemetry *telemetry, const struct lp_signatur
     double elsewhere = LP_MIN(1e-9 * (double)(share_wait(0) - telemetry->process_waited), away);
     telemetry->totals.away += away;
     telemetry->totals.own += away - elsewhere;
+    telemetry->totals.arrivals += (uint64_t)(int64_t)(1e9 * now);
     telemetry->start = now;
     telemetry->wait_seconds = telemetry->codec_seconds = 0;
     telemetry->wants_samples =
@@ -122,6 +123,7 @@ void lp_telemetry_note_arrival(struct lp_telemetry *telemetry)
     double now = lp_now();
     telemetry->totals.away += now - telemetry->start;
     telemetry->totals.own += now - telemetry->start;
+    telemetry->totals.arrivals += (uint64_t)(1e9 * (now - telemetry->start));
     if (telemetry->trace)
         lp_phases_add_stream(&telemetry->trace->phases, now);
 }
@@ -173,7 +175,8 @@ static void end_sampling(struct lp_telemetry *telemetry)
 
 static void report(struct lp_telemetry *telemetry, uint64_t surveyed, uint64_t finished)
 {
-    struct lp_report report = {surveyed, telemetry->rank, .process_id = getpid()};
+    struct lp_report report = {surveyed, telemetry->rank, getpid(),
+                               .clock = lp_monitor_clock_offset(telemetry->monitor)};
     if (finished - surveyed < LP_CALLS_REMEMBERED)
         report.totals = telemetry->totals_at[surveyed % LP_CALLS_REMEMBERED];
     lp_sampler_report(&telemetry->sampler, &report);

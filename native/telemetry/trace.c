@@ -88,6 +88,14 @@ static void print_clock(struct line *line, struct lp_trace *trace, struct lp_clo
           nanoseconds(offset.seconds), nanoseconds(offset.uncertainty));
 }
 
+/* In containers, one job after another has the same host names and process ids. */
+static int64_t process_key(void)
+{
+    static _Atomic int64_t key;
+    atomic_compare_exchange_strong(&key, &(int64_t){0}, nanoseconds(lp_now()));
+    return key;
+}
+
 static size_t write_heading(void *context, char *text)
 {
     struct lp_trace *trace = context;
@@ -99,8 +107,9 @@ static size_t write_heading(void *context, char *text)
     print(&line,
           "[\n{\"name\":\"lpcoll\",\"ph\":\"M\",\"pid\":%d,\"tid\":0,\"args\":{\"format\":%d,"
           "\"communicator\":\"%08" PRIx32 "\",\"rank\":%d,\"size\":%d,\"process\":%d,"
-          "\"unix_offset_ns\":%" PRId64 ",",
-          peers->rank, FORMAT, peers->info[0].id, peers->rank, peers->size, (int)getpid(), to_date);
+          "\"process_key\":%" PRId64 ",\"unix_offset_ns\":%" PRId64 ",",
+          peers->rank, FORMAT, peers->info[0].id, peers->rank, peers->size, (int)getpid(),
+          process_key(), to_date);
     print_string(&line, "host", peers->info[peers->rank].host_name);
     print(&line, "}}");
     print_clock(&line, trace, lp_monitor_clock_offset(trace->monitor));

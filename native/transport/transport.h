@@ -23,6 +23,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 
+#include "base/socket.h"
 #include "lpcoll.h"
 #include "transport/iovec.h"
 
@@ -171,9 +172,8 @@ struct lp_transport_ops {
     /* Whether every frame committed to `peer` will arrive with no further call on this rank. */
     bool (*is_drained)(struct lp_transport *self, int peer);
 
-    /* Optional. The bytes that the peer's host has acknowledged so far. *is_busy tells whether more
-     * are held up by the network, and not by the peer. */
-    uint64_t (*delivered)(struct lp_transport *self, int peer, bool *is_busy);
+    /* Optional, for measuring the link. It only looks. */
+    struct lp_delivery (*delivery)(struct lp_transport *self, int peer);
 
     /* What to sleep on. The engine arms, tries everything once more, sleeps in poll() and disarms.
      * This fills one event, after which receive(peer) may succeed. */

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "base/socket.h"
 #include "transport/table.h"
 #include "transport/tcp/receive.h"
 #include "transport/tcp/send.h"
@@ -95,9 +94,9 @@ static lpcoll_result tcp_connect(struct lp_transport *self, int peer, const stru
     return LPCOLL_SUCCESS;
 }
 
-static uint64_t tcp_delivered(struct lp_transport *self, int peer, bool *is_busy)
+static struct lp_delivery tcp_delivery(struct lp_transport *self, int peer)
 {
-    return lp_socket_delivered(tcp_of(self)->connections[peer].fd, is_busy);
+    return lp_socket_delivery(tcp_of(self)->connections[peer].fd);
 }
 
 static void ipoib_describe(FILE *report)
@@ -112,7 +111,7 @@ static void ipoib_describe(FILE *report)
     .close = tcp_close, .acquire = lp_tcp_acquire, .commit = lp_tcp_commit,                        \
     .commit_iovec = lp_tcp_commit_iovec, .receive = lp_tcp_receive, .release = lp_tcp_release,     \
     .unpin = lp_tcp_unpin, .peek = lp_tcp_peek, .receive_into = lp_tcp_receive_into,               \
-    .progress = lp_tcp_progress, .is_drained = lp_tcp_is_drained, .delivered = tcp_delivered,      \
+    .progress = lp_tcp_progress, .is_drained = lp_tcp_is_drained, .delivery = tcp_delivery,        \
     .arm_receive = lp_tcp_arm_receive, .arm_send = lp_tcp_arm_send
 
 const struct lp_transport_ops lp_transport_tcp = {

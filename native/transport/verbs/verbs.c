@@ -411,11 +411,10 @@ static bool verbs_is_drained(struct lp_transport *self, int rank)
 }
 
 /* A frame is posted only once the peer has room for it. */
-static uint64_t verbs_delivered(struct lp_transport *self, int rank, bool *is_busy)
+static struct lp_delivery verbs_delivery(struct lp_transport *self, int rank)
 {
     const struct lp_verbs_send_state *out = &verbs_of(self)->peers[rank].link.out;
-    *is_busy = out->completed < out->posted;
-    return out->completed_bytes;
+    return (struct lp_delivery){out->completed_bytes, .is_busy = out->completed < out->posted};
 }
 
 /* ---- Sending from the caller's arrays ---- */
@@ -507,7 +506,7 @@ const struct lp_transport_ops lp_transport_verbs = {
     .commit_deferred = verbs_commit_deferred,
     .progress = verbs_progress,
     .is_drained = verbs_is_drained,
-    .delivered = verbs_delivered,
+    .delivery = verbs_delivery,
     .arm_receive = verbs_arm_receive,
     .arm_send = verbs_arm_send,
     .disarm = verbs_disarm,

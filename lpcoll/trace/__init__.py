@@ -1,0 +1,1 @@
+"""`python -m lpcoll.trace`: merge and explain the files that `LPCOLL_TRACE` leaves."""
