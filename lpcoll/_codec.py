@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from _lpcoll import ffi, lib
+from numpy.typing import NDArray
 
 from lpcoll._arrays import views
 from lpcoll._arrays.cuda.array import DeviceArray
 from lpcoll._arrays.cuda.quantize import quantize_on_gpu
-from lpcoll._arrays.dtypes import numpy_dtype
+from lpcoll._arrays.dtypes import DTYPE_NAMES, numpy_dtype
+from lpcoll._arrays.host import HostArray
 from lpcoll._errors import check
 
 _NAME_BYTES = 256
@@ -140,39 +142,105 @@ def quantize(x: Any, codec: str | Codec) -> Any:
     return result
 
 
-def encode(x: Any, codec: str | Codec) -> bytes:
-    """Return `x`, in C order, as a versioned payload that names its codec, dtype and count."""
+def encode(x: Any, codec: str | Codec, *, base: Any = None) -> bytes:
+    """Return `x`, in C order, as a versioned payload that names its codec, dtype and count.
+
+    Args:
+        x: The array.
+        codec: A codec string or a `Codec`.
+        base: Earlier values of `x`, of its dtype and count. The payload then holds only the
+            difference, and `decode` needs the same base. The codec must be `lossless`.
+    """
+    return encode_as_array(x, codec, base=base).tobytes()
+
+
+def encode_as_array(x: Any, codec: str | Codec, *, base: Any = None) -> NDArray[np.uint8]:
+    """Return the bytes of `encode` without copying them: the start of a larger array."""
     text = codec_text(codec)
     source = views.on_host(x).dense()
-    count, size = source.values.size, ffi.new("size_t *")
-    check(lib.lpcoll_encode_bound(count, source.dtype, text, size))
+    earlier = _base_pointer(base, source, "x")
+    size = ffi.new("size_t *")
+    check(lib.lpcoll_encode_bound(source.size, source.dtype, text, size))
     payload = np.empty(size[0], np.uint8)
+    room = ffi.from_buffer(payload)
     check(
-        lib.lpcoll_encode(
-            source.pointer(), count, source.dtype, text, ffi.from_buffer(payload), size[0], size
+        lib.lpcoll_encode_ex(
+            source.pointer(), earlier, source.size, source.dtype, text, room, len(room), size
         )
     )
-    return payload[: size[0]].tobytes()
+    return payload[: size[0]]
 
 
-def decode(payload: bytes | bytearray | memoryview, out: Any = None) -> Any:
+def decode(payload: bytes | bytearray | memoryview, out: Any = None, *, base: Any = None) -> Any:
     """Return the values of a payload from `encode`: as a flat NumPy array, or in `out`.
 
-    `out` may have any shape, but must have the payload's dtype and count. A truncated or corrupt
-    payload raises ValueError, and leaves `out` as it was.
+    Args:
+        payload: What `encode` returned.
+        out: An array of any shape, with the payload's dtype and count. It may be `base`, to which
+            the difference is then applied in place.
+        base: The values that `encode` had as its base. A lossless payload that had none ignores it.
+
+    Raises:
+        ValueError: The payload is truncated or corrupt, or its base is wrong or missing. `out` is
+            left as it was.
     """
-    try:
-        data = ffi.from_buffer(payload)
-    except (TypeError, ValueError, BufferError):
-        raise TypeError(
-            f"a payload is contiguous bytes from lpcoll.encode, not {type(payload).__name__}"
-        ) from None
-    count, dtype = ffi.new("uint64_t *"), ffi.new("lpcoll_dtype *")
+    data = _payload_pointer(payload)
+    what = "the payload" if out is None else "out"
     if out is None:
+        count, dtype = ffi.new("uint64_t *"), ffi.new("lpcoll_dtype *")
         check(lib.lpcoll_payload_info(data, len(data), count, dtype))
         out = np.empty(count[0], numpy_dtype(dtype[0]))
     target = views.writable_view(out)
     dense = views.dense_on_host(target)
-    check(lib.lpcoll_decode(data, len(data), dense.pointer(), dense.size, dense.dtype))
+    earlier = _base_pointer(base, dense, what)
+    check(lib.lpcoll_decode_ex(data, len(data), earlier, dense.pointer(), dense.size, dense.dtype))
     views.deliver(target, dense)
     return out
+
+
+def fingerprint(x: Any) -> int:
+    """Return the 64-bit hash by which a payload knows its base: of the bytes of `x`, in C order."""
+    source = views.on_host(x).dense()
+    return int(lib.lp_fingerprint(source.pointer(), source.values.nbytes))
+
+
+def check_payload(payload: Any, x: Any) -> None:
+    """Raise what `decode(payload, x, base=x)` would, and write nothing."""
+    data = _payload_pointer(payload)
+    source = _dense_values(views.writable_view(x))
+    check(lib.lp_payload_check(data, len(data), source.pointer(), source.size, source.dtype))
+
+
+def apply_payload(payload: Any, x: Any) -> None:
+    """Decode in place what `check_payload` has accepted for `x`. Neither may have changed since."""
+    data = _payload_pointer(payload)
+    target = views.writable_view(x)
+    dense = _dense_values(target)
+    check(lib.lp_payload_apply(data, len(data), dense.pointer(), dense.size, dense.dtype))
+    views.deliver(target, dense)
+
+
+def _dense_values(array: views.AnyArray) -> HostArray:
+    return (array if isinstance(array, HostArray) else views.on_host(array)).dense()
+
+
+def _payload_pointer(payload: Any) -> Any:
+    try:
+        return ffi.from_buffer(payload)
+    except (TypeError, ValueError, BufferError):
+        raise TypeError(
+            f"a payload is contiguous bytes from lpcoll.encode, not {type(payload).__name__}"
+        ) from None
+
+
+def _base_pointer(base: Any, array: HostArray, what: str) -> Any:
+    """Return the address of the base of `array`, which keeps it alive, or NULL for None."""
+    if base is None:
+        return ffi.NULL
+    earlier = views.on_host(base)
+    if (earlier.size, earlier.dtype) != (array.size, array.dtype):
+        raise ValueError(
+            f"base has {earlier.size} elements of {DTYPE_NAMES[earlier.dtype]}, but {what} has "
+            f"{array.size} of {DTYPE_NAMES[array.dtype]}"
+        )
+    return earlier.dense().pointer()

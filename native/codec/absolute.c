@@ -315,7 +315,10 @@ const struct lp_family lp_absolute_family = {
     .required = &atol_option,
     .complete = complete,
     .bounds_each_value = true,
-    .tile = &(const struct lp_tile_coder){lp_exact_tile_bytes, expected_bytes, encode, decode},
+    .tile = &(const struct lp_tile_coder){.bound = lp_exact_tile_bytes,
+                                          .expected_bytes = expected_bytes,
+                                          .encode = encode,
+                                          .decode = decode},
     .speed = {2.6e9, 4.7e9},
     .measured = {5.7e9, 9e9},
 };

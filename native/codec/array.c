@@ -21,11 +21,12 @@ lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lp
     *coder = (struct lp_array_coder){.dtype = lp_dtype_info(dtype)};
     if (!coder->dtype)
         return lp_fail_argument("dtype %d is not an lpcoll_dtype", (int)dtype);
-    if (coder->dtype->only_moved)
-        return lp_fail_argument("%s can be moved, but not encoded or quantized; convert it to "
-                                "bfloat16 or float32, or view it as uint8 for an exact payload",
-                                coder->dtype->name);
     LP_TRY(lp_codec_parse(codec, &coder->codec));
+    /* Not `exact` either: its payloads are of a version whose readers know no such type. */
+    if (coder->dtype->only_moved && !(coder->codec.lossless && coder->codec.coded))
+        return lp_fail_argument("%s can be moved, but not encoded or quantized by '%s'; use "
+                                "'lossless', or convert it to bfloat16 or float32",
+                                coder->dtype->name, coder->codec.name);
     if (!coder->codec.family->any_dtype && !coder->dtype->is_float)
         return lp_fail_argument("codec '%s' %sneeds a float or complex array, not %s; use 'exact'",
                                 coder->codec.name, coder->codec.lossless ? "" : "is lossy and ",
@@ -50,6 +51,7 @@ static struct lp_tile tile_at(const struct lp_array_coder *coder, size_t index)
         .peak = coder->peak,
         .tolerance = coder->codec.tolerance,
         .dtype = (lpcoll_dtype)(coder->dtype - lp_dtypes),
+        .base = coder->base ? (const char *)coder->base + lp_array_tile_offset(coder, index) : NULL,
         .scratch = coder->buffers->scratch,
     };
 }
@@ -139,14 +141,21 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
     return coder->buffers->payload;
 }
 
+bool lp_array_check_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
+                         size_t index)
+{
+    const struct lp_tile_coder *tiles = coder->codec.family->tile;
+    struct lp_tile tile = tile_at(coder, index);
+    return !tiles->check || tiles->check(&coder->codec, &tile, payload, bytes);
+}
+
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
                           size_t index, void *output)
 {
     struct lp_tile tile = tile_at(coder, index);
-    if (is_dense(coder)) {
-        size_t offset = index * LP_TILE_VALUES * lp_dtype_info(tile.wide)->size;
-        return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, (char *)output + offset);
-    }
+    if (is_dense(coder))
+        return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL,
+                               (char *)output + lp_array_tile_offset(coder, index));
     point_at(coder, output, index, &tile);
     if (tile.runs)
         return lp_codec_decode(&coder->codec, &tile, payload, bytes, NULL, output);

@@ -13,8 +13,9 @@ struct lp_array_coder {
     size_t bytes;      /* of the array */
     size_t values;     /* its real values: two per complex element */
     size_t tiles;
-    int shift;  /* from the codec's pre-pass */
-    float peak; /* as in lp_tile */
+    int shift;        /* from the codec's pre-pass */
+    float peak;       /* as in lp_tile */
+    const void *base; /* NULL, or the array's earlier values */
     /* These two are valid from open to close. */
     struct lp_array_buffers *buffers;
     uint64_t callers_mode;
@@ -33,6 +34,12 @@ lpcoll_result lp_array_describe(struct lp_array_coder *coder, uint64_t count, lp
 static inline size_t lp_array_tile_values(const struct lp_array_coder *coder, size_t index)
 {
     return LP_MIN(coder->values - index * LP_TILE_VALUES, (size_t)LP_TILE_VALUES);
+}
+
+/* Where a tile starts in an array that is not dealt, in bytes. */
+static inline size_t lp_array_tile_offset(const struct lp_array_coder *coder, size_t index)
+{
+    return index * LP_TILE_VALUES * lp_dtype_info(coder->dtype->value)->size;
 }
 
 static inline struct lp_dealing lp_array_dealing(const struct lp_array_coder *coder, size_t index)
@@ -54,6 +61,10 @@ void lp_array_close(struct lp_array_coder *coder);
 /* Returns the payload of tile `index` of `input`, which is valid until the next call. */
 const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input, size_t index,
                                  size_t *bytes);
+
+/* Whether lp_array_decode_tile would succeed. It is true if the family cannot tell. */
+bool lp_array_check_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
+                         size_t index);
 
 /* Writes tile `index` of `output`. Returns false if the payload is malformed. */
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,

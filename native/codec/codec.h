@@ -106,6 +106,10 @@ struct lp_tile {
      * that any element's error may be, once the decoded values have become elements of `dtype`. */
     double tolerance;
     lpcoll_dtype dtype;
+    /* NULL, or if the family takes a base, `count` earlier values of type `wide`. Only their
+     * difference from the values is coded, so decoding needs the same ones. `out` may equal them.
+     */
+    const void *base;
     void *scratch; /* LP_CODEC_SCRATCH_BYTES on a cache line, for the codec to overwrite */
     /* NULL, or where lp_codec_takes_runs allows it, those of an lp_run_table. They stand
      * for `values` when encoding. When decoding they stand for `addend`, or without one for `out`.

@@ -8,6 +8,7 @@
 /* Each row is defined in its codec's file. Of those that fit a string, the last one gets it. */
 #define LP_FAMILIES(ROW)                                                                           \
     ROW(lp_exact_family)                                                                           \
+    ROW(lp_lossless_family)                                                                        \
     ROW(lp_integer_family)                                                                         \
     ROW(lp_bf16_family)                                                                            \
     ROW(lp_minifloat_family)                                                                       \
@@ -28,6 +29,9 @@ struct lp_tile_coder {
                      uint8_t *payload, double *squared_error);
     bool (*decode)(const struct lp_codec *codec, const struct lp_tile *tile, const uint8_t *payload,
                    size_t bytes, const void *addend, void *out);
+    /* Optional: whether decode would succeed. It reads no value of the base. */
+    bool (*check)(const struct lp_codec *codec, const struct lp_tile *tile, const uint8_t *payload,
+                  size_t bytes);
 };
 
 /* Advice for names that match a shell pattern, and are no codec. */
@@ -55,9 +59,10 @@ struct lp_family {
     lpcoll_result (*complete)(struct lp_codec *codec);
 
     bool lossless;
-    bool any_dtype; /* if not, floats and complex numbers */
-    bool any_op;    /* if not, sum and avg */
-    bool deals;     /* its tiles have equal budgets; its passes must honour lp_tile.runs */
+    bool any_dtype;  /* if not, floats and complex numbers */
+    bool any_op;     /* if not, sum and avg */
+    bool takes_base; /* its tiles honour lp_tile.base */
+    bool deals;      /* its tiles have equal budgets; its passes must honour lp_tile.runs */
 
     uint16_t payload_version; /* the least that holds its tiles as they are coded now; 0 for any */
     bool bounds_each_value;   /* its tolerance is an absolute one */

@@ -1,4 +1,6 @@
 /* Stored payloads, as docs/payload-format.md specifies them. */
+#include "codec/payload.h"
+
 #include <assert.h>
 #include <inttypes.h>
 #include <string.h>
@@ -8,9 +10,16 @@
 #include "codec/array.h"
 #include "codec/checksum.h"
 #include "codec/family.h"
+#include "codec/fingerprint.h"
 
 /* A payload has the lowest version that can hold it, so that earlier releases read most. */
-enum { FIRST_VERSION = 1, TAGGED_VERSION = 2, DEALT_VERSION = 3, LATEST_VERSION = DEALT_VERSION };
+enum {
+    FIRST_VERSION = 1,
+    TAGGED_VERSION = 2,
+    DEALT_VERSION = 3,
+    LOSSLESS_VERSION = 4,
+    LATEST_VERSION = LOSSLESS_VERSION,
+};
 static const char magic[4] = "LPCQ";
 
 /* Then come the codec's name, the body, and a checksum of all that. */
@@ -22,11 +31,12 @@ struct header {
     uint64_t count;
     uint64_t body_bytes;
     int32_t shift;
-    uint32_t reserved;
+    uint32_t has_base; /* 1 if the body starts with the base's fingerprint; else 0 */
 };
 static_assert(sizeof(struct header) == 32, "the header must have no padding");
 
 typedef uint32_t checksum;
+typedef uint64_t fingerprint;
 
 /* Stands before each tile of a coded body. */
 struct tile_header {
@@ -54,6 +64,8 @@ static size_t tile_bound(const struct lp_array_coder *coder, size_t index)
 static size_t payload_bound(const struct lp_array_coder *coder)
 {
     size_t framing = sizeof(struct header) + strlen(coder->codec.name) + sizeof(checksum);
+    if (coder->codec.family->takes_base)
+        framing += sizeof(fingerprint);
     if (!coder->codec.coded || coder->tiles == 0)
         return framing + coder->bytes;
     size_t last = coder->tiles - 1;
@@ -96,23 +108,51 @@ static uint8_t *put_tile(uint8_t *at, struct lp_array_coder *coder, const void *
     return put(put(at, &header, sizeof header), data, bytes);
 }
 
-lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtype,
-                            const char *codec, void *payload, size_t capacity, size_t *bytes)
+static uint8_t *put_tiles(uint8_t *body, struct lp_array_coder *coder, const void *input,
+                          uint16_t *version)
+{
+    fingerprint of_base = 0;
+    uint8_t *end = coder->base ? body + sizeof of_base : body;
+    for (size_t i = 0; i < coder->tiles; i++) {
+        end = put_tile(end, coder, input, i, version);
+        size_t offset = lp_array_tile_offset(coder, i);
+        if (coder->base) /* while it is in the cache */
+            of_base += lp_fingerprint_part((const char *)coder->base + offset,
+                                           lp_array_tile_bytes(coder, i), offset);
+    }
+    if (coder->base)
+        put(body, &of_base, sizeof of_base);
+    return end;
+}
+
+static lpcoll_result refuse_base(const struct lp_array_coder *coder)
+{
+    return lp_fail_argument("a base needs the codec 'lossless', not '%s'", coder->codec.name);
+}
+
+lpcoll_result lpcoll_encode_ex(const void *input, const void *base, uint64_t count,
+                               lpcoll_dtype dtype, const char *codec, void *payload,
+                               size_t capacity, size_t *bytes)
 {
     struct lp_array_coder coder;
     LP_TRY(lp_array_describe(&coder, count, dtype, codec));
+    if (base && !coder.codec.family->takes_base)
+        return refuse_base(&coder);
+    coder.base = count ? base : NULL;
     if ((count && !input) || !payload || !bytes)
         return lp_fail_argument("the input, the payload and bytes must not be NULL");
     if (capacity < payload_bound(&coder))
         return lp_fail_argument("the capacity is %zu bytes, but lpcoll_encode_bound asks for %zu",
                                 capacity, payload_bound(&coder));
-    if (lp_overlap(input, coder.bytes, payload, capacity))
-        return lp_fail_argument("the payload must not overlap the input");
+    if (lp_overlap(input, coder.bytes, payload, capacity) ||
+        (base && lp_overlap(base, coder.bytes, payload, capacity)))
+        return lp_fail_argument("the payload must not overlap the input, nor the base");
 
     struct header header = {.version = LP_MAX(coder.codec.family->payload_version, FIRST_VERSION),
                             .dtype = (uint8_t)dtype,
                             .name_bytes = (uint8_t)strlen(coder.codec.name),
-                            .count = count};
+                            .count = count,
+                            .has_base = coder.base != NULL};
     memcpy(header.magic, magic, sizeof magic);
     uint8_t *start = payload;
     uint8_t *body = put(start + sizeof header, coder.codec.name, header.name_bytes), *end = body;
@@ -120,8 +160,7 @@ lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtyp
         end = put(end, input, coder.bytes);
     } else {
         LP_TRY(lp_array_open(&coder, input));
-        for (size_t i = 0; i < coder.tiles; i++)
-            end = put_tile(end, &coder, input, i, &header.version);
+        end = put_tiles(body, &coder, input, &header.version);
         lp_array_close(&coder);
     }
     header.body_bytes = (uint64_t)(end - body);
@@ -132,11 +171,18 @@ lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtyp
     return LPCOLL_SUCCESS;
 }
 
-/* A payload whose framing and checksum are right. */
+lpcoll_result lpcoll_encode(const void *input, uint64_t count, lpcoll_dtype dtype,
+                            const char *codec, void *payload, size_t capacity, size_t *bytes)
+{
+    return lpcoll_encode_ex(input, NULL, count, dtype, codec, payload, capacity, bytes);
+}
+
+/* A payload whose framing is right. */
 struct contents {
     struct header header;
     struct lp_array_coder coder;
-    const uint8_t *body;
+    fingerprint of_base;
+    const uint8_t *body, *end; /* the elements or the tiles */
 };
 
 static lpcoll_result corrupt(const char *reason)
@@ -161,7 +207,7 @@ static bool is_possible(const struct contents *contents, struct tile_header tile
 
 static bool body_fits_count(const struct contents *contents)
 {
-    uint64_t left = contents->header.body_bytes;
+    size_t left = (size_t)(contents->end - contents->body);
     if (!contents->coder.codec.coded)
         return left == contents->coder.bytes;
     const uint8_t *at = contents->body;
@@ -195,6 +241,13 @@ static lpcoll_result read_header(const uint8_t *payload, size_t bytes, struct he
         return lp_fail_argument("the payload is truncated or corrupt: its header does not match "
                                 "its %zu bytes",
                                 bytes);
+    return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result check_sum(const uint8_t *payload, size_t bytes)
+{
+    struct header header;
+    LP_TRY(read_header(payload, bytes, &header));
     checksum stored;
     memcpy(&stored, payload + bytes - sizeof stored, sizeof stored);
     if (stored != lp_crc32(payload, bytes - sizeof stored))
@@ -213,8 +266,18 @@ static lpcoll_result read_contents(const uint8_t *payload, size_t bytes, struct 
     contents->coder.shift = header->shift;
     contents->coder.codec.deals &= header->version >= DEALT_VERSION;
     contents->body = payload + sizeof *header + header->name_bytes;
-    if (header->reserved)
+    contents->end = contents->body + header->body_bytes;
+    const struct lp_family *family = contents->coder.codec.family;
+    if (family->takes_base && header->version < LOSSLESS_VERSION)
+        return corrupt("its version is older than its codec");
+    if (header->has_base > family->takes_base)
         return corrupt("a reserved field is not zero");
+    if (header->has_base) {
+        if (header->body_bytes < sizeof(fingerprint))
+            return corrupt("it has no room for its base's fingerprint");
+        memcpy(&contents->of_base, contents->body, sizeof(fingerprint));
+        contents->body += sizeof(fingerprint);
+    }
     if (!body_fits_count(contents))
         return corrupt("its body does not match its count");
     return LPCOLL_SUCCESS;
@@ -224,6 +287,7 @@ lpcoll_result lpcoll_payload_info(const void *payload, size_t bytes, uint64_t *c
                                   lpcoll_dtype *dtype)
 {
     struct contents contents = {0};
+    LP_TRY(check_sum(payload, bytes));
     LP_TRY(read_contents(payload, bytes, &contents));
     if (count)
         *count = contents.header.count;
@@ -232,6 +296,37 @@ lpcoll_result lpcoll_payload_info(const void *payload, size_t bytes, uint64_t *c
     return LPCOLL_SUCCESS;
 }
 
+/* Reads the payload for an output of `count` elements of `dtype`. */
+static lpcoll_result read_for(const void *payload, size_t bytes, const void *base,
+                              const void *output, uint64_t count, lpcoll_dtype dtype,
+                              struct contents *contents)
+{
+    LP_TRY(read_contents(payload, bytes, contents));
+    struct lp_array_coder *coder = &contents->coder;
+    if (count != contents->header.count || dtype != contents->header.dtype)
+        return lp_fail_argument("the payload holds %" PRIu64 " elements of %s, but the output has "
+                                "%" PRIu64 " of %s",
+                                contents->header.count, coder->dtype->name, count,
+                                lp_dtype_info(dtype) ? lp_dtype_info(dtype)->name
+                                                     : "no known type");
+    if (base && !coder->codec.lossless)
+        return refuse_base(coder);
+    if (count == 0)
+        return LPCOLL_SUCCESS;
+    if (!output || lp_overlap(output, coder->bytes, payload, bytes))
+        return lp_fail_argument("the output must not be NULL, nor overlap the payload");
+    if (!contents->header.has_base)
+        return LPCOLL_SUCCESS;
+    if (!base)
+        return lp_fail_argument("the payload is a difference; give the base that it was encoded "
+                                "with");
+    if (base != output && lp_overlap(base, coder->bytes, output, coder->bytes))
+        return lp_fail_argument("the output must equal the base or not overlap it");
+    coder->base = base;
+    return LPCOLL_SUCCESS;
+}
+
+/* Without an output, it only checks them. */
 static lpcoll_result decode_tiles(struct contents *contents, void *output)
 {
     struct lp_array_coder *coder = &contents->coder;
@@ -241,35 +336,66 @@ static lpcoll_result decode_tiles(struct contents *contents, void *output)
     for (size_t i = 0; valid && i < coder->tiles; i++) {
         struct tile_header tile = tile_header_at(at);
         at += sizeof tile;
-        if (tile.format == TILE_PLAIN)
+        if (tile.format == TILE_CODED)
+            valid = output ? lp_array_decode_tile(coder, at, tile.bytes, i, output)
+                           : lp_array_check_tile(coder, at, tile.bytes, i);
+        else if (output)
             lp_dealing_scatter(lp_array_dealing(coder, i), lp_array_tile_values(coder, i),
                                coder->dtype->value, at, coder->dtype->value, output);
-        else
-            valid = lp_array_decode_tile(coder, at, tile.bytes, i, output);
         at += tile.bytes;
     }
     lp_array_close(coder);
     return valid ? LPCOLL_SUCCESS : corrupt("a tile is malformed");
 }
 
+static lpcoll_result check_body(struct contents *contents)
+{
+    const struct lp_array_coder *coder = &contents->coder;
+    if (coder->base && lp_fingerprint(coder->base, coder->bytes) != contents->of_base)
+        return lp_fail_argument("the payload is a difference from other values than this base's; "
+                                "give the base that it was encoded with");
+    return coder->codec.family->tile->check ? decode_tiles(contents, NULL) : LPCOLL_SUCCESS;
+}
+
+static lpcoll_result decode_body(struct contents *contents, void *output)
+{
+    if (contents->header.count == 0)
+        return LPCOLL_SUCCESS;
+    if (contents->coder.codec.coded)
+        return decode_tiles(contents, output);
+    memcpy(output, contents->body, contents->coder.bytes);
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lpcoll_decode_ex(const void *payload, size_t bytes, const void *base, void *output,
+                               uint64_t count, lpcoll_dtype dtype)
+{
+    struct contents contents = {0};
+    LP_TRY(check_sum(payload, bytes));
+    LP_TRY(read_for(payload, bytes, base, output, count, dtype, &contents));
+    LP_TRY(check_body(&contents));
+    return decode_body(&contents, output);
+}
+
 lpcoll_result lpcoll_decode(const void *payload, size_t bytes, void *output, uint64_t count,
                             lpcoll_dtype dtype)
 {
+    return lpcoll_decode_ex(payload, bytes, NULL, output, count, dtype);
+}
+
+lpcoll_result lp_payload_check(const void *payload, size_t bytes, const void *array, uint64_t count,
+                               lpcoll_dtype dtype)
+{
     struct contents contents = {0};
-    LP_TRY(read_contents(payload, bytes, &contents));
-    const struct lp_array_coder *coder = &contents.coder;
-    if (count != contents.header.count || dtype != contents.header.dtype)
-        return lp_fail_argument("the payload holds %" PRIu64 " elements of %s, but the output has "
-                                "%" PRIu64 " of %s",
-                                contents.header.count, coder->dtype->name, count,
-                                lp_dtype_info(dtype) ? lp_dtype_info(dtype)->name
-                                                     : "no known type");
-    if (count == 0)
-        return LPCOLL_SUCCESS;
-    if (!output || lp_overlap(output, coder->bytes, payload, bytes))
-        return lp_fail_argument("the output must not be NULL, nor overlap the payload");
-    if (coder->codec.coded)
-        return decode_tiles(&contents, output);
-    memcpy(output, contents.body, coder->bytes);
-    return LPCOLL_SUCCESS;
+    LP_TRY(check_sum(payload, bytes));
+    LP_TRY(read_for(payload, bytes, array, array, count, dtype, &contents));
+    return check_body(&contents);
+}
+
+lpcoll_result lp_payload_apply(const void *payload, size_t bytes, void *array, uint64_t count,
+                               lpcoll_dtype dtype)
+{
+    struct contents contents = {0};
+    LP_TRY(read_for(payload, bytes, array, array, count, dtype, &contents));
+    return decode_body(&contents, array);
 }

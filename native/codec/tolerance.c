@@ -207,8 +207,10 @@ static bool decode(const struct lp_codec *codec, const struct lp_tile *tile, con
     return lp_exact_tile_decode(tile, payload, bytes, addend, out);
 }
 
-static const struct lp_tile_coder tile_coder = {lp_exact_tile_bytes, expected_bytes, encode,
-                                                decode};
+static const struct lp_tile_coder tile_coder = {.bound = lp_exact_tile_bytes,
+                                                .expected_bytes = expected_bytes,
+                                                .encode = encode,
+                                                .decode = decode};
 
 static const struct lp_option tol_option = {
     .key = "tol",

@@ -61,7 +61,7 @@ int lpcoll_last_error_rank(void);
 /** @defgroup data Data
  * @{ */
 
-/** The type of an array's elements. The 8-bit floats can be moved, but not reduced or encoded. */
+/** The type of an array's elements. The 8-bit floats can be moved, but not reduced or rounded. */
 typedef enum lpcoll_dtype {
     LPCOLL_FLOAT32 = 0,
     LPCOLL_FLOAT64 = 1,
@@ -355,6 +355,18 @@ lpcoll_result lpcoll_payload_info(const void *payload, size_t bytes, uint64_t *c
 /** `count` and `dtype` describe `output`, and must be the payload's. */
 lpcoll_result lpcoll_decode(const void *payload, size_t bytes, void *output, uint64_t count,
                             lpcoll_dtype dtype);
+
+/** lpcoll_encode of the difference from `base`, which has `count` earlier elements of `dtype`, or
+ * is NULL. A base needs the codec "lossless". lpcoll_encode_bound gives the capacity. */
+lpcoll_result lpcoll_encode_ex(const void *input, const void *base, uint64_t count,
+                               lpcoll_dtype dtype, const char *codec, void *payload,
+                               size_t capacity, size_t *bytes);
+
+/** lpcoll_decode of a payload that may be a difference. `output` may equal `base`. A wrong or
+ * missing base is refused before anything is written. A lossless payload that needs no base
+ * ignores it. */
+lpcoll_result lpcoll_decode_ex(const void *payload, size_t bytes, const void *base, void *output,
+                               uint64_t count, lpcoll_dtype dtype);
 
 /** @} */
 

@@ -103,6 +103,9 @@ struct lp_kernels {
     void (*grid_decode)(const struct lp_grid *grid, struct lp_grid_block block,
                         const uint8_t *codes, size_t start, void *out);
 
+    /* What a chunk with this number adds to lp_fingerprint. */
+    uint64_t (*fingerprint)(const uint8_t *chunk, size_t bytes, uint64_t number);
+
     /* As in arith.h, but sum_squares first multiplies each value by `factor`. */
     void (*combine)(lpcoll_dtype dtype, lpcoll_op op, const void *left, const void *right,
                     void *out, size_t count);

@@ -1,5 +1,6 @@
 /* Compiles every kernel for the including file's instruction set, as the table KERNELS. */
 #include "codec/kernels/adaptive.h"
+#include "codec/kernels/fingerprint.h"
 #include "codec/kernels/grid.h"
 #include "codec/kernels/integer.h"
 #include "codec/kernels/loops.h"
@@ -23,6 +24,7 @@ const struct lp_kernels KERNELS = {
     .grid_peaks = grid_peaks,
     .grid_encode = grid_encode,
     .grid_decode = grid_decode,
+    .fingerprint = fingerprint,
     .combine = combine,
     .convert = convert,
     .divide = divide,
