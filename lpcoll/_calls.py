@@ -10,11 +10,20 @@ from _lpcoll import ffi, lib
 
 from lpcoll._arguments import c_string, int64, op_code
 from lpcoll._arrays import views
+from lpcoll._arrays.several import is_several
 from lpcoll._arrays.slices import Slices
 from lpcoll._arrays.views import AnyArray
 from lpcoll._codec import codec_text
 from lpcoll._measures import Measures, pointer_to
-from lpcoll._operands import Feedback, Operands, Packed, PackedArrays, WholeArrays, check_pair
+from lpcoll._operands import (
+    BroadcastArrays,
+    Feedback,
+    Operands,
+    Packed,
+    PackedArrays,
+    WholeArrays,
+    check_pair,
+)
 
 
 class Group(Protocol):
@@ -57,6 +66,7 @@ class Call(NamedTuple):
     recv_counts: Sequence[int] | None = None
     measures: Measures | None = None
     """Gains this rank's share once the call has succeeded."""
+    base: Any = None
 
     @property
     def returned(self) -> Any:
@@ -146,7 +156,11 @@ def _reduce(group: Group, call: Call, submission: Any) -> Operands:
 
 def _broadcast(group: Group, call: Call, submission: Any) -> Operands:
     submission.arguments.root = _rank(group, "root", call.peer)
-    return WholeArrays(call.x, None, None, call.codec, None)
+    if call.base is None and not is_several(call.x):
+        return WholeArrays(call.x, None, None, call.codec, None)
+    operands = BroadcastArrays(call.x, call.codec, call.base)
+    submission.arguments.bases, submission.arguments.keys = operands.bases, operands.digest
+    return operands
 
 
 def _reduce_scatter(group: Group, call: Call, submission: Any) -> Operands:
@@ -206,7 +220,7 @@ def _gather(group: Group, call: Call, submission: Any) -> Operands:
             raise TypeError("the root needs `out`, an array with a slice for each rank")
         target = views.writable_view(call.out)
         check_pair(source, target, group.size * source.size)
-    return _one_array(source, target, source.size)
+    return _one_array(source, target, source.size, call.codec)
 
 
 def _scatter(group: Group, call: Call, submission: Any) -> Operands:
@@ -215,7 +229,7 @@ def _scatter(group: Group, call: Call, submission: Any) -> Operands:
     if root == group.rank:
         source = views.anywhere(call.x)
         check_pair(source, target, _slice_count(group, "x", source))
-    return _one_array(source, target, target.size)
+    return _one_array(source, target, target.size, call.codec)
 
 
 def _apart(group: Group, call: Call, submission: Any) -> Operands:

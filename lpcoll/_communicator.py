@@ -28,7 +28,7 @@ from lpcoll._calls import (
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle
-from lpcoll._operands import Codecs, Feedback
+from lpcoll._operands import Codecs, Feedback, KeyedCodecs
 from lpcoll._request import Request
 from lpcoll._stats import Stats, read_stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit
@@ -43,8 +43,8 @@ class Communicator:
     Args:
         mpi_comm: an mpi4py communicator, used only for the rendezvous.
         transport: "auto", "tcp", "ipoib", "shm" or "verbs".
-        codec: the default for calls that name none. Integers, ops other than sum and avg, and
-            arrays of fewer than 4,096 values stay exact under it.
+        codec: the default for calls that name none. Arrays of fewer than 4,096 values stay exact
+            under it, and under a lossy one so do integers and ops other than sum and avg.
         algorithm: "auto", "ring", "tree", "direct", "doubling" or "hierarchical". "direct" and
             "hierarchical" also apply to `reduce_scatter` and `allgather`, which choose for
             themselves under any other.
@@ -285,19 +285,30 @@ class Communicator:
             self._handle, NONBLOCKING, REDUCE, x, out, op, codec, feedback=feedback, peer=root
         )
 
-    def broadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Any:
-        """Give every rank the root's `x`, in place, and return it.
+    def broadcast(
+        self, x: Any, root: int = 0, *, codec: KeyedCodecs = None, base: Any = None
+    ) -> Any:
+        """Give every rank the root's `x`, in place.
 
         Args:
-            x: a writable array, a list of them, or a scalar.
+            x: a writable array, a scalar, or any iterable or mapping of arrays, such as
+                `model.parameters()` or a `state_dict()`. Ranks match a mapping's arrays by key.
             root: the rank whose values all get.
-            codec: as for `allreduce`. A lossy one rounds the root's `x` too.
-        """
-        return submit(self._handle, BLOCKING, BROADCAST, x, codec=codec, peer=root)
+            codec: as for `allreduce`, or a mapping like `x`. A lossy one rounds the root's `x` too.
+            base: earlier values of `x`, in the same form, which all ranks hold. Only the difference
+                travels, under the codec "lossless". A receiver may pass `x` itself. An array whose
+                base differs between ranks travels whole.
 
-    def ibroadcast(self, x: Any, root: int = 0, *, codec: Codecs = None) -> Request:
+        Returns:
+            `x`; for a scalar, the root's; for an iterator, the list of its arrays.
+        """
+        return submit(self._handle, BLOCKING, BROADCAST, x, codec=codec, peer=root, base=base)
+
+    def ibroadcast(
+        self, x: Any, root: int = 0, *, codec: KeyedCodecs = None, base: Any = None
+    ) -> Request:
         """Start a `broadcast`, with the same arguments."""
-        return submit(self._handle, NONBLOCKING, BROADCAST, x, codec=codec, peer=root)
+        return submit(self._handle, NONBLOCKING, BROADCAST, x, codec=codec, peer=root, base=base)
 
     def reduce_scatter(
         self,
@@ -411,33 +422,41 @@ class Communicator:
             recv_counts=recv_counts,
         )
 
-    def gather(self, x: Any, out: Any = None, root: int = 0) -> Any:
-        """Put rank r's `x` in slice r of the root's `out`, exactly, and return `out`.
+    def gather(
+        self, x: Any, out: Any = None, root: int = 0, *, codec: str | Codec | None = None
+    ) -> Any:
+        """Put rank r's `x` in slice r of the root's `out`, and return `out`.
 
         Args:
             x: an array.
             out: an array with a slice as large as `x` for each rank. Only the root needs one.
             root: the rank that gathers.
+            codec: for the slices that travel. The communicator's applies only if it is lossless.
         """
-        return submit(self._handle, BLOCKING, GATHER, x, out, peer=root)
+        return submit(self._handle, BLOCKING, GATHER, x, out, codec=codec, peer=root)
 
-    def igather(self, x: Any, out: Any = None, root: int = 0) -> Request:
+    def igather(
+        self, x: Any, out: Any = None, root: int = 0, *, codec: str | Codec | None = None
+    ) -> Request:
         """Start a `gather`, with the same arguments."""
-        return submit(self._handle, NONBLOCKING, GATHER, x, out, peer=root)
+        return submit(self._handle, NONBLOCKING, GATHER, x, out, codec=codec, peer=root)
 
-    def scatter(self, x: Any, out: Any, root: int = 0) -> Any:
-        """Put slice r of the root's `x` in rank r's `out`, exactly, and return `out`.
+    def scatter(self, x: Any, out: Any, root: int = 0, *, codec: str | Codec | None = None) -> Any:
+        """Put slice r of the root's `x` in rank r's `out`, and return `out`.
 
         Args:
             x: an array with a slice for each rank. On other ranks than the root it may be None.
             out: an array as large as one slice.
             root: the rank that scatters.
+            codec: for the slices that travel. The communicator's applies only if it is lossless.
         """
-        return submit(self._handle, BLOCKING, SCATTER, x, out, peer=root)
+        return submit(self._handle, BLOCKING, SCATTER, x, out, codec=codec, peer=root)
 
-    def iscatter(self, x: Any, out: Any, root: int = 0) -> Request:
+    def iscatter(
+        self, x: Any, out: Any, root: int = 0, *, codec: str | Codec | None = None
+    ) -> Request:
         """Start a `scatter`, with the same arguments."""
-        return submit(self._handle, NONBLOCKING, SCATTER, x, out, peer=root)
+        return submit(self._handle, NONBLOCKING, SCATTER, x, out, codec=codec, peer=root)
 
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Send `x` exactly, apart from all collectives. Over 64 KiB, it waits for the `recv`.

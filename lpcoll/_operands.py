@@ -1,7 +1,7 @@
 """Turns a caller's arrays into the core's, and the core's results back."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,12 +15,14 @@ from lpcoll._arrays.cuda.array import DeviceArray
 from lpcoll._arrays.cuda.device_op import DeviceOp
 from lpcoll._arrays.dtypes import DTYPE_NAMES, DTYPES, FLOAT8
 from lpcoll._arrays.host import HostArray
+from lpcoll._arrays.several import Several, is_several
 from lpcoll._arrays.views import AnyArray
 from lpcoll._atomic import Step
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 
 Codecs = str | Codec | Sequence[str | Codec | None] | None
+KeyedCodecs = Codecs | Mapping[Any, str | Codec | None]
 Feedback = ErrorFeedback | Sequence[ErrorFeedback | None] | None
 
 _SCALARS = (bool, int, float, complex, np.generic)
@@ -31,13 +33,13 @@ _VALUES_PER_ELEMENT = {
 }
 
 
-def check_pair(source: AnyArray, target: AnyArray, count: int) -> None:
+def check_pair(source: AnyArray, target: AnyArray, count: int, what: str = "out") -> None:
     """Refuse an `out` that does not hold `count` elements of the input's dtype."""
     if target.dtype != source.dtype:
         given, wanted = DTYPE_NAMES[target.dtype], DTYPE_NAMES[source.dtype]
-        raise TypeError(f"out is {given}; it must be {wanted}, like x")
+        raise TypeError(f"{what} is {given}; it must be {wanted}, like x")
     if target.size != count:
-        raise ValueError(f"out has {target.size} elements; it must have {count}")
+        raise ValueError(f"{what} has {target.size} elements; it must have {count}")
 
 
 class Operands:
@@ -48,7 +50,8 @@ class Operands:
         alive: whatever must last as long as the call.
         adoptions: once the core has taken the call, these give each ErrorFeedback its residuals.
         deliveries: once the call has succeeded, these copy results into strided host arrays.
-        scalar_result: gives the result, if that is a scalar or a recv's sender.
+        scalar_result: gives the result, if that is a scalar, a recv's sender, or the list of what
+            an iterator gave.
         uses_host: whether any array with elements is on the host.
         has_copies: whether the core gets a copy in place of any array.
     """
@@ -198,8 +201,8 @@ class WholeArrays(Operands):
         if out is not None and is_list(out) != is_list(x):
             raise TypeError("out must be a list of arrays if x is one, and one array if x is one")
         inputs = x if is_list(x) else [x]
-        if inputs is x and any(isinstance(each, _SCALARS) for each in inputs):
-            raise TypeError("a list means several arrays; for several numbers, pass np.array(x)")
+        if inputs is x:
+            _refuse_numbers(inputs)
         if inputs is x and out is not None and any(each is None for each in out):
             raise TypeError("out has None for an array; give that array itself to reduce in place")
 
@@ -229,6 +232,67 @@ class WholeArrays(Operands):
         copy = None if dense is source else dense
         self.add(dense, dense if source is target is dense else self.stage(target, copy), codec)
         return target
+
+
+class BroadcastArrays(Operands):
+    """The operands of a broadcast of several arrays, or of one that has a base.
+
+    Ranks match arrays by key, if there are keys. An array that comes again, as a tied weight does,
+    is left out.
+
+    Attributes:
+        bases: the address of each array's base, or NULL.
+        digest: of the keys and the ties, on which the ranks must agree.
+    """
+
+    def __init__(self, x: Any, codec: KeyedCodecs, base: Any) -> None:
+        is_one = not is_several(x)
+        if base is not None and is_several(base) == is_one:
+            raise TypeError("base must be several arrays if x is, and one array if x is one")
+        given = Several([x], None) if is_one else Several.read("x", x)
+        if not is_one and given.keys is None:
+            _refuse_numbers(given.entries)
+        codecs = given.match("codec", codec)
+        bases = given.entries if base is x else given.match("base", base)
+
+        super().__init__(len(given.entries))
+        self.bases = ffi.new("const void *[]", self.count)
+        places: dict[Hashable, int] = {}
+        repeats, targets = [], []
+        for place, index in enumerate(given.shared_order()):
+            try:
+                target = views.writable_view(given.entries[index], "x", "pass a writable copy")
+                first = places.setdefault(_identity(target), place) if target.size else place
+                if first == place:
+                    self._add_array(target, codecs[index], bases[index])
+                    targets.append(target)
+                else:
+                    repeats.append((place, first))
+            except (TypeError, ValueError) as error:
+                if not is_one:
+                    error.args = (f"{error} (at x{given.label(index)})",)
+                raise
+        _check_strided_outputs(targets)
+        self.count, self.digest = len(targets), given.digest(repeats)
+        if isinstance(x, Iterator):
+            self.scalar_result = partial(list, given.entries)
+
+    def _add_array(self, target: AnyArray, codec: str | Codec | None, base: Any) -> None:
+        dense = self.dense(target)
+        if base is not None:
+            earlier = views.anywhere(base)
+            check_pair(target, earlier, target.size, "base")
+            earlier = dense if _identity(earlier) == _identity(target) else self.dense(earlier)
+            self._hold(earlier, None)
+            self.bases[self._filled] = earlier.pointer()
+        self.add(dense, self.stage(target, dense), codec)
+
+
+def _identity(array: AnyArray) -> Hashable:
+    """Return what is equal for arrays that have the same elements in the same order."""
+    values = array.footprint()
+    layout = values.size if values.flags.c_contiguous else (values.shape, values.strides)
+    return type(array), values.ctypes.data, array.dtype, values.dtype, layout
 
 
 class Packed(NamedTuple):
@@ -313,6 +377,11 @@ def _scalar_array(x: Any, op: int | None) -> Any:
     if not -(2**63) <= x < 2**63:
         raise ValueError(f"{x} does not fit into int64; pass a float")
     return np.array(x, np.int64)
+
+
+def _refuse_numbers(entries: Sequence[Any]) -> None:
+    if any(isinstance(each, _SCALARS) for each in entries):
+        raise TypeError("a list means several arrays; for several numbers, pass np.array(x)")
 
 
 def _check_strided_outputs(targets: list[AnyArray]) -> None:

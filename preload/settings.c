@@ -53,8 +53,9 @@ static bool read_codec(struct lp_settings *settings, char problem[LP_MESSAGE_BYT
         if (!strchr(spaces, *text))
             settings->codec[length++] = *text >= 'A' && *text <= 'Z' ? *text - 'A' + 'a' : *text;
     }
-    settings->keeps_any_value =
-        !strcmp(settings->codec, "exact") || strstr(settings->codec, "tol=");
+    settings->keeps_any_value = !strcmp(settings->codec, "exact") ||
+                                !strcmp(settings->codec, "lossless") ||
+                                strstr(settings->codec, "tol=");
     return true;
 }
 

@@ -147,8 +147,8 @@ static bool read_collective(struct lp_plain_call *call, PyObject *const *fields,
 {
     struct lp_arguments *arguments = &call->submission.arguments;
     if (!is_none(fields[LP_FEEDBACK]) || !is_none(fields[LP_MEASURES]) ||
-        !read_op(fields[LP_OP], &arguments->op) || !read_rank(fields[LP_PEER], &arguments->root) ||
-        !read_codec(call, fields[LP_CODEC]) ||
+        !is_none(fields[LP_BASE]) || !read_op(fields[LP_OP], &arguments->op) ||
+        !read_rank(fields[LP_PEER], &arguments->root) || !read_codec(call, fields[LP_CODEC]) ||
         !read_text(fields[LP_ALGORITHM], &arguments->algorithm))
         return false;
     uint64_t all = (uint64_t)context->topology->size;

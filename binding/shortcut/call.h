@@ -21,6 +21,7 @@ enum lp_field {
     LP_SEND_COUNTS,
     LP_RECV_COUNTS,
     LP_MEASURES,
+    LP_BASE,
     LP_FIELDS
 };
 

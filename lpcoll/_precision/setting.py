@@ -62,9 +62,9 @@ def is_lossless(setting: Setting) -> bool:
 @functools.lru_cache(maxsize=256)
 def bits_per_value(codec: Codec, exact_bits: int, rounds_result: bool) -> float:
     """Return a codec's size, or NaN if that depends on the values."""
-    if traits(codec).lossless:
+    if codec == Codec("exact"):
         return float(exact_bits)
-    if traits(codec).bounds_error:
+    if traits(codec).lossless or traits(codec).bounds_error:
         return math.nan
     count, size = 1 << 24, ffi.new("size_t *")
     check(lib.lpcoll_encode_bound(count, lib.LPCOLL_FLOAT32, codec_text(codec), size))

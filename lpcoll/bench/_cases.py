@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import lpcoll
-from lpcoll._codec import traits
 from lpcoll.bench._collectives import ROOT, Collective, Place
 
 Call = Callable[[], object]
@@ -40,7 +39,7 @@ class Case:
 
     def runs(self, collective: Collective) -> bool:
         """Return whether it has a row for this collective."""
-        return collective.takes_codec or traits(self.codec).lossless
+        return collective.is_run_with(self.codec)
 
     def adopt(self, array: Any) -> Any:
         """Return a placed array as this case's calls take it. This is not timed."""
@@ -118,7 +117,7 @@ class Lpcoll(Case):
             x = None if collective.name == "scatter" else x
             out = None if collective.name == "gather" else out
         keywords: dict[str, str | None] = {}  # like a baseline's call, it names no default
-        if collective.takes_codec and self.codec != "exact":
+        if self.codec != "exact":
             keywords["codec"] = self.codec
         if self.algorithm != "auto":
             keywords["algorithm"] = self.algorithm

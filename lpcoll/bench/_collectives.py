@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lpcoll._codec import Codec, traits
 from lpcoll.bench._inputs import Floats, Inputs
 from lpcoll.bench._memory import part
 
@@ -70,6 +71,12 @@ class Collective:
     takes_algorithm: bool = False
     point_to_point: bool = False
     by_process_group: bool = False  # whether that path has it
+
+    def is_run_with(self, codec: str) -> bool:
+        """Without `takes_codec` it is never rounded, and a message is not even compressed."""
+        if self.point_to_point:
+            return Codec(codec) == Codec("exact")
+        return self.takes_codec or traits(codec).lossless
 
     def operands(self, place: Place, source: Any, result: Any) -> tuple[Any, Any]:
         """Return a call's input and output, as views of two placed arrays of its whole size."""

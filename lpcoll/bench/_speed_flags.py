@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Callable, Collection
 
-from lpcoll._codec import traits
 from lpcoll.bench import _timing
 from lpcoll.bench._baselines import BASELINES
 from lpcoll.bench._cases import PROCESS_GROUP
@@ -50,7 +49,7 @@ def _check_collective(collective: Collective, flags: argparse.Namespace) -> None
         those = ", ".join(each.name for each in COLLECTIVES.values() if each.takes_algorithm)
         raise UsageError(f"--algorithm is for {those}: {name} chooses its own")
     for codec in flags.codec or []:
-        if not collective.takes_codec and not traits(codec).lossless:
+        if not collective.is_run_with(codec):
             raise UsageError(f"{name} is always exact: leave {codec} out of --codec")
     for baseline in flags.compare:
         if name != "allreduce" and BASELINES[baseline].codec == "bf16":

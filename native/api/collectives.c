@@ -36,6 +36,13 @@ lpcoll_result lpcoll_broadcast(lpcoll_comm *comm, const lpcoll_array *array, int
     return lp_submit(comm, COLLECTIVE(LP_BROADCAST, array, 1, .root = root), request);
 }
 
+lpcoll_result lpcoll_broadcast_ex(lpcoll_comm *comm, const lpcoll_array *array, const void *base,
+                                  int root, lpcoll_request **request)
+{
+    return lp_submit(comm, COLLECTIVE(LP_BROADCAST, array, 1, .root = root, .bases = &base),
+                     request);
+}
+
 lpcoll_result lpcoll_reduce_scatter(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op,
                                     lpcoll_request **request)
 {

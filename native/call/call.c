@@ -8,6 +8,7 @@
 #include "call/overlap.h"
 #include "call/workload.h"
 #include "codec/arith.h"
+#include "codec/family.h"
 
 /* What a collective's input or output is. */
 enum extent {
@@ -22,7 +23,7 @@ static const struct collective {
     char name[sizeof((struct lp_signature){0}.collective)];
     enum extent input, output;
     const struct lp_algorithm *sliced_algorithm;
-    bool reduces, has_root, ignores_default_codec;
+    bool reduces, has_root, ignores_lossy_default;
 } collectives[] = {
     [LP_ALLREDUCE] = {"allreduce", WHOLE, WHOLE, .reduces = true},
     [LP_BARRIER] = {"barrier", WHOLE, WHOLE, .reduces = true},
@@ -33,9 +34,9 @@ static const struct collective {
     [LP_ALLGATHER] = {"allgather", OWN_SLICE, ALL_SLICES, &lp_allgather, .reduces = false},
     [LP_ALLTOALL] = {"alltoall", ALL_SLICES, ALL_SLICES, &lp_alltoall, .reduces = false},
     [LP_GATHER] = {"gather", OWN_SLICE, ALL_SLICES_AT_ROOT, &lp_gather, .has_root = true,
-                   .ignores_default_codec = true},
+                   .ignores_lossy_default = true},
     [LP_SCATTER] = {"scatter", ALL_SLICES_AT_ROOT, OWN_SLICE, &lp_scatter, .has_root = true,
-                    .ignores_default_codec = true},
+                    .ignores_lossy_default = true},
 };
 
 static size_t sliced_arrays(const struct lp_arguments *arguments)
@@ -217,6 +218,20 @@ static lpcoll_result add_exchange(struct lp_call *call, const struct lp_argument
     return LPCOLL_SUCCESS;
 }
 
+static lpcoll_result add_segment_with_base(struct lp_call *call, lpcoll_array array,
+                                           const void *base, uint64_t identity)
+{
+    struct lp_segment *segment = &call->segments[call->segment_count];
+    array.codec = array.codec ? array.codec : "lossless";
+    LP_TRY(lp_check_buffer(base, array.count, array.dtype, "array's base"));
+    LP_TRY(add_segment(call, &array, identity));
+    if (!segment->codec.family->takes_base)
+        return lp_fail_argument("a base needs the codec lossless, not %s", segment->codec.name);
+    segment->base = base;
+    call->has_bases = true;
+    return LPCOLL_SUCCESS;
+}
+
 static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments *arguments,
                                 int rank)
 {
@@ -228,7 +243,11 @@ static lpcoll_result add_arrays(struct lp_call *call, const struct lp_arguments 
     for (size_t i = call->segments_per_shard; i < arguments->array_count; i++) {
         lpcoll_array array = arguments->arrays[i];
         LP_TRY(trim_array(collective, rank == call->root, &array));
-        LP_TRY(add_segment(call, &array, i));
+        /* An empty array's base may be NULL on only some ranks. */
+        if (arguments->bases && arguments->bases[i] && array.count > 0)
+            LP_TRY(add_segment_with_base(call, array, arguments->bases[i], i));
+        else
+            LP_TRY(add_segment(call, &array, i));
         call->segments[call->segment_count - 1].array = i;
     }
     if (arguments->has_rider)
@@ -316,7 +335,21 @@ static void sign(struct lp_call *call, const struct lp_arguments *arguments,
         signature->count = call->values;
         hash = lp_hash(hash, call->values);
     }
-    signature->hash = hash;
+    signature->hash = arguments->keys ? lp_hash(hash, arguments->keys) : hash;
+}
+
+static void qualify_codec(struct lp_signature *signature, const char *words)
+{
+    size_t length = strlen(signature->codec);
+    snprintf(signature->codec + length, sizeof signature->codec - length, "%s", words);
+}
+
+static void sign_bases(struct lp_call *call)
+{
+    struct lp_signature *signature = &call->signature;
+    for (size_t i = 0; i < call->segment_count; i++)
+        signature->hash = lp_hash(signature->hash, call->segments[i].base != NULL);
+    qualify_codec(signature, " with a base");
 }
 
 /* All ranks must agree on the codec that a large slice would get, though some may have none. */
@@ -329,13 +362,10 @@ static lpcoll_result sign_exchange(struct lp_call *call, const struct lp_argumen
     call->prepass_ops = prepass_bit(&segment.codec);
     sign(call, arguments, &segment, 1);
     /* A codec that is named applies to small slices too, and the same one as a default does not. */
-    if (large.codec && segment.codec.coded) {
+    if (large.codec && segment.codec.coded)
         call->signature.hash = lp_hash(call->signature.hash, 1);
-    } else if (segment.codec.coded) {
-        char *name = call->signature.codec;
-        size_t length = strlen(name);
-        snprintf(name + length, sizeof call->signature.codec - length, " by default");
-    }
+    else if (segment.codec.coded)
+        qualify_codec(&call->signature, " by default");
     return LPCOLL_SUCCESS;
 }
 
@@ -351,9 +381,11 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
     if (arguments->root < 0 || arguments->root >= size)
         return lp_fail_argument("root is %d; it must be a rank, 0 to %d", arguments->root,
                                 size - 1);
+    const struct lp_codec *codec = context->codec;
+    if (codec && !codec->lossless && collective->ignores_lossy_default)
+        codec = NULL;
     *call = (struct lp_call){
-        .spec = {collective->reduces, arguments->op, size,
-                 collective->ignores_default_codec ? NULL : context->codec},
+        .spec = {collective->reduces, arguments->op, size, codec},
         .root = arguments->root,
         .segments = segments,
         .nonce = context->nonce,
@@ -369,6 +401,8 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
     if (call->uneven)
         return sign_exchange(call, arguments);
     sign(call, arguments, segments, arguments->array_count);
+    if (call->has_bases)
+        sign_bases(call);
     return LPCOLL_SUCCESS;
 }
 

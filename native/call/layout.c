@@ -43,7 +43,7 @@ static uint64_t shard_end(const struct lp_call *call, uint64_t shard, uint64_t s
         return call->values;
     const struct lp_segment *segment = find_segment(call, even, false);
     uint64_t end = even - segment->first_value;
-    end -= end % LP_MAX(segment->codec.block, SMALLEST_CUT);
+    end -= end % LP_MAX(segment->codec.lossless ? 0 : segment->codec.block, SMALLEST_CUT);
     /* Shorter shards would become uneven. */
     if (segment->codec.deals && values / shards >= LP_TILE_VALUES / 2)
         end = LP_MIN(avoid_short_tiles(end), segment->count);

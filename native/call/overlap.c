@@ -10,7 +10,7 @@ struct extent {
     bool written;
 };
 
-enum { EXTENTS_PER_SEGMENT = 3, FEW_SEGMENTS = 16, FEW_EXTENTS = 8 };
+enum { EXTENTS_PER_SEGMENT = 4, FEW_SEGMENTS = 16, FEW_EXTENTS = 8 };
 
 static int by_address(const void *a, const void *b)
 {
@@ -53,12 +53,15 @@ static bool writes_overlap(const struct lp_segment *segments, size_t segment_cou
     struct extent *output = NULL;
     struct extent *input = NULL;
     struct extent *residual = NULL;
+    struct extent *base = NULL;
     for (size_t i = 0; i < segment_count; i++) {
         const struct lp_segment *segment = &segments[i];
         uint64_t bytes = segment->count * segment->value_bytes;
         add_extent(extents, &count, &output, segment->output, bytes, true);
         if (segment->input != segment->output)
             add_extent(extents, &count, &input, segment->input, bytes, false);
+        if (segment->base != segment->output)
+            add_extent(extents, &count, &base, segment->base, bytes, false);
         add_extent(extents, &count, &residual, segment->residual, segment->count * sizeof(float),
                    true);
     }
@@ -92,6 +95,6 @@ lpcoll_result lp_check_overlap(const struct lp_segment *segments, size_t segment
         free(extents);
     if (overlap)
         return lp_fail_argument("the arrays overlap: an output must be either its own input or "
-                                "apart from every other array of the call");
+                                "base, or apart from every other array of the call");
     return LPCOLL_SUCCESS;
 }

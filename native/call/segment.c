@@ -136,6 +136,7 @@ lpcoll_result lp_segment_init(struct lp_segment *segment, const lpcoll_array *ar
     segment->input = array->input;
     segment->output = array->output;
     segment->residual = array->residual;
+    segment->base = NULL;
     segment->count = count;
     segment->dtype = array->dtype;
     segment->value_bytes = lp_dtype_info(dtype->value)->size;

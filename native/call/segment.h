@@ -9,6 +9,7 @@ struct lp_segment {
     const char *input; /* each of these three may be NULL, if the schedule does not use it */
     char *output;
     float *residual;
+    const char *base; /* NULL, or the earlier values from which only the difference travels */
     uint64_t count;
     lpcoll_dtype dtype, value, wide; /* as in lp_dtype_info; plain bits if they are only moved */
     size_t value_bytes, wide_bytes;
@@ -21,6 +22,12 @@ struct lp_segment {
     /* Where it starts when the call's segments are laid end to end. */
     uint64_t first_value, first_tile;
 };
+
+/* Its codec only shortens the bytes that `exact` would send, and has no part in the arithmetic. */
+static inline bool lp_is_compressed(const struct lp_segment *segment)
+{
+    return segment->codec.coded && segment->codec.lossless;
+}
 
 /* What a collective does with its arrays. */
 struct lp_reduce_spec {

@@ -5,9 +5,7 @@
 
 static double bytes_per_value(const struct lp_codec *codec, size_t value_bytes)
 {
-    lpcoll_dtype wide = codec->lossless                 ? lp_plain_bits(value_bytes)
-                        : value_bytes == sizeof(double) ? LPCOLL_FLOAT64
-                                                        : LPCOLL_FLOAT32;
+    lpcoll_dtype wide = value_bytes == sizeof(double) ? LPCOLL_FLOAT64 : LPCOLL_FLOAT32;
     return (double)lp_family_expected_bytes(codec, wide, LP_TILE_VALUES) / LP_TILE_VALUES;
 }
 
@@ -17,13 +15,14 @@ void lp_workload_add(struct lp_workload *workload, const struct lp_codec *codec,
     double values = (double)count;
     double bytes = values * (double)value_bytes;
     workload->bytes += bytes;
-    if (!codec->coded) {
+    /* The algorithm decides the order of additions, so `lossless` must get that of `exact`. */
+    if (codec->lossless) {
         workload->rounded_bytes += bytes;
         workload->uncoded_bytes += bytes;
         return;
     }
     double coded = values * sizeof(float) * (codec->refine + 1);
-    workload->lossy |= !codec->lossless;
+    workload->lossy = true;
     workload->rounded_bytes += values * bytes_per_value(codec, value_bytes);
     workload->encode_seconds += coded / codec->family->speed.encode;
     workload->decode_seconds += coded / codec->family->speed.decode;

@@ -55,6 +55,6 @@ void lp_signature_contrast(int rank_a, const struct lp_signature *a, int rank_b,
     }
     snprintf(text, bytes,
              "ranks disagree in call %" PRIu64 ": the arrays of rank %d and rank %d differ in "
-             "their counts, dtypes or codecs",
+             "their counts, dtypes, codecs, keys or bases, or in which are tied",
              a->call, rank_a, rank_b);
 }

@@ -12,14 +12,15 @@ _Static_assert(LP_STAGING_DEPTH + LP_STAGING_PREFETCHED + 2 < LP_CUDA_SLOTS,
 struct stretch {
     size_t first, end; /* tasks */
     size_t count;      /* values */
-    size_t value_bytes, residual_bytes;
-    char *values, *residuals; /* in the mirror */
+    size_t value_bytes, residual_bytes, base_bytes;
+    char *values, *residuals, *base; /* in the mirror */
 };
 
 static struct stretch before_first(const struct lp_cuda_slot *mirror)
 {
-    return (struct stretch){.values = mirror->memory,
-                            .residuals = mirror->memory + LP_ACCUMULATOR_BYTES};
+    char *second_half = mirror->memory + LP_ACCUMULATOR_BYTES; /* no call has both of its uses */
+    return (struct stretch){
+        .values = mirror->memory, .residuals = second_half, .base = second_half};
 }
 
 /* False after the last. Its residual has no bytes unless the step uses it. */
@@ -39,7 +40,9 @@ static bool next_stretch(const struct lp_task_group *group, struct stretch *stre
         segment->residual && (work->step->adds_input || lp_residual_factor(work, segment) != 0);
     stretch->values += lp_round_up(stretch->value_bytes, 64);
     stretch->residuals += lp_round_up(stretch->residual_bytes, 64);
+    stretch->base += lp_round_up(stretch->base_bytes, 64);
     stretch->value_bytes = stretch->count * segment->value_bytes;
+    stretch->base_bytes = segment->base ? stretch->value_bytes : 0;
     stretch->residual_bytes = uses_residual ? stretch->count * sizeof(float) : 0;
     return true;
 }
@@ -119,7 +122,10 @@ static lpcoll_result fetch(struct lp_stream_context *stream, const struct lp_tas
         if (at.residual_bytes > 0)
             LP_TRY(copy(stream, TO_MIRROR, first, at.count, segment->residual, at.residuals,
                         sizeof(float)));
-        fetches |= adds_input || at.residual_bytes > 0;
+        if (at.base_bytes > 0)
+            LP_TRY(copy(stream, TO_MIRROR, first, at.count, segment->base, at.base,
+                        segment->value_bytes));
+        fetches |= adds_input || at.residual_bytes > 0 || at.base_bytes > 0;
     }
     return fetches ? lp_slot_mark(stream, *mirror) : LPCOLL_SUCCESS;
 }
@@ -131,6 +137,8 @@ static void point_at_mirror(struct lp_task *tasks, const struct stretch *stretch
         task->input = task->output = stretch->values;
         if (task->residual)
             task->residual = (float *)stretch->residuals;
+        if (task->base)
+            task->base = stretch->base;
         task->dealing = (struct lp_dealing){.first = offset};
         offset += task->span.count;
     }

@@ -9,7 +9,8 @@
 
 enum {
     LP_CUDA_SLOTS = 16,
-    LP_CUDA_COPY_SLOT_BYTES = 2 * LP_ACCUMULATOR_BYTES, /* a piece's values and residuals */
+    LP_CUDA_COPY_SLOT_BYTES =
+        2 * LP_ACCUMULATOR_BYTES, /* a piece's values, and residuals or base */
 };
 
 /* Completes "has waited for". */

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/float_mode.h"
 #include "cuda/executor.h"
+#include "engine/bases.h"
 #include "engine/connect.h"
 #include "engine/window.h"
 #include "reduce/prepass.h"
@@ -54,11 +55,9 @@ static lpcoll_result run_schedule(struct lp_engine *engine, const struct lp_call
     return lp_pipeline_run(call, schedule, executor, wire, &engine->memory, report);
 }
 
-lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter, double *numbers,
-                              size_t count, lpcoll_op op, uint64_t *bytes_sent)
+static lpcoll_result agree(struct lp_engine *engine, struct lp_waiter *waiter, lpcoll_array array,
+                           lpcoll_op op, uint64_t *bytes_sent)
 {
-    lpcoll_array array = {NULL, NULL, count, LPCOLL_FLOAT64, NULL, NULL};
-    array.input = array.output = numbers;
     struct lp_arguments arguments = {LP_ALLREDUCE, &array, 1, .op = op};
     struct lp_context context = {engine->rank, &engine->topology, &engine->model,
                                  .algorithm = &lp_doubling};
@@ -70,6 +69,31 @@ lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter
         run_schedule(engine, &call, engine->cpu.executor, &wire, &(struct lp_pipeline_report){0}));
     *bytes_sent += wire.traffic.bytes;
     return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_engine_agree(struct lp_engine *engine, struct lp_waiter *waiter, double *numbers,
+                              size_t count, lpcoll_op op, uint64_t *bytes_sent)
+{
+    lpcoll_array array = {NULL, NULL, count, LPCOLL_FLOAT64, NULL, NULL};
+    array.input = array.output = numbers;
+    return agree(engine, waiter, array, op, bytes_sent);
+}
+
+static lpcoll_result compare_bases(struct lp_engine *engine, struct lp_call *call,
+                                   struct lp_executor *executor, struct lp_wire *wire)
+{
+    size_t count = call->segment_count;
+    struct lp_base_claim *own = lp_allocate(2 * count, sizeof *own);
+    if (!own)
+        return LPCOLL_ERROR_SYSTEM;
+    lpcoll_array claims = {own, own + count, count * LP_BASE_CLAIM_WORDS, .dtype = LPCOLL_UINT64};
+    lpcoll_result result = lp_bases_claim(call, engine->rank, executor, own);
+    if (result == LPCOLL_SUCCESS)
+        result = agree(engine, wire->waiter, claims, LPCOLL_MAX, &wire->traffic.bytes);
+    if (result == LPCOLL_SUCCESS)
+        lp_bases_settle(call, own, own + count, &engine->log);
+    free(own);
+    return result;
 }
 
 static lpcoll_result run_prepass(struct lp_engine *engine, struct lp_call *call, lpcoll_op op,
@@ -111,6 +135,8 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
         if (call->prepass_ops >> op & 1)
             LP_TRY(run_prepass(engine, call, op, executor, wire));
     }
+    if (call->has_bases)
+        LP_TRY(compare_bases(engine, call, executor, wire));
     call->window_tiles = call->coded ? engine->pool_window_tiles : 0;
     if (lp_window_may_widen(call, engine->memory.window_bytes))
         LP_TRY(agree_on_window(engine, call, executor, wire->waiter));
@@ -138,7 +164,7 @@ static lpcoll_result execute(struct lp_engine *engine, struct lp_call *call,
 static bool watches_speed(const struct lp_engine *engine, const struct lp_call *call)
 {
     enum { LEAST_VALUES = 1024 * 1024 };
-    return engine->rank == 0 && engine->usable_rate > 0 && call->lossy && !call->device_op &&
+    return engine->rank == 0 && engine->usable_rate > 0 && call->coded && !call->device_op &&
            call->values >= LEAST_VALUES;
 }
 

@@ -60,6 +60,17 @@ void lp_log_slow_codec(const struct lp_engine_log *log, const struct lp_signatur
            threads == 1 ? "" : "s", 1e3 * slowness->total.exact / slowness->calls, advice);
 }
 
+void lp_log_wrong_base(struct lp_engine_log *log, const struct lp_signature *signature,
+                       size_t arrays)
+{
+    lp_log(log->options, log->wrong_base ? LPCOLL_LOG_INFO : LPCOLL_LOG_WARNING,
+           "in call %" PRIu64
+           ", a broadcast, the base of rank %d is not the root's in %zu of %" PRIu64
+           " arrays, so those travel whole",
+           signature->call, log->peers->rank, arrays, signature->arrays);
+    log->wrong_base = true;
+}
+
 static int without_last_newline(const char *lines)
 {
     return (int)strlen(lines) - (*lines != '\0');

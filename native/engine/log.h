@@ -15,6 +15,7 @@ struct lp_engine_log {
     uint64_t call_hashes[LP_CALLS_LOGGED_KEPT];
     unsigned calls;
     unsigned link_kinds;
+    bool wrong_base;
 };
 
 void lp_log_addresses(const struct lp_engine_log *log);
@@ -25,6 +26,10 @@ void lp_log_threads(const struct lp_engine_log *log, int threads);
 /* Once in a process. */
 void lp_log_slow_codec(const struct lp_engine_log *log, const struct lp_signature *signature,
                        const struct lp_slowness *slowness, int threads, bool between_hosts);
+
+/* A warning the first time, since a program may well rely on the remedy. */
+void lp_log_wrong_base(struct lp_engine_log *log, const struct lp_signature *signature,
+                       size_t arrays);
 
 /* For links that have just become ready. */
 void lp_log_links(struct lp_engine_log *log, const struct lp_links *links, const int *peers,

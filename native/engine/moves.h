@@ -9,11 +9,6 @@
 
 #include "engine/wire.h"
 
-static inline bool lp_step_only_stores(const struct lp_call *call, const struct lp_step *step)
-{
-    return step->role == LP_RELAY || (step->role == LP_RESULT && !call->spec.reduces);
-}
-
 /* As in wire.h, after LPCOLL_PENDING each is to be called again for the same piece. */
 
 /* Sends values that need no arithmetic, whatever the peer does with them. */

@@ -21,7 +21,8 @@ static bool take_record(struct lp_bytes *rest, struct lp_bytes *payload,
     if (rest->size < sizeof prefix)
         return false;
     memcpy(&prefix, rest->data, sizeof prefix);
-    if (prefix.format >= LP_TILE_FORMATS || prefix.payload_bytes > rest->size ||
+    if ((prefix.format & ~(uint64_t)LP_TILE_COMPRESSED) >= LP_TILE_FORMATS ||
+        prefix.payload_bytes > rest->size ||
         lp_tile_record_bytes(prefix.payload_bytes) > rest->size)
         return false;
     *payload = (struct lp_bytes){lp_bytes_after(*rest, sizeof prefix).data, prefix.payload_bytes};

@@ -17,7 +17,7 @@ struct tile {
     struct lp_scratch *scratch;
     const struct lp_segment *segment;
     size_t count;
-    bool encodes;     /* the step applies a codec to it */
+    bool encodes;     /* the step rounds it with a codec */
     bool is_dense;    /* its values lie in the arrays in one stretch, and as wide ones */
     bool lends_input; /* it is dealt, and the codec reads the input where it lies */
     void *sum;        /* where its values accumulate */
@@ -25,7 +25,12 @@ struct tile {
 
 static bool encodes(const struct lp_work *work, const struct lp_segment *segment)
 {
-    return !work->step->exact && segment->codec.coded;
+    return !work->step->exact && !segment->codec.lossless;
+}
+
+static bool compresses(const struct lp_work *work, const struct lp_segment *segment)
+{
+    return !work->step->exact && lp_is_compressed(segment) && work->step->target_count > 0;
 }
 
 static bool takes_runs(const struct lp_task *task)
@@ -114,6 +119,12 @@ static void convert(const struct tile *tile, lpcoll_dtype from, const void *in, 
         memcpy(out, in, tile->count * lp_dtype_info(to)->size);
 }
 
+static size_t plain_bytes(const struct tile *tile, enum lp_tile_format format)
+{
+    const struct lp_segment *segment = tile->segment;
+    return tile->count * (format == LP_TILE_WIDE ? segment->wide_bytes : segment->value_bytes);
+}
+
 /* `values` are the run's, and wide. */
 static void sketch_run(const struct tile *tile, struct lp_dealt_values run, const void *values,
                        float *sums)
@@ -123,6 +134,59 @@ static void sketch_run(const struct tile *tile, struct lp_dealt_values run, cons
         values = tile->scratch->codec;
     }
     lp_sketch_add(values, run.count, lp_hash(tile->task->span.offset, run.in_tile), sums);
+}
+
+/* ---- Lossless codecs, which stand between `exact`'s arithmetic and the wire ---- */
+
+static struct lp_tile lossless_tile(const struct tile *tile, enum lp_tile_format format)
+{
+    const struct lp_segment *segment = tile->segment;
+    const struct lp_task *task = tile->task;
+    bool is_widened = format == LP_TILE_WIDE && segment->wide != segment->value;
+    return (struct lp_tile){
+        .count = tile->count,
+        .wide = is_widened ? segment->wide : segment->value,
+        .dtype = is_widened ? segment->wide : segment->dtype,
+        .scratch = tile->scratch->codec,
+        .base = task->base ? task->base + task->dealing.first * segment->value_bytes : NULL,
+    };
+}
+
+/* Makes the received payload a plain one, which lies in the output if it is only to be stored.
+ * False if it is malformed. */
+static bool decompress(const struct tile *tile)
+{
+    struct lp_task *task = tile->task;
+    enum lp_tile_format format = task->received_format & ~LP_TILE_COMPRESSED;
+    bool is_stored =
+        format == LP_TILE_NATIVE && lp_step_only_stores(tile->work->call, tile->work->step);
+    void *plain = is_stored ? lp_task_output(task) : tile->scratch->plain;
+    struct lp_tile coding = lossless_tile(tile, format);
+    if (!lp_is_compressed(tile->segment) ||
+        !lp_codec_decode(&tile->segment->codec, &coding, task->received.data, task->received.size,
+                         NULL, plain))
+        return false;
+    task->received_format = format;
+    task->received = (struct lp_bytes){plain, plain_bytes(tile, format)};
+    return true;
+}
+
+/* In place of the plain payload whose format and size the task has. False if that is no larger. */
+static bool compress(const struct tile *tile, lpcoll_dtype type, const void *values)
+{
+    struct lp_task *task = tile->task;
+    struct lp_tile coding = lossless_tile(tile, task->produced_format);
+    if (type != coding.wide) {
+        convert(tile, type, values, coding.wide, tile->scratch->plain);
+        values = tile->scratch->plain;
+    }
+    size_t bytes =
+        lp_codec_encode(&tile->segment->codec, &coding, values, task->produced, &(double){0});
+    if (bytes >= task->produced_bytes)
+        return false;
+    task->produced_format |= LP_TILE_COMPRESSED;
+    task->produced_bytes = bytes;
+    return true;
 }
 
 /* ---- Taking values in ---- */
@@ -172,12 +236,6 @@ static const void *load_input(const struct tile *tile)
     return tile->lends_input ? task->input : tile->sum;
 }
 
-static size_t plain_bytes(const struct tile *tile, enum lp_tile_format format)
-{
-    const struct lp_segment *segment = tile->segment;
-    return tile->count * (format == LP_TILE_WIDE ? segment->wide_bytes : segment->value_bytes);
-}
-
 /* Returns the received plain values as wide ones, or NULL if there are too few or too many. */
 static const void *widen_payload(const struct tile *tile)
 {
@@ -197,7 +255,8 @@ static bool decode(const struct tile *tile, struct lp_tile coding, struct lp_byt
 {
     struct lp_codec codec = tile->segment->codec;
     codec.rounding = lp_schedule_rounding(tile->work, &codec);
-    return codec.coded && lp_codec_decode(&codec, &coding, payload.data, payload.size, addend, out);
+    return !codec.lossless &&
+           lp_codec_decode(&codec, &coding, payload.data, payload.size, addend, out);
 }
 
 static void combine(const struct tile *tile, const void *left, const void *right)
@@ -220,7 +279,7 @@ static bool add_payload(const struct tile *tile, const void *left)
     const struct lp_codec *codec = &tile->segment->codec;
     struct lp_adder *adder = codec->lossless ? NULL : work->adder;
     bool coded = task->received_format == LP_TILE_CODED;
-    if (coded && !adder && !codec->lossless) { /* in one pass */
+    if (coded && !adder) { /* in one pass */
         struct lp_tile coding = codec_tile(tile, work->received_stream);
         if (work->first && work->step->adds_input && !tile->is_dense)
             point_at(tile, task->input, tile->lends_input, &coding);
@@ -313,7 +372,7 @@ double lp_residual_factor(const struct lp_work *work, const struct lp_segment *s
 {
     /* Where several ranks make the same rounding, one of them remembers its error. */
     if (!segment->residual || work->step->role == LP_RELAY || !encodes(work, segment) ||
-        segment->codec.lossless || work->step->author != work->schedule->rank)
+        work->step->author != work->schedule->rank)
         return 0;
     const struct lp_reduce_spec *spec = &work->call->spec;
     bool averaged = spec->op == LPCOLL_AVG && work->step->role == LP_RESULT;
@@ -356,6 +415,9 @@ static void produce_plain(const struct tile *tile, lpcoll_dtype type, const void
     struct lp_task *task = tile->task;
     task->produced_format = lp_plain_format(tile->work, tile->segment);
     task->produced_bytes = plain_bytes(tile, task->produced_format);
+    const char *first = (const char *)values + dealing.first * lp_dtype_info(type)->size;
+    if (compresses(tile->work, tile->segment) && compress(tile, type, first))
+        return;
     bool wide = task->produced_format == LP_TILE_WIDE;
     lp_dealing_gather(dealing, tile->count, type, values,
                       wide ? tile->segment->wide : tile->segment->value, task->produced);
@@ -435,14 +497,35 @@ static void finish_result(const struct tile *tile, const void *values)
         produce_plain(tile, segment->value, task->output, task->dealing);
 }
 
+/* The base may be the output, so the difference comes first. */
+static void finish_difference(const struct tile *tile, const void *values)
+{
+    produce_plain(tile, tile->segment->value, values, (struct lp_dealing){0});
+    store_values(tile, values);
+}
+
 /* ---- The task ---- */
+
+/* As engine/moves.h would send it, without widening it first. */
+static bool compresses_input(const struct tile *tile)
+{
+    return lp_step_is_leaf(tile->work->step) && lp_is_compressed(tile->segment) &&
+           !tile->task->residual && tile->segment->headroom == 1;
+}
 
 void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scratch *scratch)
 {
     const struct lp_step *step = work->step;
     struct tile tile = tile_for(work, task, scratch);
+    task->malformed = task->received_format & LP_TILE_COMPRESSED && !decompress(&tile);
+    if (task->malformed)
+        return;
     if (step->role == LP_RELAY) {
         task->malformed = !store_received(&tile);
+        return;
+    }
+    if (compresses_input(&tile)) {
+        produce_plain(&tile, tile.segment->value, task->input, task->dealing);
         return;
     }
 
@@ -451,7 +534,9 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
         task->malformed = !add_payload(&tile, work->first && !step->adds_input ? NULL : values);
         values = tile.sum;
     }
-    if (work->last && !task->malformed)
+    if (task->base)
+        finish_difference(&tile, values);
+    else if (work->last && !task->malformed)
         (step->role == LP_RESULT ? finish_result : finish_partial)(&tile, values);
     if (task->sketched) {
         task->sketched->rounding_error = task->squared_error;
@@ -462,6 +547,8 @@ void lp_task_run(const struct lp_work *work, struct lp_task *task, struct lp_scr
 size_t lp_task_bound(const struct lp_work *work, const struct lp_task *task)
 {
     const struct lp_segment *segment = task->span.segment;
+    if (compresses(work, segment))
+        return lp_codec_bound(&segment->codec, segment->wide, task->span.count);
     if (!encodes(work, segment))
         return task->span.count * segment->wide_bytes;
     struct lp_codec codec = lp_role_codec(work->call, work->step->role, segment);

@@ -17,6 +17,7 @@ enum { LP_WIDE_TILE_BYTES = sizeof(double) * LP_TILE_VALUES };
 struct lp_scratch {
     _Alignas(64) char values[LP_WIDE_TILE_BYTES];
     char term[LP_WIDE_TILE_BYTES];
+    char plain[LP_WIDE_TILE_BYTES]; /* a payload as `exact` has it, under a lossless codec */
     char codec[LP_CODEC_SCRATCH_BYTES];
     struct lp_run_table runs;
 };
@@ -34,7 +35,8 @@ struct lp_task {
     const char *input; /* each may be NULL, as in its segment */
     char *output;
     float *residual;
-    struct lp_dealing dealing; /* where its tile lies in those three */
+    const char *base;
+    struct lp_dealing dealing; /* where its tile lies in those four */
     size_t sum_offset;         /* among the sums of its piece */
     struct lp_bytes received;  /* its payload from the source */
     enum lp_tile_format received_format;
@@ -66,6 +68,11 @@ static inline bool lp_step_sends_input(const struct lp_call *call, const struct 
     return lp_step_is_leaf(step) || (step->source_count == 0 && !call->spec.reduces);
 }
 
+static inline bool lp_step_only_stores(const struct lp_call *call, const struct lp_step *step)
+{
+    return step->role == LP_RELAY || (step->role == LP_RESULT && !call->spec.reduces);
+}
+
 /* A result that is rounded is encoded even if it goes nowhere. */
 static inline bool lp_step_makes_message(const struct lp_step *step)
 {
@@ -80,6 +87,7 @@ static inline struct lp_task lp_task_for(struct lp_span span, size_t sum_offset)
         .input = segment->input,
         .output = segment->output,
         .residual = segment->residual,
+        .base = segment->base,
         .dealing = lp_span_dealing(span),
         .sum_offset = sum_offset,
     };

@@ -102,12 +102,13 @@ lpcoll_result lp_predictor_codec_cost(const char *codec, lpcoll_dtype dtype,
     struct lp_workload tile = {0};
     lp_workload_add(&tile, &parsed, LP_TILE_VALUES, type->size);
     double most =
-        parsed.coded ? (double)lp_codec_bound(&parsed, type->wide, LP_TILE_VALUES) : tile.bytes;
+        parsed.lossless ? tile.bytes : (double)lp_codec_bound(&parsed, type->wide, LP_TILE_VALUES);
     *cost = (struct lp_codec_cost){
-        .expected_bytes = tile.rounded_bytes / LP_TILE_VALUES,
+        .expected_bytes = parsed.lossless ? lp_lossless_bytes(&parsed, dtype, 1)
+                                          : tile.rounded_bytes / LP_TILE_VALUES,
         .most_bytes = most / LP_TILE_VALUES,
         .has_kernel = lp_cuda_serves(&parsed, dtype),
-        .plans_widths = parsed.coded && parsed.width == 0,
+        .plans_widths = !parsed.lossless && parsed.width == 0,
     };
     return LPCOLL_SUCCESS;
 }

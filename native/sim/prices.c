@@ -24,13 +24,20 @@ static double wide_bytes(const struct lp_priced_call *call)
     return call->values * (double)lp_dtype_info(lp_dtype_info(call->dtype)->wide)->size;
 }
 
+double lp_lossless_bytes(const struct lp_codec *codec, lpcoll_dtype dtype, double values)
+{
+    return values * (double)lp_codec_expected_bytes(codec, dtype, LP_TILE_VALUES) / LP_TILE_VALUES;
+}
+
 double lp_message_bytes_of(const struct lp_priced_call *call, enum lp_op_kind kind)
 {
-    if (call->codec->coded && kind != LP_LOCAL_EXACT)
+    const struct lp_codec *codec = kind == LP_LOCAL_EXACT ? &lp_exact_codec : call->codec;
+    if (!codec->lossless)
         return call->rounded_bytes;
     /* Partial sums of a 16-bit array travel as float32. */
     double sums = call->profile->sum_share[kind];
-    return (1 - sums) * array_bytes(call) + sums * wide_bytes(call);
+    return (1 - sums) * lp_lossless_bytes(codec, call->dtype, call->values) +
+           sums * lp_lossless_bytes(codec, lp_dtype_info(call->dtype)->wide, call->values);
 }
 
 static double arithmetic_seconds(const struct lp_priced_call *call, const double *ops)

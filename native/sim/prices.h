@@ -38,6 +38,9 @@ struct lp_rank_work {
     double memory_bytes;
 };
 
+/* The size of so many typical values, under a codec that does not round. */
+double lp_lossless_bytes(const struct lp_codec *codec, lpcoll_dtype dtype, double values);
+
 /* The size of the whole array, in the average message of that kind. */
 double lp_message_bytes_of(const struct lp_priced_call *call, enum lp_op_kind kind);
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from lpcoll._codec import Codec, traits
 from lpcoll._communicator import Communicator
 from lpcoll.torch._common.arguments import check_keywords, keywords_of
 
@@ -25,7 +26,8 @@ def checked_options(pg_options: Mapping[str, Any] | None) -> dict[str, Any]:
 def lossy_collectives(options: Mapping[str, Any]) -> frozenset[str]:
     """Return the collectives to which the group's codec applies."""
     if "lossy" not in options:
-        return frozenset(_SUMS)
+        is_lossless = "codec" in options and traits(Codec(options["codec"])).lossless
+        return frozenset((*_SUMS, *_MOVES, "broadcast") if is_lossless else _SUMS)
     names = options["lossy"]
     if isinstance(names, str | Mapping) or not isinstance(names, Collection):
         raise TypeError(

@@ -101,4 +101,4 @@ class AutoTransport:
         whole = self.size == self._comm.size
         comm = self._comm if whole else self._comm.split(self._members[0], self.rank)
         assert comm is not None
-        return OwnTransport(comm, [self._names[rank] for rank in self._members])
+        return OwnTransport(comm, [self._names[rank] for rank in self._members], stands_in=True)

@@ -16,16 +16,22 @@ from lpcoll._submit import BLOCKING, NONBLOCKING, submit_any
 from lpcoll.torch._common.rider import measured
 from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
 
+_LOSSLESS = Codec("lossless")
+
 
 class OwnTransport:
-    """A `Transport` over a communicator, whose ranks users know by the numbers in `members`."""
+    """A `Transport` over a communicator, whose ranks users know by the numbers in `members`.
+
+    If it stands in for a process group, a call with a lossless codec takes that one's algorithm,
+    so as to get the bits that `exact` gets there.
+    """
 
     prefers_fixed_tensors = False
 
-    def __init__(self, comm: Communicator, members: Sequence[int]) -> None:
+    def __init__(self, comm: Communicator, members: Sequence[int], stands_in: bool = False) -> None:
         self.comm = comm
         self.rank, self.size = comm.rank, comm.size
-        self._members = members
+        self._members, self._stands_in = members, stands_in
 
     def check(self, codec: Codec, dtype: torch.dtype) -> None:
         pass  # they take every codec
@@ -52,6 +58,8 @@ class OwnTransport:
     def _submit(self, call: Call, blocking: bool) -> tuple[Any, Measures]:
         described = call.apply(getattr(_exchange, call.collective))
         described, measures = measured(described, len(call.codecs), call.rider)
+        if self._stands_in and _LOSSLESS in call.codecs:
+            described = described._replace(algorithm="direct")
         self.comm._handle.set_nonce(call.nonce)
         return submit_any(self.comm._handle, blocking, *described), measures
 
