@@ -107,7 +107,6 @@ def with_bases(store, rank, size, threads):
         x = weights(rank, COUNT)
         with pytest.raises(lpcoll.MismatchError, match=r"on the codec.*lossless with a base"):
             comm.broadcast(x, codec="lossless", base=None if rank == 1 else x)
-            comm.barrier()  # a root that has only sent finds out here
         assert_same_bits(x, weights(rank, COUNT))
 
 

@@ -77,9 +77,8 @@ def containers(store, rank, size):
         ),
         start=1,
     ):
-        with connect(generation) as comm, pytest.raises(lpcoll.MismatchError, match="keys.*tied"):
+        with connect(generation) as comm, pytest.raises(lpcoll.MismatchError, match=r"keys.*tied"):
             comm.broadcast(by_rank[rank])
-            comm.barrier()  # a root that has only sent finds out here
         assert (a == rank).all()
         assert (b == rank).all()
 

@@ -85,6 +85,7 @@ def test_errors_limits_and_a_program_with_its_own_lpcoll(mpi):
         ("np.float32([np.nan, *x])", "int8", True, True),
         ("np.float32([np.nan, *x])", "exact", False, False),
         ("np.float64([np.nan, *x])", "int8", False, False),
+        ("np.float64([np.nan, *x])", "lossless", True, False),
         ("x * 1e50", "adaptive:tol=1e-3", True, False),
         ("x * 1e50", "adaptive:atol=1e47", True, False),
     ],
