@@ -1,7 +1,7 @@
 """Turns a caller's arrays into the core's, and the core's results back."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -257,7 +257,7 @@ class BroadcastArrays(Operands):
 
         super().__init__(len(given.entries))
         self.bases = ffi.new("const void *[]", self.count)
-        places: dict[Hashable, int] = {}
+        places: dict[object, int] = {}
         repeats, targets = [], []
         for place, index in enumerate(given.shared_order()):
             try:
@@ -288,7 +288,7 @@ class BroadcastArrays(Operands):
         self.add(dense, self.stage(target, dense), codec)
 
 
-def _identity(array: AnyArray) -> Hashable:
+def _identity(array: AnyArray) -> tuple[object, ...]:
     """Return what is equal for arrays that have the same elements in the same order."""
     values = array.footprint()
     layout = values.size if values.flags.c_contiguous else (values.shape, values.strides)

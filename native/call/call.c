@@ -304,8 +304,8 @@ static void sign(struct lp_call *call, const struct lp_arguments *arguments,
 {
     const struct collective *collective = &collectives[arguments->collective];
     struct lp_signature *signature = &call->signature;
-    *signature =
-        (struct lp_signature){.arrays = arrays, .root = collective->has_root ? call->root : -1};
+    *signature = (struct lp_signature){
+        .arrays = arrays, .keys = arguments->keys, .root = collective->has_root ? call->root : -1};
     memcpy(signature->collective, collective->name, sizeof collective->name);
     COPY_NAME(signature->op, collective->reduces ? lp_op_name(arguments->op) : "no op");
     COPY_NAME(signature->algorithm, call->algorithm->name);

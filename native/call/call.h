@@ -74,7 +74,7 @@ struct lp_arguments {
     bool has_rider;
     /* Of a broadcast: NULL, or for each array NULL or the earlier values that all ranks hold. */
     const void *const *bases;
-    uint64_t keys; /* a hash of whatever else tells the arrays apart; ranks compare it */
+    uint64_t keys; /* 0, or a hash of the arrays' names and ties, for the ranks to compare */
 };
 
 static inline bool lp_is_measured(const struct lp_call *call, const struct lp_segment *segment)

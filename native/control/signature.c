@@ -28,6 +28,14 @@ void lp_signature_describe(const struct lp_signature *signature, char *text, siz
 void lp_signature_contrast(int rank_a, const struct lp_signature *a, int rank_b,
                            const struct lp_signature *b, char *text, size_t bytes)
 {
+    if (a->keys != b->keys && strcmp(a->collective, b->collective) == 0) {
+        snprintf(text, bytes,
+                 "ranks disagree on the keys in call %" PRIu64
+                 ": rank %d and rank %d differ in the "
+                 "keys of their arrays, or in which of them are tied",
+                 a->call, rank_a, rank_b);
+        return;
+    }
     char numbers[6][24];
     const uint64_t values[] = {a->arrays, b->arrays,         a->count,
                                b->count,  (uint64_t)a->root, (uint64_t)b->root};
@@ -55,6 +63,6 @@ void lp_signature_contrast(int rank_a, const struct lp_signature *a, int rank_b,
     }
     snprintf(text, bytes,
              "ranks disagree in call %" PRIu64 ": the arrays of rank %d and rank %d differ in "
-             "their counts, dtypes, codecs, keys or bases, or in which are tied",
+             "their counts, dtypes, codecs or bases",
              a->call, rank_a, rank_b);
 }

@@ -10,6 +10,7 @@ struct lp_signature {
     uint64_t hash; /* of all that is below, for every array; equal hashes mean equal calls */
     uint64_t arrays;
     uint64_t count; /* elements in all arrays */
+    uint64_t keys;  /* as in lp_arguments */
     int64_t root;   /* or -1 */
     char collective[16];
     char op[8];

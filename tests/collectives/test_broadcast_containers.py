@@ -74,6 +74,7 @@ def containers(store, rank, size):
             ({"a": a, "b": b}, {"a": a, "c": b}),
             ({"a": a, "b": b}, [a, b]),
             ([a, a, b], [a, b, b]),
+            ({"a": a, "b": a}, {"a": a, "b": b}),
         ),
         start=1,
     ):
