@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "codec/arith.h"
+#include "codec/bit_writer.h"
 #include "codec/kernels/kernels.h"
 #include "codec/tolerance.h"
 
@@ -42,19 +43,11 @@ static uint8_t *put_column(uint8_t *at, const int64_t *numbers, size_t count)
     int width = lp_bit_width((uint64_t)(most - least));
     memcpy(at, &least, sizeof least);
     at[sizeof least] = (uint8_t)width;
-    at += COLUMN_HEADER_BYTES;
 
-    uint64_t pending = 0;
-    int used = 0;
-    for (size_t i = 0; i < count; i++) {
-        pending |= (uint64_t)(numbers[i] - least) << used;
-        used += width;
-        memcpy(at, &pending, sizeof pending);
-        at += used / 8;
-        pending >>= used / 8 * 8;
-        used %= 8;
-    }
-    return at + (used > 0);
+    struct lp_bit_writer writer = {.at = at + COLUMN_HEADER_BYTES};
+    for (size_t i = 0; i < count; i++)
+        lp_bits_put(&writer, (uint64_t)(numbers[i] - least), (unsigned)width);
+    return lp_bits_end(&writer);
 }
 
 /* Returns NULL if the column is malformed or goes beyond `end`. It may read 8 bytes more. */

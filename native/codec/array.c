@@ -142,11 +142,11 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 }
 
 bool lp_array_check_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
-                         size_t index)
+                         size_t index, bool has_base)
 {
     const struct lp_tile_coder *tiles = coder->codec.family->tile;
     struct lp_tile tile = tile_at(coder, index);
-    return !tiles->check || tiles->check(&coder->codec, &tile, payload, bytes);
+    return !tiles->check || tiles->check(&coder->codec, &tile, has_base, payload, bytes);
 }
 
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,

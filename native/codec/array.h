@@ -64,7 +64,7 @@ const void *lp_array_encode_tile(struct lp_array_coder *coder, const void *input
 
 /* Whether lp_array_decode_tile would succeed. It is true if the family cannot tell. */
 bool lp_array_check_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,
-                         size_t index);
+                         size_t index, bool has_base);
 
 /* Writes tile `index` of `output`. Returns false if the payload is malformed. */
 bool lp_array_decode_tile(struct lp_array_coder *coder, const void *payload, size_t bytes,

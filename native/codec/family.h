@@ -29,9 +29,9 @@ struct lp_tile_coder {
                      uint8_t *payload, double *squared_error);
     bool (*decode)(const struct lp_codec *codec, const struct lp_tile *tile, const uint8_t *payload,
                    size_t bytes, const void *addend, void *out);
-    /* Optional: whether decode would succeed. It reads no value of the base. */
-    bool (*check)(const struct lp_codec *codec, const struct lp_tile *tile, const uint8_t *payload,
-                  size_t bytes);
+    /* Optional: whether decode would succeed, with or without a base. */
+    bool (*check)(const struct lp_codec *codec, const struct lp_tile *tile, bool has_base,
+                  const uint8_t *payload, size_t bytes);
 };
 
 /* Advice for names that match a shell pattern, and are no codec. */

@@ -11,6 +11,7 @@
 #include "codec/checksum.h"
 #include "codec/family.h"
 #include "codec/fingerprint.h"
+#include "codec/varint.h"
 
 /* A payload has the lowest version that can hold it, so that earlier releases read most. */
 enum {
@@ -38,7 +39,7 @@ static_assert(sizeof(struct header) == 32, "the header must have no padding");
 typedef uint32_t checksum;
 typedef uint64_t fingerprint;
 
-/* Stands before each tile of a coded body. */
+/* Stands before each tile of a coded body. From LOSSLESS_VERSION on, a varint of its bytes does. */
 struct tile_header {
     uint32_t bytes : 24;
     uint32_t format : 8;
@@ -104,6 +105,8 @@ static uint8_t *put_tile(uint8_t *at, struct lp_array_coder *coder, const void *
         format = TILE_PLAIN;
         *version = LP_MAX(*version, TAGGED_VERSION);
     }
+    if (*version >= LOSSLESS_VERSION)
+        return put(lp_varint_put(at, bytes), data, bytes);
     struct tile_header header = {.bytes = bytes, .format = format};
     return put(put(at, &header, sizeof header), data, bytes);
 }
@@ -190,11 +193,20 @@ static lpcoll_result corrupt(const char *reason)
     return lp_fail_argument("the payload is corrupt: %s", reason);
 }
 
-static struct tile_header tile_header_at(const uint8_t *at)
+/* Returns where the tile's bytes start, or NULL if the body ends before that. */
+static const uint8_t *get_tile_header(const struct contents *contents, const uint8_t *at,
+                                      struct tile_header *header)
 {
-    struct tile_header header;
-    memcpy(&header, at, sizeof header);
-    return header;
+    if (contents->header.version >= LOSSLESS_VERSION) {
+        size_t bytes;
+        at = lp_varint_get(at, contents->end, &bytes);
+        *header = (struct tile_header){.bytes = bytes, .format = TILE_CODED};
+        return at;
+    }
+    if ((size_t)(contents->end - at) < sizeof *header)
+        return NULL;
+    memcpy(header, at, sizeof *header);
+    return at + sizeof *header;
 }
 
 static bool is_possible(const struct contents *contents, struct tile_header tile, size_t index)
@@ -207,21 +219,17 @@ static bool is_possible(const struct contents *contents, struct tile_header tile
 
 static bool body_fits_count(const struct contents *contents)
 {
-    size_t left = (size_t)(contents->end - contents->body);
-    if (!contents->coder.codec.coded)
-        return left == contents->coder.bytes;
     const uint8_t *at = contents->body;
+    if (!contents->coder.codec.coded)
+        return (size_t)(contents->end - at) == contents->coder.bytes;
     for (size_t i = 0; i < contents->coder.tiles; i++) {
-        if (left < sizeof(struct tile_header))
+        struct tile_header tile;
+        at = get_tile_header(contents, at, &tile);
+        if (!at || !is_possible(contents, tile, i) || tile.bytes > contents->end - at)
             return false;
-        struct tile_header tile = tile_header_at(at);
-        size_t step = sizeof tile + tile.bytes;
-        if (!is_possible(contents, tile, i) || step > left)
-            return false;
-        at += step;
-        left -= step;
+        at += tile.bytes;
     }
-    return left == 0;
+    return at == contents->end;
 }
 
 static lpcoll_result read_header(const uint8_t *payload, size_t bytes, struct header *header)
@@ -268,8 +276,8 @@ static lpcoll_result read_contents(const uint8_t *payload, size_t bytes, struct 
     contents->body = payload + sizeof *header + header->name_bytes;
     contents->end = contents->body + header->body_bytes;
     const struct lp_family *family = contents->coder.codec.family;
-    if (family->takes_base && header->version < LOSSLESS_VERSION)
-        return corrupt("its version is older than its codec");
+    if ((family->payload_version >= LOSSLESS_VERSION) != (header->version >= LOSSLESS_VERSION))
+        return corrupt("its version does not suit its codec");
     if (header->has_base > family->takes_base)
         return corrupt("a reserved field is not zero");
     if (header->has_base) {
@@ -297,21 +305,27 @@ lpcoll_result lpcoll_payload_info(const void *payload, size_t bytes, uint64_t *c
 }
 
 /* Reads the payload for an output of `count` elements of `dtype`. */
-static lpcoll_result read_for(const void *payload, size_t bytes, const void *base,
-                              const void *output, uint64_t count, lpcoll_dtype dtype,
+static lpcoll_result read_for(const void *payload, size_t bytes, uint64_t count, lpcoll_dtype dtype,
                               struct contents *contents)
 {
     LP_TRY(read_contents(payload, bytes, contents));
-    struct lp_array_coder *coder = &contents->coder;
     if (count != contents->header.count || dtype != contents->header.dtype)
         return lp_fail_argument("the payload holds %" PRIu64 " elements of %s, but the output has "
                                 "%" PRIu64 " of %s",
-                                contents->header.count, coder->dtype->name, count,
+                                contents->header.count, contents->coder.dtype->name, count,
                                 lp_dtype_info(dtype) ? lp_dtype_info(dtype)->name
                                                      : "no known type");
+    return LPCOLL_SUCCESS;
+}
+
+/* Checks where the arrays lie, and gives the coder the base if it needs one. */
+static lpcoll_result take_arrays(const void *payload, size_t bytes, const void *base,
+                                 const void *output, struct contents *contents)
+{
+    struct lp_array_coder *coder = &contents->coder;
     if (base && !coder->codec.lossless)
         return refuse_base(coder);
-    if (count == 0)
+    if (coder->bytes == 0)
         return LPCOLL_SUCCESS;
     if (!output || lp_overlap(output, coder->bytes, payload, bytes))
         return lp_fail_argument("the output must not be NULL, nor overlap the payload");
@@ -334,11 +348,12 @@ static lpcoll_result decode_tiles(struct contents *contents, void *output)
     const uint8_t *at = contents->body;
     bool valid = true;
     for (size_t i = 0; valid && i < coder->tiles; i++) {
-        struct tile_header tile = tile_header_at(at);
-        at += sizeof tile;
+        struct tile_header tile = {0};
+        at = get_tile_header(contents, at, &tile);
         if (tile.format == TILE_CODED)
-            valid = output ? lp_array_decode_tile(coder, at, tile.bytes, i, output)
-                           : lp_array_check_tile(coder, at, tile.bytes, i);
+            valid = output
+                        ? lp_array_decode_tile(coder, at, tile.bytes, i, output)
+                        : lp_array_check_tile(coder, at, tile.bytes, i, contents->header.has_base);
         else if (output)
             lp_dealing_scatter(lp_array_dealing(coder, i), lp_array_tile_values(coder, i),
                                coder->dtype->value, at, coder->dtype->value, output);
@@ -372,7 +387,8 @@ lpcoll_result lpcoll_decode_ex(const void *payload, size_t bytes, const void *ba
 {
     struct contents contents = {0};
     LP_TRY(check_sum(payload, bytes));
-    LP_TRY(read_for(payload, bytes, base, output, count, dtype, &contents));
+    LP_TRY(read_for(payload, bytes, count, dtype, &contents));
+    LP_TRY(take_arrays(payload, bytes, base, output, &contents));
     LP_TRY(check_body(&contents));
     return decode_body(&contents, output);
 }
@@ -388,7 +404,11 @@ lpcoll_result lp_payload_check(const void *payload, size_t bytes, const void *ar
 {
     struct contents contents = {0};
     LP_TRY(check_sum(payload, bytes));
-    LP_TRY(read_for(payload, bytes, array, array, count, dtype, &contents));
+    LP_TRY(read_for(payload, bytes, count, dtype, &contents));
+    if (!contents.coder.codec.lossless)
+        return refuse_base(&contents.coder);
+    if (array)
+        LP_TRY(take_arrays(payload, bytes, array, array, &contents));
     return check_body(&contents);
 }
 
@@ -396,6 +416,7 @@ lpcoll_result lp_payload_apply(const void *payload, size_t bytes, void *array, u
                                lpcoll_dtype dtype)
 {
     struct contents contents = {0};
-    LP_TRY(read_for(payload, bytes, array, array, count, dtype, &contents));
+    LP_TRY(read_for(payload, bytes, count, dtype, &contents));
+    LP_TRY(take_arrays(payload, bytes, array, array, &contents));
     return decode_body(&contents, array);
 }

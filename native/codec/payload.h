@@ -5,7 +5,7 @@
 #include "lpcoll.h"
 
 /* Refuses all that lpcoll_decode_ex would, given `array` as the base and the output, and writes
- * nothing. The payload's codec must be lossless. */
+ * nothing. The payload's codec must be lossless. With a NULL `array`, it checks all but that. */
 lpcoll_result lp_payload_check(const void *payload, size_t bytes, const void *array, uint64_t count,
                                lpcoll_dtype dtype);
 

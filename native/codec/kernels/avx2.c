@@ -31,6 +31,13 @@ LP_INLINE uint32_t lane_bits(vint mask)
     return (uint32_t)_mm256_movemask_ps((vfloat)mask);
 }
 
+LP_INLINE uint64_t byte_bits(const uint8_t *masks)
+{
+    uint64_t low = (uint32_t)_mm256_movemask_epi8(_mm256_loadu_si256((const void *)masks));
+    uint64_t high = (uint32_t)_mm256_movemask_epi8(_mm256_loadu_si256((const void *)(masks + 32)));
+    return high << 32 | low;
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return (vint)_mm256_min_epi32((__m256i)a, (__m256i)b);

@@ -34,6 +34,11 @@ LP_INLINE uint32_t lane_bits(vint mask)
     return _mm512_movepi32_mask((__m512i)mask);
 }
 
+LP_INLINE uint64_t byte_bits(const uint8_t *masks)
+{
+    return _mm512_movepi8_mask(_mm512_loadu_si512(masks));
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return (vint)_mm512_min_epi32((__m512i)a, (__m512i)b);

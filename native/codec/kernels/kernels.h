@@ -65,6 +65,21 @@ struct lp_adaptive_target {
     const void *const *addend, *const *out, *const *upcoming;
 };
 
+enum {
+    LP_PLANE_BLOCK = 256, /* bytes of a plane that share a centre */
+    /* Kernels may touch so many bytes after a plane or its symbols, but none after a payload... */
+    LP_BYTES_SLACK = LP_PLANE_BLOCK + 64,
+    LP_UNARY_SLACK = 8, /* ...except those that put_unary writes. */
+    LP_PLANE_STRIDE = LP_TILE_VALUES + LP_BYTES_SLACK,
+};
+
+/* What is done to the bits of a value before they are split into bytes. */
+enum lp_transform {
+    LP_TRANSFORM_NONE,
+    LP_TRANSFORM_FLOAT,  /* the sign goes to the bottom, so that the top byte is the exponent */
+    LP_TRANSFORM_SIGNED, /* 0x80...80 is added, so that each byte of a small number is near 128 */
+};
+
 struct lp_kernels {
     lp_encode_kernel *integer_encode, *minifloat_encode, *nvfp4_encode;
     lp_decode_kernel *integer_decode, *minifloat_decode, *nvfp4_decode;
@@ -103,6 +118,32 @@ struct lp_kernels {
     void (*grid_decode)(const struct lp_grid *grid, struct lp_grid_block block,
                         const uint8_t *codes, size_t start, void *out);
 
+    /* Sets a bit for each value of `size` bytes that differs from `base`, or without one from 0,
+     * and clears the others of their words. Returns how many it sets. */
+    size_t (*mark_differences)(const void *values, const void *base, size_t size, size_t count,
+                               uint64_t *marks);
+    /* Plane i has byte i of each value. Those that are split lie LP_PLANE_STRIDE apart. */
+    void (*split_planes)(const void *values, size_t size, size_t count, enum lp_transform transform,
+                         uint8_t *planes);
+    void (*join_planes)(const uint8_t *const *planes, size_t size, size_t count,
+                        enum lp_transform transform, void *values);
+    uint8_t (*varying_bits)(const uint8_t *plane, size_t count);
+    /* A stream for each of the `chosen` bits. Putting returns their end; getting ORs them in. */
+    uint8_t *(*put_bits)(uint8_t *plane, size_t count, uint8_t chosen, uint8_t *out);
+    void (*get_bits)(const uint8_t *in, size_t count, uint8_t chosen, uint8_t *plane);
+    /* A symbol numbers the distances 0, -1, 1, -2 and so on from its block's centre. Returns the
+     * symbols' sum, and fills their last block with zeros, which sum_high_bits needs. */
+    size_t (*centre)(const uint8_t *plane, size_t count, uint8_t *centres, uint8_t *symbols);
+    void (*uncentre)(uint8_t *plane, size_t count, const uint8_t *centres);
+    /* These four are about the symbols without their lowest `k` bits. `upcoming` is NULL, or memory
+     * to prefetch meanwhile. find_unary_end returns NULL unless `count` codes, at least one, end
+     * with a byte before `end`. get_unary needs that very end. */
+    size_t (*sum_high_bits)(const uint8_t *symbols, size_t count, int k);
+    uint8_t *(*put_unary)(const uint8_t *symbols, size_t count, int k, uint8_t *out,
+                          const void *upcoming);
+    const uint8_t *(*find_unary_end)(const uint8_t *at, const uint8_t *end, size_t count);
+    void (*get_unary)(const uint8_t *in, const uint8_t *end, size_t count, int k, uint8_t *symbols,
+                      const void *upcoming);
     /* What a chunk with this number adds to lp_fingerprint. */
     uint64_t (*fingerprint)(const uint8_t *chunk, size_t bytes, uint64_t number);
 

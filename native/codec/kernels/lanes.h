@@ -6,6 +6,7 @@
  *   all_floats(value)                       the same bits in each lane
  *   mask_of(comparison), select_int         a mask is all ones where the comparison holds
  *   lane_bits(mask)                         a bit for each lane; a GPU needs none
+ *   byte_bits(masks)                        a bit for each of 64 bytes, each 0 or 255; likewise
  *   to_float, to_nearest, to_truncated      conversions, of values that fit
  *   load_float16, store_float16             conversions from and to memory
  *   min_int, max_int, min_float, max_float  never given a NaN, nor +0 against -0

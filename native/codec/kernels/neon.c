@@ -23,6 +23,15 @@ LP_INLINE uint32_t lane_bits(vint mask)
     return vaddvq_u32((vuint)mask & (vuint){1, 2, 4, 8});
 }
 
+LP_INLINE uint64_t byte_bits(const uint8_t *masks)
+{
+    uint8x16_t weights = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201U));
+    uint8x16_t low = vpaddq_u8(vld1q_u8(masks) & weights, vld1q_u8(masks + 16) & weights);
+    uint8x16_t high = vpaddq_u8(vld1q_u8(masks + 32) & weights, vld1q_u8(masks + 48) & weights);
+    uint8x16_t fours = vpaddq_u8(low, high);
+    return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(fours, fours)), 0);
+}
+
 LP_INLINE vint min_int(vint a, vint b)
 {
     return vminq_s32(a, b);

@@ -23,6 +23,14 @@ LP_INLINE uint32_t lane_bits(vint mask)
     return (uint32_t)mask & 1;
 }
 
+LP_INLINE uint64_t byte_bits(const uint8_t *masks)
+{
+    uint64_t bits = 0;
+    for (int i = 0; i < 64; i++)
+        bits |= (uint64_t)(masks[i] & 1) << i;
+    return bits;
+}
+
 LP_INLINE vfloat min_float(vfloat a, vfloat b)
 {
     return LP_MIN(a, b);

@@ -4,6 +4,7 @@
 #include "codec/kernels/grid.h"
 #include "codec/kernels/integer.h"
 #include "codec/kernels/loops.h"
+#include "codec/kernels/lossless.h"
 #include "codec/kernels/minifloat.h"
 #include "codec/kernels/nvfp4.h"
 #include "codec/kernels/sketch.h"
@@ -24,6 +25,18 @@ const struct lp_kernels KERNELS = {
     .grid_peaks = grid_peaks,
     .grid_encode = grid_encode,
     .grid_decode = grid_decode,
+    .mark_differences = mark_differences,
+    .split_planes = split_planes,
+    .join_planes = join_planes,
+    .varying_bits = varying_bits,
+    .put_bits = put_bits,
+    .get_bits = get_bits,
+    .centre = centre,
+    .uncentre = uncentre,
+    .sum_high_bits = sum_high_bits,
+    .put_unary = put_unary,
+    .find_unary_end = find_unary_end,
+    .get_unary = get_unary,
     .fingerprint = fingerprint,
     .combine = combine,
     .convert = convert,
