@@ -38,7 +38,8 @@ def check_ddp(**options):
     return check_trains_like_exact(lambda: DDP(mlp()), values, ["codec"], **options)
 
 
-@on_ranks(3)
+@pytest.mark.torch_slow
+@on_ranks(None, hosts="abcd")
 def test_training_has_the_bits_of_exact():
     def in_bf16():
         return sharded(mp_policy=dist.fsdp.MixedPrecisionPolicy(torch.bfloat16))
@@ -53,7 +54,7 @@ def test_training_has_the_bits_of_exact():
             compress(sharded(), **{keyword: "lossless"}, transport="process_group")
 
     treat_gloo_as_nccl()  # `exact` now takes the process group, and `lossless` cannot
-    check_ddp()
+    check_ddp(link="100mbit:100ms")  # on which lpcoll's own choice would be `doubling`
     check_trains_like_exact(in_bf16, local_values, ["codec", "weight_codec"])
 
 
