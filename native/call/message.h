@@ -40,10 +40,11 @@ enum lp_tile_format {
     LP_TILE_NATIVE, /* plain values of the array's own type */
     LP_TILE_WIDE,   /* plain values of the type in which they are summed */
     LP_TILE_FORMATS,
-    /* Added to either plain format: those bytes under a lossless codec, and as a difference if the
-     * segment has a base. */
-    LP_TILE_COMPRESSED = 16,
 };
+
+/* Added to either plain format: those bytes under a lossless codec, and as a difference if the
+ * segment has a base. */
+enum { LP_TILE_COMPRESSED = 16 };
 
 struct lp_tile_prefix {
     uint64_t payload_bytes;

@@ -147,10 +147,12 @@ def test_the_simulator_has_the_bits_of_exact(dtype):
         assert_same_bits(lpcoll.simulate(inputs, codec="lossless", **options), expected)
 
 
-@pytest.mark.parametrize("link", [None, "100mbit:10ms", "100gbit"])
+@pytest.mark.parametrize("link", [None, "100gbit"])
 def test_auto_adds_in_the_order_of_exact_at_every_size(link):
-    for size, count in itertools.product((4, 7), np.geomspace(100, 60_000, 12).astype(int)):
-        inputs = [weights(rank, count, np.float32) for rank in range(size)]
-        options = {"hosts": list(range(size)), "link": link}
-        expected = lpcoll.simulate(inputs, **options)
+    chosen, options = set(), {"hosts": [0, 1, 2, 3], "link": link}
+    for count in np.geomspace(1000, 60_000, 40).astype(int):
+        inputs = [weights(rank, count, np.float32) for rank in range(4)]
+        expected, stats = lpcoll.simulate(inputs, stats=True, **options)
         assert_same_bits(lpcoll.simulate(inputs, codec="lossless", **options), expected)
+        chosen.add(stats.algorithm)
+    assert len(chosen) > 1

@@ -102,7 +102,7 @@ def random_call(random, rank, size):
     x = np.random.default_rng([count, rank]).standard_normal(size * count, np.float32)
     x = x.astype([np.float32, np.float32, BFLOAT16, float][random.integers(4)])
     own, root = slice(rank * count, (rank + 1) * count), int(random.integers(size))
-    codec = {"codec": str(random.choice(["exact", "exact", "int8", "adaptive:bits=5"]))}
+    codec = {"codec": str(random.choice(["exact", "exact", "int8", "adaptive:bits=5", "lossless"]))}
     algorithm, op = str(random.choice(ALGORITHMS)), str(random.choice(["sum", "avg"]))
     calls = [
         *4 * [lambda c, x, f: c.allreduce(x, op=op, algorithm=algorithm, feedback=f, **codec)],

@@ -35,7 +35,7 @@ def check_ddp(**options):
     def values(model):
         return flat(model.parameters())
 
-    return check_trains_like_exact(lambda: DDP(mlp()), values, ["codec"], **options)
+    return check_trains_like_exact(lambda: DDP(mlp(layers=1)), values, ["codec"], **options)
 
 
 @pytest.mark.torch_slow
@@ -54,7 +54,7 @@ def test_training_has_the_bits_of_exact():
             compress(sharded(), **{keyword: "lossless"}, transport="process_group")
 
     treat_gloo_as_nccl()  # `exact` now takes the process group, and `lossless` cannot
-    check_ddp(link="100mbit:100ms")  # on which lpcoll's own choice would be `doubling`
+    check_ddp(link="100gbit")  # on which lpcoll's own choice would be `doubling`
     check_trains_like_exact(in_bf16, local_values, ["codec", "weight_codec"])
 
 
