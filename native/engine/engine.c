@@ -84,7 +84,9 @@ static lpcoll_result compare_bases(struct lp_engine *engine, struct lp_call *cal
     if (!own)
         return LPCOLL_ERROR_SYSTEM;
     lpcoll_array claims = {own, own + count, count * LP_BASE_CLAIM_WORDS, .dtype = LPCOLL_UINT64};
+    double start = lp_now();
     lpcoll_result result = lp_bases_claim(call, engine->rank, executor, own);
+    lp_telemetry_note_codec(&engine->telemetry, start, lp_now());
     if (result == LPCOLL_SUCCESS)
         result = agree(engine, wire->waiter, claims, LPCOLL_MAX, wire);
     if (result == LPCOLL_SUCCESS)
