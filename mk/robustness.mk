@@ -6,9 +6,10 @@ SOAK_CYCLES ?= 1000
 SOAK_KILLS ?= 100
 SOAK_FAULT_MINUTES ?= 20
 
-FUZZ_TARGETS := fuzz-codec_string fuzz-payload fuzz-frames
+FUZZ_TARGETS := fuzz-codec_string fuzz-payload fuzz-lossless fuzz-frames
 FUZZ_codec_string := -max_len=160 -dict=tests/fuzz/codec_string.dict
 FUZZ_payload := -max_len=4096 tests/data/payloads
+FUZZ_lossless := -max_len=2048 -len_control=0
 FUZZ_frames := -max_len=256
 
 SANITIZED := -DLPCOLL_TESTS=ON -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None
@@ -36,7 +37,7 @@ sanitize-address sanitize-thread: sanitize-%: $(NEED_CMAKE)
 	$(call cmake_build,build/$@,$(SANITIZED) -DCMAKE_C_FLAGS='-gline-tables-only $(SANITIZE_$*)',all)
 	cd build/$@ && ctest --output-on-failure --parallel $(JOBS) $(SANITIZED_TESTS_$*)
 
-fuzz: $(FUZZ_TARGETS) ## Fuzz codec strings, payloads and frames [FUZZ_SECONDS=10]
+fuzz: $(FUZZ_TARGETS) ## Fuzz codec strings, payloads, lossless tiles and frames [FUZZ_SECONDS=10]
 
 fuzzers: $(NEED_CMAKE)
 	cmake -S tests/fuzz -B build/fuzz --log-level=WARNING -DCMAKE_C_COMPILER=clang

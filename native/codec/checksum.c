@@ -3,6 +3,8 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "base/util.h"
+
 enum { STRIDE = 16 }; /* bytes per step */
 
 /* Entry [n][b] is the remainder of byte b followed by n zero bytes. */
@@ -60,6 +62,30 @@ __attribute__((target("pclmul"))) static uint32_t fold(uint32_t crc, const uint8
     return update(0, last, sizeof last);
 }
 
+enum { WIDE_FOLD_BYTES = 64 * FOLD_WORDS, PREFETCH_BYTES = 4096 };
+
+/* The same with four times the width, which keeps up with memory. */
+__attribute__((target("avx512f,vpclmulqdq"))) static uint32_t
+fold_wide(uint32_t crc, const uint8_t *data, size_t bytes)
+{
+    /* x^(2048 - 32) and x^(2048 + 32). */
+    const __m512i powers = _mm512_broadcast_i32x4(_mm_set_epi64x(0x1322d1430, 0x11542778a));
+    __m512i words[FOLD_WORDS];
+    memcpy(words, data, sizeof words);
+    words[0] ^= _mm512_maskz_set1_epi32(1, (int)crc);
+    for (size_t at = WIDE_FOLD_BYTES; at < bytes; at += WIDE_FOLD_BYTES) {
+        for (int i = 0; i < FOLD_WORDS; i++) {
+            __builtin_prefetch(lp_address_after(data, at + 64 * i + PREFETCH_BYTES));
+            words[i] = _mm512_clmulepi64_epi128(words[i], powers, 0x00) ^
+                       _mm512_clmulepi64_epi128(words[i], powers, 0x11) ^
+                       _mm512_loadu_si512(data + at + 64 * i);
+        }
+    }
+    uint8_t last[WIDE_FOLD_BYTES];
+    memcpy(last, words, sizeof last);
+    return fold(0, last, sizeof last);
+}
+
 #endif
 
 uint32_t lp_crc32(const uint8_t *data, size_t bytes)
@@ -68,7 +94,11 @@ uint32_t lp_crc32(const uint8_t *data, size_t bytes)
     uint32_t crc = UINT32_MAX;
     size_t done = 0;
 #ifdef __x86_64__
-    if (bytes >= FOLD_BYTES && __builtin_cpu_supports("pclmul")) {
+    if (bytes >= WIDE_FOLD_BYTES && __builtin_cpu_supports("avx512f") &&
+        __builtin_cpu_supports("vpclmulqdq")) {
+        done = bytes - bytes % WIDE_FOLD_BYTES;
+        crc = fold_wide(crc, data, done);
+    } else if (bytes >= FOLD_BYTES && __builtin_cpu_supports("pclmul")) {
         done = bytes - bytes % FOLD_BYTES;
         crc = fold(crc, data, done);
     }

@@ -150,7 +150,7 @@ static uint8_t *put_runs(const struct coder *coder, const char *values, uint8_t 
 static bool get_runs(const struct coder *coder, const uint8_t *at, const uint8_t *end, char *out)
 {
     struct workspace *work = coder->work;
-    at = lp_pairs_get(coder->kernels, at, end, 2, &work->pairs);
+    at = lp_pairs_get(coder->kernels, at, end, 2, (struct lp_gap_hint){0}, &work->pairs);
     if (!at || !place_runs(work, coder->count))
         return false;
     struct lp_plane_coder planes = plane_coder(coder, work->kept_count);
@@ -265,7 +265,8 @@ static uint8_t *put_changes(const struct coder *coder, const void *values, uint8
 static bool get_changes(const struct coder *coder, const uint8_t *at, const uint8_t *end, void *out)
 {
     struct lp_pairs *pairs = &coder->work->pairs;
-    if (lp_pairs_get(coder->kernels, at, end, out ? 2 : 1, pairs) != end)
+    struct lp_gap_hint hint = {out == coder->base ? out : NULL, coder->size};
+    if (lp_pairs_get(coder->kernels, at, end, out ? 2 : 1, hint, pairs) != end)
         return false;
     uint64_t span = pairs->count, any = 0;
     for (size_t i = 0; i < pairs->count; i++) {

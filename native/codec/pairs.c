@@ -7,6 +7,7 @@
 
 #include "base/util.h"
 #include "codec/bit_writer.h"
+#include "codec/kernels/float_bits.h"
 #include "codec/varint.h"
 
 enum {
@@ -140,35 +141,60 @@ uint8_t *lp_pairs_put(const struct lp_kernels *kernels, struct lp_pairs *pairs, 
 
 /* ---- Reading ---- */
 
-/* At least WORD_WIDTH bits from position `bit` on, with zeros for those beyond the stream. */
-static inline uint64_t bits_at(const uint8_t *stream, size_t bytes, size_t bit)
+/* The offsets. Whole words are read, so those that start in the last bytes come from a copy. */
+struct stream {
+    const uint8_t *bytes;
+    size_t tail_start;
+    uint8_t tail[3 * sizeof(uint64_t)];
+};
+
+static struct stream stream_of(const uint8_t *bytes, size_t length)
 {
-    uint64_t word = 0;
-    if (__builtin_expect(bit / 8 + sizeof word <= bytes, true))
-        memcpy(&word, stream + bit / 8, sizeof word);
+    struct stream stream = {.bytes = bytes,
+                            .tail_start = length - LP_MIN(length, sizeof(uint64_t))};
+    memcpy(stream.tail, bytes + stream.tail_start, length - stream.tail_start);
+    return stream;
+}
+
+/* At least WORD_WIDTH bits from position `bit` on. */
+static inline uint64_t bits_at(const struct stream *stream, size_t bit)
+{
+    uint64_t word;
+    size_t at = bit / 8;
+    if (__builtin_expect(at < stream->tail_start, true))
+        memcpy(&word, stream->bytes + at, sizeof word);
     else
-        for (size_t i = bytes; i > bit / 8; i--)
-            word = word << 8 | stream[i - 1];
+        memcpy(&word, stream->tail + (at - stream->tail_start), sizeof word);
     return word >> bit % 8;
 }
 
-static void get_numbers(const uint8_t *stream, size_t bytes, size_t bit, struct column column,
-                        const uint8_t *classes, size_t count, uint64_t *restrict numbers)
+LP_INLINE void get_numbers(const struct stream *stream, size_t bit, struct column column,
+                           const uint8_t *classes, size_t count, struct lp_gap_hint hint,
+                           uint64_t *restrict numbers)
 {
     struct code code;
     make_code(column, &code);
-    bool is_wide = width_of(column.largest_class, column.k) > WORD_WIDTH;
-    for (size_t i = 0; i < count; i++) {
-        uint64_t word = bits_at(stream, bytes, bit);
-        if (is_wide)
-            word |= bits_at(stream, bytes, bit + 32) << 32;
-        numbers[i] = code.least[classes[i]] + (word & code.mask[classes[i]]);
-        bit += code.width[classes[i]];
+    if (width_of(column.largest_class, column.k) > WORD_WIDTH) {
+        for (size_t i = 0; i < count; bit += code.width[classes[i++]]) {
+            uint64_t word = bits_at(stream, bit) | bits_at(stream, bit + 32) << 32;
+            numbers[i] = code.least[classes[i]] + (word & code.mask[classes[i]]);
+        }
+        return;
+    }
+    for (size_t i = 0, position = 0; i < count; i++) {
+        size_t class = classes[i];
+        uint64_t number = code.least[class] + (bits_at(stream, bit) & code.mask[class]);
+        bit += code.width[class];
+        numbers[i] = number;
+        if (hint.values) {
+            position += number;
+            __builtin_prefetch(lp_address_after(hint.values, (position + i) * hint.size), 1, 2);
+        }
     }
 }
 
 const uint8_t *lp_pairs_get(const struct lp_kernels *kernels, const uint8_t *at, const uint8_t *end,
-                            int columns, struct lp_pairs *pairs)
+                            int columns, struct lp_gap_hint hint, struct lp_pairs *pairs)
 {
     size_t ks;
     at = lp_varint_get(at, end, &pairs->count);
@@ -185,13 +211,13 @@ const uint8_t *lp_pairs_get(const struct lp_kernels *kernels, const uint8_t *at,
     struct column first = survey(pairs->classes, count, (unsigned)ks % FIRST_KS);
     struct column second = survey(pairs->classes + count, count, (unsigned)ks / FIRST_KS);
     size_t bytes = lp_divide_up(first.offset_bits + second.offset_bits, 8);
-    size_t readable = (size_t)(end - offsets);
     if (width_of(first.largest_class, first.k) > MAX_WIDTH ||
-        width_of(second.largest_class, second.k) > MAX_WIDTH || bytes > readable)
+        width_of(second.largest_class, second.k) > MAX_WIDTH || bytes > (size_t)(end - offsets))
         return NULL;
-    get_numbers(offsets, readable, 0, first, pairs->classes, count, pairs->numbers[0]);
+    struct stream stream = stream_of(offsets, bytes);
+    get_numbers(&stream, 0, first, pairs->classes, count, hint, pairs->numbers[0]);
     if (columns > 1)
-        get_numbers(offsets, readable, first.offset_bits, second, pairs->classes + count, count,
-                    pairs->numbers[1]);
+        get_numbers(&stream, first.offset_bits, second, pairs->classes + count, count,
+                    (struct lp_gap_hint){0}, pairs->numbers[1]);
     return offsets + bytes;
 }

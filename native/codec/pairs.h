@@ -15,9 +15,15 @@ struct lp_pairs {
 uint8_t *lp_pairs_put(const struct lp_kernels *kernels, struct lp_pairs *pairs, uint8_t *at,
                       const uint8_t *limit);
 
+/* Values of `size` bytes, in which each first number is a gap to one that will soon be written. */
+struct lp_gap_hint {
+    const void *values; /* or NULL */
+    size_t size;
+};
+
 /* Reads the first `columns` numbers of each pair. Returns the end of the list, or NULL if it is
  * malformed or goes beyond `end`. */
 const uint8_t *lp_pairs_get(const struct lp_kernels *kernels, const uint8_t *at, const uint8_t *end,
-                            int columns, struct lp_pairs *pairs);
+                            int columns, struct lp_gap_hint hint, struct lp_pairs *pairs);
 
 #endif

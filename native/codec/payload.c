@@ -117,11 +117,11 @@ static uint8_t *put_tiles(uint8_t *body, struct lp_array_coder *coder, const voi
     fingerprint of_base = 0;
     uint8_t *end = coder->base ? body + sizeof of_base : body;
     for (size_t i = 0; i < coder->tiles; i++) {
-        end = put_tile(end, coder, input, i, version);
         size_t offset = lp_array_tile_offset(coder, i);
-        if (coder->base) /* while it is in the cache */
+        if (coder->base) /* tile by tile, so that memory is read once */
             of_base += lp_fingerprint_part((const char *)coder->base + offset,
                                            lp_array_tile_bytes(coder, i), offset);
+        end = put_tile(end, coder, input, i, version);
     }
     if (coder->base)
         put(body, &of_base, sizeof of_base);

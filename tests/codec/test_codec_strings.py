@@ -75,6 +75,7 @@ def test_the_longest_string_is_kept_whole():
         ("int8:block=32:block=32", "twice"),
         ("int8:scale=aps", "does not take scale="),
         ("exact:seed=1", "does not take seed="),
+        ("lossless:bits=4", "does not take bits="),
         ("int8:rounding=up", "nearest, stochastic or dither"),
         ("int8:seed=-1", "from 0 to 2"),
         (f"int8:seed={2**64}", "from 0 to 2"),
@@ -134,6 +135,7 @@ def test_codec_refuses_wrong_types(name, keywords):
     ("codec", "expected"),
     [
         ("exact", Traits(True, False, False, False, 0)),
+        ("lossless", Traits(True, False, False, False, 0)),
         ("int8:rounding=dither", Traits(False, False, False, True, 7)),
         ("e5m2:scale=aps", Traits(False, False, True, False, 3)),
         ("adaptive:bits=4.5", Traits(False, False, False, False, 3)),

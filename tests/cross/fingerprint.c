@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "../native/check.h"
+#include "../native/lossless_cases.h"
 #include "base/util.h"
 #include "codec/arith.h"
 
@@ -94,6 +95,18 @@ static void print_hashes(const struct format *format, enum pattern pattern)
     }
 }
 
+static void print_lossless_hashes(lpcoll_dtype dtype, enum values values, enum changes changes)
+{
+    size_t size = lp_dtype_info(dtype)->size, bytes;
+    fill_case(values, changes, size, COUNT, input, output);
+    CHECK_OK(lpcoll_encode_ex(input, changes == NO_BASE ? NULL : output, COUNT, dtype, "lossless",
+                              payload, CAPACITY, &bytes));
+    CHECK_OK(lpcoll_decode_ex(payload, bytes, output, output, COUNT, dtype));
+    CHECK(memcmp(input, output, COUNT * size) == 0, "lossless has changed a value");
+    printf("%s, values %d, changes %d, lossless: payload %016llx\n", lp_dtype_info(dtype)->name,
+           values, changes, hash(payload, bytes));
+}
+
 static void write_values(const char *path)
 {
     FILE *file = fopen(path, "rb");
@@ -118,5 +131,9 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < LP_LENGTH(formats); i++)
         for (enum pattern pattern = NEAR_ONE; pattern < PATTERNS; pattern++)
             print_hashes(&formats[i], pattern);
+    for (size_t i = 0; i < LP_LENGTH(case_dtypes); i++)
+        for (enum values values = RANDOM; values < VALUE_CASES; values++)
+            for (enum changes changes = NO_BASE; changes < CHANGE_CASES; changes++)
+                print_lossless_hashes(case_dtypes[i], values, changes);
     return EXIT_SUCCESS;
 }

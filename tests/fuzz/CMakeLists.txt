@@ -9,7 +9,7 @@ set(CMAKE_BUILD_TYPE None)
 set(LPCOLL_CUDA OFF CACHE STRING "")
 add_subdirectory(../.. lpcoll EXCLUDE_FROM_ALL)
 
-foreach(name codec_string payload frames)
+foreach(name codec_string payload lossless frames)
   add_executable(fuzz_${name} fuzz_${name}.c)
   target_link_libraries(fuzz_${name} PRIVATE core)
 endforeach()

@@ -80,6 +80,7 @@ static void check_bad_arguments(void)
 int main(void)
 {
     static const char *const codecs[] = {"exact",
+                                         "lossless",
                                          "bf16",
                                          "int5:rounding=dither",
                                          "e5m2:scale=aps",

@@ -7,6 +7,7 @@
 
 /* Without vectors, the compiler takes these apart. */
 enum { VECTOR_BYTES = LANES < 4 ? 16 : 4 * LANES };
+enum { PREFETCH_BYTES = 4096 };
 typedef uint8_t vbytes __attribute__((vector_size(VECTOR_BYTES)));
 typedef int8_t vsigned_bytes __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vwords __attribute__((vector_size(VECTOR_BYTES)));
@@ -101,6 +102,8 @@ LP_INLINE size_t mark_all(const char *values, const char *base, size_t size, siz
     size_t marked = 0, at = 0;
     for (; at + 64 <= count; at += 64) {
         const void *these = values + at * size, *those = base ? base + at * size : NULL;
+        for (size_t line = 0; base && line < size; line++)
+            prefetch_bytes(these, PREFETCH_BYTES + 64 * line);
         uint64_t word = BY_SIZE(size, mark, these, those);
         marked += (size_t)__builtin_popcountll(word);
         *marks++ = word;
@@ -292,38 +295,49 @@ LP_INLINE void join_codes(vwords numbers, uint64_t *codes, uint64_t *lengths)
     store_words(lengths, (vwords)(length | ((36 - length) >> 56))); /* TOO_LONG if negative */
 }
 
+LP_INLINE void put_one_by_one(struct lp_bit_writer *writer, const uint8_t *symbols, size_t count,
+                              int k)
+{
+    for (size_t i = 0; i < count; i++) {
+        unsigned zeros = symbols[i] >> k;
+        for (; zeros >= 32; zeros -= 32)
+            lp_bits_put(writer, 0, 32);
+        lp_bits_put(writer, UINT64_C(1) << zeros, zeros + 1);
+    }
+}
+
 static uint8_t *put_unary(const uint8_t *symbols, size_t count, int k, uint8_t *out,
                           const void *upcoming)
 {
     struct lp_bit_writer writer = {.at = out};
-    for (size_t start = 0; start < count; start += UNARY_BATCH) {
+    size_t whole = count - count % 16;
+    for (size_t start = 0; start < whole; start += UNARY_BATCH) {
         uint64_t codes[UNARY_BATCH / 8], lengths[UNARY_BATCH / 8];
-        size_t batch = LP_MIN(count - start, (size_t)UNARY_BATCH);
-        for (size_t at = 0; at < batch; at += VECTOR_BYTES)
+        size_t batch = LP_MIN(whole - start, (size_t)UNARY_BATCH);
+        for (size_t at = 0; at < batch; at += VECTOR_BYTES) {
+            for (size_t line = 0; upcoming && line < 2 * VECTOR_BYTES; line += 64) {
+                prefetch_bytes(upcoming, 2 * (start + at) + line);
+                prefetch_bytes(out, 3 * (start + at) / 2 + line);
+            }
             join_codes(load_words(symbols + start + at) >> k & EACH_BYTE(0xff >> k), codes + at / 8,
                        lengths + at / 8);
-        for (size_t at = 0; at < batch; at += 16) {
-            if (upcoming)
-                prefetch_bytes(upcoming, 2 * (start + at));
-            size_t i = at / 8;
-            if (__builtin_expect(at + 16 <= batch && lengths[i] + lengths[i + 1] <= 56, true)) {
+        }
+        for (size_t i = 0; i < batch / 8; i += 2) {
+            if (__builtin_expect(lengths[i] + lengths[i + 1] <= 56, true))
                 lp_bits_put(&writer, codes[i] | codes[i + 1] << lengths[i],
                             (unsigned)(lengths[i] + lengths[i + 1]));
-                continue;
-            }
-            for (size_t j = at; j < LP_MIN(at + 16, batch); j++) {
-                unsigned zeros = symbols[start + j] >> k;
-                for (; zeros >= 32; zeros -= 32)
-                    lp_bits_put(&writer, 0, 32);
-                lp_bits_put(&writer, UINT64_C(1) << zeros, zeros + 1);
-            }
+            else
+                put_one_by_one(&writer, symbols + start + 8 * i, 16, k);
         }
     }
+    put_one_by_one(&writer, symbols + whole, count - whole, k);
     return lp_bits_end(&writer);
 }
 
 static const uint8_t *find_unary_end(const uint8_t *at, const uint8_t *end, size_t count)
 {
+    for (size_t ahead = 0; ahead < count / 4; ahead += 64)
+        prefetch_bytes(at, ahead);
     for (; end - at >= 8; at += 8) {
         uint64_t word;
         memcpy(&word, at, sizeof word);
@@ -375,6 +389,8 @@ static void get_unary(const uint8_t *in, const uint8_t *end, size_t count, int k
         {
             if (upcoming && i % 4 == 0)
                 prefetch_bytes(upcoming, 2 * (size_t)(out - symbols));
+            if (upcoming && i % 8 == 0)
+                prefetch_bytes(end, 3 * (size_t)(out - symbols) / 2);
             out = put_positions(out, in[i], i);
         }
     }
