@@ -41,8 +41,8 @@ def sample(part: str, shift: int = 0) -> np.ndarray:
     bits = real_tensors.load(MODEL, part)
     runs = bits[: len(bits) // RUN * RUN].reshape(-1, RUN)
     chosen = np.linspace(0, len(runs), VALUES // RUN, endpoint=False).astype(int) + shift
-    values: np.ndarray = runs.take(chosen, 0, mode="wrap").ravel()
-    return values.view(ml_dtypes.bfloat16)
+    values: np.ndarray = runs.take(chosen, 0, mode="wrap").view(ml_dtypes.bfloat16)
+    return values.ravel()
 
 
 def cases(comm: lpcoll.Communicator) -> list[Case]:
