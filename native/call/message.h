@@ -42,6 +42,10 @@ enum lp_tile_format {
     LP_TILE_FORMATS,
 };
 
+/* Added to either plain format: those bytes under a lossless codec, and as a difference if the
+ * segment has a base. */
+enum { LP_TILE_COMPRESSED = 16 };
+
 struct lp_tile_prefix {
     uint64_t payload_bytes;
     uint64_t format;
