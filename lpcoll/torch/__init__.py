@@ -1,4 +1,4 @@
-"""lpcoll in PyTorch: quantized gradients for DDP and FSDP, and a process group backend."""
+"""lpcoll in PyTorch: quantized gradients for DDP and FSDP, a process group backend, weight sync."""
 
 from _lpcoll_torch.registry import register_backend as _register_backend
 from lpcoll._precision.report import Report, ReportRow
@@ -20,6 +20,8 @@ from lpcoll.torch._hooks.compress import compress
 from lpcoll.torch._hooks.counters import HookStats
 from lpcoll.torch._hooks.ddp import hook
 from lpcoll.torch._hooks.state import HookState
+from lpcoll.torch._sync.result import SyncResult
+from lpcoll.torch._sync.weight_sync import WeightSync
 from lpcoll.torch._trainers import Compression
 
 __all__ = [
@@ -36,6 +38,8 @@ __all__ = [
     "Report",
     "ReportRow",
     "StepStats",
+    "SyncResult",
+    "WeightSync",
     "compress",
     "emulate",
     "hook",

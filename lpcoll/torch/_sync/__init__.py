@@ -1,0 +1,1 @@
+"""`WeightSync`: a trainer's weights go to inference workers as differences."""
