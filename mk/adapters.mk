@@ -11,8 +11,9 @@ NAMES_OF = 'tests/compat/test_release_python.py::test_names_and_signatures[lpcol
 test-horovod: build $(VENV)/.extra-test $(VENV)/.horovod ## Test against Horovod, built once
 	python -m pytest tests/adapters/frameworks/test_horovod.py $(call NAMES_OF,horovod)
 
-test-trainers: build $(VENV)/.extra-test $(VENV)/.trainers ## Test Trainer, Accelerate and Lightning
+test-trainers: build $(VENV)/.extra-test $(VENV)/.trainers ## Test Trainer, Accelerate, Lightning, and WeightSync's example
 	python -m pytest tests/adapters/frameworks/test_trainers.py \
+	    tests/adapters/frameworks/test_weight_sync_example.py \
 	    $(foreach module,accelerate lightning transformers,$(call NAMES_OF,$(module)))
 
 convergence: build $(VENV)/.extra-plot $(VENV)/.trainers ## Repeat the convergence study, in build/convergence

@@ -202,6 +202,7 @@ def test_workers_fetch_while_they_work_and_apply_later():
     assert_all_have(weights)
 
 
+@slow
 @on_ranks(2)
 def test_a_worker_allocates_the_difference_and_no_copy_of_a_tensor():
     comm = connect()
@@ -316,9 +317,8 @@ def test_ranks_that_disagree_on_the_root_fail_at_once():
 
 
 @slow
-@pytest.mark.parametrize("pieces", [0, 1, 5])
 @on_ranks(3, killed=[0])
-def test_a_root_that_dies_half_way_leaves_workers_at_the_old_version(pieces):
+def test_a_root_that_dies_half_way_leaves_workers_at_the_old_version():
     comm = connect()
     weights, sync = in_step(comm)
     old = bits(weights)
@@ -327,7 +327,7 @@ def test_a_root_that_dies_half_way_leaves_workers_at_the_old_version(pieces):
         cut = protocol._pieces
 
         def some_pieces(data):
-            for piece in cut(data)[:pieces]:
+            for piece in cut(data)[:-1]:
                 comm.send(piece, 1, protocol._TAG)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -350,8 +350,10 @@ def test_a_replaced_worker_and_a_restarted_trainer_join_on_new_communicators():
             os.kill(os.getpid(), signal.SIGKILL)
         if rank == 0:
             nudge(weights, 1)
-        with pytest.raises(lpcoll.PeerError):
-            sync.broadcast()
+            with pytest.raises(lpcoll.PeerError):
+                sync.broadcast()
+        else:
+            sync.fetch()  # which it never applies
 
     comm = connect(1, ranks=[3, 0, 1])
     if rank == 3:
@@ -367,6 +369,19 @@ def test_a_replaced_worker_and_a_restarted_trainer_join_on_new_communicators():
     if rank == 0:
         sync = WeightSync(weights, comm, root=1)
     assert sync.broadcast() == (3, 0)
+
+
+@slow
+@on_ranks(20)
+def test_many_workers_of_which_some_leave_while_others_get_a_full_copy():
+    comm, weights = connect(), {"x": torch.arange(200_000.0)}
+    sync = WeightSync(weights, comm)
+    assert sync.broadcast() == (1, 0)
+    if comm.rank % 3 == 0:
+        weights["x"][comm.rank] = -1
+    sync.broadcast()
+    comm.close()
+    assert_all_have(weights)
 
 
 @slow

@@ -49,6 +49,7 @@ class WeightSync:
             raise ValueError(f"version is {version}; give 0 or more")
         self._model, self._publisher = model, Publisher(dtype)
         self._fetch: Future[worker.Checked] | None = None
+        self._comm: Communicator | None = None
         self.reconnect(comm, root)
 
     @property
@@ -60,17 +61,16 @@ class WeightSync:
         """Go on with another communicator, as after a failure or to add workers. Not collective.
 
         The root keeps its copy of the last version, so workers that hold that get a difference.
+        A fetch that has not been applied is dropped.
         """
         if comm is not None and not isinstance(comm, Communicator):
             raise TypeError(f"comm must be an lpcoll.Communicator, not {type(comm).__name__}")
         root = int64("root", root)
         if comm and not 0 <= root < comm.size:
             raise ValueError(f"root is {root}, but the ranks are 0 to {comm.size - 1}")
-        if self._fetch and not self._fetch.done():
-            raise ValueError("a fetch is under way; apply() it first")
-        if self._fetch and self._fetch.exception():
-            self._fetch = None
-        self._comm, self._root = comm, root
+        if self._fetch and comm is self._comm:
+            raise ValueError("a fetch has been started; apply() it first")
+        self._comm, self._root, self._fetch = comm, root, None
 
     def broadcast(self, *, save: str | os.PathLike[str] | None = None) -> SyncResult:
         """Make a new version of the root's weights, and give it to every worker. Collective.
