@@ -33,6 +33,7 @@ def bits(weights):
 
 
 def _bytes_of(x):
+    x = x.view(torch.uint8) if x.itemsize == 1 else x  # torch cannot copy all such dtypes
     dense = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
     return dense.view(-1).view(torch.uint8).numpy().tobytes()
 

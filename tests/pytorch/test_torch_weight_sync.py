@@ -303,9 +303,13 @@ def test_a_broadcast_saves_the_difference_that_it_sends(tmp_path):
     if comm.rank:
         with pytest.raises(ValueError, match="only the trainer saves"):
             sync.save(tmp_path / "3")
+        sync.broadcast()
     else:
         with pytest.raises(ValueError, match="the root cannot fetch"):
             sync.fetch()
+        with pytest.raises(FileNotFoundError):
+            sync.broadcast(save=tmp_path / "missing" / "3")
+    assert sync.version == 3
 
 
 @slow

@@ -65,7 +65,7 @@ class Chunks:
         self.values = real if rounds else real.view(_INTEGERS[self._value_bytes])
         self._dtype = _FLOATS.get(dtype) or dtype_code(f"uint{8 * self._value_bytes}")
         self._staging = staging.view(dtype if rounds else self.values.dtype)
-        self._size = CHUNK_BYTES // self._value_bytes
+        self._size: int = CHUNK_BYTES // self._value_bytes
         self._total: int = self.values.numel()
         address = self.values.data_ptr()
         is_dense = self.values.is_contiguous() and address % self._value_bytes == 0
@@ -73,7 +73,7 @@ class Chunks:
         self._address = self._staging.data_ptr() if self._is_staged else address
 
     def __len__(self) -> int:
-        return -(-self._total // self._size)
+        return math.ceil(self._total / self._size)
 
     def place(self, index: int) -> Chunk:
         """Return where a chunk is after `copy_in`, and until another takes the staging buffer."""
@@ -100,6 +100,8 @@ class Chunks:
         """Return a chunk's parts in the staging buffer, and in the tensor."""
         start = index * self._size
         parts = list(_flat_slice(self.values, start, min(start + self._size, self._total)))
+        if not is_on_host(self.values):  # so that a GPU rounds them itself, and sends half as much
+            parts = [part.to(self._staging.dtype) for part in parts]
         staged, at = [], 0
         for part in parts:
             staged.append(self._staging[at : at + part.numel()].view(part.shape))

@@ -30,12 +30,12 @@ class Publisher:
         self._sent = 0  # the last version that any worker may have got, even from a failed call
 
     def broadcast(
-        self, trainer: Trainer, comm: Communicator | None, root: int, last: int, path: Path | None
-    ) -> SyncResult:
-        """Make the version after `last`, send it, and then write it to `path` if there is one."""
+        self, trainer: Trainer, comm: Communicator | None, root: int, last: int
+    ) -> tuple[SyncResult, memoryview]:
+        """Make the version after `last`, and send it. On the root, also return its update."""
         layout = narrowed(layout_of(trainer.tensors), self._dtypes)
         if comm is None or comm.rank != root:
-            return _follow_broadcast(trainer, comm, root)
+            return _follow_broadcast(trainer, comm, root), _NOTHING
         with protocol.aborting(comm):
             admission = trainer.together(partial(protocol.admit, comm, layout))
             if not admission.problem:
@@ -48,8 +48,7 @@ class Publisher:
                 result: SyncResult = trainer.together(send)
         if admission.problem:
             raise ValueError(admission.problem)
-        trainer.together(lambda: write_atomically(path, data) if path else None)
-        return result
+        return result, data
 
     def save(
         self, trainer: Trainer, leads: bool, last: int, path: Path, *, full: bool
@@ -106,7 +105,6 @@ def _follow_broadcast(trainer: Trainer, comm: Communicator | None, root: int) ->
             result: SyncResult = trainer.together(partial(_help_to_gather, trainer))
     if admission.problem:
         raise ValueError(admission.problem)
-    trainer.together(lambda: None)  # the root may write a file
     return result
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from lpcoll._arguments import int64
 from lpcoll._communicator import Communicator
 from lpcoll.torch._sync import background, worker
+from lpcoll.torch._sync.files import write_atomically
 from lpcoll.torch._sync.layout import Dtypes, layout_of, narrowed
 from lpcoll.torch._sync.publisher import Publisher
 from lpcoll.torch._sync.result import SyncResult
@@ -90,8 +91,9 @@ class WeightSync:
             comm, weights = self._worker_comm(), self._weights()
             weights.wait_for_gpus()
             return self._apply(worker.receive(comm, self._root, weights, self._version), weights)
-        result = self._publisher.broadcast(trainer, self._comm, self._root, self._version, path)
+        result, update = self._publisher.broadcast(trainer, self._comm, self._root, self._version)
         self._version = result.version
+        trainer.together(lambda: write_atomically(path, update) if path and self._is_root else None)
         return result
 
     def fetch(self) -> None:
@@ -184,6 +186,6 @@ class WeightSync:
         done = partial(vars(self).update, _version=checked.result.version, _fetch=None)
         if checked.update is None:
             done()
-        else:  # should a GPU fail half way, the weights have no version
+        else:  # should a GPU or an allocation fail half way, the weights have no version
             weights.apply(checked.update, [partial(setattr, self, "_version", 0)], [done])
         return checked.result

@@ -66,10 +66,10 @@ class Weights:
             raise ValueError(mismatch(lines))
 
     def check(self, update: Update) -> None:
-        """Raise ValueError unless `apply` would succeed. The caller compares the digests."""
+        """Raise ValueError unless `apply` would succeed. It reads no value, nor a digest."""
         for chunks, index, payload in self._changes(update):
-            data, (pointer, length, dtype, _) = ffi.from_buffer(payload), chunks.read(index)
-            check(lib.lp_payload_check(data, len(data), pointer, length, dtype))
+            data, (_, length, dtype, _) = ffi.from_buffer(payload), chunks.place(index)
+            check(lib.lp_payload_check(data, len(data), ffi.NULL, length, dtype))
 
     def apply(self, update: Update, before: Sequence[Step], after: Sequence[Step]) -> None:
         """Write a checked update, between two more lists of steps. No signal comes between them."""

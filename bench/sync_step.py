@@ -74,7 +74,7 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def compare_with_gloo(model: Any) -> float:
-    """Return the seconds of Gloo's broadcast. Exit if this rank's weights are not what it brings."""
+    """Return the seconds of Gloo's broadcast. Exit if this rank holds other bits."""
     import torch
     import torch.distributed as dist
 
@@ -87,7 +87,7 @@ def compare_with_gloo(model: Any) -> float:
 
 
 def pause(sync: Any, *, verify: bool) -> float:
-    """Return the seconds that this rank takes to apply what it has fetched, with a core to itself."""
+    """Return the seconds of this rank's `apply`, during which the others wait."""
     import torch.distributed as dist
 
     if dist.get_rank() == 0:
@@ -207,7 +207,7 @@ def run_rank(flags: argparse.Namespace) -> None:
 
 def main() -> None:
     """Read the flags, and run."""
-    parser = Parser("python bench/weight_sync.py", __doc__)
+    parser = Parser("python bench/sync_step.py", __doc__)
     add = parser.add_argument
     add("--hosts", type=whole_number(2), default=4)
     add("--rate", type=word, default="1gbit", help="as tc spells it (%(default)s)")
