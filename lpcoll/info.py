@@ -4,11 +4,13 @@ Under a launcher, it also reports the path between each pair of hosts, and why i
 """
 
 import argparse
+import contextlib
 import os
 import resource
 import socket
 import sys
 import textwrap
+import time
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from _lpcoll import ffi, lib
 
 import lpcoll
 from lpcoll._gather import gather_values
+from lpcoll._survey import report, rounds
+from lpcoll.bench._probe import Probe, ranks_by_host
 
 __all__: list[str] = []
 
@@ -82,17 +86,59 @@ def _print_job(reports: list[Any]) -> None:
             print(f"    {reason}")
 
 
-def _main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m lpcoll.info", description=__doc__)
-    parser.parse_args()
-    host, description = socket.gethostname(), _describe_host()
+def _connect() -> lpcoll.Communicator:
     # As arguments, these are checked even by a lone rank, which has no use for a network.
     network: dict[str, Any] = {
         name: os.environ.get(f"LPCOLL_{name.upper()}")
         for name in ("interface", "advertise", "ports")
     }
+    return lpcoll.Communicator(timeout=120, **network)
+
+
+def _measure(comm: lpcoll.Communicator) -> int:
+    hosts = ranks_by_host(gather_values(comm, socket.gethostname()))
+    if len(hosts) == 1:
+        if comm.rank == 0:
+            who = f"all {comm.size} ranks are" if comm.size > 1 else "this is the only rank,"
+            print(
+                f"There is no link to measure: {who} on {socket.gethostname()}. Start it on two "
+                "or more hosts, with mpirun, srun or torchrun.",
+                file=sys.stderr,
+                flush=True,
+            )
+        comm.barrier()  # a launcher ends all ranks once one has failed
+        return 1
+    started = time.monotonic()
+
+    def clock() -> float:
+        return float(comm.allreduce(time.monotonic() - started, op="max"))
+
+    with contextlib.closing(Probe(comm, list(hosts.values()))) as probe:
+        paths = rounds.survey(len(hosts), probe.measure, clock)
+    if comm.rank == 0:
+        print(f"lpcoll {lpcoll.__version__}\n\n{report.describe(list(hosts), probe.streams, paths)}")
+    return 0
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m lpcoll.info", description=__doc__)
+    parser.add_argument(
+        "--measure",
+        action="store_true",
+        help="instead, measure the rate and the round trip between the hosts of the job, name any "
+        "link that is slower than the rest, and give the link= to declare",
+    )
+    if parser.parse_args().measure:
+        try:
+            with _connect() as comm:
+                return _measure(comm)
+        except (lpcoll.Error, ValueError) as error:
+            print(f"The links cannot be measured: {error}", file=sys.stderr)
+            return 1
+
+    host, description = socket.gethostname(), _describe_host()
     try:
-        with lpcoll.Communicator(timeout=120, **network) as comm:
+        with _connect() as comm:
             reports = gather_values(comm, [host, description, _describe_paths(comm)])
     except (lpcoll.Error, ValueError) as error:
         print(f"lpcoll {lpcoll.__version__}")

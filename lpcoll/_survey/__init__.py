@@ -1,0 +1,1 @@
+"""`python -m lpcoll.info --measure`: the links among all hosts of a job."""
