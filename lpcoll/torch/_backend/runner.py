@@ -9,9 +9,9 @@ import torch
 from lpcoll._arguments import checked_timeout
 from lpcoll._communicator import Communicator
 from lpcoll._drain import drain_and_close
-from lpcoll.torch._backend import profiling
 from lpcoll.torch._backend.operation import Operation
 from lpcoll.torch._backend.signatures import ALLREDUCE, Signature
+from lpcoll.torch._common import profiling
 from lpcoll.torch._common.work import Work
 
 
