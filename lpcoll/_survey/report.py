@@ -41,7 +41,9 @@ def _table(names: Sequence[str], paths: Paths) -> list[str]:
         trips[a], trips[b] = min(trips[a], trip), min(trips[b], trip)
     shown = sorted(range(len(names)), key=lambda h: min(sends[h], receives[h]))[:_MOST_ROWS]
     rows = [("Host", "Sends", "Receives", "Round trip")]
-    rows += [(names[h], _rate(sends[h]), _rate(receives[h]), _time(trips[h])) for h in sorted(shown)]
+    rows += [
+        (names[h], _rate(sends[h]), _rate(receives[h]), _time(trips[h])) for h in sorted(shown)
+    ]
     width = max(len(row[0]) for row in rows)
     lines = [f"  {name:{width}}{''.join(f'{cell:>14}' for cell in cells)}" for name, *cells in rows]
     if len(names) > len(shown):

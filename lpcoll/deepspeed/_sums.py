@@ -121,7 +121,8 @@ class GradientSums(TorchFunctionMode):  # type: ignore[misc]
         call, measures = measured(call, len(widths), None if kind is REDUCE else rider)
         self._nonce += 1
         comm._handle.set_nonce(self._nonce)
-        with naming_ranks(ranks):
+        self.counters.clock.device = x.device
+        with self.counters.clock, naming_ranks(ranks):
             if rider and kind is REDUCE:  # whose result only one rank gets
                 comm.allreduce(rider.values)
             submit_any(comm._handle, BLOCKING, *call)

@@ -26,6 +26,14 @@ def test_a_bad_setting_is_reported_beside_the_host():
     assert "Traceback" not in done.stderr
 
 
+def test_on_one_host_there_is_nothing_to_measure():
+    alone, launched = run(*INFO, "--measure"), mpirun(2, *INFO, "--measure")
+    assert (alone.returncode, alone.stdout) == (1, "")
+    assert re.fullmatch(r"There is no link .* the only rank.* srun or torchrun\.\n", alone.stderr)
+    assert launched.returncode != 0
+    assert launched.stderr.count("There is no link to measure: all 2 ranks are on") == 1
+
+
 def test_on_several_hosts_it_gives_each_path_and_why(lab):
     first, second = lab.lan(2)
     # MPI stays on this machine's network; only lpcoll's sockets are made on the hosts.

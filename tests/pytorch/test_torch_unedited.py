@@ -33,6 +33,7 @@ def check_report(lines, rank=0):
     pattern = rf"saved (.*) kB \(7\d%\): rank {rank} sent (.*) kB in place of (.*) kB, in 4 steps"
     saved, sent, exact = map(float, re.search(pattern, last).groups())
     assert exact == pytest.approx(4 * (96 * 96 + 96) * 4 / 1000, rel=0.01)
+    assert 0 <= int(re.search(r"; waited for communication (\d+)% of the time", last)[1]) <= 100
     assert saved + sent == pytest.approx(exact, rel=0.01)
 
 

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 
 from lpcoll._codec import Codec
-from lpcoll._errors import Error
 from lpcoll.torch._hooks import unserved
 from lpcoll.torch._hooks.counters import Counters
 
@@ -120,7 +119,7 @@ class Report:
 
     def _finish(self) -> None:
         if self._owes_summary:
-            with contextlib.suppress(Error):  # a step has failed on the GPU
+            with contextlib.suppress(RuntimeError):  # a step has failed on the GPU
                 _print(f"{self._setting} {self._summary()}")
         elif not hasattr(sys, "last_value"):  # after an uncaught exception, this would mislead
             self._ask_other_ranks()
@@ -134,9 +133,14 @@ class Report:
         models = f" of {len(stats)} models" if len(stats) > 1 else ""
         added = [each.added_variance for each in stats if not math.isnan(each.added_variance)]
         cost = f"; added variance {'up to ' * (len(added) > 1)}{max(added):.2%}" if added else ""
+        shares = [times.share for each in self._counters if (times := each.clock.total()).seconds]
+        waiting = ""
+        if shares:
+            most = f"{'up to ' * (len(shares) > 1)}{max(shares):.0%}"
+            waiting = f"; waited for communication {most} of the time"
         return (
             f"saved {_size(saved)} ({saved / max(sent + saved, 1):.0%}): rank {self._rank} sent "
-            f"{_size(sent)} in place of {_size(sent + saved)}, in {steps}{models}{cost}"
+            f"{_size(sent)} in place of {_size(sent + saved)}, in {steps}{models}{waiting}{cost}"
         )
 
 

@@ -93,7 +93,8 @@ def _adopt_fsdp1(job: Job, root: Any, trained: Sequence[Any]) -> None:
             for module in trained
         ]
         _agree(job, root.compute_device, meshes)
-        with provisional.installing(root, [*modules, root._exec_order_data]):
+        handles = filter(None, (module._handle for module in modules))
+        with provisional.installing(root, [*modules, *handles, root._exec_order_data]):
             job.compressed(subject, compress(root, job.codec))
 
 

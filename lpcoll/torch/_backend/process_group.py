@@ -11,7 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
+from lpcoll._stats import Stats
 from lpcoll.torch._backend.device_backend import DeviceBackend
 from lpcoll.torch._backend.dispatch import serve_calls_from_cpp, with_collectives
 from lpcoll.torch._backend.meshes import compare_meshes_by_codec
@@ -56,7 +58,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         lossy = lossy_collectives(options)
         keywords = {key: value for key, value in options.items() if key != "lossy"}
         self.comm = Communicator.from_store(store, rank, size, **keywords)
-        self.runner = Runner(self.comm, options["timeout"], lossy)
+        self.runner = Runner(
+            self.comm, options["timeout"], Codec(options.get("codec", "exact")), lossy
+        )
         self.pg_options = {key: value for key, value in options.items() if key != "timeout"}
         self._backend = DeviceBackend(weakref.proxy(self))
         self._store = store
@@ -66,6 +70,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if "codec" in options:
             compare_meshes_by_codec()
         _groups.add(self)
+
+    # Statistics
+
+    def stats(self) -> Stats:
+        """Return those of the group's latest collective that finished, with the totals so far."""
+        return self.comm.stats()
 
     # Other groups
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from lpcoll._arguments import checked_timeout
+from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._drain import drain_and_close
 from lpcoll.torch._backend.operation import Operation
 from lpcoll.torch._backend.signatures import ALLREDUCE, Signature
-from lpcoll.torch._common import profiling
+from lpcoll.torch._backend.spans import start_span
+from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.work import Work
 
 
@@ -23,11 +25,13 @@ class Runner:
         calls: how many have been started.
     """
 
-    def __init__(self, comm: Communicator, timeout: float, lossy: frozenset[str]) -> None:
+    def __init__(
+        self, comm: Communicator, timeout: float, codec: Codec, lossy: frozenset[str]
+    ) -> None:
         self.comm = comm
         self.timeout = timeout
         self.calls = 0
-        self._lossy = lossy
+        self._codec, self._lossy = codec, lossy
         self._longer_timeouts: dict[object, float] = {}
         self._unfinished: deque[Work] = deque()
         # `join` hands the Work of a one-element all-reduce to DDP's reducer, which calls it up to
@@ -42,8 +46,11 @@ class Runner:
         endings = []
         if timeout > self.timeout:
             endings.append(self.extend_timeout(timeout))
-        if is_profiled := torch.autograd._profiler_enabled():
-            endings.append(profiling.start_event(signature.family, operands))
+        span = None
+        if torch.autograd._profiler_enabled():
+            codec = self._codec if signature.family in self._lossy else EXACT
+            span = start_span(signature.family, operands, opts, codec, self.comm.size)
+            endings.append(span.end)
         try:
             outputs = signature.function(operation, *operands, opts)
         except BaseException:
@@ -53,6 +60,8 @@ class Runner:
         self.calls += 1
 
         work = Work(operation.requests, outputs, operation.afterwards + endings, timeout)
+        if span and operation.requests:  # its thread ends the span on time, however late the wait
+            work.get_future().add_done_callback(lambda _: span.end())  # also if the call fails
         if timeout and not is_async:
             work.wait()
         if self._unfinished:
@@ -61,8 +70,6 @@ class Runner:
             work.wait()
         elif is_async and signature.options:  # collectives end in order, but not sends or receives
             self._unfinished.append(work)
-            if is_profiled:
-                work.get_future()  # whose thread ends the event on time, however late the wait
         if is_async and signature is ALLREDUCE and _may_count_ranks(outputs[0]):
             self._recent_counts.append(work)
         return work

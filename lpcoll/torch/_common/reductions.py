@@ -42,6 +42,11 @@ def is_plain(op: dist.ReduceOp) -> bool:
     return (name := _name(op)) in _CORE_OPS and name != "PREMUL_SUM"
 
 
+def is_sum(op: dist.ReduceOp) -> bool:
+    """Tell whether an op adds, which is all that a lossy codec can serve."""
+    return _CORE_OPS.get(_name(op)) in ("sum", "avg")
+
+
 def premultiplied(tensor: torch.Tensor, op: dist.ReduceOp) -> torch.Tensor:
     """Return what this rank adds to the reduction."""
     if _name(op) != "PREMUL_SUM":

@@ -19,6 +19,7 @@ from lpcoll.torch._hooks.group_transport import GroupTransport
 from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.own_transport import OwnTransport
 from lpcoll.torch._hooks.routes import Route, ShardedRoute
+from lpcoll.torch._hooks.step_clock import StepClock
 from lpcoll.torch._hooks.watch import Watch
 
 _OWN = "lpcoll's own transports"
@@ -42,6 +43,7 @@ def open_routes(
     sizes: Sequence[int] = (),
     pinned: Mapping[str, Setting] | None = None,
     local_step: bool = True,
+    clock: StepClock | None = None,
 ) -> list[Route]:
     """Connect the ranks of a mesh, and return a route for each of its groups. Collective.
 
@@ -53,6 +55,7 @@ def open_routes(
         sizes: of the parameters, for the ranks to compare.
         pinned: the codecs that do not follow the model's, likewise.
         local_step: whether to leave the step within a host to NCCL.
+        clock: that of the model's steps, which is told of the device and of every wait.
     """
     nccl = [backends.nccl_of(group, device) for group in mesh]
     way = _way(options, all(each is not None for each in nccl))
@@ -84,10 +87,15 @@ def open_routes(
                 AutoTransport(by_group, axis, members[index]) if is_auto else by_group
             )
     _log(way, within)
-    return [
+    routes = [
         ShardedRoute(transport, device, local) if local else Route(transport, device)
         for transport, local in zip(transports, within, strict=True)
     ]
+    if clock:
+        clock.device = device
+        for route in routes:
+            route.clock = clock
+    return routes
 
 
 def _spelt(options: Mapping[str, Any], keyword: str) -> str:

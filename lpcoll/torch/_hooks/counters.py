@@ -12,11 +12,12 @@ import numpy as np
 from lpcoll._measures import Measures, new_measures
 from lpcoll._precision.monitor import Later, Monitor
 from lpcoll.torch._hooks.calls import CallStats, Outcome
+from lpcoll.torch._hooks.step_clock import StepClock
 
 
 @dataclass(frozen=True)
 class HookStats:
-    """What this rank has sent since its `HookState` was made.
+    """What this rank has sent since its `HookState` was made, and how long its steps waited.
 
     Attributes:
         steps: backward passes that reduced gradients, including those before a checkpoint.
@@ -25,6 +26,11 @@ class HookStats:
         relative_error: the latest step's estimated gradient error: the RMS over its calls,
             weighted by size.
         added_variance: the total of `report()`, which is the same on all ranks.
+        step_seconds: the mean time of the latest 10 steps, each from the end of the one before. It
+            is 0 until the second has ended, and so are the next two.
+        wait_seconds: the part of that in which computing waited for communication, or for its
+            codec. What ran beside the computing does not count.
+        wait_share: `wait_seconds / step_seconds`.
     """
 
     steps: int
@@ -32,6 +38,9 @@ class HookStats:
     bytes_saved: int
     relative_error: float
     added_variance: float = field(default=0.0, compare=False)  # a resumed run may start it anew
+    step_seconds: float = field(default=0.0, compare=False)
+    wait_seconds: float = field(default=0.0, compare=False)
+    wait_share: float = field(default=0.0, compare=False)
 
 
 class Baseline(NamedTuple):
@@ -56,6 +65,7 @@ class Counters:
     def __init__(self, monitor: Monitor | None = None) -> None:
         self.steps = 0
         self.monitor = monitor or Monitor()
+        self.clock = StepClock()
         self._sent = 0
         self._saved = 0
         self._latest_error = 0.0
@@ -83,6 +93,7 @@ class Counters:
     def end_step(self) -> None:
         """Make the error of the calls so far the latest."""
         self.steps += 1
+        self.clock.end_step()
         self._unread.append(None)
         self._read(wait=False)
 
@@ -90,7 +101,10 @@ class Counters:
         """Return the figures as users see them; without `wait`, of the calls that are done."""
         self._read(wait)
         added_variance = self.monitor.added_variance(wait)
-        return HookStats(steps, self._sent, self._saved, self._latest_error, added_variance)
+        times = self.clock.recent()
+        return HookStats(
+            steps, self._sent, self._saved, self._latest_error, added_variance, *times, times.share
+        )
 
     def _read(self, wait: bool, until: Sequence[Measures] = ()) -> None:
         if not self._lock.acquire(blocking=wait):

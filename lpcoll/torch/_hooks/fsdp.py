@@ -15,7 +15,7 @@ from lpcoll.torch._common.dynamo import uncompiled
 from lpcoll.torch._common.policy import EXACT
 from lpcoll.torch._common.reductions import core_op, premultiplied
 from lpcoll.torch._common.work import Work
-from lpcoll.torch._hooks import fsdp_backward, models, packed_residuals
+from lpcoll.torch._hooks import fsdp_backward, models, packed_residuals, unit_waits
 from lpcoll.torch._hooks.calls import Call, Outcome
 from lpcoll.torch._hooks.fsdp_forward import Prefetcher
 from lpcoll.torch._hooks.gradients import Gradients
@@ -60,6 +60,7 @@ def install(
             for index, shard in enumerate(unit.fsdp_params)
         }
         mesh, among_shards = connect(unit.device, *groups_of(unit))
+        changes.append(functools.partial(unit_waits.time_fsdp2, unit, gradients.counters.clock))
         for name, shard in shards.items():
             dtype = shard.mp_policy.reduce_dtype or _compute_dtype(shard)
             mesh.track(name, shard.sharded_param.numel(), dtype)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lpcoll.torch._common.dynamo import uncompiled
-from lpcoll.torch._hooks import models, packed_residuals
+from lpcoll.torch._hooks import models, packed_residuals, unit_waits
 from lpcoll.torch._hooks.gradients import Gradients
 from lpcoll.torch._hooks.meshes import Mesh
 from lpcoll.torch._hooks.routes import Route
@@ -52,6 +52,7 @@ def install(model: torch.nn.Module, gradients: Gradients, options: Mapping[str, 
         units[module] = _Unit(module, widths, mesh, among_shards, steps)
     for module in modules:
         module._comm_hook, module._comm_hook_state = hook, units.get(module)
+    unit_waits.time_fsdp1(modules, steps)
     # Each has one until the first forward pass, and from then on the root's.
     for order in {module._exec_order_data for module in modules}:
         steps.end_after(order, "next_iter")

@@ -18,6 +18,7 @@ from lpcoll._exchange import Exchange, Exchanger, Plan
 from lpcoll.torch._common import cuda
 from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, joined, naming_ranks
 from lpcoll.torch._hooks.carriers import Carrier, Wait
+from lpcoll.torch._hooks.spans import spanning
 from lpcoll.torch._hooks.watch import Axis, Watch
 
 # Pauses whenever it has started a collective, which must be waited for before it goes on.
@@ -168,7 +169,11 @@ class GroupTransport:
             watch.report()
             return [CallStats(sent, *each) for sent, each in zip(bytes_sent, outcomes, strict=True)]
 
-        return self._phases(plan, exchange, calls), Outcome(stats, is_done)
+        def phases() -> _Phases:
+            with spanning(calls):
+                yield from self._phases(plan, exchange, calls)
+
+        return phases(), Outcome(stats, is_done)
 
     def _phases(self, plan: Plan, exchange: Exchange, calls: Sequence[Call]) -> _Phases:
         like, riders = calls[0].inputs[0], [call.rider.values for call in calls if call.rider]

@@ -15,6 +15,7 @@ from lpcoll._stats import Stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit_any
 from lpcoll.torch._common.rider import measured
 from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
+from lpcoll.torch._hooks.spans import spanning, start_span
 
 
 class OwnTransport:
@@ -32,7 +33,7 @@ class OwnTransport:
 
     def start(self, calls: Sequence[Call]) -> Transfer:
         with naming_ranks(self._members):
-            started = [self._submit(call, NONBLOCKING) for call in calls]
+            started = [self._start(call) for call in calls]
 
         def finish() -> Outcome:
             with naming_ranks(self._members):
@@ -45,9 +46,17 @@ class OwnTransport:
         stats = []
         with naming_ranks(self._members):
             for call in calls:
-                _, measures = self._submit(call, BLOCKING)
+                with spanning([call]):
+                    _, measures = self._submit(call, BLOCKING)
                 stats.append(_call_stats(self.comm.stats(), measures))
         return Outcome(lambda: stats)
+
+    def _start(self, call: Call) -> tuple[Any, Measures]:
+        span = start_span([call])
+        request, measures = self._submit(call, NONBLOCKING)
+        if span:
+            span.end_after(request)
+        return request, measures
 
     def _submit(self, call: Call, blocking: bool) -> tuple[Any, Measures]:
         described = call.apply(getattr(_exchange, call.collective))

@@ -15,6 +15,7 @@ from lpcoll.torch._hooks.counters import Baseline
 from lpcoll.torch._hooks.gradients import WHOLE, Share
 from lpcoll.torch._hooks.local_groups import LocalGroup
 from lpcoll.torch._hooks.shards import Table
+from lpcoll.torch._hooks.step_clock import StepClock
 
 
 class Route:
@@ -23,6 +24,7 @@ class Route:
     Attributes:
         members: the ranks that are in `transport` with this one, in its order.
         overlaps_on_cpu: whether its tensors are on the CPU, and `start` takes any collective.
+        clock: counts all time in this route's methods as waiting.
     """
 
     def __init__(self, transport: Transport, device: torch.device, share: Share = WHOLE) -> None:
@@ -33,18 +35,28 @@ class Route:
         self.rank = transport.rank
         self.members = list(range(transport.size))
         self.overlaps_on_cpu = device.type == "cpu" and share == WHOLE
+        self.clock = StepClock()
 
     def check(self, codec: Codec, dtype: torch.dtype) -> None:
         self.transport.check(codec, dtype)
 
     def start(self, calls: Sequence[Call]) -> Transfer:
-        return self.transport.start(calls)
+        with self.clock:
+            transfer = self._start(calls)
+
+        def finish() -> Outcome:
+            with self.clock:
+                return transfer.finish()
+
+        return transfer._replace(finish=finish)
 
     def run(self, calls: Sequence[Call]) -> Outcome:
-        return self.transport.run(calls)
+        with self.clock:
+            return self._run(calls)
 
     def total(self, count: Tensor) -> Tensor:
-        return self.transport.total(count)
+        with self.clock:
+            return self._total(count)
 
     def baseline(self, call: Call) -> Baseline:
         """Tell what an exact, bandwidth-optimal collective would have had the transport send."""
@@ -56,6 +68,15 @@ class Route:
             exact_bytes = min(call.inputs[0].nbytes, call.out.nbytes) * others
         is_coded = any(codec != EXACT for codec in call.codecs)
         return Baseline(exact_bytes, is_coded, is_gradient=call.collective != "allgather")
+
+    def _start(self, calls: Sequence[Call]) -> Transfer:
+        return self.transport.start(calls)
+
+    def _run(self, calls: Sequence[Call]) -> Outcome:
+        return self.transport.run(calls)
+
+    def _total(self, count: Tensor) -> Tensor:
+        return self.transport.total(count)
 
 
 class _Scattered(NamedTuple):
@@ -87,7 +108,7 @@ class ShardedRoute(Route):
     def check(self, codec: Codec, dtype: torch.dtype) -> None:
         super().check(codec, torch.promote_types(dtype, torch.float32))
 
-    def start(self, calls: Sequence[Call]) -> Transfer:
+    def _start(self, calls: Sequence[Call]) -> Transfer:
         # Every temporary is made and used on the side stream, so the allocator needs no telling.
         with self._side.branch(), self.transport.guard():
             shard_calls, scattered = self._scatter(calls, self.transport.prefers_fixed_tensors)
@@ -108,7 +129,7 @@ class ShardedRoute(Route):
 
         return Transfer(finish, abandon, transfer.is_enqueued)
 
-    def run(self, calls: Sequence[Call]) -> Outcome:
+    def _run(self, calls: Sequence[Call]) -> Outcome:
         with self.transport.guard():
             if calls[0].collective == "reduce_scatter":
                 return self._reduce_scatter(calls)
@@ -117,7 +138,7 @@ class ShardedRoute(Route):
             shard_calls, scattered = self._scatter(calls, keep_rows=False)
             return self._gather(self.transport.run(shard_calls), scattered)
 
-    def total(self, count: Tensor) -> Tensor:
+    def _total(self, count: Tensor) -> Tensor:
         with self.transport.guard():
             total = self.transport.total(self._local_group.allgather(count).sum())
             self._local_group.mark(self.device)

@@ -80,7 +80,8 @@ class HookState:
         if ddp:
             mesh, device = [ddp.process_group], ddp._module_parameters[0].device
             reduced = [each.numel() for each in ddp._module_parameters if each.requires_grad]
-            (route,) = open_routes(mesh, device, options, model=model, sizes=reduced)
+            clock = self._gradients.counters.clock
+            (route,) = open_routes(mesh, device, options, model=model, sizes=reduced, clock=clock)
             parameters = models.named_parameters(model)
             self._buckets = BucketReducer(ddp, parameters, route, self._gradients)
 
@@ -97,7 +98,7 @@ class HookState:
         return self._gradients.checked(checked_codec(codec, self._gradients.error_feedback))
 
     def stats(self) -> HookStats:
-        """Return this rank's bytes sent and saved, and the latest step's error, once it is done."""
+        """Return this rank's bytes, its waiting, and the latest step's error, once that is done."""
         return self._gradients.counters.stats(self._gradients.steps)
 
     def report(self) -> Report:

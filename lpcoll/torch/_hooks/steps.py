@@ -25,9 +25,14 @@ class Steps:
         self.meshes: list[Mesh] = []
         self._like: Tensor | None = None  # on the gradients' device, once a step has begun
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether this backward pass has reduced any gradient."""
+        return self._like is not None
+
     def enter(self, gradient: Tensor) -> None:
         """Begin a step, unless one has begun."""
-        if self._like is None:
+        if not self.has_begun:
             self._like = gradient.new_empty(0)
             self.gradients.begin_step(gradient)
 
@@ -75,8 +80,9 @@ def cached_meshes(
 
     @functools.cache
     def connect(device: torch.device, *groups: dist.ProcessGroup) -> list[Route]:
+        pinned, clock = steps.gradients.pinned, steps.gradients.counters.clock
         routes = open_routes(
-            groups, device, options, model=model, sizes=sizes, pinned=steps.gradients.pinned
+            groups, device, options, model=model, sizes=sizes, pinned=pinned, clock=clock
         )
         steps.routes += routes
         return routes

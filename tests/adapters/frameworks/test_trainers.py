@@ -45,7 +45,8 @@ def test_the_variable_equals_each_adapter_under_accelerate_launch(tmp_path):
     assert first == "compresses the gradients of Network (DDP) on 2 ranks"
     assert second == "leaves Network (DDP) as it is: the script compresses it itself"
     saved = r"saved .* \(8\d%\): rank 0 sent .* in 12 steps of 3 models"
-    assert re.fullmatch(saved + r"; added variance up to \d\.\d+%", last)
+    waited = r"; waited for communication up to \d+% of the time"
+    assert re.fullmatch(saved + waited + r"; added variance up to \d\.\d+%", last)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

@@ -143,8 +143,11 @@ class Lab:
         second.await_link(interface)
 
     def lan(self, count):
-        """Return hosts on one switch. Host i, from 1, is 10.77.0.i on its eth0."""
-        switch = self.host("switch")
+        """Return hosts on one switch. Host i, from 1, is 10.77.0.i on its eth0.
+
+        The switch becomes `self.switch`, and has that host on its interface `port{i}`.
+        """
+        switch = self.switch = self.host("switch")
         switch.run("ip link add br0 up type bridge")
         hosts = [self.host(f"host{number}") for number in range(1, count + 1)]
         for number, host in enumerate(hosts, 1):
