@@ -1,6 +1,7 @@
 """`python -m lpcoll.info`: what was built, what this host offers, and how hosts reach each other.
 
 Under a launcher, it also reports the path between each pair of hosts, and why it is that one.
+With `--measure`, it times those paths instead.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import socket
 import sys
 import textwrap
 import time
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,7 @@ from lpcoll.bench._probe import Probe, ranks_by_host
 
 __all__: list[str] = []
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _LIMITS = (
     ("open files (ulimit -n)", resource.RLIMIT_NOFILE, 1, ""),
     ("locked memory (ulimit -l)", resource.RLIMIT_MEMLOCK, 1024, " KiB"),
@@ -95,8 +99,19 @@ def _connect() -> lpcoll.Communicator:
     return lpcoll.Communicator(timeout=120, **network)
 
 
+def _hosts(comm: lpcoll.Communicator) -> dict[str, list[int]]:
+    """Return each host's ranks. As in the core, two machines may have one name."""
+    boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
+    found = ranks_by_host([*map(tuple, gather_values(comm, [socket.gethostname(), boot]))])
+    counts = Counter(name for name, _ in found)
+    return {
+        name if counts[name] == 1 else f"{name} (rank {ranks[0]})": ranks
+        for (name, _), ranks in found.items()
+    }
+
+
 def _measure(comm: lpcoll.Communicator) -> int:
-    hosts = ranks_by_host(gather_values(comm, socket.gethostname()))
+    hosts = _hosts(comm)
     if len(hosts) == 1:
         if comm.rank == 0:
             who = f"all {comm.size} ranks are" if comm.size > 1 else "this is the only rank,"

@@ -1,11 +1,13 @@
 """Puts a survey into words."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from lpcoll._survey.verdict import Finding, Paths, judge
 from lpcoll.bench._model import Link, format_rate
 
 _MOST_ROWS, _MOST_FINDINGS = 16, 10
+_SEND_BUFFERS = Path("/proc/sys/net/ipv4/tcp_wmem")
 
 
 def describe(names: Sequence[str], streams: int, paths: Paths) -> str:
@@ -18,6 +20,7 @@ def describe(names: Sequence[str], streams: int, paths: Paths) -> str:
         "",
         f"The usual link has {_rate(verdict.usual.bits_per_second)}, and a round trip of "
         f"{_time(verdict.usual.round_trip)}.",
+        *_buffer_note(verdict.usual, streams),
     ]
     if not verdict.findings:
         return "\n".join([*lines, "None is slower than the rest.", "", _advice(verdict.usual)])
@@ -49,6 +52,20 @@ def _table(names: Sequence[str], paths: Paths) -> list[str]:
     if len(names) > len(shown):
         lines.append(f"  and {len(names) - len(shown)} hosts that are no slower")
     return lines
+
+
+def _buffer_note(link: Link, streams: int) -> list[str]:
+    """A connection moves at most its buffer in a round trip, and part of that is overhead."""
+    try:
+        limit = int(_SEND_BUFFERS.read_text().split()[-1])
+    except OSError:
+        return []
+    if link.bits_per_second / 8 * link.round_trip < streams * limit / 2:
+        return []
+    return [
+        f"TCP's buffers of {limit / 2**20:.3g} MiB may be what limits that rate: raise the last "
+        "values of net.ipv4.tcp_wmem and tcp_rmem, and measure again."
+    ]
 
 
 def _finding(names: Sequence[str], finding: Finding) -> str:

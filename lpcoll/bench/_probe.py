@@ -5,7 +5,8 @@ Noise only ever adds time, so each figure is the best of several trials.
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from _lpcoll import lib
@@ -14,6 +15,8 @@ import lpcoll
 from lpcoll.bench._flags import UsageError
 from lpcoll.bench._job import Job
 from lpcoll.bench._model import Link
+
+_Host = TypeVar("_Host", bound=Hashable)
 
 _MOST_STREAMS = 4  # one TCP connection seldom fills 100 Gbit/s
 _FEWEST_PINGS, _MOST_PINGS, _PING_SECONDS = 3, 200, 0.05
@@ -130,9 +133,9 @@ class Probe:
         return [self._buffer[: size - start] for start in range(0, size, _MESSAGE_BYTES)]
 
 
-def ranks_by_host(hosts: Sequence[str]) -> dict[str, list[int]]:
+def ranks_by_host(hosts: Sequence[_Host]) -> dict[_Host, list[int]]:
     """Turn the host of each rank into the ranks of each host."""
-    ranks: dict[str, list[int]] = {}
+    ranks: dict[_Host, list[int]] = {}
     for rank, host in enumerate(hosts):
         ranks.setdefault(host, []).append(rank)
     return ranks

@@ -60,6 +60,7 @@ def test_the_hooks_show_each_call_with_its_codec_and_bytes():
             assert calls_in(profile) == expected
 
 
+@pytest.mark.torch_slow
 @on_ranks(2)
 def test_a_hooks_call_lasts_until_it_completes_and_not_until_the_step_waits():
     """The last layer's call starts, rank 1 joins it late, and then both compute for long."""
@@ -110,6 +111,7 @@ def test_the_backend_names_the_codec_that_the_core_applies():
     assert sum(codec == "int8" for _, codec, _ in expected) == 3 + 1 + 3
 
 
+@pytest.mark.torch_slow
 @on_ranks(2, backend="lpcoll")
 def test_a_receive_lasts_until_its_message_has_come():
     x = torch.ones(3)
