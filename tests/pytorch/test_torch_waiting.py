@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from torch_models import WIDTH, flat_sharded, mlp, sharded, train_wide
-from torch_ranks import dist, on_ranks, torch
+from torch_ranks import dist, from_all_ranks, on_ranks, torch
 
 from lpcoll.torch import HookStats, compress
 from lpcoll.torch._hooks import step_clock
@@ -43,16 +43,16 @@ def timed_steps(model, state, before_step=lambda: None):
         before_step()
         train_wide(model, range(1))
     seconds, stats = (time.perf_counter() - start) / 3, state.stats()
-    assert stats.step_seconds == pytest.approx(seconds, rel=0.25)
+    assert stats.step_seconds == pytest.approx(seconds, rel=0.25), (stats, seconds)
     assert stats.wait_share == pytest.approx(stats.wait_seconds / stats.step_seconds)
     return stats
 
 
-def check_that_only_rank_0_waited(stats, seconds):
-    if dist.get_rank() == 0:
-        assert 0.6 * seconds < stats.wait_seconds < stats.step_seconds - 0.9 * PAUSE
-    else:
-        assert stats.wait_seconds < 0.4 * seconds
+def check_that_rank_0_waited_a_pause(stats):
+    """Rank r has slept for r + 1 pauses. A busy machine adds to the waits of both."""
+    assert stats.step_seconds - stats.wait_seconds > 0.95 * PAUSE * (1 + dist.get_rank()), stats
+    early, late = from_all_ranks(stats.wait_seconds)
+    assert early - late == pytest.approx(PAUSE, rel=0.6)
 
 
 @pytest.mark.torch_slow
@@ -63,7 +63,7 @@ def test_the_wait_for_a_late_ranks_gradients_counts_and_computing_does_not(kind,
     model = MODELS[kind]()
     state = compress(model, "exact", transport=transport)
     sleep_in_backward(layers_of(model)[0], PAUSE * (1 + dist.get_rank()))
-    check_that_only_rank_0_waited(timed_steps(model, state), PAUSE)
+    check_that_rank_0_waited_a_pause(timed_steps(model, state))
 
 
 @pytest.mark.torch_slow
@@ -75,7 +75,7 @@ def test_the_wait_for_a_late_ranks_weights_counts(kind, options):
     model = MODELS[kind]()
     state = compress(model, "int8", **options)
     load_data = functools.partial(time.sleep, PAUSE * (1 + dist.get_rank()))
-    check_that_only_rank_0_waited(timed_steps(model, state, load_data), PAUSE)
+    check_that_rank_0_waited_a_pause(timed_steps(model, state, load_data))
 
 
 @pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp2", marks=pytest.mark.torch_slow)])
@@ -84,7 +84,7 @@ def test_a_call_that_runs_beside_the_backward_pass_does_not_count(kind):
     """Rank 0's first call lasts until rank 1 joins it, and meanwhile rank 0 computes."""
     layers = torch.nn.Sequential(torch.nn.Linear(WIDTH, 600), *mlp(600, 2))
     if kind == "ddp":
-        model = DDP(layers, bucket_cap_mb=0.5, find_unused_parameters=True)  # which keeps buckets
+        model = DDP(layers, bucket_cap_mb=0.5)
     else:
         model = sharded(model=layers, reshard_after_forward=False)
     state = compress(model, "exact")
