@@ -13,4 +13,5 @@ class StepStats(Stats):
         added_variance: the total of `report()`.
     """
 
-    added_variance: float = field(compare=False)  # an average, which a resumed run may start anew
+    # An average, which a resumed run may start anew.
+    added_variance: float = field(compare=False, kw_only=True)
