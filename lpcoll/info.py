@@ -131,9 +131,8 @@ def _measure(comm: lpcoll.Communicator) -> int:
     with contextlib.closing(Probe(comm, list(hosts.values()))) as probe:
         paths = rounds.survey(len(hosts), probe.measure, clock)
     if comm.rank == 0:
-        print(
-            f"lpcoll {lpcoll.__version__}\n\n{report.describe(list(hosts), probe.streams, paths)}"
-        )
+        print(f"lpcoll {lpcoll.__version__}\n")
+        print(report.describe(list(hosts), probe.streams, paths))
     return 0
 
 

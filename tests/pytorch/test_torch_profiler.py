@@ -154,12 +154,16 @@ def test_a_call_that_outlasts_its_profile_ends_with_it():
 def test_each_group_has_its_own_statistics():
     pair = dist.new_group([0, 2], pg_options={"codec": "int8"})
     mesh = dist.device_mesh.init_device_mesh("cpu", (3,))
-    dist.all_reduce(torch.ones(30_000))
-    world = dist.group.WORLD.stats()
-    assert world.bytes_sent == pytest.approx(4 * 30_000 * 4 / 3, rel=0.51)  # by any algorithm
-    assert mesh.get_group().stats().calls in (0, world.calls)
+    for group in (dist.group.WORLD, mesh.get_group()):
+        before = group.stats().calls
+        dist.all_reduce(torch.ones(30_000), group=group)
+        assert group.stats().calls == before + 1
+        assert len(group.peer_stats()) == 3
     if dist.get_rank() != 1:
+        time.sleep(PAUSE * pair.rank())
         dist.all_reduce(torch.randn(30_000), group=pair)
-        assert pair.stats().calls == 1
-        assert pair.stats().bytes_sent == pytest.approx(30_000, rel=0.15)
-    assert dist.group.WORLD.stats().calls == world.calls
+        stats, peer = pair.stats(), pair.peer_stats()[1 - pair.rank()]
+        assert stats.calls == 1
+        assert peer.bytes_sent == stats.bytes_sent == pytest.approx(30_000, rel=0.15)
+        if pair.rank() == 0:
+            assert min(stats.seconds, stats.wait_seconds, peer.wait_seconds) > PAUSE / 3

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
-from lpcoll._stats import Stats
+from lpcoll._stats import PeerStats, Stats
 from lpcoll.torch._backend.device_backend import DeviceBackend
 from lpcoll.torch._backend.dispatch import serve_calls_from_cpp, with_collectives
 from lpcoll.torch._backend.meshes import compare_meshes_by_codec
@@ -58,9 +58,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         lossy = lossy_collectives(options)
         keywords = {key: value for key, value in options.items() if key != "lossy"}
         self.comm = Communicator.from_store(store, rank, size, **keywords)
-        self.runner = Runner(
-            self.comm, options["timeout"], Codec(options.get("codec", "exact")), lossy
-        )
+        codec = Codec(options.get("codec", "exact"))
+        self.runner = Runner(self.comm, options["timeout"], codec, lossy)
         self.pg_options = {key: value for key, value in options.items() if key != "timeout"}
         self._backend = DeviceBackend(weakref.proxy(self))
         self._store = store
@@ -76,6 +75,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def stats(self) -> Stats:
         """Return those of the group's latest collective that finished, with the totals so far."""
         return self.comm.stats()
+
+    def peer_stats(self) -> list[PeerStats]:
+        """Return what this rank has sent to, and waited for, each rank of the group."""
+        return self.comm.peer_stats()
 
     # Other groups
 
