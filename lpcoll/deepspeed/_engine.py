@@ -183,6 +183,7 @@ def compress(
 
     names = {parameter: name for name, parameter in engine.module.named_parameters()}
     sums = GradientSums(setting, names, {"codec": "exact", **options})
+    sums.counters.clock.device = engine.device
     sums.begin_at(engine.global_steps)
     # Now, so that a bad option stops the job at its start. Experts' groups follow when first used.
     sums.communicator_for(engine.seq_data_parallel_group, engine.device)

@@ -121,7 +121,6 @@ class GradientSums(TorchFunctionMode):  # type: ignore[misc]
         call, measures = measured(call, len(widths), None if kind is REDUCE else rider)
         self._nonce += 1
         comm._handle.set_nonce(self._nonce)
-        self.counters.clock.device = x.device
         with self.counters.clock, naming_ranks(ranks):
             if rider and kind is REDUCE:  # whose result only one rank gets
                 comm.allreduce(rider.values)

@@ -120,6 +120,7 @@ def test_the_codec_exact_changes_nothing(setting):
     assert relative_error(actual.update, on_gloo(setting).update) < tolerance
     assert actual.stats.bytes_sent > 0
     assert actual.stats.bytes_saved == 0
+    assert 0 < actual.stats.wait_seconds < actual.stats.step_seconds
 
 
 # Gradients shrink to a quarter. Stage 3 sends them once, and the others twice. Weights go once.
