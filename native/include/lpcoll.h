@@ -243,6 +243,13 @@ lpcoll_result lpcoll_reduce(lpcoll_comm *comm, const lpcoll_array *array, lpcoll
 lpcoll_result lpcoll_broadcast(lpcoll_comm *comm, const lpcoll_array *array, int root,
                                lpcoll_request **request);
 
+/** lpcoll_broadcast of only the difference from `base`: earlier values of the array, which all
+ * ranks hold. It may equal the output, which is then updated in place. The array's codec must be
+ * NULL or "lossless". If any rank's base differs from the root's, the values travel whole, so the
+ * result is right in any case. `base` is NULL on all ranks, for a plain broadcast, or on none. */
+lpcoll_result lpcoll_broadcast_ex(lpcoll_comm *comm, const lpcoll_array *array, const void *base,
+                                  int root, lpcoll_request **request);
+
 /** The input has a slice for each rank, which gets the reduction of those slices. */
 lpcoll_result lpcoll_reduce_scatter(lpcoll_comm *comm, const lpcoll_array *array, lpcoll_op op,
                                     lpcoll_request **request);

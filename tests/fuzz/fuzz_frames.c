@@ -116,6 +116,7 @@ static void fuzz_framing(struct input *input)
 
 static const char *const codecs[] = {
     "exact",
+    "lossless",
     "bf16",
     "fp16",
     "int8",
@@ -136,7 +137,8 @@ static void feed_step(struct input *input, struct lp_reducer *reducer, const str
 {
     static _Alignas(64) struct lp_reducer_memory memory;
     char *produced = calloc(reducer->layout->message_bytes, 1);
-    struct lp_step sender = {step->shard, .role = LP_PARTIAL, .adds_input = true};
+    struct lp_step sender = {step->shard, .role = LP_PARTIAL, .adds_input = true,
+                             .target_count = 1};
     CHECK_OK(lp_reducer_run(reducer, &(struct lp_piece){&sender, .produced = produced}, &memory));
     size_t size = lp_message_bytes(produced);
     size_t cut = take_wide(input) % size;
