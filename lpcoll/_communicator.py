@@ -28,6 +28,7 @@ from lpcoll._calls import (
 from lpcoll._codec import Codec, codec_text
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle
+from lpcoll._key import c_key
 from lpcoll._operands import Codecs, Feedback, KeyedCodecs
 from lpcoll._request import Request
 from lpcoll._stats import PeerStats, Stats, read_peer_stats, read_stats
@@ -64,6 +65,8 @@ class Communicator:
             By default 60, or the system's setting if that is less.
         peer_timeout: after so many seconds without a packet from a rank's host, calls raise
             `lpcoll.PeerError`. By default that is only worth a warning, as it may be an outage.
+        key: a secret that all ranks share, by default `LPCOLL_KEY`. With it, every TCP connection
+            is TLS 1.3, and verbs is not used.
     """
 
     def __init__(
@@ -82,6 +85,7 @@ class Communicator:
         rails: int | str | None = "auto",
         keepalive: float | None = None,
         peer_timeout: float | None = None,
+        key: str | bytes | None = None,
     ) -> None:
         timeout = checked_timeout(timeout)
         options = {
@@ -96,6 +100,7 @@ class Communicator:
             "rails": count_or_auto("rails", rails),
             "keepalive": seconds_or_default("keepalive", keepalive),
             "peer_timeout": seconds_or_default("peer_timeout", peer_timeout),
+            "key": c_key(key),
         }
         if isinstance(mpi_comm, Rendezvous):
             rendezvous = mpi_comm

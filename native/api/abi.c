@@ -34,7 +34,8 @@
     X(lpcoll_options, link, 96)                                                                    \
     X(lpcoll_options, rails, 104)                                                                  \
     X(lpcoll_options, keepalive, 112)                                                              \
-    X(lpcoll_options, peer_timeout, 120)
+    X(lpcoll_options, peer_timeout, 120)                                                           \
+    X(lpcoll_options, key, 128)
 
 #define STATS_FIELDS(X)                                                                            \
     X(lpcoll_stats, size, 0)                                                                       \

@@ -158,6 +158,9 @@ typedef struct lpcoll_options {
     /** A rank whose host has sent no packet for so many seconds is lost; $LPCOLL_PEER_TIMEOUT, else
      * never. */
     double peer_timeout;
+    /** A secret that all ranks share. With it, every TCP connection is TLS 1.3, and verbs is not
+     * used; $LPCOLL_KEY, else none. */
+    const char *key;
 } lpcoll_options;
 
 /* clang-format off */
