@@ -3,7 +3,7 @@
 from _lpcoll_torch.registry import register_backend as _register_backend
 from lpcoll._precision.report import Report, ReportRow
 from lpcoll.torch import _pickles
-from lpcoll.torch._averager import Averager
+from lpcoll.torch._averager.averager import Averager
 from lpcoll.torch._backend.process_group import create_group as _create_group
 from lpcoll.torch._common.stats import StepStats
 from lpcoll.torch._emulation.int8 import int8_matmul

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lpcoll._arguments import int64
 from lpcoll._communicator import Communicator
-from lpcoll.torch._sync import background, worker
+from lpcoll.torch._common import background
+from lpcoll.torch._sync import worker
 from lpcoll.torch._sync.files import write_atomically
 from lpcoll.torch._sync.layout import Dtypes, layout_of, narrowed
 from lpcoll.torch._sync.publisher import Publisher
