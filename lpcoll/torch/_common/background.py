@@ -1,21 +1,27 @@
-"""The thread on which a worker fetches."""
+"""Threads that communicate while the program goes on, and that end before the interpreter."""
 
 import atexit
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-from lpcoll._communicator import Communicator
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
-_running: dict[threading.Thread, Communicator] = {}
+
+class Closable(Protocol):
+    """A communicator, or what owns one."""
+
+    def close(self) -> None:
+        """End every wait."""
+
+
+_running: dict[threading.Thread, Closable] = {}
 os.register_at_fork(after_in_child=_running.clear)
 
 
-def start(work: Callable[[], T], comm: Communicator) -> Future[T]:
+def start(work: Callable[[], T], comm: Closable) -> Future[T]:
     """Run `work`, which waits for nothing but `comm`. An executor would wait for it at exit."""
     future: Future[T] = Future()
 
@@ -28,7 +34,7 @@ def start(work: Callable[[], T], comm: Communicator) -> Future[T]:
         finally:
             del _running[thread]
 
-    thread = threading.Thread(target=run, name="lpcoll-fetch", daemon=True)
+    thread = threading.Thread(target=run, name="lpcoll-background", daemon=True)
     thread.start()
     return future
 

@@ -1,6 +1,6 @@
 """All-reduces on a communicator that a monitor follows, for adapters that have no routes."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -27,10 +27,17 @@ def default_codec(setting: Setting) -> Codec:
 class MeasuredSteps:
     """Steps of one or more calls. A setting applies where a communicator's default codec would."""
 
-    def __init__(self, comm: Communicator, setting: Setting, op: str, error_feedback: bool) -> None:
+    def __init__(
+        self,
+        comm: Communicator,
+        setting: Setting,
+        op: str,
+        error_feedback: bool,
+        coded_if_small: Container[str] = (),
+    ) -> None:
         self.is_auto = isinstance(setting, Auto)
         self.monitor = Monitor(error_feedback=error_feedback)
-        self._comm, self._op = comm, op
+        self._comm, self._op, self._coded_if_small = comm, op, coded_if_small
         self._setting = setting if op in ("sum", "avg") else EXACT
         self._rider: Rider | None = None
 
@@ -38,18 +45,27 @@ class MeasuredSteps:
         """Describe an array, and return its index in the monitor and its setting."""
         values, bits = like.numel() * (1 + like.is_complex()), 8 * like.dtype.to_real().itemsize
         index = self.monitor.track(Tracked(name, values, bits, self._comm.size))
-        return index, EXACT if values < EXACT_BELOW else self._setting
+        is_exact = values < EXACT_BELOW and name not in self._coded_if_small
+        return index, EXACT if is_exact else self._setting
 
-    def run(self, arrays: Mapping[str, Tensor], feedback: Feedback) -> None:
-        """Reduce some arrays in place."""
-        self._submit(arrays, feedback, BLOCKING)
+    def move_to(self, comm: Communicator, *, restart: bool) -> None:
+        """Go on with another communicator. Unless all its ranks share one history, `restart`."""
+        if restart or comm.size != self._comm.size:
+            self.monitor = self.monitor.restored(None, comm.rank, comm.size)
+        self._comm = comm
+
+    def run(self, arrays: Mapping[str, Tensor], feedback: Feedback, nonce: int = 0) -> None:
+        """Reduce some arrays in place. A `nonce` stands for the call's number in rounding."""
+        self._submit(arrays, feedback, BLOCKING, nonce)
 
     def start(self, arrays: Mapping[str, Tensor], feedback: Feedback) -> Request:
         """Start that."""
         request: Request = self._submit(arrays, feedback, NONBLOCKING)
         return request
 
-    def _submit(self, arrays: Mapping[str, Tensor], feedback: Feedback, blocking: bool) -> Any:
+    def _submit(
+        self, arrays: Mapping[str, Tensor], feedback: Feedback, blocking: bool, nonce: int = 0
+    ) -> Any:
         """The previous step's measures ride in a step's first call."""
         monitor, handle = self.monitor, self._comm._handle
         settings = dict(self.track(name, x) for name, x in arrays.items())
@@ -60,9 +76,10 @@ class MeasuredSteps:
         call, measures = measured(call, len(arrays), rider)
         if arrays:
             monitor.record([*settings], known(measures), self._op)
+        if self.is_auto:  # for its dither, since a resumed run has other call numbers
+            nonce = (monitor.steps + 1) << 32 | min(settings, default=0)
         try:
-            if self.is_auto:  # for its dither, since a resumed run has other call numbers
-                handle.set_nonce((monitor.steps + 1) << 32 | min(settings, default=0))
+            handle.set_nonce(nonce)
             return submit_any(handle, blocking, *call)
         finally:
             handle.set_nonce(0)

@@ -24,6 +24,14 @@ class Residuals:
         """Return the `feedback` argument for a call on these tensors."""
         return [self._feedback[key] for key in keys]
 
+    def replace(self, feedback: Mapping[Any, ErrorFeedback]) -> None:
+        """Take the copies that a call has used in place of some of these."""
+        self._feedback.update(feedback)
+
+    def move_to(self, rank: int, size: int) -> None:
+        """Keep the residuals under this rank's number in another communicator."""
+        self._rank, self._size = rank, size
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the residuals, and whose they are."""
         values = {

@@ -1,0 +1,121 @@
+"""One round's communication. It changes neither the model nor the agreed state."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lpcoll._communicator import Communicator
+from lpcoll._feedback import ErrorFeedback
+from lpcoll._stats import Stats
+from lpcoll.torch._averager import check, transfer, weights
+from lpcoll.torch._averager.check import CREATING, Settings, Status
+from lpcoll.torch._averager.state import State, hash_of
+from lpcoll.torch._common.measured import MeasuredSteps
+from lpcoll.torch._common.residuals import Residuals
+
+
+@dataclass
+class Job:
+    """What an averager's rounds have in common.
+
+    Attributes:
+        names: of the tensors.
+        parts: the indices of the tensors that each `part` averages.
+        may_repeat: whether a failed attempt is made again, and so must leave the residuals.
+        site: for `Status`.
+        has_trained: the same.
+        is_newcomer: the same.
+    """
+
+    settings: Settings
+    names: list[str]
+    parts: Mapping[int, list[int]]
+    steps: MeasuredSteps
+    residuals: Residuals | None
+    may_repeat: bool
+    site: int
+    is_newcomer: bool
+    has_trained: bool = False
+
+
+class Round:
+    """Attempts at one round, and the outcome of the latest.
+
+    Attributes:
+        own: this rank's state at the start.
+        values: by index, the local weights whose progress this rank has come to send.
+        state: the one that counts: `own`, or another rank's.
+        means: by index, the mean difference of the tensors that were averaged.
+        has_sent: whether the progress in `values` is part of those.
+        feedback: the residuals that the round leaves.
+        statuses: those of all ranks.
+        stats: of the all-reduce, if there was one.
+    """
+
+    def __init__(self, job: Job, part: int, own: State, values: dict[int, Tensor]) -> None:
+        self._job, self._part = job, part
+        self.own, self.values, self.state = own, values, own
+        self.means: dict[int, Tensor] = {}
+        self.has_sent = False
+        self.feedback: dict[int, ErrorFeedback] = {}
+        self.statuses: list[Status] = []
+        self.stats: Stats | None = None
+
+    def attempt(self, comm: Communicator) -> None:
+        """Check that all ranks start alike, repair those that do not, and average. Collective."""
+        job = self._job
+        self.statuses, source = check.compare(comm, job.settings, self._status())
+        if len({each.digest for each in self.statuses}) > 1:
+            self.state = transfer.share(comm, source, self.state)
+        job.steps.move_to(comm, restart=len({each.history for each in self.statuses}) > 1)
+        part = self.statuses[source].part
+        if part != CREATING:
+            self._average(comm, part)
+
+    def origins(self) -> dict[int, Tensor]:
+        """Return, for each tensor that the round changes, where its unsent progress begins."""
+        own, sent = self.own.weights, self.values if self.has_sent else {}
+        repaired = (i for i, agreed in enumerate(self.state.weights) if agreed is not own[i])
+        return {i: sent[i] if i in sent else own[i].clone() for i in {*repaired, *self.means}}
+
+    def _status(self) -> Status:
+        job, state = self._job, self.state
+        return Status(
+            part=self._part,
+            is_newcomer=job.is_newcomer,
+            has_trained=job.has_trained,
+            rounds=state.rounds,
+            digest=hash_of(state.manifest),
+            history=job.steps.monitor.digest(),
+            site=job.site,
+        )
+
+    def _average(self, comm: Communicator, part: int) -> None:
+        """A newcomer, or a rank that came with another fragment, sends zeros and is not counted."""
+        job, indices = self._job, self._job.parts[part]
+        self.has_sent = part == self._part
+        agreed = self.own.weights
+        self.means = {}  # an earlier attempt's memory is free first
+        for i in indices:
+            self.means[i] = (
+                weights.progress(agreed[i], self.values[i])
+                if self.has_sent
+                else torch.zeros_like(agreed[i])
+            )
+        feedback = job.residuals.of(indices) if job.residuals else None
+        if feedback and job.may_repeat:
+            feedback = copy.deepcopy(feedback)
+            self.feedback = dict(zip(indices, feedback, strict=True))
+
+        # The call's number if there were no checks and failures, but a broadcast of each tensor.
+        nonce = len(agreed) + self.state.rounds + 1
+        job.steps.abandon_step()
+        job.steps.run({job.names[i]: mean for i, mean in self.means.items()}, feedback, nonce)
+        self.stats = comm.stats()
+        senders = sum(each.part == part for each in self.statuses)
+        if senders < comm.size:
+            for mean in self.means.values():
+                mean.mul_(comm.size / senders)
