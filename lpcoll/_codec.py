@@ -49,12 +49,16 @@ class Codec:
         refine: int | None = None,
         atol: float | None = None,
         result_bits: float | None = None,
+        density: float | None = None,
+        decay: float | None = None,
     ) -> None:
         options = (
             _option("bits", bits, numbers.Real),
             _option("tol", tol, numbers.Real),
             _option("atol", atol, numbers.Real),
             _option("result_bits", result_bits, numbers.Real),
+            _option("density", density, numbers.Real),
+            _option("decay", decay, numbers.Real),
             _option("block", block, numbers.Integral),
             _option("scale", scale, str),
             _option("rounding", rounding, str),
@@ -83,6 +87,7 @@ class Traits(NamedTuple):
     is_random: bool
     significant_bits: int  # b, if Gaussian values lose less than 4 / 2^b; 0 if not known
     more_result_bits: float = 0  # for the result of a reduction than for its inputs
+    sparsifies: bool = False  # it drops most values, as topk does
 
 
 @functools.lru_cache(maxsize=256)

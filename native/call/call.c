@@ -78,6 +78,7 @@ static lpcoll_result init_segment(struct lp_call *call, struct lp_segment *segme
     LP_TRY(lp_segment_init(segment, array, slices, &call->spec));
     call->coded |= segment->codec.coded;
     call->lossy |= !segment->codec.lossless;
+    call->sparse |= segment->codec.family->sparsifies;
     call->prepass_ops |= prepass_bit(&segment->codec);
     return LPCOLL_SUCCESS;
 }
@@ -289,6 +290,14 @@ static lpcoll_result choose_algorithm(struct lp_call *call, const struct lp_argu
     return LPCOLL_SUCCESS;
 }
 
+static const struct lp_algorithm *sparse_algorithm(enum lp_collective collective,
+                                                   const struct lp_topology *topology)
+{
+    if (collective == LP_REDUCE_SCATTER)
+        return &lp_sparse_reduce_scatter;
+    return collective == LP_REDUCE ? &lp_sparse_reduce : lp_sparse_allreduce_choose(topology);
+}
+
 /* Names are so short that calling the C library would take longer. */
 static void copy_name(char *field, size_t bytes, const char *name)
 {
@@ -398,6 +407,8 @@ lpcoll_result lp_call_init(struct lp_call *call, struct lp_segment *segments,
     LP_TRY(add_arrays(call, arguments, context->rank));
     LP_TRY(lp_check_overlap(segments, call->segment_count));
     LP_TRY(choose_algorithm(call, arguments, context));
+    if (call->sparse && collective->reduces) /* only now, so that a wrong name is still refused */
+        call->algorithm = sparse_algorithm(arguments->collective, context->topology);
     if (call->uneven)
         return sign_exchange(call, arguments);
     sign(call, arguments, segments, arguments->array_count);

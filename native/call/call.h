@@ -27,13 +27,13 @@ struct lp_call {
     struct lp_segment *segments;
     size_t segment_count;
     uint64_t values;
-    uint64_t nonce;               /* as in lp_context */
-    bool sliced;                  /* a shard is one rank's slice of every array */
-    size_t segments_per_shard;    /* if it is sliced */
-    bool uneven;                  /* a segment's count is known only to the two ranks at its ends */
-    bool coded, lossy, has_bases; /* in any segment */
-    unsigned prepass_ops;         /* a bit for the op of each pre-pass, on this rank or another */
-    size_t window_tiles;          /* the least that its window holds, once the ranks have agreed */
+    uint64_t nonce;            /* as in lp_context */
+    bool sliced;               /* a shard is one rank's slice of every array */
+    size_t segments_per_shard; /* if it is sliced */
+    bool uneven;               /* a segment's count is known only to the two ranks at its ends */
+    bool coded, lossy, sparse, has_bases; /* in any segment */
+    unsigned prepass_ops; /* a bit for the op of each pre-pass, on this rank or another */
+    size_t window_tiles;  /* the least that its window holds, once the ranks have agreed */
     bool measuring;
     const struct lp_segment *rider; /* the last one, or NULL; see lp_arguments */
     struct lp_measures *measures;   /* as in lp_arguments; an exchange keeps its own */

@@ -110,7 +110,10 @@ static lpcoll_result resolve_codec(struct lp_codec *codec, const lpcoll_array *a
     if (array->codec && !takes_op)
         return lp_fail_argument("codec %s %s op sum or avg, not %s; use exact", wanted->name, needs,
                                 lp_op_name(spec->op));
-    bool applies = array->codec || (takes_dtype && takes_op && values >= SMALLEST_CODED_BY_DEFAULT);
+    /* What is only moved is weights or data, and no residual would keep what is dropped. */
+    bool suits_call = spec->reduces || !wanted->family->sparsifies;
+    bool applies = array->codec ||
+                   (takes_dtype && takes_op && suits_call && values >= SMALLEST_CODED_BY_DEFAULT);
     *codec = applies && wanted->coded ? *wanted : lp_exact_codec;
     return LPCOLL_SUCCESS;
 }

@@ -39,8 +39,13 @@ double lp_max_finite(lpcoll_dtype wide, const void *values, size_t count)
     return lp_kernels()->max_finite(wide, values, count);
 }
 
-void lp_residual_take(lpcoll_dtype wide, const void *in, float *residual, void *out, size_t count)
+void lp_residual_take(lpcoll_dtype wide, const void *in, float decay, float *residual, void *out,
+                      size_t count)
 {
+    if (decay != 1) {
+        for (size_t i = 0; i < count; i++)
+            residual[i] *= decay;
+    }
     if (wide == LPCOLL_FLOAT32)
         lp_combine(wide, LPCOLL_SUM, in, residual, out, count);
     else

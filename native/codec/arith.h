@@ -33,8 +33,9 @@ double lp_sum_squares(lpcoll_dtype wide, const void *values, size_t count);
 /* The largest finite magnitude, or 0 if there is none. */
 double lp_max_finite(lpcoll_dtype wide, const void *values, size_t count);
 
-/* Error feedback: out = in + residual, and residual = 0. */
-void lp_residual_take(lpcoll_dtype wide, const void *in, float *residual, void *out, size_t count);
+/* Error feedback: out = in + decay * residual, and residual = 0. */
+void lp_residual_take(lpcoll_dtype wide, const void *in, float decay, float *residual, void *out,
+                      size_t count);
 
 /* residual += (values - rounded) * factor, or 0 wherever that is not finite. */
 void lp_residual_keep(lpcoll_dtype wide, const void *values, const void *rounded, double factor,

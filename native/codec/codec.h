@@ -66,10 +66,11 @@ struct lp_codec {
     const struct lp_family *family;
     const struct lp_prepass *prepass; /* NULL if it needs none */
     double tolerance;                 /* tol= or atol=, or 0 */
-    uint32_t block;                   /* values that share a scale; divides LP_TILE_VALUES */
-    bool coded;                       /* tiles pass through lp_codec_encode and lp_codec_decode */
-    bool lossless;                    /* the result has the bits that `exact` gives */
-    bool deals;                       /* a tile takes runs from all over its array: dealing.h */
+    double decay;   /* what a residual is multiplied by before a call adds it; 0 means 1 */
+    uint32_t block; /* values that share a scale; divides LP_TILE_VALUES */
+    bool coded;     /* tiles pass through lp_codec_encode and lp_codec_decode */
+    bool lossless;  /* the result has the bits that `exact` gives */
+    bool deals;     /* a tile takes runs from all over its array: dealing.h */
     /* In `quantize` and `encode`, lp_tile.peak is the array's largest magnitude that is finite in
      * float32. Ranks do not agree on one, as they would in a pre-pass. */
     bool uses_array_peak;

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "base/error.h"
-#include "codec/codec.h"
+#include "codec/family.h"
 
 lpcoll_result lp_codec_canonical(const char *text, uint64_t seed_mask, char *name, size_t capacity)
 {
@@ -22,6 +22,7 @@ lpcoll_result lp_codec_describe(const char *text, struct lp_codec_traits *traits
         .bounds_error = codec.tolerance > 0,
         .has_prepass = codec.prepass != NULL,
         .is_random = codec.rounding != LP_NEAREST,
+        .sparsifies = codec.family->sparsifies,
         .significant_bits = codec.significant_bits,
         .more_result_bits = codec.result_bits > 0 ? codec.result_bits - codec.bits : 0,
     };

@@ -10,7 +10,7 @@
 lpcoll_result lp_codec_canonical(const char *text, uint64_t seed_mask, char *name, size_t capacity);
 
 struct lp_codec_traits {
-    bool lossless, bounds_error, has_prepass, is_random;
+    bool lossless, bounds_error, has_prepass, is_random, sparsifies;
     int significant_bits;
     double more_result_bits;
 };

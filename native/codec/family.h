@@ -16,7 +16,8 @@
     ROW(lp_nvfp4_family)                                                                           \
     ROW(lp_adaptive_family)                                                                        \
     ROW(lp_tolerance_family)                                                                       \
-    ROW(lp_absolute_family)
+    ROW(lp_absolute_family)                                                                        \
+    ROW(lp_topk_family)
 
 enum { LP_MAX_OPTIONS = 8, LP_DEFAULT_BLOCK = 64 };
 
@@ -63,6 +64,7 @@ struct lp_family {
     bool any_op;     /* if not, sum and avg */
     bool takes_base; /* its tiles honour lp_tile.base */
     bool deals;      /* its tiles have equal budgets; its passes must honour lp_tile.runs */
+    bool sparsifies; /* it drops most values, so no sum may be encoded: schedule/sparse.c */
 
     uint16_t payload_version; /* the least that holds its tiles as they are coded now; 0 for any */
     bool bounds_each_value;   /* its tolerance is an absolute one */

@@ -19,7 +19,8 @@ enum {
     TAGGED_VERSION = 2,
     DEALT_VERSION = 3,
     LOSSLESS_VERSION = 4,
-    LATEST_VERSION = LOSSLESS_VERSION,
+    SPARSE_VERSION = 5,
+    LATEST_VERSION = SPARSE_VERSION,
 };
 static const char magic[4] = "LPCQ";
 
@@ -39,7 +40,7 @@ static_assert(sizeof(struct header) == 32, "the header must have no padding");
 typedef uint32_t checksum;
 typedef uint64_t fingerprint;
 
-/* Stands before each tile of a coded body. From LOSSLESS_VERSION on, a varint of its bytes does. */
+/* Stands before each tile of a coded body. In LOSSLESS_VERSION, a varint of its bytes does. */
 struct tile_header {
     uint32_t bytes : 24;
     uint32_t format : 8;
@@ -105,7 +106,7 @@ static uint8_t *put_tile(uint8_t *at, struct lp_array_coder *coder, const void *
         format = TILE_PLAIN;
         *version = LP_MAX(*version, TAGGED_VERSION);
     }
-    if (*version >= LOSSLESS_VERSION)
+    if (*version == LOSSLESS_VERSION)
         return put(lp_varint_put(at, bytes), data, bytes);
     struct tile_header header = {.bytes = bytes, .format = format};
     return put(put(at, &header, sizeof header), data, bytes);
@@ -197,7 +198,7 @@ static lpcoll_result corrupt(const char *reason)
 static const uint8_t *get_tile_header(const struct contents *contents, const uint8_t *at,
                                       struct tile_header *header)
 {
-    if (contents->header.version >= LOSSLESS_VERSION) {
+    if (contents->header.version == LOSSLESS_VERSION) {
         size_t bytes;
         at = lp_varint_get(at, contents->end, &bytes);
         *header = (struct tile_header){.bytes = bytes, .format = TILE_CODED};
@@ -276,7 +277,8 @@ static lpcoll_result read_contents(const uint8_t *payload, size_t bytes, struct 
     contents->body = payload + sizeof *header + header->name_bytes;
     contents->end = contents->body + header->body_bytes;
     const struct lp_family *family = contents->coder.codec.family;
-    if ((family->payload_version >= LOSSLESS_VERSION) != (header->version >= LOSSLESS_VERSION))
+    bool has_own_version = LP_MAX(family->payload_version, header->version) >= LOSSLESS_VERSION;
+    if (has_own_version && header->version != family->payload_version)
         return corrupt("its version does not suit its codec");
     if (header->has_base > family->takes_base)
         return corrupt("a reserved field is not zero");

@@ -11,6 +11,10 @@ lpcoll_result lp_exchange_check(const struct lp_call *call, const struct lp_segm
                                 int device)
 {
     const struct lp_codec *codec = &segment->codec;
+    if (codec->family->sparsifies)
+        return lp_fail_argument("codec %s needs every rank to add all ranks' selections, and a "
+                                "process group's calls would sparsify their sum again",
+                                codec->name);
     if (codec->family->tile->expected_bytes)
         return lp_fail_argument("the size of codec %s depends on the values, and a process group "
                                 "must know it beforehand",

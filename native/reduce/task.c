@@ -204,7 +204,9 @@ static const void *load_run(const struct tile *tile, struct lp_dealt_values run,
     if (lp_is_measured(tile->work->call, segment))
         task->squared_input += lp_sum_squares(segment->wide, values, run.count);
     if (task->residual) {
-        lp_residual_take(segment->wide, values, task->residual + run.in_array, sum, run.count);
+        float decay = segment->codec.decay > 0 ? (float)segment->codec.decay : 1;
+        lp_residual_take(segment->wide, values, decay, task->residual + run.in_array, sum,
+                         run.count);
         values = sum;
     }
     if (segment->headroom != 1) {

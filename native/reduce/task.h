@@ -56,10 +56,12 @@ static inline uint32_t lp_step_stream(const struct lp_step *step)
     return (uint32_t)step->stage * LPCOLL_MAX_RANKS + (uint32_t)step->author;
 }
 
-/* It needs only this rank's input, and only sends. */
+/* It needs only this rank's input, and its message has one reader, so it may be made in its frame.
+ */
 static inline bool lp_step_is_leaf(const struct lp_step *step)
 {
-    return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept;
+    return step->role == LP_PARTIAL && step->source_count == 0 && !step->kept &&
+           step->target_count <= 1;
 }
 
 /* Without a codec, what it sends is this rank's input as it stands. */

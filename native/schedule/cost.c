@@ -56,7 +56,8 @@ lpcoll_result lp_model_init(struct lp_model *model, const struct lp_topology *to
 
 lpcoll_result lp_model_complete(struct lp_model *model, const struct lp_topology *topology)
 {
-    return count_profiles(model, topology, false);
+    LP_TRY(count_profiles(model, topology, false));
+    return lp_profile_count(&model->sparse, lp_sparse_allreduce_choose(topology), topology);
 }
 
 /* What a load costs a core, for `fraction` of the workload in each message. */

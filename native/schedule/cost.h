@@ -17,6 +17,7 @@ struct lp_model {
     struct lp_network network;
     int size, host_count;
     struct lp_profile profiles[LP_ALGORITHM_COUNT]; /* as in lp_algorithms */
+    struct lp_profile sparse; /* of lp_sparse_allreduce_choose(), once the model is complete */
 };
 
 /* All the arrays of a call. */

@@ -101,6 +101,10 @@ lpcoll_result lp_slices_choose(const struct lp_topology *topology, const char *n
 const struct lp_algorithm *lp_broadcast_choose(const struct lp_topology *topology, uint64_t bytes);
 const struct lp_algorithm *lp_reduce_choose(const struct lp_topology *topology, uint64_t bytes);
 
+/* Under a codec that sparsifies, these take the place of all other reductions. */
+const struct lp_algorithm *lp_sparse_allreduce_choose(const struct lp_topology *topology);
+extern const struct lp_algorithm lp_sparse_reduce, lp_sparse_reduce_scatter;
+
 /* Sets *algorithm to NULL for "auto". */
 lpcoll_result lp_algorithm_find(const char *name, const struct lp_algorithm **algorithm);
 

@@ -3,6 +3,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "call/workload.h"
+#include "codec/family.h"
 #include "cuda/kernels/catalog.h"
 #include "sim/prices.h"
 
@@ -76,10 +77,11 @@ lpcoll_result lp_predict(struct lp_model *model, const struct lp_job_description
     model->network = (struct lp_network){job->bits_per_second, job->round_trip, .declared = true};
     if (!chosen)
         chosen = lp_model_choose(model, &workload);
-    prediction->algorithm = chosen->name;
+    bool is_sparse = parsed.family->sparsifies;
+    prediction->algorithm = is_sparse ? lp_sparse_reduce.name : chosen->name;
 
     struct lp_priced_call call = {
-        .profile = profile_of(model, chosen),
+        .profile = is_sparse ? &model->sparse : profile_of(model, chosen),
         .codec = &parsed,
         .dtype = job->dtype,
         .values = (double)job->count,

@@ -142,7 +142,8 @@ static inline struct lp_job_report expect(const struct trial *trial)
     bool measures = job->flags & LP_JOB_MEASURES_INPUT;
     double squared_input = measures ? lp_sum_squares(LPCOLL_FLOAT32, values, job->count) : 0;
     if (job->flags & LP_JOB_TAKES_RESIDUAL)
-        lp_residual_take(LPCOLL_FLOAT32, values, on_host(&buffers[RESIDUAL]), values, job->count);
+        lp_residual_take(LPCOLL_FLOAT32, values, 1, on_host(&buffers[RESIDUAL]), values,
+                         job->count);
     if (job->headroom > 1)
         lp_divide(LPCOLL_FLOAT32, values, job->headroom, values, job->count);
     struct lp_job_report report = expect_sources(trial, values, squared_input);

@@ -106,7 +106,7 @@ static void check_reductions(const struct lp_vector_path *path)
 static void check_residuals(void)
 {
     float in[] = {1, INFINITY, 3}, residual[] = {0.5F, 1, 0}, sum[3];
-    lp_residual_take(LPCOLL_FLOAT32, in, residual, sum, 3);
+    lp_residual_take(LPCOLL_FLOAT32, in, 1, residual, sum, 3);
     CHECK(sum[0] == 1.5F && residual[0] == 0 && residual[1] == 0, "take");
     residual[0] = residual[2] = 1;
     lp_residual_keep(LPCOLL_FLOAT32, sum, (float[]){1, INFINITY, NAN}, 4, residual, 3);
