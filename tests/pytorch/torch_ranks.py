@@ -90,6 +90,12 @@ def on_ranks(size, backend="gloo", killed=(), hosts=None):
     return decorate
 
 
+def run_forked(function, size, *arguments, **options):
+    """`harness.run_ranks` for processes that have torch, and no process group."""
+    job = (harness.run_ranks, function, size, *arguments)
+    return _parent_of_ranks().submit(*job, fork=True, **options).result()
+
+
 def from_all_ranks(value):
     """Return every rank's `value`."""
     values = [None] * dist.get_world_size()
