@@ -121,7 +121,7 @@ def mismatches(store, rank, size):
         Averager(model(), communicator=comm, timeout=3)
     with pytest.raises(TypeError, match="pass it as communicator="):
         Averager(model(), process_group=comm)
-    with pytest.raises(TypeError, match="must be an lpcoll.Communicator"):
+    with pytest.raises(TypeError, match=r"must be an lpcoll\.Communicator"):
         Averager(model(), communicator="node1:29400")
     for fragments in 0, 4:
         with pytest.raises(ValueError, match="from 1 to the 3 tensors"):

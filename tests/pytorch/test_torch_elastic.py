@@ -280,7 +280,7 @@ def test_another_member_serves_a_newcomer_whose_source_dies():
 
 
 def overlap_and_change(store, rank, size):
-    """Site 2 leaves, and site 3 joins, while rounds travel and the outer rate follows a schedule."""
+    """Site 2 leaves and site 3 joins, while rounds travel and the outer rate changes."""
     weights, options = model(rank), {"codec": TOPK, "fragments": 2}
     if rank == 3:
         store.get("left")
