@@ -71,29 +71,22 @@ def test_a_failed_allreduce_costs_neither_progress_nor_residuals():
     assert_all_have([*between[:2], *within[:2]], between[0][0])
 
 
-def end_unevenly(store, rank, size, call):
-    """In round 1, rank 1 alone gets an error from a call that has succeeded, and rank 2 dies."""
+def end_unevenly(store, rank, size):
+    """Rank 0 leaves round 1, and rank 1 learns of rank 2's death within its last call."""
     weights = model()
     averager = found(store, rank, size, weights)
-    real = getattr(Communicator, call)
+    barrier = Communicator.barrier
 
-    def fail(comm, *arguments, **options):
-        setattr(Communicator, call, real)
-        real(comm, *arguments, **options)
-        if call == "barrier":
-            store.get("rank 0 is training")
-        store.set("rank 1 has failed", b"")
-        raise comm._handle.wait_for_failure(30)
-
-    def die_later(comm, *arguments, **options):
-        real(comm, *arguments, **options)
-        store.get("rank 1 has failed")
-        die()
+    def fail(comm):
+        Communicator.barrier = barrier
+        comm.barrier()
+        store.get("rank 0 is training")
+        raise die() if rank == 2 else comm._handle.wait_for_failure(30)
 
     for turn in range(3):
         train(weights, rank, turn)
         if turn == 1 and rank:
-            setattr(Communicator, call, fail if rank == 1 else die_later)
+            Communicator.barrier = fail
         averager.average()
         if turn == 1:
             store.set(f"rank {rank} is training", b"")
@@ -101,10 +94,34 @@ def end_unevenly(store, rank, size, call):
     return outcome(weights, averager)
 
 
-@pytest.mark.parametrize(("call", "sites"), [("barrier", [0, 1, 2]), ("stats", [0, 1])])
-def test_a_round_that_ends_unevenly_counts_for_all_or_none(call, sites):
-    outcomes = run_forked(end_unevenly, 3, call, killed=[2])
-    assert_all_have(outcomes[:2], diloco([range(3), sites, [0, 1]]))
+def test_a_round_that_one_rank_has_ended_counts_for_all():
+    outcomes = run_forked(end_unevenly, 3, killed=[2])
+    assert_all_have(outcomes[:2], diloco([range(3), range(3), [0, 1]]))
+
+
+def reduce_unevenly(store, rank, size):
+    """A broadcast stands for the all-reduce's end: its root finishes it, and no other rank."""
+    weights = model()
+    averager = found(store, rank, size, weights)
+    steps = averager._job.steps
+
+    def run(*arguments):
+        del steps.run
+        steps.run(*arguments)
+        store.barrier("reduced", rank, size)
+        if rank == 0:
+            return store.set("finished", str(averager.communicator.broadcast(1)))
+        store.get("finished")
+        raise die() if rank == 2 else averager.communicator._handle.wait_for_failure(30)
+
+    steps.run = run
+    train(weights, rank, 0)
+    averager.average()
+    return outcome(weights, averager)
+
+
+def test_a_round_whose_result_one_rank_lacks_is_repeated_by_all():
+    assert_all_have(run_forked(reduce_unevenly, 3, killed=[2])[:2], diloco([[0, 1]]))
 
 
 def lose_another_in_recovery(store, rank, size):

@@ -94,7 +94,7 @@ class Round:
         )
 
     def _average(self, comm: Communicator, part: int) -> None:
-        """A newcomer, or a rank that came with another fragment, sends zeros and is not counted."""
+        """A rank that came with another fragment sends zeros. So does a newcomer, uncounted."""
         job, indices = self._job, self._job.parts[part]
         self.has_sent = part == self._part
         agreed = self.own.weights
@@ -115,7 +115,7 @@ class Round:
         job.steps.abandon_step()
         job.steps.run({job.names[i]: mean for i, mean in self.means.items()}, feedback, nonce)
         self.stats = comm.stats()
-        senders = sum(each.part == part for each in self.statuses)
-        if senders < comm.size:
+        members = sum(not each.is_newcomer for each in self.statuses)
+        if members < comm.size:
             for mean in self.means.values():
-                mean.mul_(comm.size / senders)
+                mean.mul_(comm.size / members)
