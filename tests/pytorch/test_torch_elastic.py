@@ -100,7 +100,7 @@ def test_a_round_that_one_rank_has_ended_counts_for_all():
 
 
 def reduce_unevenly(store, rank, size):
-    """A broadcast stands for the all-reduce's end: its root finishes it, and no other rank."""
+    """A gather stands for the all-reduce's end: rank 0 finishes it, and its root does not."""
     weights = model()
     averager = found(store, rank, size, weights)
     steps = averager._job.steps
@@ -108,11 +108,10 @@ def reduce_unevenly(store, rank, size):
     def run(*arguments):
         del steps.run
         steps.run(*arguments)
-        store.barrier("reduced", rank, size)
-        if rank == 0:
-            return store.set("finished", str(averager.communicator.broadcast(1)))
-        store.get("finished")
-        raise die() if rank == 2 else averager.communicator._handle.wait_for_failure(30)
+        if rank == 2:
+            die(store.get("finished"))
+        averager.communicator.gather(torch.ones(1), torch.empty(size), root=1)
+        store.set("finished", b"")
 
     steps.run = run
     train(weights, rank, 0)
