@@ -58,7 +58,7 @@ class Handle(HandleBase):  # type: ignore[misc]
     def create(cls, rendezvous: Rendezvous, timeout: float, **fields: Any) -> "Handle":
         """Connect the ranks of a rendezvous. `fields` are those of `lpcoll_options`."""
         options = new_options(timeout=timeout, log_level=set_up_logging(), **fields)
-        gathering, slot = _Gathering(rendezvous, timeout), _new_slot()
+        gathering, slot = _Gathering(rendezvous.with_key(options.key), timeout), _new_slot()
         context = ffi.new_handle(gathering)
         result = lib.lpcoll_comm_create(
             rendezvous.rank, rendezvous.size, lib.on_allgather, context, options, slot

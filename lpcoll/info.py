@@ -47,7 +47,8 @@ def _describe_host() -> str:
         value = "unlimited" if soft == resource.RLIM_INFINITY else f"{soft // unit}{suffix}"
         lines.append(f"{name}: {value}")
     if settings := sorted(name for name in os.environ if name.startswith("LPCOLL_")):
-        lines += ["[settings]", *(f"{name}={os.environ[name]}" for name in settings)]
+        values = {**os.environ, "LPCOLL_KEY": "(not shown)"}
+        lines += ["[settings]", *(f"{name}={values[name]}" for name in settings)]
     return "\n".join(line.strip("[]") if line.startswith("[") else f"  {line}" for line in lines)
 
 

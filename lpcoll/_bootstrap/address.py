@@ -1,5 +1,7 @@
 """The rendezvous at an address, which the core carries out."""
 
+from typing import Any
+
 from _lpcoll import ffi, lib
 
 from lpcoll._arguments import c_string
@@ -21,11 +23,11 @@ def over_address(address: str, rank: int, size: int, *, everywhere: bool = False
     """Return a rendezvous for which rank 0 listens at `address`, or on its port `everywhere`."""
     check_address(address)
 
-    def allgather(mine: bytes, timeout: float) -> bytes:
-        options = new_options(timeout=timeout, log_level=set_up_logging())
+    def allgather(mine: bytes, timeout: float, key: Any = ffi.NULL) -> bytes:
+        options = new_options(timeout=timeout, log_level=set_up_logging(), key=key)
         everyone = ffi.new("char[]", size * len(mine))
         where = c_string("address", address), everywhere
         check(lib.lp_rendezvous_allgather(*where, rank, size, options, mine, everyone, len(mine)))
         return bytes(ffi.buffer(everyone))
 
-    return Rendezvous(rank, size, allgather)
+    return Rendezvous(rank, size, allgather, takes_key=True)

@@ -19,6 +19,13 @@ class Rendezvous(NamedTuple):
     rank: int
     size: int
     allgather: Callable[[bytes, float], bytes]
+    takes_key: bool = False  # its connections are lpcoll's own, and `allgather` has a `key=`
+
+    def with_key(self, key: Any) -> "Rendezvous":
+        """Return it with its connections under that key, which is as in `lpcoll_options`."""
+        if not (self.takes_key and key):
+            return self
+        return self._replace(allgather=functools.partial(self.allgather, key=key))
 
 
 class Store(Protocol):

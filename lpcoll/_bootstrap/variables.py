@@ -4,6 +4,7 @@ import os
 import re
 
 from _lpcoll import lib
+from typing import Any
 
 from lpcoll._bootstrap.address import check_address, over_address
 from lpcoll._bootstrap.rendezvous import Rendezvous
@@ -85,12 +86,12 @@ def rendezvous() -> Rendezvous:
     # As torch's store does. So jobs give rank 0 "localhost", and only the others its real address.
     at_address = over_address(address, rank, size, everywhere=True)
 
-    def allgather(mine: bytes, timeout: float) -> bytes:
+    def allgather(mine: bytes, timeout: float, key: Any = None) -> bytes:
         try:
-            return at_address.allgather(mine, timeout)
+            return at_address.with_key(key).allgather(mine, timeout)
         except Error as error:  # the program has never seen this address
             names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
             settings = ", ".join(f"{name}={_text(name) or '(unset)'}" for name in names)
             raise type(error)(f"{error} [{settings}]", error.rank) from None
 
-    return Rendezvous(rank, size, allgather)
+    return Rendezvous(rank, size, allgather, takes_key=True)

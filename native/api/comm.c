@@ -117,7 +117,7 @@ void lpcoll_comm_destroy(lpcoll_comm *comm)
     lp_queue_destroy(&comm->queue);
     lp_engine_free(&comm->engine);
     free(comm->lineage.lost_ranks);
-    free(comm->strings);
+    lp_options_free(comm->strings);
     free(comm);
 }
 

@@ -1,6 +1,7 @@
 #include "api/describe.h"
 
 #include "api/comm.h"
+#include "base/tls.h"
 #include "cuda/device.h"
 
 char *lp_describe_host(void)
@@ -15,6 +16,7 @@ char *lp_describe_host(void)
         fprintf(report, " %s", lp_algorithms[i]->name);
     fprintf(report, "\ntransports: %s\n", lp_transport_names((1U << LP_TRANSPORT_COUNT) - 1));
     lp_transports_describe(report);
+    lp_tls_describe(report);
     lp_cuda_describe(report);
     fputs("[interfaces]\n", report);
     lp_addresses_describe(report);

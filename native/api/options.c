@@ -59,6 +59,7 @@ static lpcoll_result read_seconds(const char *name, const char *variable, double
 static lpcoll_result copy_strings(lpcoll_options *options, char **storage)
 {
     const char **fields[] = {
+        &options->key, /* first, for lp_options_free */
         &options->transport, &options->codec, &options->algorithm, &options->network_interface,
         &options->advertise, &options->ports, &options->link};
     size_t bytes = 0;
@@ -73,6 +74,12 @@ static lpcoll_result copy_strings(lpcoll_options *options, char **storage)
         }
     }
     return next ? LPCOLL_SUCCESS : LPCOLL_ERROR_SYSTEM;
+}
+
+/* A blank one is kept, and refused later: it must not turn the encryption off. */
+const char *lp_options_key(const lpcoll_options *options)
+{
+    return options->key ? options->key : getenv("LPCOLL_KEY");
 }
 
 lpcoll_result lp_options_resolve(const lpcoll_options *given, lpcoll_options *options,
@@ -95,6 +102,14 @@ lpcoll_result lp_options_resolve(const lpcoll_options *given, lpcoll_options *op
     LP_TRY(read_seconds("keepalive", "LPCOLL_KEEPALIVE", &options->keepalive));
     options->keepalive = LP_MIN(ceil(options->keepalive), LP_LONGEST_KEEPALIVE);
     LP_TRY(read_seconds("peer_timeout", "LPCOLL_PEER_TIMEOUT", &options->peer_timeout));
+    options->key = lp_options_key(options);
     LP_TRY(lp_transport_check_name(options->transport));
     return copy_strings(options, storage);
+}
+
+void lp_options_free(char *storage)
+{
+    if (storage)
+        explicit_bzero(storage, strlen(storage));
+    free(storage);
 }

@@ -4,9 +4,15 @@
 
 #include "lpcoll.h"
 
-/* `given` may be NULL. The strings of `options` are copies in `*storage`, for free(), because split
- * and shrink use them when the caller's are gone. */
+/* `given` may be NULL. The strings of `options` are copies in `*storage`, because split and shrink
+ * use them when the caller's are gone. */
 lpcoll_result lp_options_resolve(const lpcoll_options *given, lpcoll_options *options,
                                  char **storage);
+
+/* The option, or else the variable; NULL for none. */
+const char *lp_options_key(const lpcoll_options *options);
+
+/* Wipes the key as well. `storage` may be NULL. */
+void lp_options_free(char *storage);
 
 #endif

@@ -5,6 +5,7 @@
 #include "api/options.h"
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/tls.h"
 #include "bootstrap/rendezvous/client.h"
 #include "bootstrap/rendezvous/server.h"
 #include "control/wait.h"
@@ -19,6 +20,7 @@ struct rendezvous {
     const lpcoll_options *options;
     bool listens_everywhere;
     struct lp_endpoint endpoint;
+    struct lp_key key;
     struct lp_client client;
     struct lp_server *server; /* on rank 0, once it has the port */
     double began;
@@ -44,14 +46,27 @@ static lpcoll_result start_server(struct rendezvous *rendezvous)
     LP_TRY(result);
     const struct lp_gathering *gathering = &rendezvous->client.gathering;
     memmove(gathering->all, gathering->mine.data, gathering->mine.size);
-    result = lp_server_create(&listeners, gathering->size, gathering->all, gathering->mine.size,
-                              &rendezvous->server);
+    result = lp_server_create(&listeners, &rendezvous->key, gathering->size, gathering->all,
+                              gathering->mine.size, &rendezvous->server);
     lp_listeners_close(&listeners);
     if (result != LPCOLL_SUCCESS) {
         lp_server_destroy(rendezvous->server);
         rendezvous->server = NULL;
     }
     return result;
+}
+
+/* It may have been a stranger, so the rendezvous goes on. */
+static void warn_of_refusal(struct rendezvous *rendezvous)
+{
+    const char *refusal = lp_server_refusal(rendezvous->server);
+    if (rendezvous->has_warned || !*refusal)
+        return;
+    rendezvous->has_warned = true;
+    lp_log(rendezvous->options, LPCOLL_LOG_WARNING,
+           "in the rendezvous at %s, %s and was turned away; rank 0 keeps waiting, and the timeout "
+           "is %g s",
+           rendezvous->endpoint.text, refusal, rendezvous->options->timeout);
 }
 
 static lpcoll_result lead(struct rendezvous *rendezvous, struct lp_attempt *attempt)
@@ -61,11 +76,13 @@ static lpcoll_result lead(struct rendezvous *rendezvous, struct lp_attempt *atte
         result = lp_server_advance(rendezvous->server, &attempt->progressed);
     if (result != LPCOLL_PENDING)
         return result;
-    if (rendezvous->server)
+    if (rendezvous->server) {
         rendezvous->awaited_rank = lp_server_describe_awaited(
             rendezvous->server, rendezvous->awaited, sizeof rendezvous->awaited);
-    else
+        warn_of_refusal(rendezvous);
+    } else {
         strcpy(rendezvous->awaited, "the port, which is in use");
+    }
     /* Its client only looks for another rank 0, and the job does not depend on it. */
     result = lp_client_advance(&rendezvous->client);
     return result == LPCOLL_ERROR_MISMATCH ? result : LPCOLL_PENDING;
@@ -155,13 +172,15 @@ lpcoll_result lp_rendezvous_allgather(const char *address, bool everywhere, int 
 {
     struct rendezvous rendezvous = {options, everywhere, .began = lp_running_time()};
     LP_TRY(lp_endpoint_parse(address, &rendezvous.endpoint));
+    LP_TRY(lp_tls_prepare(lp_options_key(options), &rendezvous.key));
     lp_log(options, LPCOLL_LOG_INFO, "rank %d of %d has its rendezvous at %s", rank, size,
            rendezvous.endpoint.text);
-    lp_client_init(&rendezvous.client, &rendezvous.endpoint,
+    lp_client_init(&rendezvous.client, &rendezvous.endpoint, &rendezvous.key,
                    (struct lp_gathering){rank, size, {mine, bytes}, all});
     lpcoll_result result = run(&rendezvous);
     lp_client_close(&rendezvous.client);
     lp_server_destroy(rendezvous.server);
+    lp_key_wipe(&rendezvous.key);
     return result;
 }
 
@@ -185,7 +204,7 @@ static int allgather_at_address(void *context, const void *mine, void *all, size
                                          all, bytes);
     if (result != LPCOLL_SUCCESS)
         at->error = *lp_error_last();
-    free(strings);
+    lp_options_free(strings);
     return result != LPCOLL_SUCCESS;
 }
 

@@ -2,7 +2,7 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <stdbool.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -12,6 +12,25 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool *adopted; /* indexed by descriptor */
 static size_t capacity;
 static unsigned generation;
+
+/* By descriptor, in pages that never move. Only a descriptor's owner uses its slot. */
+enum { PAGE_SLOTS = 4096, PAGES = 4096 };
+typedef _Atomic(struct lp_fd_attachment *) attachment_slot;
+static _Atomic(attachment_slot *) pages[PAGES];
+
+static attachment_slot *slot_of(int fd)
+{
+    if (fd < 0 || fd >= PAGES * PAGE_SLOTS)
+        return NULL;
+    attachment_slot *page = atomic_load_explicit(&pages[fd / PAGE_SLOTS], memory_order_acquire);
+    return page ? &page[fd % PAGE_SLOTS] : NULL;
+}
+
+static struct lp_fd_attachment *replace_attachment(int fd, struct lp_fd_attachment *attachment)
+{
+    attachment_slot *slot = slot_of(fd);
+    return slot ? atomic_exchange(slot, attachment) : NULL;
+}
 
 static void before_fork(void)
 {
@@ -29,6 +48,7 @@ static void after_fork_in_child(void)
         if (adopted[fd])
             close((int)fd);
         adopted[fd] = false;
+        replace_attachment((int)fd, NULL); /* another thread may have been using it */
     }
     generation++;
     pthread_mutex_unlock(&lock);
@@ -69,10 +89,33 @@ int lp_fd_adopt(int fd)
     return -1;
 }
 
+bool lp_fd_attach(int fd, struct lp_fd_attachment *attachment)
+{
+    if (attachment) {
+        pthread_mutex_lock(&lock);
+        if (!slot_of(fd) && fd < PAGES * PAGE_SLOTS)
+            pages[fd / PAGE_SLOTS] = calloc(PAGE_SLOTS, sizeof(attachment_slot));
+        pthread_mutex_unlock(&lock);
+    }
+    struct lp_fd_attachment *earlier = replace_attachment(fd, attachment);
+    if (earlier)
+        earlier->destroy(earlier);
+    return lp_fd_attachment(fd) == attachment;
+}
+
+struct lp_fd_attachment *lp_fd_attachment(int fd)
+{
+    attachment_slot *slot = slot_of(fd);
+    return slot ? atomic_load_explicit(slot, memory_order_acquire) : NULL;
+}
+
 void lp_fd_close(int *fd)
 {
     if (*fd < 0)
         return;
+    int cause = errno;
+    lp_fd_attach(*fd, NULL);
+    errno = cause;
     pthread_mutex_lock(&lock);
     if ((size_t)*fd < capacity)
         adopted[*fd] = false;

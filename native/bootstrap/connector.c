@@ -12,8 +12,10 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/socket.h"
+#include "base/tls.h"
 #include "base/util.h"
 #include "bootstrap/hello.h"
+#include "bootstrap/rendezvous/message.h"
 
 enum {
     SPARE_CLIENTS = 64, /* beyond the job's own; past that, the oldest silent one is dropped */
@@ -22,7 +24,7 @@ enum {
     ATTEMPT_SECONDS = 4,
 };
 
-enum phase { CONNECTING, AWAITING_ANSWER, AWAITING_CHOICE, AWAITING_NAME, AWAITING_KEY };
+enum phase { CONNECTING, SECURING, AWAITING_ANSWER, AWAITING_CHOICE, AWAITING_NAME, AWAITING_KEY };
 
 struct lp_handshake {
     TAILQ_ENTRY(lp_handshake) link;
@@ -53,7 +55,9 @@ static struct lp_handshake *handshake_begin(struct lp_connector *connector, int 
 {
     struct lp_handshake *handshake = lp_allocate(1, sizeof *handshake);
     struct epoll_event event = {phase == CONNECTING ? EPOLLOUT : EPOLLIN, {.ptr = handshake}};
-    if (!handshake || epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
+    enum lp_tls_role role = phase == CONNECTING ? LP_TLS_CLIENT : LP_TLS_SERVER;
+    if (!handshake || lp_tls_begin(fd, &connector->peers->key, role) != 0 ||
+        epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
         free(handshake);
         lp_fd_close(&fd);
         errno = ENOMEM;
@@ -193,7 +197,7 @@ static void drop_attempts(struct lp_dial *dial)
     }
 }
 
-/* This and the next two return 0, EAGAIN, or why the handshake has failed. */
+/* This and the next three return 0, EAGAIN, or why the handshake has failed. */
 static int send_key(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     struct lp_connection connection = handshake->connection;
@@ -211,18 +215,31 @@ static int send_key(struct lp_connector *connector, struct lp_handshake *handsha
     return 0;
 }
 
+/* Takes it through the handshake of TLS, if there is one, and names the server. */
+static int send_name(struct lp_connector *connector, struct lp_handshake *handshake)
+{
+    bool has_just_connected = handshake->phase == CONNECTING;
+    if (has_just_connected) {
+        struct epoll_event event = {.events = EPOLLIN, .data.ptr = handshake};
+        epoll_ctl(connector->epoll, EPOLL_CTL_MOD, handshake->fd, &event);
+        handshake->phase = SECURING;
+    }
+    int status = lp_tls_handshake(handshake->fd);
+    if (status == 0) {
+        handshake->phase = AWAITING_ANSWER;
+        status = send_hello(connector, handshake,
+                            &connector->peers->info[handshake->connection.peer].name);
+    }
+    if (has_just_connected && (status == 0 || status == EAGAIN))
+        lp_dial_note_accepted(handshake->dial, handshake->route);
+    return status;
+}
+
 static int advance_as_client(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     const union lp_peer_info *server = &connector->peers->info[handshake->connection.peer];
-    if (handshake->phase == CONNECTING) {
-        struct epoll_event event = {.events = EPOLLIN, .data.ptr = handshake};
-        epoll_ctl(connector->epoll, EPOLL_CTL_MOD, handshake->fd, &event);
-        handshake->phase = AWAITING_ANSWER;
-        int status = send_hello(connector, handshake, &server->name);
-        if (status == 0)
-            lp_dial_note_accepted(handshake->dial, handshake->route);
-        return status;
-    }
+    if (handshake->phase < AWAITING_ANSWER)
+        return send_name(connector, handshake);
     int status = lp_hello_receive(handshake->fd, &handshake->reader, &server->answer);
     if (status != 0)
         return status;
@@ -234,13 +251,26 @@ static int advance_as_client(struct lp_connector *connector, struct lp_handshake
 
 /* ---- Connections to this rank ---- */
 
+/* As lp_tls_handshake. A client that differs in having a key is told so, as a rendezvous would. */
+static int check_key(const struct lp_key *key, int fd)
+{
+    int status = !key->is_set && lp_tls_is_offered(fd) ? ENOMSG : lp_tls_handshake(fd);
+    if (status == ENOMSG) {
+        lp_tls_abandon(fd);
+        lp_rendezvous_send_bare(fd, key->is_set ? LP_RENDEZVOUS_KEY_NEEDED : LP_RENDEZVOUS_WELCOME);
+    }
+    return status;
+}
+
 static int advance_as_server(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     const struct lp_peers *peers = connector->peers;
     const union lp_peer_info *mine = &peers->info[peers->rank];
     bool is_first = handshake->phase == AWAITING_NAME;
-    int status =
-        lp_hello_receive(handshake->fd, &handshake->reader, is_first ? &mine->name : &mine->key);
+    int status = is_first ? check_key(&peers->key, handshake->fd) : 0;
+    if (status == 0)
+        status = lp_hello_receive(handshake->fd, &handshake->reader,
+                                  is_first ? &mine->name : &mine->key);
     if (status != 0)
         return status;
     if (is_first) {
@@ -303,6 +333,9 @@ static void handshake_advance(struct lp_connector *connector, struct lp_handshak
                                                   : advance_as_server(connector, handshake);
     if (status == 0 || status == EAGAIN)
         return;
+    /* The rendezvous has shown that the peer holds the key, so this is someone else. */
+    if (status == EKEYREJECTED || status == ENOMSG || status == EBADMSG)
+        status = EPROTO;
     if (handshake->dial) {
         handshake->dial->sent_key = false;
         route_failed(handshake->dial, handshake->route, status);

@@ -1,11 +1,12 @@
 #include "bootstrap/hello.h"
 
 #include <errno.h>
-#include <sys/socket.h>
+
+#include "base/stream.h"
 
 int lp_hello_send(int fd, const struct lp_hello *hello)
 {
-    ssize_t sent = send(fd, hello, sizeof *hello, MSG_NOSIGNAL);
+    ssize_t sent = lp_stream_send(fd, hello, sizeof *hello);
     if (sent < 0)
         return errno; /* that of connect(), if it failed */
     return sent == sizeof *hello ? 0 : EPROTO;
@@ -13,8 +14,8 @@ int lp_hello_send(int fd, const struct lp_hello *hello)
 
 int lp_hello_receive(int fd, struct lp_hello_reader *reader, const struct lp_secret *expected)
 {
-    ssize_t got =
-        recv(fd, (char *)&reader->hello + reader->bytes, sizeof reader->hello - reader->bytes, 0);
+    ssize_t got = lp_stream_receive(fd, (char *)&reader->hello + reader->bytes,
+                                    sizeof reader->hello - reader->bytes);
     if (got <= 0)
         return got == 0 ? ECONNRESET : errno;
     reader->bytes += (size_t)got;

@@ -1,4 +1,4 @@
-/* The messages of the handshake on a new TCP connection.
+/* The messages of the handshake on a new TCP connection, within TLS if the job has a key.
  *
  *     client -> server   the server's name
  *     server -> client   its answer

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/float_mode.h"
 #include "base/text.h"
+#include "base/tls.h"
 #include "base/util.h"
 #include "transport/table.h"
 
@@ -16,7 +17,7 @@ _Static_assert(sizeof(union lp_peer_info) == LP_PEER_INFO_BYTES, "its size may n
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
 /* Raise it with any change to what travels between ranks. */
-enum { PROTOCOL = 4 };
+enum { PROTOCOL = 5 };
 
 static void identify_host(union lp_peer_info *info)
 {
@@ -60,6 +61,12 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
     info->key = secrets[2];
     memcpy(&info->id, &secrets[3], sizeof info->id);
 
+    LP_TRY(lp_tls_prepare(options->key, &peers->key));
+    LP_TRY(lp_transport_check_key(peers->transport_kind, &peers->key));
+    info->has_key = peers->key.is_set;
+    if (info->has_key)
+        LP_TRY(lp_key_check(&peers->key, &info->name, &info->key_check));
+
     /* A lone rank needs no network, but a mistaken option should not wait for the big run. */
     bool has_network_option = options->network_interface || options->advertise || options->ports;
     if (peers->size == 1 && !has_network_option && peers->fabric != LP_ONLY_INFINIBAND)
@@ -68,6 +75,26 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
     bool is_listed = info->addresses.at[info->addresses.count - 1].flags & LP_LISTED;
     info->stripes_sockets = info->rails == 0 ? is_listed : info->rails > 1;
     return LPCOLL_SUCCESS;
+}
+
+static lpcoll_result compare_keys(const struct lp_peers *peers, int rank)
+{
+    static const char advice[] = "give all ranks the same key= or LPCOLL_KEY";
+    const union lp_peer_info *info = &peers->info[rank];
+    if (info->has_key != peers->key.is_set)
+        return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
+                       "ranks disagree on the key: rank %d has one, rank %d has none; %s",
+                       info->has_key ? rank : peers->rank, info->has_key ? peers->rank : rank,
+                       advice);
+    if (!info->has_key)
+        return LPCOLL_SUCCESS;
+    struct lp_secret expected;
+    LP_TRY(lp_key_check(&peers->key, &info->name, &expected));
+    if (lp_secret_equals(&info->key_check, &expected))
+        return LPCOLL_SUCCESS;
+    return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
+                   "ranks disagree on the key: rank %d has another than rank %d; %s", rank,
+                   peers->rank, advice);
 }
 
 static lpcoll_result check_info(const struct lp_peers *peers, const union lp_peer_info *mine,
@@ -107,7 +134,7 @@ static lpcoll_result check_info(const struct lp_peers *peers, const union lp_pee
                        "ranks disagree on the link: rank %d has %s, rank %d has %s", rank, links[0],
                        mine->rank, links[1]);
     }
-    return LPCOLL_SUCCESS;
+    return compare_keys(peers, rank);
 }
 
 /* Whether every rank will reach this one over loopback. */
@@ -160,6 +187,7 @@ lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
 void lp_peers_free(struct lp_peers *peers)
 {
     lp_listeners_close(&peers->listeners);
+    lp_key_wipe(&peers->key);
     free(peers->info);
     peers->info = NULL;
 }

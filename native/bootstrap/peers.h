@@ -3,6 +3,7 @@
 #define LP_BOOTSTRAP_PEERS_H
 
 #include "base/cpus.h"
+#include "base/key.h"
 #include "base/network.h"
 #include "base/secret.h"
 #include "bootstrap/listeners.h"
@@ -28,7 +29,9 @@ union lp_peer_info {
         struct lp_cpus cpus;
         int32_t threads, rails; /* as it asks; 0 for "auto" */
         bool stripes_sockets;   /* it would use several of its interfaces for one pair */
-        char problem[504];      /* why this rank cannot take part, if it cannot */
+        bool has_key;
+        struct lp_secret key_check; /* lp_key_check(), with `name` as the salt */
+        char problem[487];          /* why this rank cannot take part, if it cannot */
     };
     char bytes[LP_PEER_INFO_BYTES];
 };
@@ -40,6 +43,7 @@ struct lp_peers {
     enum lp_fabric fabric;
     union lp_peer_info *info; /* by rank */
     struct lp_listeners listeners;
+    struct lp_key key;
 };
 
 /* Collective. A rank that cannot listen still takes part, so that the others learn why. */

@@ -3,12 +3,12 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/log.h"
 #include "base/socket.h"
+#include "base/stream.h"
 #include "base/util.h"
 #include "control/membership.h"
 
@@ -60,10 +60,12 @@ static lpcoll_result attempt_transfer(void *context, struct lp_attempt *attempt)
     int fd = transfer->socket.fd;
     while (transfer->bytes_left > 0) {
         ssize_t moved = transfer->socket.events == POLLOUT
-                            ? send(fd, transfer->rest, transfer->bytes_left, MSG_NOSIGNAL)
-                            : recv(fd, transfer->rest, transfer->bytes_left, 0);
+                            ? lp_stream_send(fd, transfer->rest, transfer->bytes_left)
+                            : lp_stream_receive(fd, transfer->rest, transfer->bytes_left);
         if (moved < 0 && errno == EAGAIN)
             break;
+        if (moved < 0 && errno == EBADMSG)
+            return lp_tls_fail_corrupt(transfer->election->rank, transfer->peer);
         if (moved <= 0)
             return lp_fail(LPCOLL_ERROR_PEER, transfer->peer,
                            "cannot shrink: rank %d has lost its connection to rank %d, which may "
@@ -146,10 +148,10 @@ static bool is_awaited(struct probe *probe, int peer, double waited)
             return waited <= answer_seconds &&
                    !lp_monitor_is_unreachable(probe->monitor, peer, LP_MEMBERSHIP_CHANNEL);
         lp_rank_set_add(&election->reached, peer);
-        send(*fd, &(char){0}, 1, MSG_NOSIGNAL);
+        lp_stream_send(*fd, &(char){0}, 1);
     }
-    if (recv(*fd, &(char){0}, 1, 0) != 1)
-        return !lp_socket_is_exhausted(*fd);
+    if (lp_stream_receive(*fd, &(char){0}, 1) != 1)
+        return !lp_socket_is_exhausted(*fd) && !lp_tls_is_corrupt(*fd);
     lp_rank_set_add(&probe->present, peer);
     return false;
 }

@@ -1,9 +1,11 @@
 #include "control/gossip.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/tls.h"
 #include "base/util.h"
 
 enum { SILENT_AFTER_ROUNDS = 2, MAX_HOPS = 12 };
@@ -377,6 +379,10 @@ void lp_gossip_serve(struct lp_gossip *gossip, struct lp_neighbour *neighbour)
                     neighbour->rank);
             lp_gossip_report_loss(gossip, lp_error_last());
         }
+    }
+    if (neighbour->cause == EBADMSG) {
+        lp_tls_fail_corrupt(gossip->rank, neighbour->rank);
+        lp_gossip_report_failure(gossip, &(struct lp_notice){.error = *lp_error_last()});
     }
     send_due(gossip, neighbour);
 }

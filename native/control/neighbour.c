@@ -2,10 +2,10 @@
 
 #include <errno.h>
 #include <string.h>
-#include <sys/socket.h>
 
 #include "base/fd.h"
 #include "base/socket.h"
+#include "base/stream.h"
 
 void lp_neighbour_attach(struct lp_neighbour *neighbour, int fd, uint32_t serial)
 {
@@ -25,7 +25,7 @@ bool lp_neighbour_flush(struct lp_neighbour *neighbour)
         return true;
     const char *end = (const char *)(&neighbour->outgoing + 1);
     ssize_t sent =
-        send(neighbour->fd, end - neighbour->unsent_bytes, neighbour->unsent_bytes, MSG_NOSIGNAL);
+        lp_stream_send(neighbour->fd, end - neighbour->unsent_bytes, neighbour->unsent_bytes);
     if (sent > 0)
         neighbour->unsent_bytes -= (size_t)sent;
     else if (errno != EAGAIN) /* the kernel tells only once; the link is still read to its end */
@@ -56,8 +56,9 @@ static enum lp_link_end classify_end(const struct lp_neighbour *neighbour)
 struct lp_control_message *lp_neighbour_receive(struct lp_neighbour *neighbour)
 {
     while (neighbour->fd >= 0) {
-        ssize_t got = recv(neighbour->fd, (char *)&neighbour->incoming + neighbour->received_bytes,
-                           sizeof neighbour->incoming - neighbour->received_bytes, 0);
+        ssize_t got = lp_stream_receive(neighbour->fd,
+                                        (char *)&neighbour->incoming + neighbour->received_bytes,
+                                        sizeof neighbour->incoming - neighbour->received_bytes);
         if (got < 0 && errno == EAGAIN)
             return NULL;
         if (got <= 0) {

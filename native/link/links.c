@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/environment.h"
+#include "base/tls.h"
 #include "base/util.h"
 #include "link/stripe.h"
 
@@ -92,6 +93,8 @@ lpcoll_result lp_links_advance(struct lp_links *links, int peer, bool *progresse
 lpcoll_result lp_links_fail_negotiation(const struct lp_links *links, int peer)
 {
     int rank = links->peers->rank;
+    if (lp_tls_is_corrupt(links->to[peer].fd))
+        return lp_tls_fail_corrupt(rank, peer);
     return lp_fail(LPCOLL_ERROR_PEER, peer,
                    "the connection between ranks %d and %d was closed or reset as they chose a "
                    "transport",

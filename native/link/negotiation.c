@@ -3,8 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 
+#include "base/stream.h"
 #include "control/wait.h"
 #include "link/interfaces.h"
 
@@ -49,8 +49,9 @@ static bool send_report(struct lp_negotiation *negotiation)
 {
     if (negotiation->working || negotiation->sent == sizeof negotiation->mine)
         return true;
-    ssize_t sent = send(negotiation->socket.fd, (char *)&negotiation->mine + negotiation->sent,
-                        sizeof negotiation->mine - negotiation->sent, MSG_NOSIGNAL);
+    ssize_t sent =
+        lp_stream_send(negotiation->socket.fd, (char *)&negotiation->mine + negotiation->sent,
+                       sizeof negotiation->mine - negotiation->sent);
     negotiation->sent += sent > 0 ? (size_t)sent : 0;
     return sent >= 0 || errno == EAGAIN;
 }
@@ -60,8 +61,9 @@ static bool receive_report(struct lp_negotiation *negotiation)
 {
     if (negotiation->received == sizeof negotiation->theirs)
         return true;
-    ssize_t got = recv(negotiation->socket.fd, (char *)&negotiation->theirs + negotiation->received,
-                       sizeof negotiation->theirs - negotiation->received, 0);
+    ssize_t got = lp_stream_receive(negotiation->socket.fd,
+                                    (char *)&negotiation->theirs + negotiation->received,
+                                    sizeof negotiation->theirs - negotiation->received);
     negotiation->received += got > 0 ? (size_t)got : 0;
     negotiation->theirs.refusal[sizeof negotiation->theirs.refusal - 1] = '\0';
     return got > 0 || (got < 0 && errno == EAGAIN);
@@ -159,6 +161,10 @@ static lpcoll_result begin_kind(struct lp_negotiation *negotiation, int kind)
     const union lp_peer_info *mine = own_info(negotiation);
     struct lp_path_list *list = &negotiation->mine.paths;
     *list = (struct lp_path_list){.asked = mine->rails, .most = LP_MOST_RAILS, .sharers = 1};
+    if (lp_transport_check_key(kind, &negotiation->peers->key) != LPCOLL_SUCCESS) {
+        refuse(negotiation);
+        return LPCOLL_SUCCESS;
+    }
     if (ops_of(negotiation)->list_paths)
         return list_cards(negotiation, list);
 

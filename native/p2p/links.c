@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/socket.h"
+#include "base/tls.h"
 
 /* Frames that travel outside the socket may arrive a little after it has closed. */
 static const double hang_up_grace = 1.0;
@@ -101,7 +102,7 @@ lpcoll_result lp_p2p_links_receive_into(struct lp_p2p_links *links, int peer,
 
 lpcoll_result lp_p2p_links_explain(const struct lp_p2p_links *links, int peer)
 {
-    if (has_left(links, peer))
+    if (has_left(links, peer) && !lp_tls_is_corrupt(links->set.to[peer].fd))
         return lp_fail(LPCOLL_ERROR_PEER, peer, "rank %d closed its communicator, or exited", peer);
     if (links->ends[peer].why)
         return lp_fail(LPCOLL_ERROR_PEER, peer, "%s", links->ends[peer].why);

@@ -29,6 +29,15 @@ lpcoll_result lp_transport_check_name(const char *name)
                             lpcoll_last_error());
 }
 
+lpcoll_result lp_transport_check_key(int kind, const struct lp_key *key)
+{
+    if (kind == LP_ANY_TRANSPORT || !key->is_set || !lp_transports[kind]->bypasses_tls)
+        return LPCOLL_SUCCESS;
+    return lp_fail_argument("transport %s cannot be encrypted, and there is a key (key= or "
+                            "LPCOLL_KEY)",
+                            lp_transports[kind]->name);
+}
+
 /* Joined when the library loads, since every call's statistics point to one. */
 static char joined_names[1 << LP_TRANSPORT_COUNT][LP_TRANSPORT_COUNT * LP_TRANSPORT_NAME_BYTES];
 

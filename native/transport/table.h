@@ -2,6 +2,7 @@
 #ifndef LP_TRANSPORT_TABLE_H
 #define LP_TRANSPORT_TABLE_H
 
+#include "base/key.h"
 #include "transport/transport.h"
 
 #define LP_TRANSPORT_TABLE(ROW)                                                                    \
@@ -24,6 +25,9 @@ int lp_transport_find(const char *name);
 
 /* Whether `name` is "auto" or a transport's. */
 lpcoll_result lp_transport_check_name(const char *name);
+
+/* Fails if a job with that key may not use this kind, which may be LP_ANY_TRANSPORT. */
+lpcoll_result lp_transport_check_key(int kind, const struct lp_key *key);
 
 /* Such as "shm+tcp", for a set with one bit for each kind. The string is static. */
 const char *lp_transport_names(unsigned kinds);

@@ -96,6 +96,7 @@ struct lp_transport_ops {
     char name[LP_TRANSPORT_NAME_BYTES]; /* in lower case */
     bool needs_probe;                   /* both ends can connect and still not reach each other */
     bool sends_on_socket; /* so its paths are interfaces, and each rail has a socket */
+    bool bypasses_tls;    /* its frames cross the network, and not on a socket */
     enum lp_fabric fabric;
 
     /* Optional. The host's paths, at least one, for a transport that does not send on sockets. It

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/socket.h"
+#include "base/tls.h"
 #include "bootstrap/rendezvous/runs.h"
 
 static void disconnect(struct lp_client *client)
@@ -88,6 +89,8 @@ lpcoll_result lp_client_advance(struct lp_client *client)
         return take_message(client);
     if (status == ENOMEM)
         return LPCOLL_ERROR_SYSTEM;
+    if (status == EBADMSG)
+        return lp_tls_fail_corrupt(client->gathering.rank, 0);
     if (status != EAGAIN) {
         if (client->waiting.kind == LP_RENDEZVOUS_WAITING) {
             client->lost_at = lp_running_time();
@@ -129,10 +132,10 @@ void lp_client_give_up(struct lp_client *client)
 }
 
 void lp_client_init(struct lp_client *client, const struct lp_endpoint *endpoint,
-                    struct lp_gathering gathering)
+                    const struct lp_key *key, struct lp_gathering gathering)
 {
     *client = (struct lp_client){gathering, .fd = -1};
-    lp_dialer_init(&client->dialer, endpoint, gathering.size);
+    lp_dialer_init(&client->dialer, endpoint, key, gathering.size);
 }
 
 void lp_client_close(struct lp_client *client)

@@ -25,7 +25,7 @@ struct lp_client {
 };
 
 void lp_client_init(struct lp_client *client, const struct lp_endpoint *endpoint,
-                    struct lp_gathering gathering);
+                    const struct lp_key *key, struct lp_gathering gathering);
 void lp_client_close(struct lp_client *client);
 
 /* LPCOLL_PENDING until it has filled `all`, which on rank 0 is never. Call it when an armed event

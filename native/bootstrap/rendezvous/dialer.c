@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/socket.h"
+#include "base/tls.h"
 
 /* TCP's own pauses would grow to a minute, and so outlast an outage. */
 enum { CONNECT_SECONDS = 4 };
@@ -32,7 +33,8 @@ static void end_attempt(struct lp_dialer_route *route, double next_attempt)
 }
 
 /* Returns 0 or an errno. */
-static int start_attempt(struct lp_dialer_route *route, const struct lp_address *to)
+static int start_attempt(struct lp_dialer_route *route, const struct lp_address *to,
+                         const struct lp_key *key)
 {
     route->fd = lp_fd_adopt(socket(to->family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (route->fd < 0)
@@ -42,9 +44,10 @@ static int start_attempt(struct lp_dialer_route *route, const struct lp_address 
     setsockopt(route->fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     lp_socket_limit_silence(route->fd, CONNECT_SECONDS);
     struct sockaddr_storage address;
-    if (connect(route->fd, (struct sockaddr *)&address, lp_address_to_socket(to, &address)) == 0)
-        return 0;
-    return errno == EINPROGRESS ? 0 : errno;
+    if (connect(route->fd, (struct sockaddr *)&address, lp_address_to_socket(to, &address)) != 0 &&
+        errno != EINPROGRESS)
+        return errno;
+    return lp_tls_begin(route->fd, key, LP_TLS_CLIENT);
 }
 
 enum progress { CONNECTING, CONNECTED, CONNECTED_TO_ITSELF };
@@ -60,19 +63,34 @@ static enum progress progress_of(int fd)
     return memcmp(&here, &there, sizeof here) == 0 ? CONNECTED_TO_ITSELF : CONNECTED;
 }
 
-/* Returns 0 once the WELCOME is there, EAGAIN, or why the attempt has failed. */
-static int await_welcome(struct lp_dialer_route *route)
+/* How the server's key differs from this process's. No socket has these errors. */
+enum { OTHER_KEY = EKEYREJECTED, NO_KEY_HERE = ENOKEY, NO_KEY_THERE = EKEYREVOKED };
+
+static int receive_greeting(struct lp_dialer_route *route, const struct lp_key *key)
 {
+    if (lp_tls_handshake(route->fd) == ENOMSG)
+        route->is_unprotected = lp_tls_abandon(route->fd);
     int status = lp_rendezvous_receive(route->fd, &route->reader, 0);
-    const struct lp_rendezvous_header *header = &route->reader.header;
-    if (status == 0 && header->version == LP_RENDEZVOUS_VERSION &&
-        header->kind != LP_RENDEZVOUS_WELCOME)
-        return EPROTO;
-    if (status != EAGAIN)
+    if (status != 0)
         return status;
+    const struct lp_rendezvous_header *header = &route->reader.header;
+    bool is_readable = header->version == LP_RENDEZVOUS_VERSION;
+    if (is_readable && header->kind == LP_RENDEZVOUS_KEY_NEEDED)
+        return key->is_set ? ETIMEDOUT : NO_KEY_HERE; /* the former was slow to begin */
+    if (is_readable && header->kind != LP_RENDEZVOUS_WELCOME)
+        return EPROTO;
+    return route->is_unprotected ? NO_KEY_THERE : 0;
+}
+
+/* Returns 0 once the WELCOME is there, EAGAIN, or why the attempt has failed. */
+static int await_welcome(struct lp_dialer_route *route, const struct lp_key *key)
+{
+    int status = receive_greeting(route, key);
     enum progress progress = progress_of(route->fd);
     if (progress == CONNECTED_TO_ITSELF)
         return ECONNREFUSED;
+    if (status != EAGAIN)
+        return status;
     double seconds = lp_running_time() - route->since;
     if (progress == CONNECTED && seconds > silence_seconds)
         route->outcome = ENODATA;
@@ -81,12 +99,13 @@ static int await_welcome(struct lp_dialer_route *route)
     return progress == CONNECTED ? ENODATA : ETIMEDOUT;
 }
 
-static int advance_route(struct lp_dialer_route *route, const struct lp_address *to)
+static int advance_route(struct lp_dialer_route *route, const struct lp_address *to,
+                         const struct lp_key *key)
 {
     if (route->fd < 0 && lp_running_time() < route->next_attempt)
         return EAGAIN;
-    int status = route->fd < 0 ? start_attempt(route, to) : 0;
-    return status == 0 ? await_welcome(route) : status;
+    int status = route->fd < 0 ? start_attempt(route, to, key) : 0;
+    return status == 0 ? await_welcome(route, key) : status;
 }
 
 /* ---- Names ---- */
@@ -136,9 +155,10 @@ static lpcoll_result resolve(struct lp_dialer *dialer)
 
 /* ---- The dialer ---- */
 
-void lp_dialer_init(struct lp_dialer *dialer, const struct lp_endpoint *endpoint, int size)
+void lp_dialer_init(struct lp_dialer *dialer, const struct lp_endpoint *endpoint,
+                    const struct lp_key *key, int size)
 {
-    *dialer = (struct lp_dialer){endpoint, lp_running_time(),
+    *dialer = (struct lp_dialer){endpoint, key, lp_running_time(),
                                  .longest_pause = LP_MAX(usual_pause, size / dials_per_second)};
     use_addresses(dialer, &endpoint->addresses);
 }
@@ -156,6 +176,20 @@ void lp_dialer_hurry(struct lp_dialer *dialer)
     end_attempts(dialer);
 }
 
+static lpcoll_result fail_for_key(const struct lp_dialer *dialer, struct lp_dialer_route *route)
+{
+    const char *how = route->outcome == OTHER_KEY     ? "has another than this process"
+                      : route->outcome == NO_KEY_HERE ? "has one, and this process has none"
+                                                      : "has none, and this process has one";
+    if (route->outcome == NO_KEY_HERE) /* so that the server can tell why it waits in vain */
+        lp_rendezvous_send_bare(route->fd, LP_RENDEZVOUS_JOIN);
+    lp_socket_close(&route->fd);
+    end_attempt(route, lp_running_time() + attempt_seconds);
+    char difference[LP_MESSAGE_BYTES / 2];
+    snprintf(difference, sizeof difference, "the rank at %.300s %s", dialer->endpoint->text, how);
+    return lp_rendezvous_fail_key(difference);
+}
+
 lpcoll_result lp_dialer_advance(struct lp_dialer *dialer, int *fd,
                                 struct lp_rendezvous_header *welcome)
 {
@@ -163,7 +197,7 @@ lpcoll_result lp_dialer_advance(struct lp_dialer *dialer, int *fd,
         LP_TRY(resolve(dialer));
     for (uint32_t i = 0; i < dialer->addresses.count; i++) {
         struct lp_dialer_route *route = &dialer->routes[i];
-        int status = advance_route(route, &dialer->addresses.at[i]);
+        int status = advance_route(route, &dialer->addresses.at[i], dialer->key);
         if (status == EAGAIN)
             continue;
         route->outcome = status;
@@ -174,6 +208,8 @@ lpcoll_result lp_dialer_advance(struct lp_dialer *dialer, int *fd,
             lp_dialer_stop(dialer);
             return LPCOLL_SUCCESS;
         }
+        if (status == OTHER_KEY || status == NO_KEY_HERE || status == NO_KEY_THERE)
+            return fail_for_key(dialer, route);
         end_attempt(route, lp_running_time() + next_pause(dialer));
         errno = status;
         if (lp_socket_is_own_limit(status))
@@ -185,7 +221,8 @@ lpcoll_result lp_dialer_advance(struct lp_dialer *dialer, int *fd,
 size_t lp_dialer_arm(const struct lp_dialer *dialer, struct pollfd *events)
 {
     for (uint32_t i = 0; i < dialer->addresses.count; i++)
-        events[i] = (struct pollfd){dialer->routes[i].fd, POLLIN, 0};
+        events[i] =
+            (struct pollfd){dialer->routes[i].fd, lp_tls_awaited_event(dialer->routes[i].fd), 0};
     return dialer->addresses.count;
 }
 

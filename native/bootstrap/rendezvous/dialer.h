@@ -7,6 +7,7 @@
 
 #include <poll.h>
 
+#include "base/key.h"
 #include "bootstrap/rendezvous/lookup.h"
 #include "bootstrap/rendezvous/message.h"
 
@@ -16,11 +17,13 @@ struct lp_dialer_route {
     int outcome;  /* the errno of the latest attempt to fail, ENODATA for silence; or 0 */
     double since; /* of the attempt */
     double next_attempt;
+    bool is_unprotected; /* this process has a key, and what answers speaks no TLS */
     struct lp_rendezvous_reader reader;
 };
 
 struct lp_dialer {
     const struct lp_endpoint *endpoint;
+    const struct lp_key *key;
     double began, longest_pause;
     struct lp_lookup *lookup; /* in progress, or NULL */
     double next_lookup;
@@ -30,7 +33,8 @@ struct lp_dialer {
 };
 
 /* `size` ranks may be dialling. */
-void lp_dialer_init(struct lp_dialer *dialer, const struct lp_endpoint *endpoint, int size);
+void lp_dialer_init(struct lp_dialer *dialer, const struct lp_endpoint *endpoint,
+                    const struct lp_key *key, int size);
 
 /* Ends all attempts. Advancing it starts them again. */
 void lp_dialer_stop(struct lp_dialer *dialer);
@@ -38,7 +42,8 @@ void lp_dialer_stop(struct lp_dialer *dialer);
 /* Goes back to the shortest pause. */
 void lp_dialer_hurry(struct lp_dialer *dialer);
 
-/* LPCOLL_PENDING until it has a socket for the caller, and the WELCOME that came on it. */
+/* LPCOLL_PENDING until it has a socket for the caller, and the WELCOME that came on it.
+ * LPCOLL_ERROR_MISMATCH if the server does not hold the same key. */
 lpcoll_result lp_dialer_advance(struct lp_dialer *dialer, int *fd,
                                 struct lp_rendezvous_header *welcome);
 

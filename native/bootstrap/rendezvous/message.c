@@ -4,10 +4,10 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "base/stream.h"
 
 enum { HEADER_BYTES = sizeof(struct lp_rendezvous_header) };
 _Static_assert(HEADER_BYTES == 512, "its size may never change");
@@ -62,6 +62,13 @@ lpcoll_result lp_rendezvous_fail_version(const struct lp_rendezvous_header *gree
                    lpcoll_version());
 }
 
+lpcoll_result lp_rendezvous_fail_key(const char *difference)
+{
+    return lp_fail(LPCOLL_ERROR_MISMATCH, 0,
+                   "ranks disagree on the key: %s; give all ranks the same key= or LPCOLL_KEY",
+                   difference);
+}
+
 /* ---- Sending ---- */
 
 void lp_rendezvous_post(struct lp_rendezvous_writer *writer, struct lp_rendezvous_header header,
@@ -83,8 +90,8 @@ int lp_rendezvous_flush(int fd, struct lp_rendezvous_writer *writer)
         size_t bytes = is_in_header ? writer->unsent - body_bytes : writer->unsent;
         const char *end =
             is_in_header ? (const char *)(&writer->header + 1) : writer->body + body_bytes;
-        int more = is_in_header && body_bytes > 0 ? MSG_MORE : 0;
-        ssize_t sent = send(fd, end - bytes, bytes, MSG_NOSIGNAL | more);
+        struct iovec parts[] = {{(char *)end - bytes, bytes}, {(char *)writer->body, body_bytes}};
+        ssize_t sent = lp_stream_send_parts(fd, parts, is_in_header ? 2 : 1);
         if (sent < 0)
             return errno;
         writer->unsent -= (size_t)sent;
@@ -92,12 +99,19 @@ int lp_rendezvous_flush(int fd, struct lp_rendezvous_writer *writer)
     return 0;
 }
 
+void lp_rendezvous_send_bare(int fd, enum lp_rendezvous_kind kind)
+{
+    struct lp_rendezvous_writer writer;
+    lp_rendezvous_post(&writer, (struct lp_rendezvous_header){.kind = kind}, (struct lp_bytes){0});
+    lp_rendezvous_flush(fd, &writer);
+}
+
 /* ---- Receiving ---- */
 
 static int fill(int fd, char *start, size_t bytes, size_t *received)
 {
     for (size_t filled = 0; filled < bytes;) {
-        ssize_t got = recv(fd, start + filled, bytes - filled, 0);
+        ssize_t got = lp_stream_receive(fd, start + filled, bytes - filled);
         if (got <= 0)
             return got == 0 ? ECONNRESET : errno;
         filled += (size_t)got;

@@ -6,7 +6,11 @@
  *     server -> client   RESULT, with every rank's peer info
  *
  * Either end may send FAILURE in place of its next message. The server speaks first, so that
- * another service at the address is sent nothing. */
+ * another service at the address is sent nothing.
+ *
+ * With a key, all of that is within TLS, which the client begins. A client without one would wait
+ * in silence, so after a while it is sent a plain KEY_NEEDED, and answers with a JOIN that has no
+ * body. Neither counts for more than an error message. */
 #ifndef LP_BOOTSTRAP_RENDEZVOUS_MESSAGE_H
 #define LP_BOOTSTRAP_RENDEZVOUS_MESSAGE_H
 
@@ -25,7 +29,8 @@ enum lp_rendezvous_kind {
     LP_RENDEZVOUS_JOIN,
     LP_RENDEZVOUS_WAITING,
     LP_RENDEZVOUS_RESULT,
-    LP_RENDEZVOUS_FAILURE
+    LP_RENDEZVOUS_FAILURE,
+    LP_RENDEZVOUS_KEY_NEEDED,
 };
 
 /* Its size, and its fields up to `size`, are the same in every version, so that ranks of different
@@ -56,6 +61,9 @@ struct lp_rendezvous_header lp_rendezvous_failure(const struct lp_error *error);
 /* Records that the sender of a greeting has another version than this process, `rank`. */
 lpcoll_result lp_rendezvous_fail_version(const struct lp_rendezvous_header *greeting, int rank);
 
+/* Records how a process differs from rank 0 in its key. */
+lpcoll_result lp_rendezvous_fail_key(const char *difference);
+
 /* Both are zero at first. */
 struct lp_rendezvous_writer {
     struct lp_rendezvous_header header;
@@ -72,6 +80,10 @@ struct lp_rendezvous_reader {
 /* Nothing may be unsent. The body must last until it has been sent. */
 void lp_rendezvous_post(struct lp_rendezvous_writer *writer, struct lp_rendezvous_header header,
                         struct lp_bytes body);
+
+/* Sends a message with no content in plain text, if it can at once: to show a difference in keys.
+ */
+void lp_rendezvous_send_bare(int fd, enum lp_rendezvous_kind kind);
 
 /* These return 0 once the message is whole, EAGAIN, or why the connection is of no more use: EPROTO
  * for anything that is not a message. Of another version's message only the header is read. */

@@ -1,6 +1,7 @@
 #include "bootstrap/rendezvous/server.h"
 
 #include <errno.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -11,6 +12,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/socket.h"
+#include "base/tls.h"
 #include "bootstrap/rendezvous/arrivals.h"
 #include "bootstrap/rendezvous/runs.h"
 
@@ -20,6 +22,7 @@ enum {
 };
 
 static const double linger_seconds = 2.5;
+static const double keyless_seconds = 1.0; /* of silence, where a client with a key speaks first */
 static const double updates_per_second = 5000; /* WAITING messages, to all ranks together */
 
 enum phase { GATHERING, DELIVERING, FAILED };
@@ -33,6 +36,8 @@ struct connection {
     bool is_foreign; /* of another size or version than rank 0 */
     bool is_stale;   /* it has yet to be sent the latest WAITING */
     bool is_ending;  /* its last message is posted */
+    bool is_keyless; /* it has been sent KEY_NEEDED, so it can never count */
+    double accepted_at;
     struct lp_rendezvous_reader reader;
     struct lp_rendezvous_writer writer;
 };
@@ -48,6 +53,8 @@ struct told {
 struct lp_server {
     enum phase phase;
     struct lp_listeners listeners;
+    const struct lp_key *key;
+    char refusal[32 + LP_ADDRESS_TEXT_BYTES];
     int epoll; /* an event's data is a connection, or NULL for the listeners */
     TAILQ_HEAD(, connection) lists[LISTS]; /* oldest first */
     int counts[LISTS];
@@ -163,12 +170,20 @@ static void send_to_ranks(struct lp_server *server)
     }
 }
 
+static int describe_missing(const struct lp_server *server, char *text, size_t bytes)
+{
+    size_t note_bytes = *server->refusal ? strlen(server->refusal) + strlen(" ()") : 0;
+    int rank = lp_arrivals_describe_missing(&server->arrivals, text, bytes - note_bytes);
+    if (note_bytes)
+        snprintf(text + strlen(text), note_bytes + 1, " (%s)", server->refusal);
+    return rank;
+}
+
 static void write_waiting(struct lp_server *server)
 {
     struct lp_rendezvous_header *waiting = &server->waiting;
     *waiting = (struct lp_rendezvous_header){.kind = LP_RENDEZVOUS_WAITING};
-    waiting->rank =
-        lp_arrivals_describe_missing(&server->arrivals, waiting->text, sizeof waiting->text);
+    waiting->rank = describe_missing(server, waiting->text, sizeof waiting->text);
 }
 
 /* ---- Failing ---- */
@@ -281,8 +296,58 @@ static void take_farewell(struct lp_server *server, const struct connection *con
     lp_server_fail(server);
 }
 
+static void note_refusal(struct lp_server *server, int fd, const char *how)
+{
+    struct sockaddr_storage from;
+    char host[INET6_ADDRSTRLEN] = "a process";
+    socklen_t length = sizeof from;
+    if (getpeername(fd, (struct sockaddr *)&from, &length) == 0)
+        getnameinfo((struct sockaddr *)&from, length, host, sizeof host, NULL, 0, NI_NUMERICHOST);
+    snprintf(server->refusal, sizeof server->refusal, "%s came with %s key", host, how);
+    server->has_news = true;
+}
+
+/* Returns 0 if a stranger holds this server's key, or neither has one; EAGAIN; or why not. */
+static int check_key(struct lp_server *server, struct connection *connection)
+{
+    int fd = connection->fd;
+    if (connection->is_keyless) {
+        int status = lp_rendezvous_receive(fd, &connection->reader, 0);
+        if (status == 0)
+            note_refusal(server, fd, "no");
+        return status == 0 ? ENOKEY : status;
+    }
+    if (!server->key->is_set && connection->reader.received == 0 && lp_tls_is_offered(fd)) {
+        lp_rendezvous_send_bare(fd, LP_RENDEZVOUS_WELCOME); /* which shows it why */
+        lp_rendezvous_fail_key("rank 0 has none, and another rank has one");
+        lp_server_fail(server);
+        return ENOKEY;
+    }
+    int status = lp_tls_handshake(fd);
+    if (status == EKEYREJECTED)
+        note_refusal(server, fd, "another");
+    return status;
+}
+
+static void tell_keyless_strangers(struct lp_server *server)
+{
+    struct connection *each = NULL;
+    TAILQ_FOREACH (each, &server->lists[STRANGERS], link) {
+        if (lp_running_time() > each->accepted_at + keyless_seconds && lp_tls_abandon(each->fd)) {
+            each->is_keyless = true;
+            lp_rendezvous_send_bare(each->fd, LP_RENDEZVOUS_KEY_NEEDED);
+        }
+    }
+}
+
 static void serve(struct lp_server *server, struct connection *connection)
 {
+    int problem = connection->list == STRANGERS ? check_key(server, connection) : 0;
+    if (problem != 0) {
+        if (problem != EAGAIN)
+            drop(server, connection);
+        return;
+    }
     int status = lp_rendezvous_receive(connection->fd, &connection->reader, server->bytes);
     if (status == 0 && connection->list == STRANGERS && take_join(server, connection))
         status = lp_rendezvous_receive(connection->fd, &connection->reader, server->bytes);
@@ -300,14 +365,16 @@ static lpcoll_result welcome(struct lp_server *server, int fd)
 {
     struct connection *connection = lp_allocate(1, sizeof *connection);
     struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLET, {.ptr = connection}};
-    if (!connection || epoll_ctl(server->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
+    if (!connection || lp_tls_begin(fd, server->key, LP_TLS_SERVER) != 0 ||
+        epoll_ctl(server->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
         lpcoll_result result = lp_fail_errno("cannot watch for ranks");
         free(connection);
         lp_fd_close(&fd);
         return result;
     }
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    *connection = (struct connection){.list = STRANGERS, .fd = fd, .rank = LP_NO_RANK};
+    *connection = (struct connection){
+        .list = STRANGERS, .fd = fd, .rank = LP_NO_RANK, .accepted_at = lp_running_time()};
     TAILQ_INSERT_TAIL(&server->lists[STRANGERS], connection, link);
     server->counts[STRANGERS]++;
     lp_rendezvous_post(&connection->writer,
@@ -390,6 +457,8 @@ lpcoll_result lp_server_advance(struct lp_server *server, bool *progressed)
 {
     server->progressed = false;
     handle_events(server);
+    if (server->key->is_set)
+        tell_keyless_strangers(server);
     if (server->phase == GATHERING && gather(server) != LPCOLL_SUCCESS)
         lp_server_fail(server);
     sweep(server);
@@ -403,11 +472,16 @@ lpcoll_result lp_server_advance(struct lp_server *server, bool *progressed)
 int lp_server_describe_awaited(const struct lp_server *server, char *text, size_t bytes)
 {
     if (server->arrivals.missing > 0)
-        return lp_arrivals_describe_missing(&server->arrivals, text, bytes);
+        return describe_missing(server, text, bytes);
     const struct connection *slow = TAILQ_FIRST(&server->lists[RANKS]);
     int rank = slow ? slow->rank : LP_NO_RANK;
     snprintf(text, bytes, "rank %d, which does not answer (stopped, or cut off)", rank);
     return rank;
+}
+
+const char *lp_server_refusal(const struct lp_server *server)
+{
+    return server->refusal;
 }
 
 int lp_server_fd(const struct lp_server *server)
@@ -415,14 +489,15 @@ int lp_server_fd(const struct lp_server *server)
     return server->epoll;
 }
 
-lpcoll_result lp_server_create(struct lp_listeners *listeners, int size, void *all, size_t bytes,
-                               struct lp_server **server)
+lpcoll_result lp_server_create(struct lp_listeners *listeners, const struct lp_key *key, int size,
+                               void *all, size_t bytes, struct lp_server **server)
 {
     struct lp_server *created = *server = lp_allocate(1, sizeof *created);
     if (!created)
         return LPCOLL_ERROR_SYSTEM;
     created->listeners = *listeners;
     listeners->count = 0;
+    created->key = key;
     created->all = all;
     created->bytes = bytes;
     for (int list = 0; list < LISTS; list++)

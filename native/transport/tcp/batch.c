@@ -1,7 +1,8 @@
 #include "transport/tcp/batch.h"
 
 #include <stdlib.h>
-#include <sys/socket.h>
+
+#include "base/stream.h"
 
 size_t lp_list_sources(void *frame, size_t bytes, const struct lp_iovec *iovec,
                        struct iovec *places)
@@ -44,9 +45,8 @@ void lp_batch_add(struct lp_batch *batch, void *frame, size_t bytes, const struc
 ssize_t lp_batch_send(struct lp_batch *batch, int fd)
 {
     batch->has_begun = true;
-    struct msghdr message = {.msg_iov = batch->places + batch->next,
-                             .msg_iovlen = batch->count - batch->next};
-    ssize_t sent = sendmsg(fd, &message, MSG_NOSIGNAL);
+    ssize_t sent =
+        lp_stream_send_parts(fd, batch->places + batch->next, batch->count - batch->next);
     for (size_t left = sent > 0 ? (size_t)sent : 0; !lp_batch_is_sent(batch); batch->next++) {
         struct iovec *place = &batch->places[batch->next];
         if (place->iov_len > left) {

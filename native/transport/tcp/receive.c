@@ -1,9 +1,8 @@
 #include "transport/tcp/receive.h"
 
-#include <sys/socket.h>
-
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/stream.h"
 
 static uint64_t length_ahead(const struct connection *connection)
 {
@@ -41,8 +40,8 @@ static lpcoll_result read_head(struct tcp *tcp, int peer)
     if (!has_head(connection)) {
         if (is_pausing(connection))
             return LPCOLL_PENDING;
-        ssize_t got = recv(connection->fd, connection->ahead + connection->ahead_bytes,
-                           READ_AHEAD_BYTES - connection->ahead_bytes, 0);
+        ssize_t got = lp_stream_receive(connection->fd, connection->ahead + connection->ahead_bytes,
+                                        READ_AHEAD_BYTES - connection->ahead_bytes);
         note_read(connection, got <= 0);
         if (got <= 0)
             return lp_tcp_stalled_or_broken(tcp, peer, got);
@@ -111,9 +110,9 @@ static lpcoll_result read_rest(struct tcp *tcp, struct transfer *in,
     if (is_pausing(connection))
         return LPCOLL_PENDING;
     struct iovec places[LP_FRAME_PLACES + 1];
-    struct msghdr message = {.msg_iov = places, .msg_iovlen = list_places(in, scatter, places)};
-    places[message.msg_iovlen++] = (struct iovec){connection->ahead, READ_AHEAD_BYTES};
-    ssize_t got = recvmsg(connection->fd, &message, 0);
+    size_t count = list_places(in, scatter, places);
+    places[count++] = (struct iovec){connection->ahead, READ_AHEAD_BYTES};
+    ssize_t got = lp_stream_receive_parts(connection->fd, places, count);
     note_read(connection, got < (ssize_t)wanted);
     if (got <= 0)
         return lp_tcp_stalled_or_broken(tcp, in->peer, got);

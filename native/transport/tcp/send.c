@@ -1,8 +1,7 @@
 #include "transport/tcp/send.h"
 
-#include <sys/socket.h>
-
 #include "base/error.h"
+#include "base/stream.h"
 
 /* A full socket is no failure: progress() sends the rest. */
 static lpcoll_result unless_full(const struct tcp *tcp, int peer, ssize_t sent)
@@ -37,7 +36,7 @@ static lpcoll_result send_rest(struct tcp *tcp, struct transfer *out)
     }
     if (out->batch || !out->packet)
         return LPCOLL_SUCCESS;
-    return count_sent(tcp, out, send(fd, position(out), remaining(out), MSG_NOSIGNAL));
+    return count_sent(tcp, out, lp_stream_send(fd, position(out), remaining(out)));
 }
 
 static bool has_open_batch(const struct transfer *out)
@@ -150,10 +149,8 @@ lpcoll_result lp_tcp_commit_iovec(struct lp_transport *self, int peer, size_t by
 
     begin_sending(tcp, peer, bytes);
     struct iovec places[LP_FRAME_PLACES];
-    struct msghdr message = {.msg_iov = places,
-                             .msg_iovlen =
-                                 lp_list_sources(position(out), remaining(out), iovec, places)};
-    ssize_t sent = sendmsg(tcp->connections[peer].fd, &message, MSG_NOSIGNAL);
+    size_t count = lp_list_sources(position(out), remaining(out), iovec, places);
+    ssize_t sent = lp_stream_send_parts(tcp->connections[peer].fd, places, count);
     lpcoll_result result = count_sent(tcp, out, sent);
     if (out->packet)
         lp_iovec_gather(iovec, position(out));

@@ -5,11 +5,14 @@
 
 #include "base/error.h"
 #include "base/socket.h"
+#include "base/tls.h"
 
 lpcoll_result lp_tcp_stalled_or_broken(const struct tcp *tcp, int peer, ssize_t moved)
 {
     if (moved < 0 && (errno == EAGAIN || errno == EINTR))
         return LPCOLL_PENDING;
+    if (moved < 0 && errno == EBADMSG)
+        return lp_tls_fail_corrupt(tcp->rank, peer);
     const char *how = "was closed";
     const char *cause = "";
     if (moved < 0 && lp_socket_was_reset(errno)) {

@@ -487,6 +487,7 @@ const struct lp_transport_ops lp_transport_verbs = {
     .name = "verbs",
     .needs_probe = true,
     .list_paths = lp_verbs_list_paths,
+    .bypasses_tls = true,
     .has_hardware = lp_verbs_has_hardware,
     .most_rails = verbs_most_rails,
     .open = verbs_open,
