@@ -1,7 +1,8 @@
 """The communicator."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -26,6 +27,7 @@ from lpcoll._calls import (
     SEND,
 )
 from lpcoll._codec import Codec, codec_text
+from lpcoll._errors import check
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._handle import Handle
 from lpcoll._key import c_key
@@ -33,6 +35,13 @@ from lpcoll._operands import Codecs, Feedback, KeyedCodecs
 from lpcoll._request import Request
 from lpcoll._stats import PeerStats, Stats, read_peer_stats, read_stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit
+
+
+@dataclass
+class _Members:
+    """In place of a rendezvous: the addresses at which to join, as the core takes them."""
+
+    addresses: Any
 
 
 class Communicator:
@@ -102,6 +111,9 @@ class Communicator:
             "peer_timeout": seconds_or_default("peer_timeout", peer_timeout),
             "key": c_key(key),
         }
+        if isinstance(mpi_comm, _Members):
+            self._handle = Handle.join(mpi_comm.addresses, timeout, **options)
+            return
         if isinstance(mpi_comm, Rendezvous):
             rendezvous = mpi_comm
         elif mpi_comm is None:
@@ -145,6 +157,17 @@ class Communicator:
         """
         return cls(over_address(address, *_place(rank, size)), **options)
 
+    @classmethod
+    def join(cls, address: str | Iterable[str], **options: Any) -> "Communicator":
+        """Wait until a running job admits this process with `grow`, for at most the timeout.
+
+        Args:
+            address: a member's `address`, or those of several, in a list or with commas between
+                them. One that answers is enough, and another takes over if that member dies.
+            **options: the constructor's keywords. `key`, `transport` and `link` must be the job's.
+        """
+        return cls(_Members(c_string("address", _with_commas(address))), **options)
+
     @property
     def rank(self) -> int:
         """This process's place in the group, from 0."""
@@ -169,6 +192,21 @@ class Communicator:
         Some ranks may have finished more: compare the old one's `stats().calls`.
         """
         return int(lib.lpcoll_comm_completed(self._handle.comm))
+
+    @property
+    def new_ranks(self) -> list[int]:
+        """The ranks that the `grow` or `join` which returned this communicator has admitted."""
+        return list(range(self.size - lib.lpcoll_comm_new_ranks(self._handle.comm), self.size))
+
+    @property
+    def address(self) -> str:
+        """The "host:port" at which others can `join`. It stays the same over `grow` and `shrink`.
+
+        This rank takes newcomers from the first time that this is read, or `grow` is called.
+        """
+        address = ffi.new("const char **")
+        check(lib.lpcoll_comm_address(self._handle.comm, address))
+        return str(ffi.string(address[0]).decode())
 
     def __repr__(self) -> str:
         return f"<lpcoll.Communicator, rank {self.rank} of {self.size}>"
@@ -198,6 +236,23 @@ class Communicator:
                 the communicator's timeout. Dead ranks are not waited for.
         """
         return self._around(self._handle.shrink(seconds_or_default("timeout", timeout)))
+
+    def grow(self, *, timeout: float | None = None) -> "Communicator":
+        """Collectively admit the processes that wait in `join`, at any member's address.
+
+        Members keep their ranks, and the newcomers follow as `new_ranks`. A newcomer that fails is
+        left out. A lost member raises as in any collective, and `shrink` may follow.
+
+        Args:
+            timeout: the seconds that a newcomer may keep the set-up waiting; by default 10, or the
+                communicator's timeout if that is less.
+
+        Returns:
+            A communicator with this one's options, and this one is then closed. If nobody is
+            admitted, this very communicator.
+        """
+        handle = self._handle.grow(seconds_or_default("timeout", timeout))
+        return self._around(handle) if handle else self
 
     @classmethod
     def _around(cls, handle: Handle) -> "Communicator":
@@ -522,6 +577,18 @@ class Communicator:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
+
+
+def _with_commas(address: str | Iterable[str]) -> str:
+    is_list = isinstance(address, Iterable) and not isinstance(address, str | bytes)
+    addresses = list(address) if is_list else [address]
+    for one in addresses:
+        if not isinstance(one, str):
+            raise TypeError(
+                'address must be a string such as "node1:29400", or a list of those, '
+                f"not {type(one).__name__}"
+            )
+    return ",".join(map(str, addresses))
 
 
 def _place(rank: int, size: int) -> tuple[int, int]:

@@ -68,6 +68,14 @@ class Handle(HandleBase):  # type: ignore[misc]
         check(result)
         return cls(slot)
 
+    @classmethod
+    def join(cls, addresses: Any, timeout: float, **fields: Any) -> "Handle":
+        """Wait at any of the addresses until a job admits this process."""
+        options = new_options(timeout=timeout, log_level=set_up_logging(), **fields)
+        slot = _new_slot()
+        check(lib.lpcoll_comm_join(addresses, options, slot))
+        return cls(slot)
+
     def split(self, color: int, key: int) -> "Handle | None":
         """Return this rank's part, or None for a negative color."""
         slot = _new_slot()
@@ -79,6 +87,12 @@ class Handle(HandleBase):  # type: ignore[misc]
         slot = _new_slot()
         check(lib.lpcoll_comm_shrink(self.comm, timeout, slot))
         return Handle(slot)
+
+    def grow(self, timeout: float) -> "Handle | None":
+        """Return the communicator with the newcomers, or None if none was admitted."""
+        slot = _new_slot()
+        check(lib.lpcoll_comm_grow(self.comm, timeout, slot))
+        return Handle(slot) if slot[0] else None
 
     def set_nonce(self, nonce: int) -> None:
         """Have later calls round at random by this number, and not by their own; 0 undoes it."""

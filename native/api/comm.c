@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "api/options.h"
-#include "engine/setup.h"
 
 #define STRING(number) #number
 #define VERSION(major, minor, patch) STRING(major) "." STRING(minor) "." STRING(patch)
@@ -15,7 +14,7 @@ const char *lpcoll_version(void)
 }
 
 static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_allgather_fn allgather,
-                               void *context, const lpcoll_options *given, double outage_seconds)
+                               void *context, const lpcoll_options *given, struct lp_setup setup)
 {
     lpcoll_options *options = &comm->engine.options;
     LP_TRY(lp_options_resolve(given, options, &comm->strings));
@@ -23,7 +22,7 @@ static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_all
     comm->context = (struct lp_context){rank, &comm->engine.topology, &comm->engine.model,
                                         .codec = &comm->codec};
     LP_TRY(lp_algorithm_find(options->algorithm, &comm->context.algorithm));
-    LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context, outage_seconds));
+    LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context, setup));
     return lp_p2p_open(&comm->p2p, &comm->engine,
                        (struct lp_p2p_listener){lp_queue_finish_p2p, &comm->queue});
 }
@@ -32,12 +31,13 @@ lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgath
                                  void *allgather_context, const lpcoll_options *options,
                                  lpcoll_comm **comm)
 {
-    return lp_comm_create(rank, size, allgather, allgather_context, options, 0, comm);
+    return lp_comm_create(rank, size, allgather, allgather_context, options, (struct lp_setup){0},
+                          comm);
 }
 
 lpcoll_result lp_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
                              void *allgather_context, const lpcoll_options *options,
-                             double outage_seconds, lpcoll_comm **comm)
+                             struct lp_setup setup, lpcoll_comm **comm)
 {
     if (!comm || (!allgather && size > 1))
         return lp_fail_argument("comm may not be NULL, nor allgather with more than one rank");
@@ -53,7 +53,7 @@ lpcoll_result lp_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
     if (!made)
         return LPCOLL_ERROR_SYSTEM;
     lp_queue_init(&made->queue, &made->engine, &made->p2p);
-    if (open_comm(made, rank, size, allgather, allgather_context, options, outage_seconds) !=
+    if (open_comm(made, rank, size, allgather, allgather_context, options, setup) !=
         LPCOLL_SUCCESS) {
         struct lp_error error = *lp_error_last();
         lpcoll_comm_destroy(made);

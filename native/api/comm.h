@@ -3,13 +3,15 @@
 #define LP_API_COMM_H
 
 #include "api/queue.h"
+#include "engine/setup.h"
 #include "exchange/exchanger.h"
 
-/* What a communicator that a shrink made knows of the one before. */
+/* What a communicator that a shrink or a grow made knows of the one before. */
 struct lp_lineage {
     int *lost_ranks;
     int lost_count;
     uint64_t completed;
+    int new_count; /* they are the last */
 };
 
 struct lpcoll_comm {
@@ -22,10 +24,10 @@ struct lpcoll_comm {
     struct lp_lineage lineage;
 };
 
-/* lpcoll_comm_create, with lp_engine_open's limit. */
+/* lpcoll_comm_create, with another set-up. */
 lpcoll_result lp_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
                              void *allgather_context, const lpcoll_options *options,
-                             double outage_seconds, lpcoll_comm **comm);
+                             struct lp_setup setup, lpcoll_comm **comm);
 
 /* The first half of lpcoll_comm_destroy, safe while other threads still use the handle. */
 void lp_comm_close(lpcoll_comm *comm);

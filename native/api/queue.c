@@ -97,6 +97,8 @@ static bool abort_and_drain(struct lp_queue *queue, const char *why)
 
 static lpcoll_result check_usable(const struct lp_queue *queue)
 {
+    if (queue->closed && queue->has_grown)
+        return lp_fail_argument("the communicator is closed; use the one that grow returned");
     if (queue->closed)
         return lp_fail_argument("the communicator is closed; %s",
                                 queue->seized
@@ -265,6 +267,16 @@ static lpcoll_result wait_for_result(lpcoll_request *request)
     return request->result == LPCOLL_SUCCESS ? LPCOLL_SUCCESS : lp_error_raise(&request->error);
 }
 
+lpcoll_result lp_queue_check_usable(struct lp_queue *queue)
+{
+    if (lp_queue_is_inherited(queue))
+        return refuse_child();
+    pthread_mutex_lock(&queue->lock);
+    lpcoll_result result = check_usable(queue);
+    pthread_mutex_unlock(&queue->lock);
+    return result;
+}
+
 lpcoll_result lp_queue_submit(struct lp_queue *queue, lpcoll_request *request, bool blocking)
 {
     if (lp_queue_is_inherited(queue))
@@ -349,6 +361,13 @@ void lp_queue_release(struct lp_queue *queue)
         publish_failures(queue);
     pthread_cond_signal(&queue->work);
     pthread_cond_broadcast(&queue->finished);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+void lp_queue_note_growth(struct lp_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->has_grown = true;
     pthread_mutex_unlock(&queue->lock);
 }
 

@@ -49,6 +49,7 @@ struct lp_queue {
     bool has_worker;
     pthread_t worker;
     bool closed;
+    bool has_grown;
     bool seized;           /* now or earlier */
     atomic_bool cancelled; /* an abort or a close has come since then */
     lpcoll_stats latest;
@@ -58,6 +59,9 @@ void lp_queue_init(struct lp_queue *queue, struct lp_engine *engine, struct lp_p
 
 /* In the child of a fork, the threads and sockets are gone, and the lock may be held for ever. */
 bool lp_queue_is_inherited(const struct lp_queue *queue);
+
+/* Fails as the start of a call would: in a child, within another call, or once it is closed. */
+lpcoll_result lp_queue_check_usable(struct lp_queue *queue);
 
 /* Where every call starts. The request's `call` or `p2p` is initialized. Unless this fails, the
  * request must outlive the call. */
@@ -78,6 +82,9 @@ void lp_queue_abort(struct lp_queue *queue);
 /* Aborts, and then keeps the engine for this thread until the release. It works only once. */
 lpcoll_result lp_queue_seize(struct lp_queue *queue);
 void lp_queue_release(struct lp_queue *queue);
+
+/* For the error that calls get once it is closed. */
+void lp_queue_note_growth(struct lp_queue *queue);
 
 /* Refuses new calls and aborts pending ones. True for the one caller who may close the engine. */
 bool lp_queue_close(struct lp_queue *queue);

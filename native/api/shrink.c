@@ -9,6 +9,7 @@
 struct shrink {
     struct lp_election election;
     struct lp_error rendezvous; /* how that went */
+    struct lp_port *port;       /* or NULL */
 };
 
 static int allgather_survivors(void *context, const void *mine, void *all, size_t bytes)
@@ -38,9 +39,9 @@ static lpcoll_result create_smaller(struct shrink *shrink, lpcoll_comm **smaller
     lp_log(election->options, LPCOLL_LOG_INFO, "rank %d of %d becomes rank %d of %d",
            election->rank, election->size, rank, size);
 
+    struct lp_setup setup = {lp_election_step_seconds(election), .port = shrink->port};
     lpcoll_result result =
-        lp_comm_create(rank, size, allgather_survivors, shrink, election->options,
-                       lp_election_step_seconds(election), smaller);
+        lp_comm_create(rank, size, allgather_survivors, shrink, election->options, setup, smaller);
     if (result == LPCOLL_SUCCESS) {
         (*smaller)->lineage = lineage;
         return result;
@@ -78,8 +79,10 @@ lpcoll_result lpcoll_comm_shrink(lpcoll_comm *comm, double timeout, lpcoll_comm 
     /* The new communicator may need the old one's port, descriptors and locked memory. */
     lp_queue_release(&comm->queue);
     struct lp_error error = *lp_error_last();
+    shrink.port = lp_monitor_port(engine->monitor);
     lp_comm_close(comm);
     result = result == LPCOLL_SUCCESS ? create_smaller(&shrink, smaller) : lp_error_raise(&error);
+    lp_port_release(shrink.port);
     lp_election_free(&shrink.election);
     return result;
 }

@@ -40,7 +40,7 @@ struct lp_connector {
     const struct lp_peers *peers;
     int keepalive;
     struct lp_connector_handler handler;
-    int epoll; /* an event's data is a handshake, or NULL for the listeners */
+    int epoll; /* an event's data is a handshake, or NULL for the listeners and the inbox */
     LIST_HEAD(, lp_dial) dials;
     TAILQ_HEAD(, lp_handshake) handshakes; /* oldest first */
     uint32_t serial;
@@ -56,7 +56,8 @@ static struct lp_handshake *handshake_begin(struct lp_connector *connector, int 
     struct lp_handshake *handshake = lp_allocate(1, sizeof *handshake);
     struct epoll_event event = {phase == CONNECTING ? EPOLLOUT : EPOLLIN, {.ptr = handshake}};
     enum lp_tls_role role = phase == CONNECTING ? LP_TLS_CLIENT : LP_TLS_SERVER;
-    if (!handshake || lp_tls_begin(fd, &connector->peers->key, role) != 0 ||
+    bool is_secured = phase == AWAITING_KEY; /* by another connector */
+    if (!handshake || (!is_secured && lp_tls_begin(fd, &connector->peers->key, role) != 0) ||
         epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
         free(handshake);
         lp_fd_close(&fd);
@@ -268,9 +269,15 @@ static int advance_as_server(struct lp_connector *connector, struct lp_handshake
     const union lp_peer_info *mine = &peers->info[peers->rank];
     bool is_first = handshake->phase == AWAITING_NAME;
     int status = is_first ? check_key(&peers->key, handshake->fd) : 0;
-    if (status == 0)
-        status = lp_hello_receive(handshake->fd, &handshake->reader,
-                                  is_first ? &mine->name : &mine->key);
+    if (status != 0)
+        return status;
+    status =
+        lp_hello_receive(handshake->fd, &handshake->reader, is_first ? &mine->name : &mine->key);
+    if (status == EPROTO && is_first && peers->port) {
+        lp_port_route(peers->port, handshake_end(connector, handshake),
+                      &handshake->reader.hello.secret);
+        return 0;
+    }
     if (status != 0)
         return status;
     if (is_first) {
@@ -325,6 +332,17 @@ static void accept_clients(struct lp_connector *connector)
     }
 }
 
+/* Those that have named this rank to the connector of another communicator at its port. */
+static void take_routed_clients(struct lp_connector *connector)
+{
+    const struct lp_peers *peers = connector->peers;
+    for (int fd; peers->inbox && (fd = lp_inbox_take(peers->inbox)) >= 0;) {
+        struct lp_handshake *handshake = handshake_begin(connector, fd, AWAITING_KEY);
+        if (handshake && send_hello(connector, handshake, &peers->info[peers->rank].answer) != 0)
+            handshake_drop(connector, handshake);
+    }
+}
+
 /* ---- The connector ---- */
 
 static void handshake_advance(struct lp_connector *connector, struct lp_handshake *handshake)
@@ -349,10 +367,12 @@ void lp_connector_advance(struct lp_connector *connector)
     int count = epoll_wait(connector->epoll, events, EVENTS_AT_ONCE, 0);
     for (int i = 0; i < count; i++) {
         struct lp_handshake *handshake = events[i].data.ptr;
-        if (!handshake)
+        if (!handshake) {
             accept_clients(connector);
-        else if (handshake->fd >= 0)
+            take_routed_clients(connector);
+        } else if (handshake->fd >= 0) {
             handshake_advance(connector, handshake);
+        }
     }
     handshakes_sweep(connector);
 }
@@ -378,6 +398,26 @@ int lp_connector_fd(const struct lp_connector *connector)
     return connector->epoll;
 }
 
+static lpcoll_result watch(struct lp_connector *connector, int fd)
+{
+    struct epoll_event event = {.events = EPOLLIN};
+    if (fd >= 0 && epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0 && errno != EEXIST)
+        return lp_fail_errno("cannot watch for peers");
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_connector_watch_listeners(struct lp_connector *connector)
+{
+    const struct lp_peers *peers = connector->peers;
+    for (uint32_t i = 0; i < peers->listeners.count; i++) {
+        int listener = peers->listeners.fds[i];
+        if (listener >= 0 && connector->keepalive == 0)
+            connector->keepalive = lp_socket_usual_keepalive(listener);
+        LP_TRY(watch(connector, listener));
+    }
+    return peers->inbox ? watch(connector, lp_inbox_doorbell(peers->inbox)) : LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
                                   struct lp_connector_handler handler,
                                   struct lp_connector **connector)
@@ -394,15 +434,7 @@ lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
     created->epoll = lp_fd_adopt(epoll_create1(EPOLL_CLOEXEC));
     if (created->epoll < 0)
         return lp_fail_errno("cannot watch for peers");
-    for (uint32_t i = 0; i < peers->listeners.count; i++) {
-        int listener = peers->listeners.fds[i];
-        struct epoll_event event = {.events = EPOLLIN};
-        if (listener >= 0 && created->keepalive == 0)
-            created->keepalive = lp_socket_usual_keepalive(listener);
-        if (listener >= 0 && epoll_ctl(created->epoll, EPOLL_CTL_ADD, listener, &event) != 0)
-            return lp_fail_errno("cannot watch for peers");
-    }
-    return LPCOLL_SUCCESS;
+    return lp_connector_watch_listeners(created);
 }
 
 void lp_connector_destroy(struct lp_connector *connector)

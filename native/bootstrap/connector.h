@@ -34,6 +34,9 @@ lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
                                   struct lp_connector_handler handler,
                                   struct lp_connector **connector);
 
+/* For when the peers have opened their port since. */
+lpcoll_result lp_connector_watch_listeners(struct lp_connector *connector);
+
 /* Its dials end with it. */
 void lp_connector_destroy(struct lp_connector *connector);
 

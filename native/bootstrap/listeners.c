@@ -143,6 +143,20 @@ void lp_listeners_keep_loopback(struct lp_listeners *listeners)
     }
 }
 
+lpcoll_result lp_listeners_reopen(struct lp_listeners *listeners,
+                                  const struct lp_addresses *announced)
+{
+    /* An advertised address would shift the others, but with one none is ever closed. */
+    for (uint32_t i = 0; i < listeners->count; i++) {
+        struct lp_address address = announced->at[i];
+        if (listeners->fds[i] < 0)
+            listeners->fds[i] = listen_at(&address);
+        if (listeners->fds[i] < 0 && errno != EADDRNOTAVAIL) /* the host has lost that one */
+            return fail_to_listen(&address);
+    }
+    return LPCOLL_SUCCESS;
+}
+
 void lp_listeners_close(struct lp_listeners *listeners)
 {
     for (uint32_t i = 0; i < listeners->count; i++)

@@ -22,6 +22,10 @@ lpcoll_result lp_listeners_open_at(struct lp_listeners *listeners,
 /* For a job within one network namespace, which no other host needs to reach. */
 void lp_listeners_keep_loopback(struct lp_listeners *listeners);
 
+/* Undoes that. `announced` is what they were opened with. */
+lpcoll_result lp_listeners_reopen(struct lp_listeners *listeners,
+                                  const struct lp_addresses *announced);
+
 void lp_listeners_close(struct lp_listeners *listeners);
 
 #endif

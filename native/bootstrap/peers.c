@@ -35,22 +35,97 @@ static void identify_host(union lp_peer_info *info)
     info->stack = lp_hash(info->machine, network.st_ino);
 }
 
-static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *options,
-                                union lp_peer_info *info)
+static enum lp_fabric fabric_of(const lpcoll_options *options)
+{
+    int kind = lp_transport_find(options->transport);
+    return kind == LP_ANY_TRANSPORT ? LP_PREFER_INFINIBAND : lp_transports[kind]->fabric;
+}
+
+/* What all ranks must agree on. */
+static lpcoll_result write_terms(const lpcoll_options *options, union lp_peer_info *info)
 {
     memset(info, 0, sizeof *info);
     snprintf(info->version, sizeof info->version, "lpcoll %s, protocol %d", lpcoll_version(),
              PROTOCOL);
     lp_text_normalize(options->transport, info->transport, sizeof info->transport);
+    uint64_t callers_mode = lp_float_mode_enter(); /* the ranks compare its very bits */
+    lpcoll_result parsed = lp_network_parse(options->link, &info->network);
+    lp_float_mode_leave(callers_mode);
+    return parsed;
+}
+
+/* ---- The port ---- */
+
+static lpcoll_result create_port(const lpcoll_options *options,
+                                 const struct lp_listeners *listeners,
+                                 const struct lp_addresses *announced, struct lp_port **port)
+{
+    union lp_peer_info info;
+    LP_TRY(write_terms(options, &info));
+    char link[64];
+    lp_network_format(&info.network, link, sizeof link);
+    char terms[LP_RENDEZVOUS_TEXT_BYTES];
+    snprintf(terms, sizeof terms, "version %s, transport %s, link %s", info.version, info.transport,
+             link);
+    return lp_port_create(listeners, announced, terms, port);
+}
+
+lpcoll_result lp_peers_create_port(const lpcoll_options *options, struct lp_port **port)
+{
+    struct lp_listeners listeners = {0};
+    struct lp_addresses announced;
+    LP_TRY(lp_listeners_open(&listeners, options, fabric_of(options), &announced));
+    lpcoll_result result = create_port(options, &listeners, &announced, port);
+    if (result != LPCOLL_SUCCESS)
+        lp_listeners_close(&listeners);
+    return result;
+}
+
+/* Takes over the caller's reference. */
+static void use_port(struct lp_peers *peers, struct lp_port *port)
+{
+    peers->port = port;
+    peers->listeners = *lp_port_listeners(port);
+    lp_port_format(port, peers->port_address);
+}
+
+lpcoll_result lp_peers_open_port(struct lp_peers *peers, const lpcoll_options *options)
+{
+    const union lp_peer_info *mine = &peers->info[peers->rank];
+    if (!peers->port) {
+        struct lp_port *port = NULL;
+        if (peers->size == 1) {
+            LP_TRY(lp_peers_create_port(options, &port));
+        } else {
+            LP_TRY(lp_listeners_reopen(&peers->listeners, &mine->addresses));
+            LP_TRY(create_port(options, &peers->listeners, &mine->addresses, &port));
+        }
+        use_port(peers, port);
+    }
+    return peers->inbox ? LPCOLL_SUCCESS : lp_inbox_open(peers->port, &mine->name, &peers->inbox);
+}
+
+/* ---- The exchange ---- */
+
+static lpcoll_result open_listeners(struct lp_peers *peers, const lpcoll_options *options,
+                                    union lp_peer_info *info)
+{
+    if (!peers->port)
+        return lp_listeners_open(&peers->listeners, options, peers->fabric, &info->addresses);
+    info->addresses = *lp_port_announced(peers->port);
+    return lp_inbox_open(peers->port, &info->name, &peers->inbox);
+}
+
+static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *options,
+                                union lp_peer_info *info)
+{
+    lpcoll_result parsed = write_terms(options, info);
     info->rank = peers->rank;
     info->size = peers->size;
     identify_host(info);
     lp_cpus_find("", &info->cpus);
     info->threads = options->threads;
     info->rails = (int32_t)options->rails;
-    uint64_t callers_mode = lp_float_mode_enter(); /* the ranks compare its very bits */
-    lpcoll_result parsed = lp_network_parse(options->link, &info->network);
-    lp_float_mode_leave(callers_mode);
     LP_TRY(parsed);
 
     struct lp_secret secrets[4];
@@ -69,9 +144,10 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
 
     /* A lone rank needs no network, but a mistaken option should not wait for the big run. */
     bool has_network_option = options->network_interface || options->advertise || options->ports;
-    if (peers->size == 1 && !has_network_option && peers->fabric != LP_ONLY_INFINIBAND)
+    if (peers->size == 1 && !has_network_option && !peers->port &&
+        peers->fabric != LP_ONLY_INFINIBAND)
         return LPCOLL_SUCCESS;
-    LP_TRY(lp_listeners_open(&peers->listeners, options, peers->fabric, &info->addresses));
+    LP_TRY(open_listeners(peers, options, info));
     bool is_listed = info->addresses.at[info->addresses.count - 1].flags & LP_LISTED;
     info->stripes_sockets = info->rails == 0 ? is_listed : info->rails > 1;
     return LPCOLL_SUCCESS;
@@ -151,13 +227,13 @@ static bool needs_only_loopback(const struct lp_peers *peers)
 }
 
 lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
-                                const lpcoll_options *options, lpcoll_allgather_fn allgather,
-                                void *context)
+                                const lpcoll_options *options, struct lp_port *port,
+                                lpcoll_allgather_fn allgather, void *context)
 {
-    *peers = (struct lp_peers){.rank = rank, .size = size, .fabric = LP_PREFER_INFINIBAND};
+    *peers = (struct lp_peers){.rank = rank, .size = size, .fabric = fabric_of(options)};
     peers->transport_kind = lp_transport_find(options->transport);
-    if (peers->transport_kind != LP_ANY_TRANSPORT)
-        peers->fabric = lp_transports[peers->transport_kind]->fabric;
+    if (port)
+        use_port(peers, lp_port_retain(port));
     peers->info = lp_allocate((size_t)size, sizeof *peers->info);
     if (!peers->info)
         return LPCOLL_ERROR_SYSTEM;
@@ -177,6 +253,8 @@ lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
 
     for (int peer = 0; peer < size; peer++)
         LP_TRY(check_info(peers, &mine, peer));
+    if (port)
+        return LPCOLL_SUCCESS;
     if (size == 1)
         lp_listeners_close(&peers->listeners);
     else if (needs_only_loopback(peers))
@@ -186,7 +264,13 @@ lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
 
 void lp_peers_free(struct lp_peers *peers)
 {
-    lp_listeners_close(&peers->listeners);
+    if (!peers->port)
+        lp_listeners_close(&peers->listeners);
+    lp_inbox_close(peers->inbox);
+    lp_port_release(peers->port);
+    peers->listeners.count = 0;
+    peers->inbox = NULL;
+    peers->port = NULL;
     lp_key_wipe(&peers->key);
     free(peers->info);
     peers->info = NULL;

@@ -6,7 +6,7 @@
 #include "base/key.h"
 #include "base/network.h"
 #include "base/secret.h"
-#include "bootstrap/listeners.h"
+#include "bootstrap/join/port.h"
 
 enum { LP_PEER_INFO_BYTES = 1536 };
 
@@ -44,13 +44,25 @@ struct lp_peers {
     union lp_peer_info *info; /* by rank */
     struct lp_listeners listeners;
     struct lp_key key;
+
+    /* Zero until this rank is open to newcomers. The listeners are then the port's. */
+    struct lp_port *port;
+    struct lp_inbox *inbox;
+    char port_address[LP_ADDRESS_TEXT_BYTES]; /* outlasts lp_peers_free */
 };
 
-/* Collective. A rank that cannot listen still takes part, so that the others learn why. */
+/* Collective. A rank that cannot listen still takes part, so that the others learn why. It listens
+ * at `port`, unless that is NULL. */
 lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
-                                const lpcoll_options *options, lpcoll_allgather_fn allgather,
-                                void *context);
+                                const lpcoll_options *options, struct lp_port *port,
+                                lpcoll_allgather_fn allgather, void *context);
 void lp_peers_free(struct lp_peers *peers);
+
+/* Turns the listeners into a port, and opens those that the job had no need of. */
+lpcoll_result lp_peers_open_port(struct lp_peers *peers, const lpcoll_options *options);
+
+/* For a process that is no rank yet. */
+lpcoll_result lp_peers_create_port(const lpcoll_options *options, struct lp_port **port);
 
 /* The peer's addresses, in the order in which to try them. */
 void lp_peers_routes(const struct lp_peers *peers, int peer, struct lp_addresses *routes);

@@ -194,7 +194,7 @@ lpcoll_result lp_monitor_start(const struct lp_peers *peers, const lpcoll_option
     LP_TRY(open_doorbells(created)); /* in any case, as the stop closes them */
     LP_TRY(gossip);
     LP_TRY(lp_sockets_init(&created->sockets, &created->gossip));
-    return peers->size > 1 ? start_thread(created) : LPCOLL_SUCCESS;
+    return peers->size > 1 || peers->port ? start_thread(created) : LPCOLL_SUCCESS;
 }
 
 void lp_monitor_stop(struct lp_monitor *monitor)
@@ -298,6 +298,43 @@ int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel
     return fd;
 }
 
+static lpcoll_result open_port(struct lp_monitor *monitor, struct lp_peers *peers)
+{
+    if (monitor->stopping)
+        return lp_fail_argument("the communicator is closed");
+    LP_TRY(lp_peers_open_port(peers, monitor->options));
+    if (monitor->has_thread)
+        return lp_connector_watch_listeners(monitor->connector);
+    /* A lone rank has had nobody to listen to. */
+    lpcoll_result result = start_thread(monitor);
+    if (result != LPCOLL_SUCCESS) {
+        lp_connector_destroy(monitor->connector);
+        free(monitor->events);
+        monitor->connector = NULL;
+        monitor->events = NULL;
+    }
+    return result;
+}
+
+lpcoll_result lp_monitor_open_port(struct lp_monitor *monitor, struct lp_peers *peers,
+                                   struct lp_port **port)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lpcoll_result result = open_port(monitor, peers);
+    *port = result == LPCOLL_SUCCESS ? lp_port_retain(peers->port) : NULL;
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
+struct lp_port *lp_monitor_port(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    bool is_open = !monitor->stopping && monitor->has_thread;
+    struct lp_port *port = is_open ? lp_port_retain(monitor->peers->port) : NULL;
+    pthread_mutex_unlock(&monitor->lock);
+    return port;
+}
+
 /* ---- Calls ---- */
 
 void lp_monitor_finish(struct lp_monitor *monitor, double now)
@@ -338,6 +375,15 @@ bool lp_monitor_has_ended(struct lp_monitor *monitor, int peer)
     bool gone = lp_rank_set_has(&monitor->gossip.absences.gone, peer);
     pthread_mutex_unlock(&monitor->lock);
     return gone;
+}
+
+uint64_t lp_monitor_first_departure(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    const struct lp_notice *departure = &monitor->gossip.departure;
+    uint64_t call = lp_notice_is_set(departure) ? departure->from_call : LP_NO_DEPARTURE;
+    pthread_mutex_unlock(&monitor->lock);
+    return call;
 }
 
 bool lp_monitor_is_in_doubt(const struct lp_monitor *monitor)

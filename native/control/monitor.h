@@ -42,6 +42,12 @@ bool lp_monitor_is_unreachable(struct lp_monitor *monitor, int peer, enum lp_cha
 /* As lp_monitor_socket, but the connection becomes the caller's. */
 int lp_monitor_take_socket(struct lp_monitor *monitor, int peer, enum lp_channel channel);
 
+/* As lp_peers_open_port, for the monitor's own peers. Both give the caller a reference; the second
+ * returns NULL unless the port is open. */
+lpcoll_result lp_monitor_open_port(struct lp_monitor *monitor, struct lp_peers *peers,
+                                   struct lp_port **port);
+struct lp_port *lp_monitor_port(struct lp_monitor *monitor);
+
 /* ---- Calls ---- */
 
 /* Ends the call that lp_monitor_enter began. */
@@ -58,6 +64,11 @@ void lp_monitor_limit_timeout(struct lp_monitor *monitor, double seconds);
 
 /* Whether the rank is known to have closed or died. */
 bool lp_monitor_has_ended(struct lp_monitor *monitor, int peer);
+
+/* Of the ranks that are known to have closed, the earliest call that one has not finished, or
+ * LP_NO_DEPARTURE. */
+#define LP_NO_DEPARTURE UINT64_MAX
+uint64_t lp_monitor_first_departure(struct lp_monitor *monitor);
 
 /* Whether a rank may soon count as lost. */
 bool lp_monitor_is_in_doubt(const struct lp_monitor *monitor);

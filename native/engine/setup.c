@@ -138,12 +138,13 @@ static lpcoll_result fail_and_linger(struct lp_waiter *waiter)
 }
 
 lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
-                             lpcoll_allgather_fn allgather, void *context, double outage_seconds)
+                             lpcoll_allgather_fn allgather, void *context, struct lp_setup setup)
 {
     engine->rank = rank;
     allow_descriptors();
     LP_TRY(lp_telemetry_init(&engine->telemetry, rank, size));
-    LP_TRY(lp_peers_exchange(&engine->peers, rank, size, &engine->options, allgather, context));
+    LP_TRY(lp_peers_exchange(&engine->peers, rank, size, &engine->options, setup.port, allgather,
+                             context));
     engine->log = (struct lp_engine_log){&engine->options, .peers = &engine->peers};
     lp_log_addresses(&engine->log);
     engine->backoff.crowding = lp_peers_crowding(&engine->peers);
@@ -155,11 +156,14 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
 
     static const struct lp_signature set_up = {.collective = "set-up"};
     struct lp_waiter waiter = lp_engine_waiter(engine, &set_up, true);
-    waiter.outage_seconds = outage_seconds;
+    waiter.outage_seconds = setup.outage_seconds;
+    if (setup.timeout > 0)
+        lp_monitor_set_timeout(engine->monitor, setup.timeout);
     if (connect_ranks(engine, &waiter) != LPCOLL_SUCCESS ||
         lp_telemetry_open(&engine->telemetry, &engine->links, &engine->topology, &waiter) !=
             LPCOLL_SUCCESS)
         return fail_and_linger(&waiter);
+    lp_monitor_set_timeout(engine->monitor, engine->options.timeout);
     lp_monitor_finish(engine->monitor, lp_now());
     return LPCOLL_SUCCESS;
 }

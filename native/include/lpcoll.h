@@ -207,6 +207,29 @@ int lpcoll_comm_lost_ranks(const lpcoll_comm *comm, const int **ranks);
  * `comm`; otherwise 0. */
 uint64_t lpcoll_comm_completed(const lpcoll_comm *comm);
 
+/** Collective. Admits the processes that wait in lpcoll_comm_join at any member's address. Members
+ * keep their ranks, and the newcomers follow. A newcomer that fails is left out, and so is one that
+ * keeps the set-up waiting for `timeout` seconds (0 for 10, or the communicator's timeout if that
+ * is less). An error is that of any collective, and lpcoll_comm_shrink may follow it.
+ *
+ * If nobody is admitted, `*larger` is NULL on all members, and they go on with `comm`. Otherwise
+ * `*larger` has the options of `comm`, which is then good only for lpcoll_comm_destroy. */
+lpcoll_result lpcoll_comm_grow(lpcoll_comm *comm, double timeout, lpcoll_comm **larger);
+
+/** Waits until a job admits this process with lpcoll_comm_grow, for at most the options' timeout.
+ * `addresses` is that of a member, or those of several with commas between them. The options' key,
+ * transport and link must be the job's. `options` may be NULL. */
+lpcoll_result lpcoll_comm_join(const char *addresses, const lpcoll_options *options,
+                               lpcoll_comm **comm);
+
+/** Gives the "host:port" at which newcomers can wait for this rank, and has it take them from now
+ * on. It stays the same over grow and shrink. The string lasts as long as `comm`. */
+lpcoll_result lpcoll_comm_address(lpcoll_comm *comm, const char **address);
+
+/** How many ranks the latest grow has admitted, if that made `comm` or was called on it; otherwise
+ * 0. They are the last ranks. */
+int lpcoll_comm_new_ranks(const lpcoll_comm *comm);
+
 /** This process's place in the group, from 0. */
 int lpcoll_comm_rank(const lpcoll_comm *comm);
 

@@ -7,6 +7,7 @@
 #include "base/fd.h"
 #include "base/socket.h"
 #include "base/tls.h"
+#include "bootstrap/hello.h"
 
 /* TCP's own pauses would grow to a minute, and so outlast an outage. */
 enum { CONNECT_SECONDS = 4 };
@@ -66,11 +67,19 @@ static enum progress progress_of(int fd)
 /* How the server's key differs from this process's. No socket has these errors. */
 enum { OTHER_KEY = EKEYREJECTED, NO_KEY_HERE = ENOKEY, NO_KEY_THERE = EKEYREVOKED };
 
-static int receive_greeting(struct lp_dialer_route *route, const struct lp_key *key)
+static int receive_greeting(struct lp_dialer_route *route, const struct lp_dialer *dialer)
 {
-    if (lp_tls_handshake(route->fd) == ENOMSG)
+    const struct lp_key *key = dialer->key;
+    int status = lp_tls_handshake(route->fd);
+    if (status == ENOMSG)
         route->is_unprotected = lp_tls_abandon(route->fd);
-    int status = lp_rendezvous_receive(route->fd, &route->reader, 0);
+    if (status == 0 && dialer->name && !route->has_sent_name && !route->is_unprotected) {
+        status = lp_hello_send(route->fd, &(struct lp_hello){.secret = *dialer->name});
+        if (status != 0)
+            return status;
+        route->has_sent_name = true;
+    }
+    status = lp_rendezvous_receive(route->fd, &route->reader, 0);
     if (status != 0)
         return status;
     const struct lp_rendezvous_header *header = &route->reader.header;
@@ -83,9 +92,9 @@ static int receive_greeting(struct lp_dialer_route *route, const struct lp_key *
 }
 
 /* Returns 0 once the WELCOME is there, EAGAIN, or why the attempt has failed. */
-static int await_welcome(struct lp_dialer_route *route, const struct lp_key *key)
+static int await_welcome(struct lp_dialer_route *route, const struct lp_dialer *dialer)
 {
-    int status = receive_greeting(route, key);
+    int status = receive_greeting(route, dialer);
     enum progress progress = progress_of(route->fd);
     if (progress == CONNECTED_TO_ITSELF)
         return ECONNREFUSED;
@@ -100,12 +109,12 @@ static int await_welcome(struct lp_dialer_route *route, const struct lp_key *key
 }
 
 static int advance_route(struct lp_dialer_route *route, const struct lp_address *to,
-                         const struct lp_key *key)
+                         const struct lp_dialer *dialer)
 {
     if (route->fd < 0 && lp_running_time() < route->next_attempt)
         return EAGAIN;
-    int status = route->fd < 0 ? start_attempt(route, to, key) : 0;
-    return status == 0 ? await_welcome(route, key) : status;
+    int status = route->fd < 0 ? start_attempt(route, to, dialer->key) : 0;
+    return status == 0 ? await_welcome(route, dialer) : status;
 }
 
 /* ---- Names ---- */
@@ -197,7 +206,7 @@ lpcoll_result lp_dialer_advance(struct lp_dialer *dialer, int *fd,
         LP_TRY(resolve(dialer));
     for (uint32_t i = 0; i < dialer->addresses.count; i++) {
         struct lp_dialer_route *route = &dialer->routes[i];
-        int status = advance_route(route, &dialer->addresses.at[i], dialer->key);
+        int status = advance_route(route, &dialer->addresses.at[i], dialer);
         if (status == EAGAIN)
             continue;
         route->outcome = status;

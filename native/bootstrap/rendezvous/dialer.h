@@ -18,6 +18,7 @@ struct lp_dialer_route {
     double since; /* of the attempt */
     double next_attempt;
     bool is_unprotected; /* this process has a key, and what answers speaks no TLS */
+    bool has_sent_name;
     struct lp_rendezvous_reader reader;
 };
 
@@ -30,6 +31,8 @@ struct lp_dialer {
     const char *lookup_problem; /* of the latest, or NULL */
     struct lp_addresses addresses;
     struct lp_dialer_route routes[LP_MAX_ADDRESSES]; /* by address */
+    const struct lp_secret
+        *name; /* to send first in a hello, as a rank's listener needs; or NULL */
 };
 
 /* `size` ranks may be dialling. */

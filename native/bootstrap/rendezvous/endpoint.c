@@ -90,14 +90,20 @@ static const char *parse(const char *text, struct lp_endpoint *endpoint)
 
 lpcoll_result lp_endpoint_parse(const char *text, struct lp_endpoint *endpoint)
 {
+    return lp_endpoint_parse_for(text, "rank 0's", endpoint);
+}
+
+lpcoll_result lp_endpoint_parse_for(const char *text, const char *whose,
+                                    struct lp_endpoint *endpoint)
+{
     *endpoint = (struct lp_endpoint){0};
     if (!text)
         return lp_fail_argument("the address may not be NULL");
     const char *problem = parse(text, endpoint);
     if (problem)
-        return lp_fail_argument("bad address \"%.300s\": %s; give rank 0's host and a port, as in "
+        return lp_fail_argument("bad address \"%.300s\": %s; give %s host and a port, as in "
                                 "node1:29400, 10.0.0.1:29400 or [2001:db8::1]:29400",
-                                text, problem);
+                                text, problem, whose);
     for (uint32_t i = 0; i < endpoint->addresses.count; i++)
         endpoint->addresses.at[i].port = endpoint->port;
     return LPCOLL_SUCCESS;

@@ -16,6 +16,10 @@ struct lp_endpoint {
 /* "name:port", "IPv4:port" or "[IPv6]:port". It resolves nothing. */
 lpcoll_result lp_endpoint_parse(const char *text, struct lp_endpoint *endpoint);
 
+/* The same for another address than rank 0's. An error asks for `whose` host. */
+lpcoll_result lp_endpoint_parse_for(const char *text, const char *whose,
+                                    struct lp_endpoint *endpoint);
+
 /* For rank 0: on the interfaces that the host implies, or on all. LPCOLL_PENDING if the port is
  * taken. */
 lpcoll_result lp_endpoint_listen(const struct lp_endpoint *endpoint, bool everywhere,
