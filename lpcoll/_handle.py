@@ -58,7 +58,7 @@ class Handle(HandleBase):  # type: ignore[misc]
     def create(cls, rendezvous: Rendezvous, timeout: float, **fields: Any) -> "Handle":
         """Connect the ranks of a rendezvous. `fields` are those of `lpcoll_options`."""
         options = new_options(timeout=timeout, log_level=set_up_logging(), **fields)
-        gathering, slot = _Gathering(rendezvous, timeout), _new_slot()
+        gathering, slot = _Gathering(rendezvous.with_key(options.key), timeout), _new_slot()
         context = ffi.new_handle(gathering)
         result = lib.lpcoll_comm_create(
             rendezvous.rank, rendezvous.size, lib.on_allgather, context, options, slot
@@ -66,6 +66,14 @@ class Handle(HandleBase):  # type: ignore[misc]
         if gathering.error:
             raise gathering.error
         check(result)
+        return cls(slot)
+
+    @classmethod
+    def join(cls, addresses: Any, timeout: float, **fields: Any) -> "Handle":
+        """Wait at any of the addresses until a job admits this process."""
+        options = new_options(timeout=timeout, log_level=set_up_logging(), **fields)
+        slot = _new_slot()
+        check(lib.lpcoll_comm_join(addresses, options, slot))
         return cls(slot)
 
     def split(self, color: int, key: int) -> "Handle | None":
@@ -79,6 +87,12 @@ class Handle(HandleBase):  # type: ignore[misc]
         slot = _new_slot()
         check(lib.lpcoll_comm_shrink(self.comm, timeout, slot))
         return Handle(slot)
+
+    def grow(self, timeout: float) -> "Handle | None":
+        """Return the communicator with the newcomers, or None if none was admitted."""
+        slot = _new_slot()
+        check(lib.lpcoll_comm_grow(self.comm, timeout, slot))
+        return Handle(slot) if slot[0] else None
 
     def set_nonce(self, nonce: int) -> None:
         """Have later calls round at random by this number, and not by their own; 0 undoes it."""

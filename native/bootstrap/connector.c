@@ -12,8 +12,10 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/socket.h"
+#include "base/tls.h"
 #include "base/util.h"
 #include "bootstrap/hello.h"
+#include "bootstrap/rendezvous/message.h"
 
 enum {
     SPARE_CLIENTS = 64, /* beyond the job's own; past that, the oldest silent one is dropped */
@@ -22,7 +24,7 @@ enum {
     ATTEMPT_SECONDS = 4,
 };
 
-enum phase { CONNECTING, AWAITING_ANSWER, AWAITING_CHOICE, AWAITING_NAME, AWAITING_KEY };
+enum phase { CONNECTING, SECURING, AWAITING_ANSWER, AWAITING_CHOICE, AWAITING_NAME, AWAITING_KEY };
 
 struct lp_handshake {
     TAILQ_ENTRY(lp_handshake) link;
@@ -38,7 +40,7 @@ struct lp_connector {
     const struct lp_peers *peers;
     int keepalive;
     struct lp_connector_handler handler;
-    int epoll; /* an event's data is a handshake, or NULL for the listeners */
+    int epoll; /* an event's data is a handshake, or NULL for the listeners and the inbox */
     LIST_HEAD(, lp_dial) dials;
     TAILQ_HEAD(, lp_handshake) handshakes; /* oldest first */
     uint32_t serial;
@@ -53,7 +55,10 @@ static struct lp_handshake *handshake_begin(struct lp_connector *connector, int 
 {
     struct lp_handshake *handshake = lp_allocate(1, sizeof *handshake);
     struct epoll_event event = {phase == CONNECTING ? EPOLLOUT : EPOLLIN, {.ptr = handshake}};
-    if (!handshake || epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
+    enum lp_tls_role role = phase == CONNECTING ? LP_TLS_CLIENT : LP_TLS_SERVER;
+    bool is_secured = phase == AWAITING_KEY; /* by another connector */
+    if (!handshake || (!is_secured && lp_tls_begin(fd, &connector->peers->key, role) != 0) ||
+        epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
         free(handshake);
         lp_fd_close(&fd);
         errno = ENOMEM;
@@ -193,7 +198,7 @@ static void drop_attempts(struct lp_dial *dial)
     }
 }
 
-/* This and the next two return 0, EAGAIN, or why the handshake has failed. */
+/* This and the next three return 0, EAGAIN, or why the handshake has failed. */
 static int send_key(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     struct lp_connection connection = handshake->connection;
@@ -211,18 +216,31 @@ static int send_key(struct lp_connector *connector, struct lp_handshake *handsha
     return 0;
 }
 
+/* Takes it through the handshake of TLS, if there is one, and names the server. */
+static int send_name(struct lp_connector *connector, struct lp_handshake *handshake)
+{
+    bool has_just_connected = handshake->phase == CONNECTING;
+    if (has_just_connected) {
+        struct epoll_event event = {.events = EPOLLIN, .data.ptr = handshake};
+        epoll_ctl(connector->epoll, EPOLL_CTL_MOD, handshake->fd, &event);
+        handshake->phase = SECURING;
+    }
+    int status = lp_tls_handshake(handshake->fd);
+    if (status == 0) {
+        handshake->phase = AWAITING_ANSWER;
+        status = send_hello(connector, handshake,
+                            &connector->peers->info[handshake->connection.peer].name);
+    }
+    if (has_just_connected && (status == 0 || status == EAGAIN))
+        lp_dial_note_accepted(handshake->dial, handshake->route);
+    return status;
+}
+
 static int advance_as_client(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     const union lp_peer_info *server = &connector->peers->info[handshake->connection.peer];
-    if (handshake->phase == CONNECTING) {
-        struct epoll_event event = {.events = EPOLLIN, .data.ptr = handshake};
-        epoll_ctl(connector->epoll, EPOLL_CTL_MOD, handshake->fd, &event);
-        handshake->phase = AWAITING_ANSWER;
-        int status = send_hello(connector, handshake, &server->name);
-        if (status == 0)
-            lp_dial_note_accepted(handshake->dial, handshake->route);
-        return status;
-    }
+    if (handshake->phase < AWAITING_ANSWER)
+        return send_name(connector, handshake);
     int status = lp_hello_receive(handshake->fd, &handshake->reader, &server->answer);
     if (status != 0)
         return status;
@@ -234,13 +252,32 @@ static int advance_as_client(struct lp_connector *connector, struct lp_handshake
 
 /* ---- Connections to this rank ---- */
 
+/* As lp_tls_handshake. A client that differs in having a key is told so, as a rendezvous would. */
+static int check_key(const struct lp_key *key, int fd)
+{
+    int status = !key->is_set && lp_tls_is_offered(fd) ? ENOMSG : lp_tls_handshake(fd);
+    if (status == ENOMSG) {
+        lp_tls_abandon(fd);
+        lp_rendezvous_send_bare(fd, key->is_set ? LP_RENDEZVOUS_KEY_NEEDED : LP_RENDEZVOUS_WELCOME);
+    }
+    return status;
+}
+
 static int advance_as_server(struct lp_connector *connector, struct lp_handshake *handshake)
 {
     const struct lp_peers *peers = connector->peers;
     const union lp_peer_info *mine = &peers->info[peers->rank];
     bool is_first = handshake->phase == AWAITING_NAME;
-    int status =
+    int status = is_first ? check_key(&peers->key, handshake->fd) : 0;
+    if (status != 0)
+        return status;
+    status =
         lp_hello_receive(handshake->fd, &handshake->reader, is_first ? &mine->name : &mine->key);
+    if (status == EPROTO && is_first && peers->port) {
+        lp_port_route(peers->port, handshake_end(connector, handshake),
+                      &handshake->reader.hello.secret);
+        return 0;
+    }
     if (status != 0)
         return status;
     if (is_first) {
@@ -295,6 +332,17 @@ static void accept_clients(struct lp_connector *connector)
     }
 }
 
+/* Those that have named this rank to the connector of another communicator at its port. */
+static void take_routed_clients(struct lp_connector *connector)
+{
+    const struct lp_peers *peers = connector->peers;
+    for (int fd; peers->inbox && (fd = lp_inbox_take(peers->inbox)) >= 0;) {
+        struct lp_handshake *handshake = handshake_begin(connector, fd, AWAITING_KEY);
+        if (handshake && send_hello(connector, handshake, &peers->info[peers->rank].answer) != 0)
+            handshake_drop(connector, handshake);
+    }
+}
+
 /* ---- The connector ---- */
 
 static void handshake_advance(struct lp_connector *connector, struct lp_handshake *handshake)
@@ -303,6 +351,9 @@ static void handshake_advance(struct lp_connector *connector, struct lp_handshak
                                                   : advance_as_server(connector, handshake);
     if (status == 0 || status == EAGAIN)
         return;
+    /* The rendezvous has shown that the peer holds the key, so this is someone else. */
+    if (status == EKEYREJECTED || status == ENOMSG || status == EBADMSG)
+        status = EPROTO;
     if (handshake->dial) {
         handshake->dial->sent_key = false;
         route_failed(handshake->dial, handshake->route, status);
@@ -316,10 +367,12 @@ void lp_connector_advance(struct lp_connector *connector)
     int count = epoll_wait(connector->epoll, events, EVENTS_AT_ONCE, 0);
     for (int i = 0; i < count; i++) {
         struct lp_handshake *handshake = events[i].data.ptr;
-        if (!handshake)
+        if (!handshake) {
             accept_clients(connector);
-        else if (handshake->fd >= 0)
+            take_routed_clients(connector);
+        } else if (handshake->fd >= 0) {
             handshake_advance(connector, handshake);
+        }
     }
     handshakes_sweep(connector);
 }
@@ -345,6 +398,26 @@ int lp_connector_fd(const struct lp_connector *connector)
     return connector->epoll;
 }
 
+static lpcoll_result watch(struct lp_connector *connector, int fd)
+{
+    struct epoll_event event = {.events = EPOLLIN};
+    if (fd >= 0 && epoll_ctl(connector->epoll, EPOLL_CTL_ADD, fd, &event) != 0 && errno != EEXIST)
+        return lp_fail_errno("cannot watch for peers");
+    return LPCOLL_SUCCESS;
+}
+
+lpcoll_result lp_connector_watch_listeners(struct lp_connector *connector)
+{
+    const struct lp_peers *peers = connector->peers;
+    for (uint32_t i = 0; i < peers->listeners.count; i++) {
+        int listener = peers->listeners.fds[i];
+        if (listener >= 0 && connector->keepalive == 0)
+            connector->keepalive = lp_socket_usual_keepalive(listener);
+        LP_TRY(watch(connector, listener));
+    }
+    return peers->inbox ? watch(connector, lp_inbox_doorbell(peers->inbox)) : LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
                                   struct lp_connector_handler handler,
                                   struct lp_connector **connector)
@@ -361,15 +434,7 @@ lpcoll_result lp_connector_create(const struct lp_peers *peers, int keepalive,
     created->epoll = lp_fd_adopt(epoll_create1(EPOLL_CLOEXEC));
     if (created->epoll < 0)
         return lp_fail_errno("cannot watch for peers");
-    for (uint32_t i = 0; i < peers->listeners.count; i++) {
-        int listener = peers->listeners.fds[i];
-        struct epoll_event event = {.events = EPOLLIN};
-        if (listener >= 0 && created->keepalive == 0)
-            created->keepalive = lp_socket_usual_keepalive(listener);
-        if (listener >= 0 && epoll_ctl(created->epoll, EPOLL_CTL_ADD, listener, &event) != 0)
-            return lp_fail_errno("cannot watch for peers");
-    }
-    return LPCOLL_SUCCESS;
+    return lp_connector_watch_listeners(created);
 }
 
 void lp_connector_destroy(struct lp_connector *connector)
