@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lpcoll._precision.setting import Setting
+from lpcoll._precision.setting import Setting, sparsifies
 from lpcoll._precision.tracked import Tracked, Use
 
 _WEIGHTS_FIX = "give weight_codec more bits, or pass overrides={{{name!r}: 'exact'}} for it alone"
+_FEEDBACK_FIX = "pass error_feedback=True, so that what one step drops is sent later"
 _NAMED = 3  # further parameters
 
 
@@ -17,6 +18,11 @@ class Harm(NamedTuple):
     tracked: Tracked
     use: Use
     error: float
+
+    @property
+    def needs_feedback(self) -> bool:
+        """Whether the codec drops most values by design, which error feedback sends later."""
+        return sparsifies(self.use.codec) and not self.tracked.is_weights
 
 
 class Alarm:
@@ -51,6 +57,8 @@ class Alarm:
         harm, fix = f"gradient of {name}: its error is {error:.0%} of that gradient", self._fix
         if first.tracked.is_weights:
             harm, fix = f"weights of {name}: their error is {error:.0%}", _WEIGHTS_FIX
+        if first.needs_feedback:
+            fix = _FEEDBACK_FIX
         names = ", ".join(each.tracked.name for each in others[:_NAMED])
         more = f" and {len(others) - _NAMED} more" if len(others) > _NAMED else ""
         also = f" The same goes for {names}{more}." if others else ""

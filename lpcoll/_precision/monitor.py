@@ -190,7 +190,8 @@ class Monitor:
 
     def _average(self, uses: Mapping[int, Use], sample: Sample) -> None:
         destroyed = self._averages.add(uses, sample)
-        self._alarm.note([Harm(self._tracked[i], uses[i], error) for i, error in destroyed.items()])
+        harms = [Harm(self._tracked[i], uses[i], error) for i, error in destroyed.items()]
+        self._alarm.note([h for h in harms if not (self._error_feedback and h.needs_feedback)])
 
     def _learn(self, uses: Mapping[int, Use], sample: Sample) -> None:
         if not self._is_every_rank:

@@ -59,6 +59,11 @@ def is_lossless(setting: Setting) -> bool:
     return isinstance(setting, Codec) and traits(setting).lossless
 
 
+def sparsifies(setting: Setting) -> bool:
+    """Tell whether a setting drops most values, as `topk` does."""
+    return isinstance(setting, Codec) and traits(setting).sparsifies
+
+
 @functools.lru_cache(maxsize=256)
 def bits_per_value(codec: Codec, exact_bits: int, rounds_result: bool) -> float:
     """Return a codec's size, or NaN if that depends on the values."""

@@ -82,10 +82,17 @@ static inline bool lp_is_measured(const struct lp_call *call, const struct lp_se
     return call->measuring && !segment->codec.lossless;
 }
 
+/* Its error estimate is relative to the inputs' norms. A sum of selections has too little of the
+ * true sum's norm, and what ranks drop is as much alike as their inputs are. */
+static inline bool lp_is_judged_by_inputs(const struct lp_call *call)
+{
+    return call->sparse && call->spec.reduces;
+}
+
 /* Its partial sums carry sketches. With fewer ranks, errors cannot add up to twice the estimate. */
 static inline bool lp_is_sketched(const struct lp_call *call)
 {
-    return call->lossy && call->spec.reduces && call->spec.size >= 4;
+    return call->lossy && call->spec.reduces && call->spec.size >= 4 && !call->sparse;
 }
 
 /* What a finished sum is divided by. */

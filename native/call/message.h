@@ -12,7 +12,7 @@ struct lp_message {
     /* All the rounding errors that went into these values, so the result arrives at every rank
      * with an estimate of its error, at no extra round. */
     double squared_error;
-    double squared_norm; /* of a final result */
+    double squared_norm; /* of a final result, or of the inputs if lp_is_judged_by_inputs() */
     uint32_t stream;     /* of the random numbers that rounded it */
     uint32_t bytes;      /* of the whole message, which may take several frames */
     uint32_t values;

@@ -219,13 +219,14 @@ static bool add_block(const struct lp_codec *codec, struct reader *reader, float
         position += take_gap(reader, mode);
         uint32_t field = take(reader, width + 1), code = field & ((1U << width) - 1);
         float magnitude = has_levels(codec) ? lp_level(levels, code) : lp_float_from(code);
-        if (position >= count || isnan(magnitude))
+        if (position >= count || !isfinite(magnitude))
             return false;
         out[position] += lp_float_from(lp_float_bits(magnitude) | field >> width << 31);
     }
     return true;
 }
 
+/* It touches only the kept positions of `addend`, so a -0 there stays. No sum has one. */
 static size_t decode(const struct lp_codec *codec, const struct lp_pass *pass,
                      const uint8_t *payload, size_t bytes, const float *addend, float *out)
 {

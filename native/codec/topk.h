@@ -2,6 +2,8 @@
 #ifndef LP_CODEC_TOPK_H
 #define LP_CODEC_TOPK_H
 
+#include <float.h>
+
 #include "codec/codec.h"
 
 /* The values that a block keeps, by rising position. While they are being chosen, it holds more. */
@@ -24,7 +26,8 @@ struct lp_levels {
 
 static inline float lp_level(struct lp_levels levels, uint32_t code)
 {
-    return levels.base + (float)code * levels.step;
+    float level = levels.base + (float)code * levels.step;
+    return level < FLT_MAX ? level : FLT_MAX;
 }
 
 /* Fits codes of `width` bits, 0 to 15, to a selection that is not empty, and sets its codes. */

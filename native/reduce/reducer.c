@@ -255,7 +255,7 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
     reduction->tasks_made = reduction->tasks_collected = 0;
     reduction->parts_scattered = 0;
     reduction->reserved = reduction->produced.bytes;
-    reduction->inherited_error = 0;
+    reduction->inherited_error = reduction->inherited_norm = 0;
     reduction->sketched_task = choose_sketched_task(reduction);
     if (reduction->sketched_task != SIZE_MAX)
         reduction->sketched = (struct lp_sketched_tile){.has_sources = true};
@@ -264,6 +264,8 @@ lpcoll_result lp_reduction_open(struct lp_reduction *reduction, struct lp_reduce
     LP_TRY(read_received(reduction));
     reduction->inherited_error = reducer->carried_error =
         reduction->received.squared_error + (reduction->work.first ? 0 : reducer->carried_error);
+    reduction->inherited_norm = reducer->carried_norm =
+        reduction->received.squared_norm + (reduction->work.first ? 0 : reducer->carried_norm);
     if (forwards(piece) && piece->received.size > lp_layout_capacity(reducer->layout, step))
         return lp_refuse_frame(sender_of(reduction));
     return LPCOLL_SUCCESS;
@@ -339,8 +341,11 @@ static void write_header(struct lp_reduction *reduction, bool has_sketch)
 {
     double inherited = reduction->inherited_error;
     bool is_result = reduction->work.step->role == LP_RESULT;
-    double divisor = is_result && inherited != 0 ? final_divisor(reduction, 0) : 1;
+    bool takes_norm = is_result && lp_is_judged_by_inputs(reduction->work.call);
+    double divisor = is_result && (inherited != 0 || takes_norm) ? final_divisor(reduction, 0) : 1;
     reduction->produced.squared_error += inherited / (divisor * divisor);
+    if (takes_norm && isfinite(reduction->produced.squared_norm))
+        reduction->produced.squared_norm = reduction->inherited_norm / (divisor * divisor);
     if (has_sketch && is_result)
         lp_sketch_correct(&reduction->sketched, final_divisor(reduction, reduction->sketched_task),
                           &reduction->produced);

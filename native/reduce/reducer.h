@@ -13,7 +13,7 @@ struct lp_reducer {
     const struct lp_schedule *schedule;
     struct lp_adder *adder; /* or NULL */
 
-    double carried_error;                   /* from the earlier sources of the current piece */
+    double carried_error, carried_norm;     /* from the earlier sources of the current piece */
     struct lp_sketched_tile carried_sketch; /* likewise, of the piece that was last closed */
     /* By tile, so that their sum does not depend on the order in which pieces complete. Whoever
      * runs the call supplies lp_reducer_measure_count() zeros, or NULL if that is 0. */
@@ -51,8 +51,8 @@ struct lp_reduction {
     /* The rest is the reducer's. */
     struct lp_reducer *reducer;
     struct lp_message received, produced;
-    double inherited_error; /* from this source and the earlier ones */
-    size_t sketched_task;   /* SIZE_MAX for none */
+    double inherited_error, inherited_norm; /* from this source and the earlier ones */
+    size_t sketched_task;                   /* SIZE_MAX for none */
     struct lp_sketched_tile sketched;
     struct lp_bytes unread;
     size_t tasks_made, tasks_collected;

@@ -441,6 +441,9 @@ static bool exceeds_plain(const struct tile *tile)
 
 static void finish_partial(const struct tile *tile, const void *values)
 {
+    lpcoll_dtype wide = tile->segment->wide;
+    if (lp_is_judged_by_inputs(tile->work->call) && lp_dtype_info(wide)->is_float)
+        tile->task->squared_norm = lp_sum_squares(wide, values, tile->count);
     if (tile->encodes) {
         encode(tile, values);
         if (!exceeds_plain(tile)) {
@@ -449,7 +452,7 @@ static void finish_partial(const struct tile *tile, const void *values)
         }
         tile->task->squared_error = 0;
     }
-    produce_plain(tile, tile->segment->wide, values, (struct lp_dealing){0});
+    produce_plain(tile, wide, values, (struct lp_dealing){0});
 }
 
 static void sketch_result(const struct tile *tile, const char *values)

@@ -99,8 +99,8 @@ def test_damage_is_refused_and_leaves_out_alone():
 
 def test_a_later_version_is_named():
     payload = bytearray(encode(np.ones(3), "exact"))
-    payload[4] = 5
-    with pytest.raises(ValueError, match=r"format version 5.*newer lpcoll"):
+    payload[4] = 6
+    with pytest.raises(ValueError, match=r"format version 6.*newer lpcoll"):
         decode(payload)
 
 

@@ -108,6 +108,7 @@ def test_refusals_give_their_reason(alone):
         ("adaptive:tol=0.01", "depends on the values"),
         ("adaptive:atol=0.01", "depends on the values"),
         ("e4m3:scale=aps", "pre-pass"),
+        ("topk", "would sparsify their sum again"),
     ]:
         assert words in refusal(codec, "float32", None)
         with pytest.raises(ValueError, match=words):

@@ -53,6 +53,15 @@ static unsigned long long hash(const void *data, size_t bytes)
     return state;
 }
 
+static void print_hash(lpcoll_dtype dtype, enum pattern pattern, const char *codec)
+{
+    size_t bytes;
+    CHECK_OK(lpcoll_encode(input, COUNT, dtype, codec, payload, CAPACITY, &bytes));
+    CHECK_OK(lpcoll_decode(payload, bytes, output, COUNT, dtype));
+    printf("%s, pattern %d, %s: payload %016llx, values %016llx\n", lp_dtype_info(dtype)->name,
+           pattern, codec, hash(payload, bytes), hash(output, COUNT * lp_dtype_info(dtype)->size));
+}
+
 static void print_hashes(const struct format *format, enum pattern pattern)
 {
     static const char *const codecs[] = {"bf16",
@@ -77,7 +86,7 @@ static void print_hashes(const struct format *format, enum pattern pattern)
                                          "adaptive:tol=0.1",
                                          "adaptive:tol=1e-4"};
     static const char *const roundings[] = {"nearest", "stochastic", "dither"};
-    size_t size = lp_dtype_info(format->dtype)->size, bytes;
+    size_t size = lp_dtype_info(format->dtype)->size;
     for (size_t i = 0; i < COUNT; i++) {
         uint64_t bits = sample(format, pattern, i);
         memcpy((char *)input + i * size, &bits, size);
@@ -86,13 +95,11 @@ static void print_hashes(const struct format *format, enum pattern pattern)
         for (size_t r = 0; r < LP_LENGTH(roundings); r++) {
             char codec[64];
             snprintf(codec, sizeof codec, "%s:rounding=%s", codecs[c], roundings[r]);
-            CHECK_OK(lpcoll_encode(input, COUNT, format->dtype, codec, payload, CAPACITY, &bytes));
-            CHECK_OK(lpcoll_decode(payload, bytes, output, COUNT, format->dtype));
-            printf("%s, pattern %d, %s: payload %016llx, values %016llx\n",
-                   lp_dtype_info(format->dtype)->name, pattern, codec, hash(payload, bytes),
-                   hash(output, COUNT * size));
+            print_hash(format->dtype, pattern, codec);
         }
     }
+    print_hash(format->dtype, pattern, "topk");
+    print_hash(format->dtype, pattern, "topk:density=0.2:bits=9:block=256");
 }
 
 static void print_lossless_hashes(lpcoll_dtype dtype, enum values values, enum changes changes)

@@ -126,6 +126,8 @@ static const char *const codecs[] = {
     "e3m2:scale=none",
     "mxfp4",
     "nvfp4",
+    "topk",
+    "topk:density=0.3:bits=32:block=16",
     "adaptive:bits=4.5",
     "adaptive:atol=1e-3",
     "adaptive:tol=.1",

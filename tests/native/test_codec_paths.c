@@ -9,6 +9,7 @@
 #include "base/util.h"
 #include "check.h"
 #include "codec/arith.h"
+#include "codec/family.h"
 #include "codec/kernels/float_bits.h"
 #include "codec/kernels/kernels.h"
 
@@ -64,7 +65,7 @@ static double sample(enum pattern pattern, size_t i)
     }
 }
 
-static const void *fill(int region, lpcoll_dtype wide, enum pattern pattern, size_t count)
+static void *fill(int region, lpcoll_dtype wide, enum pattern pattern, size_t count)
 {
     void *values = guarded(region, count * lp_dtype_info(wide)->size);
     for (size_t i = 0; i < count; i++) {
@@ -146,7 +147,9 @@ static void check_tile(struct lp_codec codec, lpcoll_dtype wide, enum pattern pa
 {
     static struct outcome reference, outcome;
     const void *values = fill(VALUES, wide, pattern, count);
-    const void *addend = fill(ADDEND, wide, pattern, count);
+    void *addend = fill(ADDEND, wide, pattern, count);
+    if (codec.family->sparsifies) /* which adds no +0 to a -0 */
+        lp_combine(wide, LPCOLL_SUM, addend, (const double[LP_TILE_VALUES]){0}, addend, count);
     struct lp_tile tile = {.count = count,
                            .wide = wide,
                            .key = next_random(),
@@ -183,11 +186,13 @@ static void check_codec(const char *name, bool at_every_count)
 {
     static const size_t counts[] = {1, 16, 31, 257, 1024, 1111, LP_TILE_VALUES - 1, LP_TILE_VALUES};
     static const char *const roundings[] = {"nearest", "stochastic", "dither"};
-    for (size_t r = 0; r < LP_LENGTH(roundings); r++) {
+    struct lp_codec codec;
+    CHECK_OK(lp_codec_parse(name, &codec));
+    bool has_roundings = !codec.family->sparsifies;
+    for (size_t r = 0; r < (has_roundings ? LP_LENGTH(roundings) : 1); r++) {
         char text[LP_CODEC_NAME_BYTES];
         snprintf(text, sizeof text, "%s:rounding=%s:seed=5", name, roundings[r]);
-        struct lp_codec codec;
-        CHECK_OK(lp_codec_parse(text, &codec));
+        CHECK_OK(lp_codec_parse(has_roundings ? text : name, &codec));
         for (enum pattern pattern = BELL; pattern < PATTERNS; pattern++) {
             check_tile(codec, LPCOLL_FLOAT64, pattern, 1 + next_random() % 600);
             check_tile(codec, LPCOLL_FLOAT32, pattern, 1 + next_random() % 600);
@@ -217,6 +222,11 @@ static void check_codecs(void)
                                         "e8m23:scale=aps",
                                         "int4:refine=2",
                                         "nvfp4:refine=1",
+                                        "topk",
+                                        "topk:density=1e-9:bits=1:block=16384",
+                                        "topk:density=0.06:bits=16:block=16384",
+                                        "topk:density=0.3:bits=5:block=16",
+                                        "topk:density=1:bits=32",
                                         "adaptive:bits=2",
                                         "adaptive:bits=3",
                                         "adaptive:bits=4.5",

@@ -89,6 +89,8 @@ int main(void)
                                          "e8m23:refine=1",
                                          "mxfp4:refine=1",
                                          "nvfp4:refine=1",
+                                         "topk",
+                                         "topk:density=1:bits=32",
                                          "adaptive:atol=1e-3",
                                          "adaptive:bits=4.5",
                                          "adaptive:tol=1e-10",

@@ -305,6 +305,11 @@ static void play_all(const struct lp_topology *topology, int root)
     play_slices(topology);
     play_with_rider(&lp_reduce_scatter, topology);
     play_with_rider(&lp_hierarchical_reduce_scatter, topology);
+    CHECK(play(lp_sparse_allreduce_choose(topology), topology, 0, allreduced) == 1 &&
+              play(&lp_sparse_reduce, topology, root, reduced) == 1 &&
+              play(&lp_sparse_reduce_scatter, topology, 0, reduce_scattered) == 1,
+          "a sum of selections is encoded again");
+    play_with_rider(&lp_sparse_reduce_scatter, topology);
     play(&lp_alltoall, topology, 0, exchanged);
     play(&lp_gather, topology, root, gathered);
     play(&lp_scatter, topology, root, scattered);
