@@ -1,5 +1,6 @@
 """The elastic averager, with ranks that die, stop, come late, leave and join."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -100,18 +101,19 @@ def test_a_round_that_one_rank_has_ended_counts_for_all():
 
 
 def reduce_unevenly(store, rank, size):
-    """A gather stands for the all-reduce's end: rank 0 finishes it, and its root does not."""
+    """Rank 0 counts a finished all-reduce that rank 1 does not, as rank 2 dies at its end."""
     weights = model()
     averager = found(store, rank, size, weights)
-    steps = averager._job.steps
+    steps, comm = averager._job.steps, averager.communicator
 
     def run(*arguments):
         del steps.run
         steps.run(*arguments)
-        if rank == 2:
-            die(store.get("finished"))
-        averager.communicator.gather(torch.ones(1), torch.empty(size), root=1)
-        store.set("finished", b"")
+        store.barrier("reduced", rank, size)
+        if rank:
+            raise die() if rank == 2 else comm._handle.wait_for_failure(30)
+        stats = comm.stats()
+        comm.stats = lambda: dataclasses.replace(stats, calls=stats.calls + 1)
 
     steps.run = run
     train(weights, rank, 0)
@@ -370,7 +372,7 @@ def sharded_sites(store, rank, size):
 
 @pytest.mark.torch_slow
 def test_the_shards_of_a_site_join_and_stop_together():
-    results = run_forked(sharded_sites, 6, env={"GLOO_SOCKET_IFNAME": "lo"})
+    results = run_forked(sharded_sites, 6, env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=60)
     (rounds, *_), outcomes = zip(*results[:4], strict=True)
     before = [[0, 1]] * (rounds - 3) + [range(3)]
     half = (len(noise(0)) + 1) // 2

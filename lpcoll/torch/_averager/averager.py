@@ -138,19 +138,24 @@ class Averager:
         """Get the agreed state. A newcomer takes part in the members' round for that."""
         first = self._new_round(CREATING)
         self._conclude(first, partial(self._members.run, first.attempt, is_first=True))
-        sites = sorted({each.site for each in first.statuses})
         if self._job.is_newcomer:
-            latest = self._site.largest(self.rounds)  # its shards were perhaps admitted apart
-            while self.rounds < latest:
-                another = self._new_round(CREATING)
-                self._conclude(another, partial(self._members.run, another.attempt))
+            self._on_all_shards(partial(self._catch_up, self._site.largest(self.rounds)))
             self._job.is_newcomer = False
-        elif not self._site.is_same(hash_of(repr(sites).encode())):
+            return
+        sites = sorted({each.site for each in first.statuses})
+        if not self._site.is_same(hash_of(repr(sites).encode())):
             self.close()
             raise MismatchError(
                 "the shards of this model average with different sites; give each a communicator "
                 "to the same shard at every site"
             )
+
+    def _catch_up(self, rounds: int) -> None:
+        """Follow the members up to the round in which this model's last shard was admitted."""
+        while self.rounds < rounds:
+            round = self._new_round(CREATING)
+            self._members.run(round.attempt)
+            self._apply(round, overlaps=False)
 
     @property
     def outer_optimizer(self) -> torch.optim.Optimizer | None:
@@ -219,7 +224,11 @@ class Averager:
         return Round(self._job, part, self._outer.state(), values)
 
     def _conclude(self, round: Round, run: Callable[[], None], *, overlaps: bool = False) -> None:
-        """Apply a round, unless it has failed on any of this model's shards."""
+        self._on_all_shards(run)
+        self._apply(round, overlaps)
+
+    def _on_all_shards(self, run: Callable[[], None]) -> None:
+        """If `run` fails on any of this model's shards, all raise."""
         try:
             run()
         except Exception:
@@ -231,7 +240,6 @@ class Averager:
         except Exception:
             self._members.close()
             raise
-        self._apply(round, overlaps)
 
     def _apply(self, round: Round, overlaps: bool) -> None:
         job, outer = self._job, self._outer
