@@ -94,7 +94,7 @@ def member(flags: argparse.Namespace, host: int, life: int, supervisor: Connecti
     teacher, held_out = network(), torch.randn(256, 64)
     torch.manual_seed(flags.seed + 1 + host + flags.hosts * life)  # its weights, and its data
     model = network()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5)
     averager = lpcoll.torch.Averager(
         model.parameters(),
         flags.codec,

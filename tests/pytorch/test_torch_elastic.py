@@ -65,6 +65,7 @@ def test_the_survivors_go_on_without_rank_0():
     assert_all_have(outcomes[1:], diloco([range(3), [1, 2], [1, 2]]))
 
 
+@pytest.mark.torch_slow
 def test_a_failed_allreduce_costs_neither_progress_nor_residuals():
     between, within = (
         run_forked(lose_one, 3, 2, where, TOPK, killed=[2]) for where in ("training", "allreduce")
@@ -121,6 +122,7 @@ def reduce_unevenly(store, rank, size):
     return outcome(weights, averager)
 
 
+@pytest.mark.torch_slow
 def test_a_round_whose_result_one_rank_lacks_is_repeated_by_all():
     assert_all_have(run_forked(reduce_unevenly, 3, killed=[2])[:2], diloco([[0, 1]]))
 
@@ -141,6 +143,7 @@ def lose_another_in_recovery(store, rank, size):
     return outcome(weights, averager)
 
 
+@pytest.mark.torch_slow
 def test_a_loss_during_recovery():
     outcomes = run_forked(lose_another_in_recovery, 4, killed=[1, 3])
     assert_all_have([outcomes[0], outcomes[2]], diloco([[0, 2]]))
@@ -167,7 +170,8 @@ def come_late(store, rank, size, stops):
     return outcome(weights, averager)
 
 
-@pytest.mark.parametrize("stops", [False, pytest.param(True, marks=pytest.mark.torch_slow)])
+@pytest.mark.torch_slow
+@pytest.mark.parametrize("stops", [False, True])
 def test_a_rank_that_misses_the_deadline_is_left_out_and_told(stops):
     assert_all_have(run_forked(come_late, 3, stops)[1:], diloco([[1, 2]]))
 
@@ -209,6 +213,7 @@ def lose_most(store, rank, size):
     torch.testing.assert_close(*residuals, rtol=0, atol=0)
 
 
+@pytest.mark.torch_slow
 def test_a_minority_raises_and_keeps_what_it_has():
     run_forked(lose_most, 3, killed=[1, 2])
 
@@ -271,6 +276,7 @@ def meet_bad_newcomers(store, rank, size):
     return elastic(model(1), join(store))
 
 
+@pytest.mark.torch_slow
 def test_newcomers_that_do_not_fit_or_die_in_the_transfer_change_nothing():
     (rounds, _), outcomes = zip(*run_forked(meet_bad_newcomers, 3, killed=[2])[:2], strict=True)
     assert_all_have(outcomes, diloco([[0, 1]] * rounds))
@@ -292,6 +298,7 @@ def lose_the_source(store, rank, size):
     return averager.rounds, outcome(weights, averager)
 
 
+@pytest.mark.torch_slow
 def test_another_member_serves_a_newcomer_whose_source_dies():
     (rounds, *_), outcomes = zip(*run_forked(lose_the_source, 4, killed=[0])[1:], strict=True)
     assert_all_have(outcomes, diloco([range(3)] * (rounds - 1) + [[1, 2]]))

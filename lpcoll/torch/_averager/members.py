@@ -153,6 +153,8 @@ class ElasticMembers(Members):
             if comm is not self.comm or self._is_closed:
                 return
             try:
+                if not isinstance(failure, MismatchError | PeerError | TimeoutError):
+                    raise failure  # this rank has aborted, or hit a limit
                 self._recover(failure)
             except Exception as error:
                 self._leave(error)
