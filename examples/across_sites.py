@@ -67,7 +67,8 @@ def train(flags: argparse.Namespace) -> None:
             time.sleep(flags.step_seconds)
         averager.finish()
 
-    averager.average()  # all sites end with the same weights
+    if averager.rounds == flags.rounds:  # or else the last round itself admitted this site
+        averager.average()  # all sites end with the same weights
     averager.close()
     total = sum(p.double().sum().item() for p in model.parameters())
     losses = f"first loss {first_loss:.4f}, last loss {loss_on(held_out).item():.4f}"

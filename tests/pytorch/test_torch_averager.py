@@ -106,6 +106,52 @@ def test_first_weights_go_only_to_the_ranks_that_lack_them():
     assert max(first[1], *others[0], *others[1]) < 4000
 
 
+def round_at_random(store, rank, size):
+    codec, weights = "int4:rounding=stochastic", noise(0)
+    averager = Averager(
+        [weights], codec, False, communicator=Communicator.from_store(store, rank, size)
+    )
+    plain, expected = Communicator.from_store(store, rank, size), noise(0)
+    plain.broadcast(expected)
+    for turn in range(3):
+        weights += update(rank, turn)
+        expected -= plain.allreduce(expected - weights, op="avg", codec=codec)
+        averager.average()
+        assert torch.equal(weights, expected)
+
+
+def test_the_check_leaves_the_bits_of_stochastic_rounding_as_released():
+    run_forked(round_at_random, 2)
+
+
+def odd_state(store, rank, size):
+    torch.manual_seed(rank)
+    layer = torch.nn.Conv2d(9, 67, 3).to(torch.bfloat16, memory_format=torch.channels_last)
+
+    def outer(tensors):
+        return torch.optim.Adam([{"params": tensors, "on_step": print}], betas=(0.5, 0.75))
+
+    comm = Communicator.from_store(store, rank, size)
+    averager = Averager(layer.parameters(), outer_optimizer=outer, communicator=comm)
+    sent = []
+    for turn in range(4):
+        if (rank, turn) == (1, 1):
+            averager.outer_optimizer.state.clear()
+        layer.weight.detach().add_(torch.randn_like(layer.weight))
+        before = sum(bytes_sent(comm))
+        averager.average()
+        sent.append(sum(bytes_sent(comm)) - before)
+    assert max(sent[2:]) < sent[0] + 200  # one repair was enough
+    group = averager.outer_optimizer.param_groups[0]
+    assert (group["betas"], group["on_step"]) == ((0.5, 0.75), print)
+    assert averager.outer_optimizer.state[group["params"][0]]["step"] == 4
+    return values(averager.state_dict()["weights"]).numpy().tobytes()
+
+
+def test_adams_state_for_strided_bfloat16_weights_is_repaired_once():
+    assert len(set(run_forked(odd_state, 2))) == 1
+
+
 def mismatches(store, rank, size):
     comm = Communicator.from_store(store, rank, size)
     with pytest.raises(lpcoll.MismatchError, match="shapes"):

@@ -269,6 +269,10 @@ def meet_bad_newcomers(store, rank, size):
     }.items():
         with pytest.raises(lpcoll.MismatchError, match=setting):
             elastic(comm=join(store), **arguments)
+    with pytest.raises(lpcoll.MismatchError, match="elastic="):
+        Averager(weights, outer_optimizer=OUTER, communicator=(kept := join(store)))
+    with pytest.raises(ValueError, match="closed"):
+        kept.barrier()
     with pytest.raises(lpcoll.MismatchError), join(store) as comm:
         comm.barrier()
     store.set("refused", b"")

@@ -89,6 +89,8 @@ def _check_settings(comm: Communicator, settings: list[Settings], members: list[
     # Newcomers leave one at a time, so that those who stay are always a majority.
     leaving = differing[-1]
     if comm.rank == leaving or set(differing) & set(members):
+        if comm.rank not in members:
+            comm.close()  # so that the members need not wait for their timeout
         other = next(rank for rank, each in enumerate(settings) if each != mine)
         raise MismatchError(
             f"the Averager of rank {comm.rank} differs from that of rank {other} in "
