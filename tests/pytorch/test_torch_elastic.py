@@ -149,6 +149,38 @@ def test_a_loss_during_recovery():
     assert_all_have([outcomes[0], outcomes[2]], diloco([[0, 2]]))
 
 
+def close_in_recovery(store, rank, size):
+    weights = model()
+    averager = found(store, rank, size, weights)
+    shrink = Communicator.shrink
+
+    def announced_shrink(comm):
+        store.set("shrinking", b"")
+        time.sleep(0.2)
+        survivors = shrink(comm)
+        store.set("shrunk", b"")
+        return survivors
+
+    if rank == 0:
+        Communicator.shrink = announced_shrink
+    store.barrier("ready", rank, size)
+    if rank == 3:
+        die()
+    if rank == 0:
+        store.get("shrinking")
+        averager.close()
+        assert store.check(["shrunk"])
+        return None
+    train(weights, rank, 0)
+    averager.average()
+    return outcome(weights, averager)
+
+
+@pytest.mark.torch_slow
+def test_closing_lets_a_recovery_end_first():
+    assert_all_have(run_forked(close_in_recovery, 4, killed=[3])[1:3], diloco([[1, 2]]))
+
+
 def come_late(store, rank, size, stops):
     weights = model()
     averager = found(store, rank, size, weights, timeout=1)

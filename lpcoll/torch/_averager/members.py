@@ -19,6 +19,7 @@ from lpcoll.torch._common import background
 Attempt = Callable[[Communicator], None]
 
 _MOST_FAILURES = 10  # in a row that lose no rank, as when a minority waits for the others
+_SHRINK_SECONDS = 15.0  # for which closing waits; `shrink` gives up on a silent rank after 10
 
 _logger = logging.getLogger("lpcoll")
 
@@ -43,6 +44,7 @@ class ElasticMembers(Members):
 
     def __init__(self, comm: Communicator) -> None:
         self._lock = threading.Lock()  # held by the thread that uses the communicator
+        self._shrinking = threading.RLock()
         self._is_in_round = False
         self._is_closed = False
         self._failure: Exception | None = None
@@ -69,9 +71,12 @@ class ElasticMembers(Members):
                 self._is_in_round = False
 
     def close(self) -> None:
-        """Leave, and end any round or recovery that is in progress."""
+        """Leave, but not in the middle of a `shrink`, which might then fail on all ranks."""
+        is_locked = self._shrinking.acquire(timeout=_SHRINK_SECONDS)
         self._is_closed = True
         self.comm.close()
+        if is_locked:
+            self._shrinking.release()
 
     def _repeat(self, attempt: Attempt, is_first: bool) -> None:
         is_newcomer = is_first and self.comm.rank in self.comm.new_ranks
@@ -124,7 +129,8 @@ class ElasticMembers(Members):
 
     def _shrink(self, cause: Exception) -> None:
         try:
-            self._move_to(self.comm.shrink())
+            with self._shrinking:
+                self._move_to(self.comm.shrink())
         except Error as error:
             raise type(error)(_left_out(str(error)), error.rank) from cause
         if lost := self.comm.lost_ranks:
