@@ -6,6 +6,7 @@ It starts its own processes, since mpirun and torchrun end a job in which one di
 import multiprocessing
 import os
 import signal
+import time
 from typing import Any
 
 import numpy as np
@@ -47,20 +48,28 @@ def train(comm: lpcoll.Communicator, weights: np.ndarray, steps: range, dies: bo
     return comm
 
 
-def finish(store: Store, rank: int, weights: np.ndarray) -> None:
-    """Form the second generation, of the survivors and the newcomer, and train to the end."""
-    with lpcoll.Communicator.from_store(store, rank, RANKS, generation=1) as comm:
+def finish(comm: lpcoll.Communicator, weights: np.ndarray) -> None:
+    """Give the newcomer the weights, and train to the end."""
+    with comm:
         comm.broadcast(weights, root=0)
         train(comm, weights, range(JOIN_STEP, STEPS))
     assert np.allclose(weights, TARGET * (1 - 0.9**STEPS), atol=1e-5)
-    print(f"rank {rank} of {RANKS} finished with the right weights", flush=True)
+    print(f"rank {comm.rank} of {comm.size} finished with the right weights", flush=True)
 
 
 def founder(store: Store, rank: int) -> None:
     weights = np.zeros_like(TARGET)
     comm = lpcoll.Communicator.from_store(store, rank, RANKS)
-    with train(comm, weights, range(JOIN_STEP), dies=rank == 2) as survivors:
-        finish(store, survivors.rank, weights)
+    store.set(f"address {rank}", comm.address)
+    comm = train(comm, weights, range(JOIN_STEP), dies=rank == 2)
+    while comm.size < RANKS:  # a long job would go on training, and call grow() between steps
+        time.sleep(0.01)
+        comm = comm.grow()
+    finish(comm, weights)
+
+
+def newcomer(addresses: list[str]) -> None:
+    finish(lpcoll.Communicator.join(addresses), np.empty_like(TARGET))
 
 
 def main() -> None:
@@ -70,9 +79,8 @@ def main() -> None:
         for process in ranks:
             process.start()
         ranks[2].join()
-        ranks[2] = multiprocessing.Process(
-            target=finish, args=(store, RANKS - 1, np.empty_like(TARGET))
-        )
+        addresses = [store.get(f"address {rank}") for rank in range(RANKS)]  # one is dead by now
+        ranks[2] = multiprocessing.Process(target=newcomer, args=(addresses,))
         ranks[2].start()
         for process in ranks:
             process.join()

@@ -41,9 +41,11 @@ struct grow {
 static lpcoll_result sum(const struct grow *grow, void *values, size_t count, lpcoll_dtype dtype)
 {
     static const struct lp_signature signature = {.hash = 1, .root = -1, .collective = "grow"};
+    /* A tree connects no further pairs, but one number comes every round and should be quick. */
+    const char *algorithm = count == 1 ? "auto" : "tree";
     lpcoll_array array = {values, values, count, dtype, "exact", NULL};
-    struct lp_submission submission = {{LP_ALLREDUCE, &array, 1, LPCOLL_SUM, .algorithm = "tree"},
-                                       .signature = &signature};
+    struct lp_submission submission = {
+        {LP_ALLREDUCE, &array, 1, LPCOLL_SUM, .algorithm = algorithm}, .signature = &signature};
     return lp_submit(grow->comm, &submission, NULL);
 }
 
@@ -115,10 +117,10 @@ static int allgather_with_newcomers(void *context, const void *mine, void *all, 
 static lpcoll_result set_up(struct grow *grow, struct lp_error *failure)
 {
     grow->rendezvous = NO_RENDEZVOUS;
+    struct lp_setup setup = {
+        .timeout = grow->seconds, .predecessor = grow->sponsor.monitor, .port = grow->port};
     if (lp_comm_create(grow->rank, grow->size + grow->newcomers, allgather_with_newcomers, grow,
-                       grow->sponsor.options,
-                       (struct lp_setup){.timeout = grow->seconds, .port = grow->port},
-                       &grow->larger) != LPCOLL_SUCCESS)
+                       grow->sponsor.options, setup, &grow->larger) != LPCOLL_SUCCESS)
         *failure = *lp_error_last();
     if (grow->fatal.code != LPCOLL_SUCCESS)
         return lp_error_raise(&grow->fatal);

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/socket.h"
 
 /* A newcomer that runs does nothing but wait for its place. */
 static const double answer_seconds = 3;
@@ -41,7 +42,7 @@ static lpcoll_result attempt_round(void *context, struct lp_attempt *attempt)
         is_complete &= !is_awaited(round, i);
     }
     if (is_complete || lp_running_time() > round->deadline ||
-        lp_monitor_await_failure(sponsor->monitor, 0) != LPCOLL_SUCCESS)
+        lp_monitor_check_running(sponsor->monitor) != LPCOLL_SUCCESS)
         return LPCOLL_SUCCESS;
     attempt->untimed = true;
     return LPCOLL_PENDING;
@@ -123,7 +124,16 @@ lpcoll_result lp_sponsor_share_info(struct lp_sponsor *sponsor, struct lp_bytes 
 
 lpcoll_result lp_sponsor_await_reports(struct lp_sponsor *sponsor, double seconds)
 {
-    return await_round(sponsor, true, seconds);
+    LP_TRY(await_round(sponsor, true, seconds));
+    /* One may have died while it waited for the others. */
+    for (int i = 0; i < sponsor->placed; i++) {
+        struct lp_join_link *link = link_of(sponsor, i);
+        if (sponsor->answers[i] == LP_JOIN_READY && lp_socket_has_hung_up(link->fd)) {
+            lp_join_close(link);
+            sponsor->answers[i] = 0;
+        }
+    }
+    return LPCOLL_SUCCESS;
 }
 
 int lp_sponsor_count_answers(const struct lp_sponsor *sponsor, enum lp_join_kind kind)
@@ -159,9 +169,10 @@ void lp_sponsor_admit(struct lp_sponsor *sponsor)
 
 void lp_sponsor_postpone(struct lp_sponsor *sponsor)
 {
+    bool had_time = lp_monitor_check_running(sponsor->monitor) == LPCOLL_SUCCESS;
     for (int i = 0; i < sponsor->placed; i++) {
         if (sponsor->answers[i] == 0)
-            dismiss(sponsor, i, LP_JOIN_POSTPONED, explain_silence(sponsor, i));
+            dismiss(sponsor, i, LP_JOIN_POSTPONED, had_time ? explain_silence(sponsor, i) : "");
         else
             lp_join_post(link_of(sponsor, i), LP_JOIN_POSTPONED, "", no_body);
     }

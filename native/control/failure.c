@@ -197,6 +197,17 @@ lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double second
     return result;
 }
 
+lpcoll_result lp_monitor_check_running(struct lp_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    lpcoll_result result = raise_known_failure(monitor);
+    if (result == LPCOLL_SUCCESS && monitor->stopping)
+        result = lp_fail(LPCOLL_ERROR_ABORTED, monitor->gossip.rank,
+                         "the communicator was closed during a call");
+    pthread_mutex_unlock(&monitor->lock);
+    return result;
+}
+
 bool lp_monitor_has_failed(struct lp_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);

@@ -37,6 +37,9 @@ lpcoll_result lp_monitor_check_loss(struct lp_monitor *monitor);
  * infinite, or once the monitor has stopped. */
 lpcoll_result lp_monitor_await_failure(struct lp_monitor *monitor, double seconds);
 
+/* The same at once, for work on the communicator's behalf. It fails after the stop too. */
+lpcoll_result lp_monitor_check_running(struct lp_monitor *monitor);
+
 bool lp_monitor_has_failed(struct lp_monitor *monitor);
 
 /* Ends the communicator on every rank with this thread's latest error, unless it has ended already.

@@ -94,6 +94,8 @@ static lpcoll_result check_news(const struct wait *wait, double stalled_for)
     const struct lp_waiter *waiter = wait->waiter;
     if (!waiter->monitor || wait->attempt.untimed)
         return LPCOLL_SUCCESS;
+    if (waiter->predecessor)
+        LP_TRY(lp_monitor_check_running(waiter->predecessor));
     /* A rank that has gone may have finished the call, while this one's own work is slow. */
     bool awaits_peer = !wait->attempt.local_work;
     if (waiter->signature)

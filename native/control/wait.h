@@ -38,6 +38,8 @@ struct lp_waiter {
     /* Optional. Is told of the pauses, a few short ones at a time. */
     void (*on_pause)(void *observer, struct lp_pause pause);
     void *observer;
+    /* Optional. In a set-up, that of a communicator whose end is to end the wait too. */
+    struct lp_monitor *predecessor;
 
     double next_interrupt_check; /* 0 at first */
 };

@@ -157,6 +157,7 @@ lpcoll_result lp_engine_open(struct lp_engine *engine, int rank, int size,
     static const struct lp_signature set_up = {.collective = "set-up"};
     struct lp_waiter waiter = lp_engine_waiter(engine, &set_up, true);
     waiter.outage_seconds = setup.outage_seconds;
+    waiter.predecessor = setup.predecessor;
     if (setup.timeout > 0)
         lp_monitor_set_timeout(engine->monitor, setup.timeout);
     if (connect_ranks(engine, &waiter) != LPCOLL_SUCCESS ||

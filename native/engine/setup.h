@@ -6,9 +6,10 @@
 
 /* How a set-up differs from the usual one, for which all is zero. */
 struct lp_setup {
-    double outage_seconds; /* as in lp_waiter */
-    double timeout;        /* in place of the options' */
-    struct lp_port *port;  /* to listen at */
+    double outage_seconds;          /* as in lp_waiter */
+    double timeout;                 /* in place of the options' */
+    struct lp_monitor *predecessor; /* as in lp_waiter */
+    struct lp_port *port;           /* to listen at */
 };
 
 /* Collective. The engine is zero but for its options, which are complete. Close and free it even

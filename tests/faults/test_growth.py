@@ -2,11 +2,11 @@
 
 import os
 import socket
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from at_address import INFO_BYTES, WELCOME, host_and_port, message, receive
 from fault_tools import (
-    ERROR_WITHIN,
     INTERRUPT_WITHIN,
     assert_works,
     ctrl_c,
@@ -38,6 +38,10 @@ import lpcoll
 
 PORT = 50000
 
+# The wire format, written again.
+HELLO = b"lpcoll newcomer".ljust(28, b"\0")
+APPLY, PLACE, INFO, PEERS, READY, FAILED, ADMITTED, POSTPONED, REFUSED = range(32, 41)
+
 
 def admit_three(store, process, _, transport, key):
     options = {"key": key, "codec": "int8"}
@@ -47,10 +51,7 @@ def admit_three(store, process, _, transport, key):
         old = found(store, process, 2, transport, **options)
         await_newcomers(store, [2, 3, 4])
         comm = old.grow()
-        assert (comm.rank, comm.address, old.address) == (
-            process,
-            *[address_of(store, process)] * 2,
-        )
+        assert comm.address == old.address == address_of(store, process)
         with pytest.raises(ValueError, match="grow returned"):
             old.barrier()
     assert (comm.size, comm.new_ranks, comm.lost_ranks) == (5, [2, 3, 4], [])
@@ -186,13 +187,11 @@ def test_a_job_on_one_host_opens_to_a_host_that_only_dials_out(lab):
     assert results == [(0, 3), (1, 3), (2, 3)]
 
 
-def join_in_thread(address, **options):
-    joined = []
-    thread = threading.Thread(
-        target=lambda: joined.append(lpcoll.Communicator.join(address, **options))
-    )
-    thread.start()
-    return thread, joined
+def admit(comm, address):
+    """Return the larger communicator, and that of a newcomer on another thread."""
+    with ThreadPoolExecutor() as threads:
+        joining = threads.submit(lpcoll.Communicator.join, address, interface="lo", timeout=60)
+        return grow_to(comm, comm.size + 1), joining.result()
 
 
 def lone_rank(**options):
@@ -205,11 +204,9 @@ def test_one_live_address_in_a_list_is_enough():
         comm = lone_rank()
         ports = [dead.getsockname()[1], silent.getsockname()[1], comm.address.split(":")[1]]
         typed = " 127.0.0.1:{}, 127.0.0.1:{},LocalHost:{}\n".format(*ports)
-        thread, joined = join_in_thread(typed, interface="lo", timeout=ERROR_WITHIN)
-        with grow_to(comm, 2):
-            thread.join()
-            with joined[0] as newcomer:
-                assert (newcomer.rank, newcomer.new_ranks) == (1, [1])
+        comm, newcomer = admit(comm, typed)
+        with comm, newcomer:
+            assert (newcomer.rank, newcomer.new_ranks) == (1, [1])
 
 
 @pytest.mark.parametrize(
@@ -267,20 +264,61 @@ def test_timeout_ctrl_c_fork_and_close_leave_nothing_behind():
 
 def crowd_the_port(store, rank, size):
     comm = lone_rank()
-    host, port = comm.address.split(":")
     before = descriptors()
-    crowd = [socket.create_connection((host, int(port))) for _ in range(300)]
+    crowd = [socket.create_connection(host_and_port(comm.address)) for _ in range(300)]
     for connection in crowd:  # as a newcomer begins, which then does not apply
-        connection.sendall(b"lpcoll newcomer".ljust(28, b"\0"))
-    thread, joined = join_in_thread(comm.address, interface="lo")
-    comm = grow_to(comm, 2)
-    thread.join()
+        connection.sendall(HELLO)
+    comm, newcomer = admit(comm, comm.address)
     assert descriptors() - before - len(crowd) < 64 + 40  # and those of two ranks
-    return crowd[-1].recv(6), joined[0].rank
+    return crowd[-1].recv(6), newcomer.rank
 
 
 def test_a_crowd_takes_few_descriptors_and_keeps_nobody_out():
     assert run_ranks(crowd_the_port, 1) == [(b"lpcoll", 1)]
+
+
+def test_a_member_of_another_version_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as threads:
+        address = f"localhost:{server.getsockname()[1]}"
+        joining = threads.submit(lpcoll.Communicator.join, address, interface="lo", timeout=60)
+        with server.accept()[0] as connection:
+            assert connection.recv(len(HELLO), socket.MSG_WAITALL) == HELLO
+            connection.sendall(message(WELCOME, 0, 0, version=2, text=b"version lpcoll 99"))
+            with pytest.raises(lpcoll.MismatchError, match='the job has "version lpcoll 99"'):
+                joining.result()
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        (message(INFO, 0, 0, b"lpcoll 99".ljust(INFO_BYTES, b"\0")), REFUSED),
+        (message(INFO, 0, 0, bytes(INFO_BYTES)), POSTPONED),
+        (message(INFO, 0, 0, b"too short"), POSTPONED),
+        (message(READY, 0, 0), POSTPONED),
+        (message(INFO, 0, 0, stated=2**31), None),
+        (b"no message", None),
+    ],
+    ids=["version", "zeros", "short", "out of turn", "long", "junk"],
+)
+def test_a_newcomer_that_answers_wrongly_is_left_out(answer, verdict):
+    with (
+        lone_rank() as comm,
+        ThreadPoolExecutor() as threads,
+        socket.create_connection(host_and_port(comm.address)) as connection,
+    ):
+        connection.sendall(HELLO + message(APPLY, 0, 0, text=b"a test"))
+        assert receive(connection).kind == WELCOME
+        growing = threads.submit(comm.grow)
+        assert receive(connection).kind == PLACE
+        connection.sendall(answer)
+        if verdict == REFUSED:
+            assert receive(connection).kind == PEERS
+            connection.sendall(message(READY, 0, 0))
+        if verdict:
+            assert receive(connection).kind == verdict
+        assert connection.recv(1) == b""
+        assert growing.result() is comm
+        assert_works(comm)
 
 
 def grow_alone(store, rank, size):

@@ -1,9 +1,8 @@
 """Processes that die, stop or cannot be reached, at each stage of a grow."""
 
 import signal
-import time
 
-from fault_tools import INTERRUPT_WITHIN, ctrl_c, failure_of, join, side_by_side, time_to_end
+from fault_tools import INTERRUPT_WITHIN, ctrl_c, die, failure_of, join, side_by_side, time_to_end
 from grow_scenarios import (
     CARRIED,
     CONNECTING,
@@ -17,7 +16,6 @@ from grow_scenarios import (
     check_a_newcomer_is_lost,
     found,
     grow_to,
-    grow_until_refused,
     join_at,
     on_log,
     outcome,
@@ -45,17 +43,40 @@ def test_the_survivors_of_a_member_shrink_and_admit_all():
 
 def die_when_ready(store, process, _):
     if process == 2:
-        on_log(READY, signal_self)
+        on_log(READY, lambda: (store.get("counted"), die(store)))
         return join_at(store, process, [1])
     comm = found(store, process, 2)
     await_newcomers(store, [2])
-    if process == 1:  # so that it is the sponsor's last news of the newcomer
-        on_log(VOTING, lambda: time.sleep(0.2))
+    if process == 1:
+        on_log(VOTING, lambda: (store.set("counted", b""), store.get("died")))
     comm = comm.grow()
-    if comm.size == 3:
-        assert failure_of(comm.barrier).error.rank == 2
-        comm = comm.shrink()
+    assert failure_of(comm.barrier).error.rank == 2
+    return outcome(comm.shrink())
+
+
+def miss_the_result_of_the_vote(store, process, _, host):
+    if process == 3:
+        comm = join_at(store, process, [2])
+    else:
+        comm = found(store, process, 3)
+        await_newcomers(store, [3])
+        if process == 1:
+            on_log(VOTING, lambda: host.drop_from("eth0", "ip saddr 10.77.0.1"))
+            comm._handle.set_timeout(1)
+        comm = comm.grow(timeout=2)
+    if process == 1:
+        host.nft("flush ruleset")
+    store.barrier("grown", process, 4)
     return outcome(comm)
+
+
+def end_from_another_thread(store, process, _, how):
+    if process == 1:
+        on_log(CONNECTING, lambda: signal_self(signal.SIGSTOP))
+        return join_at(store, process, [0])
+    comm = found(store, 0, 1)
+    await_newcomers(store, [1])
+    return time_to_end(comm.grow, getattr(comm, how), lpcoll.Error) < INTERRUPT_WITHIN
 
 
 def lose_the_sponsor(store, process, _, how):
@@ -63,9 +84,7 @@ def lose_the_sponsor(store, process, _, how):
     if process == 3:
         return outcome(join_at(store, process, [2, 0]))
     comm = join(store, process, 3, "auto", ports=50000 + process)
-    store.set(
-        f"address {process}", comm.address if process == 2 else f"localhost:{50000 + process}"
-    )
+    store.set(f"address {process}", comm.address if process == 2 else "localhost:50000")
     await_newcomers(store, [3])
     if process == 2:
         signal_self(how)
@@ -76,7 +95,7 @@ def lose_the_only_sponsor(store, process, _):
     if process == 1:
         return failure_of(join_at, store, process, [0])
     with found(store, 0, 1):
-        await_newcomers(store, [1])
+        return await_newcomers(store, [1])
 
 
 def interrupt_a_member(store, process, _):
@@ -96,13 +115,13 @@ def come_unreachable(store, process, _):
     if process < 2:
         comm = found(store, process, 2)
         await_newcomers(store, [2, 3])
-        return outcome(grow_until_refused(store, comm, [2], timeout=1))
+        return outcome(grow_to(comm, 3, timeout=2))
     if process == 2:
         return refusal(store, process, [0])
     return outcome(join_at(store, process, [1]))
 
 
-def test_other_faults(lab):
+def test_late_deaths_lost_sponsors_interrupts_and_partitions(lab):
     def ready():
         assert run_ranks(die_when_ready, 3, killed=[2]) == [(0, 2), (1, 2), None]
 
@@ -125,7 +144,17 @@ def test_other_faults(lab):
         assert isinstance(error, lpcoll.PeerError)
         assert "gone on without this process" in str(error)
 
+    def missed_vote(hosts):
+        results = run_ranks(miss_the_result_of_the_vote, 4, hosts[1], hosts=hosts)
+        assert results == [(rank, 4) for rank in range(4)]
+
+    def ended(how):
+        assert run_ranks(end_from_another_thread, 2, how, killed=[1]) == [True, None]
+
     cases = [
+        (missed_vote, tuple(lab.lan(4))),
+        (ended, "abort"),
+        (ended, "close"),
         (ready,),
         (sponsor, signal.SIGKILL, lab.host("killed")),
         (sponsor, signal.SIGSTOP, lab.host("stopped")),
