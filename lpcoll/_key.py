@@ -1,6 +1,8 @@
 """The key that a job's ranks share."""
 
 import contextlib
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from _lpcoll import ffi, lib
@@ -17,6 +19,17 @@ def _as_text(key: bytes) -> bytes:
 
 def _wipe(text: Any) -> None:
     ffi.memmove(text, bytes(len(text)), len(text))
+
+
+def has_key(options: Mapping[str, Any]) -> bool:
+    """Whether a communicator with these keywords would have a key."""
+    return options.get("key") is not None or "LPCOLL_KEY" in os.environ
+
+
+def refuse_key(options: Mapping[str, Any], where: str, why: str) -> None:
+    """Raise if the keywords hold a key, where only the variable is safe."""
+    if options.get("key") is not None:
+        raise ValueError(f"{where} takes no key, since {why}; set LPCOLL_KEY instead")
 
 
 def c_key(key: str | bytes | None) -> Any:

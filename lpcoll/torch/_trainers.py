@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
+from lpcoll._key import refuse_key
 from lpcoll._precision.report import Report
 from lpcoll._precision.setting import as_users_see
 from lpcoll.torch._common.arguments import check_options, checked_codec, keywords_of
@@ -45,6 +46,7 @@ class Compression:
         self, codec: str | Codec = "adaptive:bits=8", error_feedback: bool = False, **options: Any
     ) -> None:
         check_options(type(self), options, compress_keywords())
+        refuse_key(options, type(self).__name__, "trainers pickle their callbacks")
         self.state: HookState | None = None
         self._codec = as_users_see(checked_codec(codec, error_feedback))
         self._error_feedback = error_feedback

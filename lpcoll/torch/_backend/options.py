@@ -5,6 +5,7 @@ from typing import Any
 
 from lpcoll._codec import Codec, traits
 from lpcoll._communicator import Communicator
+from lpcoll._key import refuse_key
 from lpcoll.torch._common.arguments import check_keywords, keywords_of
 
 _SUMS = ("all_reduce", "reduce", "reduce_scatter")
@@ -20,6 +21,7 @@ def checked_options(pg_options: Mapping[str, Any] | None) -> dict[str, Any]:
         )
     known = [*keywords_of(Communicator, Communicator.from_store), "lossy"]
     check_keywords("pg_options of init_process_group() or new_group()", pg_options or {}, known)
+    refuse_key(pg_options or {}, "pg_options", "the groups that torch makes later would lack it")
     return dict(pg_options or {})
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from lpcoll._errors import MismatchError
+from lpcoll._key import has_key
 from lpcoll._precision.setting import Setting
 from lpcoll.torch import _groups
 from lpcoll.torch._hooks import backends, local_groups
@@ -105,6 +106,13 @@ def _spelt(options: Mapping[str, Any], keyword: str) -> str:
 
 def _way(options: Mapping[str, Any], is_nccl: bool) -> str:
     transport, algorithm = _spelt(options, "transport"), _spelt(options, "algorithm")
+    if has_key(options):
+        if transport == "process_group":
+            raise ValueError(
+                'transport="process_group" cannot be encrypted, and there is a key (key= or '
+                "LPCOLL_KEY); leave one of the two out"
+            )
+        return _OWN
     if transport == "process_group":
         if algorithm not in ("auto", "direct"):
             raise ValueError(
