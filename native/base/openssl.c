@@ -16,20 +16,22 @@ static struct lp_error outcome;
 /* libssl brings the libcrypto that belongs to it. */
 static lpcoll_result load(void)
 {
-    void *library = dlopen("libssl.so.3", RTLD_NOW);
-    if (!library) {
-        lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
-                "a key needs OpenSSL 3 or 1.1.1, which cannot be loaded (%s); install it (Debian "
-                "and Ubuntu: libssl3; Red Hat: openssl-libs)",
-                dlerror());
-        library = dlopen("libssl.so.1.1", RTLD_NOW);
+    static const char *const names[] = {"libssl.so.3", "libssl.so.4", "libssl.so.1.1"};
+    void *library = NULL;
+    for (size_t i = 0; !library && i < LP_LENGTH(names); i++) {
+        library = dlopen(names[i], RTLD_NOW);
+        if (!library && i == 0)
+            lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
+                    "a key needs OpenSSL 1.1.1 or later, which cannot be loaded (%s); install it "
+                    "(Debian and Ubuntu: libssl3; Red Hat: openssl-libs)",
+                    dlerror());
     }
     if (!library)
         return LPCOLL_ERROR_SYSTEM;
     const char *missing = lp_symbols_bind(library, functions, LP_LENGTH(functions));
     if (missing)
         return lp_fail(LPCOLL_ERROR_SYSTEM, LP_NO_RANK,
-                       "a key needs OpenSSL 3 or 1.1.1, but this libssl has no %s", missing);
+                       "a key needs OpenSSL 1.1.1 or later, but this libssl has no %s", missing);
     /* The control thread of a communicator that was never closed outlives the exit handlers. */
     if (!lp_openssl.OPENSSL_init_ssl(LP_OPENSSL_INIT_NO_ATEXIT, NULL))
         return lp_openssl_fail("start");

@@ -1,4 +1,4 @@
-/* The part of OpenSSL that lpcoll uses, loaded at run time. Versions 1.1.1 and 3 agree on it. */
+/* The part of OpenSSL that lpcoll uses, loaded at run time. Versions 1.1.1 to 4 agree on it. */
 #ifndef LP_BASE_OPENSSL_H
 #define LP_BASE_OPENSSL_H
 

@@ -159,7 +159,7 @@ def test_openssl_as_a_client_gets_tls_1_3_with_an_ephemeral_exchange():
     assert results(leader, start(address, 1, 2, key=KEY)) == [3, 3]
     report = client.communicate(timeout=DEADLINE)[1]
     assert welcome.startswith(MAGIC)
-    for words in (b"TLSv1.3", b"TLS_AES_128_GCM_SHA256", b"X25519"):
+    for words in (b"TLSv1.3", b"TLS_AES_128_GCM_SHA256", b"Temp Key"):
         assert words in report
 
 
@@ -180,8 +180,8 @@ def test_server_with_a_certificate_in_place_of_the_key_is_not_believed(tmp_path)
 
 
 def test_info_hides_the_key_and_says_that_openssl_is_missing(tmp_path):
-    for name in ("libssl.so.3", "libssl.so.1.1"):
-        (tmp_path / name).write_text("not a library")
+    for name in ("1.1", "3", "4"):
+        (tmp_path / f"libssl.so.{name}").write_text("not a library")
     env = {"LPCOLL_KEY": KEY, "LD_LIBRARY_PATH": str(tmp_path)}
     info = run(sys.executable, "-m", "lpcoll.info", env=env)
     assert "LPCOLL_KEY=(not shown)" in info.stdout

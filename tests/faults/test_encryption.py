@@ -125,7 +125,7 @@ def test_capture_holds_the_values_only_without_a_key(lab, key):
         links = run_ranks(use_every_connection, 2, key, hosts=relay.hosts)
         packets = relay.packets()
     assert len(packets) > 4 * VALUES.nbytes
-    runs = VALUES.reshape(64, -1)[:, :2]
+    runs = VALUES.reshape(16, -1)[:, :4]
     found = sum(run.tobytes() in packets for run in runs)
     streams = [stream for stream in relay.streams if stream]
     assert len(streams) >= 2 * 9  # the rendezvous, three times data and control, p2p, membership
