@@ -9,7 +9,7 @@ from _lpcoll import ffi, lib
 
 
 def _as_text(key: bytes) -> bytes:
-    """Text stays as it is, so that a file gives one key however it is read. The rest becomes hex."""
+    """Text stays as it is, so a file gives one key however it is read. The rest becomes hex."""
     with contextlib.suppress(UnicodeDecodeError):
         if "".join(key.decode().split()).isprintable():
             return key

@@ -2,9 +2,9 @@
 
 import os
 import re
+from typing import Any
 
 from _lpcoll import lib
-from typing import Any
 
 from lpcoll._bootstrap.address import check_address, over_address
 from lpcoll._bootstrap.rendezvous import Rendezvous

@@ -9,7 +9,7 @@
 /* Whoever has seen a handshake can try guesses at leisure, and each takes this many rounds. */
 enum { ROUNDS = 50000 };
 
-static const char salt_of_all[] = "lpcoll pre-shared key 1";
+static const char salt[] = "lpcoll pre-shared key 1";
 
 static size_t length_without_end_space(const char *text, size_t length)
 {
@@ -47,11 +47,10 @@ lpcoll_result lp_key_derive(const char *text, struct lp_key *key)
                                 length ? "too short" : "empty", LP_SHORTEST_KEY);
     LP_TRY(lp_openssl_load());
     unsigned char root[LP_KEY_BYTES];
-    key->is_set =
-        lp_openssl.PKCS5_PBKDF2_HMAC(text, (int)length, salt_of_all, sizeof salt_of_all - 1, ROUNDS,
-                                     lp_openssl.EVP_sha256(), sizeof root, root) &&
-        hmac(root, "tls", strlen("tls"), key->psk) &&
-        hmac(root, "check", strlen("check"), key->checking);
+    key->is_set = lp_openssl.PKCS5_PBKDF2_HMAC(text, (int)length, salt, sizeof salt - 1, ROUNDS,
+                                               lp_openssl.EVP_sha256(), sizeof root, root) &&
+                  hmac(root, "tls", strlen("tls"), key->psk) &&
+                  hmac(root, "check", strlen("check"), key->checking);
     explicit_bzero(root, sizeof root);
     return key->is_set ? LPCOLL_SUCCESS : lp_openssl_fail("derive the key");
 }
@@ -61,11 +60,11 @@ void lp_key_wipe(struct lp_key *key)
     explicit_bzero(key, sizeof *key);
 }
 
-lpcoll_result lp_key_check(const struct lp_key *key, const struct lp_secret *salt,
+lpcoll_result lp_key_check(const struct lp_key *key, const void *message, size_t bytes,
                            struct lp_secret *check)
 {
     unsigned char whole[LP_KEY_BYTES];
-    if (!hmac(key->checking, salt, sizeof *salt, whole))
+    if (!hmac(key->checking, message, bytes, whole))
         return lp_openssl_fail("check the key");
     memcpy(check, whole, sizeof *check);
     return LPCOLL_SUCCESS;

@@ -2,6 +2,8 @@
 #ifndef LP_BASE_KEY_H
 #define LP_BASE_KEY_H
 
+#include <stddef.h>
+
 #include "base/secret.h"
 #include "lpcoll.h"
 
@@ -20,8 +22,9 @@ struct lp_key {
 lpcoll_result lp_key_derive(const char *text, struct lp_key *key);
 void lp_key_wipe(struct lp_key *key);
 
-/* What a rank may publish beside a random `salt`, for others to see whether they hold its key. */
-lpcoll_result lp_key_check(const struct lp_key *key, const struct lp_secret *salt,
+/* What a rank may publish beside a message, for others to see that it comes from a holder of
+ * their key. */
+lpcoll_result lp_key_check(const struct lp_key *key, const void *message, size_t bytes,
                            struct lp_secret *check);
 
 #endif

@@ -45,7 +45,7 @@ struct lp_tls {
     int fd;
     struct lp_ssl *ssl;
     unsigned char psk[LP_KEY_BYTES]; /* until the handshake is over */
-    bool has_heard, was_offered_key, is_established;
+    bool owes_hello, has_heard, was_offered_key, is_established;
     int failure; /* an errno that every later call returns; or 0 */
 
     struct input *input;
@@ -298,6 +298,7 @@ int lp_tls_begin(int fd, const struct lp_key *key, enum lp_tls_role role)
         lp_openssl.SSL_set_accept_state(tls->ssl);
         return 0;
     }
+    tls->owes_hello = true;
     lp_openssl.SSL_set_connect_state(tls->ssl);
     /* It trusts no authority, so a server that shows a certificate in place of the key fails. */
     lp_openssl.SSL_set_verify(tls->ssl, LP_SSL_VERIFY_PEER, NULL);
@@ -323,7 +324,10 @@ static bool has_other_key(const struct lp_tls *tls)
 static int step_handshake(struct lp_tls *tls)
 {
     struct input *input = tls->input;
-    if (!tls->has_heard) {
+    if (tls->owes_hello) { /* whatever has come, so that a plain server learns of the key */
+        tls->owes_hello = false;
+        input->is_dry = true;
+    } else if (!tls->has_heard) {
         refill(tls, 0);
         if (input->size && input->bytes[0] != HANDSHAKE_RECORD && input->bytes[0] != ALERT_RECORD)
             return ENOMSG;
@@ -338,7 +342,7 @@ static int step_handshake(struct lp_tls *tls)
     return fail(tls, has_other_key(tls) ? EKEYREJECTED : EPROTO);
 }
 
-/* Not inlined, so that its buffers are not on the stack beside those of a send or receive. */
+/* Not inlined, or its buffers would be on the stack of every send and receive. */
 __attribute__((noinline)) static int advance_handshake(struct lp_tls *tls)
 {
     int status = tls->backlog ? send_backlog(tls) : 0;

@@ -64,8 +64,6 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
     LP_TRY(lp_tls_prepare(options->key, &peers->key));
     LP_TRY(lp_transport_check_key(peers->transport_kind, &peers->key));
     info->has_key = peers->key.is_set;
-    if (info->has_key)
-        LP_TRY(lp_key_check(&peers->key, &info->name, &info->key_check));
 
     /* A lone rank needs no network, but a mistaken option should not wait for the big run. */
     bool has_network_option = options->network_interface || options->advertise || options->ports;
@@ -75,6 +73,15 @@ static lpcoll_result write_info(struct lp_peers *peers, const lpcoll_options *op
     bool is_listed = info->addresses.at[info->addresses.count - 1].flags & LP_LISTED;
     info->stripes_sockets = info->rails == 0 ? is_listed : info->rails > 1;
     return LPCOLL_SUCCESS;
+}
+
+/* It covers all the info, so that whoever can write to a store cannot make one rank pass for
+ * another. */
+static lpcoll_result compute_check(const struct lp_key *key, union lp_peer_info info,
+                                   struct lp_secret *check)
+{
+    memset(&info.key_check, 0, sizeof info.key_check);
+    return key->is_set ? lp_key_check(key, &info, sizeof info, check) : LPCOLL_SUCCESS;
 }
 
 static lpcoll_result compare_keys(const struct lp_peers *peers, int rank)
@@ -89,7 +96,7 @@ static lpcoll_result compare_keys(const struct lp_peers *peers, int rank)
     if (!info->has_key)
         return LPCOLL_SUCCESS;
     struct lp_secret expected;
-    LP_TRY(lp_key_check(&peers->key, &info->name, &expected));
+    LP_TRY(compute_check(&peers->key, *info, &expected));
     if (lp_secret_equals(&info->key_check, &expected))
         return LPCOLL_SUCCESS;
     return lp_fail(LPCOLL_ERROR_MISMATCH, rank,
@@ -164,7 +171,8 @@ lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
 
     union lp_peer_info mine;
     struct lp_error problem = {.code = LPCOLL_SUCCESS};
-    if (write_info(peers, options, &mine) != LPCOLL_SUCCESS) {
+    if (write_info(peers, options, &mine) != LPCOLL_SUCCESS ||
+        compute_check(&peers->key, mine, &mine.key_check) != LPCOLL_SUCCESS) {
         problem = *lp_error_last();
         memcpy(mine.problem, problem.message, sizeof mine.problem - 1);
     }

@@ -30,7 +30,7 @@ union lp_peer_info {
         int32_t threads, rails; /* as it asks; 0 for "auto" */
         bool stripes_sockets;   /* it would use several of its interfaces for one pair */
         bool has_key;
-        struct lp_secret key_check; /* lp_key_check(), with `name` as the salt */
+        struct lp_secret key_check; /* lp_key_check() of all this, with zeros here */
         char problem[487];          /* why this rank cannot take part, if it cannot */
     };
     char bytes[LP_PEER_INFO_BYTES];

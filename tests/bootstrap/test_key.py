@@ -28,6 +28,10 @@ from at_address import (
 from harness import DEADLINE, DirectoryStore, run
 
 import lpcoll
+from lpcoll._bootstrap import variables
+from lpcoll._bootstrap.address import over_address
+from lpcoll._bootstrap.rendezvous import Rendezvous
+from lpcoll._key import c_key
 
 KEY = "correct horse battery staple"
 OTHER = "correct horse battery stapler"
@@ -111,6 +115,20 @@ def test_over_a_store_all_ranks_learn_of_one_that_differs(tmp_path, odd, words):
     assert [blame(error) for error in errors[:2]] == [(kind, 2)] * 2
 
 
+def test_entry_that_was_changed_in_the_rendezvous_is_refused():
+    address = free_address()
+    at_address = over_address(address, 1, 2)
+
+    def allgather(mine, timeout):
+        keyed = at_address.with_key(c_key(KEY))
+        return keyed.allgather(mine[:-2] + b"x\0", timeout)
+
+    leader = start(address, 0, 2, key=KEY)
+    with pytest.raises(lpcoll.MismatchError):
+        lpcoll.Communicator(Rendezvous(1, 2, allgather), key=KEY, timeout=DEADLINE)
+    assert blame(leader.result(DEADLINE)) == (lpcoll.MismatchError, 1)
+
+
 def test_at_an_address_those_without_the_key_are_told_and_end_nothing(caplog):
     address = free_address()
     leader, keyless = start(address, 0, 2, key=KEY), start(address, 1, 2)
@@ -123,6 +141,16 @@ def test_at_an_address_those_without_the_key_are_told_and_end_nothing(caplog):
             assert blame(error) == (lpcoll.MismatchError, 0)
             assert words in str(error)
         assert results(leader, start(address, 1, 2, key=KEY)) == [3, 3]
+
+
+def test_key_protects_the_rendezvous_of_a_job_s_variables(monkeypatch):
+    address = free_address()
+    names = "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"
+    for name, value in zip(names, (*host_and_port(address), 1, 2), strict=True):
+        monkeypatch.setenv(name, str(value))
+    leader = start(address, 0, 2, key=KEY)
+    with lpcoll.Communicator(variables.rendezvous(), key=KEY, timeout=DEADLINE) as comm:
+        assert comm.allreduce(2) == leader.result(DEADLINE) == 3
 
 
 def test_at_an_address_the_timeout_names_the_key():
@@ -167,7 +195,9 @@ def test_openssl_as_a_client_gets_tls_1_3_with_an_ephemeral_exchange():
 def test_server_with_a_certificate_in_place_of_the_key_is_not_believed(tmp_path):
     ssl = pytest.importorskip("ssl")
     pem = tmp_path / "server.pem"
-    made = run(*"openssl req -x509 -newkey ed25519 -nodes -subj /CN=x -keyout".split(), pem)
+    made = run(
+        "openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=x", "-keyout", pem
+    )
     pem.write_text(pem.read_text() + made.stdout)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(pem)

@@ -307,6 +307,20 @@ static void note_refusal(struct lp_server *server, int fd, const char *how)
     server->has_news = true;
 }
 
+/* Without a key, any rank can end the rendezvous, and so may one that has a key. Its hello must not
+ * come between this look and a read. */
+static int check_for_no_key(struct lp_server *server, struct connection *connection)
+{
+    lp_rendezvous_flush(connection->fd, &connection->writer); /* a plain WELCOME shows it why */
+    if (poll(&(struct pollfd){connection->fd, POLLIN, 0}, 1, 0) == 0)
+        return EAGAIN;
+    if (!lp_tls_is_offered(connection->fd))
+        return 0;
+    lp_rendezvous_fail_key("rank 0 has none, and another rank has one");
+    lp_server_fail(server);
+    return ENOKEY;
+}
+
 /* Returns 0 if a stranger holds this server's key, or neither has one; EAGAIN; or why not. */
 static int check_key(struct lp_server *server, struct connection *connection)
 {
@@ -317,12 +331,8 @@ static int check_key(struct lp_server *server, struct connection *connection)
             note_refusal(server, fd, "no");
         return status == 0 ? ENOKEY : status;
     }
-    if (!server->key->is_set && connection->reader.received == 0 && lp_tls_is_offered(fd)) {
-        lp_rendezvous_send_bare(fd, LP_RENDEZVOUS_WELCOME); /* which shows it why */
-        lp_rendezvous_fail_key("rank 0 has none, and another rank has one");
-        lp_server_fail(server);
-        return ENOKEY;
-    }
+    if (!server->key->is_set)
+        return connection->reader.received == 0 ? check_for_no_key(server, connection) : 0;
     int status = lp_tls_handshake(fd);
     if (status == EKEYREJECTED)
         note_refusal(server, fd, "another");
