@@ -122,8 +122,8 @@ def main() -> None:
     titles = ["Link", "Plain (ms)", "TLS (ms)", "Speed kept", "Found, plain", "Found, TLS"]
     print(
         scenario.markdown(titles, rows),
-        f"An exact all-reduce of 32 MiB between two emulated hosts; medians of {TURNS} turns. Found "
-        f"counts which of {SAMPLES} runs of four values show in a capture of a broadcast. "
+        f"An exact all-reduce of 32 MiB between two emulated hosts; medians of {TURNS} turns. "
+        f"Found counts which of {SAMPLES} runs of four values show in a capture of a broadcast. "
         f"{scenario.measured_on([])}",
         sep="\n\n",
     )

@@ -270,7 +270,7 @@ static void destroy(struct lp_fd_attachment *attachment)
     struct lp_tls *tls = (struct lp_tls *)attachment;
     lp_openssl.SSL_free(tls->ssl);
     free(tls->backlog);
-    explicit_bzero(tls, sizeof *tls);
+    explicit_bzero(tls->psk, sizeof tls->psk);
     free(tls);
 }
 
