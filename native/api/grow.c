@@ -290,7 +290,7 @@ lpcoll_result lpcoll_comm_grow(lpcoll_comm *comm, double timeout, lpcoll_comm **
     struct grow grow = {comm, engine->rank, engine->topology.size,
                         .seconds = timeout > 0 ? timeout
                                                : LP_MIN(default_seconds, engine->options.timeout),
-                        .sponsor = {&engine->options, engine->monitor, engine->rank}};
+                        .sponsor = {&engine->options, engine->monitor, .rank = engine->rank}};
     lpcoll_result result = open_port_for_growth(&grow);
     if (result != LPCOLL_SUCCESS)
         return result == LPCOLL_ERROR_ARGUMENT ? result : lp_monitor_fail(engine->monitor);

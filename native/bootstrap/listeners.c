@@ -146,9 +146,9 @@ void lp_listeners_keep_loopback(struct lp_listeners *listeners)
 lpcoll_result lp_listeners_reopen(struct lp_listeners *listeners,
                                   const struct lp_addresses *announced)
 {
-    /* An advertised address would shift the others, but with one none is ever closed. */
-    for (uint32_t i = 0; i < listeners->count; i++) {
-        struct lp_address address = announced->at[i];
+    uint32_t first = announced->at[0].flags & LP_ADVERTISED ? 1 : 0; /* that has no listener */
+    for (uint32_t i = 0; first + i < announced->count; i++) {
+        struct lp_address address = announced->at[first + i];
         if (listeners->fds[i] < 0)
             listeners->fds[i] = listen_at(&address);
         if (listeners->fds[i] < 0 && errno != EADDRNOTAVAIL) /* the host has lost that one */

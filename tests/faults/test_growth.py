@@ -187,6 +187,21 @@ def test_a_job_on_one_host_opens_to_a_host_that_only_dials_out(lab):
     assert results == [(0, 3), (1, 3), (2, 3)]
 
 
+def advertise_a_tunnel(store, process, _):
+    if process == 2:
+        return outcome(lpcoll.Communicator.join(f"10.77.0.1:{PORT}", timeout=60))
+    tunnel = f"127.0.0.1:{PORT + process}"
+    comm = found(store, process, 2, advertise=tunnel)
+    assert comm.address == tunnel
+    return outcome(grow_to(comm, 3))
+
+
+def test_an_advertised_address_is_the_address_and_the_others_open_too(lab):
+    first, second = lab.lan(2)
+    results = run_ranks(advertise_a_tunnel, 3, hosts=[first, first, second])
+    assert results == [(0, 3), (1, 3), (2, 3)]
+
+
 def admit(comm, address):
     """Return the larger communicator, and that of a newcomer on another thread."""
     with ThreadPoolExecutor() as threads:
