@@ -18,7 +18,7 @@ class Rendezvous(NamedTuple):
 
     rank: int
     size: int
-    allgather: Callable[[bytes, float], bytes]
+    allgather: Callable[..., bytes]
     takes_key: bool = False  # its connections are lpcoll's own, and `allgather` has a `key=`
 
     def with_key(self, key: Any) -> "Rendezvous":
