@@ -74,6 +74,30 @@ def test_gpu_and_cpu_ranks_get_the_simulators_bits(gpu, codecs, hosts, dtype):
     )
 
 
+def select_on_the_host(store, rank, size, gpu, hosts):
+    """Beside an array that the kernels code. The last rank keeps its arrays on the host."""
+    place, read = (gpu.array, gpu.numpy) if rank < size - 1 else (np.copy, np.copy)
+    comm = connect(store, rank, size)
+    ours, theirs = lpcoll.ErrorFeedback(), [lpcoll.ErrorFeedback() for _ in range(size)]
+    options = {"codec": ["topk:decay=0.9", "int8"], "op": "avg"}
+    for seed in range(2):
+        inputs = [
+            [values_for(peer, count, seed=seed) for count in (19 * TILE + 777, 2 * TILE)]
+            for peer in range(size)
+        ]
+        expected = lpcoll.simulate(inputs, hosts=hosts, feedback=theirs, **options)
+        results = comm.allreduce([place(x) for x in inputs[rank]], feedback=ours, **options)
+        for result, each in zip(results, expected, strict=True):
+            assert_same_bits(read(result), each, seed)
+        assert_same_state(ours, theirs[rank], seed)
+    assert gpu.warnings == []
+
+
+@pytest.mark.parametrize("hosts", [[0, 1, 2], [0, 0, 1, 1]], ids=["3", "2x2"])
+def test_topk_is_staged(gpu, hosts):
+    run_ranks(select_on_the_host, len(hosts), gpu, hosts, hosts=hosts)
+
+
 def many_pieces(store, rank, size, gpu, eager):
     if eager:
         gpu.switches.eager = True
