@@ -3,9 +3,10 @@
 #define LP_BOOTSTRAP_PEERS_H
 
 #include "base/cpus.h"
+#include "base/key.h"
 #include "base/network.h"
 #include "base/secret.h"
-#include "bootstrap/listeners.h"
+#include "bootstrap/join/port.h"
 
 enum { LP_PEER_INFO_BYTES = 1536 };
 
@@ -28,7 +29,9 @@ union lp_peer_info {
         struct lp_cpus cpus;
         int32_t threads, rails; /* as it asks; 0 for "auto" */
         bool stripes_sockets;   /* it would use several of its interfaces for one pair */
-        char problem[504];      /* why this rank cannot take part, if it cannot */
+        bool has_key;
+        struct lp_secret key_check; /* lp_key_check(), with `name` as the salt */
+        char problem[487];          /* why this rank cannot take part, if it cannot */
     };
     char bytes[LP_PEER_INFO_BYTES];
 };
@@ -40,13 +43,26 @@ struct lp_peers {
     enum lp_fabric fabric;
     union lp_peer_info *info; /* by rank */
     struct lp_listeners listeners;
+    struct lp_key key;
+
+    /* Zero until this rank is open to newcomers. The listeners are then the port's. */
+    struct lp_port *port;
+    struct lp_inbox *inbox;
+    char port_address[LP_ADDRESS_TEXT_BYTES]; /* outlasts lp_peers_free */
 };
 
-/* Collective. A rank that cannot listen still takes part, so that the others learn why. */
+/* Collective. A rank that cannot listen still takes part, so that the others learn why. It listens
+ * at `port`, unless that is NULL. */
 lpcoll_result lp_peers_exchange(struct lp_peers *peers, int rank, int size,
-                                const lpcoll_options *options, lpcoll_allgather_fn allgather,
-                                void *context);
+                                const lpcoll_options *options, struct lp_port *port,
+                                lpcoll_allgather_fn allgather, void *context);
 void lp_peers_free(struct lp_peers *peers);
+
+/* Turns the listeners into a port, and opens those that the job had no need of. */
+lpcoll_result lp_peers_open_port(struct lp_peers *peers, const lpcoll_options *options);
+
+/* For a process that is no rank yet. */
+lpcoll_result lp_peers_create_port(const lpcoll_options *options, struct lp_port **port);
 
 /* The peer's addresses, in the order in which to try them. */
 void lp_peers_routes(const struct lp_peers *peers, int peer, struct lp_addresses *routes);
