@@ -1,7 +1,7 @@
 """The training tasks of the convergence study. They were tuned on exact runs only."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pydoc_data.topics import topics
@@ -34,6 +34,11 @@ class Task:
 
     def optimize(self, model: nn.Module, backward: Callable[[int], object]) -> None:
         """Take all steps. `backward(step)` leaves the averaged gradients in the model."""
+        for _ in self.optimizing(model, backward):
+            pass
+
+    def optimizing(self, model: nn.Module, backward: Callable[[int], object]) -> Iterator[int]:
+        """Take one step at a time, and yield how many have been taken."""
         optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
         for step in range(self.steps):
             warm_up = min(1.0, 10 * (step + 1) / self.steps)
@@ -42,6 +47,7 @@ class Task:
             optimizer.zero_grad()
             backward(step)
             optimizer.step()
+            yield step + 1
 
     def validation_loss(self, model: nn.Module) -> float:
         with torch.no_grad():
