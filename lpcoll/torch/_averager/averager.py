@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lpcoll._codec import Codec, traits
+from lpcoll._codec import Codec
 from lpcoll._communicator import Communicator
 from lpcoll._errors import Error, MismatchError
 from lpcoll._precision.report import Report
-from lpcoll._precision.setting import Setting, is_lossless
+from lpcoll._precision.setting import Setting, is_lossless, sparsifies
 from lpcoll.torch import _groups
 from lpcoll.torch._averager import weights
 from lpcoll.torch._averager.check import CREATING, WHOLE, Settings
@@ -112,8 +112,9 @@ class Averager:
         outer = self._outer
         # Beside a fifth of a bit, exact biases would be much of a round's bytes.
         trained = {*itertools.compress(names, weights.are_trained(self._parameters))}
-        sparsifies = traits(default_codec(setting)).sparsifies
-        steps = MeasuredSteps(comm, setting, "avg", feedback, trained if sparsifies else ())
+        steps = MeasuredSteps(
+            comm, setting, "avg", feedback, trained if sparsifies(setting) else ()
+        )
         for name, agreed in zip(names, outer.weights, strict=True):
             steps.track(name, agreed)
         residuals = None
