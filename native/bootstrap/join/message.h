@@ -23,14 +23,14 @@
 enum lp_join_kind {
     LP_JOIN_WELCOME = LP_RENDEZVOUS_WELCOME,
     LP_JOIN_APPLY = 32,
-    LP_JOIN_PLACE,
-    LP_JOIN_INFO,
-    LP_JOIN_PEERS,
-    LP_JOIN_READY,
-    LP_JOIN_FAILED,
-    LP_JOIN_ADMITTED,
-    LP_JOIN_POSTPONED,
-    LP_JOIN_REFUSED,
+    LP_JOIN_PLACE = 33,
+    LP_JOIN_INFO = 34,
+    LP_JOIN_PEERS = 35,
+    LP_JOIN_READY = 36,
+    LP_JOIN_FAILED = 37,
+    LP_JOIN_ADMITTED = 38,
+    LP_JOIN_POSTPONED = 39,
+    LP_JOIN_REFUSED = 40,
 };
 
 /* In place of a rank's name. It is no secret, and the same in every release. */

@@ -114,7 +114,7 @@ static int advance_route(struct lp_dialer_route *route, const struct lp_address 
     if (route->fd < 0 && lp_running_time() < route->next_attempt)
         return EAGAIN;
     int status = route->fd < 0 ? start_attempt(route, to, dialer->key) : 0;
-    return status == 0 ? await_welcome(route, dialer) : status;
+    return status == 0 && route->fd >= 0 ? await_welcome(route, dialer) : status;
 }
 
 /* ---- Names ---- */

@@ -27,18 +27,18 @@ from harness import run_ranks
 import lpcoll
 
 
-def test_a_newcomer_that_dies_or_stops_is_left_out():
-    cases = [
+def test_a_newcomer_or_a_member_is_lost_at_each_stage():
+    newcomers = [
         (1, CONNECTING),
         (3, CONNECTING, signal.SIGKILL, KEY),
         *((2, stage, signal.SIGSTOP) for stage in (WAITING, PLACED, CONNECTING)),
     ]
-    side_by_side(lambda case: check_a_newcomer_is_lost(*case), cases)
-
-
-def test_the_survivors_of_a_member_shrink_and_admit_all():
-    cases = [(0, CONNECTING), (1, CONNECTING), (0, VOTING), (2, VOTING), (0, CARRIED), (2, CARRIED)]
-    side_by_side(lambda case: check_a_member_is_lost(*case), cases)
+    members = [(1, CONNECTING), (0, VOTING), (2, VOTING), (0, CARRIED)]
+    cases = [
+        *((check_a_newcomer_is_lost, *case) for case in newcomers),
+        *((check_a_member_is_lost, *case) for case in members),
+    ]
+    side_by_side(lambda case: case[0](*case[1:]), cases)
 
 
 def die_when_ready(store, process, _):
