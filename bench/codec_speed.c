@@ -114,7 +114,8 @@ int main(int argc, char **argv)
                                         "adaptive:bits=8",
                                         "adaptive:bits=4",
                                         "adaptive:tol=1e-2",
-                                        "adaptive:atol=1e-6"};
+                                        "adaptive:atol=1e-6",
+                                        "lossless"};
     char *end = "";
     long mebibytes = argc > 1 ? strtol(argv[1], &end, 10) : 64;
     if (*end || mebibytes < 1 || mebibytes > 65536)

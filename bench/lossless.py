@@ -11,6 +11,7 @@ base. Needs `pip install torch transformers zstandard`; the first run downloads 
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import real_tensors
@@ -116,7 +117,7 @@ def tensors(models: list[str]) -> None:
         for part in ("weights", "gradients"):
             x = real_tensors.load(model, part)
             copy = np.empty_like(x)
-            memcpy = x.nbytes / seconds(lambda x=x, copy=copy: np.copyto(copy, x)) / 1e9
+            memcpy = x.nbytes / seconds(partial(np.copyto, copy, x)) / 1e9
             ours, theirs = with_lpcoll(x), with_zstd(x)
             print_row(
                 *(f"{model} {part}", f"{ours[0]:.2f}", f"{theirs[0]:.2f}"),

@@ -60,4 +60,4 @@ def load(model: str, part: str) -> np.ndarray:
     path = FOLDER / model / f"{part}.npy"
     if not path.exists():
         _make(MODELS[model], path.parent)
-    return np.load(path)
+    return np.asarray(np.load(path))

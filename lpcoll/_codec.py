@@ -1,13 +1,13 @@
 """Codecs, and their use without a network."""
 
 import functools
+import io
 import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from _lpcoll import ffi, lib
-from numpy.typing import NDArray
 
 from lpcoll._arrays import views
 from lpcoll._arrays.cuda.array import DeviceArray
@@ -151,24 +151,21 @@ def encode(x: Any, codec: str | Codec, *, base: Any = None) -> bytes:
         base: Earlier values of `x`, of its dtype and count. The payload then holds only the
             difference, and `decode` needs the same base. The codec must be `lossless`.
     """
-    return encode_as_array(x, codec, base=base).tobytes()
-
-
-def encode_as_array(x: Any, codec: str | Codec, *, base: Any = None) -> NDArray[np.uint8]:
-    """Return the bytes of `encode` without copying them: the start of a larger array."""
     text = codec_text(codec)
     source = views.on_host(x).dense()
     earlier = _base_pointer(base, source, "x")
     size = ffi.new("size_t *")
     check(lib.lpcoll_encode_bound(source.size, source.dtype, text, size))
-    payload = np.empty(size[0], np.uint8)
-    room = ffi.from_buffer(payload)
-    check(
-        lib.lpcoll_encode_ex(
-            source.pointer(), earlier, source.size, source.dtype, text, room, len(room), size
+    payload = io.BytesIO(bytes(size[0]))  # it gives its bytes up with no copy
+    with payload.getbuffer() as view, ffi.from_buffer(view) as room:
+        lib.lp_prefer_huge_pages(room, len(room))
+        check(
+            lib.lpcoll_encode_ex(
+                source.pointer(), earlier, source.size, source.dtype, text, room, len(room), size
+            )
         )
-    )
-    return payload[: size[0]]
+    payload.truncate(size[0])
+    return payload.getvalue()
 
 
 def decode(payload: bytes | bytearray | memoryview, out: Any = None, *, base: Any = None) -> Any:
@@ -184,7 +181,12 @@ def decode(payload: bytes | bytearray | memoryview, out: Any = None, *, base: An
         ValueError: The payload is truncated or corrupt, or its base is wrong or missing. `out` is
             left as it was.
     """
-    data = _payload_pointer(payload)
+    try:
+        data = ffi.from_buffer(payload)
+    except (TypeError, ValueError, BufferError):
+        raise TypeError(
+            f"a payload is contiguous bytes from lpcoll.encode, not {type(payload).__name__}"
+        ) from None
     what = "the payload" if out is None else "out"
     if out is None:
         count, dtype = ffi.new("uint64_t *"), ffi.new("lpcoll_dtype *")
@@ -202,35 +204,6 @@ def fingerprint(x: Any) -> int:
     """Return the 64-bit hash by which a payload knows its base: of the bytes of `x`, in C order."""
     source = views.on_host(x).dense()
     return int(lib.lp_fingerprint(source.pointer(), source.values.nbytes))
-
-
-def check_payload(payload: Any, x: Any) -> None:
-    """Raise what `decode(payload, x, base=x)` would, and write nothing."""
-    data = _payload_pointer(payload)
-    source = _dense_values(views.writable_view(x))
-    check(lib.lp_payload_check(data, len(data), source.pointer(), source.size, source.dtype))
-
-
-def apply_payload(payload: Any, x: Any) -> None:
-    """Decode in place what `check_payload` has accepted for `x`. Neither may have changed since."""
-    data = _payload_pointer(payload)
-    target = views.writable_view(x)
-    dense = _dense_values(target)
-    check(lib.lp_payload_apply(data, len(data), dense.pointer(), dense.size, dense.dtype))
-    views.deliver(target, dense)
-
-
-def _dense_values(array: views.AnyArray) -> HostArray:
-    return (array if isinstance(array, HostArray) else views.on_host(array)).dense()
-
-
-def _payload_pointer(payload: Any) -> Any:
-    try:
-        return ffi.from_buffer(payload)
-    except (TypeError, ValueError, BufferError):
-        raise TypeError(
-            f"a payload is contiguous bytes from lpcoll.encode, not {type(payload).__name__}"
-        ) from None
 
 
 def _base_pointer(base: Any, array: HostArray, what: str) -> Any:

@@ -415,5 +415,5 @@ const struct lp_family lp_lossless_family = {
     .takes_base = true,
     .payload_version = 4,
     .tile = &tile_coder,
-    .speed = {5e9, 5e9},
+    .speed = {8e9, 9e9},
 };

@@ -10,11 +10,14 @@ import lossless_reader
 import ml_dtypes
 import numpy as np
 import pytest
+from _lpcoll import ffi, lib
 from harness import ROOT
 
 from lpcoll import decode, encode, quantize
+from lpcoll._arrays import host
 from lpcoll._arrays.dtypes import DTYPES
-from lpcoll._codec import apply_payload, check_payload, fingerprint
+from lpcoll._codec import fingerprint
+from lpcoll._errors import check
 
 TILE = 16384
 BF16 = ml_dtypes.bfloat16
@@ -54,6 +57,15 @@ def step(count, rate):
 
 def bits(x, **base):
     return 8 * len(encode(x, "lossless", **base)) / x.size
+
+
+def run(function, payload, x):
+    array = host.view(x)
+    check(function(payload, len(payload), array.pointer(), x.size, array.dtype))
+
+
+def check_payload(payload, x):
+    run(lib.lp_payload_check, payload, x)
 
 
 def arrays(dtype, count):
@@ -170,6 +182,17 @@ def test_a_difference_is_applied_with_no_copy():
     assert base.tobytes() == x.tobytes()
 
 
+def test_a_payload_is_not_copied():
+    x = noise(np.uint8, 5 << 20)
+    tracemalloc.start()
+    payload = encode(x, "lossless")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert type(payload) is bytes
+    assert peak < 1.5 * x.nbytes
+    assert np.array_equal(decode(payload), x)
+
+
 def test_any_layout_is_taken_in_c_order():
     x, base = (values.astype(np.float32).reshape(60, 100) for values in step(6000, 1e-4))
     payload = encode(x.T, "lossless", base=base.T.astype(">f4"))
@@ -234,11 +257,12 @@ def test_a_whole_payload_ignores_a_base(codec):
 def test_checking_and_applying_apart():
     x, base = step(2 * TILE, 1e-4)
     for payload in (encode(x, "lossless", base=base), encode(x, "lossless")):
-        for out in (base.copy(), base.repeat(2)[::2]):
-            check_payload(payload, out)
-            assert out.tobytes() == base.tobytes()
-            apply_payload(payload, out)
-            assert out.tobytes() == x.tobytes()
+        out = base.copy()
+        check(lib.lp_payload_check(payload, len(payload), ffi.NULL, x.size, DTYPES["bfloat16"]))
+        check_payload(payload, out)
+        assert out.tobytes() == base.tobytes()
+        run(lib.lp_payload_apply, payload, out)
+        assert out.tobytes() == x.tobytes()
     with pytest.raises(ValueError, match="not 'int8'"):
         check_payload(encode(x, "int8"), x)
 
