@@ -15,24 +15,31 @@ from lpcoll._stats import Stats
 from lpcoll._submit import BLOCKING, NONBLOCKING, submit_any
 from lpcoll.torch._common.rider import measured
 from lpcoll.torch._hooks.calls import Call, CallStats, Outcome, Transfer, naming_ranks
+from lpcoll.torch._hooks.spans import spanning, start_span
+
+_LOSSLESS = Codec("lossless")
 
 
 class OwnTransport:
-    """A `Transport` over a communicator, whose ranks users know by the numbers in `members`."""
+    """A `Transport` over a communicator, whose ranks users know by the numbers in `members`.
+
+    If it stands in for a process group, a call with a lossless codec takes that one's algorithm,
+    so as to get the bits that `exact` gets there.
+    """
 
     prefers_fixed_tensors = False
 
-    def __init__(self, comm: Communicator, members: Sequence[int]) -> None:
+    def __init__(self, comm: Communicator, members: Sequence[int], stands_in: bool = False) -> None:
         self.comm = comm
         self.rank, self.size = comm.rank, comm.size
-        self._members = members
+        self._members, self._stands_in = members, stands_in
 
     def check(self, codec: Codec, dtype: torch.dtype) -> None:
         pass  # they take every codec
 
     def start(self, calls: Sequence[Call]) -> Transfer:
         with naming_ranks(self._members):
-            started = [self._submit(call, NONBLOCKING) for call in calls]
+            started = [self._start(call) for call in calls]
 
         def finish() -> Outcome:
             with naming_ranks(self._members):
@@ -45,13 +52,23 @@ class OwnTransport:
         stats = []
         with naming_ranks(self._members):
             for call in calls:
-                _, measures = self._submit(call, BLOCKING)
+                with spanning([call]):
+                    _, measures = self._submit(call, BLOCKING)
                 stats.append(_call_stats(self.comm.stats(), measures))
         return Outcome(lambda: stats)
+
+    def _start(self, call: Call) -> tuple[Any, Measures]:
+        span = start_span([call])
+        request, measures = self._submit(call, NONBLOCKING)
+        if span:
+            span.end_after(request)
+        return request, measures
 
     def _submit(self, call: Call, blocking: bool) -> tuple[Any, Measures]:
         described = call.apply(getattr(_exchange, call.collective))
         described, measures = measured(described, len(call.codecs), call.rider)
+        if self._stands_in and _LOSSLESS in call.codecs:
+            described = described._replace(algorithm="direct")
         self.comm._handle.set_nonce(call.nonce)
         return submit_any(self.comm._handle, blocking, *described), measures
 
