@@ -268,6 +268,7 @@ static bool get_changes(const struct coder *coder, const uint8_t *at, const uint
     struct lp_gap_hint hint = {out == coder->base ? out : NULL, coder->size};
     if (lp_pairs_get(coder->kernels, at, end, out ? 2 : 1, hint, pairs) != end)
         return false;
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it supposes a tile with no scratch
     uint64_t span = pairs->count, any = 0;
     for (size_t i = 0; i < pairs->count; i++) {
         span += pairs->numbers[0][i];

@@ -30,9 +30,9 @@ static inline unsigned class_of(uint64_t number, unsigned k)
     return (unsigned)even + log2_down(high - even + 1);
 }
 
-static inline unsigned width_of(unsigned class, unsigned k)
+static inline unsigned width_of(unsigned class_id, unsigned k)
 {
-    return k + LP_MAX(class, (unsigned)LAST_EVEN_CLASS) - LAST_EVEN_CLASS;
+    return k + LP_MAX(class_id, (unsigned)LAST_EVEN_CLASS) - LAST_EVEN_CLASS;
 }
 
 /* Of the classes up to a column's largest. */
@@ -61,11 +61,11 @@ static struct column survey(const uint8_t *classes, size_t count, unsigned k)
 static void make_code(struct column column, struct code *code)
 {
     uint64_t least = 0;
-    for (unsigned class = 0; class <= column.largest_class; class ++) {
-        code->width[class] = width_of(class, column.k);
-        code->mask[class] = (UINT64_C(1) << code->width[class]) - 1;
-        code->least[class] = least;
-        least += code->mask[class] + 1;
+    for (unsigned class_id = 0; class_id <= column.largest_class; class_id++) {
+        code->width[class_id] = width_of(class_id, column.k);
+        code->mask[class_id] = (UINT64_C(1) << code->width[class_id]) - 1;
+        code->least[class_id] = least;
+        least += code->mask[class_id] + 1;
     }
 }
 
@@ -81,8 +81,8 @@ static unsigned choose_k(const uint64_t *numbers, size_t count)
     size_t bits[2] = {0};
     for (size_t i = 0; i < count; i += step) {
         for (unsigned less = 0; less < 2; less++) {
-            unsigned class = class_of(numbers[i], higher - less);
-            bits[less] += class + width_of(class, higher - less);
+            unsigned class_id = class_of(numbers[i], higher - less);
+            bits[less] += class_id + width_of(class_id, higher - less);
         }
     }
     return higher - (bits[1] < bits[0]);
@@ -182,9 +182,9 @@ LP_INLINE void get_numbers(const struct stream *stream, size_t bit, struct colum
         return;
     }
     for (size_t i = 0, position = 0; i < count; i++) {
-        size_t class = classes[i];
-        uint64_t number = code.least[class] + (bits_at(stream, bit) & code.mask[class]);
-        bit += code.width[class];
+        size_t class_id = classes[i];
+        uint64_t number = code.least[class_id] + (bits_at(stream, bit) & code.mask[class_id]);
+        bit += code.width[class_id];
         numbers[i] = number;
         if (hint.values) {
             position += number;

@@ -356,7 +356,7 @@ static const uint8_t *find_unary_end(const uint8_t *at, const uint8_t *end, size
 }
 
 /* Entry b lists the positions of the ones in byte b, one in each of its own bytes. */
-#define NIBBLE_ONES(b) ((b)&1) + ((b) >> 1 & 1) + ((b) >> 2 & 1) + ((b) >> 3 & 1)
+#define NIBBLE_ONES(b) (((b)&1) + ((b) >> 1 & 1) + ((b) >> 2 & 1) + ((b) >> 3 & 1))
 #define COUNT_ONES(b) (NIBBLE_ONES(b) + NIBBLE_ONES((b) >> 4))
 #define POSITION(b, bit)                                                                           \
     ((uint64_t)((b) >> (bit)&1) * (bit) << 8 * COUNT_ONES((b) & ((1 << (bit)) - 1)))
