@@ -45,6 +45,19 @@ def netlab(hosts: int, link: str, ranks_each: int = 1, rails: int = 1) -> list[s
     ]
 
 
+def shape_own_link(megabits: int) -> None:
+    """From a rank under `netlab`, give its host's link another rate, in both directions."""
+    lab, _, host = subprocess.check_output(["ip", "netns", "identify"], text=True).partition("-")
+    shape = ["root", "tbf", "rate", f"{megabits}mbit", "burst", "128kb", "limit", "16mb"]
+    for namespace, interface in (
+        (f"{lab}-{int(host)}", "eth0"),
+        (f"{lab}-hub", f"port{int(host)}-0"),
+    ):
+        subprocess.run(
+            ["tc", "-n", namespace, "qdisc", "change", "dev", interface, *shape], check=True
+        )
+
+
 def sizes(smallest: str, largest: str | None = None, factor: int = 2) -> list[str]:
     """Return the benchmark's flags for one size, or for a range."""
     return ["-b", smallest, "-e", largest or smallest, "-f", str(factor)]

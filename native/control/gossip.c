@@ -15,7 +15,8 @@ static const struct lp_suspect nobody = {.rank = LP_NO_RANK};
 lpcoll_result lp_gossip_init(struct lp_gossip *gossip, int rank, int size,
                              struct lp_gossip_listener listener)
 {
-    *gossip = (struct lp_gossip){rank, size, listener, .suspect = nobody, .survey = {rank, size}};
+    *gossip =
+        (struct lp_gossip){rank, size, listener, .suspect = nobody, .survey = {rank, .size = size}};
     TAILQ_INIT(&gossip->neighbours);
     lp_recorder_init(&gossip->recorder);
     lp_clock_sync_init(&gossip->clock, rank);
@@ -41,13 +42,8 @@ static void send_status(const struct lp_gossip *gossip, struct lp_neighbour *nei
                         enum lp_control_kind kind)
 {
     const struct lp_recorder *recorder = &gossip->recorder;
-    uint64_t differs_in = neighbour->gossip.differs_in;
-    const struct lp_signature *signature =
-        differs_in ? lp_recorder_find(recorder, differs_in) : NULL;
-    struct lp_status status = {
-        *(signature ? signature : lp_recorder_find(recorder, recorder->call)),
-        .suspect = gossip->suspect};
-    lp_recorder_summarize(recorder, &status.sequence);
+    struct lp_status status = {*lp_recorder_find(recorder, recorder->call),
+                               lp_recorder_position(recorder), gossip->suspect};
     lp_neighbour_send(neighbour, kind, &status, sizeof status);
 }
 
@@ -253,7 +249,7 @@ static struct lp_suspect suspect_through(const struct lp_gossip *gossip,
         theirs.hops++;
         return theirs;
     }
-    const struct lp_position *position = &link->status.sequence.position;
+    const struct lp_position *position = &link->status.position;
     if (link->unanswered == 0 && position->call < gossip->recorder.call)
         return (struct lp_suspect){.rank = neighbour->rank, .position = *position};
     return nobody;
@@ -290,13 +286,9 @@ static bool handle_status(struct lp_gossip *gossip, struct lp_neighbour *neighbo
     if (!is_rank(gossip, status->suspect.rank))
         return false;
     lp_signature_terminate(&status->signature);
-    status->sequence.position.awaits[LP_ACTIVITY_BYTES - 1] = '\0';
+    status->position.awaits[LP_ACTIVITY_BYTES - 1] = '\0';
     status->suspect.position.awaits[LP_ACTIVITY_BYTES - 1] = '\0';
-    /* If they parted before the call that a ping shows, the ack lets its sender say how. */
-    uint64_t differs_in = lp_recorder_first_difference(&gossip->recorder, &status->sequence);
-    neighbour->gossip.differs_in = differs_in;
-    if (kind == LP_ACK || differs_in == 0 || differs_in == status->signature.call)
-        compare(gossip, neighbour->rank, &status->signature);
+    compare(gossip, neighbour->rank, &status->signature);
     if (kind == LP_PING) {
         tell(gossip, neighbour, LP_ACK);
     } else {

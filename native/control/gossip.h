@@ -2,7 +2,7 @@
  *
  * Rank r is linked to r +- 1, 2, 4, ..., so a notice reaches everyone within a few hops, and still
  * does with several ranks gone. While all is well, links carry only surveys and the
- * time. A rank that has waited pings its neighbours, to compare their latest calls: if any two
+ * time. A rank that has waited pings its neighbours, to learn which call they are in: if any two
  * ranks differ, some two neighbours do. What a rank knows only grows, and a new connection starts
  * with all of it, so nothing is lost with an old one.
  *

@@ -52,10 +52,8 @@ struct lp_suspect {
 };
 
 struct lp_status {
-    /* Of the first call in which the rank knows that it differs from the receiver; else of the
-     * latest that it has entered. */
-    struct lp_signature signature;
-    struct lp_sequence sequence;
+    struct lp_signature signature; /* of the latest call that the rank has entered */
+    struct lp_position position;
     struct lp_suspect suspect;
 };
 

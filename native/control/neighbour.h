@@ -36,7 +36,6 @@ struct lp_link_gossip {
     int unanswered;          /* rounds since the open ping was sent */
     uint64_t pinged_in;      /* the call in which that was */
     struct lp_status status; /* from its latest ack */
-    uint64_t differs_in;     /* the first call in which it is known to, or 0 */
 };
 
 struct lp_neighbour {

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/util.h"
 
-enum { MOST_RUNS_SHOWN = 6, LINE_BYTES = 320 };
+enum { MOST_RUNS_SHOWN = 6, LINE_BYTES = 336 };
 
 static const double note_seconds = 0.5;
 
@@ -29,34 +29,16 @@ const struct lp_signature *lp_recorder_find(const struct lp_recorder *recorder, 
     return signature->call == call ? signature : NULL;
 }
 
-/* ---- Comparing ---- */
-
-void lp_recorder_summarize(const struct lp_recorder *recorder, struct lp_sequence *sequence)
+struct lp_position lp_recorder_position(const struct lp_recorder *recorder)
 {
     double finished_at = atomic_load_explicit(&recorder->finished_at, memory_order_relaxed);
     double entered_at = recorder->records[recorder->call % LP_CALLS_REMEMBERED].entered_at;
     double now = lp_now();
-    sequence->position.call = recorder->call;
-    sequence->position.seconds = (float)(now - LP_MAX(finished_at, entered_at));
-    sequence->position.has_finished = finished_at > 0;
+    struct lp_position position = {recorder->call, (float)(now - LP_MAX(finished_at, entered_at)),
+                                   .has_finished = finished_at > 0};
     if (now - recorder->awaits_noted_at < note_seconds)
-        memcpy(sequence->position.awaits, recorder->awaits, sizeof recorder->awaits);
-    for (int i = 0; i < LP_CALLS_REMEMBERED; i++)
-        sequence->hashes[i] = (uint32_t)recorder->records[i].signature.hash;
-}
-
-uint64_t lp_recorder_first_difference(const struct lp_recorder *recorder,
-                                      const struct lp_sequence *theirs)
-{
-    uint64_t latest = LP_MAX(recorder->call, theirs->position.call);
-    uint64_t last = LP_MIN(recorder->call, theirs->position.call);
-    uint64_t first = latest < LP_CALLS_REMEMBERED ? 1 : latest - LP_CALLS_REMEMBERED + 1;
-    for (uint64_t call = first; call <= last; call++) {
-        size_t place = call % LP_CALLS_REMEMBERED;
-        if ((uint32_t)recorder->records[place].signature.hash != theirs->hashes[place])
-            return call;
-    }
-    return 0;
+        memcpy(position.awaits, recorder->awaits, sizeof position.awaits);
+    return position;
 }
 
 /* ---- Explaining ---- */
@@ -101,7 +83,7 @@ static void append_lines(const struct lines *lines, char *text, size_t bytes)
 static void prepend_run(struct lines *lines, uint64_t first, const struct lp_signature *signature,
                         int rank)
 {
-    char calls[56], who[24] = "both ranks", what[208], line[LINE_BYTES];
+    char calls[56], who[24] = "both ranks", what[208], root[32] = "", line[LINE_BYTES];
     if (first == signature->call)
         snprintf(calls, sizeof calls, "call %" PRIu64, first);
     else
@@ -109,7 +91,9 @@ static void prepend_run(struct lines *lines, uint64_t first, const struct lp_sig
     if (rank != LP_NO_RANK)
         snprintf(who, sizeof who, "rank %d", rank);
     lp_signature_describe(signature, what, sizeof what);
-    snprintf(line, sizeof line, "\n  %s, %s: %s", calls, who, what);
+    if (signature->root >= 0)
+        snprintf(root, sizeof root, ", root %" PRId64, signature->root);
+    snprintf(line, sizeof line, "\n  %s, %s: %s%s", calls, who, what, root);
     prepend(lines, line);
 }
 

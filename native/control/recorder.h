@@ -1,4 +1,4 @@
-/* The flight recorder: a rank's latest collectives, and how they compare with another rank's. */
+/* The flight recorder: a rank's latest collectives, and the lines that an error shows of them. */
 #ifndef LP_CONTROL_RECORDER_H
 #define LP_CONTROL_RECORDER_H
 
@@ -15,12 +15,6 @@ struct lp_position {
     float seconds; /* since it entered that call or, if it has finished it, since then */
     uint8_t has_finished;
     char awaits[LP_ACTIVITY_BYTES]; /* a send or receive that has long been pending, or empty */
-};
-
-/* Enough of a rank's calls to find the first in which another differs. It can be sent. */
-struct lp_sequence {
-    struct lp_position position;
-    uint32_t hashes[LP_CALLS_REMEMBERED]; /* by call, modulo their number */
 };
 
 /* The monitor's lock guards all but `finished_at`. */
@@ -53,11 +47,7 @@ void lp_recorder_note_message(struct lp_recorder *recorder, const char *descript
 /* NULL if this rank has not made that call yet, or made it long ago. */
 const struct lp_signature *lp_recorder_find(const struct lp_recorder *recorder, uint64_t call);
 
-void lp_recorder_summarize(const struct lp_recorder *recorder, struct lp_sequence *sequence);
-
-/* The first call that both remember and on which they differ, or 0. */
-uint64_t lp_recorder_first_difference(const struct lp_recorder *recorder,
-                                      const struct lp_sequence *theirs);
+struct lp_position lp_recorder_position(const struct lp_recorder *recorder);
 
 /* These append lines to the message in `text`, and leave out the oldest calls where room is short.
  * `rank` is the recorder's. */

@@ -8,8 +8,8 @@
 
 /* Less is what healthy processors and GPUs differ by. */
 static const double least_share = 0.1, least_seconds = 0.01;
-/* A job whose ranks take turns at being last raises a false alarm once in 2^15 surveys. */
-static const double enough_evidence = 15;
+/* Of jobs whose ranks take turns at being last, under one in 2^10 ever raises a false alarm. */
+static const double least_evidence = 10;
 /* For a rank that is away so many times as long as the others. */
 static const double plain_factor = 4, plain_evidence = 4;
 
@@ -127,6 +127,8 @@ static void update(struct lp_late_ranks *late, const struct lp_report *report, s
 
 static struct lp_late_rank name_latest(struct lp_late_ranks *late)
 {
+    /* Chance has more tries with every rank and every survey. */
+    double enough_evidence = least_evidence + log2(late->size) + 2 * log2(late->surveys);
     struct lp_late_rank found = {.rank = LP_NO_RANK};
     for (int rank = 0; rank < late->size; rank++) {
         const struct lp_lateness *lateness = &late->of[rank].lateness;
@@ -156,5 +158,6 @@ struct lp_late_rank lp_late_ranks_judge(struct lp_late_ranks *late, const struct
     for (int i = 0; i < late->size; i++)
         update(late, &reports[i], usual, latest_count);
     late->call = reports->call;
+    late->surveys++;
     return name_latest(late);
 }

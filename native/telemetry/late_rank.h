@@ -22,7 +22,8 @@ struct lp_lateness {
 
 struct lp_late_ranks {
     int size;
-    bool is_crowded;         /* ranks share processors, so some always lag */
+    bool is_crowded; /* ranks share processors, so some always lag */
+    int surveys;
     uint64_t call;           /* of the survey before */
     uint64_t first_arrivals; /* rank 0's, since then */
     struct lp_rank_times {

@@ -119,6 +119,7 @@ class Lab:
         if not _succeeds("unshare", "--net", "--uts", "ip", "link", "add", "type", "veth"):
             pytest.skip("making network namespaces needs root, util-linux and iproute2")
         self._holders = []
+        self._ports = {}
 
     def host(self, name):
         set_up = (
@@ -158,7 +159,13 @@ class Lab:
             host.address("eth0", f"10.77.0.{number}/24")
             host.await_link("eth0")
             switch.await_link(f"port{number}")
+            self._ports[host] = switch, f"port{number}"
         return hosts
+
+    def shape(self, host, rate):
+        """Limit a host of a `lan` to a rate such as "100mbit", in both directions."""
+        for end, interface in ((host, "eth0"), self._ports[host]):
+            end.run(f"tc qdisc replace dev {interface} root tbf rate {rate} burst 64kb limit 16mb")
 
     def __enter__(self):
         return self
