@@ -21,7 +21,7 @@ from _lpcoll import ffi, lib
 
 import lpcoll
 from lpcoll._gather import gather_values
-from lpcoll._survey import report, rounds
+from lpcoll._netcheck import report, rounds
 from lpcoll.bench._probe import Probe, ranks_by_host
 
 __all__: list[str] = []
@@ -129,7 +129,7 @@ def _measure(comm: lpcoll.Communicator) -> int:
         return float(comm.allreduce(time.monotonic() - started, op="max"))
 
     with contextlib.closing(Probe(comm, list(hosts.values()))) as probe:
-        paths = rounds.survey(len(hosts), probe.measure, clock)
+        paths = rounds.measure_paths(len(hosts), probe.measure, clock)
     if comm.rank == 0:
         print(f"lpcoll {lpcoll.__version__}\n")
         print(report.describe(list(hosts), probe.streams, paths))

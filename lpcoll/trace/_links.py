@@ -33,7 +33,7 @@ def _totals(communicators: list[list[RankTrace]]) -> Totals:
 
 
 def link_rates(job: Job) -> dict[tuple[Process, Process], float]:
-    """Return the least that each link can carry, in bit/s, by sender and receiver.
+    """Return what each link has carried, in bit/s, by sender and receiver.
 
     Through shared memory, that is only what was sent over the time of the calls.
     """

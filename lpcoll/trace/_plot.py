@@ -86,7 +86,7 @@ def _draw_links(axes: "Axes", job: Job) -> None:
         # A scale of at least ten to one keeps noise from looking like a slow link.
         most = np.nanmax(matrix)
         image = axes.imshow(matrix, norm=LogNorm(min(np.nanmin(matrix), most / 10), most))
-        axes.figure.colorbar(image, ax=axes, label="Mbit/s, at least", shrink=0.8)
+        axes.figure.colorbar(image, ax=axes, label="Mbit/s", shrink=0.8)
     _label(axes, "x", labels)
     _label(axes, "y", labels)
     axes.set(title="The links' speeds", xlabel="receiver", ylabel="sender")

@@ -89,7 +89,7 @@ def _culprits(job: Job, findings: Findings) -> Iterator[str]:
         which = f"from {link.host} to {link.other_host}" if link.other_host else f"of {link.host}"
         yield (
             f"  Slow: the link {which}, with about {link.rate / 1e6:.0f} Mbit/s. The others carry "
-            f"at least {link.usual_rate / 1e6:.0f}."
+            f"about {link.usual_rate / 1e6:.0f}."
         )
     elif len({process.host for process in job.processes}) > 2:
         yield "  No link was found to be much slower than the rest."

@@ -18,7 +18,7 @@ struct lp_slow_link {
     /* If only the one path from `host` to another was used, either end may be at fault. Else -1. */
     int other_host;
     bool sends_slowly, receives_slowly;
-    double rate, usual_rate; /* in bit/s: at most the first, and elsewhere at least the second */
+    double rate, usual_rate; /* in bit/s */
 };
 
 /* `seconds` is how long the samples took. Each sender's follow each other. Unless they are

@@ -59,7 +59,7 @@ static void warn_of_rank(struct lp_stragglers *stragglers, struct lp_late_rank l
                  late.others == 1 ? " is" : "s are");
     double delay = 1e3 * late.lateness.seconds / (double)late.lateness.calls;
     lp_log(stragglers->options, LPCOLL_LOG_WARNING,
-           "rank %d on %s is a straggler: it came %.*f ms late for the average of the last %" PRIu64
+           "rank %d on %s is a straggler: it came %.*f ms late on average in the last %" PRIu64
            " calls, and the others waited for it for %.0f%% of the time.%s The cause is in its own "
            "work between calls (process %d), such as loading data. %s.",
            late.rank, stragglers->peers->info[late.rank].host_name, delay < 10 ? 2 : 0, delay,
@@ -135,7 +135,7 @@ static void warn_of_link(const struct lp_stragglers *stragglers, const struct lp
                                             : "receives";
     lp_log(
         stragglers->options, LPCOLL_LOG_WARNING,
-        "the link %s is slow: it %s about %.0f Mbit/s, and the other links at least %.0f. The "
+        "the link %s is slow: it %s about %.0f Mbit/s, and the other links about %.0f. The "
         "whole job waits for it. To test the links, run python -m lpcoll.info --measure on these "
         "hosts.",
         link, verb, 1e-6 * slow->rate, 1e-6 * slow->usual_rate);

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from lpcoll._survey import report, rounds
-from lpcoll._survey.verdict import judge
+from lpcoll._netcheck import report, rounds
+from lpcoll._netcheck.verdict import judge
 from lpcoll.bench._model import Link
 
 RATE, TRIP = 25e9, 50e-6
@@ -34,11 +34,11 @@ class Network:
         self.time += self._seconds
         return {path: self.link(*path) for pair in pairs for path in (pair, pair[::-1])}
 
-    def survey(self):
-        return rounds.survey(self.hosts, self.measure, lambda: self.time)
+    def measure_paths(self):
+        return rounds.measure_paths(self.hosts, self.measure, lambda: self.time)
 
     def named(self):
-        return {(each.kind, each.host, each.peer) for each in judge(self.survey()).findings}
+        return {(each.kind, each.host, each.peer) for each in judge(self.measure_paths()).findings}
 
 
 @pytest.mark.parametrize("hosts", range(2, 17))
@@ -90,7 +90,7 @@ def test_pairs_that_were_slow_for_a_moment_are_not_named():
 
 def test_the_report_of_many_hosts_is_short_and_declares_the_slowest_link():
     network = Network(300, receives={217: 1e9}, delays={5: 0.02})
-    text = report.describe([f"node{n}" for n in range(300)], 4, network.survey())
+    text = report.describe([f"node{n}" for n in range(300)], 4, network.measure_paths())
     assert len(text.splitlines()) < 30
     assert re.search(r"the link of node217 receives at [\d.]+ [MG]bit/s", text)
     assert "the link of node5 has a round trip of 20.1 ms" in text

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 
-from lpcoll._survey.verdict import Path, Paths, judge
+from lpcoll._netcheck.verdict import Path, Paths, judge
 from lpcoll.bench._model import Link
 
 _FEWEST_ROUNDS = 3  # in which every host has at least two partners
@@ -12,7 +12,7 @@ _ROUNDS_SECONDS, _RECHECK_SECONDS = 15, 10
 _RECHECKS = 2  # for each finding
 
 
-def survey(
+def measure_paths(
     hosts: int, measure: Callable[[Sequence[Path]], Paths], clock: Callable[[], float]
 ) -> dict[Path, Link]:
     """Return the paths that were measured. Both functions must give all ranks the same."""

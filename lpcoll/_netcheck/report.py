@@ -1,9 +1,9 @@
-"""Puts a survey into words."""
+"""Puts the measured paths into words."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from lpcoll._survey.verdict import Finding, Paths, judge
+from lpcoll._netcheck.verdict import Finding, Paths, judge
 from lpcoll.bench._model import Link, format_rate
 
 _MOST_ROWS, _MOST_FINDINGS = 16, 10
