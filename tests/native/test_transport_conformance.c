@@ -51,6 +51,39 @@ static void a_slow_receiver_holds_the_sender_back(struct rank *self)
     fill_then_drain(self, LP_FRAME_MAX_BYTES);
 }
 
+/* Waits for the link to be idle, which it must come to be. Returns the bytes that it has delivered.
+ */
+static uint64_t delivered_when_idle(struct rank *self, int peer, uint64_t least)
+{
+    for (double deadline = lp_now() + 60;; poll(NULL, 0, 1)) {
+        try_flush(self);
+        struct lp_delivery delivery = self->ops->delivery(self->rails[0], peer);
+        if (!delivery.is_busy && delivery.bytes >= least)
+            return delivery.bytes;
+        CHECK(lp_now() < deadline, "busy: %d, with %llu bytes", delivery.is_busy,
+              (unsigned long long)delivery.bytes);
+    }
+}
+
+static void delivery_counts_bytes_and_no_slow_receiver(struct rank *self)
+{
+    enum { FRAMES = 10, BYTES = 100000, MOST_FRAMING = 64 };
+    if (!self->ops->delivery)
+        return;
+    connect_all(self);
+    uint64_t before = self->rank == 0 ? delivered_when_idle(self, 1, 0) : 0;
+    for (int i = 0; i < FRAMES; i++)
+        run_transfer(self, 0, 1, BYTES);
+    if (self->rank == 0) {
+        uint64_t bytes = delivered_when_idle(self, 1, before + (uint64_t)FRAMES * BYTES) - before;
+        CHECK(bytes <= (uint64_t)FRAMES * (BYTES + MOST_FRAMING), "%llu",
+              (unsigned long long)bytes);
+        fill_link(self, 1, LP_FRAME_MAX_BYTES);
+        delivered_when_idle(self, 1, 0);
+    }
+    drain_links(self, LP_FRAME_MAX_BYTES);
+}
+
 /* The largest frames leave a few pages of a shared pool, so those to rank 1 are small. */
 static void a_peer_that_does_not_receive_blocks_no_other(struct rank *self)
 {
@@ -368,6 +401,7 @@ static const struct {
     ON_RAILS(frames_pass_any_number_of_stopped_senders, 12, 2),
     ON_RAILS(every_size_arrives_whole_and_in_order, 2, 2),
     ON_RAILS(a_slow_receiver_holds_the_sender_back, 2, 2),
+    ON_RAILS(delivery_counts_bytes_and_no_slow_receiver, 2, 2),
     ON_RAILS(an_idle_link_lets_a_rank_sleep, 2, 2),
     ON_RAILS(random_traffic_in_one_global_order, 5, 2),
     ON_RAILS(the_awaited_peer_gets_past_the_others, 6, 2),
