@@ -1,4 +1,4 @@
-"""Trace a DDP job that has a late rank and a slow link, and print what `lpcoll.trace` says of it."""
+"""Trace a DDP job that has a late rank and a slow link, and print the summary."""
 
 import argparse
 import os

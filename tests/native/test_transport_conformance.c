@@ -68,7 +68,7 @@ static uint64_t delivered_when_idle(struct rank *self, int peer, uint64_t least)
 static void delivery_counts_bytes_and_no_slow_receiver(struct rank *self)
 {
     enum { FRAMES = 10, BYTES = 100000, MOST_FRAMING = 64 };
-    if (!self->ops->delivery)
+    if (!self->ops->delivery || self->ops->sends_on_socket) /* here, those are not TCP sockets */
         return;
     connect_all(self);
     uint64_t before = self->rank == 0 ? delivered_when_idle(self, 1, 0) : 0;
@@ -374,6 +374,7 @@ static const struct {
     CASE(every_size_arrives_whole_and_in_order, 2),
     CASE(every_size_arrives_whole_and_in_order, 7),
     CASE(a_slow_receiver_holds_the_sender_back, 2),
+    CASE(delivery_counts_bytes_and_no_slow_receiver, 2),
     CASE(an_iovec_arrives_wherever_a_send_stops, 2),
     CASE(lasting_sources_arrive_in_order, 2),
     CASE(lasting_sources_arrive_in_order, 7),
@@ -401,7 +402,6 @@ static const struct {
     ON_RAILS(frames_pass_any_number_of_stopped_senders, 12, 2),
     ON_RAILS(every_size_arrives_whole_and_in_order, 2, 2),
     ON_RAILS(a_slow_receiver_holds_the_sender_back, 2, 2),
-    ON_RAILS(delivery_counts_bytes_and_no_slow_receiver, 2, 2),
     ON_RAILS(an_idle_link_lets_a_rank_sleep, 2, 2),
     ON_RAILS(random_traffic_in_one_global_order, 5, 2),
     ON_RAILS(the_awaited_peer_gets_past_the_others, 6, 2),
