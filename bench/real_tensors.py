@@ -1,7 +1,9 @@
 """The bf16 weights, gradients and AdamW steps of public models, as flat arrays of their bits.
 
 The weights are trained in float32 and rounded to bf16, as under mixed precision. The text is the
-language reference that ships with Python. Results are kept in build/real-tensors.
+language reference that ships with Python. SmolLM2 is published in bf16, so its weights start as far
+as can be from a change of their rounding, and at 1e-6 fewer change than later in a run. Results are
+kept in build/real-tensors.
 """
 
 import copy

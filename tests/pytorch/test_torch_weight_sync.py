@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 import tracemalloc
+from functools import partial
+from unittest import mock
 
 import pytest
 from harness import torchrun
@@ -13,6 +15,7 @@ from torch_ranks import dist, from_all_ranks, on_ranks, torch
 import lpcoll
 from lpcoll.torch import WeightSync
 from lpcoll.torch._sync import protocol
+from lpcoll.torch._sync.update import Writer
 
 slow = pytest.mark.torch_slow
 
@@ -202,6 +205,25 @@ def test_workers_fetch_while_they_work_and_apply_later():
     assert_all_have(weights)
 
 
+@on_ranks(3)
+def test_several_models_take_turns_on_one_communicator():
+    comm = connect()
+    models = [{"x": torch.zeros(50_000)} for _ in range(3)]
+    syncs = [WeightSync(model, comm) for model in models]
+    for step in range(1, 4):
+        if comm.rank == 0:
+            for model, sync, value in zip(models, syncs, (1, 10, 100), strict=True):
+                model["x"] += value
+                sync.broadcast()
+        else:
+            syncs[0].fetch()
+            syncs[1].fetch()
+            syncs[2].broadcast()
+            syncs[1].apply()
+            syncs[0].apply()
+        assert [model["x"].unique().item() for model in models] == [step, 10 * step, 100 * step]
+
+
 @slow
 @on_ranks(2)
 def test_a_worker_allocates_the_difference_and_no_copy_of_a_tensor():
@@ -286,6 +308,27 @@ def under_fsdp2(shape, members, folder, size):
         model = Network(2).bfloat16()
         WeightSync(model).load(folder / "alone")
     assert_same()
+
+
+@slow
+@pytest.mark.parametrize("method", ["broadcast", "save"])
+def test_a_root_that_cannot_encode_leaves_the_trainers_ranks_in_step(method, tmp_path):
+    cannot_encode(method=method, path=tmp_path / "1")
+
+
+@on_ranks(2)
+def cannot_encode(method, path):
+    model = dist.fsdp.fully_shard(Network(0), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    sync = WeightSync(model, connect(ranks=[0]))
+    call = sync.broadcast if method == "broadcast" else partial(sync.save, path)
+    failing = mock.patch.object(Writer, "add", side_effect=[None, None, MemoryError("on the root")])
+    with failing, pytest.raises(MemoryError, match="on the root"):
+        call()
+    assert sync.version == 0
+    sync.save(path)
+    dist.barrier()
+    WeightSync(copy := Network(1)).load(path)
+    assert bits(copy) == bits(Network(0))
 
 
 @on_ranks(2)

@@ -4,7 +4,6 @@ Every rank of a sharded trainer makes each call. One of them leads: it keeps the
 encodes, while the others only help to gather the tensors.
 """
 
-from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -36,16 +35,20 @@ class Publisher:
         layout = narrowed(layout_of(trainer.tensors), self._dtypes)
         if comm is None or comm.rank != root:
             return _follow_broadcast(trainer, comm, root), _NOTHING
+        data = _NOTHING
+
+        def send(admission: protocol.Admission) -> SyncResult:
+            nonlocal data
+            if admission.workers:
+                self._held = admission.layout
+            self._sent = max(self._sent, last, admission.version) + 1
+            snapshot, data = self._encode(trainer, layout, self._sent)
+            return _send(comm, admission.workers, snapshot, data)
+
         with protocol.aborting(comm):
             admission = trainer.together(partial(protocol.admit, comm, layout))
             if not admission.problem:
-                if admission.workers:
-                    self._held = admission.layout
-                snapshot = self._snapshot_for(trainer, layout)
-                self._sent = max(self._sent, last, admission.version) + 1
-                data = snapshot.encode(trainer, self._sent)
-                send = partial(_send, comm, admission.workers, snapshot, data)
-                result: SyncResult = trainer.together(send)
+                result: SyncResult = trainer.together(partial(send, admission))
         if admission.problem:
             raise ValueError(admission.problem)
         return result, data
@@ -57,14 +60,21 @@ class Publisher:
         layout = narrowed(layout_of(trainer.tensors), self._dtypes)
 
         def write() -> SyncResult:
-            snapshot, version = self._snapshot_for(trainer, layout), max(self._sent, last) + 1
-            data = snapshot.encode(trainer, version, full=full)
+            version = max(self._sent, last) + 1
+            snapshot, data = self._encode(trainer, layout, version, full=full)
             write_atomically(path, data)
             snapshot.advance(parse(data))
             return SyncResult(version, len(data))
 
         result: SyncResult = trainer.together(write if leads else partial(_help_to_gather, trainer))
         return result
+
+    def _encode(
+        self, trainer: Trainer, layout: Layout, version: int, *, full: bool = False
+    ) -> tuple[Snapshot, memoryview]:
+        with trainer.gathering() as tensors:
+            snapshot = self._snapshot_for(trainer, layout)
+            return snapshot, snapshot.encode(trainer, tensors, version, full=full)
 
     def _snapshot_for(self, trainer: Trainer, layout: Layout) -> Snapshot:
         entries = entries_of(trainer, as_held(layout, self._held))
@@ -109,4 +119,5 @@ def _follow_broadcast(trainer: Trainer, comm: Communicator | None, root: int) ->
 
 
 def _help_to_gather(trainer: Trainer) -> None:
-    deque(trainer.whole_tensors(), maxlen=0)
+    with trainer.gathering():
+        pass

@@ -1,5 +1,7 @@
 """A trainer whose ranks each hold a shard of the weights, as under FSDP2."""
 
+import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from lpcoll.torch._sync.tensors import Tensors, is_sharded, tied_names
+
+WholeTensors = Iterator[tuple[list[str], torch.Tensor]]
 
 
 class Trainer:
@@ -18,17 +22,26 @@ class Trainer:
         self._mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
 
     @property
-    def is_sharded(self) -> bool:
-        """Whether any tensor is a DTensor."""
-        return self._mesh is not None
-
-    @property
     def is_first(self) -> bool:
         """Whether this is the first of the ranks."""
         return self._mesh is None or not any(self._mesh.get_coordinate())
 
-    def whole_tensors(self) -> Iterator[tuple[list[str], torch.Tensor]]:
-        """Yield each tensor with its names. All ranks gather them, one at a time."""
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[WholeTensors]:
+        """Give each tensor with its names. All ranks gather them, one at a time.
+
+        Those that a rank has not taken are gathered at the end, even after an error, since the
+        other ranks are in those collectives.
+        """
+        tensors = self._whole_tensors()
+        try:
+            yield tensors
+        except Exception:
+            deque(tensors, maxlen=0)
+            raise
+        deque(tensors, maxlen=0)
+
+    def _whole_tensors(self) -> WholeTensors:
         for names in tied_names(self.tensors):
             x = self.tensors[names[0]].detach()
             yield names, x.to(x.device_mesh.device_type).full_tensor() if is_sharded(x) else x

@@ -11,7 +11,7 @@ from lpcoll._errors import check
 from lpcoll.torch._common.cuda import gpus_of
 from lpcoll.torch._sync.chunks import Chunk, Chunks, new_staging
 from lpcoll.torch._sync.layout import Layout
-from lpcoll.torch._sync.shards import Trainer
+from lpcoll.torch._sync.shards import Trainer, WholeTensors
 from lpcoll.torch._sync.tensors import Tensors, tied_names
 from lpcoll.torch._sync.update import Entry, State, Update, Writer, digest_of
 from lpcoll.torch._sync.weights import Weights
@@ -45,12 +45,14 @@ class Snapshot:
             tensors |= dict.fromkeys(names, tensor)
         self._weights = Weights(tensors)
 
-    def encode(self, trainer: Trainer, version: int, *, full: bool = False) -> memoryview:
+    def encode(
+        self, trainer: Trainer, tensors: WholeTensors, version: int, *, full: bool = False
+    ) -> memoryview:
         """Return the update that leads to the trainer's weights. Nothing here changes."""
         base = None if full else self.state
         writer, encoder = Writer(self.entries), _Encoder()
         fingerprints: dict[str, list[int]] = {}
-        for entry, new, old in self._beside(trainer):
+        for entry, new, old in self._beside(trainer, tensors):
             numbers = []
             for index in range(len(new)):
                 chunk = new.read(index)
@@ -74,11 +76,13 @@ class Snapshot:
                 writer.add(encoder.encode(chunks.place(index), None))
         return writer.finish(self.state, None)
 
-    def _beside(self, trainer: Trainer) -> Iterator[tuple[Entry, Chunks, Chunks]]:
+    def _beside(
+        self, trainer: Trainer, tensors: WholeTensors
+    ) -> Iterator[tuple[Entry, Chunks, Chunks]]:
         """Yield each entry with the trainer's chunks, and this copy's."""
         staging = new_staging(pinned=bool(gpus_of(trainer.tensors.values())))
         entries = {entry.names[0]: entry for entry in self.entries}
-        for names, tensor in trainer.whole_tensors():
+        for names, tensor in tensors:
             for entry in (entries[name] for name in names if name in entries):
                 new = Chunks(tensor, staging, getattr(torch, entry.spec.dtype))
                 yield entry, new, self._weights.chunks[entry.names[0]]

@@ -89,8 +89,10 @@ class WeightSync:
         trainer = Trainer(named_tensors(self._model))
         if not any(trainer.from_all(self._is_root)):
             comm, weights = self._worker_comm(), self._weights()
+            background.wait(comm)
             weights.wait_for_gpus()
             return self._apply(worker.receive(comm, self._root, weights, self._version), weights)
+        background.wait(self._comm)
         result, update = self._publisher.broadcast(trainer, self._comm, self._root, self._version)
         self._version = result.version
         trainer.together(lambda: write_atomically(path, update) if path and self._is_root else None)
