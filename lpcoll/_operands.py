@@ -253,6 +253,8 @@ class BroadcastArrays(Operands):
         if not is_one and given.keys is None:
             _refuse_numbers(given.entries)
         codecs = given.match("codec", codec)
+        if base is not None:  # an array that has none must not get a lossy default either
+            codecs = ["lossless" if each is None else each for each in codecs]
         bases = given.entries if base is x else given.match("base", base)
 
         super().__init__(len(given.entries))

@@ -75,6 +75,10 @@ def check_several(comm):
     assert comm.size == 1 or 8 < comm.stats().bits_per_value < 8.5
     assert_same_bits(x["a"], model(1)["a"])
 
+    x = model(1) if comm.rank == 0 else model()  # under the communicator's lossy codec
+    comm.broadcast([x["a"], x["b"]], base=[model()["a"], None])
+    assert_same_bits(x["b"], model(1)["b"])
+
 
 def check_wrong_bases(comm, warnings):
     """One bit is wrong in one array: on the last rank twice, and then on the root."""
