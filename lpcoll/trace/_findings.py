@@ -23,6 +23,7 @@ class Findings:
 
     seconds: dict[Process, dict[str, float]]
     stragglers: list[Straggler]
+    most_to_blame: Process | None  # for the time in LATE; None if the ranks take turns
     slow_link: SlowLink | None
 
     def share(self, use: str) -> float:
@@ -79,7 +80,7 @@ def find(job: Job) -> Findings:
     stragglers = [
         s for s in lateness.stragglers if not slow_link or s.process.host != slow_link.host
     ]
-    return Findings(seconds, stragglers, slow_link)
+    return Findings(seconds, stragglers, lateness.most_to_blame(), slow_link)
 
 
 def describe(call: Span) -> str:

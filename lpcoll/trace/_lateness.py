@@ -26,10 +26,16 @@ class Straggler(NamedTuple):
 
 @dataclass
 class Lateness:
-    """`waited` is what each process has waited for late ranks, in seconds."""
+    """In seconds: what each process has `waited` for late ranks, and the waits it has `caused`."""
 
     waited: dict[Process, float] = field(default_factory=lambda: defaultdict(float))
+    caused: dict[Process, float] = field(default_factory=lambda: defaultdict(float))
     stragglers: list[Straggler] = field(default_factory=list)
+
+    def most_to_blame(self) -> Process | None:
+        """Return the one that has caused most of the waiting, if only in one call."""
+        least = _LEAST_BLAME * sum(self.caused.values())
+        return next((process for process, cost in self.caused.items() if cost > least), None)
 
 
 def _delays(job: Job, traces: list[RankTrace], numbers: list[int]) -> NDArray[np.float64]:
@@ -64,6 +70,7 @@ def _add_communicator(job: Job, traces: list[RankTrace], lateness: Lateness) -> 
 
     costs = np.minimum(delays, waits.max(axis=0))  # nobody waits for a receiver that is late
     for trace, cost in zip(traces, costs, strict=True):
+        lateness.caused[trace.process] += cost.sum()
         late = cost[(cost >= _LEAST_DELAY) & (cost >= costs.max(axis=0) / 2)]
         # One long pause, as for a checkpoint, makes no straggler.
         usual = late.sum() - late.max(initial=0)
@@ -77,15 +84,22 @@ def _add_communicator(job: Job, traces: list[RankTrace], lateness: Lateness) -> 
             )
 
 
+def _added(parts: list[Straggler]) -> Straggler:
+    """Return one process's lateness over several communicators, as before and after a shrink."""
+    return max(parts, key=lambda part: part.share)._replace(
+        late_calls=sum(part.late_calls for part in parts),
+        calls=sum(part.calls for part in parts),
+        share=min(sum(part.share for part in parts), 1.0),
+    )
+
+
 def find_lateness(job: Job) -> Lateness:
     """Compare the ranks' arrivals, in the calls that all of them have traced."""
     lateness = Lateness()
     for traces in job.communicators:
         _add_communicator(job, traces, lateness)
-    worst_first = sorted(lateness.stragglers, key=lambda straggler: -straggler.share)
-    lateness.stragglers = [
-        straggler
-        for index, straggler in enumerate(worst_first)
-        if all(straggler.process != worse.process for worse in worst_first[:index])
-    ]
+    by_process = defaultdict(list)
+    for straggler in lateness.stragglers:
+        by_process[straggler.process].append(straggler)
+    lateness.stragglers = sorted(map(_added, by_process.values()), key=lambda late: -late.share)
     return lateness

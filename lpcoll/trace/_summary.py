@@ -22,6 +22,13 @@ _MOST_LISTED = 5
 _WORTH_ADVICE = 0.1  # of the time
 _SMALL_CALL_BYTES = 64 * 1024
 
+_FAILED = "Start with the first error. The times above leave out the calls that failed."
+_NOTHING_TO_TRY = (
+    "The time goes outside lpcoll's calls: profile the program itself. That includes any wait in "
+    "Gloo, NCCL or MPI, as for FSDP's weights. With lpcoll's hook, a rank that is late there has "
+    "the lowest state.stats().wait_share."
+)
+
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -154,7 +161,16 @@ def _network_advice(job: Job) -> str:
     return 'The network still limits these calls. Try fewer bits, as with codec="adaptive:bits=4".'
 
 
-def _advice(job: Job, findings: Findings) -> Iterator[str]:
+def _lateness_advice(job: Job, findings: Findings) -> str:
+    if not findings.most_to_blame:
+        return "The ranks take turns at being late. Give them equal work, as batches of one length."
+    return (
+        f"Most of the waiting was for {job.name(findings.most_to_blame)}, in a few calls. Look for "
+        "what it does now and then, such as saving a checkpoint."
+    )
+
+
+def _speed_advice(job: Job, findings: Findings) -> Iterator[str]:
     for late in findings.stragglers[:1]:
         yield (
             f"Profile {job.name(late.process)} (process {late.process.id}) between calls: its data "
@@ -165,14 +181,24 @@ def _advice(job: Job, findings: Findings) -> Iterator[str]:
             f"Check the card, cable and switch port of {findings.slow_link.host}. "
             "python -m lpcoll.info --measure tests the links."
         )
-    if not findings.stragglers and findings.share(LATE) >= _WORTH_ADVICE:
-        yield "The ranks take turns at being late. Give them equal work, as batches of one length."
+    if not (findings.stragglers or findings.slow_link) and findings.share(LATE) >= _WORTH_ADVICE:
+        yield _lateness_advice(job, findings)
     if not findings.slow_link and findings.share(NETWORK) >= _WORTH_ADVICE:
         yield _network_advice(job)
     if findings.share(CODEC) >= max(_WORTH_ADVICE, findings.share(NETWORK)):
         yield 'The codec takes longer than the network. Raise threads=, or use codec="exact".'
     if findings.share(COPYING) >= max(_WORTH_ADVICE, findings.share(NETWORK)):
         yield "The processors limit these calls. Give each rank more of them, and raise threads=."
+
+
+def _advice(job: Job, findings: Findings) -> list[str]:
+    advice = list(_speed_advice(job, findings))
+    failed = [span for trace in job.traces for span in trace.spans() if "error" in span.args]
+    if not failed:
+        return advice or [_NOTHING_TO_TRY]
+    longest = max(span.end - span.start for span in failed)
+    timed = max(sum(uses.values()) for uses in findings.seconds.values())
+    return [_FAILED, *(advice if timed > longest else [])]
 
 
 def summarize(job: Job, findings: Findings) -> Iterator[str]:
@@ -185,13 +211,12 @@ def summarize(job: Job, findings: Findings) -> Iterator[str]:
     yield from _gaps(job)
     sections = {"How it ended": list(_endings(job))}
     if findings.seconds:
-        advice = list(_advice(job, findings)) or ["Nothing in lpcoll: profile the program itself."]
         sections = {
             "Where the time went": list(_time(job, findings)),
             "The calls that took longest": list(_calls(job)),
             "Who held the job up": list(_culprits(job, findings)),
             **sections,
-            "What to try": [f"  - {line}" for line in advice],
+            "What to try": [f"  - {line}" for line in _advice(job, findings)],
         }
     else:
         yield "No call has finished."

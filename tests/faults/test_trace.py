@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -80,6 +81,39 @@ def test_the_summary_names_the_late_rank(late):
     assert (folder / "trace.png").read_bytes().startswith(b"\x89PNG")
 
 
+def pausing_job(store, rank, size, pausing):
+    with join(store, rank, size, "tcp") as comm:
+        for late in (None, None, *pausing):
+            time.sleep(6 * DELAY * (rank == late))
+            comm.barrier()
+
+
+@pytest.mark.parametrize(
+    ("pausing", "advice"),
+    [([1], "Most of the waiting was for rank 1 on "), ([1, 0], "The ranks take turns")],
+)
+def test_one_pause_is_told_from_taking_turns(tmp_path, pausing, advice):
+    run_ranks(pausing_job, 2, pausing, env={"LPCOLL_TRACE": str(tmp_path)})
+    text = explain(tmp_path)
+    assert "No rank is late call after call" in text
+    assert advice in text
+    assert ("take turns" in text) != ("Most of the waiting" in text)
+
+
+def late_in_two_communicators(store, rank, size):
+    with join(store, rank, size, "tcp") as comm, comm.split(0) as copy:
+        for each in (comm, copy):
+            for _ in range(5):
+                time.sleep(DELAY * rank)
+                each.barrier()
+
+
+def test_lateness_adds_up_over_communicators(tmp_path):
+    run_ranks(late_in_two_communicators, 2, env={"LPCOLL_TRACE": str(tmp_path)})
+    (late_calls,) = re.findall(r"Late: rank 1 .* in (\d+) of", explain(tmp_path))
+    assert int(late_calls) > 5
+
+
 def test_the_merged_slices_nest_as_perfetto_needs(late):
     events = merged(late[0])
     names = [event["args"]["name"] for event in events if event["name"] == "process_name"]
@@ -135,6 +169,7 @@ def test_killed_ranks_leave_their_last_calls(tmp_path):
     assert "rank 1: was in call 4, barrier (the file is cut off" in text
     assert "rank 2: failed in call 4, barrier\n" in text
     assert "The first error: " in text
+    assert "What to try\n  - Start with the first error." in text
     assert calls_of(merged(tmp_path), 1)[-1]["args"]["unfinished"]
 
 
