@@ -1,4 +1,4 @@
-"""What the times, the flight recorder and the surveys cost, against the last release without them.
+"""What the times, the flight recorder and the surveys cost, against the last commit without them.
 
 The method is that of compare_release.py.
 """

@@ -49,7 +49,7 @@ class Span:
         return first.end if first and first.name == "stream" else self.start
 
     def seconds(self, what: str) -> float:
-        """Return the time for "wait", "codec" or "elsewhere"."""
+        """Return the time for "wait", "codec", "elsewhere" or "outside"."""
         return 1e-9 * float(self.args.get(f"{what}_ns", 0))
 
 

@@ -42,13 +42,16 @@ def _delays(job: Job, traces: list[RankTrace], numbers: list[int]) -> NDArray[np
     """Return, by rank and call, how much later than the usual rank it came by its own doing.
 
     A rank that left the call before late, as behind a slow link, is not to blame. Neither is one
-    that was waiting in another communicator.
+    that was waiting in another communicator. One that waited in another library came earlier.
     """
     arrivals, own = np.zeros((2, len(traces), len(numbers)))
     for row, trace in enumerate(traces):
         calls = [(trace.calls[number - 1], trace.calls[number]) for number in numbers]
         arrivals[row] = job.times(trace.process, [call.arrival for _, call in calls])
         own[row] = [call.arrival - last.end - call.seconds("elsewhere") for last, call in calls]
+        outside = [call.seconds("outside") for _, call in calls]
+        arrivals[row] -= outside
+        own[row] -= outside
 
     def above_usual(values: NDArray[np.float64]) -> NDArray[np.float64]:
         above: NDArray[np.float64] = values - np.sort(values, axis=0)[(len(traces) - 1) // 2]
@@ -68,6 +71,7 @@ def _add_communicator(job: Job, traces: list[RankTrace], lateness: Lateness) -> 
     for trace, wait, delay in zip(traces, waits, delays, strict=True):
         lateness.waited[trace.process] += np.minimum(wait, delays.max(axis=0) - delay).sum()
 
+    waits += [[trace.calls[n].seconds("outside") for n in numbers] for trace in traces]
     costs = np.minimum(delays, waits.max(axis=0))  # nobody waits for a receiver that is late
     for trace, cost in zip(traces, costs, strict=True):
         lateness.caused[trace.process] += cost.sum()

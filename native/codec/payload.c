@@ -350,6 +350,10 @@ static lpcoll_result decode_tiles(struct contents *contents, void *output)
     for (size_t i = 0; valid && i < coder->tiles; i++) {
         struct tile_header tile = {0};
         at = get_tile_header(contents, at, &tile);
+        if (!at) { /* as only if the payload has changed since it was read */
+            valid = false;
+            break;
+        }
         if (tile.format == TILE_CODED)
             valid = output
                         ? lp_array_decode_tile(coder, at, tile.bytes, i, output)

@@ -8,7 +8,8 @@
 #include "base/util.h"
 
 /* A plane starts with PACKED, or with RICE + k. */
-enum { PACKED, RICE, MAX_K = 7, SAMPLED_BLOCKS = 4 };
+enum { PACKED, RICE };
+enum { MAX_K = 7, SAMPLED_BLOCKS = 4 };
 
 static size_t bit_bytes(size_t count)
 {

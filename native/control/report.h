@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { LP_REPORT_LINKS = 47 };
+enum { LP_REPORT_LINKS = 46 };
 
 struct lp_clock_offset {
     double seconds;     /* to add to lp_now(), for rank 0's time */
@@ -34,6 +34,7 @@ struct lp_report {
     uint64_t call; /* that the survey has named */
     int32_t rank;
     int32_t process_id;
+    int32_t job_rank, job_size;   /* in its process's largest communicator */
     struct lp_time_totals totals; /* all zero if the rank no longer knows them for that call */
     struct lp_clock_offset clock;
     float sampled; /* the seconds that the samples cover */

@@ -303,6 +303,7 @@ static lpcoll_result pause_stalled(struct wait *wait, struct pollfd *room)
         return LPCOLL_PENDING;
     }
 
+    tell_pause(wait, now);
     struct pollfd only_doorbell;
     struct lp_events events = {room ? room : &only_doorbell, 0};
     lpcoll_result result = arm_and_sleep(wait, &events);

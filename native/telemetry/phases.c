@@ -58,8 +58,8 @@ void lp_phases_begin(struct lp_phases *phases, double now)
 void lp_phases_add_wait(struct lp_phases *phases, struct lp_pause pause)
 {
     double since = LP_MAX(pause.since, phases->stretch.since);
-    double seconds = LP_MAX(pause.until - since, 0);
-    if (seconds >= long_wait_seconds) {
+    double seconds = pause.until - pause.since;
+    if (pause.until - since >= long_wait_seconds) {
         end_stretch(phases, since);
         append(phases,
                (struct lp_phase){LP_PHASE_WAIT, pause.peer, since, pause.until, seconds, 0});

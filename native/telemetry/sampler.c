@@ -24,8 +24,8 @@ bool lp_sampler_chooses(struct lp_sampler *sampler, const struct lp_signature *s
 {
     if (signature->count < LEAST_VALUES)
         return false;
-    return ++sampler->large_calls <= FIRST_CALLS ||
-           lp_hash(0, sampler->large_calls) % ONE_CALL_IN == 0;
+    uint64_t number = ++sampler->large_calls;
+    return number <= FIRST_CALLS || lp_hash(0, number) % ONE_CALL_IN == 0;
 }
 
 static void watch(struct lp_sampler *sampler, int peer)

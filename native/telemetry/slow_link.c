@@ -16,10 +16,11 @@ enum { NO_HOST = -1, SEVERAL_HOSTS = -2 };
 /* One direction of one host. Both rates are upper bounds, so that doubt blames nobody. */
 struct port {
     double bytes;
-    double busy; /* its busiest link's */
-    double rate; /* in bytes a second */
-    int ranks;   /* that send */
-    int partner; /* the host at the other end */
+    double busy;  /* its busiest link's */
+    double share; /* the same, less what its sender gave to other links */
+    double rate;  /* in bytes a second */
+    int ranks;    /* that send */
+    int partner;  /* the host at the other end */
 };
 
 struct host {
@@ -32,6 +33,7 @@ static void add_link(struct port *port, const struct lp_link_measure *link, int 
     port->partner = is_first || port->partner == partner ? partner : SEVERAL_HOSTS;
     port->bytes += link->bytes;
     port->busy = LP_MAX(port->busy, link->is_read_late ? 0 : link->busy);
+    port->share = LP_MAX(port->share, link->is_read_late ? 0 : link->least_share);
 }
 
 /* A sender is as fast as its best link, since the others may be held up at their far ends. */
@@ -77,9 +79,10 @@ static bool touches(const struct weighted_rate *link, int host)
     return link->from_host == host || link->to_host == host;
 }
 
-/* The median, by bytes, of the links that have nothing to do with a host; 0 if they carried little.
- */
-static double rate_without(const struct weighted_rate *sorted, size_t count, int host)
+/* The median, by bytes, of the links that have nothing to do with a host; NULL if they carried
+ * little. */
+static const struct weighted_rate *median_without(const struct weighted_rate *sorted, size_t count,
+                                                  int host)
 {
     double total = 0, passed = 0;
     for (size_t i = 0; i < count; i++)
@@ -87,9 +90,9 @@ static double rate_without(const struct weighted_rate *sorted, size_t count, int
     for (size_t i = 0; i < count && total >= least_bytes; i++) {
         passed += touches(&sorted[i], host) ? 0 : sorted[i].bytes;
         if (passed >= total / 2)
-            return sorted[i].rate;
+            return &sorted[i];
     }
-    return 0;
+    return NULL;
 }
 
 struct evidence {
@@ -105,7 +108,8 @@ static bool is_loaded(const struct evidence *evidence, const struct port *port)
     return port->bytes >= least_bytes && port->busy >= least_busy_share * evidence->seconds;
 }
 
-/* The ranks of a host may each have a card, so a rank is compared with a rank. */
+/* The ranks of a host may share a card or each have one. So of two hosts, only as many ranks are
+ * compared as both have. */
 static struct lp_slow_link examine(const struct evidence *evidence, int host)
 {
     const struct port *out = &evidence->hosts[host].out, *in = &evidence->hosts[host].in;
@@ -114,10 +118,13 @@ static struct lp_slow_link examine(const struct evidence *evidence, int host)
          judges_in = evidence->complete && is_loaded(evidence, in);
     if (!judges_out && !judges_in)
         return found;
-    found.usual_rate =
-        8 * rate_without(evidence->sorted, evidence->count, host) * LP_MAX(out->ranks, 1);
+    const struct weighted_rate *usual = median_without(evidence->sorted, evidence->count, host);
+    if (!usual)
+        return found;
+    int ranks = LP_MIN(LP_MAX(out->ranks, 1), evidence->hosts[usual->from_host].out.ranks);
+    found.usual_rate = 8 * usual->rate * ranks;
     double out_rate = judges_out ? 8 * out->rate : INFINITY;
-    double in_rate = judges_in ? 8 * in->bytes / in->busy : INFINITY;
+    double in_rate = judges_in ? 8 * in->bytes / in->share : INFINITY;
     found.sends_slowly = least_contrast * out_rate < found.usual_rate;
     found.receives_slowly = least_contrast * in_rate < found.usual_rate;
     found.rate = LP_MAX(found.sends_slowly ? out_rate : 0, found.receives_slowly ? in_rate : 0);
@@ -168,7 +175,7 @@ struct lp_slow_link lp_slow_link_find(const struct lp_link_measure *links, size_
         sorted[i] = (struct weighted_rate){rate, link->bytes, link->from_host, link->to_host};
         bytes += link->bytes;
     }
-    if (hosts && bytes >= 2 * least_bytes * host_count) {
+    if (hosts && sorted && bytes >= 2 * least_bytes * host_count) {
         qsort(sorted, count, sizeof *sorted, by_rate);
         sum_by_host(links, count, hosts);
         found = choose(&(struct evidence){hosts, sorted, count, seconds, complete}, host_count);

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/util.h"
+#include "telemetry/process.h"
 
 /* Surveys become rarer as a job goes on. Each brings rank 0 a kilobyte from every rank. */
 static const double shortest_period = 0.05, longest_period = 10, age_share = 1.0 / 16;
@@ -12,9 +13,6 @@ static const double shortest_period_per_rank = 2e-3;
 static const double lost_survey_seconds = 60;
 
 enum { LEAST_SLOW_SURVEYS = 3, CALLS_PER_CALL_OF_NOTICE = 16 };
-
-static const char advice[] = "To see where the time goes, set LPCOLL_TRACE to a folder, and run "
-                             "python -m lpcoll.trace on it";
 
 lpcoll_result lp_stragglers_init(struct lp_stragglers *stragglers)
 {
@@ -29,6 +27,7 @@ lpcoll_result lp_stragglers_init(struct lp_stragglers *stragglers)
 
 void lp_stragglers_free(struct lp_stragglers *stragglers)
 {
+    lp_process_release_warnings(stragglers);
     lp_late_ranks_free(&stragglers->late);
     free(stragglers->hosts);
     stragglers->hosts = NULL;
@@ -53,18 +52,27 @@ static void warn_of_rank(struct lp_stragglers *stragglers, struct lp_late_rank l
     }
     while (reports->rank != late.rank)
         reports++;
-    char others[64] = "";
+    const union lp_peer_info *info = &stragglers->peers->info[late.rank];
+    if (!lp_process_claim_warning(stragglers, lp_hash(info->stack, (uint64_t)reports->process_id)))
+        return;
+    char others[64] = "", place[96] = "";
+    if (reports->job_size > stragglers->peers->size)
+        snprintf(place, sizeof place,
+                 " That is its rank in a communicator of %d; in that of %d, it is rank %d.",
+                 stragglers->peers->size, (int)reports->job_size, (int)reports->job_rank);
     if (late.others > 0)
         snprintf(others, sizeof others, " %d other rank%s about as late.", late.others,
                  late.others == 1 ? " is" : "s are");
     double delay = 1e3 * late.lateness.seconds / (double)late.lateness.calls;
-    lp_log(stragglers->options, LPCOLL_LOG_WARNING,
-           "rank %d on %s is a straggler: it came %.*f ms late on average in the last %" PRIu64
-           " calls, and the others waited for it for %.0f%% of the time.%s The cause is in its own "
-           "work between calls (process %d), such as loading data. %s.",
-           late.rank, stragglers->peers->info[late.rank].host_name, delay < 10 ? 2 : 0, delay,
-           late.lateness.calls, 100 * late.lateness.seconds / late.lateness.elapsed, others,
-           (int)reports->process_id, advice);
+    lp_log(
+        stragglers->options, LPCOLL_LOG_WARNING,
+        "rank %d on %s is a straggler: it came %.*f ms late on average in the last %" PRIu64
+        " calls, and the others waited for it for %.0f%% of the time.%s%s The cause is in its own "
+        "work between calls (process %d), such as loading data. With LPCOLL_TRACE=DIR, "
+        "python -m lpcoll.trace DIR shows where the time goes.",
+        late.rank, info->host_name, delay < 10 ? 2 : 0, delay, late.lateness.calls,
+        100 * late.lateness.seconds / late.lateness.elapsed, place, others,
+        (int)reports->process_id);
 }
 
 /* ---- Slow links ---- */
@@ -168,7 +176,9 @@ static void judge_links(struct lp_stragglers *stragglers, const struct lp_report
     bool *first = &stragglers->hosts[suspect->host].was_named;
     bool *second =
         suspect->other_host < 0 ? first : &stragglers->hosts[suspect->other_host].was_named;
-    if (!*first && !*second)
+    int rank = stragglers->topology->members[stragglers->topology->first_member[suspect->host]];
+    if (!*first && !*second &&
+        lp_process_claim_warning(stragglers, stragglers->peers->info[rank].host))
         warn_of_link(stragglers, suspect);
     *first = *second = true;
 }

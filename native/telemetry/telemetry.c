@@ -7,19 +7,16 @@
 #include "base/clock.h"
 #include "base/util.h"
 #include "control/tree.h"
-
-/* A rank that is late for one communicator may only be waiting in another, so all of a process's
- * waits are added up, in nanoseconds. Short ones are not worth the locked instruction. */
-static _Atomic uint64_t process_waited;
-static const double least_shared_wait = 100e-6;
+#include "telemetry/process.h"
 
 static const double longest_clock_wait = 2;
 
-static uint64_t share_wait(double seconds)
+/* Since the last time. */
+static double take_seconds(const _Atomic uint64_t *total, uint64_t *taken)
 {
-    if (seconds >= least_shared_wait)
-        process_waited += (uint64_t)(1e9 * seconds);
-    return atomic_load_explicit(&process_waited, memory_order_relaxed);
+    uint64_t earlier = *taken;
+    *taken = atomic_load_explicit(total, memory_order_relaxed);
+    return 1e-9 * (double)(int64_t)(*taken - earlier);
 }
 
 /* ---- Opening and closing ---- */
@@ -71,7 +68,9 @@ lpcoll_result lp_telemetry_open(struct lp_telemetry *telemetry, const struct lp_
     /* Between two hosts, there is no other link to compare with. */
     telemetry->samples_links = topology->host_count > 2 || telemetry->trace;
     telemetry->opened_at = telemetry->finished_at = lp_now();
-    telemetry->process_waited = process_waited;
+    telemetry->process_waited = lp_process_waits.within_lpcoll;
+    telemetry->waited_outside = lp_process_waits.outside;
+    lp_process_note_place((struct lp_place){telemetry->rank, topology->size});
     return LPCOLL_SUCCESS;
 }
 
@@ -105,17 +104,22 @@ void lp_telemetry_note_links(struct lp_telemetry *telemetry)
 void lp_telemetry_begin(struct lp_telemetry *telemetry, const struct lp_signature *signature,
                         double now)
 {
-    double away = now - telemetry->finished_at;
-    double elsewhere = LP_MIN(1e-9 * (double)(share_wait(0) - telemetry->process_waited), away);
+    /* To have waited in another library is as good as to have come earlier, and waited here. */
+    double outside = take_seconds(&lp_process_waits.outside, &telemetry->waited_outside);
+    double elsewhere = take_seconds(&lp_process_waits.within_lpcoll, &telemetry->process_waited);
+    outside = LP_MIN(outside, now - telemetry->finished_at);
+    double away = now - telemetry->finished_at - outside;
+    elsewhere = LP_MIN(elsewhere, away);
     telemetry->totals.away += away;
     telemetry->totals.own += away - elsewhere;
-    telemetry->totals.arrivals += (uint64_t)(int64_t)(1e9 * now);
+    telemetry->totals.waited += outside;
+    telemetry->totals.arrivals += (uint64_t)(int64_t)(1e9 * (now - outside));
     telemetry->start = now;
     telemetry->wait_seconds = telemetry->codec_seconds = 0;
     telemetry->wants_samples =
         telemetry->samples_links && lp_sampler_chooses(&telemetry->sampler, signature);
     if (telemetry->trace && !telemetry->has_failed)
-        lp_trace_begin_call(telemetry->trace, signature, now, elsewhere);
+        lp_trace_begin_call(telemetry->trace, signature, now, elsewhere, outside);
 }
 
 void lp_telemetry_note_arrival(struct lp_telemetry *telemetry)
@@ -175,8 +179,11 @@ static void end_sampling(struct lp_telemetry *telemetry)
 
 static void report(struct lp_telemetry *telemetry, uint64_t surveyed, uint64_t finished)
 {
-    struct lp_report report = {surveyed, telemetry->rank, getpid(),
+    struct lp_report report = {surveyed, telemetry->rank, (int32_t)getpid(),
                                .clock = lp_monitor_clock_offset(telemetry->monitor)};
+    struct lp_place place = lp_process_place();
+    report.job_rank = place.rank;
+    report.job_size = place.size;
     if (finished - surveyed < LP_CALLS_REMEMBERED)
         report.totals = telemetry->totals_at[surveyed % LP_CALLS_REMEMBERED];
     lp_sampler_report(&telemetry->sampler, &report);
@@ -189,7 +196,8 @@ void lp_telemetry_end(struct lp_telemetry *telemetry, lpcoll_stats *stats, doubl
     stats->wait_seconds = telemetry->wait_seconds;
     stats->codec_seconds = telemetry->codec_seconds;
     telemetry->finished_at = now;
-    telemetry->process_waited = share_wait(telemetry->wait_seconds);
+    lp_process_note_wait(telemetry->wait_seconds);
+    take_seconds(&lp_process_waits.within_lpcoll, &telemetry->process_waited);
     telemetry->totals.elapsed = now - telemetry->opened_at;
     telemetry->totals.waited += telemetry->wait_seconds;
     telemetry->totals_at[stats->calls % LP_CALLS_REMEMBERED] = telemetry->totals;
@@ -220,5 +228,5 @@ void lp_telemetry_count_message(struct lp_telemetry *telemetry, int peer, const 
     lp_note_transport(counters, stats->transport);
     lp_count_bytes(counters, stats->bytes_sent);
     lp_count_wait(counters, stats->wait_seconds);
-    share_wait(stats->wait_seconds);
+    lp_process_note_wait(stats->wait_seconds);
 }

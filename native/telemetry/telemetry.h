@@ -23,7 +23,7 @@ struct lp_telemetry {
     bool wants_samples, is_sampling;
 
     double opened_at, finished_at;
-    uint64_t process_waited; /* as of then */
+    uint64_t process_waited, waited_outside; /* of lp_process_waits, what has been counted */
     struct lp_time_totals totals, totals_at[LP_CALLS_REMEMBERED];
     bool has_failed;
 

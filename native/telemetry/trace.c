@@ -155,12 +155,14 @@ static void add_phase(void *context, const struct lp_phase *phase)
 
 /* A signature's strings are lpcoll's own, and need no escapes. */
 void lp_trace_begin_call(struct lp_trace *trace, const struct lp_signature *signature, double now,
-                         double elsewhere)
+                         double elsewhere, double outside)
 {
     LINE(line);
     begin_event(&line, trace, signature->collective, "\"cat\":\"call\",\"ph\":\"B\"", now);
     print(&line, "\"call\":%" PRIu64 ",\"elsewhere_ns\":%" PRId64, signature->call,
           nanoseconds(elsewhere));
+    if (outside > 0)
+        print(&line, ",\"outside_ns\":%" PRId64, nanoseconds(outside));
     if (signature->arrays > 0)
         print(&line,
               ",\"arrays\":%" PRIu64 ",\"count\":%" PRIu64
@@ -272,11 +274,20 @@ static char *absolute_folder(const char *given)
     return folder;
 }
 
+static bool means_none(const char *folder)
+{
+    static const char *const words[] = {"0", "off", "false", "no", "none"};
+    for (size_t i = 0; i < LP_LENGTH(words); i++) {
+        if (lp_text_is(folder, words[i]))
+            return true;
+    }
+    return false;
+}
+
 lpcoll_result lp_trace_read_settings(struct lp_trace_settings *settings)
 {
     const char *folder = lp_option_or_environment(NULL, "LPCOLL_TRACE");
-    if (!folder || lp_text_is(folder, "0") || lp_text_is(folder, "off") ||
-        lp_text_is(folder, "false"))
+    if (!folder || means_none(folder))
         return LPCOLL_SUCCESS;
     const char *limit = lp_option_or_environment(NULL, "LPCOLL_TRACE_MIB");
     long mebibytes = limit ? lp_parse_number(limit, MOST_MIB) : DEFAULT_MIB;

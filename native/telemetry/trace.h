@@ -32,9 +32,10 @@ void lp_trace_close(struct lp_trace *trace);
 
 /* ---- From the thread that runs a collective ---- */
 
-/* Since the call before, the process has waited `elsewhere` for so many seconds. */
+/* Since the call before, the process has waited for so many seconds `elsewhere` in lpcoll, and
+ * `outside` it. */
 void lp_trace_begin_call(struct lp_trace *trace, const struct lp_signature *signature, double now,
-                         double elsewhere);
+                         double elsewhere, double outside);
 void lp_trace_link(struct lp_trace *trace, const struct lp_link_sample *sample,
                    const char *transport, uint64_t bytes_sent, double seconds);
 void lp_trace_end_call(struct lp_trace *trace, const lpcoll_stats *stats, double now);

@@ -91,7 +91,24 @@ def pass_the_wait_on(store, rank, size):
 def test_a_rank_that_waits_in_another_communicator_is_not_blamed():
     first, (warning,), last = run_ranks(pass_the_wait_on, 3, hosts="abc")
     assert LATE.search(warning)[2] == "hostc"
+    assert "in that of 3, it is rank 2" in warning
     assert first == last == []
+
+
+def late_for_several(store, rank, size):
+    warnings = collect_logs()
+    with join(store, rank, size, "shm") as comm, comm.split(0) as another:
+        for _ in range(25):
+            for each in (comm, another):
+                time.sleep(DELAY * rank)
+                each.barrier()
+    return warnings
+
+
+def test_a_process_is_named_once_for_all_its_communicators():
+    (warning,), other = run_ranks(late_for_several, 2)
+    assert "rank 1 on" in warning
+    assert other == []
 
 
 def send_much(store, rank, size, algorithm, most_steps, late):

@@ -124,8 +124,28 @@ static struct lp_slow_link all_to(int only_to, double into_3, bool complete)
     return judge(8, complete);
 }
 
+/* The root's own link is what each of its receivers gets a seventh of. */
+static struct lp_slow_link scatter(void)
+{
+    for (int to = 1; to < 8; to++)
+        add(0, 1, to, 1e9 / 7, 7);
+    return judge(8, true);
+}
+
+/* Four ranks share the card of host 0, and the other hosts have one each. */
+static struct lp_slow_link uneven_hosts(void)
+{
+    for (int rank = 0; rank < 4; rank++)
+        add(rank, 4, rank + 1, 1e9 / 4, 1);
+    for (int host = 1; host <= 4; host++)
+        add(4 * host, 4, host % 4 + 1, 1e9, 1);
+    return judge(5, true);
+}
+
 static void test_slow_links(void)
 {
+    CHECK(uneven_hosts().host == NOBODY, "a host with more ranks");
+    CHECK(scatter().host == NOBODY, "a root that sends to all");
     for (int ranks_per_host = 1; ranks_per_host <= 8; ranks_per_host *= 8) {
         CHECK(ring(ranks_per_host, 1e9, 1e9).host == NOBODY, "equal");
         CHECK(ring(ranks_per_host, 0.5e9, 0.5e9).host == NOBODY, "half");

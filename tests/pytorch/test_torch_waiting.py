@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from harness.logs import collect_logs
 from torch_models import WIDTH, flat_sharded, mlp, sharded, train_wide
 from torch_ranks import dist, from_all_ranks, on_ranks, torch
 
@@ -76,6 +77,21 @@ def test_the_wait_for_a_late_ranks_weights_counts(kind, options):
     state = compress(model, "int8", **options)
     load_data = functools.partial(time.sleep, PAUSE * (1 + dist.get_rank()))
     check_that_rank_0_waited_a_pause(timed_steps(model, state, load_data))
+
+
+@pytest.mark.torch_slow
+@pytest.mark.parametrize("kind", MODELS)
+@on_ranks(2)
+def test_a_late_rank_is_named_even_if_the_others_wait_for_it_in_the_process_group(kind):
+    warnings, model = collect_logs(), MODELS[kind]()
+    compress(model, "int8")
+    for _ in range(100):
+        time.sleep(PAUSE * dist.get_rank())
+        train_wide(model, range(1))
+        if named := from_all_ranks([w for w in warnings if "straggler" in w])[0]:
+            break
+    assert len(named) == 1
+    assert "rank 1 on" in named[0]
 
 
 @pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp2", marks=pytest.mark.torch_slow)])
