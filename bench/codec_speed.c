@@ -115,6 +115,7 @@ int main(int argc, char **argv)
                                         "adaptive:bits=4",
                                         "adaptive:tol=1e-2",
                                         "adaptive:atol=1e-6",
+                                        "lossless",
                                         "topk"};
     char *end = "";
     long mebibytes = argc > 1 ? strtol(argv[1], &end, 10) : 64;
