@@ -129,6 +129,12 @@ FIGURES = (
     accuracy("aps", 100),
     accuracy("accumulation", 10),
     Figure(
+        "local_steps",
+        "python bench/convergence/local_steps.py bench/convergence/local_steps.jsonl",
+        10,
+        show_command=False,
+    ),
+    Figure(
         "convergence",
         "bench/convergence/publish.sh",
         2000,

@@ -13,7 +13,7 @@ test-horovod: build $(VENV)/.extra-test $(VENV)/.horovod ## Test against Horovod
 
 test-trainers: build $(VENV)/.extra-test $(VENV)/.trainers ## Test Trainer, Accelerate, Lightning, and WeightSync's example
 	python -m pytest tests/adapters/frameworks/test_trainers.py \
-	    tests/adapters/frameworks/test_weight_sync_example.py \
+	    tests/adapters/frameworks/test_weight_sync_example.py tests/adapters/frameworks/test_local_steps.py \
 	    $(foreach module,accelerate lightning transformers,$(call NAMES_OF,$(module)))
 
 convergence: build $(VENV)/.extra-plot $(VENV)/.trainers ## Repeat the convergence study, in build/convergence

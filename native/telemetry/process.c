@@ -26,16 +26,16 @@ void lp_process_end_wait(int64_t begun)
     lp_process_waits.outside += (uint64_t)LP_MAX(waited, 0);
 }
 
-void lp_process_note_place(struct lp_place place)
+void lp_process_note_place(struct lp_job_place place)
 {
     if (place.size > lp_process_place().size)
         largest_place = (uint64_t)place.size << 32 | (uint32_t)place.rank;
 }
 
-struct lp_place lp_process_place(void)
+struct lp_job_place lp_process_place(void)
 {
     uint64_t place = largest_place;
-    return (struct lp_place){(int32_t)(place & UINT32_MAX), (int32_t)(place >> 32)};
+    return (struct lp_job_place){(int32_t)(place & UINT32_MAX), (int32_t)(place >> 32)};
 }
 
 bool lp_process_claim_warning(const void *owner, uint64_t culprit)

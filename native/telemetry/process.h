@@ -27,12 +27,12 @@ int64_t lp_process_begin_wait(void);
 void lp_process_end_wait(int64_t begun);
 
 /* Its place in the largest communicator that it has had, which is how people know it. */
-struct lp_place {
+struct lp_job_place {
     int32_t rank, size;
 };
 
-void lp_process_note_place(struct lp_place place);
-struct lp_place lp_process_place(void);
+void lp_process_note_place(struct lp_job_place place);
+struct lp_job_place lp_process_place(void);
 
 /* Whether `owner` is the first of the open communicators to warn of a culprit. */
 bool lp_process_claim_warning(const void *owner, uint64_t culprit);

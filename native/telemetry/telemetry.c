@@ -70,7 +70,7 @@ lpcoll_result lp_telemetry_open(struct lp_telemetry *telemetry, const struct lp_
     telemetry->opened_at = telemetry->finished_at = lp_now();
     telemetry->process_waited = lp_process_waits.within_lpcoll;
     telemetry->waited_outside = lp_process_waits.outside;
-    lp_process_note_place((struct lp_place){telemetry->rank, topology->size});
+    lp_process_note_place((struct lp_job_place){telemetry->rank, topology->size});
     return LPCOLL_SUCCESS;
 }
 
@@ -181,7 +181,7 @@ static void report(struct lp_telemetry *telemetry, uint64_t surveyed, uint64_t f
 {
     struct lp_report report = {surveyed, telemetry->rank, (int32_t)getpid(),
                                .clock = lp_monitor_clock_offset(telemetry->monitor)};
-    struct lp_place place = lp_process_place();
+    struct lp_job_place place = lp_process_place();
     report.job_rank = place.rank;
     report.job_size = place.size;
     if (finished - surveyed < LP_CALLS_REMEMBERED)
