@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from lpcoll._codec import decode, encode_as_array
+from lpcoll._codec import decode, encode
 from lpcoll._communicator import Communicator
 from lpcoll._errors import Error
 from lpcoll.torch._averager.state import State, entries, flat
@@ -49,11 +49,11 @@ def _send_each(comm: Communicator, source: int, moves: Sequence[tuple[Tensor, li
     for values, ranks in moves:
         for start in range(0, values.numel(), _CHUNK):
             chunk = values[start : start + _CHUNK]
-            payload = encode_as_array(chunk, "lossless") if comm.rank == source else None
+            payload = encode(chunk, "lossless") if comm.rank == source else None
             for rank in ranks:
                 if payload is not None:
-                    comm.send(np.array([payload.size], np.int64), rank, _TAG)
-                    comm.send(payload, rank, _TAG)
+                    comm.send(np.array([len(payload)], np.int64), rank, _TAG)
+                    comm.send(np.frombuffer(payload, np.uint8), rank, _TAG)
                 elif comm.rank == rank:
                     _receive(comm, source, chunk)
                 sent += chunk.nbytes
