@@ -21,13 +21,13 @@ _running: dict[threading.Thread, Closable] = {}
 os.register_at_fork(after_in_child=_running.clear)
 
 
-def start(work: Callable[[], T], comm: Closable) -> Future[T]:
-    """Run `work` after the earlier work on `comm`, whose messages may have the same tag.
+def start(work: Callable[[], T], comm: Closable, in_order: bool = False) -> Future[T]:
+    """Run `work`, which waits for nothing but `comm`. An executor would wait for it at exit.
 
-    It must wait for nothing but `comm`. An executor would wait for it at exit.
+    If `in_order`, it follows the earlier work on `comm`, whose messages may have the same tag.
     """
     future: Future[T] = Future()
-    earlier = _threads_of(comm)
+    earlier = _threads_of(comm) if in_order else []
 
     def run() -> None:
         try:
@@ -50,7 +50,7 @@ def start(work: Callable[[], T], comm: Closable) -> Future[T]:
 
 
 def wait(comm: Closable | None) -> None:
-    """Let the fetches on `comm` end, before this thread sends or receives with their tag."""
+    """Let the work on `comm` end, before this thread sends or receives with its tag."""
     for thread in _threads_of(comm):
         thread.join()
 

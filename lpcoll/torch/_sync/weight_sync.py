@@ -107,7 +107,7 @@ class WeightSync:
         """
         comm, weights = self._worker_comm(), self._weights()
         receive = partial(worker.receive, comm, self._root, weights, self._version)
-        self._fetch = background.start(receive, comm)
+        self._fetch = background.start(receive, comm, in_order=True)
 
     def ready(self) -> bool:
         """Return whether the fetch has ended, so that `apply` will not wait."""
