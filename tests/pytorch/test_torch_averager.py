@@ -86,6 +86,29 @@ def test_the_rank_that_differs_is_repaired_even_if_it_is_the_first():
         assert_all_have(outcomes, diloco([range(3)] * 2))
 
 
+def load_the_model_alone(store, rank, size, overlaps):
+    """All ranks load the model after they have made their averager, and only rank 0 loads that."""
+    comm, options = Communicator.from_store(store, rank, size), {"fragments": 1 + overlaps}
+    trained, weights = model(), model(5)
+    state = Averager(trained, communicator=comm, **options).state_dict()
+    averager = Averager(weights, communicator=comm, **options)
+    for tensor, saved in zip(weights, trained, strict=True):
+        tensor.detach().copy_(saved)
+    if rank == 0:
+        averager.load_state_dict(state)
+    train(weights, rank, 0)
+    if overlaps:
+        averager.start()
+    averager.average()
+    return outcome(weights, averager)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_loaded_model_is_not_taken_for_progress(overlaps):
+    expected = noise(0) + (update(0, 0) + update(1, 0)) / 2
+    assert_all_have(run_forked(load_the_model_alone, 2, overlaps), expected.numpy())
+
+
 def first_weights(store, rank, size):
     comm = Communicator.from_store(store, rank, size)
     Averager(model(), communicator=comm)
@@ -226,6 +249,27 @@ def test_overlap_is_streaming_diloco_whichever_rank_is_slow():
     for (one, other), expected in zip(run_forked(overlap, 2), streaming_diloco(2, 5), strict=True):
         assert one.tobytes() == other.tobytes()
         torch.testing.assert_close(one, expected)
+
+
+def schedule_in_place(store, rank, size):
+    """Rank 1 begins at a wrong rate, which is repaired."""
+    weights, outer = model(), partial(torch.optim.SGD, lr=torch.tensor(1.0))
+    comm = Communicator.from_store(store, rank, size)
+    averager = Averager(weights, outer_optimizer=outer, communicator=comm)
+    averager.outer_optimizer.param_groups[0]["lr"].add_(rank)
+    averager.average()
+    assert averager.outer_optimizer.param_groups[0]["lr"] == 1
+    for turn in range(2):
+        train(weights, rank, turn)
+        averager.start()
+        averager.outer_optimizer.param_groups[0]["lr"].mul_(0.5)  # as PyTorch's schedulers do
+        averager.finish()
+    return outcome(weights, averager)
+
+
+def test_a_rate_that_is_a_tensor_counts_as_it_was_at_the_start():
+    steps = (0.5**turn * update(site, turn) / 2 for site in range(2) for turn in range(2))
+    assert_all_have(run_forked(schedule_in_place, 2), (noise(0) + sum(steps)).numpy())
 
 
 def overlap_with_a_repair(store, rank, size):

@@ -37,8 +37,10 @@ class Outer:
         self.rounds = 0
 
     def state(self) -> State:
-        """Return the state for a round, which shares this object's tensors."""
+        """Return the state for a round, which shares this object's tensors but for settings."""
         outer = self.optimizer.state_dict() if self.optimizer else None
+        for group in outer["param_groups"] if outer else []:  # a scheduler fills a tensor in place
+            group.update({key: x.clone() for key, x in group.items() if isinstance(x, Tensor)})
         return State(self.weights, outer, self.rounds)
 
     def advance(self, own: State, start: State, means: Mapping[int, Tensor]) -> None:
@@ -63,7 +65,9 @@ class Outer:
         changes = []
         earlier = since.outer["param_groups"] if since.outer else []
         for group, old in zip(self._groups(), earlier, strict=True):
-            keys = [key for key in old if key != "params" and group.get(key) is not old[key]]
+            keys = [
+                key for key in old if key != "params" and not _is_same(group.get(key), old[key])
+            ]
             changes.append({key: group[key] for key in keys if key in group})
             group.update({key: old[key] for key in changes[-1]})
         return changes
@@ -85,3 +89,9 @@ class Outer:
             self.optimizer.step()
             self.optimizer.zero_grad()
         self.rounds += 1
+
+
+def _is_same(setting: object, earlier: object) -> bool:
+    if isinstance(setting, Tensor) and isinstance(earlier, Tensor):
+        return torch.equal(setting, earlier)
+    return setting is earlier

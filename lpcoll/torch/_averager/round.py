@@ -58,6 +58,7 @@ class Round:
     def __init__(self, job: Job, part: int, own: State, values: dict[int, Tensor]) -> None:
         self._job, self._part = job, part
         self.own, self.values, self.state = own, values, own
+        self._base = own.weights  # from which the model has come to `values`
         self.means: dict[int, Tensor] = {}
         self.has_sent = False
         self.feedback: dict[int, ErrorFeedback] = {}
@@ -70,6 +71,7 @@ class Round:
         self.statuses, source = check.compare(comm, job.settings, self._status())
         if len({each.digest for each in self.statuses}) > 1:
             self.state = transfer.share(comm, source, self.state)
+            self._base = weights.base_of(self.values, self.own.weights, self.state.weights)
         job.steps.move_to(comm, restart=len({each.history for each in self.statuses}) > 1)
         part = self.statuses[source].part
         if part != CREATING:
@@ -79,7 +81,8 @@ class Round:
         """Return, for each tensor that the round changes, where its unsent progress begins."""
         own, sent = self.own.weights, self.values if self.has_sent else {}
         repaired = (i for i, agreed in enumerate(self.state.weights) if agreed is not own[i])
-        return {i: sent[i] if i in sent else own[i].clone() for i in {*repaired, *self.means}}
+        changed = {*repaired, *self.means}
+        return {i: sent[i] if i in sent else self._base[i].clone() for i in changed}
 
     def _status(self) -> Status:
         job, state = self._job, self.state
@@ -97,7 +100,7 @@ class Round:
         """A rank that came with another fragment sends zeros. So does a newcomer, uncounted."""
         job, indices = self._job, self._job.parts[part]
         self.has_sent = part == self._part
-        agreed = self.own.weights
+        agreed = self._base
         self.means = {}  # an earlier attempt's memory is free first
         for i in indices:
             self.means[i] = (

@@ -1,7 +1,7 @@
 """The model's side: this rank's weights, or its shards of them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,19 @@ def progress(agreed: Tensor, values: Tensor) -> Tensor:
     """Return the outer gradient: `agreed` less the `values` that training has made of it."""
     # A 16-bit weight began the round as the agreed one rounded, which was no update.
     return agreed.to(values.dtype).to(agreed.dtype) - values
+
+
+def base_of(values: Mapping[int, Tensor], own: list[Tensor], theirs: list[Tensor]) -> list[Tensor]:
+    """Tell from which agreed weights training has made the `values`: `own`, or clearly `theirs`.
+
+    The latter if a rank has loaded the model of one checkpoint and not its averager. The way from
+    `own` is then no progress of this round, and sending it would apply it a second time.
+    """
+
+    def squared_distance(agreed: list[Tensor]) -> float:
+        return sum(float(progress(agreed[i], x).norm()) ** 2 for i, x in values.items())
+
+    return theirs if 4 * squared_distance(theirs) < squared_distance(own) else own
 
 
 def rebase(parameter: Tensor, old: Tensor, new: Tensor) -> None:
