@@ -81,7 +81,7 @@ def free_port() -> int:
 
 
 def play_all_sites() -> None:
-    """Site 0 leaves after five rounds, and a newcomer joins at the address of site 1."""
+    """Site 0 leaves after five rounds. A newcomer joins at site 1 as soon as it is ready."""
     os.environ.setdefault("LPCOLL_KEY", secrets.token_hex(32))
     at, port = f"127.0.0.1:{free_port()}", free_port()
     each = [

@@ -73,6 +73,25 @@ def test_a_failed_allreduce_costs_neither_progress_nor_residuals():
     assert_all_have([*between[:2], *within[:2]], between[0][0])
 
 
+def diverge(store, rank, size):
+    weights = model()
+    averager = found(store, rank, size, weights)
+    train(weights, rank, 0)
+    if rank == 0:
+        weights[1].detach()[9] = float("nan")
+        with pytest.raises(lpcoll.Error, match="parameter 1 holds NaN"):
+            averager.average()
+        assert torch.equal(values(averager.state_dict()["weights"]), noise(0))
+        return None
+    averager.average()
+    return outcome(weights, averager)
+
+
+@pytest.mark.torch_slow
+def test_a_rank_that_has_diverged_leaves_and_harms_no_other():
+    assert_all_have(run_forked(diverge, 3)[1:], diloco([[1, 2]]))
+
+
 def end_unevenly(store, rank, size):
     """Rank 0 leaves round 1, and rank 1 learns of rank 2's death within its last call."""
     weights = model()

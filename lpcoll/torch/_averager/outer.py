@@ -93,5 +93,5 @@ class Outer:
 
 def _is_same(setting: object, earlier: object) -> bool:
     if isinstance(setting, Tensor) and isinstance(earlier, Tensor):
-        return torch.equal(setting, earlier)
+        return bool(torch.equal(setting, earlier))
     return setting is earlier

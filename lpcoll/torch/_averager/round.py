@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lpcoll._communicator import Communicator
+from lpcoll._errors import Error
 from lpcoll._feedback import ErrorFeedback
 from lpcoll._stats import Stats
 from lpcoll.torch._averager import check, transfer, weights
@@ -24,7 +25,7 @@ class Job:
     Attributes:
         names: of the tensors.
         parts: the indices of the tensors that each `part` averages.
-        may_repeat: whether a failed attempt is made again, and so must leave the residuals.
+        is_elastic: if so, a failed attempt is made again, and must leave the residuals.
         site: for `Status`.
         has_trained: the same.
         is_newcomer: the same.
@@ -35,7 +36,7 @@ class Job:
     parts: Mapping[int, list[int]]
     steps: MeasuredSteps
     residuals: Residuals | None
-    may_repeat: bool
+    is_elastic: bool
     site: int
     is_newcomer: bool
     has_trained: bool = False
@@ -68,6 +69,8 @@ class Round:
     def attempt(self, comm: Communicator) -> None:
         """Check that all ranks start alike, repair those that do not, and average. Collective."""
         job = self._job
+        if job.is_elastic:
+            self._check_finite()
         self.statuses, source = check.compare(comm, job.settings, self._status())
         if len({each.digest for each in self.statuses}) > 1:
             self.state = transfer.share(comm, source, self.state)
@@ -83,6 +86,16 @@ class Round:
         repaired = (i for i, agreed in enumerate(self.state.weights) if agreed is not own[i])
         changed = {*repaired, *self.means}
         return {i: sent[i] if i in sent else self._base[i].clone() for i in changed}
+
+    def _check_finite(self) -> None:
+        """A rank that has diverged leaves, since it would ruin the agreed state of all."""
+        for i, values in self.values.items():
+            if not values.isfinite().all():
+                raise Error(
+                    f"this rank no longer takes part in averaging: its {self._job.names[i]} holds "
+                    "NaN or infinity\nThe agreed weights in state_dict() are intact. If the others "
+                    "go on, make a new Averager with Communicator.join(address)"
+                )
 
     def _status(self) -> Status:
         job, state = self._job, self.state
@@ -109,7 +122,7 @@ class Round:
                 else torch.zeros_like(agreed[i])
             )
         feedback = job.residuals.of(indices) if job.residuals else None
-        if feedback and job.may_repeat:
+        if feedback and job.is_elastic:
             feedback = copy.deepcopy(feedback)
             self.feedback = dict(zip(indices, feedback, strict=True))
 
