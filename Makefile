@@ -48,7 +48,7 @@ compare-release: build ## Time this tree beside a release, in 2 minutes [ARGS="-
 
 test: build $(VENV)/.extra-test c-tests ## Run the C and Python tests [ARGS="-k codec"]
 	cd build/c && ctest --output-on-failure --parallel $(JOBS)
-	python -m pytest $(ARGS)
+	python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-packaging: build $(VENV)/.extra-test ## Install from a folder, wheel, sdist and git URL, and with no network
 	python -m pytest -m packaging

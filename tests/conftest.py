@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -22,5 +23,7 @@ def prefix(tmp_path_factory):
     """Where `make install` has put the library."""
     require("make")
     stage = tmp_path_factory.mktemp("stage")
-    run("make", "install", f"DESTDIR={stage}", "PREFIX=/opt/lpcoll")
+    with open(__file__) as lock:  # pytest's other process may be building it too
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run("make", "install", f"DESTDIR={stage}", "PREFIX=/opt/lpcoll")
     return stage / "opt/lpcoll"

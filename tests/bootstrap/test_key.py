@@ -161,8 +161,11 @@ def test_at_an_address_the_timeout_names_the_key():
 
 
 def test_at_an_address_rank_0_without_the_key_fails_too():
-    address = free_address()
-    for error in results(start(address, 0, 2, timeout=1), start(address, 1, 2, key=KEY)):
+    """Many times, since the plain greeting may come at any moment of the handshake."""
+    ranks = []
+    for address in [free_address() for _ in range(16)]:
+        ranks += start(address, 0, 2, timeout=DEADLINE), start(address, 1, 2, key=KEY)
+    for error in results(*ranks):
         assert isinstance(error, lpcoll.MismatchError)
         assert "has none" in str(error)
 

@@ -73,6 +73,8 @@ static int receive_greeting(struct lp_dialer_route *route, const struct lp_diale
     int status = lp_tls_handshake(route->fd);
     if (status == ENOMSG)
         route->is_unprotected = lp_tls_abandon(route->fd);
+    else if (status != 0) /* a plain greeting must not come upon the receive below */
+        return status;
     if (status == 0 && dialer->name && !route->has_sent_name && !route->is_unprotected) {
         status = lp_hello_send(route->fd, &(struct lp_hello){.secret = *dialer->name});
         if (status != 0)
