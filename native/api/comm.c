@@ -13,18 +13,23 @@ const char *lpcoll_version(void)
     return VERSION(LPCOLL_VERSION_MAJOR, LPCOLL_VERSION_MINOR, LPCOLL_VERSION_PATCH);
 }
 
-static lpcoll_result open_comm(lpcoll_comm *comm, int rank, int size, lpcoll_allgather_fn allgather,
-                               void *context, const lpcoll_options *given, struct lp_setup setup)
+lpcoll_result lp_comm_open(int rank, int size, lpcoll_allgather_fn allgather,
+                           void *allgather_context, const lpcoll_options *options,
+                           struct lp_setup setup, lpcoll_comm **comm)
 {
-    lpcoll_options *options = &comm->engine.options;
-    LP_TRY(lp_options_resolve(given, options, &comm->strings));
-    LP_TRY(lp_codec_parse(options->codec, &comm->codec));
-    comm->context = (struct lp_context){rank, &comm->engine.topology, &comm->engine.model,
-                                        .codec = &comm->codec};
-    LP_TRY(lp_algorithm_find(options->algorithm, &comm->context.algorithm));
-    LP_TRY(lp_engine_open(&comm->engine, rank, size, allgather, context, setup));
-    return lp_p2p_open(&comm->p2p, &comm->engine,
-                       (struct lp_p2p_listener){lp_queue_finish_p2p, &comm->queue});
+    lpcoll_comm *made = *comm = lp_allocate(1, sizeof *made);
+    if (!made)
+        return LPCOLL_ERROR_SYSTEM;
+    lp_queue_init(&made->queue, &made->engine, &made->p2p);
+    struct lp_engine *engine = &made->engine;
+    LP_TRY(lp_options_resolve(options, &engine->options, &made->strings));
+    LP_TRY(lp_codec_parse(engine->options.codec, &made->codec));
+    made->context =
+        (struct lp_context){rank, &engine->topology, &engine->model, .codec = &made->codec};
+    LP_TRY(lp_algorithm_find(engine->options.algorithm, &made->context.algorithm));
+    LP_TRY(lp_engine_open(engine, rank, size, allgather, allgather_context, setup));
+    return lp_p2p_open(&made->p2p, engine,
+                       (struct lp_p2p_listener){lp_queue_finish_p2p, &made->queue});
 }
 
 lpcoll_result lpcoll_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
@@ -49,11 +54,8 @@ lpcoll_result lp_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
         return lp_fail_argument("rank is %d; with size %d it must be 0 to %d", rank, size,
                                 size - 1);
 
-    lpcoll_comm *made = lp_allocate(1, sizeof *made);
-    if (!made)
-        return LPCOLL_ERROR_SYSTEM;
-    lp_queue_init(&made->queue, &made->engine, &made->p2p);
-    if (open_comm(made, rank, size, allgather, allgather_context, options, setup) !=
+    lpcoll_comm *made = NULL;
+    if (lp_comm_open(rank, size, allgather, allgather_context, options, setup, &made) !=
         LPCOLL_SUCCESS) {
         struct lp_error error = *lp_error_last();
         lpcoll_comm_destroy(made);

@@ -29,6 +29,11 @@ lpcoll_result lp_comm_create(int rank, int size, lpcoll_allgather_fn allgather,
                              void *allgather_context, const lpcoll_options *options,
                              struct lp_setup setup, lpcoll_comm **comm);
 
+/* The same, but *comm is set even if its set-up fails. Unless it is NULL, destroy it. */
+lpcoll_result lp_comm_open(int rank, int size, lpcoll_allgather_fn allgather,
+                           void *allgather_context, const lpcoll_options *options,
+                           struct lp_setup setup, lpcoll_comm **comm);
+
 /* The first half of lpcoll_comm_destroy, safe while other threads still use the handle. */
 void lp_comm_close(lpcoll_comm *comm);
 

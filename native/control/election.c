@@ -99,15 +99,19 @@ static lpcoll_result move(struct lp_election *election, int peer, short directio
     return lp_wait(&election->waiter, &ops, &transfer, events);
 }
 
-/* Sends to every rank that it has a socket to. One that cannot be told is missed in the next step.
- */
+/* Sends to every rank that it has a socket to. One that cannot be told is missed in the next step,
+ * but what it has sent before its end is still read, so that all ranks judge it alike. */
 static lpcoll_result announce(struct lp_election *election, void *data, size_t bytes)
 {
     double deadline = deadline_after(election, 0);
     for (int peer = 0; peer < election->size; peer++) {
-        if (election->sockets[peer] >= 0 &&
-            move(election, peer, POLLOUT, data, bytes, deadline) == LPCOLL_ERROR_ABORTED)
-            return LPCOLL_ERROR_ABORTED;
+        if (election->sockets[peer] < 0)
+            continue;
+        lpcoll_result result = move(election, peer, POLLOUT, data, bytes, deadline);
+        if (result == LPCOLL_ERROR_ABORTED)
+            return result;
+        if (result == LPCOLL_ERROR_TIMEOUT) /* in the middle of the message */
+            lp_fd_close(&election->sockets[peer]);
     }
     return LPCOLL_SUCCESS;
 }
@@ -122,6 +126,39 @@ static lpcoll_result receive_or_drop(struct lp_election *election, int peer, voi
     if (result != LPCOLL_SUCCESS)
         lp_fd_close(&election->sockets[peer]);
     return result == LPCOLL_ERROR_ABORTED ? result : LPCOLL_SUCCESS;
+}
+
+/* Tells every rank a number, and hears theirs. For those that are not heard, it is this rank's. */
+static lpcoll_result exchange(struct lp_election *election, int32_t own)
+{
+    LP_TRY(announce(election, &own, sizeof own));
+    double deadline = deadline_after(election, 1);
+    for (int rank = 0; rank < election->size; rank++) {
+        int32_t theirs = own;
+        LP_TRY(receive_or_drop(election, rank, &theirs, sizeof theirs, deadline));
+        election->heard[rank] = election->sockets[rank] >= 0 ? theirs : own;
+    }
+    return LPCOLL_SUCCESS;
+}
+
+/* This rank will be in no group with that one. */
+static void forget(struct lp_election *election, int peer)
+{
+    lp_socket_close(&election->sockets[peer]);
+    election->reached.bits[peer / 8] &= (uint8_t) ~(1U << peer % 8);
+}
+
+/* As move, with the leader. LPCOLL_PENDING if that is lost, which calls for another round. */
+static lpcoll_result move_with_leader(struct lp_election *election, short direction, void *data,
+                                      size_t bytes, double deadline)
+{
+    if (election->sockets[election->leader] >= 0) {
+        lpcoll_result result = move(election, election->leader, direction, data, bytes, deadline);
+        if (result == LPCOLL_SUCCESS || result == LPCOLL_ERROR_ABORTED)
+            return result;
+    }
+    forget(election, election->leader);
+    return LPCOLL_PENDING;
 }
 
 /* ---- The probe ---- */
@@ -200,22 +237,51 @@ static lpcoll_result probe_members(struct lp_election *election, struct lp_monit
 
 /* ---- The vote ---- */
 
-/* Of those that have found most, the lowest. */
+/* Comes before each round, and after the all-gather. Since it is the same step in both places,
+ * ranks that have lost their leader at different points meet here. */
+static lpcoll_result agree_on_round(struct lp_election *election, bool *is_needed)
+{
+    LP_TRY(exchange(election, *is_needed));
+    for (int rank = 0; rank < election->size; rank++)
+        *is_needed |= election->heard[rank] != 0;
+    return LPCOLL_SUCCESS;
+}
+
+/* Of those that have found most, the lowest. Leaves sockets only to those with the same leader, so
+ * that no leader waits for the others. */
 static lpcoll_result choose_leader(struct lp_election *election)
 {
+    struct lp_rank_set found = {0};
     int32_t own_count = 0;
-    for (int peer = 0; peer < election->size; peer++)
-        own_count += election->sockets[peer] >= 0;
-    LP_TRY(announce(election, &own_count, sizeof own_count));
-    double deadline = deadline_after(election, 1);
+    for (int peer = 0; peer < election->size; peer++) {
+        if (election->sockets[peer] >= 0) {
+            lp_rank_set_add(&found, peer);
+            own_count++;
+        }
+    }
+    LP_TRY(exchange(election, own_count));
     int32_t most = -1;
     for (int rank = 0; rank < election->size; rank++) {
-        int32_t count = own_count;
-        LP_TRY(receive_or_drop(election, rank, &count, sizeof count, deadline));
-        if ((rank == election->rank || election->sockets[rank] >= 0) && count > most) {
-            most = count;
+        if ((rank == election->rank || election->sockets[rank] >= 0) &&
+            election->heard[rank] > most) {
+            most = election->heard[rank];
             election->leader = rank;
         }
+    }
+
+    /* One that has died since may have told only some. All choose it, and fail together. */
+    LP_TRY(exchange(election, election->leader));
+    for (int rank = 0; rank < election->size; rank++) {
+        int32_t chosen = election->heard[rank];
+        if (chosen >= 0 && chosen < election->size && lp_rank_set_has(&found, chosen) &&
+            election->sockets[chosen] < 0)
+            election->leader = chosen;
+    }
+
+    LP_TRY(exchange(election, election->leader));
+    for (int peer = 0; peer < election->size; peer++) {
+        if (election->heard[peer] != election->leader)
+            lp_socket_close(&election->sockets[peer]);
     }
     return LPCOLL_SUCCESS;
 }
@@ -230,7 +296,7 @@ static lpcoll_result collect_votes(struct lp_election *election, struct lp_rank_
 {
     double deadline = deadline_after(election, 1);
     for (int rank = 0; rank < election->size; rank++) {
-        struct ballot ballot = {election->completed, election->reached};
+        struct ballot ballot = {election->calls_finished, election->reached};
         LP_TRY(receive_or_drop(election, rank, &ballot, sizeof ballot, deadline));
         election->is_member[rank] = rank == election->rank || election->sockets[rank] >= 0;
         views[rank] = ballot.reached;
@@ -246,6 +312,7 @@ static lpcoll_result lead(struct lp_election *election)
     uint64_t *calls_finished = lp_allocate(size, sizeof *calls_finished);
     lpcoll_result result = views && calls_finished ? collect_votes(election, views, calls_finished)
                                                    : LPCOLL_ERROR_SYSTEM;
+    election->completed = UINT64_MAX;
     for (size_t rank = 0; result == LPCOLL_SUCCESS && rank < size; rank++) {
         if (election->is_member[rank])
             election->completed = LP_MIN(election->completed, calls_finished[rank]);
@@ -255,12 +322,7 @@ static lpcoll_result lead(struct lp_election *election)
     LP_TRY(result);
 
     LP_TRY(announce(election, &election->completed, sizeof election->completed));
-    LP_TRY(announce(election, election->is_member, size));
-    for (size_t rank = 0; rank < size; rank++) {
-        if (!election->is_member[rank])
-            lp_socket_close(&election->sockets[rank]);
-    }
-    return LPCOLL_SUCCESS;
+    return announce(election, election->is_member, size);
 }
 
 static lpcoll_result explain_exclusion(const struct lp_election *election)
@@ -278,18 +340,13 @@ static lpcoll_result explain_exclusion(const struct lp_election *election)
 
 static lpcoll_result vote(struct lp_election *election)
 {
-    int leader = election->leader;
-    for (int peer = 0; peer < election->size; peer++) {
-        if (peer != leader) /* so one that takes itself for the leader does not wait */
-            lp_socket_close(&election->sockets[peer]);
-    }
     double deadline = deadline_after(election, 2);
     uint64_t *completed = &election->completed;
-    struct ballot ballot = {*completed, election->reached};
-    LP_TRY(move(election, leader, POLLOUT, &ballot, sizeof ballot, deadline));
-    LP_TRY(move(election, leader, POLLIN, completed, sizeof *completed, deadline));
-    LP_TRY(move(election, leader, POLLIN, election->is_member, (size_t)election->size, deadline));
-    return election->is_member[election->rank] ? LPCOLL_SUCCESS : explain_exclusion(election);
+    struct ballot ballot = {election->calls_finished, election->reached};
+    LP_TRY(move_with_leader(election, POLLOUT, &ballot, sizeof ballot, deadline));
+    LP_TRY(move_with_leader(election, POLLIN, completed, sizeof *completed, deadline));
+    return move_with_leader(election, POLLIN, election->is_member, (size_t)election->size,
+                            deadline);
 }
 
 static int count_members(const struct lp_election *election)
@@ -314,23 +371,47 @@ static lpcoll_result check_quorum(const struct lp_election *election)
                    members, election->size, missing);
 }
 
+static lpcoll_result hold_round(struct lp_election *election)
+{
+    LP_TRY(choose_leader(election));
+    LP_TRY(election->leader == election->rank ? lead(election) : vote(election));
+    if (!election->is_member[election->rank])
+        return explain_exclusion(election);
+    for (int rank = 0; rank < election->size; rank++) {
+        if (!election->is_member[rank])
+            forget(election, rank);
+    }
+    return check_quorum(election);
+}
+
+/* It ends, since some rank has forgotten another before each further round. */
+lpcoll_result lp_election_repeat(struct lp_election *election)
+{
+    for (;;) {
+        lpcoll_result result = hold_round(election);
+        if (result != LPCOLL_PENDING)
+            return result;
+        LP_TRY(agree_on_round(election, &(bool){true}));
+    }
+}
+
 lpcoll_result lp_election_hold(struct lp_election *election, struct lp_monitor *monitor,
                                uint64_t calls_finished)
 {
     size_t size = (size_t)election->size;
     election->waiter = (struct lp_waiter){election->options, election->rank, .interruptible = true};
-    election->completed = calls_finished;
+    election->calls_finished = calls_finished;
     election->is_member = lp_allocate(size, sizeof *election->is_member);
-    election->sockets = election->is_member ? lp_allocate(size, sizeof *election->sockets) : NULL;
+    election->heard = election->is_member ? lp_allocate(size, sizeof *election->heard) : NULL;
+    election->sockets = election->heard ? lp_allocate(size, sizeof *election->sockets) : NULL;
     if (!election->sockets)
         return LPCOLL_ERROR_SYSTEM;
     for (int rank = 0; rank < election->size; rank++)
         election->sockets[rank] = -1;
 
     LP_TRY(probe_members(election, monitor));
-    LP_TRY(choose_leader(election));
-    LP_TRY(election->leader == election->rank ? lead(election) : vote(election));
-    return check_quorum(election);
+    LP_TRY(agree_on_round(election, &(bool){true}));
+    return lp_election_repeat(election);
 }
 
 /* ---- Afterwards ---- */
@@ -345,36 +426,51 @@ static lpcoll_result gather_as_leader(struct lp_election *election, const void *
     for (int peer = 0; peer < election->size; peer++) {
         if (!election->is_member[peer])
             continue;
-        if (peer == election->rank) {
+        LP_TRY(receive_or_drop(election, peer, all + gathered, bytes, deadline));
+        if (peer == election->rank)
             memcpy(all + gathered, mine, bytes);
-        } else if (move(election, peer, POLLIN, all + gathered, bytes, deadline) !=
-                   LPCOLL_SUCCESS) {
-            struct lp_error error = *lp_error_last();
-            missed = error.rank;
-            announce(election, &missed, sizeof missed);
-            return lp_error_raise(&error);
-        }
+        else if (election->sockets[peer] < 0)
+            missed = peer;
         gathered += bytes;
     }
     LP_TRY(announce(election, &missed, sizeof missed));
-    return announce(election, all, gathered);
+    if (missed == LP_NO_RANK)
+        return announce(election, all, gathered);
+    forget(election, missed);
+    return LPCOLL_PENDING;
+}
+
+static lpcoll_result gather_as_voter(struct lp_election *election, const void *mine, void *all,
+                                     size_t bytes)
+{
+    double deadline = deadline_after(election, 2);
+    int32_t missed = LP_NO_RANK;
+    LP_TRY(move_with_leader(election, POLLOUT, (void *)mine, bytes, deadline));
+    LP_TRY(move_with_leader(election, POLLIN, &missed, sizeof missed, deadline));
+    if (missed >= 0 && missed < election->size) {
+        forget(election, missed);
+        return LPCOLL_PENDING;
+    }
+    size_t total = (size_t)count_members(election) * bytes;
+    return move_with_leader(election, POLLIN, all, total, deadline);
 }
 
 lpcoll_result lp_election_allgather(struct lp_election *election, const void *mine, void *all,
                                     size_t bytes)
 {
-    int leader = election->leader;
-    if (leader == election->rank)
-        return gather_as_leader(election, mine, all, bytes);
-
-    double deadline = deadline_after(election, 2);
-    int32_t missed = LP_NO_RANK;
-    LP_TRY(move(election, leader, POLLOUT, (void *)mine, bytes, deadline));
-    LP_TRY(move(election, leader, POLLIN, &missed, sizeof missed, deadline));
-    if (missed >= 0 && missed < election->size)
-        return lp_fail(LPCOLL_ERROR_PEER, missed, "cannot shrink: rank %d was lost as well",
-                       missed);
-    return move(election, leader, POLLIN, all, (size_t)count_members(election) * bytes, deadline);
+    lpcoll_result result = election->leader == election->rank
+                               ? gather_as_leader(election, mine, all, bytes)
+                               : gather_as_voter(election, mine, all, bytes);
+    if (result == LPCOLL_ERROR_ABORTED)
+        return result;
+    /* A leader that dies may have answered only some. */
+    bool needs_round = result == LPCOLL_PENDING;
+    LP_TRY(agree_on_round(election, &needs_round));
+    if (needs_round)
+        return LPCOLL_PENDING;
+    for (int peer = 0; peer < election->size; peer++) /* so no further round waits for this rank */
+        lp_socket_close(&election->sockets[peer]);
+    return LPCOLL_SUCCESS;
 }
 
 void lp_election_free(struct lp_election *election)
@@ -382,5 +478,6 @@ void lp_election_free(struct lp_election *election)
     for (int rank = 0; election->sockets && rank < election->size; rank++)
         lp_socket_close(&election->sockets[rank]);
     free(election->sockets);
+    free(election->heard);
     free(election->is_member);
 }

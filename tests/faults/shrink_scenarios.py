@@ -1,16 +1,23 @@
 """Jobs that lose ranks and shrink, for the quick tests and the slow ones."""
 
+import contextlib
+import logging
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 from fault_tools import assert_works, cut_off, die, failure_of, join, ones
+from grow_scenarios import on_log, signal_self
 from harness import run_ranks
 
 import lpcoll
 
 SHRINK_TIMEOUT = 3.0
+
+# What a rank logs before the rendezvous of the smaller communicator, and after it.
+ELECTED, CONNECTING = "becomes rank", "announces these"
 
 
 def shrink(comm, **options):
@@ -68,3 +75,56 @@ def check_one_is_left_behind(how, victim, hosts=None):
     results = run_ranks(leave_one_behind, 3, how, victim, hosts=hosts)
     assert_shrunk(results, [victim], completed=0)
     assert isinstance(results[victim], lpcoll.PeerError)
+
+
+def die_at(moment):
+    """At these words in the log, or after so many seconds."""
+    if isinstance(moment, str):
+        on_log(moment, signal_self)
+    else:
+        threading.Timer(moment, signal_self).start()
+
+
+def lose_more(store, rank, size, moments, options):
+    """Rank 0 dies, and then others at these moments of the shrink. Return each shrink's outcome."""
+    logging.getLogger("lpcoll").setLevel(logging.INFO)
+    comm = join(store, rank, size, **{"transport": "auto", **options})
+    assert_works(comm)
+    store.barrier("worked", rank, size)
+    if rank == 0:
+        die(store)
+    failure_of(comm.barrier)
+    store.barrier("failed", rank - 1, size - 1)
+    if rank in moments:
+        die_at(moments[rank])
+    shrinks = []
+    while True:
+        try:
+            comm = comm.shrink()
+        except lpcoll.Error as error:
+            return error
+        shrinks.append((comm.lost_ranks, comm.completed))
+        if rank in moments:
+            signal.pause()
+        with contextlib.suppress(lpcoll.PeerError):
+            assert_works(comm)
+            return comm.rank, comm.size, shrinks
+
+
+def survivors_of(size, moments, hosts=None, **options):
+    dead = [0, *moments]
+    results = run_ranks(lose_more, size, moments, options, killed=dead, hosts=hosts)
+    return [result for rank, result in enumerate(results) if rank not in dead]
+
+
+def check_one_shrink_is_enough(size, moments, **options):
+    lost = [0, *sorted(moments)]
+    left = size - len(lost)
+    expected = [(rank, left, [(lost, 1)]) for rank in range(left)]
+    assert survivors_of(size, moments, **options) == expected
+
+
+def check_too_few_are_left(size, moments, blamed):
+    for error in survivors_of(size, moments):
+        assert isinstance(error, lpcoll.PeerError)
+        assert (error.rank, "majority" in str(error)) == (blamed, True)

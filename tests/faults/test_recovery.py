@@ -1,13 +1,11 @@
 """shrink() and generations: survivors agree on who is left, or get an error."""
 
-import logging
 import sys
 import threading
 import time
 
 import pytest
 from fault_tools import (
-    ERROR_WITHIN,
     TRANSPORTS,
     die,
     failure_of,
@@ -17,9 +15,12 @@ from fault_tools import (
 )
 from harness import ROOT, run, run_ranks
 from shrink_scenarios import (
+    ELECTED,
     assert_shrunk,
     check_one_is_left_behind,
+    check_one_shrink_is_enough,
     check_survivors,
+    check_too_few_are_left,
     shrink,
     survive,
 )
@@ -98,28 +99,13 @@ def test_a_rank_that_dies_in_the_probe_is_left_out():
     side_by_side(check, [0, 2])
 
 
-def die_once_elected(store, rank, size, victim):
-    comm = join(store, rank, size, "auto")
-    if rank == 0:
-        die(store)
-    if rank == victim:
-        handler = logging.Handler()
-        handler.emit = lambda record: "becomes rank" in record.getMessage() and die(store)
-        logging.getLogger("lpcoll").addHandler(handler)
-    return failure_of(comm.shrink)
-
-
-def test_a_rank_that_dies_once_elected_makes_it_an_error():
-    def check(victim):
-        info = {"LPCOLL_LOG": "info"}
-        results = run_ranks(die_once_elected, 5, victim, killed=[0, victim], env=info)
-        for failure in filter(None, results):
-            assert isinstance(failure.error, lpcoll.PeerError)
-            assert failure.error.rank == victim
-            assert failure.ended - max(f.began for f in results if f) < ERROR_WITHIN
-        assert sum(map(bool, results)) == 3
-
-    side_by_side(check, [1, 3])
+def test_a_rank_that_dies_once_elected_is_left_out_if_a_quorum_remains():
+    cases = [
+        lambda: check_one_shrink_is_enough(5, {1: ELECTED}),  # the leader
+        lambda: check_one_shrink_is_enough(5, {3: ELECTED}),
+        lambda: check_too_few_are_left(4, {2: ELECTED}, blamed=0),
+    ]
+    side_by_side(lambda case: case(), cases)
 
 
 def shrink_again_and_again(store, rank, size, transport):

@@ -71,7 +71,7 @@ class ElasticMembers(Members):
                 self._is_in_round = False
 
     def close(self) -> None:
-        """Leave, but not in the middle of a `shrink`, which might then fail on all ranks."""
+        """Leave, but not in the middle of a `shrink`, which would keep the others waiting."""
         is_locked = self._shrinking.acquire(timeout=_SHRINK_SECONDS)
         self._is_closed = True
         self.comm.close()
