@@ -111,7 +111,7 @@ static lpcoll_result create_smaller(struct shrink *shrink, struct lp_lineage *li
 {
     const struct lp_election *election = &shrink->election;
     lpcoll_result result = open_smaller(shrink, smaller);
-    if (result != LPCOLL_SUCCESS && shrink->rendezvous.code != LPCOLL_SUCCESS)
+    if (!*smaller)
         return result;
     /* Later elections do not change it, since some members may have returned it already. */
     lineage->completed = election->completed;
@@ -138,7 +138,7 @@ static lpcoll_result create_successor(struct shrink *shrink, lpcoll_comm **small
         shrink->old_ranks[rank] = rank;
     lpcoll_result result =
         shrink->old_ranks ? create_smaller(shrink, &lineage, smaller) : LPCOLL_ERROR_SYSTEM;
-    if (result != LPCOLL_SUCCESS) {
+    if (!*smaller) {
         free(lineage.lost_ranks);
         return result;
     }
