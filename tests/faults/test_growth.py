@@ -155,6 +155,19 @@ def test_a_newcomer_that_differs_is_told_how():
     side_by_side(check, cases)
 
 
+def lose_the_only_member(store, process, _, key):
+    if process == 0:
+        with found(store, 0, 1, key=key):
+            return await_newcomers(store, [1])
+    return failure_of(join_at, store, 1, [0], key=key, timeout=10).error
+
+
+def test_a_newcomer_learns_that_nothing_listens_also_with_a_key():
+    _, error = run_ranks(lose_the_only_member, 2, KEY)
+    assert isinstance(error, lpcoll.PeerError)
+    assert "nothing listens" in str(error)
+
+
 def never_grow(store, process, _):
     if process == 2:
         store.get("up")

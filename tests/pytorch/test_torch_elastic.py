@@ -303,6 +303,7 @@ def until(store, keys, averager, weights, rank):
             store.set("last", str(averager.rounds + 2))
         train(weights, rank, averager.rounds)
         averager.average()
+        time.sleep(0.05)  # over very many rounds, the reference would round differently
 
 
 def meet_bad_newcomers(store, rank, size):
