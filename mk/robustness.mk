@@ -24,7 +24,7 @@ LARGE_JOB_TESTS := tests/faults/slow/test_large_jobs.py
     $(FUZZ_TARGETS) soak test-soak
 
 test-faults: build $(VENV)/.extra-test ## Test faults, recovery, limits, 64 ranks and 2^31 elements
-	python -m pytest tests/faults --ignore $(LARGE_JOB_TESTS)
+	python -m pytest --numprocesses 2 --dist loadfile tests/faults --ignore $(LARGE_JOB_TESTS)
 
 test-large-jobs: build $(VENV)/.extra-test c-tests ## Test groups of hosts and late links, on up to 137 ranks
 	python -m pytest $(LARGE_JOB_TESTS)
