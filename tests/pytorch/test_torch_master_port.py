@@ -41,11 +41,16 @@ def around_a_process_group(store, rank, size):
 
 
 def beside_rpc(store, rank, size):
-    from torch.distributed import rpc
+    from torch.distributed import TCPStore, rpc
 
     rpc.init_rpc(f"worker{rank}", rank=rank, world_size=size)
     totals = [total(rank)]
+    # Rank 0's shutdown would end torch's store while rank 1's may still read it.
+    port = int(os.environ["MASTER_PORT"])
+    held = TCPStore("127.0.0.1", port, is_master=rank == 0, multi_tenant=True)
     rpc.shutdown()
+    store.barrier("shut down", rank, size)
+    del held
     return totals
 
 
