@@ -60,9 +60,9 @@ def test_the_variable_under_lightnings_own_launchers(strategy, tmp_path):
     )
     first, last = lines_under_the_variable(script)
     assert first == "compresses the gradients of Identity (DDP) on 2 ranks"
-    assert re.fullmatch(
-        r"saved .* \(8\d%\): rank 0 sent .* in 16 steps; added variance \d\.\d+%", last
-    )
+    saved = r"saved .* \(8\d%\): rank 0 sent .* in 16 steps"
+    waited = r"; waited for communication \d+% of the time"
+    assert re.fullmatch(saved + waited + r"; added variance \d\.\d+%", last)
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
