@@ -10,6 +10,9 @@
 #include "engine/window.h"
 #include "reduce/prepass.h"
 
+/* Fewer are coded in less time than reading the clock would add. */
+enum { LEAST_TIMED_VALUES = 256 };
+
 struct lp_waiter lp_engine_waiter(struct lp_engine *engine, const struct lp_signature *signature,
                                   bool on_callers_thread)
 {
@@ -145,7 +148,8 @@ static lpcoll_result run_phases(struct lp_engine *engine, struct lp_call *call,
         LP_TRY(agree_on_window(engine, call, executor, wire->waiter));
     struct lp_schedule *schedule = NULL;
     LP_TRY(find_schedule(engine, call, wire->waiter, &schedule));
-    report->codec_timer = call->coded ? &engine->telemetry : NULL;
+    bool is_timed = call->coded && call->values >= LEAST_TIMED_VALUES;
+    report->codec_timer = is_timed ? &engine->telemetry : NULL;
     report->sampler = lp_telemetry_sampler(&engine->telemetry, schedule);
     LP_TRY(lp_pipeline_run(call, schedule, executor, wire, &engine->memory, report));
     return ops->finish ? ops->finish(executor) : LPCOLL_SUCCESS;

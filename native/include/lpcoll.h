@@ -355,8 +355,8 @@ typedef struct lpcoll_stats {
     double seconds;            /**< from its start, after any calls before it, to its end */
     /** Of those, waiting for peers: for them to come, or for the network. */
     double wait_seconds;
-    /** Of those, encoding, adding and decoding; 0 with no codec. With threads or a GPU, that may
-     * overlap the wait. */
+    /** Of those, encoding, adding and decoding; 0 with no codec, or under 256 values. With threads
+     * or a GPU, that may overlap the wait. */
     double codec_seconds;
 } lpcoll_stats;
 
