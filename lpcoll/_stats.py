@@ -26,8 +26,8 @@ class Stats:
         seconds: from the call's start, after any calls before it, to its end.
         wait_seconds: of those, waiting for peers: for them to come, or for the network. For a send
             or receive, the time for which a caller waited for it.
-        codec_seconds: of those, encoding, adding and decoding; 0 with no codec, or under 256 values.
-            With threads or a GPU, that may overlap the wait.
+        codec_seconds: of those, encoding, adding and decoding; 0 with no codec, or under 256
+            values. With threads or a GPU, that may overlap the wait.
 
     The times have no part in `==`.
     """

@@ -124,7 +124,9 @@ bool lp_p2p_links_are_open(const struct lp_p2p_links *links)
     for (int peer = 0; peer < links->set.size; peer++) {
         /* Beside a socket that was reset, a link would never be found drained. */
         bool was_reset = links->ends[peer].has_hung_up && links->ends[peer].quiet_since == 0;
-        if (links->set.to[peer].state == LP_LINK_READY && !was_reset)
+        /* A peer may finish its side of a negotiation, send and leave, before this side has. */
+        enum lp_link_state state = links->set.to[peer].state;
+        if ((state == LP_LINK_READY && !was_reset) || state == LP_LINK_NEGOTIATING)
             return true;
     }
     return false;

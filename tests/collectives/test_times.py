@@ -41,7 +41,7 @@ def scenes(store, rank, size):
             store.get("receiving"), time.sleep(DELAY)
             comm.send(x[:5000], 1)
         if rank == 1:
-            request = comm.irecv(x[:5000])
+            request = comm.irecv(x[:5000], 0)
             store.set("receiving", "")
             request.wait()
             seen["message"] = request.stats()
