@@ -95,29 +95,37 @@ lpcoll_result lp_abi_read_options(const lpcoll_options *given, lpcoll_options *o
     return LPCOLL_SUCCESS;
 }
 
+/* A struct of statistics, which begins with its size. */
+struct layout {
+    size_t size;
+    const size_t *offsets;
+    size_t fields;
+    const char *initializer;
+};
+
+static lpcoll_result write_known_fields(void *given, const void *stats, struct layout layout)
+{
+    if (!given)
+        return lp_fail_argument("stats is NULL");
+    size_t size = *(const size_t *)given;
+    if (size < layout.size && !is_older_size(size, layout.offsets, layout.fields))
+        return lp_fail_argument("stats.size is not set (it is %zu); start from %s", size,
+                                layout.initializer);
+    memcpy(given, stats, LP_MIN(size, layout.size));
+    *(size_t *)given = size;
+    return LPCOLL_SUCCESS;
+}
+
 lpcoll_result lp_abi_write_stats(lpcoll_stats *given, lpcoll_stats stats)
 {
     static const size_t offsets[] = {STATS_FIELDS(OFFSET)};
-    if (!given)
-        return lp_fail_argument("stats is NULL");
-    stats.size = given->size;
-    if (stats.size < sizeof stats && !is_older_size(stats.size, offsets, LP_LENGTH(offsets)))
-        return lp_fail_argument("stats.size is not set (it is %zu); start from LPCOLL_STATS_INIT",
-                                stats.size);
-    memcpy(given, &stats, LP_MIN(stats.size, sizeof stats));
-    return LPCOLL_SUCCESS;
+    struct layout layout = {sizeof stats, offsets, LP_LENGTH(offsets), "LPCOLL_STATS_INIT"};
+    return write_known_fields(given, &stats, layout);
 }
 
 lpcoll_result lp_abi_write_peer_stats(lpcoll_peer_stats *given, lpcoll_peer_stats stats)
 {
     static const size_t offsets[] = {PEER_STATS_FIELDS(OFFSET)};
-    if (!given)
-        return lp_fail_argument("stats is NULL");
-    stats.size = given->size;
-    if (stats.size < sizeof stats && !is_older_size(stats.size, offsets, LP_LENGTH(offsets)))
-        return lp_fail_argument("stats.size is not set (it is %zu); start from "
-                                "LPCOLL_PEER_STATS_INIT",
-                                stats.size);
-    memcpy(given, &stats, LP_MIN(stats.size, sizeof stats));
-    return LPCOLL_SUCCESS;
+    struct layout layout = {sizeof stats, offsets, LP_LENGTH(offsets), "LPCOLL_PEER_STATS_INIT"};
+    return write_known_fields(given, &stats, layout);
 }
